@@ -1,0 +1,220 @@
+version: "2"
+
+run:
+  build-tags: [soak]
+  timeout: 10m
+
+linters:
+  default: standard
+  enable:
+    - bodyclose
+    - copyloopvar
+    - depguard
+    - durationcheck
+    - errname
+    - errorlint
+    - gocritic
+    - intrange
+    - makezero
+    - misspell
+    - nilerr
+    - nolintlint
+    - reassign
+    - revive
+    - thelper
+    - unconvert
+    - usestdlibvars
+    - wastedassign
+
+  settings:
+    errcheck:
+      exclude-functions:
+        - golang.org/x/sys/unix.Close
+        - golang.org/x/sys/unix.Munmap
+    nolintlint:
+      require-explanation: true
+      require-specific: true
+    thelper:
+      test: {begin: false}
+      benchmark: {begin: false}
+      tb: {begin: false}
+    revive:
+      rules:
+        - name: context-as-argument
+          arguments: [{allowTypesBefore: "*testing.T,testing.TB"}]
+        - name: error-return
+        - name: error-strings
+        - name: exported
+        - name: file-length-limit
+          arguments: [{max: 500}]
+        - name: indent-error-flow
+        - name: package-comments
+        - name: receiver-naming
+        - name: superfluous-else
+        - name: time-naming
+        - name: unreachable-code
+        - name: var-declaration
+        - name: var-naming
+
+    # The import table of docs/architecture.md. A rule names the packages of
+    # this module that a folder may import; tests may import any.
+    depguard:
+      rules:
+        leaves:
+          files:
+            - "${base-path}/internal/wire/**"
+            - "${base-path}/internal/abi/**"
+            - "${base-path}/internal/admin/**"
+            - "${base-path}/internal/version/**"
+            - "${base-path}/controlplane/internal/netwatch/**"
+            - "${base-path}/controlplane/internal/offload/**"
+            - "!$test"
+          list-mode: lax
+          deny: &module
+            - {pkg: github.com/roced/roced, desc: the import table in docs/architecture.md does not allow it}
+        bpf:
+          files:
+            - "${base-path}/bpf/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/wire
+        memory:
+          files:
+            - "${base-path}/dataplane/internal/memory/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/abi
+        transport:
+          files:
+            - "${base-path}/dataplane/internal/transport/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/wire
+            - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/dataplane/internal/memory
+        port:
+          files:
+            - "${base-path}/dataplane/internal/port/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/wire
+            - github.com/roced/roced/bpf
+        dataplane:
+          files:
+            - "${base-path}/dataplane/*.go"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/wire
+            - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/bpf
+            - github.com/roced/roced/dataplane/internal
+        cm:
+          files:
+            - "${base-path}/controlplane/internal/cm/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/wire
+        uverbs:
+          files:
+            - "${base-path}/controlplane/internal/uverbs/**"
+            - "${base-path}/controlplane/internal/ucm/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/wire
+            - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/dataplane
+            - github.com/roced/roced/controlplane/internal
+        controlplane:
+          files:
+            - "${base-path}/controlplane/*.go"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/wire
+            - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/admin
+            - github.com/roced/roced/internal/config
+            - github.com/roced/roced/internal/version
+            - github.com/roced/roced/dataplane
+            - github.com/roced/roced/controlplane/internal
+        backend:
+          files:
+            - "${base-path}/internal/backend/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/admin
+            - github.com/roced/roced/internal/backend
+        verbs:
+          files:
+            - "${base-path}/verbs/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/backend
+        embedded:
+          files:
+            - "${base-path}/embedded/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/verbs
+            - github.com/roced/roced/controlplane
+            - github.com/roced/roced/internal/backend
+            - github.com/roced/roced/internal/config
+        rocectl:
+          files:
+            - "${base-path}/cmd/rocectl/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/verbs
+            - github.com/roced/roced/embedded
+            - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/admin
+            - github.com/roced/roced/internal/version
+            - github.com/roced/roced/internal/wire
+            - github.com/roced/roced/cmd/rocectl/internal
+        examples:
+          files:
+            - "${base-path}/examples/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/verbs
+            - github.com/roced/roced/embedded
+
+  exclusions:
+    presets: [std-error-handling]
+
+formatters:
+  enable: [gofmt, goimports]
+  settings:
+    goimports:
+      local-prefixes: [github.com/roced/roced]
+
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0

@@ -1,0 +1,67 @@
+// Package text formats what rocectl prints for people.
+package text
+
+import (
+	"fmt"
+	"io"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+)
+
+// Escape makes s safe for a terminal. Control characters, direction marks and
+// bytes that are not UTF-8 come out as Go would write them in a string.
+func Escape(s string) string {
+	quoted := strconv.QuoteToGraphic(s)
+	return strings.ReplaceAll(quoted[1:len(quoted)-1], `\"`, `"`)
+}
+
+// EscapeLines is Escape for a message, which keeps its line breaks, its tabs
+// and the backslashes of anything that it already quotes.
+func EscapeLines(s string) string {
+	return keepLayout.Replace(Escape(s))
+}
+
+var keepLayout = strings.NewReplacer(`\\`, `\`, `\n`, "\n", `\t`, "\t")
+
+// Table lines up rows under a heading. It escapes every cell.
+type Table struct {
+	w *tabwriter.Writer
+}
+
+// NewTable starts a table on w, with a heading if there is one.
+func NewTable(w io.Writer, heading ...any) *Table {
+	t := &Table{tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)}
+	if len(heading) > 0 {
+		t.Row(heading...)
+	}
+	return t
+}
+
+// Row adds a row. An empty cell shows as "-", so that awk can count columns.
+func (t *Table) Row(cells ...any) {
+	row := make([]string, len(cells))
+	for i, cell := range cells {
+		if row[i] = Escape(fmt.Sprint(cell)); row[i] == "" {
+			row[i] = "-"
+		}
+	}
+	fmt.Fprintln(t.w, strings.Join(row, "\t"))
+}
+
+// Flush writes the table out.
+func (t *Table) Flush() error {
+	return t.w.Flush()
+}
+
+// Bytes gives a size in binary units, such as "1.5 MiB".
+func Bytes(n uint64) string {
+	if n < 1024 {
+		return fmt.Sprintf("%d B", n)
+	}
+	value, prefixes := float64(n)/1024, "KMGTPE"
+	for value >= 1024 {
+		value, prefixes = value/1024, prefixes[1:]
+	}
+	return fmt.Sprintf("%.1f %ciB", value, prefixes[0])
+}

@@ -1,0 +1,133 @@
+// Command rocectl inspects, measures and troubleshoots a roced node.
+//
+// Each subcommand has a file of its own, which calls register from init. Those
+// files turn flags into calls and results into output; the work itself is done
+// by the packages under internal.
+package main
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/roced/roced/cmd/rocectl/internal/text"
+	"github.com/roced/roced/internal/version"
+)
+
+// Exit statuses, which scripts depend on.
+const (
+	exitOK      = 0
+	exitFailure = 1
+	exitUsage   = 2
+)
+
+const runDirVariable = "ROCED_RUN_DIR"
+
+// globals holds the flags that every subcommand takes. They have their values
+// by the time a subcommand's RunE is called.
+type globals struct {
+	runDir string
+	json   bool
+}
+
+var subcommands []func(*globals) *cobra.Command
+
+// register adds a subcommand. An error from its RunE exits with status 1,
+// unless usagef made it; bad flags and arguments exit with status 2.
+func register(build func(*globals) *cobra.Command) {
+	subcommands = append(subcommands, build)
+}
+
+// usageError is a mistake in the command line.
+type usageError struct{ error }
+
+func usagef(format string, args ...any) error {
+	return usageError{fmt.Errorf(format, args...)}
+}
+
+func main() {
+	os.Exit(execute(os.Args[1:]))
+}
+
+func execute(args []string) int {
+	root := newRoot()
+	root.SetArgs(args)
+	started := false
+	onStart(root, func() { started = true })
+
+	cmd, err := root.ExecuteC()
+	if err == nil {
+		return exitOK
+	}
+	fmt.Fprintf(os.Stderr, "rocectl: %s\n", text.EscapeLines(err.Error()))
+	if !started || errors.As(err, new(usageError)) {
+		fmt.Fprintf(os.Stderr, "Run '%s --help' for usage.\n", cmd.CommandPath())
+		return exitUsage
+	}
+	return exitFailure
+}
+
+// onStart has every command under cmd call f just before it runs. Cobra's
+// errors have no types, but all that come before this point are about usage.
+func onStart(cmd *cobra.Command, f func()) {
+	if run := cmd.RunE; run != nil {
+		cmd.RunE = func(cmd *cobra.Command, args []string) error {
+			f()
+			return run(cmd, args)
+		}
+	}
+	for _, sub := range cmd.Commands() {
+		onStart(sub, f)
+	}
+}
+
+func newRoot() *cobra.Command {
+	g := new(globals)
+	root := &cobra.Command{
+		Use:   "rocectl",
+		Short: "Inspect, measure and troubleshoot a roced node",
+		Long: `rocectl talks to the roced daemon through the sockets in its run directory.
+
+It exits with 0 on success, 1 on failure and 2 on wrong usage.`,
+		Version:           version.String(),
+		SilenceErrors:     true,
+		SilenceUsage:      true,
+		DisableAutoGenTag: true,
+		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
+			if !cmd.Flags().Changed("run-dir") {
+				g.runDir = cmp.Or(os.Getenv(runDirVariable), g.runDir)
+			}
+			// The verbs package and the programs that rocectl starts look here.
+			return os.Setenv(runDirVariable, g.runDir)
+		},
+		RunE: func(*cobra.Command, []string) error {
+			return usagef("no command given")
+		},
+	}
+	flags := root.PersistentFlags()
+	flags.StringVar(&g.runDir, "run-dir", "/run/roced", "`directory` of the daemon's sockets; also $"+runDirVariable)
+	flags.BoolVarP(&g.json, "json", "j", false, "print JSON")
+	for _, build := range subcommands {
+		root.AddCommand(build(g))
+	}
+	return root
+}
+
+// interruptible returns a context that ends on Ctrl-C, SIGTERM or SIGHUP, for
+// a command that has something to finish or to clean up.
+func interruptible(cmd *cobra.Command) (context.Context, context.CancelFunc) {
+	return signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+}
+
+// printJSON writes v as one line of JSON.
+func printJSON(w io.Writer, v any) error {
+	return json.NewEncoder(w).Encode(v)
+}
