@@ -1,0 +1,103 @@
+package backend
+
+import (
+	"net/netip"
+	"time"
+)
+
+// CMChannel is an rdma_cm event channel. It and CMID follow librdmacm call by
+// call, for a program that owns its QPs: the QP is never attached to the ID.
+// All methods may be called from any goroutine, and errors wrap an errno.
+type CMChannel interface {
+	// CreateID makes an ID in the TCP port space, or in the UDP one for datagrams.
+	CreateID(datagram bool) (CMID, error)
+	// Event waits for the next event, which needs no acknowledgement. It fails
+	// once the channel is closed or its provider has gone.
+	Event() (CMEvent, error)
+	// Close destroys the remaining IDs and makes Event return.
+	Close() error
+}
+
+// CMID is an rdma_cm ID. Values are comparable: an event carries the value that
+// CreateID, or the connect request, gave. A zone in an address is an interface index in decimal.
+type CMID interface {
+	Bind(local netip.AddrPort) error
+	Listen(backlog int) error
+	// ResolveAddr takes the zero AddrPort for a source that the route should choose.
+	ResolveAddr(src, dst netip.AddrPort, timeout time.Duration) error
+	ResolveRoute(timeout time.Duration) error
+	Route() (CMRoute, error)
+	// QPAttr is rdma_init_qp_attr; state is an ibv_qp_state.
+	QPAttr(state uint32) (CMQPAttr, error)
+	Connect(CMParams) error
+	Accept(CMParams) error
+	// Establish answers a CMConnectResponse event.
+	Establish() error
+	Reject(privateData []byte) error
+	Disconnect() error
+	Destroy() error
+}
+
+// CMRoute tells where an ID is bound.
+type CMRoute struct {
+	Local, Remote netip.AddrPort
+	GUID          uint64 // the device's node GUID as a number; 0 while bound to a wildcard
+	Port          uint8
+}
+
+// CMParams is rdma_conn_param.
+type CMParams struct {
+	PrivateData                        []byte
+	QPN                                uint32
+	ResponderResources, InitiatorDepth uint8
+	RetryCount, RNRRetryCount          uint8
+	SRQ                                bool
+}
+
+// CMAddress is the part of ibv_ah_attr that RoCE uses.
+type CMAddress struct {
+	GID                                        [16]byte
+	FlowLabel                                  uint32
+	GIDIndex, HopLimit, TrafficClass, SL, Port uint8
+}
+
+// CMQPAttr is the part of ibv_qp_attr that rdma_init_qp_attr fills in, with the kernel's values.
+type CMQPAttr struct {
+	Mask, Access, PathMTU                      uint32
+	QKey, DestQPN, RQPSN, SQPSN                uint32
+	Address                                    CMAddress
+	PKeyIndex                                  uint16
+	Port, MaxRdAtomic, MaxDestRdAtomic         uint8
+	MinRNRTimer, Timeout, RetryCount, RNRRetry uint8
+}
+
+// CMEventType is enum rdma_cm_event_type.
+type CMEventType uint32
+
+// The events that the verbs package acts on.
+const (
+	CMAddrResolved    CMEventType = 0
+	CMAddrError       CMEventType = 1
+	CMRouteResolved   CMEventType = 2
+	CMRouteError      CMEventType = 3
+	CMConnectRequest  CMEventType = 4
+	CMConnectResponse CMEventType = 5
+	CMConnectError    CMEventType = 6
+	CMUnreachable     CMEventType = 7
+	CMRejected        CMEventType = 8
+	CMEstablished     CMEventType = 9
+	CMDisconnected    CMEventType = 10
+	CMDeviceRemoval   CMEventType = 11
+)
+
+// CMEvent is rdma_cm_event.
+type CMEvent struct {
+	Type     CMEventType
+	Status   int  // a negative errno, a reject reason or a SIDR status
+	ID       CMID // for a connect request, the new ID
+	Listener CMID // for a connect request only
+	Params   CMParams
+	// Address and QKey, with Params.QPN and Params.PrivateData, are rdma_ud_param.
+	Address CMAddress
+	QKey    uint32
+}
