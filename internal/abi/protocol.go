@@ -1,0 +1,192 @@
+package abi
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+)
+
+// The client protocol runs over a SOCK_SEQPACKET socket. One connection stands for one open file
+// of the kernel: a verbs context, an rdma_cm channel, or a device listing. The client sends a
+// Hello and then commands, one at a time; each message gets one reply. Numbers are in host order.
+// preload/protocol.h is the C side of this file.
+const (
+	SocketName    = "verbs.sock" // in the run directory
+	SysfsName     = "sys"        // in the run directory: the tree that stands in for /sys
+	DefaultRunDir = "/run/roced"
+	RunDirEnv     = "ROCED_RUN_DIR"
+
+	ProtocolMagic   = 0x64636f72 // "rocd"
+	ProtocolVersion = 1
+
+	MaxCommandBytes = 4096
+	MaxReplyBytes   = 32768
+	MaxFiles        = 33 // descriptors in one message: the ring file and an eventfd per worker
+)
+
+// FileKind says what a connection stands for.
+type FileKind uint32
+
+const (
+	// FileVerbs is /dev/infiniband/uverbsN. The Hello names the device and carries the client's
+	// /proc/self/mem and /proc/self/maps, or no descriptor if it registers only shared regions.
+	// The Welcome carries the ring file, then one eventfd for each worker.
+	FileVerbs FileKind = 1 + iota
+	// FileCM is /dev/infiniband/rdma_cm, with the commands of rdma_user_cm.h. The Welcome carries
+	// one descriptor, to be polled and never read: it is readable while an event waits, and hangs
+	// up when the daemon goes. GET_EVENT never blocks; it fails with EAGAIN.
+	FileCM
+	// FileList takes only CmdListDevices and CmdDescribeDevice.
+	FileList
+)
+
+// Hello opens a connection.
+type Hello struct {
+	Magic   uint32
+	Version uint32
+	Kind    FileKind
+	_       uint32
+	Device  [64]byte // FileVerbs only; padded with zeros
+}
+
+// Welcome is the data of the reply to a Hello.
+type Welcome struct {
+	// Token names this connection. MIGRATE_ID takes the old channel's token in its fd field.
+	Token uint32
+	_     uint32
+}
+
+// ReplyHeader leads every reply. Data follows it, and the rest of the message is the error's text.
+// The data is what the kernel would write at the command's response pointer, which is ignored.
+type ReplyHeader struct {
+	Errno   uint32
+	DataLen uint32
+}
+
+// roced's own commands. They are framed like the kernel's plain ones.
+const (
+	// CmdListDevices replies with a JSON array of device names.
+	CmdListDevices Command = 0xc0 + iota
+	// CmdDescribeDevice takes a DescribeDeviceCmd and replies with a DeviceInfo in JSON.
+	// Ask again after a GID_CHANGE event.
+	CmdDescribeDevice
+	// CmdRegSharedMR takes a RegSharedMRCmd with a sealed memfd, and replies with a RegMRResp.
+	CmdRegSharedMR
+	// CmdDestroyCompChannel takes a HandleCmd. It stands for closing the channel's descriptor.
+	CmdDestroyCompChannel
+)
+
+// DescribeDeviceCmd names a device.
+type DescribeDeviceCmd struct{ Device [64]byte }
+
+// RegSharedMRCmd registers a region. The client's addresses from SharedAddr on, for SharedLength
+// bytes, are a mapping of the attached file at SharedOffset. They may cover part of the region.
+type RegSharedMRCmd struct {
+	RegMRCmd
+	SharedOffset, SharedAddr, SharedLength uint64
+}
+
+// DeviceInfo describes a device and its one port.
+type DeviceInfo struct {
+	Name   string `json:"name"`
+	Netdev string `json:"netdev"`
+	// Hardware marks a kernel device: open it through the system's libibverbs, not through roced.
+	Hardware bool   `json:"hardware"`
+	GUID     uint64 `json:"guid"`
+	Active   bool   `json:"active"`
+	MTU      int    `json:"mtu"` // the active RoCE MTU, in bytes
+	GIDs     []GID  `json:"gids"`
+}
+
+// GID is a used entry of a GID table.
+type GID struct {
+	Index   int        `json:"index"`
+	Addr    netip.Addr `json:"addr"`   // unmapped, no zone
+	Netdev  string     `json:"netdev"` // the link itself, or a VLAN above it
+	Ifindex int        `json:"ifindex"`
+}
+
+// Error is a refused command: the errno that the kernel would give, and the cause in words.
+type Error struct {
+	Errno unix.Errno
+	Text  string
+}
+
+// Errorf makes an *Error.
+func Errorf(errno unix.Errno, format string, args ...any) error {
+	return &Error{Errno: errno, Text: fmt.Sprintf(format, args...)}
+}
+
+func (e *Error) Error() string {
+	if e.Text == "" {
+		return e.Errno.Error()
+	}
+	return e.Text
+}
+
+// Unwrap gives the errno.
+func (e *Error) Unwrap() error { return e.Errno }
+
+// DeviceName pads a name for a Hello or a DescribeDeviceCmd.
+func DeviceName(name string) (padded [64]byte) {
+	copy(padded[:], name)
+	return padded
+}
+
+// Marshal lays structs of this package end to end, as C does. Nil parts are left out.
+func Marshal(parts ...any) []byte {
+	var b []byte
+	for _, part := range parts {
+		if part == nil {
+			continue
+		}
+		var err error
+		if b, err = binary.Append(b, binary.NativeEndian, part); err != nil {
+			panic(err) // only a type with no fixed size does this, whatever the input
+		}
+	}
+	return b
+}
+
+// Unmarshal fills the structs that parts point to from the start of b. It fails with ENOSPC, as the
+// kernel does, if b is too short.
+func Unmarshal(b []byte, parts ...any) error {
+	for _, part := range parts {
+		n, err := binary.Decode(b, binary.NativeEndian, part)
+		if err != nil {
+			return Errorf(unix.ENOSPC, "message too short: %T needs %d bytes and has %d", part, binary.Size(part), len(b))
+		}
+		b = b[n:]
+	}
+	return nil
+}
+
+// MarshalReply makes the reply to a command. An error that wraps no errno is sent as EIO.
+func MarshalReply(data []byte, err error) []byte {
+	if err == nil {
+		return append(Marshal(ReplyHeader{DataLen: uint32(len(data))}), data...)
+	}
+	errno := unix.EIO
+	errors.As(err, &errno)
+	b := append(Marshal(ReplyHeader{Errno: uint32(errno)}), err.Error()...)
+	return b[:min(len(b), MaxReplyBytes)]
+}
+
+// ParseReply returns a reply's data, which aliases b, or its *Error.
+func ParseReply(b []byte) ([]byte, error) {
+	var h ReplyHeader
+	if err := Unmarshal(b, &h); err != nil {
+		return nil, err
+	}
+	b = b[binary.Size(h):]
+	if uint64(h.DataLen) > uint64(len(b)) {
+		return nil, Errorf(unix.EPROTO, "reply announces %d bytes and has %d", h.DataLen, len(b))
+	}
+	if h.Errno != 0 {
+		return nil, &Error{Errno: unix.Errno(h.Errno), Text: string(b[h.DataLen:])}
+	}
+	return b[:h.DataLen], nil
+}
