@@ -1,0 +1,79 @@
+package wire
+
+import "hash/crc32"
+
+// The functions here work on the bare CRC-32 register, without the inversions
+// at either end. In it the polynomial is reflected: the top bit is x to the power 0.
+
+const polyOne = 1 << 31
+
+// slicing[k][v] is the CRC of byte v followed by k zero bytes. Headers are too
+// short for hash/crc32, whose call costs more than these look-ups.
+var slicing = func() (t [8][256]uint32) {
+	t[0] = *crc32.IEEETable
+	for k := 1; k < len(t); k++ {
+		for v, c := range t[k-1] {
+			t[k][v] = t[0][byte(c)] ^ c>>8
+		}
+	}
+	return t
+}()
+
+func crc4(c, word uint32) uint32 {
+	c ^= word
+	return slicing[3][byte(c)] ^ slicing[2][byte(c>>8)] ^ slicing[1][byte(c>>16)] ^ slicing[0][c>>24]
+}
+
+func crc8(c uint32, word uint64) uint32 {
+	c ^= uint32(word)
+	return slicing[3][byte(word>>32)] ^ slicing[2][byte(word>>40)] ^ slicing[1][byte(word>>48)] ^ slicing[0][word>>56] ^
+		(slicing[7][byte(c)] ^ slicing[6][byte(c>>8)]) ^ (slicing[5][byte(c>>16)] ^ slicing[4][c>>24])
+}
+
+// crcShort adds a few words.
+func crcShort(c uint32, b []byte) uint32 {
+	for ; len(b) >= 8; b = b[8:] {
+		c = crc8(c, le.Uint64(b))
+	}
+	if len(b) >= 4 {
+		c = crc4(c, le.Uint32(b))
+	}
+	return c
+}
+
+// crcLong adds any number of bytes.
+func crcLong(c uint32, b []byte) uint32 {
+	switch {
+	case len(b)%4 != 0:
+	case len(b) <= 16:
+		return crcShort(c, b)
+	case haveFold:
+		return fold(c, nil, &b[0], len(b))
+	}
+	return ^crc32.Update(^c, crc32.IEEETable, b)
+}
+
+// copyCRC copies whole words and adds the bytes that it copied.
+func copyCRC(c uint32, dst, src []byte) uint32 {
+	if haveFold && len(src) > 0 {
+		return fold(c, &dst[:len(src)][0], &src[0], len(src))
+	}
+	copy(dst, src)
+	return crcLong(c, dst)
+}
+
+func timesX(v uint32) uint32 { return v>>1 ^ crc32.IEEE&-(v&1) }
+
+func divideByX(v uint32) uint32 {
+	low := v >> 31
+	return (v^crc32.IEEE&-low)<<1 | low
+}
+
+// multiply is the product of two polynomials, modulo the CRC's.
+func multiply(a, b uint32) (product uint32) {
+	for ; a != 0; a <<= 1 {
+		product ^= b & -(a >> 31)
+		b = timesX(b)
+	}
+	return product
+}
