@@ -6,7 +6,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -19,6 +18,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/roced/roced/cmd/rocectl/internal/text"
+	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/version"
 )
 
@@ -103,7 +103,7 @@ It exits with 0 on success, 1 on failure and 2 on wrong usage.`,
 		DisableAutoGenTag: true,
 		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
 			if !cmd.Flags().Changed("run-dir") {
-				g.runDir = cmp.Or(os.Getenv(runDirVariable), g.runDir)
+				g.runDir = admin.RunDir()
 			}
 			// The verbs package and the programs that rocectl starts look here.
 			return os.Setenv(runDirVariable, g.runDir)
@@ -113,7 +113,7 @@ It exits with 0 on success, 1 on failure and 2 on wrong usage.`,
 		},
 	}
 	flags := root.PersistentFlags()
-	flags.StringVar(&g.runDir, "run-dir", "/run/roced", "`directory` of the daemon's sockets; also $"+runDirVariable)
+	flags.StringVar(&g.runDir, "run-dir", admin.DefaultRunDir, "`directory` of the daemon's sockets; also $"+runDirVariable)
 	flags.BoolVarP(&g.json, "json", "j", false, "print JSON")
 	for _, build := range subcommands {
 		root.AddCommand(build(g))

@@ -4,6 +4,7 @@ package text
 import (
 	"fmt"
 	"io"
+	"slices"
 	"strconv"
 	"strings"
 	"text/tabwriter"
@@ -49,19 +50,26 @@ func (t *Table) Row(cells ...any) {
 	fmt.Fprintln(t.w, strings.Join(row, "\t"))
 }
 
+// Pairs adds a row for each name and the value after it.
+func (t *Table) Pairs(namesAndValues ...any) {
+	for pair := range slices.Chunk(namesAndValues, 2) {
+		t.Row(pair...)
+	}
+}
+
 // Flush writes the table out.
 func (t *Table) Flush() error {
 	return t.w.Flush()
 }
 
-// Bytes gives a size in binary units, such as "1.5 MiB".
+// Bytes gives a size in binary units, such as "1.5MiB".
 func Bytes(n uint64) string {
 	if n < 1024 {
-		return fmt.Sprintf("%d B", n)
+		return fmt.Sprintf("%dB", n)
 	}
 	value, prefixes := float64(n)/1024, "KMGTPE"
 	for value >= 1024 {
 		value, prefixes = value/1024, prefixes[1:]
 	}
-	return fmt.Sprintf("%.1f %ciB", value, prefixes[0])
+	return fmt.Sprintf("%.1f%ciB", value, prefixes[0])
 }

@@ -1,0 +1,116 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/roced/roced/cmd/rocectl/internal/text"
+	"github.com/roced/roced/internal/admin"
+)
+
+func init() {
+	register(linkCommand)
+	register(reloadCommand)
+}
+
+func linkCommand(g *globals) *cobra.Command {
+	run := func(table func(io.Writer, []admin.Link) error) func(*cobra.Command, []string) error {
+		return func(cmd *cobra.Command, args []string) error {
+			links, err := ask(cmd.Context(), g, namedLinks, admin.Filter{Link: strings.Join(args, "")})
+			if err != nil {
+				return err
+			}
+			return list(cmd, g, links, table)
+		}
+	}
+	cmd := &cobra.Command{
+		Use:   "link",
+		Short: "List the RDMA devices",
+		Long:  "List the RDMA devices: state, RoCE MTU, back end and why, XDP mode, and addresses.\nIt fails until the node serves, so a script can wait on it.",
+		Args:  cobra.NoArgs,
+		RunE:  run(linkTable),
+	}
+	cmd.AddCommand(&cobra.Command{
+		Use:   "show [LINK]",
+		Short: "Show a link's details and its GID table",
+		Args:  cobra.MaximumNArgs(1),
+		RunE:  run(linkDetails),
+	})
+	return cmd
+}
+
+func reloadCommand(g *globals) *cobra.Command {
+	reload := func(c *admin.Client, ctx context.Context, _ admin.Filter) ([]admin.Link, error) { //nolint:revive // the shape of a method of Client
+		return c.Reload(ctx)
+	}
+	return &cobra.Command{
+		Use:   "reload",
+		Short: "Make the daemon read its configuration again",
+		Long:  "Make the daemon read its configuration again, and list the links that result.\nAfter an error, the running configuration stays.",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			links, err := ask(cmd.Context(), g, reload, admin.Filter{})
+			if err != nil {
+				return err
+			}
+			return list(cmd, g, links, linkTable)
+		},
+	}
+}
+
+func namedLinks(c *admin.Client, ctx context.Context, f admin.Filter) ([]admin.Link, error) { //nolint:revive // the shape of a method of Client
+	links, err := c.Links(ctx)
+	if err != nil || f.Link == "" {
+		return links, err
+	}
+	links = slices.DeleteFunc(links, func(l admin.Link) bool { return l.Name != f.Link && l.Netdev != f.Link })
+	if len(links) == 0 {
+		return nil, fmt.Errorf("no link is named %q; rocectl link lists them", f.Link)
+	}
+	return links, nil
+}
+
+func linkTable(w io.Writer, links []admin.Link) error {
+	t := text.NewTable(w, "LINK", "NETDEV", "STATE", "MTU", "BACKEND", "XDP", "TRAINS", "GIDS", "REASON")
+	for _, l := range links {
+		var gids []string
+		for _, gid := range l.GIDs {
+			gids = append(gids, gid.Addr.String())
+		}
+		t.Row(l.Name, l.Netdev, l.State, orBlank(l.ActiveMTU), l.Backend, l.XDPMode, onOff(l.Trains), strings.Join(gids, ","), l.Reason)
+	}
+	return t.Flush()
+}
+
+func linkDetails(w io.Writer, links []admin.Link) error {
+	t := text.NewTable(w)
+	for i, l := range links {
+		if i > 0 {
+			t.Row()
+		}
+		t.Pairs("link", l.Name, "port", l.Port, "netdev", l.Netdev, "state", l.State,
+			"backend", l.Backend, "reason", l.Reason, "offload", l.Offload, "driver", l.Driver,
+			"mac", l.MAC, "mtu", l.MTU, "active_mtu", l.ActiveMTU, "xdp_mode", l.XDPMode,
+			"trains", onOff(l.Trains), "zero_copy", onOff(l.ZeroCopy), "queues", l.Queues, "workers", l.Workers)
+		for _, gid := range l.GIDs {
+			entry := fmt.Sprintf("%s dev %s", gid.Addr, gid.Netdev)
+			if gid.VLAN != 0 {
+				entry += fmt.Sprint(" vlan ", gid.VLAN)
+			}
+			t.Row(fmt.Sprint("gid ", gid.Index), entry)
+		}
+	}
+	return t.Flush()
+}
+
+func onOff(on bool) string {
+	if on {
+		return "on"
+	}
+	return "off"
+}

@@ -1,0 +1,151 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/roced/roced/cmd/rocectl/internal/text"
+	"github.com/roced/roced/internal/admin"
+)
+
+func init() { register(qpCommand) }
+
+var (
+	qpTypes  = []string{"RC", "UC", "UD", "GSI", "SMI", "RAW_PACKET", "XRC_INI", "XRC_TGT", "DRIVER"}
+	qpStates = []string{"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"}
+)
+
+// qpFilter selects QPs. The daemon applies the embedded part.
+type qpFilter struct {
+	admin.Filter
+	pid           int
+	rqpn          qpnValue
+	types, states []string
+	peer          netip.Addr
+}
+
+func (f *qpFilter) addFlags(cmd *cobra.Command) {
+	flags := cmd.Flags()
+	flags.IntVar(&f.pid, "pid", 0, "only the QPs of this process")
+	flags.Var(&f.rqpn, "rqpn", "only QPs connected to this remote QP")
+	flags.TextVar(&f.peer, "peer", netip.Addr{}, "only QPs connected to this `address`")
+	flags.Func("type", "only these `types`, such as rc,ud", oneOf(&f.types, qpTypes))
+	flags.Func("state", "only these `states`, such as rts,err", oneOf(&f.states, qpStates))
+}
+
+// oneOf parses a list of names from allowed, in either letter case.
+func oneOf(chosen *[]string, allowed []string) func(string) error {
+	return func(names string) error {
+		for name := range strings.SplitSeq(strings.ToUpper(names), ",") {
+			if name = strings.TrimSpace(name); !slices.Contains(allowed, name) {
+				return fmt.Errorf("choose from %s", strings.Join(allowed, ", "))
+			}
+			*chosen = append(*chosen, name)
+		}
+		return nil
+	}
+}
+
+func (f *qpFilter) rejects(qp admin.QP) bool {
+	return f.pid != 0 && qp.PID != f.pid ||
+		f.rqpn != 0 && qp.RQPN != uint32(f.rqpn) ||
+		f.types != nil && !slices.Contains(f.types, qp.Type) ||
+		f.states != nil && !slices.Contains(f.states, qp.State) ||
+		f.peer.IsValid() && (qp.Detail == nil || qp.Detail.Dst != f.peer.Unmap().WithZone(""))
+}
+
+func (f *qpFilter) fetch(cmd *cobra.Command, g *globals) ([]admin.QP, error) {
+	qps, err := ask(cmd.Context(), g, (*admin.Client).QPs, f.Filter)
+	if err == nil && f.QPN != 0 && len(qps) == 0 {
+		err = fmt.Errorf("there is no QP %d; rocectl qp lists them", f.QPN)
+	}
+	return slices.DeleteFunc(qps, f.rejects), err
+}
+
+func qpCommand(g *globals) *cobra.Command {
+	var f qpFilter
+	run := func(table func(io.Writer, []admin.QP) error) func(*cobra.Command, []string) error {
+		return func(cmd *cobra.Command, _ []string) error {
+			qps, err := f.fetch(cmd, g)
+			if err != nil {
+				return err
+			}
+			return list(cmd, g, qps, table)
+		}
+	}
+	cmd := &cobra.Command{
+		Use:     "qp",
+		Short:   "List the queue pairs",
+		Example: "  rocectl qp --state err\n  rocectl qp --link eth0 --peer 192.0.2.2",
+		Args:    cobra.NoArgs,
+		RunE:    run(qpTable),
+	}
+	show := &cobra.Command{
+		Use:   "show [QPN]",
+		Short: "Show a QP's attributes, queues, counters and last error",
+		Args:  qpnArgument(&f.Filter, cobra.MaximumNArgs(1)),
+		RunE:  run(qpDetails),
+	}
+	kill := &cobra.Command{
+		Use:   "kill QPN",
+		Short: "Move a QP to the error state",
+		Long:  "Move a QP to the error state. Its work requests are flushed, and its program gets a fatal QP event.\nIt needs root or the daemon's admin-group.",
+		Args:  qpnArgument(&f.Filter, cobra.ExactArgs(1)),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			qp, err := ask(cmd.Context(), g, (*admin.Client).KillQP, f.Filter)
+			if err != nil {
+				return err
+			}
+			return list(cmd, g, []admin.QP{qp}, qpTable)
+		},
+	}
+	addLinkFlag(cmd, &f.Filter)
+	f.addFlags(cmd)
+	f.addFlags(show)
+	cmd.AddCommand(show, kill)
+	return cmd
+}
+
+func qpTable(w io.Writer, qps []admin.QP) error {
+	t := text.NewTable(w, "LINK", "LQPN", "TYPE", "STATE", "PEER", "RQPN", "SQ-PSN", "RQ-PSN", "PID", "COMM")
+	for _, qp := range qps {
+		var peer netip.Addr
+		if qp.Detail != nil {
+			peer = qp.Detail.Dst
+		}
+		t.Row(qp.Link, qp.LQPN, qp.Type, qp.State, orBlank(peer), orBlank(qp.RQPN), qp.SQPSN, qp.RQPSN, orBlank(qp.PID), qp.Command)
+	}
+	return t.Flush()
+}
+
+func qpDetails(w io.Writer, qps []admin.QP) error {
+	t := text.NewTable(w)
+	for i, qp := range qps {
+		if i > 0 {
+			t.Row()
+		}
+		t.Pairs("link", qp.Link, "lqpn", fmt.Sprintf("%d (%#x)", qp.LQPN, qp.LQPN), "rqpn", fmt.Sprintf("%d (%#x)", qp.RQPN, qp.RQPN),
+			"type", qp.Type, "state", qp.State, "pid", orBlank(qp.PID), "comm", qp.Command, "sq_psn", qp.SQPSN, "rq_psn", qp.RQPSN)
+		d := qp.Detail
+		if d == nil {
+			continue
+		}
+		t.Pairs("last_error", d.LastError, "src", orBlank(d.Src), "dst", orBlank(d.Dst), "path_mtu", d.PathMTU,
+			"traffic_class", d.TrafficClass, "hop_limit", d.HopLimit, "qkey", fmt.Sprintf("%#x", d.QKey),
+			"access", strings.Join(d.Access, ","), "timeout", d.Timeout, "retry_cnt", d.RetryCount,
+			"rnr_retry", d.RNRRetry, "min_rnr_timer", d.MinRNRTimer,
+			"max_rd_atomic", d.MaxRdAtomic, "max_dest_rd_atomic", d.MaxDestRdAtomic,
+			"sq_queued", fmt.Sprintf("%d of %d", d.SendQueued, d.SendDepth),
+			"rq_queued", fmt.Sprintf("%d of %d", d.RecvQueued, d.RecvDepth),
+			"worker", d.Worker, "window", d.Window, "rtt_us", fmt.Sprintf("%.1f", d.RTTMicros))
+		for _, c := range qpCounters(d.Counters) {
+			t.Row(c.name, c.value)
+		}
+	}
+	return t.Flush()
+}

@@ -1,0 +1,182 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/roced/roced/cmd/rocectl/internal/rates"
+	"github.com/roced/roced/cmd/rocectl/internal/text"
+	"github.com/roced/roced/internal/admin"
+)
+
+func init() { register(statCommand) }
+
+// repetition is how often a live view samples.
+type repetition struct {
+	interval time.Duration
+	count    uint
+}
+
+func (r *repetition) addFlags(cmd *cobra.Command) {
+	cmd.PersistentFlags().DurationVarP(&r.interval, "interval", "i", time.Second, "time between samples")
+	cmd.PersistentFlags().UintVarP(&r.count, "count", "n", 0, "stop after this many samples (default: on Ctrl-C)")
+}
+
+// run calls sample now and after each interval, until the count is reached or
+// the user interrupts.
+func (r *repetition) run(cmd *cobra.Command, sample func() error) error {
+	const shortest = 10 * time.Millisecond
+	if r.interval < shortest {
+		return usagef("--interval must be at least %v", shortest)
+	}
+	ctx, stop := interruptible(cmd)
+	defer stop()
+	cmd.SetContext(ctx)
+	tick := time.NewTicker(r.interval)
+	defer tick.Stop()
+	err := sample()
+	for n := uint(0); err == nil && (r.count == 0 || n < r.count); n++ {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-tick.C:
+			err = sample()
+		}
+	}
+	if ctx.Err() != nil {
+		return nil //nolint:nilerr // the interrupt cut the last request short
+	}
+	return err
+}
+
+type statOptions struct {
+	repetition
+	watch, nonzero bool
+}
+
+func statCommand(g *globals) *cobra.Command {
+	var (
+		f qpFilter
+		o statOptions
+	)
+	cmd := &cobra.Command{
+		Use:   "stat",
+		Short: "Show each link's counters",
+		Long: `Show each link's counters. With --watch, go on to print those that change, and their rates;
+with --json too, print all of them each time, an array per line.`,
+		Example: "  rocectl stat --nonzero\n  rocectl stat --watch --link eth0",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return showCounters(cmd, g, o, "NETDEV", linkCounters, func() ([]admin.Stats, error) {
+				return ask(cmd.Context(), g, (*admin.Client).Stats, f.Filter)
+			})
+		},
+	}
+	perQP := &cobra.Command{
+		Use:   "qp [QPN]",
+		Short: "Show the counters of each QP on a software link",
+		Args:  qpnArgument(&f.Filter, cobra.MaximumNArgs(1)),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return showCounters(cmd, g, o, "LQPN", qpStats.counters, func() ([]qpStats, error) {
+				qps, err := f.fetch(cmd, g)
+				var stats []qpStats
+				for _, qp := range qps {
+					if qp.Detail != nil {
+						stats = append(stats, qpStats{qp.Link, qp.LQPN, qp.Detail.Counters})
+					}
+				}
+				return stats, err
+			})
+		},
+	}
+	addLinkFlag(cmd, &f.Filter)
+	f.addFlags(perQP)
+	o.addFlags(cmd)
+	cmd.PersistentFlags().BoolVarP(&o.watch, "watch", "w", false, "keep printing the counters that change")
+	cmd.PersistentFlags().BoolVarP(&o.nonzero, "nonzero", "z", false, "leave counters at zero out of the table")
+	cmd.AddCommand(perQP)
+	return cmd
+}
+
+// counter is a row of the table. Its owner is an interface or a QP.
+type counter struct {
+	link, owner, name string
+	value             uint64
+}
+
+func linkCounters(s admin.Stats) []counter {
+	var all []counter
+	for _, name := range s.Names() {
+		all = append(all, counter{s.Link, s.Netdev, name, s.Counters[name]})
+	}
+	return all
+}
+
+// qpStats is a flat object in JSON, as a link's counters are.
+type qpStats struct {
+	Link string `json:"link"`
+	LQPN uint32 `json:"lqpn"`
+	admin.QPCounters
+}
+
+func (s qpStats) counters() []counter {
+	all := qpCounters(s.QPCounters)
+	for i := range all {
+		all[i].link, all[i].owner = s.Link, fmt.Sprint(s.LQPN)
+	}
+	return all
+}
+
+func qpCounters(c admin.QPCounters) []counter {
+	return []counter{
+		{name: "sent_pkts", value: c.SentPackets}, {name: "rcvd_pkts", value: c.RcvdPackets},
+		{name: "sent_bytes", value: c.SentBytes}, {name: "rcvd_bytes", value: c.RcvdBytes},
+		{name: "retransmits", value: c.Retransmits}, {name: "timeouts", value: c.Timeouts},
+		{name: "naks_sent", value: c.NAKsSent}, {name: "naks_rcvd", value: c.NAKsRcvd},
+		{name: "rnrs_sent", value: c.RNRsSent}, {name: "rnrs_rcvd", value: c.RNRsRcvd},
+		{name: "cnps_sent", value: c.CNPsSent}, {name: "cnps_rcvd", value: c.CNPsRcvd},
+	}
+}
+
+// showCounters prints what fetch returns, once or for as long as o says.
+func showCounters[T any](cmd *cobra.Command, g *globals, o statOptions, owner string, counters func(T) []counter, fetch func() ([]T, error)) error {
+	var meter rates.Meter[[3]string]
+	table := func(w io.Writer, rows []T) error {
+		now := time.Now()
+		first := meter.Begin(now)
+		t := text.NewTable(w)
+		if first {
+			t.Row("LINK", owner, "COUNTER", "VALUE")
+		} else {
+			fmt.Fprintf(w, "\n%s\n", now.Format(time.TimeOnly))
+		}
+		for _, row := range rows {
+			for _, c := range counters(row) {
+				rate := meter.Rate([3]string{c.link, c.owner, c.name}, c.value)
+				if first && (c.value > 0 || !o.nonzero) {
+					t.Row(c.link, c.owner, c.name, c.value)
+				} else if rate > 0 {
+					t.Row(c.link, c.owner, c.name, c.value, fmt.Sprintf("+%.1f/s", rate))
+				}
+			}
+		}
+		return t.Flush()
+	}
+	sample := func() error {
+		rows, err := fetch()
+		if err != nil {
+			return err
+		}
+		return list(cmd, g, rows, table)
+	}
+	if o.watch {
+		return o.run(cmd, sample)
+	}
+	if cmd.Flags().Changed("interval") || cmd.Flags().Changed("count") {
+		return usagef("--interval and --count go with --watch")
+	}
+	return sample()
+}
