@@ -1,0 +1,190 @@
+package verbs
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+)
+
+// An EventType is a kind of asynchronous event.
+type EventType uint32
+
+// The asynchronous events.
+const (
+	EventCQError          EventType = 0  // the CQ overflowed
+	EventQPFatal          EventType = 1  // the QP went to the error state
+	EventQPRequestError   EventType = 2  // the same, for a peer's invalid request
+	EventQPAccessError    EventType = 3  // the same, for a peer's access violation
+	EventEstablished      EventType = 4  // a packet arrived in the RTR state
+	EventSendQueueDrained EventType = 5  // the move to SQD is complete
+	EventDeviceFatal      EventType = 8  // the device is lost
+	EventPortActive       EventType = 9  // the link came up
+	EventPortError        EventType = 10 // the link went down
+	EventSRQError         EventType = 14 // the SRQ failed
+	EventSRQLimit         EventType = 15 // the SRQ fell below its limit
+	EventLastReceive      EventType = 16 // the failed QP takes no more from its SRQ
+	EventAddressChange    EventType = 18 // the GID table changed
+)
+
+var eventNames = map[EventType]string{
+	EventCQError:          "CQ error",
+	EventQPFatal:          "QP failed",
+	EventQPRequestError:   "invalid request to a QP",
+	EventQPAccessError:    "access violation on a QP",
+	EventEstablished:      "communication established",
+	EventSendQueueDrained: "send queue drained",
+	EventDeviceFatal:      "device failed",
+	EventPortActive:       "port active",
+	EventPortError:        "port down",
+	EventSRQError:         "SRQ failed",
+	EventSRQLimit:         "SRQ limit reached",
+	EventLastReceive:      "last receive reached",
+	EventAddressChange:    "addresses changed",
+}
+
+func (t EventType) String() string { return nameOf(eventNames, t, "event") }
+
+func nameOf[T ~uint8 | ~uint32](names map[T]string, v T, what string) string {
+	if name, ok := names[v]; ok {
+		return name
+	}
+	return fmt.Sprintf("%s %d", what, uint32(v))
+}
+
+// An Event is something that happened outside any completion. At most one of QP,
+// CQ and SRQ is set; with none, the event is the device's.
+type Event struct {
+	Type EventType
+	QP   *QP
+	CQ   *CQ
+	SRQ  *SRQ
+}
+
+// NextEvent waits for the device's next asynchronous event. A program need not
+// call it. An event that is still unread is not queued a second time, and a
+// closed object's unread events are dropped.
+func (d *Device) NextEvent(ctx context.Context) (Event, error) {
+	for {
+		// Read first, so that the events before a failure come out before it.
+		err := d.usable()
+		if e, ok := d.events.pop(); ok && !d.closed.Load() {
+			return e, nil
+		}
+		if err != nil {
+			return Event{}, failed("wait for an event", err)
+		}
+		select {
+		case <-d.events.ready:
+		case <-d.impl.Lost():
+		case <-d.done:
+		case <-ctx.Done():
+			return Event{}, ctx.Err()
+		}
+	}
+}
+
+// An eventQueue holds unread events, each once, so the number of objects bounds it.
+type eventQueue struct {
+	mu     sync.Mutex
+	serial uint64
+	order  []queuedEvent        // may hold entries that unread no longer has
+	unread map[*object][]queued // the device's own are under nil
+	count  int
+	ready  chan struct{}
+}
+
+type queued struct {
+	typ    EventType
+	serial uint64
+}
+
+type queuedEvent struct {
+	Event
+	serial uint64
+}
+
+func (e Event) object() *object {
+	switch {
+	case e.QP != nil:
+		return &e.QP.obj
+	case e.CQ != nil:
+		return &e.CQ.obj
+	case e.SRQ != nil:
+		return &e.SRQ.obj
+	}
+	return nil
+}
+
+// push queues e. A repeat moves to the end, so the last word on a port's state is the true one.
+func (q *eventQueue) push(e Event) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	o := e.object()
+	if o != nil && o.closed.Load() {
+		return
+	}
+	if q.unread == nil {
+		q.unread = map[*object][]queued{}
+	}
+	q.remove(o, func(u queued) bool { return u.typ == e.Type })
+	q.serial++
+	q.count++
+	q.unread[o] = append(q.unread[o], queued{e.Type, q.serial})
+	q.order = append(q.order, queuedEvent{e, q.serial})
+	q.compact()
+	signal(q.ready)
+}
+
+func (q *eventQueue) pop() (Event, bool) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for len(q.order) > 0 {
+		e := q.order[0]
+		q.order[0], q.order = queuedEvent{}, q.order[1:]
+		if q.remove(e.object(), func(u queued) bool { return u.serial == e.serial }) {
+			if q.count > 0 {
+				signal(q.ready)
+			}
+			return e.Event, true
+		}
+	}
+	return Event{}, false
+}
+
+func (q *eventQueue) withdraw(o *object) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.remove(o, func(queued) bool { return true })
+	q.compact()
+}
+
+func (q *eventQueue) remove(o *object, match func(queued) bool) bool {
+	before := q.unread[o]
+	after := slices.DeleteFunc(before, match)
+	q.count -= len(before) - len(after)
+	if len(after) == 0 {
+		delete(q.unread, o)
+	} else {
+		q.unread[o] = after
+	}
+	return len(after) < len(before)
+}
+
+// compact drops the dead entries once they are the greater part.
+func (q *eventQueue) compact() {
+	if len(q.order) <= 2*q.count {
+		return
+	}
+	q.order = slices.DeleteFunc(q.order, func(e queuedEvent) bool {
+		return !slices.Contains(q.unread[e.object()], queued{e.Type, e.serial})
+	})
+}
+
+// signal leaves a token in a channel of capacity one.
+func signal(c chan struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}

@@ -1,0 +1,241 @@
+package verbs
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"sync"
+
+	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/backend/soft"
+)
+
+const defaultRunDir = "/run/roced"
+
+// A Node is the RDMA devices of one host: those of a roced, and the kernel's.
+type Node struct {
+	providers []backend.Provider // in order of preference
+
+	mu      sync.Mutex
+	closed  bool
+	devices map[*Device]struct{}
+	shared  map[string]*Device // by name; see sharedDevice
+}
+
+// DeviceInfo names a device.
+type DeviceInfo struct {
+	Name      string // such as rxe_roced0 or mlx5_0
+	Interface string // the network interface under it
+	Hardware  bool   // the kernel drives it, not roced
+}
+
+// OpenNode opens the node whose roced serves runDir. An empty runDir means
+// $ROCED_RUN_DIR, or else /run/roced. A host with RoCE hardware needs no roced.
+func OpenNode(runDir string) (*Node, error) {
+	n := nodeAt(runDir)
+	if _, err := n.Devices(); err != nil {
+		return nil, err
+	}
+	return n, nil
+}
+
+func nodeAt(runDir string) *Node {
+	runDir = cmp.Or(runDir, os.Getenv("ROCED_RUN_DIR"), defaultRunDir)
+	return newNode(&soft.Provider{RunDir: runDir})
+}
+
+func newNode(providers ...backend.Provider) *Node {
+	return &Node{providers: providers, devices: map[*Device]struct{}{}, shared: map[string]*Device{}}
+}
+
+// defaultNode serves the package's functions. It is never closed.
+var defaultNode = sync.OnceValue(func() *Node { return nodeAt("") })
+
+// Devices is [Node.Devices] on the node that OpenNode("") opens.
+func Devices() ([]DeviceInfo, error) { return defaultNode().Devices() }
+
+// Open is [Node.Open] on the node that OpenNode("") opens.
+func Open(name string) (*Device, error) { return defaultNode().Open(name) }
+
+// An offer is a device and the provider that has it.
+type offer struct {
+	backend.DeviceInfo
+	provider backend.Provider
+}
+
+// offers lists the devices, and why any provider had none to give.
+func (n *Node) offers() (all []offer, absent []error) {
+	for _, p := range n.providers {
+		infos, err := p.Devices()
+		if err != nil {
+			absent = append(absent, err)
+		}
+		for _, info := range infos {
+			all = append(all, offer{info, p})
+		}
+	}
+	return all, absent
+}
+
+// Devices lists the node's devices, roced's first.
+func (n *Node) Devices() ([]DeviceInfo, error) {
+	if n.isClosed() {
+		return nil, failed("list devices", ErrClosed)
+	}
+	all, absent := n.offers()
+	if len(absent) == len(n.providers) {
+		return nil, noDevice("", absent)
+	}
+	infos := make([]DeviceInfo, len(all))
+	for i, o := range all {
+		infos[i] = DeviceInfo(o.DeviceInfo)
+	}
+	return infos, nil
+}
+
+// Open opens the device that has this name, or is on the network interface of
+// this name. An empty name means the first device.
+func (n *Node) Open(name string) (*Device, error) {
+	all, absent := n.offers()
+	var names []string
+	for _, o := range all {
+		if name == "" || name == o.Name || name == o.Interface {
+			return n.open(o)
+		}
+		names = append(names, o.Name)
+	}
+	if name == "" {
+		return nil, noDevice("", absent)
+	}
+	return nil, noDevice(fmt.Sprintf(" named %q, among %q", name, names), absent)
+}
+
+// OpenRoute opens the device that reaches peer: the one with the address that
+// this host's routing table would send from.
+func (n *Node) OpenRoute(peer netip.Addr) (*Device, error) {
+	source, err := sourceFor(peer)
+	if err != nil {
+		return nil, failed("open device", err)
+	}
+	o, err := n.offerAt(source)
+	if err != nil {
+		return nil, err
+	}
+	return n.open(o)
+}
+
+// offerAt finds the device that has a local address.
+func (n *Node) offerAt(local netip.Addr) (offer, error) {
+	all, absent := n.offers()
+	for _, o := range all {
+		dev, err := n.sharedDevice(o)
+		if err != nil {
+			absent = append(absent, err)
+			continue
+		}
+		if port, err := dev.Port(); err == nil && slices.Contains(port.Addrs, plain(local)) {
+			return o, nil
+		}
+	}
+	return offer{}, noDevice(" has the address "+local.String(), absent)
+}
+
+// sharedDevice returns the node's own context on a device, which stays open until
+// the node closes or the device is lost.
+func (n *Node) sharedDevice(o offer) (*Device, error) {
+	n.mu.Lock()
+	dev := n.shared[o.Name]
+	n.mu.Unlock()
+	if dev != nil && dev.usable() == nil {
+		return dev, nil
+	}
+	fresh, err := n.open(o)
+	if err != nil {
+		return nil, err
+	}
+	n.mu.Lock()
+	winner := n.shared[o.Name]
+	if winner == dev {
+		n.shared[o.Name], winner = fresh, fresh
+	} else {
+		dev = fresh
+	}
+	n.mu.Unlock()
+	if dev != nil {
+		_ = dev.Close() // lost, or never used
+	}
+	return winner, nil
+}
+
+func (n *Node) open(o offer) (*Device, error) {
+	dev, err := openDevice(n, o)
+	if err != nil {
+		return nil, failed("open "+o.Name, err)
+	}
+	n.mu.Lock()
+	closed := n.closed
+	n.devices[dev] = struct{}{}
+	n.mu.Unlock()
+	if closed {
+		return nil, failed("open "+o.Name, errors.Join(ErrClosed, dev.Close()))
+	}
+	return dev, nil
+}
+
+func (n *Node) isClosed() bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.closed
+}
+
+func (n *Node) forget(dev *Device) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	delete(n.devices, dev)
+}
+
+// Close closes every device that was opened through n.
+func (n *Node) Close() error {
+	n.mu.Lock()
+	closed, devices := n.closed, n.devices
+	n.closed, n.devices = true, map[*Device]struct{}{}
+	n.mu.Unlock()
+	if closed {
+		return failed("close node", ErrClosed)
+	}
+	var errs []error
+	for dev := range devices {
+		if err := dev.Close(); !errors.Is(err, ErrClosed) {
+			errs = append(errs, err)
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func noDevice(which string, causes []error) error {
+	err := fmt.Errorf("verbs: %w%s", ErrNoDevice, which)
+	for _, cause := range causes {
+		err = fmt.Errorf("%w; %w", err, cause)
+	}
+	return err
+}
+
+// sourceFor asks the routing table which address reaches peer. It sends nothing.
+func sourceFor(peer netip.Addr) (netip.Addr, error) {
+	if !peer.IsValid() {
+		return netip.Addr{}, errors.New("the peer has no address")
+	}
+	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(peer.Unmap(), 4791)))
+	if err != nil {
+		return netip.Addr{}, fmt.Errorf("find the route to %v: %w", peer, err)
+	}
+	source := conn.LocalAddr().(*net.UDPAddr).AddrPort().Addr()
+	return plain(source), conn.Close()
+}
+
+// plain is the form in which addresses are compared.
+func plain(a netip.Addr) netip.Addr { return a.Unmap().WithZone("") }

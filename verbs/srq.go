@@ -1,0 +1,78 @@
+package verbs
+
+import (
+	"cmp"
+
+	"github.com/roced/roced/internal/backend"
+)
+
+// SRQAttr is the size and the limit of an SRQ.
+type SRQAttr struct {
+	MaxWR  int // receives that it holds; 0 means 128
+	MaxSGE int // spans in a receive; 0 means 1
+	Limit  int // see [SRQ.SetLimit]; 0 means none
+}
+
+// An SRQ is a receive queue that several QPs share.
+type SRQ struct {
+	obj  object
+	impl backend.SRQ
+	recv recvQueue
+}
+
+// CreateSRQ makes a shared receive queue, at least as large as attr says.
+func (pd *PD) CreateSRQ(attr SRQAttr) (*SRQ, error) {
+	srq, dev := &SRQ{}, pd.obj.dev
+	attr.MaxWR, attr.MaxSGE = cmp.Or(attr.MaxWR, defaultDepth), cmp.Or(attr.MaxSGE, 1)
+	onEvent := func(e backend.Event) { dev.events.push(Event{Type: EventType(e), SRQ: srq}) }
+	return created(srq, pd.obj.control("create SRQ", func() error {
+		err := cmp.Or(inRange("MaxWR", attr.MaxWR, 1, dev.limits.MaxWR), inRange("MaxSGE", attr.MaxSGE, 1, dev.limits.MaxSGE),
+			inRange("Limit", attr.Limit, 0, attr.MaxWR))
+		if err != nil {
+			return err
+		}
+		if srq.impl, err = pd.impl.CreateSRQ(backend.SRQAttr(attr), onEvent); err == nil {
+			srq.recv.impl = srq.impl
+			dev.adopt(&srq.obj, kindSRQ, srq.impl.Close, &srq.recv.mu)
+		}
+		return err
+	}))
+}
+
+// PostRecv posts a chain of receives. An error is a [*PostError].
+func (srq *SRQ) PostRecv(chain ...RecvWR) error { return srq.recv.post(&srq.obj, chain) }
+
+// Query returns the queue's size and its limit.
+func (srq *SRQ) Query() (SRQAttr, error) {
+	var attr backend.SRQAttr
+	err := srq.obj.control("query SRQ", func() (err error) {
+		attr, err = srq.impl.Query()
+		return err
+	})
+	return SRQAttr(attr), err
+}
+
+// Resize makes the queue hold at least maxWR receives, and keeps those in it.
+func (srq *SRQ) Resize(maxWR int) error {
+	return srq.obj.control("resize SRQ", func() error {
+		if err := inRange("the size", maxWR, 1, srq.obj.dev.limits.MaxWR); err != nil {
+			return err
+		}
+		srq.recv.mu.Lock()
+		defer srq.recv.mu.Unlock()
+		return srq.impl.Resize(maxWR)
+	})
+}
+
+// SetLimit asks for one [EventSRQLimit] when fewer than limit receives remain.
+func (srq *SRQ) SetLimit(limit int) error {
+	return srq.obj.control("set SRQ limit", func() error {
+		if err := inRange("the limit", limit, 0, srq.obj.dev.limits.MaxWR); err != nil {
+			return err
+		}
+		return srq.impl.SetLimit(limit)
+	})
+}
+
+// Close destroys the queue.
+func (srq *SRQ) Close() error { return srq.obj.close() }
