@@ -70,7 +70,7 @@ func openDevice(n *Node, o offer) (*Device, error) {
 }
 
 // Info names the device.
-func (d *Device) Info() DeviceInfo { return DeviceInfo(d.offer.DeviceInfo) }
+func (d *Device) Info() DeviceInfo { return d.offer.info() }
 
 // Limits returns the device's limits.
 func (d *Device) Limits() Limits { return d.limits }

@@ -10,11 +10,10 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
 	"github.com/roced/roced/internal/backend/soft"
 )
-
-const defaultRunDir = "/run/roced"
 
 // A Node is the RDMA devices of one host: those of a roced, and the kernel's.
 type Node struct {
@@ -44,7 +43,7 @@ func OpenNode(runDir string) (*Node, error) {
 }
 
 func nodeAt(runDir string) *Node {
-	runDir = cmp.Or(runDir, os.Getenv("ROCED_RUN_DIR"), defaultRunDir)
+	runDir = cmp.Or(runDir, os.Getenv(abi.RunDirEnv), abi.DefaultRunDir)
 	return newNode(&soft.Provider{RunDir: runDir})
 }
 
@@ -66,6 +65,8 @@ type offer struct {
 	backend.DeviceInfo
 	provider backend.Provider
 }
+
+func (o offer) info() DeviceInfo { return DeviceInfo{o.Name, o.Interface, o.Hardware} }
 
 // offers lists the devices, and why any provider had none to give.
 func (n *Node) offers() (all []offer, absent []error) {
@@ -92,7 +93,7 @@ func (n *Node) Devices() ([]DeviceInfo, error) {
 	}
 	infos := make([]DeviceInfo, len(all))
 	for i, o := range all {
-		infos[i] = DeviceInfo(o.DeviceInfo)
+		infos[i] = o.info()
 	}
 	return infos, nil
 }

@@ -2,6 +2,7 @@ package verbs
 
 import (
 	"cmp"
+	"errors"
 
 	"github.com/roced/roced/internal/backend"
 )
@@ -31,11 +32,17 @@ func (pd *PD) CreateSRQ(attr SRQAttr) (*SRQ, error) {
 		if err != nil {
 			return err
 		}
-		if srq.impl, err = pd.impl.CreateSRQ(backend.SRQAttr(attr), onEvent); err == nil {
-			srq.recv.impl = srq.impl
-			dev.adopt(&srq.obj, kindSRQ, srq.impl.Close, &srq.recv.mu)
+		if srq.impl, err = pd.impl.CreateSRQ(backend.SRQAttr{MaxWR: attr.MaxWR, MaxSGE: attr.MaxSGE}, onEvent); err != nil {
+			return err
 		}
-		return err
+		if attr.Limit > 0 { // devices ignore a limit that is given at creation
+			if err := srq.impl.SetLimit(attr.Limit); err != nil {
+				return errors.Join(err, srq.impl.Close())
+			}
+		}
+		srq.recv.impl = srq.impl
+		dev.adopt(&srq.obj, kindSRQ, srq.impl.Close, &srq.recv.mu)
+		return nil
 	}))
 }
 

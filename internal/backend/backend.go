@@ -10,12 +10,18 @@
 // not block. Once a device is lost, Close on its objects succeeds.
 package backend
 
-import "errors"
+import (
+	"errors"
+	"fmt"
+	"syscall"
+)
 
 // Errors that a back end reports and package verbs passes on.
 var (
 	ErrDeviceLost = errors.New("device lost")
 	ErrQueueFull  = errors.New("work queue is full")
+	// ErrNotConnected refuses a send to a QP that has not reached RTS.
+	ErrNotConnected = fmt.Errorf("the QP is not ready to send; connect it first: %w", syscall.EINVAL)
 )
 
 // A Provider is a source of devices.
@@ -109,6 +115,7 @@ type QP interface {
 	CommitSend() (int, error)
 	Number() uint32
 	Caps() QPCaps
+	// Modify to RESET is called with the QP's queues and CQs locked.
 	Modify(attr *QPAttr, mask uint32) error
 	Query() (QPAttr, error)
 	Attach(group GID) error

@@ -1,6 +1,7 @@
 package backend
 
 import (
+	"encoding/binary"
 	"net/netip"
 	"os"
 	"unsafe"
@@ -16,6 +17,7 @@ func (g GID) Addr() netip.Addr { return netip.AddrFrom16(g).Unmap() }
 type DeviceInfo struct {
 	Name      string
 	Interface string
+	GUID      uint64 // the node GUID, as a number
 	Hardware  bool
 }
 
@@ -152,6 +154,13 @@ type Completion struct {
 	Length                uint32
 	Imm                   uint32 // immediate data, or the key that was invalidated
 	QP, SourceQP          uint32
+}
+
+// NetworkOrder converts immediate data to or from the order in which the ABI holds it.
+func NetworkOrder(v uint32) uint32 {
+	var b [4]byte
+	binary.BigEndian.PutUint32(b[:], v)
+	return binary.NativeEndian.Uint32(b[:])
 }
 
 // AddressOf returns the address of b's first byte.

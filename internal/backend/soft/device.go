@@ -1,0 +1,266 @@
+package soft
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/backend"
+)
+
+// firstListener is above every port number, which is what a port's event carries
+// where an object's carries its user handle.
+const firstListener = 256
+
+// A device is one verbs context.
+type device struct {
+	name       string
+	conn       *abi.Conn
+	engine     Engine // nil with a daemon
+	noMemory   error  // why the daemon cannot reach memory that it does not share
+	maxMessage uint32
+
+	ringFD    int
+	wakeFDs   []int
+	bellPages []byte
+	bells     *abi.Doorbells
+	channel   int32 // the completion channel of every CQ
+
+	streams []*os.File // events and completions
+	readers sync.WaitGroup
+	onEvent func(backend.Event)
+
+	mu           sync.Mutex
+	listeners    map[uint64]listener // by user handle
+	lastListener uint64
+
+	failure atomic.Pointer[error]
+	lost    chan struct{}
+}
+
+// A listener hears the events of one object.
+type listener struct {
+	onEvent      func(backend.Event)
+	onCompletion func()
+}
+
+// Open opens a context on a device.
+func (p *Provider) Open(name string, onEvent func(backend.Event)) (backend.Device, error) {
+	d := &device{name: name, onEvent: onEvent, listeners: map[uint64]listener{}, lastListener: firstListener, lost: make(chan struct{})}
+	var files []*os.File
+	if p.Embedded != nil {
+		d.engine = p.Embedded.Engine(name)
+	} else {
+		files, d.noMemory = openSelf()
+	}
+	conn, fds, err := p.greet(abi.FileVerbs, name, files...)
+	for _, f := range files {
+		_ = f.Close()
+	}
+	if err != nil {
+		return nil, err
+	}
+	if len(fds) < 2 {
+		abi.CloseFDs(fds)
+		return nil, errors.Join(abi.Errorf(unix.EPROTO, "roced sent no ring file"), conn.Close())
+	}
+	d.conn, d.ringFD, d.wakeFDs = conn, fds[0], fds[1:]
+	if err := d.start(); err != nil {
+		return nil, errors.Join(err, d.Close())
+	}
+	return d, nil
+}
+
+// openSelf opens the files through which the daemon reaches this process's memory.
+func openSelf() ([]*os.File, error) {
+	mem, err := os.OpenFile("/proc/self/mem", os.O_RDWR, 0)
+	if err != nil {
+		return nil, err
+	}
+	maps, err := os.Open("/proc/self/maps")
+	if err != nil {
+		return nil, errors.Join(err, mem.Close())
+	}
+	return []*os.File{mem, maps}, nil
+}
+
+func (d *device) start() (err error) {
+	if d.bellPages, err = d.mmap(abi.MMInfo{Size: abi.DoorbellBytes}); err != nil {
+		return err
+	}
+	d.bells = abi.OpenDoorbells(d.bellPages)
+	if err := d.openStream(abi.CmdGetContext, new(abi.GetContextResp), d.dispatchEvent); err != nil {
+		return err
+	}
+	var channel abi.HandleResp
+	if err := d.openStream(abi.CmdCreateCompChannel, &channel, d.dispatchCompletion); err != nil {
+		return err
+	}
+	var port abi.QueryPortResp
+	err = d.call(abi.CmdQueryPort, abi.QueryPortCmd{PortNum: 1}, &port)
+	d.channel, d.maxMessage = int32(channel.Handle), port.MaxMsgSz
+	return err
+}
+
+// openStream runs a command that returns a descriptor, and passes each message
+// read from that to dispatch. The stream ends when the context does.
+func (d *device) openStream(cmd abi.Command, resp any, dispatch func([]byte)) error {
+	fds, err := d.conn.CallFDs(cmd, nil, abi.ResponseCmd{}, resp)
+	if err != nil {
+		return err
+	}
+	if len(fds) != 1 {
+		err = abi.Errorf(unix.EPROTO, "roced sent %d descriptors for one stream of events", len(fds))
+	} else {
+		err = unix.SetNonblock(fds[0], true)
+	}
+	if err != nil {
+		abi.CloseFDs(fds)
+		return err
+	}
+	stream := os.NewFile(uintptr(fds[0]), "roced events")
+	d.streams = append(d.streams, stream)
+	d.readers.Go(func() {
+		buf := make([]byte, binary.Size(abi.AsyncEventDesc{}))
+		for {
+			if _, err := stream.Read(buf); err != nil {
+				d.fail()
+				return
+			}
+			dispatch(buf)
+		}
+	})
+	return nil
+}
+
+// dispatchEvent takes an abi.AsyncEventDesc.
+func (d *device) dispatchEvent(msg []byte) {
+	element, event := binary.NativeEndian.Uint64(msg), binary.NativeEndian.Uint32(msg[8:])
+	if abi.EventType(event) == abi.EventDeviceFatal {
+		d.fail()
+	} else if element < firstListener {
+		d.onEvent(backend.Event(event))
+	} else if l := d.listener(element); l.onEvent != nil {
+		l.onEvent(backend.Event(event))
+	}
+}
+
+// dispatchCompletion takes an abi.CompEventDesc.
+func (d *device) dispatchCompletion(msg []byte) {
+	if l := d.listener(binary.NativeEndian.Uint64(msg)); l.onCompletion != nil {
+		l.onCompletion()
+	}
+}
+
+func (d *device) listener(userHandle uint64) listener {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.listeners[userHandle]
+}
+
+// listen returns a user handle that was never used before.
+func (d *device) listen(l listener) uint64 {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.lastListener++
+	d.listeners[d.lastListener] = l
+	return d.lastListener
+}
+
+func (d *device) unlisten(userHandle uint64) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	delete(d.listeners, userHandle)
+}
+
+// fail marks the device as lost. The event goes out before anyone can see the failure.
+func (d *device) fail() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.Err() != nil {
+		return
+	}
+	d.onEvent(backend.Event(abi.EventDeviceFatal))
+	err := fmt.Errorf("%w: roced has stopped, or no longer serves %s", backend.ErrDeviceLost, d.name)
+	d.failure.Store(&err)
+	close(d.lost)
+}
+
+func (d *device) Lost() <-chan struct{} { return d.lost }
+
+func (d *device) Err() error {
+	if err := d.failure.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+// checked turns the loss of the connection into the loss of the device.
+func (d *device) checked(err error) error {
+	if errors.Is(err, abi.ErrDisconnected) {
+		d.fail()
+		return d.Err()
+	}
+	return err
+}
+
+func (d *device) call(cmd abi.Command, req any, resp ...any) error {
+	return d.checked(d.conn.Call(cmd, req, resp...))
+}
+
+// destroy is call for a command that frees an object, as losing the device has already done.
+func (d *device) destroy(cmd abi.Command, req any, resp ...any) error {
+	if err := d.call(cmd, req, resp...); err != nil && d.Err() == nil {
+		return err
+	}
+	return nil
+}
+
+func (d *device) Limits() (backend.Limits, error) {
+	var r abi.ExQueryDeviceResp
+	err := d.call(abi.CmdExQueryDevice, abi.ExQueryDeviceCmd{}, &r)
+	return backend.Limits{
+		MaxWR: int(r.MaxQPWR), MaxSGE: int(r.MaxSGE), MaxCQE: int(r.MaxCQE),
+		MaxReads: int(min(r.MaxQPRdAtom, r.MaxQPInitRdAtom)), OnDemand: r.GeneralCaps&abi.ODPSupported != 0,
+	}, err
+}
+
+func (d *device) Port() (backend.Port, error) {
+	info, err := d.conn.Describe(d.name)
+	port := backend.Port{Active: info.Active, MTU: info.MTU, MaxMessage: d.maxMessage}
+	for _, g := range info.GIDs {
+		port.GIDs = append(port.GIDs, backend.GIDEntry{Index: uint8(g.Index), Addr: g.Addr})
+	}
+	return port, d.checked(err)
+}
+
+var wakeCount = binary.NativeEndian.AppendUint64(nil, 1)
+
+// ring tells a QP's worker of new sends.
+func (d *device) ring(qpHandle uint32) {
+	if worker, wake := d.bells.Ring(qpHandle); wake && worker < len(d.wakeFDs) {
+		_, _ = unix.Write(d.wakeFDs[worker], wakeCount) // fails only if the worker has wake-ups enough
+	}
+	if d.engine != nil {
+		d.engine.Drive()
+	}
+}
+
+func (d *device) Close() error {
+	err := d.conn.Close()
+	for _, stream := range d.streams {
+		err = errors.Join(err, stream.Close())
+	}
+	d.readers.Wait()
+	if d.bellPages != nil {
+		unix.Munmap(d.bellPages)
+	}
+	abi.CloseFDs(append(d.wakeFDs, d.ringFD))
+	return err
+}

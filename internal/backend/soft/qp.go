@@ -1,0 +1,189 @@
+package soft
+
+import (
+	"encoding/binary"
+	"errors"
+	"sync/atomic"
+
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/backend"
+)
+
+type qp struct {
+	recvQueue
+	sq             workQueue
+	sendCQ, recvCQ *cq
+	handle, number uint32
+	userHandle     uint64
+	datagram       bool
+	caps           backend.QPCaps
+	sends          atomic.Bool // the QP has reached RTS
+}
+
+func (p *pd) CreateQP(spec backend.QPSpec) (backend.QP, error) {
+	d := p.dev
+	q := &qp{
+		sendCQ: spec.SendCQ.(*cq), recvCQ: spec.RecvCQ.(*cq), datagram: abi.QPType(spec.Type) == abi.QPTypeUD,
+		userHandle: d.listen(listener{onEvent: spec.OnEvent}),
+	}
+	q.dev, q.sq.dev = d, d
+	params := abi.QPParams{
+		UserHandle: q.userHandle, PDHandle: p.handle, SendCQHandle: q.sendCQ.handle, RecvCQHandle: q.recvCQ.handle, QPType: spec.Type,
+		QPSizes: abi.QPSizes{
+			MaxSendWR: uint32(spec.Caps.MaxSendWR), MaxRecvWR: uint32(spec.Caps.MaxRecvWR),
+			MaxSendSGE: uint32(spec.Caps.MaxSendSGE), MaxRecvSGE: uint32(spec.Caps.MaxRecvSGE), MaxInlineData: uint32(spec.Caps.MaxInline),
+		},
+	}
+	if spec.SRQ != nil {
+		params.IsSRQ, params.SRQHandle = 1, spec.SRQ.(*srq).handle
+	}
+	var (
+		resp abi.CreateQPResp
+		rxe  abi.RxeCreateQPResp
+	)
+	if err := d.call(abi.CmdCreateQP, abi.CreateQPCmd{QPParams: params}, &resp, &rxe); err != nil {
+		d.unlisten(q.userHandle)
+		return nil, err
+	}
+	q.handle, q.number, q.maxSGE = resp.QPHandle, resp.QPN, int(resp.MaxRecvSGE)
+	q.caps = backend.QPCaps{
+		MaxSendWR: int(resp.MaxSendWR), MaxRecvWR: int(resp.MaxRecvWR),
+		MaxSendSGE: int(resp.MaxSendSGE), MaxRecvSGE: int(resp.MaxRecvSGE), MaxInline: int(resp.MaxInlineData),
+	}
+	err := q.sq.open(d, rxe.SQ)
+	if err == nil && spec.SRQ == nil {
+		err = q.open(d, rxe.RQ)
+	}
+	if err != nil {
+		return nil, errors.Join(err, q.free())
+	}
+	return q, nil
+}
+
+func (q *qp) Number() uint32 { return q.number }
+
+func (q *qp) Caps() backend.QPCaps { return q.caps }
+
+func (q *qp) StageSend(wr *backend.SendWR) error {
+	if !q.sends.Load() {
+		return backend.ErrNotConnected
+	}
+	slot, err := q.sq.next()
+	if err != nil {
+		return err
+	}
+	wqe := slot.Send()
+	wqe.ID, wqe.Opcode, wqe.Flags, wqe.Imm = wr.ID, abi.WROpcode(wr.Opcode), abi.SendFlags(wr.Flags), wr.Imm
+	wqe.NumSGE = uint32(len(wr.SGL))
+	if wr.Flags&backend.SendInline != 0 {
+		wqe.Length = uint32(copy(slot.Inline(), wr.Inline))
+	} else {
+		wqe.Length = copySpans(slot.SendSGEs(), wr.SGL)
+	}
+	*wqe.Args.RDMA() = abi.RDMAArgs{Addr: wr.RemoteAddr, RKey: wr.RKey}
+	switch wqe.Opcode {
+	case abi.WRSendImm, abi.WRWriteImm:
+		wqe.Imm = backend.NetworkOrder(wr.Imm)
+	case abi.WRCompareSwap, abi.WRFetchAdd:
+		*wqe.Args.Atomic() = abi.AtomicArgs{Addr: wr.RemoteAddr, CompareAdd: wr.CompareAdd, Swap: wr.Swap, RKey: wr.RKey}
+	case abi.WRAtomicWrite:
+		binary.NativeEndian.PutUint64(slot.Inline(), wr.Swap)
+		wqe.Length = 8
+	case abi.WRFlush:
+		*wqe.Args.Flush() = abi.FlushArgs{Addr: wr.RemoteAddr, Length: wr.Flush.Length, RKey: wr.RKey, Placement: wr.Flush.Type, Level: wr.Flush.Level}
+		wqe.Length = wr.Flush.Length
+	case abi.WRBindMW:
+		*wqe.Args.Bind() = bindArgs(wr)
+	}
+	if q.datagram {
+		*wqe.Args.UD() = abi.UDArgs{QPN: wr.DestQP, QKey: wr.QKey, AH: wr.AH.(*ah).number}
+	}
+	q.sq.staged++
+	return nil
+}
+
+func bindArgs(wr *backend.SendWR) abi.BindArgs {
+	args := abi.BindArgs{Addr: wr.Bind.Addr, Length: wr.Bind.Length, WindowKey: wr.Bind.Key, NewKey: wr.RKey, Access: abi.Access(wr.Bind.Access)}
+	if wr.Bind.Region != nil {
+		args.RegionKey, _ = wr.Bind.Region.Keys()
+	}
+	return args
+}
+
+func (q *qp) CommitSend() (int, error) {
+	n := q.sq.publish()
+	if n > 0 {
+		q.dev.ring(q.handle)
+	}
+	return n, nil
+}
+
+func (q *qp) Modify(a *backend.QPAttr, mask uint32) error {
+	cmd := abi.ModifyQPCmd{
+		QPHandle: q.handle, AttrMask: mask, QPState: a.State, PortNum: 1, QPAccessFlags: a.Access, QKey: a.QKey,
+		PathMTU: a.PathMTU, DestQPNum: a.DestQP, RQPSN: a.RecvPSN, SQPSN: a.SendPSN,
+		Timeout: a.Timeout, RetryCnt: a.RetryCount, RNRRetry: a.RNRRetry, MinRNRTimer: a.MinRNRTimer,
+		MaxRdAtomic: a.MaxRdAtomic, MaxDestRdAtomic: a.MaxDestRdAtomic,
+		Dest: abi.QPDest{
+			DGID: a.Address.Dest, SGIDIndex: a.Address.SourceIndex, FlowLabel: a.Address.FlowLabel,
+			HopLimit: a.Address.HopLimit, TrafficClass: a.Address.TrafficClass, IsGlobal: 1, PortNum: 1,
+		},
+	}
+	if a.NotifyDrained {
+		cmd.EnSQDAsyncNotify = 1
+	}
+	if err := q.dev.call(abi.CmdModifyQP, cmd); err != nil || abi.AttrMask(mask)&abi.AttrState == 0 {
+		return err
+	}
+	q.sends.Store(abi.QPState(a.State) >= abi.QPRTS)
+	if abi.QPState(a.State) == abi.QPReset {
+		q.purge()
+	}
+	return nil
+}
+
+func (q *qp) Query() (backend.QPAttr, error) {
+	var r abi.QueryQPResp
+	err := q.dev.call(abi.CmdQueryQP, abi.QueryQPCmd{QPHandle: q.handle, AttrMask: uint32(abi.AttrDestQP<<1 - 1)}, &r)
+	return backend.QPAttr{
+		State: r.QPState, Draining: r.SQDraining != 0, Access: r.QPAccessFlags, QKey: r.QKey,
+		PathMTU: r.PathMTU, DestQP: r.DestQPNum, RecvPSN: r.RQPSN, SendPSN: r.SQPSN,
+		Timeout: r.Timeout, RetryCount: r.RetryCnt, RNRRetry: r.RNRRetry, MinRNRTimer: r.MinRNRTimer,
+		MaxRdAtomic: r.MaxRdAtomic, MaxDestRdAtomic: r.MaxDestRdAtomic,
+		Address: backend.Address{
+			Dest: r.Dest.DGID, SourceIndex: r.Dest.SGIDIndex, FlowLabel: r.Dest.FlowLabel,
+			HopLimit: r.Dest.HopLimit, TrafficClass: r.Dest.TrafficClass,
+		},
+	}, err
+}
+
+func (q *qp) Attach(group backend.GID) error {
+	return q.dev.call(abi.CmdAttachMcast, abi.McastCmd{GID: group, QPHandle: q.handle})
+}
+
+func (q *qp) Detach(group backend.GID) error {
+	return q.dev.call(abi.CmdDetachMcast, abi.McastCmd{GID: group, QPHandle: q.handle})
+}
+
+func (q *qp) purge() {
+	q.sendCQ.purge(q.number)
+	q.recvCQ.purge(q.number)
+}
+
+func (q *qp) free() error {
+	if err := q.dev.destroy(abi.CmdDestroyQP, abi.ObjectCmd{Handle: q.handle}, new(abi.DestroyResp)); err != nil {
+		return err
+	}
+	q.dev.unlisten(q.userHandle)
+	q.sq.unmap()
+	q.unmap()
+	return nil
+}
+
+func (q *qp) Close() error {
+	err := q.free()
+	if err == nil {
+		q.purge()
+	}
+	return err
+}

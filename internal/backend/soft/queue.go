@@ -1,0 +1,113 @@
+package soft
+
+import (
+	"fmt"
+	"math"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/backend"
+)
+
+func (d *device) mmap(at abi.MMInfo) ([]byte, error) {
+	mem, err := unix.Mmap(d.ringFD, int64(at.Offset), int(at.Size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return nil, fmt.Errorf("map a ring of %d bytes (see ulimit -v and vm.max_map_count): %w", at.Size, err)
+	}
+	return mem, nil
+}
+
+// A mappedRing is a ring and the mapping that holds it.
+type mappedRing struct {
+	abi.Ring
+	mem []byte
+}
+
+// open maps a ring in place of the present one. On failure the present one stays.
+func (r *mappedRing) open(d *device, at abi.MMInfo) error {
+	mem, err := d.mmap(at)
+	if err != nil {
+		return err
+	}
+	ring, err := abi.OpenRing(mem)
+	if err != nil {
+		unix.Munmap(mem)
+		return err
+	}
+	r.unmap()
+	r.Ring, r.mem = ring, mem
+	return nil
+}
+
+func (r *mappedRing) unmap() {
+	if r.mem != nil {
+		unix.Munmap(r.mem)
+		r.mem = nil
+	}
+}
+
+// A workQueue is the producer's side of a ring. A chain reads the indexes once
+// when it starts, and publishes the head once when it ends.
+type workQueue struct {
+	mappedRing
+	dev    *device
+	head   uint32
+	free   int
+	staged int
+}
+
+// next returns the slot for the chain's next request. The caller fills it and adds one to staged.
+func (q *workQueue) next() (abi.Slot, error) {
+	if q.staged == 0 {
+		if err := q.dev.Err(); err != nil {
+			return nil, err
+		}
+		q.head, q.free = q.Reserve()
+	}
+	if q.staged == q.free {
+		return nil, backend.ErrQueueFull
+	}
+	return q.Slot(q.head + uint32(q.staged)), nil
+}
+
+func (q *workQueue) publish() int {
+	n := q.staged
+	if n > 0 {
+		q.SetProducer(q.head + uint32(n))
+		q.staged = 0
+	}
+	return n
+}
+
+// copySpans fills a request's list and returns its length in bytes.
+func copySpans(to []abi.SGE, from []backend.SGE) uint32 {
+	var total uint64
+	for i, s := range from {
+		to[i] = abi.SGE{Addr: s.Addr, Length: s.Length, LKey: s.Key}
+		total += uint64(s.Length)
+	}
+	return uint32(min(total, math.MaxUint32))
+}
+
+// A recvQueue is the receive queue of a QP or an SRQ. Posting to it rings nothing.
+type recvQueue struct {
+	workQueue
+	maxSGE int
+}
+
+func (q *recvQueue) StageRecv(id uint64, sgl []backend.SGE) error {
+	if len(sgl) > q.maxSGE {
+		return abi.Errorf(unix.EINVAL, "the request has %d spans, and the queue takes %d", len(sgl), q.maxSGE)
+	}
+	slot, err := q.next()
+	if err != nil {
+		return err
+	}
+	wqe := slot.Recv()
+	wqe.ID, wqe.NumSGE, wqe.Length = id, uint32(len(sgl)), copySpans(slot.RecvSGEs(), sgl)
+	q.staged++
+	return nil
+}
+
+func (q *recvQueue) CommitRecv() (int, error) { return q.publish(), nil }

@@ -1,0 +1,54 @@
+package soft
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// Shared regions are mapped over pages of the Go heap, and not beside it. When the
+// region closes, private pages go back in their place, and the collector frees them
+// once the program has dropped its last slice. So a slice that outlives its region
+// never faults, and no address space is lost.
+
+// share makes whole pages of the heap a mapping of a new sealed file.
+func share(pages []byte) (*os.File, error) {
+	fd, err := unix.MemfdCreate("roced-region", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	if err != nil {
+		return nil, fmt.Errorf("create shared memory: %w", err)
+	}
+	file := os.NewFile(uintptr(fd), "roced-region")
+	if err = file.Truncate(int64(len(pages))); err == nil {
+		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
+	}
+	if err == nil {
+		if err = mapOver(pages, fd, unix.MAP_SHARED); err != nil {
+			err = errors.Join(err, unshare(pages)) // a failed mmap may have left a hole
+		}
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("share %d bytes: %w", len(pages), err), file.Close())
+	}
+	return file, nil
+}
+
+// abandoned keeps pages that could not be made private from being used again.
+var abandoned sync.Map
+
+// unshare puts private, zeroed pages back.
+func unshare(pages []byte) error {
+	err := mapOver(pages, -1, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		abandoned.Store(&pages[0], nil)
+	}
+	return err
+}
+
+func mapOver(pages []byte, fd, flags int) error {
+	_, err := unix.MmapPtr(fd, 0, unsafe.Pointer(&pages[0]), uintptr(len(pages)), unix.PROT_READ|unix.PROT_WRITE, flags|unix.MAP_FIXED)
+	return os.NewSyscallError("mmap", err)
+}
