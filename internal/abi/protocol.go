@@ -23,7 +23,7 @@ const (
 	ProtocolVersion = 1
 
 	MaxCommandBytes = 4096
-	MaxReplyBytes   = 32768
+	MaxReplyBytes   = 49152
 	MaxFiles        = 33 // descriptors in one message: the ring file and an eventfd per worker
 )
 
@@ -77,7 +77,19 @@ const (
 	CmdRegSharedMR
 	// CmdDestroyCompChannel takes a HandleCmd. It stands for closing the channel's descriptor.
 	CmdDestroyCompChannel
+	// CmdLocateRange takes a LocateRangeCmd and replies with a LocateRangeResp. It is the daemon's
+	// half of a prefetch.
+	CmdLocateRange
 )
+
+// LocateRangeCmd names a range of an on-demand region, which must allow Access.
+type LocateRangeCmd struct {
+	Addr                           uint64
+	Length, LKey, PDHandle, Access uint32
+}
+
+// LocateRangeResp is where the range lies in the client's memory.
+type LocateRangeResp struct{ Addr uint64 }
 
 // DescribeDeviceCmd names a device.
 type DescribeDeviceCmd struct{ Device [64]byte }
