@@ -113,6 +113,9 @@ func (m *Manager) Packets() []Packet {
 	return packets
 }
 
+// SetMaxHalfOpen changes Config.MaxHalfOpen for the requests to come.
+func (m *Manager) SetMaxHalfOpen(n int) { m.config.MaxHalfOpen = n }
+
 // Len is the number of Conns, those in time-wait included.
 func (m *Manager) Len() int { return len(m.byID) }
 

@@ -1,6 +1,7 @@
 package ucm
 
 import (
+	"cmp"
 	"log/slog"
 	"net/netip"
 )
@@ -19,8 +20,9 @@ type Config struct {
 
 // Route is the answer of the host's routing table.
 type Route struct {
-	Source netip.Addr
-	Index  int // the outgoing interface
+	Source  netip.Addr
+	Index   int // the outgoing interface
+	PathMTU int // the largest RoCE payload on the route, if it has an MTU of its own
 }
 
 // Limits bounds what clients and peers can make a Service hold. A zero field
@@ -35,11 +37,18 @@ type Limits struct {
 // DefaultLimits lie well above what real programs use.
 var DefaultLimits = Limits{Backlog: 1024, HalfOpen: 16384, IDsPerClient: 65536, IDs: 262144}
 
+func (l Limits) withDefaults() Limits {
+	d := DefaultLimits
+	return Limits{cmp.Or(l.Backlog, d.Backlog), cmp.Or(l.HalfOpen, d.HalfOpen), cmp.Or(l.IDsPerClient, d.IDsPerClient), cmp.Or(l.IDs, d.IDs)}
+}
+
 // LinkConfig describes one verbs device. The Service calls its functions on
 // goroutines of its own, with no lock held.
 type LinkConfig struct {
 	Name string // the verbs device
 	GUID uint64 // the node GUID, as a number: librdmacm finds the device by it
+	// MaxReadDepth is how many READs and atomics a QP may have in flight; 0 means 128.
+	MaxReadDepth uint8
 	// Reach finds the next hop from src to dst, or fails within a bounded time
 	// with an error that wraps a unix.Errno. It is not called when dst is on this link.
 	Reach func(src, dst netip.Addr) error
@@ -61,8 +70,9 @@ type Address struct {
 
 // Owner identifies the process behind a channel.
 type Owner struct {
-	PID int
-	UID uint32
+	PID        int
+	UID        uint32
+	Privileged bool // it may bind ports below 1024
 }
 
 // Entry describes an rdma_cm ID for the admin API.

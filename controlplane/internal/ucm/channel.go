@@ -1,0 +1,171 @@
+package ucm
+
+import (
+	"container/list"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
+)
+
+// Channel is one open rdma_cm file: some IDs, and the queue of their events.
+type Channel struct {
+	s      *Service
+	client *client
+	token  uint32
+	ready  func(bool)
+	ids    map[*id]struct{} // nil once closed
+	events list.List
+}
+
+// event is in two lists, its channel's and its ID's, so that neither reading
+// it nor destroying the ID has to search.
+type event struct {
+	resp            abi.UCMEventResp
+	id              *id    // for a connect request, the listener
+	child           *id    // for a connect request
+	group           *group // for a multicast event
+	inChannel, inID *list.Element
+}
+
+// Open makes a channel. MIGRATE_ID names it by the token. ready is told whether
+// an event waits, whenever that changes; it must not block or call the Service.
+func (s *Service) Open(owner Owner, token uint32, ready func(bool)) *Channel {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c := s.clients[owner]
+	if c == nil {
+		c = &client{owner: owner}
+		s.clients[owner] = c
+	}
+	c.channels++
+	ch := &Channel{s: s, client: c, token: token, ready: ready, ids: map[*id]struct{}{}}
+	s.channels[token] = ch
+	return ch
+}
+
+// Close destroys the channel's IDs, which ends their connections.
+func (ch *Channel) Close() {
+	s := ch.s
+	s.mu.Lock()
+	defer s.unlock()
+	if ch.ids == nil {
+		return
+	}
+	ch.ready = func(bool) {}
+	for id := range ch.ids {
+		id.destroy()
+	}
+	ch.ids = nil
+	delete(s.channels, ch.token)
+	if ch.client.channels--; ch.client.channels == 0 {
+		delete(s.clients, ch.client.owner)
+	}
+}
+
+func (ch *Channel) enqueue(e *event) {
+	e.inChannel = ch.events.PushBack(e)
+	ch.client.events++
+	if ch.events.Len() == 1 {
+		ch.ready(true)
+	}
+}
+
+func (ch *Channel) dequeue(e *event) {
+	ch.events.Remove(e.inChannel)
+	ch.client.events--
+	if ch.events.Len() == 0 {
+		ch.ready(false)
+	}
+}
+
+// post queues an event for the ID. A passive ID has none until it is accepted,
+// because only then does the library say what it calls the ID.
+func (id *id) post(e *event) {
+	if id.unnamed {
+		return
+	}
+	e.id, e.resp.UID, e.resp.ID = id, id.uid, id.handle
+	e.inID = id.events.PushBack(e)
+	id.channel.enqueue(e)
+}
+
+func (id *id) postStatus(typ abi.UCMEventType, status int32) {
+	id.post(&event{resp: abi.UCMEventResp{Type: typ, Status: status}})
+}
+
+// withdraw takes an event out of its queues.
+func (e *event) withdraw() {
+	e.id.channel.dequeue(e)
+	e.id.events.Remove(e.inID)
+	if e.child != nil {
+		e.id.pending--
+	}
+	if e.group != nil {
+		e.group.unread = nil
+	}
+}
+
+func (ch *Channel) getEvent(*abi.ResponseCmd) (any, error) {
+	if ch.events.Len() == 0 {
+		return nil, unix.EAGAIN
+	}
+	e := ch.events.Front().Value.(*event)
+	e.withdraw()
+	// The library waits, when it destroys something, until it has acknowledged this many events.
+	e.id.reported++
+	if e.group != nil {
+		e.group.reported++
+		e.resp.UID, e.resp.ID = e.group.uid, e.group.handle
+	}
+	if e.child != nil {
+		e.child.moveTo(ch)
+		e.resp.ID = e.child.handle
+	}
+	return &e.resp, nil
+}
+
+func (ch *Channel) migrateID(cmd *abi.UCMIDCmd) (any, error) {
+	from := ch.s.channels[cmd.Arg]
+	if from == nil || from.client.owner.UID != ch.client.owner.UID {
+		return nil, abi.Errorf(unix.EINVAL, "the ID's present channel is not one of this user's")
+	}
+	id, err := from.find(cmd.ID)
+	if err != nil {
+		return nil, err
+	}
+	if from != ch {
+		id.moveTo(ch)
+	}
+	return abi.DestroyResp{EventsReported: id.reported}, nil
+}
+
+// moveTo gives the ID, with its unread events, to a channel. It stays on the account of the client that made it.
+func (id *id) moveTo(ch *Channel) {
+	for el := id.events.Front(); el != nil; el = el.Next() {
+		e := el.Value.(*event)
+		id.channel.dequeue(e)
+		ch.enqueue(e)
+	}
+	if id.channel != nil {
+		delete(id.channel.ids, id)
+	}
+	id.channel = ch
+	ch.ids[id] = struct{}{}
+}
+
+func (ch *Channel) find(handle uint32) (*id, error) {
+	if id := ch.s.ids[handle]; id != nil && id.channel == ch {
+		return id, nil
+	}
+	return nil, abi.Errorf(unix.ENOENT, "this channel has no ID %d", handle)
+}
+
+// findLive is find for the commands that need the ID's device.
+func (ch *Channel) findLive(handle uint32) (*id, error) {
+	id, err := ch.find(handle)
+	if err == nil && id.state == deviceGone {
+		return nil, abi.Errorf(unix.ENODEV, "the device %s has been removed", id.link.config.Name)
+	}
+	return id, err
+}

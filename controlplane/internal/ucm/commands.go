@@ -1,0 +1,92 @@
+package ucm
+
+import (
+	"encoding/binary"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
+)
+
+const headerBytes = 8
+
+// command is how one rdma_cm command is served. run gets the bytes after the header.
+type command struct {
+	run    func(ch *Channel, body []byte) (response any, err error)
+	minOut int // older libraries leave no room for the last fields of some responses
+}
+
+// commands lacks those that take a sockaddr_storage. librdmacm tries one of
+// them at start, to see if there is AF_IB, and uses the ones here when it fails.
+var commands = map[abi.UCMCommand]command{
+	abi.UCMCreateID:     {decoded((*Channel).createID), 4},
+	abi.UCMDestroyID:    {decoded((*Channel).destroyID), 4},
+	abi.UCMMigrateID:    {decoded((*Channel).migrateID), 4},
+	abi.UCMGetEvent:     {decoded((*Channel).getEvent), binary.Size(abi.UCMEventResp{}) - 12},
+	abi.UCMWriteEvent:   {decoded((*Channel).writeEvent), 0},
+	abi.UCMSetOption:    {(*Channel).setOption, 0},
+	abi.UCMBindIP:       {decoded((*Channel).bindIP), 0},
+	abi.UCMResolveIP:    {decoded((*Channel).resolveIP), 0},
+	abi.UCMResolveRoute: {decoded((*Channel).resolveRoute), 0},
+	abi.UCMQueryRoute:   {decoded((*Channel).queryRoute), binary.Size(abi.UCMRouteResp{}) - 8},
+	abi.UCMInitQPAttr:   {decoded((*Channel).initQPAttr), binary.Size(abi.UCMQPAttrResp{})},
+	abi.UCMListen:       {decoded((*Channel).listen), 0},
+	abi.UCMConnect:      {optionalECE((*Channel).connect), 0},
+	abi.UCMAccept:       {optionalECE((*Channel).accept), 0},
+	abi.UCMReject:       {decoded((*Channel).reject), 0},
+	abi.UCMDisconnect:   {decoded((*Channel).disconnect), 0},
+	abi.UCMNotify:       {decoded((*Channel).notify), 0},
+	abi.UCMJoinIPMcast:  {decoded((*Channel).join), 4},
+	abi.UCMLeaveMcast:   {decoded((*Channel).leave), 4},
+}
+
+func decoded[T any](serve func(*Channel, *T) (any, error)) func(*Channel, []byte) (any, error) {
+	return func(ch *Channel, body []byte) (any, error) {
+		var cmd T
+		if err := abi.Unmarshal(body, &cmd); err != nil {
+			return nil, abi.Errorf(unix.EINVAL, "%v", err)
+		}
+		return serve(ch, &cmd)
+	}
+}
+
+// optionalECE serves a command that ends in ECE fields, which are zero if left out.
+func optionalECE[T any](serve func(*Channel, *T) (any, error)) func(*Channel, []byte) (any, error) {
+	run := decoded(serve)
+	return func(ch *Channel, body []byte) (any, error) {
+		return run(ch, slices.Concat(body, abi.Marshal(abi.UCMECE{})))
+	}
+}
+
+// Command serves what a client wrote to its rdma_cm file, and returns what
+// belongs at the command's response pointer. It never blocks: GET_EVENT fails
+// with EAGAIN when no event waits. Errors wrap a unix.Errno.
+func (ch *Channel) Command(msg []byte) ([]byte, error) {
+	var h abi.UCMHeader
+	if abi.Unmarshal(msg, &h) != nil || int(h.In) > len(msg)-headerBytes {
+		return nil, abi.Errorf(unix.EINVAL, "rdma_cm command of %d bytes is shorter than its header says", len(msg))
+	}
+	cmd, ok := commands[h.Command]
+	if !ok {
+		return nil, abi.Errorf(unix.ENOSYS, "rdma_cm command %d is not supported: roced has IP addresses only", h.Command)
+	}
+	if int(h.Out) < cmd.minOut {
+		return nil, abi.Errorf(unix.ENOSPC, "the response to rdma_cm command %d needs %d bytes and has %d", h.Command, cmd.minOut, h.Out)
+	}
+	response, err := ch.run(cmd, msg[headerBytes:])
+	if err != nil {
+		return nil, err
+	}
+	b := abi.Marshal(response)
+	return b[:min(len(b), int(h.Out))], nil
+}
+
+func (ch *Channel) run(cmd command, body []byte) (any, error) {
+	ch.s.mu.Lock()
+	defer ch.s.unlock()
+	if ch.ids == nil {
+		return nil, unix.EBADF
+	}
+	return cmd.run(ch, body)
+}

@@ -1,0 +1,254 @@
+package ucm
+
+import (
+	"errors"
+	"net/netip"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/controlplane/internal/cm"
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/wire"
+)
+
+func params(cmd *abi.UCMConnectCmd) cm.Params {
+	p := &cmd.Param
+	return cm.Params{
+		QPN: wire.QPN(p.QPN & 0xffffff), QKey: abi.UCMQKey,
+		ResponderResources: p.ResponderResources, InitiatorDepth: p.InitiatorDepth,
+		RetryCount: p.RetryCount, RNRRetryCount: p.RNRRetryCount, FlowControl: p.FlowControl != 0, SRQ: p.SRQ != 0,
+		ECE: cm.ECE(cmd.ECE), PrivateData: p.PrivateData[:p.PrivateDataLen],
+	}
+}
+
+// explain turns an error of package cm into a client's. room and datagramRoom are the limits on private data.
+func (id *id) explain(err error, action string, room, datagramRoom int) error {
+	if errors.Is(err, cm.ErrPrivateData) {
+		if id.datagram() {
+			room = datagramRoom
+		}
+		return abi.Errorf(unix.EINVAL, "cannot %s with more than %d bytes of private data", action, room)
+	}
+	if err != nil {
+		return id.wrongState(action)
+	}
+	return nil
+}
+
+// findConn is findLive for the commands that need a connection.
+func (ch *Channel) findConn(handle uint32, action string) (*id, error) {
+	id, err := ch.findLive(handle)
+	if err == nil && id.state != connecting {
+		return nil, id.wrongState(action)
+	}
+	return id, err
+}
+
+func (ch *Channel) connect(cmd *abi.UCMConnectCmd) (any, error) {
+	id, err := ch.findLive(cmd.ID)
+	if err != nil {
+		return nil, err
+	}
+	if id.state != routeResolved || cmd.Param.Valid == 0 {
+		return nil, id.wrongState("connect")
+	}
+	if id.service.Remote.IsMulticast() {
+		return nil, abi.Errorf(unix.EINVAL, "cannot connect to the multicast group %v; join it", id.service.Remote)
+	}
+	p := params(cmd)
+	p.PrivateData = append(cm.IPHeader{Source: id.local, Destination: id.remote.Addr()}.Bytes(), p.PrivateData...)
+	conn, err := id.link.manager.Connect(time.Now(), id.path(), p)
+	if err != nil {
+		return nil, id.explain(err, "connect", cm.REQDataSize-cm.IPHeaderSize, cm.SIDRREQDataSize-cm.IPHeaderSize)
+	}
+	id.state, id.conn, conn.Owner = connecting, conn, id
+	return nil, nil
+}
+
+// accept answers a request or, without parameters, confirms a reply.
+func (ch *Channel) accept(cmd *abi.UCMAcceptCmd) (any, error) {
+	id, err := ch.findConn(cmd.ID, "accept")
+	if err != nil {
+		return nil, err
+	}
+	if cmd.Param.Valid == 0 {
+		err = id.conn.Confirm()
+	} else if err = id.conn.Accept(time.Now(), params(&cmd.UCMConnectCmd)); err == nil {
+		id.uid, id.unnamed = cmd.UID, false
+	}
+	return nil, id.explain(err, "accept", cm.REPDataSize, cm.SIDRREPDataSize)
+}
+
+func (ch *Channel) reject(cmd *abi.UCMRejectCmd) (any, error) {
+	id, err := ch.findConn(cmd.ID, "reject")
+	if err != nil {
+		return nil, err
+	}
+	reason := cm.Reason(cmd.Reason)
+	if reason == 0 {
+		reason = cm.ReasonConsumer
+	}
+	if reason != cm.ReasonConsumer && reason != cm.ReasonVendorOption {
+		return nil, abi.Errorf(unix.EINVAL, "a program cannot reject with reason %d", reason)
+	}
+	err = id.conn.Reject(time.Now(), reason, cmd.PrivateData[:cmd.PrivateDataLen])
+	return nil, id.explain(err, "reject", cm.REJDataSize, cm.SIDRREPDataSize)
+}
+
+func (ch *Channel) disconnect(cmd *abi.HandleCmd) (any, error) {
+	id, err := ch.findConn(cmd.Handle, "disconnect")
+	if err == nil {
+		id.conn.Disconnect(time.Now())
+	}
+	return nil, err
+}
+
+func (ch *Channel) notify(cmd *abi.UCMArgCmd) (any, error) {
+	id, err := ch.findConn(cmd.ID, "notify")
+	switch {
+	case err != nil:
+		return nil, err
+	case abi.EventType(cmd.Arg) != abi.EventEstablished:
+		return nil, abi.Errorf(unix.EINVAL, "rdma_cm has no use for event %d", cmd.Arg)
+	case id.conn.State == cm.Established:
+		return nil, unix.EISCONN
+	}
+	return nil, id.explain(id.conn.DataArrived(time.Now()), "notify", 0, 0)
+}
+
+// deliver turns news of the ID's connection into the event that the kernel would give.
+func (id *id) deliver(e cm.Event) {
+	var typ abi.UCMEventType
+	status := int32(e.Status)
+	switch e.Kind {
+	case cm.RTUOverdue:
+		go id.askQP(id.link, uint32(id.conn.QP.LocalQPN))
+		return
+	case cm.Reply:
+		typ = abi.UCMConnectResponse
+	case cm.Connected:
+		typ = abi.UCMEstablished
+	case cm.Rejected:
+		if typ = abi.UCMRejected; id.datagram() {
+			typ = abi.UCMUnreachable
+		}
+	case cm.TimedOut:
+		id.s.config.Log.Info("rdma_cm peer did not answer; does it run RoCEv2, and does UDP port 4791 reach it?",
+			"link", id.link.config.Name, "peer", id.remote, "pid", id.client.owner.PID)
+		typ, status = abi.UCMUnreachable, -int32(unix.ETIMEDOUT)
+	case cm.Disconnected:
+		if typ = abi.UCMDisconnected; e.Unanswered {
+			status = -int32(unix.ETIMEDOUT)
+		}
+	case cm.TimeWaitOver:
+		typ = abi.UCMTimeWaitExit
+	}
+	id.post(&event{resp: id.describe(typ, status, e.Params)})
+}
+
+// askQP establishes the connection if its QP has had a packet. Programs make
+// their QP ready to send before they accept, so no event of the QP tells of it.
+func (id *id) askQP(link *Link, qpn uint32) {
+	if link.config.Received(qpn) {
+		id.s.mu.Lock()
+		defer id.s.unlock()
+		_ = id.conn.DataArrived(time.Now()) // fails if the RTU came meanwhile
+	}
+}
+
+func (id *id) describe(typ abi.UCMEventType, status int32, p cm.Params) abi.UCMEventResp {
+	resp := abi.UCMEventResp{Type: typ, Status: status, ECE: abi.UCMECE(p.ECE)}
+	if id.datagram() {
+		ud := abi.UCMUDParam{QPN: uint32(p.QPN), QKey: p.QKey}
+		ud.PrivateDataLen = uint8(copy(ud.PrivateData[:], p.PrivateData))
+		if typ == abi.UCMEstablished {
+			var err error
+			if ud.AH, err = id.addressVector(id.service.Remote); err != nil {
+				resp.Type, resp.Status = abi.UCMAddrError, -int32(unix.EADDRNOTAVAIL)
+			}
+		}
+		copy(resp.Param[:], abi.Marshal(&ud))
+		return resp
+	}
+	conn := abi.UCMConnParam{
+		QPN: uint32(p.QPN), ResponderResources: p.ResponderResources, InitiatorDepth: p.InitiatorDepth,
+		RetryCount: p.RetryCount, RNRRetryCount: p.RNRRetryCount, FlowControl: bit(p.FlowControl), SRQ: bit(p.SRQ),
+	}
+	conn.PrivateDataLen = uint8(copy(conn.PrivateData[:], p.PrivateData))
+	copy(resp.Param[:], abi.Marshal(&conn))
+	return resp
+}
+
+func bit(b bool) uint8 {
+	if b {
+		return 1
+	}
+	return 0
+}
+
+// addressVector looks the GID index up afresh, since addresses come and go.
+func (id *id) addressVector(dst netip.Addr) (abi.UCMAHAttr, error) {
+	path := id.path()
+	own, ok := id.link.address(path.Local, id.index)
+	if !ok {
+		return abi.UCMAHAttr{}, abi.Errorf(unix.EADDRNOTAVAIL, "%s no longer has the address %v", id.link.config.Name, path.Local)
+	}
+	return abi.UCMAHAttr{
+		DGID: dst.As16(), FlowLabel: path.FlowLabel, SGIDIndex: uint8(own.GIDIndex),
+		HopLimit: cm.HopLimit, TrafficClass: path.TrafficClass, IsGlobal: 1, Port: 1,
+	}, nil
+}
+
+// initQPAttr gives the attributes that take the ID's QP to a state.
+func (ch *Channel) initQPAttr(cmd *abi.UCMIDCmd) (any, error) {
+	id, err := ch.findLive(cmd.ID)
+	if err != nil {
+		return nil, err
+	}
+	if id.link == nil || cmd.Arg > uint32(abi.QPError) {
+		return nil, id.wrongState("give QP attributes")
+	}
+	const initMask = abi.AttrState | abi.AttrPKeyIndex | abi.AttrPort
+	attr := &abi.UCMQPAttrResp{State: cmd.Arg, Port: 1}
+	switch {
+	case id.datagram():
+		attr.Mask, attr.QKey = initMask|abi.AttrQKey, abi.UCMQKey
+	case id.conn == nil:
+		attr.Mask = initMask | abi.AttrAccess
+	case id.conn.State < cm.REQSent || id.conn.State > cm.Established:
+		return nil, id.wrongState("give QP attributes")
+	case abi.QPState(cmd.Arg) == abi.QPInit:
+		attr.Mask, attr.Access = initMask|abi.AttrAccess, abi.AccessRemoteWrite
+		if id.conn.QP.ResponderResources > 0 {
+			attr.Access |= abi.AccessRemoteRead | abi.AccessRemoteAtomic | abi.AccessFlushGlobal
+		}
+	default:
+		return attr, id.connectedAttr(attr)
+	}
+	return attr, nil
+}
+
+func (id *id) connectedAttr(attr *abi.UCMQPAttrResp) (err error) {
+	qp, path, state := id.conn.QP, id.path(), abi.QPState(attr.State)
+	var rcMask abi.AttrMask
+	switch {
+	case id.conn.State == cm.REQSent || state != abi.QPRTR && state != abi.QPRTS:
+		return id.wrongState("give QP attributes for " + state.String())
+	case state == abi.QPRTR:
+		attr.Mask = abi.AttrState | abi.AttrAV | abi.AttrPathMTU | abi.AttrDestQP | abi.AttrRQPSN
+		attr.PathMTU, attr.DestQPN, attr.RQPSN = uint32(path.MTU), uint32(qp.RemoteQPN), uint32(qp.ReceivePSN)
+		attr.AH, err = id.addressVector(path.Remote)
+		// The RNR timer stays 0, the longest, as in Linux: programs with few RNR retries count on it.
+		rcMask, attr.MaxDestRdAtomic = abi.AttrMaxDestRdAtomic|abi.AttrMinRNRTimer, qp.ResponderResources
+	default:
+		attr.Mask, attr.SQPSN = abi.AttrState|abi.AttrSQPSN, uint32(qp.SendPSN)
+		rcMask = abi.AttrTimeout | abi.AttrRetryCount | abi.AttrRNRRetry | abi.AttrMaxRdAtomic
+		attr.Timeout, attr.RetryCount, attr.RNRRetry = path.ACKTimeout, qp.RetryCount, qp.RNRRetryCount
+		attr.MaxRdAtomic = qp.InitiatorDepth
+	}
+	if id.qpType == abi.QPTypeRC {
+		attr.Mask |= rcMask
+	}
+	return err
+}

@@ -1,0 +1,229 @@
+package ucm
+
+import (
+	"container/list"
+	"encoding/binary"
+	"net/netip"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/controlplane/internal/cm"
+	"github.com/roced/roced/internal/abi"
+)
+
+type state uint8
+
+const (
+	idle state = iota
+	bound
+	resolving
+	addrResolved
+	routeResolved
+	listening
+	connecting // and all that follows: id.conn has the state
+	deviceGone
+)
+
+var stateNames = [...]string{"idle", "bound", "resolving", "addr-resolved", "route-resolved", "listen", "", "device-removed"}
+
+var spaceNames = map[uint16]string{abi.UCMSpaceTCP: "tcp", abi.UCMSpaceUDP: "udp", abi.UCMSpaceIB: "ib", abi.UCMSpaceIPoIB: "ipoib"}
+
+// defaultACKTimeout, 0.54 s, is what Linux asks for on RoCE.
+const defaultACKTimeout = 17
+
+// options are what SET_OPTION sets. A passive ID takes its listener's.
+type options struct {
+	tos, ackTimeout       uint8
+	hasTOS, hasACKTimeout bool
+	reuseAddr, afOnly     bool
+}
+
+// id is an rdma_cm ID.
+type id struct {
+	s       *Service
+	client  *client
+	channel *Channel // nil for a passive ID whose request has not been read
+	handle  uint32
+	uid     uint64 // the library's name for it
+	unnamed bool   // passive, and not yet accepted
+	space   uint16
+	qpType  abi.QPType
+	state   state
+	options
+
+	events   list.List
+	reported uint32
+
+	local, remote netip.AddrPort // as the program sees them, without zones
+	holdsPort     bool
+	link          *Link
+	index         int        // the interface of service.Local
+	service       cm.Service // its Endpoints differ from local and remote only for loopback
+	conn          *cm.Conn
+	groups        map[*group]struct{}
+
+	backlog, pending int
+	held             map[*request]struct{} // requests that came between bind and listen
+}
+
+func (id *id) datagram() bool { return id.qpType == abi.QPTypeUD }
+
+func (id *id) stateName() string {
+	if id.state == connecting {
+		return id.conn.State.String()
+	}
+	return stateNames[id.state]
+}
+
+func (id *id) wrongState(action string) error {
+	return abi.Errorf(unix.EINVAL, "cannot %s in the state %s", action, id.stateName())
+}
+
+func (id *id) entry() Entry {
+	e := Entry{
+		ID: id.handle, Space: spaceNames[id.space], State: id.stateName(),
+		Local: id.local, Remote: id.remote, Pending: id.pending, Owner: id.client.owner,
+	}
+	if id.link != nil {
+		e.Link = id.link.config.Name
+	}
+	if id.conn != nil {
+		e.LocalQPN, e.RemoteQPN = uint32(id.conn.QP.LocalQPN), uint32(id.conn.QP.RemoteQPN)
+	}
+	return e
+}
+
+func (s *Service) newID(c *client, space uint16, qpType abi.QPType) (*id, error) {
+	handle, err := s.allot(c)
+	if err != nil {
+		return nil, err
+	}
+	id := &id{s: s, client: c, handle: handle, space: space, qpType: qpType}
+	s.ids[handle] = id
+	return id, nil
+}
+
+func (ch *Channel) createID(cmd *abi.UCMCreateIDCmd) (any, error) {
+	qpType := cmd.QPType
+	switch cmd.Space {
+	case abi.UCMSpaceTCP:
+		qpType = abi.QPTypeRC
+	case abi.UCMSpaceUDP, abi.UCMSpaceIPoIB:
+		qpType = abi.QPTypeUD
+	}
+	if spaceNames[cmd.Space] == "" || qpType < abi.QPTypeRC || qpType > abi.QPTypeUD {
+		return nil, abi.Errorf(unix.EINVAL, "port space %#x with QP type %v is not supported", cmd.Space, qpType)
+	}
+	id, err := ch.s.newID(ch.client, cmd.Space, qpType)
+	if err != nil {
+		return nil, err
+	}
+	id.uid = cmd.UID
+	id.moveTo(ch)
+	return abi.HandleResp{Handle: id.handle}, nil
+}
+
+func (ch *Channel) destroyID(cmd *abi.UCMIDCmd) (any, error) {
+	id, err := ch.find(cmd.ID)
+	if err != nil {
+		return nil, err
+	}
+	id.destroy()
+	return abi.DestroyResp{EventsReported: id.reported}, nil
+}
+
+func (id *id) destroy() {
+	id.detach()
+	for id.events.Len() > 0 {
+		e := id.events.Front().Value.(*event)
+		e.withdraw()
+		if e.child != nil {
+			e.child.destroy()
+		}
+	}
+	for g := range id.groups {
+		g.leave()
+	}
+	if id.channel != nil {
+		delete(id.channel.ids, id)
+	}
+	delete(id.s.ids, id.handle)
+	id.client.objects--
+	id.state = idle // a resolution under way then finds nothing to do
+}
+
+// detach gives up all that the ID has on the network.
+func (id *id) detach() {
+	if id.conn != nil && id.state != deviceGone {
+		id.conn.Release(time.Now())
+	}
+	id.releasePort()
+	id.offerHeld()
+}
+
+func (id *id) loseDevice() {
+	id.detach()
+	id.state = deviceGone
+	id.postStatus(abi.UCMDeviceRemoval, 0)
+}
+
+func (ch *Channel) writeEvent(cmd *abi.UCMWriteEventCmd) (any, error) {
+	id, err := ch.findLive(cmd.ID)
+	if err != nil {
+		return nil, err
+	}
+	if cmd.Type != abi.UCMUser && cmd.Type != abi.UCMInternal {
+		return nil, abi.Errorf(unix.EINVAL, "a program cannot write event %d", cmd.Type)
+	}
+	if err := ch.s.roomForEvents(ch.client); err != nil {
+		return nil, err
+	}
+	e := &event{resp: abi.UCMEventResp{Type: cmd.Type, Status: cmd.Status}}
+	binary.NativeEndian.PutUint64(e.resp.Param[:], cmd.Arg)
+	id.post(e)
+	return nil, nil
+}
+
+func (ch *Channel) setOption(body []byte) (any, error) {
+	var cmd abi.UCMOptionCmd
+	if err := abi.Unmarshal(body, &cmd); err != nil {
+		return nil, abi.Errorf(unix.EINVAL, "%v", err)
+	}
+	id, err := ch.findLive(cmd.ID)
+	if err != nil {
+		return nil, err
+	}
+	if cmd.Level != 0 || cmd.Name > abi.UCMOptionACKTimeout {
+		return nil, abi.Errorf(unix.ENOSYS, "option %d of level %d is not supported", cmd.Name, cmd.Level)
+	}
+	size := uint32(1)
+	if cmd.Name == abi.UCMOptionReuseAddr || cmd.Name == abi.UCMOptionAFOnly {
+		size = 4
+	}
+	value := body[binary.Size(cmd):]
+	if cmd.Length != size || len(value) < int(size) {
+		return nil, abi.Errorf(unix.EINVAL, "option %d takes %d bytes, not %d", cmd.Name, size, cmd.Length)
+	}
+	switch cmd.Name {
+	case abi.UCMOptionTOS:
+		id.tos, id.hasTOS = value[0], true
+	case abi.UCMOptionACKTimeout:
+		if id.qpType != abi.QPTypeRC || value[0] > 31 {
+			return nil, abi.Errorf(unix.EINVAL, "an ACK timeout is 0 to 31, and for RC only")
+		}
+		id.ackTimeout, id.hasACKTimeout = value[0], true
+	case abi.UCMOptionReuseAddr:
+		reuse := binary.NativeEndian.Uint32(value) != 0
+		if id.state == listening || !reuse && id.state != idle {
+			return nil, id.wrongState("change address reuse")
+		}
+		id.reuseAddr = reuse
+	case abi.UCMOptionAFOnly:
+		if id.state > bound {
+			return nil, id.wrongState("restrict the address family")
+		}
+		id.afOnly = binary.NativeEndian.Uint32(value) != 0
+	}
+	return nil, nil
+}

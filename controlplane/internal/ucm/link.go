@@ -1,0 +1,183 @@
+package ucm
+
+import (
+	"cmp"
+	"math/bits"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/roced/roced/controlplane/internal/cm"
+	"github.com/roced/roced/internal/abi"
+)
+
+// What may wait for a next hop. More is dropped, as a full queue on the wire would.
+const (
+	maxWaitingPeers = 4096
+	maxWaitingMADs  = 65536
+)
+
+// Link is a device of a Service.
+type Link struct {
+	s       *Service
+	config  LinkConfig
+	senders sync.WaitGroup
+
+	manager   *cm.Manager
+	addresses []Address
+	timer     *time.Timer
+	deadline  time.Time // of timer; zero while it is stopped
+	removed   bool
+	outbox    map[cm.Endpoints][][]byte // a peer has an entry while its sender runs
+	waiting   int                       // MADs in the outbox
+	stats     linkStats
+}
+
+// AddLink adds a device, which has no addresses yet.
+func (s *Service) AddLink(config LinkConfig) *Link {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	l := &Link{s: s, config: config, outbox: map[cm.Endpoints][][]byte{}}
+	l.manager = cm.NewManager(cm.Config{
+		GUID: config.GUID, MaxReadDepth: cmp.Or(config.MaxReadDepth, 128), MaxHalfOpen: s.config.Limits.HalfOpen, Rand: s.rand,
+	})
+	l.timer = time.AfterFunc(time.Hour, l.expire)
+	l.timer.Stop()
+	s.links = append(s.links, l)
+	return l
+}
+
+// SetAddresses replaces the link's addresses. As in the kernel, an ID keeps an
+// address that has gone, and works again if it comes back.
+func (l *Link) SetAddresses(addresses []Address) {
+	l.s.mu.Lock()
+	defer l.s.mu.Unlock()
+	l.addresses = slices.Clone(addresses)
+}
+
+// address finds ip on the link, on the given interface unless index is 0.
+func (l *Link) address(ip netip.Addr, index int) (Address, bool) {
+	for _, a := range l.addresses {
+		if a.IP == ip && (index == 0 || index == a.Index) {
+			return a, true
+		}
+	}
+	return Address{}, false
+}
+
+func (s *Service) findAddress(ip netip.Addr, index int) (*Link, Address) {
+	for _, l := range s.links {
+		if a, ok := l.address(ip, index); ok {
+			return l, a
+		}
+	}
+	return nil, Address{}
+}
+
+// encodeMTU gives the largest path MTU that is no more than the given bytes, but at least 256.
+func encodeMTU(bytes int) abi.MTU {
+	return abi.MTU(bits.Len(uint(min(max(bytes, 256), 4096))) - 8)
+}
+
+// Receive takes a MAD that arrived on QP 1.
+func (l *Link) Receive(src, dst netip.Addr, mad []byte) {
+	l.s.mu.Lock()
+	defer l.s.unlock()
+	if l.removed {
+		return
+	}
+	if err := l.manager.Receive(time.Now(), cm.Endpoints{Local: dst, Remote: src}, mad); err != nil {
+		l.s.config.Log.Debug("dropped a MAD", "link", l.config.Name, "from", src, "err", err)
+	}
+}
+
+func (l *Link) expire() {
+	l.s.mu.Lock()
+	defer l.s.unlock()
+	if !l.removed {
+		l.deadline = time.Time{}
+		l.manager.Expire(time.Now())
+	}
+}
+
+// Remove tells the peers and the IDs of the link that it has gone. After it
+// returns, LinkConfig.Send is not called again.
+func (l *Link) Remove() {
+	s := l.s
+	s.mu.Lock()
+	if !l.removed {
+		for _, id := range s.ids {
+			if id.link == l {
+				id.loseDevice()
+			}
+		}
+		l.pump()
+		l.removed = true
+		l.timer.Stop()
+		s.links = slices.DeleteFunc(s.links, func(other *Link) bool { return other == l })
+	}
+	s.unlock()
+	l.senders.Wait()
+}
+
+// pump acts on all that the Manager has to give.
+func (l *Link) pump() {
+	for events := l.manager.Events(); len(events) > 0; events = l.manager.Events() {
+		for _, e := range events {
+			if e.Kind == cm.Request {
+				l.offer(&request{link: l, conn: e.Conn, params: e.Params})
+			} else if id, ok := e.Conn.Owner.(*id); ok {
+				id.deliver(e)
+			}
+		}
+	}
+	for _, p := range l.manager.Packets() {
+		l.post(p)
+	}
+	// A timer that fires early only comes here again.
+	if next := l.manager.Deadline(); !next.IsZero() && (l.deadline.IsZero() || next.Before(l.deadline)) {
+		l.deadline = next
+		l.timer.Reset(time.Until(next))
+	}
+}
+
+// post queues a MAD. Each peer has its own sender, so that MADs stay in order
+// and a neighbour that does not answer holds up nobody else.
+func (l *Link) post(p cm.Packet) {
+	queue, running := l.outbox[p.Endpoints]
+	if l.waiting >= maxWaitingMADs || !running && len(l.outbox) >= maxWaitingPeers {
+		l.stats.sendErrors++
+		return
+	}
+	l.outbox[p.Endpoints] = append(queue, p.Data)
+	l.waiting++
+	if !running {
+		l.senders.Go(func() { l.sendAll(p.Endpoints) })
+	}
+}
+
+func (l *Link) sendAll(peer cm.Endpoints) {
+	l.s.mu.Lock()
+	defer l.s.mu.Unlock()
+	for queue := l.outbox[peer]; len(queue) > 0; queue = l.outbox[peer] {
+		l.outbox[peer] = nil
+		l.s.mu.Unlock()
+		sent := l.send(peer, queue)
+		l.s.mu.Lock()
+		l.waiting -= len(queue)
+		l.stats.sendErrors += uint64(len(queue) - sent)
+	}
+	delete(l.outbox, peer)
+}
+
+// send stops at the first failure, which the rest would only wait to repeat.
+func (l *Link) send(peer cm.Endpoints, queue [][]byte) (sent int) {
+	for i, mad := range queue {
+		if err := l.config.Send(peer.Local, peer.Remote, mad); err != nil {
+			l.s.config.Log.Debug("could not send a MAD", "link", l.config.Name, "to", peer.Remote, "err", err)
+			return i
+		}
+	}
+	return len(queue)
+}

@@ -1,0 +1,154 @@
+package ucm
+
+import (
+	"net/netip"
+	"time"
+
+	"github.com/roced/roced/controlplane/internal/cm"
+	"github.com/roced/roced/internal/abi"
+)
+
+// holdTime is how long a request waits at a port that is bound but not yet
+// listening. qperf tells its peer the port between the two calls.
+const holdTime = time.Second
+
+// request is an incoming request on its way to a listener.
+type request struct {
+	link   *Link
+	conn   *cm.Conn
+	params cm.Params
+	waited bool // it has been held once
+}
+
+func (ch *Channel) listen(cmd *abi.UCMArgCmd) (any, error) {
+	id, err := ch.findLive(cmd.ID)
+	if err != nil {
+		return nil, err
+	}
+	if id.state == idle {
+		if err := id.bind(wildcard(netip.IPv4Unspecified()), 0); err != nil {
+			return nil, err
+		}
+	}
+	if id.state != bound && id.state != listening {
+		return nil, id.wrongState("listen")
+	}
+	if err := id.checkPort(id.local, false); err != nil {
+		return nil, err
+	}
+	id.state, id.backlog = listening, ch.s.config.Limits.Backlog
+	if n := int(int32(cmd.Arg)); n > 0 {
+		id.backlog = min(id.backlog, n)
+	}
+	id.offerHeld()
+	return nil, nil
+}
+
+// offer takes a request to the listener of its port, or refuses it.
+func (l *Link) offer(r *request) {
+	if l.removed || r.conn.State != cm.REQReceived {
+		return
+	}
+	service := r.conn.Service
+	var holders idSet
+	if service.ID>>32 == 0 {
+		holders = l.s.ports[portKey{uint16(service.ID >> 16), uint16(service.ID)}]
+	}
+	if len(holders) == 0 {
+		r.refuse(&l.stats.noListener, cm.ReasonInvalidServiceID)
+		return
+	}
+	header, known := cm.ParseIPHeader(r.params.PrivateData)
+	own, ours := l.address(service.Local, 0)
+	looped := header.Destination.IsLoopback() && service.Local == service.Remote
+	if !known || !ours || header.Destination != service.Local && !looped {
+		r.refuse(&l.stats.badHeader, cm.ReasonConsumer)
+		return
+	}
+	listener := r.choose(holders, header.Destination)
+	switch {
+	case listener == nil:
+		r.refuse(&l.stats.noListener, cm.ReasonInvalidServiceID)
+	case listener.state == bound:
+		listener.hold(r)
+	case !service.Datagram && (service.Transport == cm.UC) != (listener.qpType == abi.QPTypeUC):
+		r.refuse(&l.stats.noListener, cm.ReasonInvalidTransport)
+	case abi.MTU(service.MTU) > encodeMTU(own.PathMTU):
+		l.stats.badMTU++
+		r.conn.RejectMTU(time.Now(), uint8(encodeMTU(own.PathMTU)))
+	default:
+		listener.admit(r, header, own)
+	}
+}
+
+// choose finds the listener among a port's holders, or else one that may be about to listen.
+func (r *request) choose(holders idSet, dst netip.Addr) (chosen *id) {
+	for id := range holders {
+		if id.datagram() != r.conn.Service.Datagram || !id.covers(dst) || id.link != nil && id.link != r.link {
+			continue
+		}
+		if id.state == listening {
+			return id
+		}
+		if id.state == bound && !r.waited {
+			chosen = id
+		}
+	}
+	return chosen
+}
+
+func (r *request) refuse(counter *uint64, reason cm.Reason) {
+	*counter++
+	_ = r.conn.Reject(time.Now(), reason, nil) // cannot fail for a fresh request
+	// Anyone can send such requests, so they leave nothing behind.
+	r.conn.Forget()
+}
+
+func (id *id) hold(r *request) {
+	if id.held == nil {
+		id.held = map[*request]struct{}{}
+	}
+	id.held[r], r.waited = struct{}{}, true
+	time.AfterFunc(holdTime, func() {
+		id.s.mu.Lock()
+		defer id.s.unlock()
+		if _, held := id.held[r]; held {
+			delete(id.held, r)
+			r.link.offer(r)
+		}
+	})
+}
+
+func (id *id) offerHeld() {
+	held := id.held
+	id.held = nil
+	for r := range held {
+		r.link.offer(r)
+	}
+}
+
+// admit makes the passive ID and tells the listener. With no room it drops the
+// request, as TCP does, so that the peer's retries carry it over a burst.
+func (id *id) admit(r *request, header cm.IPHeader, own Address) {
+	if id.pending >= id.backlog {
+		r.drop()
+		return
+	}
+	child, err := id.s.newID(id.client, id.space, id.qpType)
+	if err != nil {
+		r.drop()
+		return
+	}
+	child.state, child.unnamed, child.options = connecting, true, id.options
+	child.local, child.remote = netip.AddrPortFrom(header.Destination, id.local.Port()), header.Source
+	child.link, child.index, child.service, child.conn = r.link, own.Index, r.conn.Service, r.conn
+	r.conn.Owner = child
+	id.pending++
+	r.params.PrivateData = r.params.PrivateData[cm.IPHeaderSize:]
+	id.post(&event{child: child, resp: child.describe(abi.UCMConnectRequest, 0, r.params)})
+}
+
+func (r *request) drop() {
+	r.link.stats.backlogFull++
+	r.conn.Forget()
+}

@@ -1,0 +1,246 @@
+package ucm
+
+import (
+	"cmp"
+	"encoding/binary"
+	"errors"
+	"net/netip"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/controlplane/internal/cm"
+	"github.com/roced/roced/internal/abi"
+)
+
+// minReachTimeout keeps a timeout of a few milliseconds from failing on a busy
+// host where the neighbour is known, as it would not in the kernel.
+const minReachTimeout = time.Second
+
+func (ch *Channel) resolveIP(cmd *abi.UCMResolveCmd) (any, error) {
+	id, err := ch.findLive(cmd.ID)
+	if err != nil {
+		return nil, err
+	}
+	remote, index, err := address(cmd.Dst)
+	if err != nil {
+		return nil, err
+	}
+	if err := ch.s.roomForEvents(ch.client); err != nil {
+		return nil, err
+	}
+	if id.state == idle {
+		local, localIndex := wildcard(remote.Addr()), 0
+		if cmd.Src.Family != unix.AF_UNSPEC {
+			if local, localIndex, err = address(cmd.Src); err != nil {
+				return nil, err
+			}
+		}
+		if err := id.bind(local, localIndex); err != nil {
+			return nil, err
+		}
+	}
+	if id.state != bound {
+		return nil, id.wrongState("resolve an address")
+	}
+	if id.local.Addr().Is4() != remote.Addr().Is4() {
+		return nil, abi.Errorf(unix.EINVAL, "%v and %v are of different address families", id.local.Addr(), remote.Addr())
+	}
+	id.state, id.remote = resolving, remote
+	if id.resolveLocally(index) {
+		return nil, nil
+	}
+	// The goroutine counts as an ID, or destroying IDs would let a client start any number.
+	id.client.objects++
+	go id.resolve(id.service.Local, remote.Addr(), cmp.Or(id.index, index), time.Duration(cmd.TimeoutMS)*time.Millisecond)
+	return nil, nil
+}
+
+// resolveLocally settles the destinations that need no route.
+func (id *id) resolveLocally(index int) bool {
+	dst := id.remote.Addr()
+	link, own := id.link, Address{}
+	if link != nil {
+		own, _ = link.address(id.service.Local, id.index)
+	}
+	switch target, there := id.s.findAddress(dst, index); {
+	case link != nil && !own.IP.IsValid():
+		id.unresolved(abi.Errorf(unix.EADDRNOTAVAIL, "the source address has gone"))
+	case dst.IsLoopback() || dst.IsUnspecified():
+		if link == nil {
+			link, own = id.s.anyAddress()
+		}
+		if link == nil {
+			id.unresolved(abi.Errorf(unix.ENODEV, "no link has an address"))
+			break
+		}
+		if dst.IsUnspecified() {
+			id.remote = netip.AddrPortFrom(loopback(dst), id.remote.Port())
+		}
+		id.local = netip.AddrPortFrom(loopback(dst), id.local.Port())
+		id.resolved(link, own, own.IP, 0)
+	case target != nil && link == nil:
+		id.resolved(target, there, dst, 0)
+	case link != nil && (target == link || dst.IsMulticast()):
+		id.resolved(link, own, dst, 0)
+	default:
+		return false
+	}
+	return true
+}
+
+func loopback(family netip.Addr) netip.Addr {
+	if family.Is4() {
+		return netip.AddrFrom4([4]byte{127, 0, 0, 1})
+	}
+	return netip.IPv6Loopback()
+}
+
+// anyAddress chooses the GID that stands in for a loopback address.
+func (s *Service) anyAddress() (link *Link, own Address) {
+	for _, l := range s.links {
+		for _, a := range l.addresses {
+			if link == nil || needsZone(own.IP) && !needsZone(a.IP) {
+				link, own = l, a
+			}
+		}
+	}
+	return link, own
+}
+
+// resolve finds the route and the next hop. It runs without the lock.
+func (id *id) resolve(src, dst netip.Addr, index int, timeout time.Duration) {
+	s := id.s
+	link, own, route, err := s.route(src, dst, index)
+	if err == nil && !dst.IsMulticast() {
+		err = link.reach(own.IP, dst, max(timeout, minReachTimeout))
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	id.client.objects--
+	switch {
+	case id.state != resolving:
+	case err != nil:
+		if link != nil {
+			link.stats.unresolved++
+		}
+		id.unresolved(err)
+	case link.removed:
+		id.unresolved(unix.ENODEV)
+	default:
+		id.resolved(link, own, dst, route.PathMTU)
+	}
+}
+
+func (s *Service) route(src, dst netip.Addr, index int) (*Link, Address, Route, error) {
+	route, err := s.config.Route(src, dst, index)
+	if err != nil {
+		return nil, Address{}, route, err
+	}
+	if src.IsValid() {
+		route.Source, route.Index = src, index
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	link, own := s.findAddress(route.Source, route.Index)
+	if link == nil {
+		err = abi.Errorf(unix.ENODEV, "the route leaves from %v, which is on no interface of roced", route.Source)
+	}
+	return link, own, route, err
+}
+
+func (l *Link) reach(src, dst netip.Addr, timeout time.Duration) error {
+	result := make(chan error, 1)
+	go func() { result <- l.config.Reach(src, dst) }()
+	select {
+	case err := <-result:
+		return err
+	case <-time.After(timeout):
+		return abi.Errorf(unix.ETIMEDOUT, "the next hop did not answer in %v", timeout)
+	}
+}
+
+func (id *id) resolved(link *Link, own Address, peer netip.Addr, routeMTU int) {
+	id.state, id.link, id.index = addrResolved, link, own.Index
+	if id.local.Addr().IsUnspecified() {
+		id.local = netip.AddrPortFrom(own.IP, id.local.Port())
+	}
+	id.service = cm.Service{
+		Endpoints: cm.Endpoints{Local: own.IP, Remote: peer},
+		ID:        cm.ServiceID(id.space, id.remote.Port()),
+		Datagram:  id.datagram(),
+		MTU:       uint8(encodeMTU(min(own.PathMTU, cmp.Or(routeMTU, own.PathMTU)))),
+		// The UDP source port comes from the flow label, so this spreads connections over paths and queues.
+		FlowLabel: 1 + id.s.rand.Uint32N(1<<20-1),
+	}
+	if id.qpType == abi.QPTypeUC {
+		id.service.Transport = cm.UC
+	}
+	id.postStatus(abi.UCMAddrResolved, 0)
+}
+
+// unresolved logs the cause, because the event has room only for an errno.
+func (id *id) unresolved(err error) {
+	id.s.config.Log.Info("rdma_cm could not resolve an address", "address", id.remote.Addr(), "pid", id.client.owner.PID, "err", err)
+	errno := unix.EHOSTUNREACH
+	errors.As(err, &errno)
+	id.state, id.remote = bound, netip.AddrPort{}
+	id.postStatus(abi.UCMAddrError, -int32(errno))
+}
+
+// resolveRoute has nothing left to find: on IP, the address settles the route.
+func (ch *Channel) resolveRoute(cmd *abi.UCMArgCmd) (any, error) {
+	id, err := ch.findLive(cmd.ID)
+	if err != nil {
+		return nil, err
+	}
+	if id.state != addrResolved {
+		return nil, id.wrongState("resolve a route")
+	}
+	id.state = routeResolved
+	id.postStatus(abi.UCMRouteResolved, 0)
+	return nil, nil
+}
+
+// path is the ID's service with its options applied.
+func (id *id) path() cm.Service {
+	service := id.service
+	if id.conn != nil {
+		service = id.conn.Service
+	} else {
+		service.ACKTimeout = defaultACKTimeout
+	}
+	if id.hasTOS {
+		service.TrafficClass = id.tos
+	}
+	if id.hasACKTimeout {
+		service.ACKTimeout = id.ackTimeout
+	}
+	return service
+}
+
+func (ch *Channel) queryRoute(cmd *abi.UCMIDCmd) (any, error) {
+	id, err := ch.findLive(cmd.ID)
+	if err != nil {
+		return nil, err
+	}
+	const noDeviceIndex = 0xffffffff // librdmacm then goes by the GUID
+	resp := &abi.UCMRouteResp{Src: sockaddr(id.local, id.index), Dst: sockaddr(id.remote, id.index), DeviceIndex: noDeviceIndex}
+	if id.link == nil {
+		return resp, nil
+	}
+	binary.BigEndian.PutUint64(resp.NodeGUID[:], id.link.config.GUID)
+	resp.Port = 1
+	service, p := id.path(), &resp.Paths[0]
+	p.SGID, p.DGID, p.PKey = service.Local.As16(), service.Remote.As16(), [2]byte{0xff, 0xff}
+	if id.state == routeResolved || id.state == connecting {
+		const exactly, rate10G = 2, 3
+		resp.NumPaths = 1
+		binary.BigEndian.PutUint32(p.FlowLabel[:], service.FlowLabel)
+		p.Reversible, p.NumbPath, p.HopLimit, p.TrafficClass = 1, 1, cm.HopLimit, service.TrafficClass
+		p.MTUSelector, p.MTU = exactly, uint32(service.MTU)
+		p.RateSelector, p.Rate = exactly, rate10G
+		p.PacketLifeTimeSelector, p.PacketLifeTime = exactly, max(service.ACKTimeout, 1)-1
+	}
+	return resp, nil
+}

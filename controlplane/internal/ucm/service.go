@@ -1,0 +1,125 @@
+// Package ucm is rdma_cm: it connects by IP address and port, on top of package
+// cm, and serves the kernel's rdma_cm command set to clients.
+//
+// One mutex guards a Service with all its links, channels and IDs. Nothing that
+// can block runs under it: routes and next hops are found, and MADs are sent,
+// on goroutines of their own.
+package ucm
+
+import (
+	"cmp"
+	cryptorand "crypto/rand"
+	"log/slog"
+	"math/rand/v2"
+	"slices"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
+)
+
+// Service is the rdma_cm of one node. Its methods, and those of its links and
+// channels, may be called from any goroutine.
+type Service struct {
+	config Config
+
+	mu       sync.Mutex
+	rand     *rand.Rand
+	links    []*Link
+	channels map[uint32]*Channel // by token
+	clients  map[Owner]*client
+	ids      map[uint32]*id
+	groups   map[uint32]*group
+	ports    map[portKey]map[*id]struct{}
+	handle   uint32 // the last one given out
+}
+
+// client is the account of one process, over all its channels.
+type client struct {
+	owner    Owner
+	channels int
+	objects  int // IDs, memberships and resolutions under way
+	events   int // unread
+}
+
+// New returns a Service with no links.
+func New(config Config) *Service {
+	config.Limits = config.Limits.withDefaults()
+	config.Log = cmp.Or(config.Log, slog.New(slog.DiscardHandler))
+	var seed [32]byte
+	_, _ = cryptorand.Read(seed[:]) // never fails
+	return &Service{
+		config: config, rand: rand.New(rand.NewChaCha8(seed)),
+		channels: map[uint32]*Channel{}, clients: map[Owner]*client{},
+		ids: map[uint32]*id{}, groups: map[uint32]*group{}, ports: map[portKey]map[*id]struct{}{},
+	}
+}
+
+// SetLimits changes the limits. What is already above them stays.
+func (s *Service) SetLimits(limits Limits) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.config.Limits = limits.withDefaults()
+	for _, l := range s.links {
+		l.manager.SetMaxHalfOpen(s.config.Limits.HalfOpen)
+	}
+}
+
+// Close removes every link.
+func (s *Service) Close() {
+	s.mu.Lock()
+	links := slices.Clone(s.links)
+	s.mu.Unlock()
+	for _, l := range links {
+		l.Remove()
+	}
+}
+
+// unlock ends a critical section that may have given a Manager work.
+func (s *Service) unlock() {
+	for _, l := range s.links {
+		l.pump()
+	}
+	s.mu.Unlock()
+}
+
+// Entries lists the IDs that have an address, in the order of their handles.
+func (s *Service) Entries() []Entry {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	entries := make([]Entry, 0, len(s.ids))
+	for _, id := range s.ids {
+		if id.state != idle {
+			entries = append(entries, id.entry())
+		}
+	}
+	slices.SortFunc(entries, func(a, b Entry) int { return cmp.Compare(a.ID, b.ID) })
+	return entries
+}
+
+// allot charges c for one more ID or membership, and gives it a handle.
+func (s *Service) allot(c *client) (uint32, error) {
+	limits := s.config.Limits
+	if c.objects >= limits.IDsPerClient {
+		return 0, abi.Errorf(unix.ENOMEM, "this process has %d rdma_cm IDs; destroy some, or raise max-client-cm-ids", c.objects)
+	}
+	if n := len(s.ids) + len(s.groups); n >= limits.IDs {
+		return 0, abi.Errorf(unix.ENOMEM, "this node has %d rdma_cm IDs; destroy some, or raise max-cm-ids", n)
+	}
+	c.objects++
+	for {
+		s.handle = (s.handle + 1) & 0x7fffffff // librdmacm keeps handles in an int
+		if s.ids[s.handle] == nil && s.groups[s.handle] == nil {
+			return s.handle, nil
+		}
+	}
+}
+
+// roomForEvents guards the commands that a client could repeat to make events without end.
+func (s *Service) roomForEvents(c *client) error {
+	if c.events >= 4*s.config.Limits.IDsPerClient {
+		return abi.Errorf(unix.ENOBUFS, "this process has %d unread rdma_cm events; read them, or raise max-client-cm-ids", c.events)
+	}
+	return nil
+}
