@@ -1,8 +1,13 @@
 package controlplane
 
 import (
+	"fmt"
 	"log/slog"
+	"os/user"
+	"strconv"
 
+	"github.com/roced/roced/controlplane/internal/offload"
+	"github.com/roced/roced/controlplane/internal/ucm"
 	"github.com/roced/roced/internal/admin"
 )
 
@@ -22,8 +27,8 @@ type Config struct {
 	AdminGroup    string // may capture and make changes, beside root and the node's user
 	MetricsListen string // TCP address for metrics; "": none
 	Pprof         bool
-	Version, File string                 // reported by the admin API
-	Reload        func() (Config, error) // reads the configuration again
+	File          string       // where this came from, for the admin API
+	Reload        func() error // reads the configuration again and calls Node.Reconfigure
 
 	Log *slog.Logger // nil: discard
 }
@@ -43,29 +48,36 @@ type LinkConfig struct {
 	CMRate         int // CM packets accepted per second
 }
 
-// Limits bound what clients may hold. A client is one open device or one CM
-// event channel.
+// Limits bound what clients and peers can make the node hold. A client is a
+// process; the other fields count the whole node.
 type Limits struct {
-	Clients, ClientsPerUser         int
-	QPs, QPsPerClient               int
-	Regions, RegionsPerClient       int
-	CMIDs, CMIDsPerClient           int
-	RingMemory, RingMemoryPerClient int64 // bytes
+	Connections, ClientConnections int // open devices and CM event channels
+	QPs, ClientQPs                 int
+	Regions, ClientRegions         int   // memory regions and windows
+	ClientObjects                  int   // of each other kind
+	RingBytes, ClientRingBytes     int64 // memory of queues
+	CMIDs, ClientCMIDs             int
+	CMBacklog                      int // unread requests of one listener
+	CMHalfOpen                     int // incoming connections being set up, on one link
 }
 
 // DefaultConfig returns the defaults, with no link.
 func DefaultConfig() Config {
+	cm := ucm.DefaultLimits
 	return Config{
 		RunDir: admin.DefaultRunDir,
 		Limits: Limits{
-			Clients: 4096, ClientsPerUser: 2048,
-			QPs: 1 << 18, QPsPerClient: 1 << 16,
-			Regions: 1 << 20, RegionsPerClient: 1 << 18,
-			CMIDs: 1 << 18, CMIDsPerClient: 1 << 16,
-			RingMemory: 16 << 30, RingMemoryPerClient: 4 << 30,
+			Connections: 4096, ClientConnections: 1024,
+			QPs: 1 << 18, ClientQPs: 1 << 16,
+			Regions: 1 << 20, ClientRegions: 1 << 18, ClientObjects: 1 << 16,
+			RingBytes: 16 << 30, ClientRingBytes: 4 << 30,
+			CMIDs: cm.IDs, ClientCMIDs: cm.IDsPerClient, CMBacklog: cm.Backlog, CMHalfOpen: cm.HalfOpen,
 		},
 	}
 }
+
+// OffloadDrivers returns the names that LinkConfig.OffloadDrivers may hold.
+func OffloadDrivers() []string { return offload.Drivers() }
 
 // DefaultLink returns the default settings for an interface.
 func DefaultLink(name string) LinkConfig {
@@ -74,4 +86,19 @@ func DefaultLink(name string) LinkConfig {
 		Offload: "auto", OffloadDrivers: []string{"mlx5", "hns"},
 		ECN: true, MaxMessage: 1 << 31, CMRate: 50000,
 	}
+}
+
+// GroupID returns the ID of a group given by name or number, and -1 for "".
+func GroupID(name string) (int, error) {
+	if name == "" {
+		return -1, nil
+	}
+	if id, err := strconv.ParseUint(name, 10, 31); err == nil {
+		return int(id), nil
+	}
+	group, err := user.LookupGroup(name)
+	if err != nil {
+		return 0, fmt.Errorf("%w; create it with groupadd, or give a group's number", err)
+	}
+	return strconv.Atoi(group.Gid)
 }

@@ -41,3 +41,9 @@ func (*Node) Links() []admin.Link { return nil }
 
 // Stats returns the counters of the links that match f.
 func (*Node) Stats(admin.Filter) ([]admin.Stats, error) { return nil, errNoEngine }
+
+// Reconfigure applies a new configuration.
+func (*Node) Reconfigure(Config) error { return errNoEngine }
+
+// Ping returns once the node's engines have answered.
+func (*Node) Ping() {}

@@ -1,0 +1,135 @@
+package offload
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+)
+
+// The kernel's enums, spelt as iproute2's rdma spells them.
+var (
+	qpTypes    = []string{"SMI", "GSI", "RC", "UC", "UD", "RAW_IPV6", "RAW_ETHERTYPE", 8: "RAW_PACKET", "XRC_INI", "XRC_TGT", 0xff: "DRIVER"}
+	qpStates   = []string{"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"}
+	portSpaces = []string{0x002: "IPoIB", 0x106: "TCP", 0x111: "UDP", 0x13f: "IB"}
+	cmStates   = []string{
+		"IDLE", "ADDR_QUERY", "ADDR_RESOLVED", "ROUTE_QUERY", "ROUTE_RESOLVED", "CONNECT",
+		"DISCONNECT", "ADDR_BOUND", "LISTEN", "DEVICE_REMOVAL", "DESTROYING",
+	}
+)
+
+// Owner is a process, or a part of the kernel.
+type Owner struct {
+	PID    int
+	Kernel string // such as "ib_core", if PID is 0
+}
+
+func (a attrs) owner() Owner { return Owner{int(a.uint(attrPID)), a.text(attrKernelName)} }
+
+// QP is a queue pair of a kernel device.
+type QP struct {
+	Owner
+	LQPN, RQPN, SQPSN, RQPSN uint32
+	Type, State              string
+}
+
+// CMID is an ID of the kernel's connection manager.
+type CMID struct {
+	Owner
+	LQPN             uint32
+	State, PortSpace string
+	Src, Dst         netip.AddrPort
+}
+
+// Usage is what one owner holds on a device.
+type Usage struct {
+	Contexts, PDs, CQs, QPs, SRQs, MRs, CMIDs int
+	RegionBytes                               uint64
+}
+
+func (k Kernel) list(p Port, port uint32, command int, table uint16) ([]attrs, error) {
+	messages, err := k.execute(request{command: command, dump: true, device: &p.Index, port: port})
+	if err != nil {
+		return nil, fmt.Errorf("listing the resources of %s: %w", p.Device, err)
+	}
+	return entries(messages, table), nil
+}
+
+// QPs lists p's queue pairs.
+func (k Kernel) QPs(p Port) ([]QP, error) {
+	list, err := k.list(p, p.Number, cmdQPGet, attrQPs)
+	qps := make([]QP, len(list))
+	for i, a := range list {
+		qps[i] = QP{
+			Owner: a.owner(), Type: nameOf(qpTypes, a.uint(attrType)), State: nameOf(qpStates, a.uint(attrState)),
+			LQPN: uint32(a.uint(attrLQPN)), RQPN: uint32(a.uint(attrRQPN)),
+			SQPSN: uint32(a.uint(attrSQPSN)), RQPSN: uint32(a.uint(attrRQPSN)),
+		}
+	}
+	return qps, err
+}
+
+// CMIDs lists the listeners and connections on p's device. The kernel puts a
+// wildcard listener on no port, so the request names none.
+func (k Kernel) CMIDs(p Port) ([]CMID, error) {
+	list, err := k.list(p, 0, cmdCMIDGet, attrCMIDs)
+	ids := make([]CMID, len(list))
+	for i, a := range list {
+		ids[i] = CMID{
+			Owner: a.owner(), LQPN: uint32(a.uint(attrLQPN)),
+			State: nameOf(cmStates, a.uint(attrState)), PortSpace: nameOf(portSpaces, a.uint(attrPortSpace)),
+			Src: sockaddr(a[attrSrcAddr]), Dst: sockaddr(a[attrDstAddr]),
+		}
+	}
+	return ids, err
+}
+
+// sockaddr reads a struct sockaddr_storage.
+func sockaddr(b []byte) netip.AddrPort {
+	if len(b) < unix.SizeofSockaddrInet6 {
+		return netip.AddrPort{}
+	}
+	port := binary.BigEndian.Uint16(b[2:])
+	switch binary.NativeEndian.Uint16(b) {
+	case unix.AF_INET:
+		return netip.AddrPortFrom(netip.AddrFrom4([4]byte(b[4:])), port)
+	case unix.AF_INET6:
+		return netip.AddrPortFrom(netip.AddrFrom16([16]byte(b[8:])), port)
+	}
+	return netip.AddrPort{}
+}
+
+// Usage counts the objects on p's device by owner.
+func (k Kernel) Usage(p Port) (map[Owner]*Usage, error) {
+	usage := map[Owner]*Usage{}
+	for _, kind := range []struct {
+		command int
+		table   uint16
+		count   func(*Usage)
+	}{
+		{cmdContextGet, attrContexts, func(u *Usage) { u.Contexts++ }},
+		{cmdPDGet, attrPDs, func(u *Usage) { u.PDs++ }},
+		{cmdCQGet, attrCQs, func(u *Usage) { u.CQs++ }},
+		{cmdQPGet, attrQPs, func(u *Usage) { u.QPs++ }},
+		{cmdSRQGet, attrSRQs, func(u *Usage) { u.SRQs++ }},
+		{cmdMRGet, attrMRs, func(u *Usage) { u.MRs++ }},
+		{cmdCMIDGet, attrCMIDs, func(u *Usage) { u.CMIDs++ }},
+	} {
+		list, err := k.list(p, 0, kind.command, kind.table)
+		if err != nil && !errors.Is(err, unix.EINVAL) { // a kind that this kernel does not list
+			return nil, err
+		}
+		for _, a := range list {
+			u := usage[a.owner()]
+			if u == nil {
+				u = new(Usage)
+				usage[a.owner()] = u
+			}
+			kind.count(u)
+			u.RegionBytes += a.uint(attrMRLength)
+		}
+	}
+	return usage, nil
+}

@@ -1,0 +1,206 @@
+// Package config gathers roced's settings from flags, ROCED_* variables and a
+// YAML, TOML or JSON file, in that order of precedence.
+package config
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/pflag"
+	"github.com/spf13/viper"
+
+	"github.com/roced/roced/controlplane"
+)
+
+// DefaultFile is read when neither a file nor an interface is named.
+const DefaultFile = "/etc/roced/roced.yaml"
+
+// Settings are the result of Load.
+type Settings struct {
+	Node                controlplane.Config
+	LogLevel, LogFormat string
+
+	interfaces []string
+	link       controlplane.LinkConfig // what links have unless they override it
+}
+
+func defaults() *Settings {
+	return &Settings{Node: controlplane.DefaultConfig(), LogLevel: "info", LogFormat: "text", link: controlplane.DefaultLink("")}
+}
+
+// flagValue keeps a flag's text for Load, which parses it like any other source's.
+type flagValue struct {
+	text, kind string
+	given      bool
+}
+
+func (f *flagValue) String() string { return f.text }
+func (f *flagValue) Type() string   { return f.kind }
+
+func (f *flagValue) Set(s string) error {
+	if f.given && f.kind == "LIST" {
+		s = f.text + "," + s
+	}
+	f.text, f.given = s, true
+	return nil
+}
+
+// AddFlags adds a flag for every setting, and returns the values of those that
+// take one of a few words.
+func AddFlags(flags *pflag.FlagSet) (choices map[string][]string) {
+	choices = map[string][]string{}
+	flags.Var(&flagValue{kind: "FILE"}, keyConfig, "YAML, TOML or JSON file; "+DefaultFile+" is read if neither this nor --interface is given")
+	for _, s := range defaults().settings() {
+		f := flags.VarPF(&flagValue{text: s.show(), kind: s.kind}, s.key, "", s.help)
+		if s.kind == "bool" {
+			f.NoOptDefVal = "true"
+		}
+		if s.allowed != nil {
+			choices[s.key] = s.allowed
+		}
+	}
+	return choices
+}
+
+// Load reads and checks the settings. flags went through AddFlags, or is nil.
+// The result may have no link. An error names the source, the key and what is
+// allowed.
+func Load(flags *pflag.FlagSet) (*Settings, error) {
+	if flags == nil {
+		flags = new(pflag.FlagSet)
+	}
+	v := viper.New()
+	v.SetEnvPrefix("roced")
+	v.SetEnvKeyReplacer(strings.NewReplacer("-", "_"))
+	v.AutomaticEnv()
+	if err := v.BindPFlags(flags); err != nil {
+		return nil, err
+	}
+
+	// A roced that is given its interfaces by hand is not the installed service.
+	byHand := v.IsSet(keyInterface)
+	s := defaults()
+	s.Node.File = v.GetString(keyConfig)
+	if s.Node.File == "" && !byHand {
+		if _, err := os.Stat(DefaultFile); !errors.Is(err, os.ErrNotExist) {
+			s.Node.File = DefaultFile
+		}
+	}
+	inFile := func(err error) error { return fmt.Errorf("%s: %w", s.Node.File, err) }
+
+	// The whole file is checked, also where a flag or a variable overrides it.
+	var members map[string]any
+	if s.Node.File != "" {
+		var err error
+		if members, err = readFile(s.Node.File); err == nil {
+			members, err = s.setFromFile(members)
+		}
+		if err != nil {
+			return nil, inFile(err)
+		}
+	}
+	for _, setting := range s.settings() {
+		if !v.IsSet(setting.key) {
+			continue
+		}
+		if err := setting.assign(v.GetString(setting.key)); err != nil {
+			if flags.Changed(setting.key) {
+				return nil, fmt.Errorf("--%s: %w", setting.key, err)
+			}
+			return nil, fmt.Errorf("ROCED_%s: %w", strings.ToUpper(strings.ReplaceAll(setting.key, "-", "_")), err)
+		}
+	}
+	if err := s.setLinks(members[keyLinks], byHand); err != nil {
+		return nil, inFile(err)
+	}
+	return s, nil
+}
+
+// setFromFile applies every member but "links", and returns them under their usual keys.
+func (s *Settings) setFromFile(members map[string]any) (map[string]any, error) {
+	members, err := normalize(members)
+	if err != nil {
+		return nil, err
+	}
+	return members, apply(members, s.settings(), keyLinks)
+}
+
+// setLinks makes a link of each interface, and applies the entries of "links".
+// An entry adds its interface unless a flag or a variable gave the list.
+func (s *Settings) setLinks(raw any, listIsFixed bool) error {
+	for _, name := range s.interfaces {
+		link := s.link
+		link.Interface = name
+		s.Node.Links = append(s.Node.Links, link)
+	}
+	entries, ok := raw.([]any)
+	if raw != nil && !ok {
+		return fmt.Errorf("%s: must be a list whose entries each have the key %q", keyLinks, keyInterface)
+	}
+	overridden := map[string]bool{}
+	for n, entry := range entries {
+		link, err := s.linkEntry(entry)
+		if err == nil && overridden[link.Interface] {
+			err = fmt.Errorf("%s has an earlier entry; keep one", link.Interface)
+		}
+		if err != nil {
+			return fmt.Errorf("%s, entry %d: %w", keyLinks, n+1, err)
+		}
+		overridden[link.Interface] = true
+		if i := slices.Index(s.interfaces, link.Interface); i >= 0 {
+			s.Node.Links[i] = link
+		} else if !listIsFixed {
+			s.Node.Links = append(s.Node.Links, link)
+		}
+	}
+	return nil
+}
+
+func (s *Settings) linkEntry(entry any) (controlplane.LinkConfig, error) {
+	link := s.link
+	var names []string
+	members, _ := entry.(map[string]any)
+	members, err := normalize(members)
+	if err == nil {
+		err = apply(members, append(linkSettings(&link), setting{key: keyInterface, value: list(&names, checkInterface)}))
+	}
+	if err != nil {
+		return link, err
+	}
+	if len(names) != 1 {
+		return link, fmt.Errorf("needs the key %q, with one name", keyInterface)
+	}
+	link.Interface = names[0]
+	return link, nil
+}
+
+// Print writes the settings in effect as a YAML file that gives the same again.
+func (s *Settings) Print(w io.Writer) error {
+	var b strings.Builder
+	linkKeys := len(linkSettings(&s.link))
+	for _, setting := range s.settings()[1+linkKeys:] {
+		fmt.Fprintf(&b, "%s: %s\n", setting.key, yamlValue(setting.show()))
+	}
+	fmt.Fprintf(&b, "%s:\n", keyLinks)
+	for _, link := range s.Node.Links {
+		fmt.Fprintf(&b, "  - %s: %q\n", keyInterface, link.Interface)
+		for _, setting := range linkSettings(&link) {
+			fmt.Fprintf(&b, "    %s: %s\n", setting.key, yamlValue(setting.show()))
+		}
+	}
+	_, err := io.WriteString(w, b.String())
+	return err
+}
+
+// yamlValue quotes everything but plain numbers and booleans.
+func yamlValue(s string) string {
+	if n, err := strconv.Atoi(s); err == nil && strconv.Itoa(n) == s || s == "true" || s == "false" {
+		return s
+	}
+	return strconv.Quote(s)
+}
