@@ -12,12 +12,14 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/backend/hardware"
 	"github.com/roced/roced/internal/backend/soft"
 )
 
 // A Node is the RDMA devices of one host: those of a roced, and the kernel's.
 type Node struct {
 	providers []backend.Provider // in order of preference
+	stop      func() error       // ends an embedded node
 
 	mu      sync.Mutex
 	closed  bool
@@ -47,7 +49,16 @@ func nodeAt(runDir string) *Node {
 	return newNode(&soft.Provider{RunDir: runDir})
 }
 
-func newNode(providers ...backend.Provider) *Node {
+func init() {
+	backend.NewNode = func(p backend.Provider, stop func() error) any {
+		n := newNode(p)
+		n.stop = stop
+		return n
+	}
+}
+
+func newNode(software backend.Provider) *Node {
+	providers := []backend.Provider{software, hardware.Provider{}}
 	return &Node{providers: providers, devices: map[*Device]struct{}{}, shared: map[string]*Device{}}
 }
 
@@ -213,6 +224,9 @@ func (n *Node) Close() error {
 		if err := dev.Close(); !errors.Is(err, ErrClosed) {
 			errs = append(errs, err)
 		}
+	}
+	if n.stop != nil {
+		errs = append(errs, n.stop())
 	}
 	return errors.Join(errs...)
 }

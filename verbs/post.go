@@ -1,6 +1,7 @@
 package verbs
 
 import (
+	"cmp"
 	"fmt"
 	"sync"
 	"syscall"
@@ -118,9 +119,9 @@ type BindWR struct {
 	ID             uint64
 	Flags          SendFlags
 	Window         *Window
-	Region         *Region // needs [AccessBindWindow]; nil unbinds a window of type 1
-	Offset, Length int
-	Access         Access // the peer's rights
+	Region         *Region // needs [AccessBindWindow]
+	Offset, Length int     // a Length of 0 unbinds a window of type 1
+	Access         Access  // the peer's rights
 }
 
 // spans joins a request's spans in buf.
@@ -302,7 +303,7 @@ func (qp *QP) PostBind(wr BindWR) (Remote, error) {
 }
 
 func (qp *QP) postBind(wr *BindWR) (Remote, error) {
-	if wr.Window == nil || qp.typ == UD || wr.Offset < 0 || wr.Length < 0 || wr.Region == nil && wr.Length > 0 {
+	if wr.Window == nil || wr.Region == nil || qp.typ == UD || wr.Offset < 0 || wr.Length < 0 {
 		return Remote{}, invalid("a bind needs a connected QP, a window and a span of a region")
 	}
 	dev := qp.obj.dev
@@ -310,19 +311,13 @@ func (qp *QP) postBind(wr *BindWR) (Remote, error) {
 	defer qp.send.mu.Unlock()
 	dev.handles.RLock()
 	defer dev.handles.RUnlock()
-	if qp.obj.closed.Load() {
-		return Remote{}, ErrClosed
-	}
-	if err := wr.Window.obj.usableOn(dev); err != nil {
+	if err := cmp.Or(qp.obj.usableOn(dev), wr.Window.obj.usableOn(dev), wr.Region.obj.usableOn(dev)); err != nil {
 		return Remote{}, err
 	}
 	key := wr.Window.key.Load()
-	bind := backend.Bind{Window: wr.Window.impl, Key: key, Length: uint64(wr.Length), Access: uint32(wr.Access)}
-	if wr.Region != nil {
-		if err := wr.Region.obj.usableOn(dev); err != nil {
-			return Remote{}, err
-		}
-		bind.Region, bind.Addr = wr.Region.impl, wr.Region.addr+uint64(wr.Offset)
+	bind := backend.Bind{
+		Window: wr.Window.impl, Key: key, Region: wr.Region.impl,
+		Addr: wr.Region.addr + uint64(wr.Offset), Length: uint64(wr.Length), Access: uint32(wr.Access),
 	}
 	remote := Remote{bind.Addr, key&^0xff | (key+1)&0xff} // the low byte is the program's to vary
 	b := &qp.send.wr

@@ -34,7 +34,7 @@ const (
 	defaultDepth  = 128
 	defaultInline = 64
 	psnMask       = 1<<24 - 1
-	remoteAccess  = AccessRemoteWrite | AccessRemoteRead | AccessRemoteAtomic
+	remoteAccess  = AccessRemoteWrite | AccessRemoteRead | AccessRemoteAtomic | AccessFlushGlobal | AccessFlushPersistent
 )
 
 // QPCaps is the size of a QP's queues. In a [QPConfig], 0 means the default.

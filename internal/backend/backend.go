@@ -31,6 +31,10 @@ type Provider interface {
 	Open(name string, onEvent func(Event)) (Device, error)
 }
 
+// NewNode makes a *verbs.Node on a provider, and has its Close call stop. Package
+// verbs sets it, so that package embedded needs no exported way in.
+var NewNode func(p Provider, stop func() error) any
+
 // A Device is one open context on a device with one port.
 type Device interface {
 	Limits() (Limits, error)

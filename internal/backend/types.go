@@ -142,7 +142,7 @@ type Flush struct {
 type Bind struct {
 	Window       Window
 	Key          uint32 // the window's present key
-	Region       Region // nil to unbind a window of type 1
+	Region       Region
 	Addr, Length uint64
 	Access       uint32
 }

@@ -17,14 +17,14 @@ type cq struct {
 }
 
 func (d *device) CreateCQ(depth int, onCompletion func(), onEvent func(backend.Event)) (backend.CQ, error) {
-	c := &cq{dev: d, userHandle: d.listen(listener{onEvent, onCompletion})}
+	c := &cq{dev: d, userHandle: d.listen(onEvent, onCompletion)}
 	var (
 		resp abi.CreateCQResp
 		at   abi.MMInfo
 	)
 	params := abi.CQParams{UserHandle: c.userHandle, CQE: uint32(depth), CompChannel: d.channel}
 	if err := d.call(abi.CmdCreateCQ, abi.CreateCQCmd{CQParams: params}, &resp, &at); err != nil {
-		d.unlisten(c.userHandle)
+		d.listeners.Remove(c.userHandle)
 		return nil, err
 	}
 	c.handle, c.depth = resp.CQHandle, int(resp.CQE)
@@ -103,7 +103,7 @@ func (c *cq) Resize(depth int) error {
 func (d *device) remap(r *mappedRing, at abi.MMInfo) error {
 	err := r.open(d, at)
 	if err != nil {
-		d.fail()
+		d.Fail()
 	}
 	return err
 }
@@ -112,7 +112,7 @@ func (c *cq) Close() error {
 	if err := c.dev.destroy(abi.CmdDestroyCQ, abi.ObjectCmd{Handle: c.handle}, new(abi.DestroyCQResp)); err != nil {
 		return err
 	}
-	c.dev.unlisten(c.userHandle)
+	c.dev.listeners.Remove(c.userHandle)
 	c.ring.unmap()
 	return nil
 }

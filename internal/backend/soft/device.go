@@ -3,10 +3,8 @@ package soft
 import (
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"os"
 	"sync"
-	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -20,6 +18,7 @@ const firstListener = 256
 
 // A device is one verbs context.
 type device struct {
+	*backend.Health
 	name       string
 	conn       *abi.Conn
 	engine     Engine // nil with a daemon
@@ -36,23 +35,16 @@ type device struct {
 	readers sync.WaitGroup
 	onEvent func(backend.Event)
 
-	mu           sync.Mutex
-	listeners    map[uint64]listener // by user handle
-	lastListener uint64
-
-	failure atomic.Pointer[error]
-	lost    chan struct{}
-}
-
-// A listener hears the events of one object.
-type listener struct {
-	onEvent      func(backend.Event)
-	onCompletion func()
+	listeners  backend.Listeners // by user handle
+	lastHandle uint64
 }
 
 // Open opens a context on a device.
 func (p *Provider) Open(name string, onEvent func(backend.Event)) (backend.Device, error) {
-	d := &device{name: name, onEvent: onEvent, listeners: map[uint64]listener{}, lastListener: firstListener, lost: make(chan struct{})}
+	d := &device{
+		Health: backend.NewHealth("roced has stopped, or no longer serves "+name, onEvent),
+		name:   name, onEvent: onEvent, lastHandle: firstListener,
+	}
 	var files []*os.File
 	if p.Embedded != nil {
 		d.engine = p.Embedded.Engine(name)
@@ -130,7 +122,7 @@ func (d *device) openStream(cmd abi.Command, resp any, dispatch func([]byte)) er
 		buf := make([]byte, binary.Size(abi.AsyncEventDesc{}))
 		for {
 			if _, err := stream.Read(buf); err != nil {
-				d.fail()
+				d.Fail()
 				return
 			}
 			dispatch(buf)
@@ -142,69 +134,32 @@ func (d *device) openStream(cmd abi.Command, resp any, dispatch func([]byte)) er
 // dispatchEvent takes an abi.AsyncEventDesc.
 func (d *device) dispatchEvent(msg []byte) {
 	element, event := binary.NativeEndian.Uint64(msg), binary.NativeEndian.Uint32(msg[8:])
-	if abi.EventType(event) == abi.EventDeviceFatal {
-		d.fail()
-	} else if element < firstListener {
+	switch {
+	case abi.EventType(event) == abi.EventDeviceFatal:
+		d.Fail()
+	case element < firstListener:
 		d.onEvent(backend.Event(event))
-	} else if l := d.listener(element); l.onEvent != nil {
-		l.onEvent(backend.Event(event))
+	default:
+		d.listeners.Event(element, backend.Event(event))
 	}
 }
 
 // dispatchCompletion takes an abi.CompEventDesc.
 func (d *device) dispatchCompletion(msg []byte) {
-	if l := d.listener(binary.NativeEndian.Uint64(msg)); l.onCompletion != nil {
-		l.onCompletion()
-	}
-}
-
-func (d *device) listener(userHandle uint64) listener {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return d.listeners[userHandle]
+	d.listeners.Completion(binary.NativeEndian.Uint64(msg))
 }
 
 // listen returns a user handle that was never used before.
-func (d *device) listen(l listener) uint64 {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.lastListener++
-	d.listeners[d.lastListener] = l
-	return d.lastListener
-}
-
-func (d *device) unlisten(userHandle uint64) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	delete(d.listeners, userHandle)
-}
-
-// fail marks the device as lost. The event goes out before anyone can see the failure.
-func (d *device) fail() {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.Err() != nil {
-		return
-	}
-	d.onEvent(backend.Event(abi.EventDeviceFatal))
-	err := fmt.Errorf("%w: roced has stopped, or no longer serves %s", backend.ErrDeviceLost, d.name)
-	d.failure.Store(&err)
-	close(d.lost)
-}
-
-func (d *device) Lost() <-chan struct{} { return d.lost }
-
-func (d *device) Err() error {
-	if err := d.failure.Load(); err != nil {
-		return *err
-	}
-	return nil
+func (d *device) listen(onEvent func(backend.Event), onCompletion func()) uint64 {
+	d.lastHandle++
+	d.listeners.Add(d.lastHandle, onEvent, onCompletion)
+	return d.lastHandle
 }
 
 // checked turns the loss of the connection into the loss of the device.
 func (d *device) checked(err error) error {
 	if errors.Is(err, abi.ErrDisconnected) {
-		d.fail()
+		d.Fail()
 		return d.Err()
 	}
 	return err

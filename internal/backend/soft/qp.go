@@ -24,7 +24,7 @@ func (p *pd) CreateQP(spec backend.QPSpec) (backend.QP, error) {
 	d := p.dev
 	q := &qp{
 		sendCQ: spec.SendCQ.(*cq), recvCQ: spec.RecvCQ.(*cq), datagram: abi.QPType(spec.Type) == abi.QPTypeUD,
-		userHandle: d.listen(listener{onEvent: spec.OnEvent}),
+		userHandle: d.listen(spec.OnEvent, nil),
 	}
 	q.dev, q.sq.dev = d, d
 	params := abi.QPParams{
@@ -42,7 +42,7 @@ func (p *pd) CreateQP(spec backend.QPSpec) (backend.QP, error) {
 		rxe  abi.RxeCreateQPResp
 	)
 	if err := d.call(abi.CmdCreateQP, abi.CreateQPCmd{QPParams: params}, &resp, &rxe); err != nil {
-		d.unlisten(q.userHandle)
+		d.listeners.Remove(q.userHandle)
 		return nil, err
 	}
 	q.handle, q.number, q.maxSGE = resp.QPHandle, resp.QPN, int(resp.MaxRecvSGE)
@@ -93,21 +93,15 @@ func (q *qp) StageSend(wr *backend.SendWR) error {
 		*wqe.Args.Flush() = abi.FlushArgs{Addr: wr.RemoteAddr, Length: wr.Flush.Length, RKey: wr.RKey, Placement: wr.Flush.Type, Level: wr.Flush.Level}
 		wqe.Length = wr.Flush.Length
 	case abi.WRBindMW:
-		*wqe.Args.Bind() = bindArgs(wr)
+		b := &wr.Bind
+		lkey, _ := b.Region.Keys()
+		*wqe.Args.Bind() = abi.BindArgs{Addr: b.Addr, Length: b.Length, RegionKey: lkey, WindowKey: b.Key, NewKey: wr.RKey, Access: abi.Access(b.Access)}
 	}
 	if q.datagram {
 		*wqe.Args.UD() = abi.UDArgs{QPN: wr.DestQP, QKey: wr.QKey, AH: wr.AH.(*ah).number}
 	}
 	q.sq.staged++
 	return nil
-}
-
-func bindArgs(wr *backend.SendWR) abi.BindArgs {
-	args := abi.BindArgs{Addr: wr.Bind.Addr, Length: wr.Bind.Length, WindowKey: wr.Bind.Key, NewKey: wr.RKey, Access: abi.Access(wr.Bind.Access)}
-	if wr.Bind.Region != nil {
-		args.RegionKey, _ = wr.Bind.Region.Keys()
-	}
-	return args
 }
 
 func (q *qp) CommitSend() (int, error) {
@@ -174,7 +168,7 @@ func (q *qp) free() error {
 	if err := q.dev.destroy(abi.CmdDestroyQP, abi.ObjectCmd{Handle: q.handle}, new(abi.DestroyResp)); err != nil {
 		return err
 	}
-	q.dev.unlisten(q.userHandle)
+	q.dev.listeners.Remove(q.userHandle)
 	q.sq.unmap()
 	q.unmap()
 	return nil

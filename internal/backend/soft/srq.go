@@ -15,14 +15,14 @@ type srq struct {
 
 func (p *pd) CreateSRQ(attr backend.SRQAttr, onEvent func(backend.Event)) (backend.SRQ, error) {
 	d := p.dev
-	s := &srq{userHandle: d.listen(listener{onEvent: onEvent})}
+	s := &srq{userHandle: d.listen(onEvent, nil)}
 	var (
 		resp abi.CreateSRQResp
 		rxe  abi.RxeCreateSRQResp
 	)
 	cmd := abi.CreateSRQCmd{UserHandle: s.userHandle, PDHandle: p.handle, MaxWR: uint32(attr.MaxWR), MaxSGE: uint32(attr.MaxSGE)}
 	if err := d.call(abi.CmdCreateSRQ, cmd, &resp, &rxe); err != nil {
-		d.unlisten(s.userHandle)
+		d.listeners.Remove(s.userHandle)
 		return nil, err
 	}
 	s.dev, s.handle, s.maxSGE = d, resp.SRQHandle, int(resp.MaxSGE)
@@ -54,7 +54,7 @@ func (s *srq) Close() error {
 	if err := s.dev.destroy(abi.CmdDestroySRQ, abi.ObjectCmd{Handle: s.handle}, new(abi.DestroyResp)); err != nil {
 		return err
 	}
-	s.dev.unlisten(s.userHandle)
+	s.dev.listeners.Remove(s.userHandle)
 	s.unmap()
 	return nil
 }

@@ -1,0 +1,57 @@
+// Package embedded runs a roced node inside the calling program, with no daemon.
+//
+// The node is used through package verbs, like any other. The program's own posts
+// and polls run the engine, so a message passes through no other thread. While the
+// program sleeps in a wait, or does something else, a goroutine runs the engine.
+//
+// The node takes UDP port 4791 of its interfaces for itself, so no roced may serve
+// them. It needs the privileges that roced needs; with XDPMode "off" it needs none.
+package embedded
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+
+	"github.com/roced/roced/controlplane"
+	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/backend/soft"
+	"github.com/roced/roced/verbs"
+)
+
+// Config describes a node. A setting that is left empty has roced's default.
+type Config struct {
+	Interfaces []string     // the network interfaces to serve; at least one
+	XDPMode    string       // auto, native, generic or off
+	Trains     string       // auto, on or off
+	Offload    string       // auto, require or off
+	Log        *slog.Logger // nil discards the log
+}
+
+// Start starts a node in the caller's network namespace. Closing the node stops it.
+func Start(config Config) (*verbs.Node, error) {
+	if len(config.Interfaces) == 0 {
+		return nil, errors.New("embedded: Config.Interfaces names no interface to serve")
+	}
+	settings := controlplane.DefaultConfig()
+	settings.Embedded, settings.Log = true, config.Log
+	for _, name := range config.Interfaces {
+		link := controlplane.DefaultLink(name)
+		link.XDPMode = cmp.Or(config.XDPMode, link.XDPMode)
+		link.Trains = cmp.Or(config.Trains, link.Trains)
+		link.Offload = cmp.Or(config.Offload, link.Offload)
+		link.Workers = 1 // the caller is the worker
+		settings.Links = append(settings.Links, link)
+	}
+	node, err := controlplane.Start(settings)
+	if err != nil {
+		return nil, fmt.Errorf("embedded: %w", err)
+	}
+	return backend.NewNode(&soft.Provider{Embedded: local{node}}, node.Close).(*verbs.Node), nil
+}
+
+// local is a node as package soft wants it.
+type local struct{ *controlplane.Node }
+
+func (l local) Engine(device string) soft.Engine { return l.Node.Engine(device) }

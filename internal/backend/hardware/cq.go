@@ -1,0 +1,89 @@
+package hardware
+
+import (
+	"fmt"
+	"slices"
+	"syscall"
+
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/backend"
+)
+
+type cq struct {
+	object
+	depth int
+	batch [16]cWC
+	held  []backend.Completion // taken from the device by purge, and not yet polled
+}
+
+func (d *device) CreateCQ(depth int, onCompletion func(), onEvent func(backend.Event)) (backend.CQ, error) {
+	ptr, err := ibv.createCQ.create(d.context, uintptr(depth), 0, d.channel, 0)
+	if err != nil {
+		return nil, err
+	}
+	d.listeners.Add(uint64(ptr), onEvent, onCompletion)
+	return &cq{object: object{d, ptr, ibv.destroyCQ}, depth: int(at[cCQ](ptr).depth)}, nil
+}
+
+func (c *cq) Depth() int { return c.depth }
+
+func (c *cq) Poll(out []backend.Completion) (int, error) {
+	held := copy(out, c.held)
+	c.held = c.held[held:]
+	n, err := c.take(out[held:])
+	if held > 0 {
+		err = nil // it comes again at the next poll
+	}
+	return held + n, err
+}
+
+func (c *cq) take(out []backend.Completion) (int, error) {
+	if err := c.dev.Err(); err != nil {
+		return 0, err // the kernel may have replaced the queue's pages
+	}
+	n := int32(c.dev.ops.pollCQ.value(c.ptr, uintptr(min(len(out), len(c.batch))), addressOf(&c.batch)))
+	if n < 0 {
+		return 0, fmt.Errorf("the provider gave %d: %w", n, syscall.EIO)
+	}
+	for i := range c.batch[:n] {
+		wc := &c.batch[i]
+		out[i] = backend.Completion{
+			ID: wc.id, Status: wc.status, Opcode: wc.opcode, Flags: wc.flags,
+			Length: wc.length, Imm: wc.imm, QP: wc.qp, SourceQP: wc.sourceQP,
+		}
+		if abi.WCFlags(wc.flags)&abi.WCWithImm != 0 {
+			out[i].Imm = backend.NetworkOrder(wc.imm)
+		}
+	}
+	return int(n), nil
+}
+
+// purge drops the completions of a QP that is gone or reset, which not every provider does.
+func (c *cq) purge(qpn uint32) {
+	var batch [len(c.batch)]backend.Completion
+	for left := c.depth; left > 0; left -= len(batch) { // other QPs may be adding more
+		n, _ := c.take(batch[:]) // the next Poll reports a failure
+		c.held = append(c.held, batch[:n]...)
+		if n < len(batch) {
+			break
+		}
+	}
+	c.held = slices.DeleteFunc(c.held, func(wc backend.Completion) bool { return wc.QP == qpn })
+}
+
+func (c *cq) Arm(solicitedOnly bool) error {
+	if err := c.dev.Err(); err != nil {
+		return err
+	}
+	var only uintptr
+	if solicitedOnly {
+		only = 1
+	}
+	return c.dev.ops.armCQ.do(c.ptr, only)
+}
+
+func (c *cq) Resize(depth int) error {
+	err := ibv.resizeCQ.do(c.ptr, uintptr(depth))
+	c.depth = int(at[cCQ](c.ptr).depth)
+	return err
+}

@@ -1,0 +1,117 @@
+package hardware
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+	"unsafe"
+
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/backend"
+)
+
+// An object is a C object, and the function that frees it.
+type object struct {
+	dev  *device
+	ptr  uintptr
+	free function
+}
+
+func (o *object) Close() error { return o.dev.destroy(o.free, o.ptr) }
+
+type pd struct{ object }
+
+func (d *device) AllocPD() (backend.PD, error) {
+	ptr, err := ibv.allocPD.create(d.context)
+	return &pd{object{d, ptr, ibv.deallocPD}}, err
+}
+
+type region struct {
+	object
+	lkey, rkey uint32
+}
+
+func (p *pd) Alloc(size int, access uint32) (backend.Region, []byte, error) {
+	mem := backend.Pages(size)
+	r, err := p.Register(backend.AddressOf(mem), uint64(size), access)
+	return r, mem, err
+}
+
+func (p *pd) Register(addr, length uint64, access uint32) (backend.Region, error) {
+	ptr, err := ibv.regMR.create(p.ptr, uintptr(addr), uintptr(length), uintptr(access))
+	if errors.Is(err, syscall.ENOMEM) {
+		return nil, fmt.Errorf("pin %d bytes (see ulimit -l): %w", length, err)
+	} else if err != nil {
+		return nil, err
+	}
+	mr := at[cMR](ptr)
+	return &region{object{p.dev, ptr, ibv.deregMR}, mr.lkey, mr.rkey}, nil
+}
+
+func (r *region) Keys() (local, remote uint32) { return r.lkey, r.rkey }
+
+type window struct {
+	object
+	typ int
+}
+
+func (p *pd) AllocWindow(typ int) (backend.Window, error) {
+	ops := &p.dev.ops
+	if ops.allocMW == 0 {
+		return nil, syscall.EOPNOTSUPP
+	}
+	ptr, err := ops.allocMW.create(p.ptr, uintptr(typ))
+	return &window{object{p.dev, ptr, ops.deallocMW}, typ}, err
+}
+
+func (w *window) Key() uint32 { return at[cMW](w.ptr).rkey }
+
+type ah struct{ object }
+
+func ahAttr(a backend.Address) cAHAttr {
+	return cAHAttr{
+		gid: a.Dest, flowLabel: a.FlowLabel, gidIndex: a.SourceIndex,
+		hopLimit: a.HopLimit, trafficClass: a.TrafficClass, global: 1, port: port,
+	}
+}
+
+func (a cAHAttr) address() backend.Address {
+	return backend.Address{Dest: a.gid, FlowLabel: a.flowLabel, SourceIndex: a.gidIndex, HopLimit: a.hopLimit, TrafficClass: a.trafficClass}
+}
+
+func (p *pd) CreateAH(a backend.Address) (backend.AH, error) {
+	attr := ahAttr(a)
+	ptr, err := ibv.createAH.create(p.ptr, uintptr(unsafe.Pointer(&attr)))
+	return &ah{object{p.dev, ptr, ibv.destroyAH}}, err
+}
+
+type srq struct {
+	object
+	recvQueue
+}
+
+func (p *pd) CreateSRQ(attr backend.SRQAttr, onEvent func(backend.Event)) (backend.SRQ, error) {
+	init := cSRQInit{attr: cSRQAttr{maxWR: uint32(attr.MaxWR), maxSGE: uint32(attr.MaxSGE)}}
+	ptr, err := ibv.createSRQ.create(p.ptr, uintptr(unsafe.Pointer(&init)))
+	if err != nil {
+		return nil, err
+	}
+	p.dev.listeners.Add(uint64(ptr), onEvent, nil)
+	s := &srq{object: object{p.dev, ptr, ibv.destroySRQ}}
+	s.chain.init(p.dev, p.dev.ops.postSRQRecv, ptr)
+	return s, nil
+}
+
+func (s *srq) Query() (backend.SRQAttr, error) {
+	var a cSRQAttr
+	err := ibv.querySRQ.do(s.ptr, uintptr(unsafe.Pointer(&a)))
+	return backend.SRQAttr{MaxWR: int(a.maxWR), MaxSGE: int(a.maxSGE), Limit: int(a.limit)}, err
+}
+
+func (s *srq) Resize(maxWR int) error {
+	return ibv.modifySRQ.do(s.ptr, uintptr(unsafe.Pointer(&cSRQAttr{maxWR: uint32(maxWR)})), abi.SRQAttrMaxWR)
+}
+
+func (s *srq) SetLimit(limit int) error {
+	return ibv.modifySRQ.do(s.ptr, uintptr(unsafe.Pointer(&cSRQAttr{limit: uint32(limit)})), abi.SRQAttrLimit)
+}

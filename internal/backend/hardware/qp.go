@@ -1,0 +1,109 @@
+package hardware
+
+import (
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/backend"
+)
+
+type qp struct {
+	object
+	recvQueue
+	sendCQ, recvCQ *cq
+	number         uint32
+	datagram       bool
+	caps           backend.QPCaps
+	ready          atomic.Bool // the QP has reached RTS
+
+	sends    chain[cSendWR]
+	inline   []byte
+	outgrown [][]byte
+	span     [1]backend.SGE
+}
+
+func (p *pd) CreateQP(spec backend.QPSpec) (backend.QP, error) {
+	d, caps := p.dev, spec.Caps
+	q := &qp{sendCQ: spec.SendCQ.(*cq), recvCQ: spec.RecvCQ.(*cq), datagram: abi.QPType(spec.Type) == abi.QPTypeUD}
+	init := cQPInit{
+		sendCQ: q.sendCQ.ptr, recvCQ: q.recvCQ.ptr, typ: uint32(spec.Type),
+		maxSendWR: uint32(caps.MaxSendWR), maxRecvWR: uint32(caps.MaxRecvWR),
+		maxSendSGE: uint32(caps.MaxSendSGE), maxRecvSGE: uint32(caps.MaxRecvSGE), maxInline: uint32(caps.MaxInline),
+	}
+	if spec.SRQ != nil {
+		init.srq = spec.SRQ.(*srq).ptr
+	}
+	ptr, err := ibv.createQP.create(p.ptr, uintptr(unsafe.Pointer(&init)))
+	if err != nil {
+		return nil, err
+	}
+	d.listeners.Add(uint64(ptr), spec.OnEvent, nil)
+	q.object, q.number = object{d, ptr, ibv.destroyQP}, at[cQP](ptr).number
+	q.caps = backend.QPCaps{
+		MaxSendWR: int(init.maxSendWR), MaxRecvWR: int(init.maxRecvWR),
+		MaxSendSGE: int(init.maxSendSGE), MaxRecvSGE: int(init.maxRecvSGE), MaxInline: int(init.maxInline),
+	}
+	q.sends.init(d, d.ops.postSend, ptr)
+	q.chain.init(d, d.ops.postRecv, ptr)
+	return q, nil
+}
+
+func (q *qp) Number() uint32 { return q.number }
+
+func (q *qp) Caps() backend.QPCaps { return q.caps }
+
+func (q *qp) Modify(a *backend.QPAttr, mask uint32) error {
+	c := cQPAttr{
+		state: uint32(a.State), port: port, access: a.Access, qkey: a.QKey, address: ahAttr(a.Address), notifyDrained: a.NotifyDrained,
+		pathMTU: uint32(a.PathMTU), destQP: a.DestQP, recvPSN: a.RecvPSN, sendPSN: a.SendPSN,
+		timeout: a.Timeout, retryCount: a.RetryCount, rnrRetry: a.RNRRetry, minRNRTimer: a.MinRNRTimer,
+		maxReads: a.MaxRdAtomic, maxPeerReads: a.MaxDestRdAtomic,
+	}
+	if err := ibv.modifyQP.do(q.ptr, uintptr(unsafe.Pointer(&c)), uintptr(mask)); err != nil || abi.AttrMask(mask)&abi.AttrState == 0 {
+		return err
+	}
+	q.ready.Store(abi.QPState(a.State) >= abi.QPRTS)
+	if abi.QPState(a.State) == abi.QPReset {
+		q.purge()
+	}
+	return nil
+}
+
+func (q *qp) Query() (backend.QPAttr, error) {
+	var (
+		c    cQPAttr
+		init cQPInit
+	)
+	err := ibv.queryQP.do(q.ptr, uintptr(unsafe.Pointer(&c)), uintptr(abi.AttrDestQP<<1-1), uintptr(unsafe.Pointer(&init)))
+	return backend.QPAttr{
+		State: uint8(c.state), Draining: c.draining, Access: c.access, QKey: c.qkey, Address: c.address.address(),
+		PathMTU: uint8(c.pathMTU), DestQP: c.destQP, RecvPSN: c.recvPSN, SendPSN: c.sendPSN,
+		Timeout: c.timeout, RetryCount: c.retryCount, RNRRetry: c.rnrRetry, MinRNRTimer: c.minRNRTimer,
+		MaxRdAtomic: c.maxReads, MaxDestRdAtomic: c.maxPeerReads,
+	}, err
+}
+
+func (q *qp) Attach(group backend.GID) error {
+	return ibv.attach.do(q.ptr, uintptr(unsafe.Pointer(&group)), 0)
+}
+
+func (q *qp) Detach(group backend.GID) error {
+	if err := q.dev.Err(); err != nil {
+		return err
+	}
+	return ibv.detach.do(q.ptr, uintptr(unsafe.Pointer(&group)), 0)
+}
+
+func (q *qp) purge() {
+	q.sendCQ.purge(q.number)
+	q.recvCQ.purge(q.number)
+}
+
+func (q *qp) Close() error {
+	err := q.object.Close()
+	if err == nil {
+		q.purge()
+	}
+	return err
+}
