@@ -29,13 +29,14 @@ const (
 
 // A PD is a protection domain: a QP reaches only the regions of its own.
 type PD struct {
-	obj  object
-	impl backend.PD
+	obj     object
+	impl    backend.PD
+	regions map[*Region]struct{} // guarded by the device's lock
 }
 
 // AllocPD makes a protection domain.
 func (d *Device) AllocPD() (*PD, error) {
-	pd := &PD{}
+	pd := &PD{regions: map[*Region]struct{}{}}
 	return created(pd, d.control("allocate PD", func() (err error) {
 		if pd.impl, err = d.impl.AllocPD(); err == nil {
 			d.adopt(&pd.obj, kindPD, pd.impl.Close)
@@ -141,10 +142,12 @@ func (r *Region) adopt(pd *PD) {
 	}
 	r.addr = backend.AddressOf(r.mem)
 	r.lkey, r.rkey = r.impl.Keys()
+	pd.regions[r] = struct{}{}
 	pd.obj.dev.adopt(&r.obj, kindRegion, func() error {
 		err := r.impl.Close()
 		if err == nil {
 			r.pin.Unpin()
+			delete(pd.regions, r)
 		}
 		return err
 	}, &pd.obj.dev.handles)

@@ -19,7 +19,8 @@ import (
 // A Node is the RDMA devices of one host: those of a roced, and the kernel's.
 type Node struct {
 	providers []backend.Provider // in order of preference
-	stop      func() error       // ends an embedded node
+	cm        cmHubs
+	stop      func() error // ends an embedded node
 
 	mu      sync.Mutex
 	closed  bool
@@ -219,6 +220,7 @@ func (n *Node) Close() error {
 	if closed {
 		return failed("close node", ErrClosed)
 	}
+	n.cm.close()
 	var errs []error
 	for dev := range devices {
 		if err := dev.Close(); !errors.Is(err, ErrClosed) {

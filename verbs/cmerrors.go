@@ -1,0 +1,105 @@
+package verbs
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+
+	"github.com/roced/roced/internal/backend"
+)
+
+// ErrDisconnected reports that the peer has ended a connection.
+var ErrDisconnected = errors.New("the peer has disconnected")
+
+// A RejectError reports that the peer refused a connection or a datagram lookup.
+// It matches [syscall.ECONNREFUSED].
+type RejectError struct {
+	// Reason is the InfiniBand specification's: 8 if nothing listens on the
+	// port, 28 if the listening program refused.
+	Reason      int
+	PrivateData []byte // what the program gave to [Request.Reject], padded with zeros
+}
+
+const (
+	reasonNoResources = 3
+	reasonNoListener  = 8
+	reasonProgram     = 28
+)
+
+var rejectReasons = map[int]string{
+	reasonNoResources: "the peer has too many connections being set up",
+	4:                 "the peer gave up waiting",
+	6:                 "the peer has forgotten the connection",
+	reasonNoListener:  "nothing listens on that port",
+	9:                 "the peer serves another QP type",
+	10:                "a QP is still part of an older connection",
+	12:                "the peer does not have that address",
+	26:                "the peer cannot carry the path MTU",
+	reasonProgram:     "the peer's program rejected it",
+}
+
+func (e *RejectError) Error() string {
+	if text, ok := rejectReasons[e.Reason]; ok {
+		return fmt.Sprintf("connection refused: %s (reason %d)", text, e.Reason)
+	}
+	return fmt.Sprintf("connection refused (reason %d)", e.Reason)
+}
+
+func (e *RejectError) Unwrap() error { return syscall.ECONNREFUSED }
+
+func unresolved(errno syscall.Errno) error {
+	switch errno {
+	case syscall.ENODEV:
+		return fmt.Errorf("%w is on the route to it", ErrNoDevice)
+	case syscall.ETIMEDOUT, syscall.EHOSTUNREACH:
+		return fmt.Errorf("the host or its router does not answer ARP or neighbour discovery: %w", syscall.EHOSTUNREACH)
+	}
+	return fmt.Errorf("find the route: %w", errno)
+}
+
+// unanswered explains an event whose status is an errno, or else the status of a SIDR reply.
+func unanswered(e backend.CMEvent) error {
+	switch {
+	case e.Status == -int(syscall.ETIMEDOUT):
+		return fmt.Errorf("no answer; check that the peer runs RoCEv2 and that UDP port 4791 reaches it: %w", syscall.ETIMEDOUT)
+	case e.Status < 0:
+		return syscall.Errno(-e.Status)
+	case e.Status == 1:
+		return &RejectError{Reason: reasonNoListener}
+	case e.Status == 2:
+		return &RejectError{Reason: reasonProgram, PrivateData: e.Params.PrivateData}
+	}
+	return &RejectError{Reason: reasonNoResources}
+}
+
+// The private data that fits each message, beside the header that rdma_cm adds.
+const (
+	maxConnectData = 56
+	maxAcceptData  = 196
+	maxRejectData  = 148
+	maxLookupData  = 180
+	maxAnswerData  = 136
+)
+
+func checkPrivateData(data []byte, limit int) error {
+	if len(data) > limit {
+		return invalid("%d bytes of private data are more than the %d that fit", len(data), limit)
+	}
+	return nil
+}
+
+// notOurs marks the errors by which a back end says that an address is on none of its devices.
+func notOurs(err error) error {
+	if errors.Is(err, syscall.ENODEV) && !errors.Is(err, ErrNoDevice) {
+		return fmt.Errorf("%w: %w", ErrNoDevice, err)
+	}
+	return err
+}
+
+// alongside joins two errors on one line. The first may be nil.
+func alongside(first, second error) error {
+	if first == nil {
+		return second
+	}
+	return fmt.Errorf("%w; %w", first, second)
+}
