@@ -1,0 +1,155 @@
+package memory
+
+import (
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
+)
+
+const (
+	remoteChanges = abi.AccessRemoteWrite | abi.AccessRemoteAtomic
+	knownAccess   = abi.AccessFlushPersistent<<1 - 1 | abi.AccessOptional
+)
+
+// RegionSpec describes memory to register. An implicit on-demand region, which
+// covers the whole address space, has Addr 0 and Length math.MaxUint64.
+type RegionSpec struct {
+	PD                 uint32
+	Addr, Length, IOVA uint64
+	Access             abi.Access
+	Shared             *SharedPages
+}
+
+// SharedPages says that the client's addresses from Addr on are a sealed memfd
+// at Offset. They may cover only part of a region. The caller closes the file.
+type SharedPages struct {
+	File                 *os.File
+	Offset, Addr, Length uint64
+}
+
+// Region is a registered range of memory.
+type Region struct {
+	space      *Space
+	key        uint32
+	windows    int
+	mapped     []byte // the part that the engine reaches with plain loads and stores
+	mappedAddr uint64
+	mapping    []byte // to unmap
+}
+
+// Register checks a range and gives it a key.
+func (s *Space) Register(spec RegionSpec) (*Region, error) {
+	if err := s.checkSpec(spec); err != nil {
+		return nil, err
+	}
+	r := &Region{space: s}
+	if err := r.reach(spec); err != nil {
+		r.Release()
+		return nil, err
+	}
+	if spec.Access&abi.AccessZeroBased != 0 {
+		spec.IOVA = 0
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	key, err := s.newKey()
+	if err != nil {
+		r.Release()
+		return nil, err
+	}
+	r.key = key | rand.Uint32()&tagMask //nolint:gosec // the runtime's generator is ChaCha8
+	s.keys.Set(key>>tagBits, grant{
+		key: r.key, pd: spec.PD, access: spec.Access, iova: spec.IOVA, length: spec.Length, addr: spec.Addr, region: r,
+	})
+	return r, nil
+}
+
+func (s *Space) checkSpec(spec RegionSpec) error {
+	switch a := spec.Access; {
+	case a&^knownAccess != 0:
+		return fmt.Errorf("unknown access flags %v: %w", a&^knownAccess, unix.EINVAL)
+	case a&remoteChanges != 0 && a&abi.AccessLocalWrite == 0:
+		return fmt.Errorf("remote write and atomic access need local write access: %w", unix.EINVAL)
+	case a&abi.AccessFlushPersistent != 0:
+		return fmt.Errorf("roced cannot make memory persistent, so it refuses %v: %w", abi.AccessFlushPersistent, unix.EOPNOTSUPP)
+	case a&abi.AccessOnDemand != 0 && !s.OnDemand():
+		return fmt.Errorf("on-demand paging needs Linux 6.11 and a client in another process: %w", unix.EOPNOTSUPP)
+	case spec.Length > math.MaxUint64-max(spec.Addr, spec.IOVA):
+		return fmt.Errorf("%d bytes at %#x wrap around the address space: %w", spec.Length, max(spec.Addr, spec.IOVA), unix.EINVAL)
+	}
+	return nil
+}
+
+// reach maps what can be mapped, and checks that the rest can be copied.
+func (r *Region) reach(spec RegionSpec) error {
+	s := r.space
+	if spec.Shared != nil {
+		if err := r.share(spec.Shared); err != nil {
+			return err
+		}
+	}
+	switch {
+	case spec.Length == 0 || within(spec.Addr, spec.Length, r.mappedAddr, uint64(len(r.mapped))):
+		return nil
+	case s.local && spec.Shared == nil && spec.Length <= math.MaxInt:
+		r.mapped, r.mappedAddr = localBytes(spec.Addr, int(spec.Length)), spec.Addr
+	case s.process == nil:
+		return fmt.Errorf("only shared memory can be registered: the program could not open /proc/self/mem, "+
+			"as happens after it changes its user: %w", unix.EPERM)
+	}
+	if s.process == nil || spec.Access&abi.AccessOnDemand != 0 {
+		return nil
+	}
+	return s.process.checkMapped(spec.Addr, spec.Length, spec.Access&abi.AccessLocalWrite != 0)
+}
+
+// share maps a client's file, once sure that touching it can neither fault nor block.
+func (r *Region) share(pages *SharedPages) error {
+	fd := int(pages.File.Fd())
+	var fs unix.Statfs_t
+	var st unix.Stat_t
+	seals, err := unix.FcntlInt(uintptr(fd), unix.F_GET_SEALS, 0)
+	if err != nil || seals&unix.F_SEAL_SHRINK == 0 || unix.Fstatfs(fd, &fs) != nil || fs.Type != unix.TMPFS_MAGIC {
+		return fmt.Errorf("shared memory must be a memfd of ordinary pages, sealed against shrinking: %w", unix.EINVAL)
+	}
+	if unix.Fstat(fd, &st) != nil || pages.Length == 0 || !within(pages.Offset, pages.Length, 0, uint64(st.Size)) {
+		return fmt.Errorf("%d bytes at offset %d are not inside the shared file of %d bytes: %w", pages.Length, pages.Offset, st.Size, unix.EINVAL)
+	}
+	skip := pages.Offset % pageSize
+	if (pages.Addr-skip)%pageSize != 0 {
+		return fmt.Errorf("address %#x and file offset %#x differ within a page: %w", pages.Addr, pages.Offset, unix.EINVAL)
+	}
+	r.mapping, err = unix.Mmap(fd, int64(pages.Offset-skip), int(skip+pages.Length), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return fmt.Errorf("map %d bytes of shared memory: %w", pages.Length, err)
+	}
+	r.mapped, r.mappedAddr = r.mapping[skip:], pages.Addr
+	return nil
+}
+
+// Key is the region's L_Key and R_Key.
+func (r *Region) Key() uint32 { return r.key }
+
+// Revoke makes the key invalid. Accesses that were checked before may still be under way.
+func (r *Region) Revoke() error {
+	r.space.mu.Lock()
+	defer r.space.mu.Unlock()
+	if r.windows > 0 {
+		return fmt.Errorf("%d memory windows are still bound to the region: %w", r.windows, unix.EBUSY)
+	}
+	r.space.keys.Delete(r.key >> tagBits)
+	return nil
+}
+
+// Release unmaps a revoked region, once no access is under way.
+func (r *Region) Release() {
+	if r.mapping != nil {
+		_ = unix.Munmap(r.mapping) // fails only for a range that is not mapped
+		r.mapping = nil
+	}
+}

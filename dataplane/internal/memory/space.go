@@ -1,0 +1,163 @@
+// Package memory is a client's registered memory: regions, windows, keys and
+// access checks, and the copies that reach memory which the daemon has not mapped.
+//
+// Keys belong to one client. A packet is checked against the keys of the client
+// that owns its QP, so no key can lead into another client's memory.
+package memory
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/dataplane/internal/ids"
+	"github.com/roced/roced/internal/abi"
+)
+
+// Why an access is refused.
+var (
+	ErrKey       = errors.New("no such key")
+	ErrDomain    = errors.New("the key belongs to another protection domain or QP")
+	ErrAccess    = errors.New("the key does not allow this access")
+	ErrRange     = errors.New("the range is outside the key's memory")
+	ErrUnreached = errors.New("the memory is unmapped or read-only, or its process is gone")
+)
+
+// A key is a table index above a tag of eight bits.
+const (
+	tagBits = 8
+	tagMask = 1<<tagBits - 1
+)
+
+// grant is what one key allows. It never changes: a bind installs a new one.
+type grant struct {
+	key    uint32
+	pd     uint32
+	qpn    uint32 // the only QP that may use a type 2 window
+	access abi.Access
+	iova   uint64 // the first address, as work requests and packets name it
+	length uint64
+	addr   uint64  // the same byte in the client's address space
+	region *Region // nil if the key grants nothing
+	window *Window
+}
+
+// Space is the memory of one client.
+type Space struct {
+	process *process // nil if only shared regions can be reached
+	local   bool
+
+	mu   sync.Mutex // guards changes to keys, and the regions' window counts
+	keys *ids.Table[grant]
+
+	atomics sync.Mutex
+}
+
+// NewSpace takes over the client's /proc/self/mem and /proc/self/maps, which
+// may both be nil. A local client shares the engine's address space.
+func NewSpace(mem, maps *os.File, local bool) (*Space, error) {
+	s := &Space{local: local, keys: ids.New[grant]()}
+	if mem == nil && maps == nil {
+		return s, nil
+	}
+	var err error
+	s.process, err = openProcess(mem, maps)
+	return s, err
+}
+
+// OnDemand reports whether regions can be registered without their pages.
+// Each write must then ask the kernel whether the page is writable.
+func (s *Space) OnDemand() bool { return !s.local && s.process != nil && s.process.canQuery }
+
+// Close releases everything. No copy may be under way, and none may follow.
+func (s *Space) Close() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for g := range s.keys.All() {
+		if g.window == nil && g.region != nil {
+			g.region.Release()
+		}
+	}
+	if s.process != nil {
+		s.process.close()
+	}
+}
+
+// newKey is called with mu held.
+func (s *Space) newKey() (uint32, error) {
+	index, ok := s.keys.Add()
+	if !ok {
+		return 0, fmt.Errorf("a client has at most %d regions and windows: %w", ids.Max, unix.ENOMEM)
+	}
+	return index << tagBits, nil
+}
+
+// Span is a checked range of a client's memory. It holds until the worker ends its step.
+type Span struct {
+	grant *grant
+	addr  uint64
+	Len   int
+}
+
+// Local checks an L_Key. Reading needs no access flag.
+func (s *Space) Local(pd, key uint32, addr uint64, length int, need abi.Access) (Span, error) {
+	g := s.keys.Get(key >> tagBits)
+	if g == nil || g.window != nil {
+		return Span{}, ErrKey
+	}
+	return g.span(pd, key, addr, length, need)
+}
+
+// Remote checks an R_Key that arrived on a QP.
+func (s *Space) Remote(pd, qpn, key uint32, addr uint64, length int, need abi.Access) (Span, error) {
+	g := s.keys.Get(key >> tagBits)
+	switch {
+	case g == nil:
+		return Span{}, ErrKey
+	case g.qpn != 0 && g.qpn != qpn:
+		return Span{}, ErrDomain
+	}
+	return g.span(pd, key, addr, length, need)
+}
+
+// Start returns the first address of a key's memory, or 0 if there is no such key.
+func (s *Space) Start(key uint32) uint64 {
+	if g := s.keys.Get(key >> tagBits); g != nil {
+		return g.iova
+	}
+	return 0
+}
+
+func (g *grant) span(pd, key uint32, addr uint64, length int, need abi.Access) (Span, error) {
+	switch {
+	case g.key != key || g.region == nil:
+		return Span{}, ErrKey
+	case g.pd != pd:
+		return Span{}, ErrDomain
+	case g.access&need != need:
+		return Span{}, ErrAccess
+	case !within(addr, uint64(length), g.iova, g.length):
+		return Span{}, ErrRange
+	}
+	return Span{g, g.addr + (addr - g.iova), length}, nil
+}
+
+// within reports whether a range lies inside another, without overflow.
+func within(addr, length, start, size uint64) bool {
+	return addr >= start && length <= size && addr-start <= size-length
+}
+
+// Aligned reports whether the span starts on an eight-byte boundary of the client's memory.
+func (sp Span) Aligned() bool { return sp.addr%8 == 0 }
+
+// direct returns the bytes if they are mapped here, else nil.
+func (sp Span) direct() []byte {
+	r := sp.grant.region
+	if !within(sp.addr, uint64(sp.Len), r.mappedAddr, uint64(len(r.mapped))) {
+		return nil
+	}
+	return r.mapped[sp.addr-r.mappedAddr:][:sp.Len]
+}

@@ -1,0 +1,132 @@
+package transport
+
+import (
+	"encoding/binary"
+	"fmt"
+
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/wire"
+)
+
+// receiveResponse is the requester's side of an ACK, a NAK or a response with data.
+func (q *QP) receiveResponse(t *Turn, p *wire.Packet) {
+	r := &q.req
+	s := r.seqOf(p.PSN)
+	if s < r.unacked || s >= r.high || r.aborted {
+		return // stale, or for nothing that was sent
+	}
+	switch m := p.Mask(); {
+	case m.Has(wire.HasAETH) && !p.Syndrome.IsAck():
+		q.acknowledge(t, s)
+		q.receiveNAK(t, p.Syndrome, s)
+	case m.Has(wire.Ack):
+		if !q.acknowledge(t, s+1) {
+			q.responseGap(t, s)
+		}
+	case q.acknowledge(t, s):
+		q.receiveAnswer(t, p, s)
+	default:
+		q.responseGap(t, s)
+	}
+}
+
+// acknowledge accepts that the peer has carried out everything before end. It
+// stops, and reports false, at a request whose own response has not arrived.
+func (q *QP) acknowledge(t *Turn, end seq) bool {
+	r := &q.req
+	reached := r.unacked
+	for reached < end {
+		w := r.holder(reached)
+		if w.op().mask.Has(wire.Answered) {
+			break
+		}
+		reached = min(end, w.end)
+	}
+	if reached > r.unacked {
+		r.progress(t.Now, reached)
+	}
+	return reached == end
+}
+
+// holder moves acking to the entry that holds a packet that was sent, and returns it.
+func (r *requester) holder(s seq) *sendWQE {
+	for r.at(r.acking).end <= s {
+		r.acking++
+	}
+	return r.at(r.acking)
+}
+
+// receiveAnswer takes the response that is next in order.
+func (q *QP) receiveAnswer(t *Turn, p *wire.Packet, s seq) {
+	r := &q.req
+	w := r.holder(s)
+	op := w.op()
+	offset, data, want := int(s-w.start)*q.mtu, p.Payload, 0
+	if op.mask.Has(wire.Read) {
+		want = min(q.mtu, int(w.length)-offset)
+	}
+	// The position in the opcode is not checked: Linux replays a READ from a MIDDLE packet.
+	if !op.mask.Has(wire.Answered) || op.mask.Has(wire.Atomic) != p.Mask().Has(wire.Atomic) || len(data) != want {
+		q.abort(t, r.acking, abi.WCBadResponse,
+			fmt.Errorf("%v of %d bytes does not answer this %s%s", p.Opcode, len(data), op.name, q.mtuHint(p)))
+		return
+	}
+	if op.mask.Has(wire.Atomic) {
+		data = binary.NativeEndian.AppendUint64(t.gathered[:0], p.Original)
+	}
+	if err := q.scatter(t, q.cfg.PD, q.cfg.SQ.Slot(r.acking).SendSGEs()[:w.sges], offset, data, t.tag(p.PSN, tagResponse)); err != nil {
+		q.abort(t, r.acking, abi.WCLocalProtection, err)
+		return
+	}
+	if s < r.sendSeq && s+1 == q.partEnd(w, s) {
+		r.answers--
+	}
+	r.lastGap = noSeq
+	r.progress(t.Now, s+1)
+}
+
+// mtuHint names the usual cause of a packet of the wrong length.
+func (q *QP) mtuHint(p *wire.Packet) string {
+	n := len(p.Payload)
+	if p.Mask().Has(wire.HasPayload) && (n > q.mtu || n != q.mtu && !p.Mask().Has(wire.Last)) {
+		return fmt.Sprintf("; path MTU mismatch: this QP has %d and its peer sent %d, so set the same MTU at both ends", q.mtu, n)
+	}
+	return ""
+}
+
+var nakStatus = map[wire.Syndrome]abi.WCStatus{
+	wire.NAKInvalidRequest:  abi.WCRemoteInvalid,
+	wire.NAKRemoteAccess:    abi.WCRemoteAccess,
+	wire.NAKRemoteOperation: abi.WCRemoteOp,
+}
+
+func (q *QP) receiveNAK(t *Turn, syndrome wire.Syndrome, s seq) {
+	if syndrome.IsRNR() {
+		q.notReady(t, syndrome, s)
+		return
+	}
+	q.stats.NAKsRcvd++
+	if syndrome == wire.NAKSequence {
+		q.lost(t)
+	} else if status, known := nakStatus[syndrome]; known {
+		q.abort(t, q.req.indexOf(s), status, fmt.Errorf("the peer answered PSN %#x with %v", s.psn(), syndrome))
+	} else {
+		t.Counters[Malformed]++
+	}
+}
+
+// abort fails a request and the QP, without waiting for the requests before it.
+func (q *QP) abort(t *Turn, index uint32, status abi.WCStatus, cause error) {
+	q.failSend(t, index, status, cause)
+	q.req.aborted = true
+}
+
+// distrustResponses keeps requests that were answered in this turn from completing with success.
+func (r *requester) distrustResponses() {
+	for i := r.head; i != r.fetched; i++ {
+		if w := r.at(i); w.op().mask.Has(wire.Answered) {
+			r.unacked = min(r.unacked, w.start)
+			return
+		}
+	}
+}

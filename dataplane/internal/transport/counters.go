@@ -1,0 +1,112 @@
+package transport
+
+// Counter names one of a link's counters.
+type Counter int
+
+// The counters. Those up to RDMARecvs have the names and order of kernel rxe's.
+const (
+	SentPackets Counter = iota
+	ReceivedPackets
+	DuplicateRequests
+	OutOfSequenceRequests
+	RNRsReceived
+	RNRsSent
+	SequenceNAKsReceived
+	AcksDeferred
+	RetriesExceeded
+	RNRRetriesExceeded
+	Timeouts
+	SendErrors
+	LinkDowned
+	RDMASends
+	RDMARecvs
+	SentBytes
+	ReceivedBytes
+	SentFrames
+	ReceivedFrames
+	ICRCErrors
+	Malformed
+	UnknownQP
+	WrongSource
+	DroppedState
+	DroppedService
+	BadPKey
+	BadQKey
+	DroppedUnreliable
+	DroppedBacklog
+	DroppedMADs
+	Retransmits
+	Probes
+	CEReceived
+	CNPsSent
+	CNPsReceived
+	KeyChecks
+	QPErrors
+	CQOverflows
+	BlockedCopies
+	Doorbells
+	PortDoorbells
+	Sleeps
+	RingDrops
+	counterCount
+)
+
+// Counters is one worker's share of a link's counters.
+type Counters [counterCount]uint64
+
+// CounterInfo holds each counter's name, which is a promise to users, and meaning.
+var CounterInfo = [counterCount]struct{ Name, Help string }{
+	SentPackets:           {"sent_pkts", "RoCE packets sent"},
+	ReceivedPackets:       {"rcvd_pkts", "RoCE packets received with a good ICRC"},
+	DuplicateRequests:     {"duplicate_request", "Request packets that had arrived before"},
+	OutOfSequenceRequests: {"out_of_seq_request", "Gaps seen in arriving requests"},
+	RNRsReceived:          {"rcvd_rnr_err", "RNR NAKs received"},
+	RNRsSent:              {"send_rnr_err", "RNR NAKs sent because no receive was posted"},
+	SequenceNAKsReceived:  {"rcvd_seq_err", "Sequence error NAKs received, and gaps seen in responses"},
+	AcksDeferred:          {"ack_deferred", "Requests for an ACK that a later ACK answered"},
+	RetriesExceeded:       {"retry_exceeded_err", "QPs that failed because the peer did not answer"},
+	RNRRetriesExceeded:    {"retry_rnr_exceeded_err", "QPs that failed because the peer posted no receive"},
+	Timeouts:              {"completer_retry_err", "ACK timeouts"},
+	SendErrors:            {"send_err", "Packets that the interface did not take"},
+	LinkDowned:            {"link_downed", "Times that the link went down"},
+	RDMASends:             {"rdma_sends", "SEND work requests completed"},
+	RDMARecvs:             {"rdma_recvs", "Receive work requests completed"},
+	SentBytes:             {"sent_bytes", "Payload bytes sent"},
+	ReceivedBytes:         {"rcvd_bytes", "Payload bytes received"},
+	SentFrames:            {"sent_frames", "Frames given to the interface; a train counts once"},
+	ReceivedFrames:        {"rcvd_frames", "Frames taken from the interface; a train counts once"},
+	ICRCErrors:            {"icrc_errors", "Packets dropped for a wrong ICRC"},
+	Malformed:             {"malformed_pkts", "Packets dropped for a wrong length, pad count, opcode or header"},
+	UnknownQP:             {"unknown_qp_pkts", "Packets dropped because their QP or multicast group is not here"},
+	WrongSource:           {"wrong_source_pkts", "Packets dropped because they were not between a connected QP's addresses"},
+	DroppedState:          {"wrong_state_pkts", "Packets dropped because their QP was not in a state to receive"},
+	DroppedService:        {"wrong_service_pkts", "Packets dropped because their opcode is for another type of QP"},
+	BadPKey:               {"bad_pkey_pkts", "Packets dropped for a wrong P_Key"},
+	BadQKey:               {"bad_qkey_pkts", "Datagrams dropped for a wrong Q_Key"},
+	DroppedUnreliable:     {"unreliable_drops", "UC and UD packets dropped for a gap, a refused access or want of a receive"},
+	DroppedBacklog:        {"backlog_drops", "Frames dropped because a worker's backlog was full"},
+	DroppedMADs:           {"mad_drops", "Packets for QP 1 dropped by the rate limit or a full queue"},
+	Retransmits:           {"retransmitted_pkts", "Request packets sent again"},
+	Probes:                {"tail_probes", "Probes sent because an ACK was overdue"},
+	CEReceived:            {"np_ecn_marked_roce_packets", "Frames received with a congestion mark"},
+	CNPsSent:              {"np_cnp_sent", "Congestion notifications sent"},
+	CNPsReceived:          {"rp_cnp_handled", "Congestion notifications received"},
+	KeyChecks:             {"rkey_checks", "Request packets that entered the R_Key check"},
+	QPErrors:              {"qp_errors", "QPs that failed"},
+	CQOverflows:           {"cq_overflows", "Times that a completion found its CQ full"},
+	BlockedCopies:         {"blocked_copies", "Copies that blocked on a client's pages and were left to finish off the worker"},
+	Doorbells:             {"doorbells", "Send queue doorbells taken from clients"},
+	PortDoorbells:         {"port_doorbells", "Batches given to the interface"},
+	Sleeps:                {"worker_sleeps", "Times that a worker ran out of work and slept"},
+	RingDrops:             {"rx_ring_drops", "Frames that the kernel dropped because the receive ring was full"},
+}
+
+// Stats are one QP's counters.
+type Stats struct {
+	SentPackets, RcvdPackets uint64
+	SentBytes, RcvdBytes     uint64
+	Retransmits, Timeouts    uint64
+	NAKsSent, NAKsRcvd       uint64
+	RNRsSent, RNRsRcvd       uint64
+	CNPsSent, CNPsRcvd       uint64
+}

@@ -1,0 +1,185 @@
+package transport
+
+import (
+	"sync"
+
+	"github.com/roced/roced/internal/abi"
+)
+
+// CQ is the engine's end of a completion queue. Workers share it.
+type CQ struct {
+	arm          *abi.Arm
+	onCompletion func()
+	onEvent      func(abi.EventType)
+
+	mu         sync.Mutex
+	ring       abi.Ring
+	head       uint32
+	overflowed bool
+}
+
+// NewCQ serves an empty ring.
+func NewCQ(ring abi.Ring, arm *abi.Arm, onCompletion func(), onEvent func(abi.EventType)) *CQ {
+	return &CQ{ring: ring, arm: arm, onCompletion: onCompletion, onEvent: onEvent}
+}
+
+// push publishes completions with one store, and reports whether all fitted.
+func (cq *CQ) push(wcs []abi.WC, solicited bool) bool {
+	cq.mu.Lock()
+	n := min(len(wcs), cq.ring.Cap()-cq.ring.Distance(cq.ring.Consumer(), cq.head))
+	for i := range n {
+		*cq.ring.Slot(cq.head + uint32(i)).WC() = wcs[i]
+		solicited = solicited || wcs[i].Status != abi.WCSuccess
+	}
+	cq.head += uint32(n)
+	cq.ring.SetProducer(cq.head)
+	firstOverflow := n < len(wcs) && !cq.overflowed
+	cq.overflowed = cq.overflowed || firstOverflow
+	cq.mu.Unlock()
+
+	if cq.arm.Fire(solicited) {
+		cq.onCompletion()
+	}
+	if firstOverflow {
+		cq.onEvent(abi.EventCQError)
+	}
+	return n == len(wcs)
+}
+
+// Resize moves the unread completions to a new ring, unless there are more than depth.
+func (cq *CQ) Resize(ring abi.Ring, depth int) error {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	tail := cq.ring.Consumer()
+	n := cq.ring.Distance(tail, cq.head)
+	if n > depth {
+		return invalid("the CQ holds %d completions, more than the %d asked for", n, depth)
+	}
+	moveEntries(&ring, &cq.ring, tail, n)
+	cq.ring, cq.head = ring, uint32(n)
+	return nil
+}
+
+func moveEntries(to, from *abi.Ring, tail uint32, n int) {
+	for i := range uint32(n) {
+		copy(to.Slot(i), from.Slot(tail+i))
+	}
+	to.SetProducer(uint32(n))
+}
+
+// RecvQueue is the engine's end of a receive queue, or of an SRQ, which workers share.
+type RecvQueue struct {
+	pd      uint32
+	maxSGE  int
+	shared  bool
+	onEvent func(abi.EventType)
+
+	mu    sync.Mutex // held only if shared
+	ring  abi.Ring
+	tail  uint32
+	ready int // entries known to be there, which spares a look at the client's cache line
+	limit int
+}
+
+// NewRecvQueue serves the empty ring of one QP.
+func NewRecvQueue(ring abi.Ring, pd uint32, maxSGE int) *RecvQueue {
+	return &RecvQueue{ring: ring, pd: pd, maxSGE: maxSGE}
+}
+
+// NewSRQ serves the empty ring of a shared receive queue.
+func NewSRQ(ring abi.Ring, pd uint32, maxSGE int, onEvent func(abi.EventType)) *RecvQueue {
+	return &RecvQueue{ring: ring, pd: pd, maxSGE: maxSGE, shared: true, onEvent: onEvent}
+}
+
+func (rq *RecvQueue) lock() {
+	if rq.shared {
+		rq.mu.Lock()
+	}
+}
+
+func (rq *RecvQueue) unlock() {
+	if rq.shared {
+		rq.mu.Unlock()
+	}
+}
+
+// recvWQE is the private copy of the receive that a message is filling.
+type recvWQE struct {
+	held      bool
+	malformed bool
+	id        uint64
+	sges      []abi.SGE
+	room      int
+}
+
+// take copies the oldest receive out of the ring, and reports whether there was one.
+func (rq *RecvQueue) take(w *recvWQE) bool {
+	rq.lock()
+	defer rq.unlock()
+	if rq.ready == 0 || rq.limit > 0 {
+		if rq.ready = rq.ring.Distance(rq.tail, rq.ring.Producer()); rq.ready == 0 {
+			return false
+		}
+	}
+	slot := rq.ring.Slot(rq.tail)
+	count := int(slot.Recv().NumSGE)
+	w.held, w.id, w.malformed, w.sges, w.room = true, slot.Recv().ID, count > rq.maxSGE, w.sges[:0], 0
+	if !w.malformed {
+		w.sges = append(w.sges, slot.RecvSGEs()[:count]...)
+	}
+	for _, sge := range w.sges {
+		w.room += int(sge.Length)
+	}
+	rq.tail++
+	if rq.ready--; rq.ready < rq.limit {
+		rq.limit = 0
+		rq.onEvent(abi.EventSRQLimit)
+	}
+	return true
+}
+
+// release gives the slots of the receives taken back to the client.
+func (rq *RecvQueue) release() {
+	rq.lock()
+	rq.ring.SetConsumer(rq.tail)
+	rq.unlock()
+}
+
+func (rq *RecvQueue) discard() {
+	rq.tail, rq.ready = rq.ring.Producer(), 0
+	rq.release()
+}
+
+// Len is the number of receives posted and not yet taken.
+func (rq *RecvQueue) Len() int {
+	rq.lock()
+	defer rq.unlock()
+	return rq.ring.Distance(rq.tail, rq.ring.Producer())
+}
+
+// Limit returns an SRQ's limit, which is 0 once its event has fired.
+func (rq *RecvQueue) Limit() int {
+	rq.lock()
+	defer rq.unlock()
+	return rq.limit
+}
+
+// SetLimit asks for an event when fewer than limit receives are left in an SRQ.
+func (rq *RecvQueue) SetLimit(limit int) {
+	rq.lock()
+	defer rq.unlock()
+	rq.limit = limit
+}
+
+// Resize moves an SRQ's receives to a new ring, unless there are more than depth.
+func (rq *RecvQueue) Resize(ring abi.Ring, depth int) error {
+	rq.lock()
+	defer rq.unlock()
+	n := rq.ring.Distance(rq.tail, rq.ring.Producer())
+	if n > depth {
+		return invalid("the SRQ holds %d receives, more than the %d asked for", n, depth)
+	}
+	moveEntries(&ring, &rq.ring, rq.tail, n)
+	rq.ring, rq.tail, rq.ready = ring, 0, n
+	return nil
+}

@@ -1,0 +1,380 @@
+package transport
+
+import (
+	"errors"
+	"fmt"
+	"math/bits"
+
+	"github.com/roced/roced/dataplane/internal/memory"
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/wire"
+)
+
+// responder is the receiving half of a QP.
+type responder struct {
+	expected wire.PSN
+	msn      uint32
+
+	// The message in progress.
+	inside wire.Mask // wire.Send, wire.Write or 0
+	offset int
+	addr   uint64
+	rkey   uint32
+	length int
+	recv   recvWQE
+
+	owed      wire.Syndrome // the ACK or NAK to send; 0 for none
+	silenced  wire.Syndrome // the NAK after which packets are ignored until the expected one; 0 for none
+	lastAhead wire.PSN      // the latest of those ignored
+
+	fault fault // the QP fails with this once earlier requests are answered
+	cause error
+
+	answers answerQueue
+}
+
+// fault is why a request is refused.
+type fault uint8
+
+const (
+	noFault fault = iota
+	faultNotReady
+	faultInvalid
+	faultRemoteAccess
+	faultReceiveLength
+	faultReceiveMalformed
+	faultReceiveMemory
+)
+
+// faults gives each fatal fault's NAK, the status of the receive in progress,
+// and the event that is raised if there is none to carry the news.
+var faults = [...]struct {
+	nak    wire.Syndrome
+	status abi.WCStatus
+	event  abi.EventType
+	ours   bool // the fault is the receiver's, so it stops a UC QP too
+}{
+	faultInvalid:          {wire.NAKInvalidRequest, abi.WCRemoteInvalid, abi.EventQPRequestError, false},
+	faultRemoteAccess:     {wire.NAKRemoteAccess, abi.WCLocalAccess, abi.EventQPAccessError, false},
+	faultReceiveLength:    {wire.NAKInvalidRequest, abi.WCLocalLength, abi.EventQPRequestError, true},
+	faultReceiveMalformed: {wire.NAKRemoteOperation, abi.WCLocalQPOp, abi.EventQPFatal, true},
+	faultReceiveMemory:    {wire.NAKRemoteOperation, abi.WCLocalProtection, abi.EventQPFatal, true},
+}
+
+// refuse records the cause of a fault. Only an RC QP, which fails once, has a use for the text.
+func (q *QP) refuse(f fault, cause func() error) fault {
+	if q.reliable() || faults[f].ours {
+		q.resp.cause = cause()
+	}
+	return f
+}
+
+// receiveRequest takes a packet of an RC or UC request through the responder's steps.
+func (q *QP) receiveRequest(t *Turn, p *wire.Packet) {
+	r, m := &q.resp, p.Mask()
+	if r.fault != noFault || !q.checkPSN(t, p, m) {
+		return
+	}
+	f := q.checkSequence(p, m)
+	if f == noFault {
+		f = q.checkOperation(p, m)
+	}
+	if f == noFault {
+		f = q.checkResources(m)
+	}
+	if f == noFault {
+		f = q.checkLength(p, m)
+	}
+	var target memory.Span
+	if f == noFault && m.Has(wire.RDMAOp) { // a SEND names no remote memory, and skips the key check
+		target, f = q.checkKey(t, p, m)
+	}
+	if f == noFault {
+		f = q.execute(t, p, m, target)
+	}
+	if f == noFault {
+		f = q.complete(t, p, m)
+	}
+	if f != noFault {
+		q.reject(t, f)
+		return
+	}
+	q.accept(t, p, m)
+}
+
+// checkPSN reports whether the packet is the next in order, and deals with it if not.
+func (q *QP) checkPSN(t *Turn, p *wire.Packet, m wire.Mask) bool {
+	r := &q.resp
+	ahead := p.PSN.Sub(r.expected)
+	switch {
+	case !q.reliable():
+		// UC gives up the message in progress at a gap, and starts afresh at any FIRST or ONLY.
+		if ahead != 0 || m.Has(wire.First) {
+			r.inside, r.expected = 0, p.PSN
+		}
+		return true
+	case ahead == 0:
+		return true
+	case ahead < 0:
+		q.receiveDuplicate(t, p, m)
+		return false
+	}
+	// One NAK answers a gap. If the numbers start over and the gap is still
+	// there, the NAK or the packet was lost again, and it is repeated.
+	if r.silenced == 0 || r.silenced == wire.NAKSequence && p.PSN.Sub(r.lastAhead) <= 0 {
+		t.Counters[OutOfSequenceRequests]++
+		r.owed, r.silenced = wire.NAKSequence, wire.NAKSequence
+	}
+	r.lastAhead = p.PSN
+	return false
+}
+
+// checkSequence: a message is FIRST, MIDDLE..., LAST of one operation, or ONLY.
+func (q *QP) checkSequence(p *wire.Packet, m wire.Mask) fault {
+	if inside := q.resp.inside; m.Has(wire.First) && inside == 0 || !m.Has(wire.First) && m.Has(inside) {
+		return noFault
+	}
+	return q.refuse(faultInvalid, func() error { return fmt.Errorf("%v is out of order in its message", p.Opcode) })
+}
+
+// accessFor is the right that a request needs, of the QP and of its key.
+func accessFor(p *wire.Packet, m wire.Mask) abi.Access {
+	switch {
+	case m.Has(wire.Write | wire.AtomicWrite):
+		return abi.AccessRemoteWrite
+	case m.Has(wire.Read):
+		return abi.AccessRemoteRead
+	case m.Has(wire.Atomic):
+		return abi.AccessRemoteAtomic
+	case m.Has(wire.Flush):
+		// The placement types are in the order of their access flags.
+		return abi.Access(p.Placement) * abi.AccessFlushGlobal
+	}
+	return 0
+}
+
+func (q *QP) checkOperation(p *wire.Packet, m wire.Mask) fault {
+	if m.Has(wire.Flush) && (p.Placement == 0 || p.Placement > abi.FlushGlobal|abi.FlushPersistent || p.Level > abi.FlushRegion) {
+		return q.refuse(faultInvalid, func() error {
+			return fmt.Errorf("FLUSH has placement type %d and selectivity level %d", p.Placement, p.Level)
+		})
+	}
+	if missing := accessFor(p, m) &^ q.attr.Access; missing != 0 {
+		return q.refuse(faultInvalid, func() error { return fmt.Errorf("%v needs the QP access flag %v", p.Opcode, missing) })
+	}
+	return noFault
+}
+
+var errReceiveMalformed = errors.New("a posted receive has more SGEs than its queue allows")
+
+func (q *QP) checkResources(m wire.Mask) fault {
+	r := &q.resp
+	switch {
+	case m.Has(wire.Answered) && (q.attr.MaxDestRdAtomic == 0 || r.answers.full()):
+		return q.refuse(faultInvalid, func() error {
+			return fmt.Errorf("the peer has more READs and atomics outstanding than max_dest_rd_atomic (%d)", q.attr.MaxDestRdAtomic)
+		})
+	case !m.Has(wire.Send | wire.HasImm):
+	case !r.recv.held && !q.cfg.RQ.take(&r.recv):
+		return faultNotReady
+	case r.recv.malformed:
+		r.cause = errReceiveMalformed
+		return faultReceiveMalformed
+	}
+	return noFault
+}
+
+// checkLength holds the payload to the path MTU and to the message's own length.
+func (q *QP) checkLength(p *wire.Packet, m wire.Mask) fault {
+	r, n := &q.resp, len(p.Payload)
+	if m.Has(wire.First) {
+		r.offset, r.addr, r.rkey, r.length = 0, p.Addr, p.RKey, int(p.Length)
+	}
+	var ok bool
+	switch {
+	case m.Has(wire.AtomicWrite):
+		ok = n == atomicBytes && r.length == atomicBytes
+	case m.Has(wire.Atomic):
+		ok, r.length = n == 0, atomicBytes
+	case m.Has(wire.Flush):
+		ok = n == 0
+	case m.Has(wire.HasRETH) && p.Length > q.cfg.MaxMessage:
+		return q.refuse(faultInvalid, func() error {
+			return fmt.Errorf("%v of %d bytes is past the message size limit of %d", p.Opcode, p.Length, q.cfg.MaxMessage)
+		})
+	case m.Has(wire.Read):
+		ok = n == 0
+	case m.Has(wire.Last):
+		ok = n <= q.mtu && (m.Has(wire.Send) || r.offset+n == r.length)
+	default:
+		ok = n == q.mtu && (m.Has(wire.Send) || r.offset+n < r.length)
+	}
+	if !ok {
+		return q.refuse(faultInvalid, func() error { return fmt.Errorf("%v has a wrong length, %d bytes%s", p.Opcode, n, q.mtuHint(p)) })
+	}
+	if room := min(r.recv.room, int(q.cfg.MaxMessage)); m.Has(wire.Send) && r.offset+n > room {
+		return q.refuse(faultReceiveLength, func() error { return fmt.Errorf("a SEND is longer than the %d bytes of its receive", room) })
+	}
+	return noFault
+}
+
+// checkKey returns the memory that this packet touches. The key is checked
+// for all that is left of the message, and anew for each packet, since it can go at any time.
+func (q *QP) checkKey(t *Turn, p *wire.Packet, m wire.Mask) (memory.Span, fault) {
+	r := &q.resp
+	t.Counters[KeyChecks]++
+	addr, length := r.addr+uint64(r.offset), r.length-r.offset
+	if m.Has(wire.Flush) && p.Level == abi.FlushRegion {
+		addr, length = q.cfg.Memory.Start(r.rkey), 0
+	} else if length == 0 && !m.Has(wire.Flush) {
+		return memory.Span{}, noFault // no memory is touched, so no key is needed
+	}
+	span, err := q.cfg.Memory.Remote(q.cfg.PD, uint32(q.cfg.Number), r.rkey, addr, length, accessFor(p, m))
+	if m.Has(wire.Atomic|wire.AtomicWrite) && (addr%atomicBytes != 0 || !span.Aligned()) {
+		return span, q.refuse(faultInvalid, func() error { return fmt.Errorf("%v at %#x is not aligned to 8 bytes", p.Opcode, addr) })
+	}
+	if err != nil {
+		return span, q.refuse(faultRemoteAccess, func() error {
+			return fmt.Errorf("%v of %d bytes at %#x with R_Key %#x: %w", p.Opcode, length, addr, r.rkey, err)
+		})
+	}
+	return span, noFault
+}
+
+func (q *QP) execute(t *Turn, p *wire.Packet, m wire.Mask, target memory.Span) fault {
+	r := &q.resp
+	switch {
+	case m.Has(wire.Send):
+		if r.cause = q.scatter(t, q.cfg.RQ.pd, r.recv.sges, r.offset, p.Payload, t.tag(p.PSN, 0)); r.cause != nil {
+			return faultReceiveMemory
+		}
+	case len(p.Payload) > 0:
+		target.Len = len(p.Payload)
+		t.Stage.Store(target, p.Payload, m.Has(wire.Last), uint64(t.tag(p.PSN, tagRemote)))
+	}
+	r.offset += len(p.Payload)
+	// A FLUSH has nothing to do: its answer, like any, waits for all earlier stores.
+	if m.Has(wire.Answered) {
+		a := q.queueAnswer(p, m)
+		if m.Has(wire.Atomic) {
+			update := memory.Atomic{Swap: p.Opcode == wire.OpCompareSwap, Compare: p.Compare, SwapAdd: p.SwapAdd}
+			t.Stage.Update(target, update, &a.original, uint64(t.tag(p.PSN, tagRemote)))
+		}
+	}
+	return noFault
+}
+
+// complete ends the receive that a message used, if any.
+func (q *QP) complete(t *Turn, p *wire.Packet, m wire.Mask) fault {
+	r := &q.resp
+	if !m.Has(wire.Last) || !m.Has(wire.Send|wire.HasImm) {
+		return noFault
+	}
+	if m.Has(wire.HasIETH) {
+		if err := q.cfg.Memory.Invalidate(q.cfg.PD, uint32(q.cfg.Number), p.InvalidateKey); err != nil {
+			return q.refuse(faultRemoteAccess, func() error { return fmt.Errorf("%v of R_Key %#x: %w", p.Opcode, p.InvalidateKey, err) })
+		}
+	}
+	q.finishReceive(t, p, r.offset).SrcQP = uint32(q.attr.DestQP)
+	return noFault
+}
+
+// accept moves on to the next packet, and notes what acknowledgement is owed.
+func (q *QP) accept(t *Turn, p *wire.Packet, m wire.Mask) {
+	r := &q.resp
+	r.inside = m & (wire.Send | wire.Write)
+	if m.Has(wire.Last) {
+		r.inside, r.msn = 0, r.msn+1
+	}
+	r.expected, r.silenced = r.expected.Add(1), 0
+	switch {
+	case m.Has(wire.Answered):
+		r.expected, r.owed = p.PSN.Add(int(r.answers.newest().packets)), 0 // its response acknowledges all before it
+	case !q.reliable():
+	case r.owed != 0:
+		r.owed = wire.AckNoCredits
+		if p.AckReq {
+			t.Counters[AcksDeferred]++
+		}
+	case p.AckReq:
+		r.owed = wire.AckNoCredits
+	}
+}
+
+func (q *QP) reject(t *Turn, f fault) {
+	r := &q.resp
+	switch {
+	case !q.reliable() && !faults[f].ours:
+		t.Counters[DroppedUnreliable]++
+		r.inside = 0 // a receive that is held serves the next message
+	case f == faultNotReady:
+		r.owed = wire.NAKRNR + wire.Syndrome(q.attr.MinRNRTimer)
+		r.silenced = r.owed
+	default:
+		q.stop(t, f)
+	}
+}
+
+// stop takes no more requests. The QP fails in its next turn of sending, after
+// it has answered the earlier ones and sent the NAK.
+func (q *QP) stop(t *Turn, f fault) {
+	r := &q.resp
+	r.fault = f
+	if q.reliable() {
+		r.owed = faults[f].nak
+	}
+	q.report(t, "request with PSN %#x refused: %v", r.expected, r.cause)
+}
+
+// failResponder carries out the failure that stop decided on.
+func (q *QP) failResponder(t *Turn) {
+	f := faults[q.resp.fault]
+	told := q.failReceive(t, f.status)
+	q.completeReceives(t)
+	q.enterError(t)
+	if !told {
+		q.cfg.OnEvent(f.event)
+	}
+}
+
+// finishReceive completes the held receive with success, and returns the completion for additions.
+func (q *QP) finishReceive(t *Turn, p *wire.Packet, length int) *abi.WC {
+	m := p.Mask()
+	wc := abi.WC{ID: q.resp.recv.id, Opcode: abi.WCRecv, Length: uint32(length), QPN: uint32(q.cfg.Number), Port: 1}
+	if m.Has(wire.Write) {
+		wc.Opcode = abi.WCRecvImm
+	}
+	if m.Has(wire.HasImm) {
+		wc.Flags, wc.Imm = abi.WCWithImm, bits.ReverseBytes32(p.Imm)
+	} else if m.Has(wire.HasIETH) {
+		wc.Flags, wc.Imm = abi.WCWithInv, p.InvalidateKey
+	}
+	q.resp.recv.held = false
+	t.Counters[RDMARecvs]++
+	t.solicited = t.solicited || p.Solicited
+	t.received = append(t.received, wc)
+	return &t.received[len(t.received)-1]
+}
+
+// failReceive completes the held receive with an error, and reports whether there was one.
+func (q *QP) failReceive(t *Turn, status abi.WCStatus) bool {
+	w := &q.resp.recv
+	if !w.held {
+		return false
+	}
+	w.held = false
+	t.received = append(t.received, abi.WC{ID: w.id, Status: status, Opcode: abi.WCRecv, QPN: uint32(q.cfg.Number), Port: 1})
+	return true
+}
+
+func (q *QP) completeReceives(t *Turn) {
+	wcs, solicited := t.received, t.solicited
+	if len(wcs) == 0 {
+		return
+	}
+	t.received, t.solicited = t.received[:0], false
+	q.cfg.RQ.release()
+	if !q.cfg.RecvCQ.push(wcs, solicited) {
+		q.overflowed(t)
+	}
+}

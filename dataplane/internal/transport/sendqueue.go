@@ -1,0 +1,263 @@
+package transport
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/wire"
+)
+
+// operation is what a work request's opcode means on the wire and in its completion.
+type operation struct {
+	name                      string
+	mask                      wire.Mask // 0 for a local operation
+	first, middle, last, only wire.Opcode
+	completion                abi.WCOpcode
+}
+
+var operations = [...]operation{
+	abi.WRSend:        {"SEND", wire.Send, wire.OpSendFirst, wire.OpSendMiddle, wire.OpSendLast, wire.OpSendOnly, abi.WCSend},
+	abi.WRSendImm:     {"SEND", wire.Send, wire.OpSendFirst, wire.OpSendMiddle, wire.OpSendLastImm, wire.OpSendOnlyImm, abi.WCSend},
+	abi.WRSendInv:     {"SEND with invalidate", wire.Send, wire.OpSendFirst, wire.OpSendMiddle, wire.OpSendLastInv, wire.OpSendOnlyInv, abi.WCSend},
+	abi.WRWrite:       {"WRITE", wire.Write, wire.OpWriteFirst, wire.OpWriteMiddle, wire.OpWriteLast, wire.OpWriteOnly, abi.WCWrite},
+	abi.WRWriteImm:    {"WRITE", wire.Write, wire.OpWriteFirst, wire.OpWriteMiddle, wire.OpWriteLastImm, wire.OpWriteOnlyImm, abi.WCWrite},
+	abi.WRRead:        {name: "READ", mask: wire.Read, only: wire.OpReadRequest, completion: abi.WCRead},
+	abi.WRCompareSwap: {name: "compare-swap", mask: wire.Atomic, only: wire.OpCompareSwap, completion: abi.WCCompareSwap},
+	abi.WRFetchAdd:    {name: "fetch-add", mask: wire.Atomic, only: wire.OpFetchAdd, completion: abi.WCFetchAdd},
+	abi.WRAtomicWrite: {name: "ATOMIC_WRITE", mask: wire.AtomicWrite, only: wire.OpAtomicWrite, completion: abi.WCAtomicWrite},
+	abi.WRFlush:       {name: "FLUSH", mask: wire.Flush, only: wire.OpFlush, completion: abi.WCFlush},
+	abi.WRLocalInv:    {name: "local invalidate", completion: abi.WCLocalInv},
+	abi.WRBindMW:      {name: "window bind", completion: abi.WCBindMW},
+}
+
+// position picks the opcode of a packet within its message.
+func (op *operation) position(first, last bool) wire.Opcode {
+	switch {
+	case first && last:
+		return op.only
+	case first:
+		return op.first
+	case last:
+		return op.last
+	}
+	return op.middle
+}
+
+const atomicBytes = 8
+
+// sendWQE is the checked part of a send queue entry. The rest, such as its
+// gather list, stays in the ring and is checked each time that it is used.
+type sendWQE struct {
+	start, end seq // its packets; for a READ, those of the response
+	length     uint32
+	opcode     uint8
+	flags      uint8
+	sges       uint8
+	status     uint8 // an abi.WCStatus; if not success, the send queue stops here
+}
+
+func (w *sendWQE) op() *operation           { return &operations[w.opcode] }
+func (w *sendWQE) has(f abi.SendFlags) bool { return abi.SendFlags(w.flags)&f != 0 }
+
+// at returns a fetched entry.
+func (r *requester) at(index uint32) *sendWQE { return &r.wqes[int(index)&(len(r.wqes)-1)] }
+
+// makeRoom grows the entries with the work in progress, not with the ring, so that idle QPs stay small.
+func (r *requester) makeRoom() {
+	if int(r.fetched-r.head) < len(r.wqes) {
+		return
+	}
+	wqes := make([]sendWQE, max(4, 2*len(r.wqes)))
+	for i := r.head; i != r.fetched; i++ {
+		wqes[int(i)&(len(wqes)-1)] = *r.at(i)
+	}
+	r.wqes = wqes
+}
+
+// fetch checks the next posted entry and gives it its PSNs, or carries it out
+// if it is local. It reports false if the entry must wait behind a fence.
+func (q *QP) fetch(t *Turn) bool {
+	r := &q.req
+	slot := q.cfg.SQ.Slot(r.fetched)
+	e := slot.Send()
+	opcode, flags, length, sges := e.Opcode, e.Flags, e.Length, e.NumSGE
+	local := opcode == abi.WRLocalInv || opcode == abi.WRBindMW
+	if local && flags&abi.SendFence != 0 && r.unacked != r.sendSeq {
+		return false
+	}
+	r.makeRoom()
+	index := r.fetched
+	w := r.at(index)
+	*w = sendWQE{start: r.sendSeq, end: r.sendSeq, flags: uint8(flags), length: length}
+	r.fetched++
+	if int(opcode) >= len(operations) || operations[opcode].name == "" {
+		q.failSend(t, index, abi.WCLocalQPOp, fmt.Errorf("unknown opcode %d", opcode))
+		return true
+	}
+	w.opcode = uint8(opcode)
+	status, err := abi.WCSuccess, error(nil)
+	if local {
+		status, err = q.runLocal(e, w)
+	} else {
+		status, err = q.checkSend(slot, w, sges)
+	}
+	if err != nil {
+		q.failSend(t, index, status, err)
+	}
+	return true
+}
+
+var errService = errors.New("this type of QP does not have the operation")
+
+func (q *QP) runLocal(e *abi.SendWQE, w *sendWQE) (abi.WCStatus, error) {
+	w.length = 0
+	switch {
+	case q.service == wire.UD:
+		return abi.WCLocalQPOp, errService
+	case abi.WROpcode(w.opcode) == abi.WRBindMW:
+		return abi.WCBindError, q.cfg.Memory.Bind(q.cfg.PD, uint32(q.cfg.Number), *e.Args.Bind())
+	}
+	return abi.WCBindError, q.cfg.Memory.Invalidate(q.cfg.PD, 0, e.Imm)
+}
+
+// checkSend refuses a request before any of it is sent.
+func (q *QP) checkSend(slot abi.Slot, w *sendWQE, sges uint32) (abi.WCStatus, error) {
+	op := w.op()
+	packets := 1
+	switch {
+	case (q.service + op.only).Info().Mask == 0:
+		return abi.WCLocalQPOp, errService
+	case op.mask.Has(wire.Flush):
+		w.end++
+		return abi.WCSuccess, nil
+	case w.length > q.cfg.MaxMessage:
+		return abi.WCLocalLength, fmt.Errorf("%d bytes are past the message size limit of %d", w.length, q.cfg.MaxMessage)
+	case op.mask.Has(wire.AtomicWrite) && w.length != atomicBytes, op.mask.Has(wire.Atomic) && w.length < atomicBytes:
+		return abi.WCLocalLength, fmt.Errorf("an atomic operation takes %d bytes, not %d", atomicBytes, w.length)
+	case op.mask.Has(wire.AtomicWrite):
+		w.end++
+		return abi.WCSuccess, nil
+	case op.mask.Has(wire.Atomic):
+		w.length = atomicBytes
+	case q.service != wire.UD:
+		packets = q.packetsFor(int(w.length))
+	}
+	switch {
+	case w.has(abi.SendInline) && op.mask.Has(wire.Answered):
+		return abi.WCLocalQPOp, errors.New("only SEND and WRITE can be inline")
+	case w.has(abi.SendInline) && int(w.length) > q.cfg.MaxInline:
+		return abi.WCLocalLength, fmt.Errorf("%d inline bytes are more than the QP's %d", w.length, q.cfg.MaxInline)
+	case w.has(abi.SendInline):
+	case int(sges) > q.cfg.MaxSendSGE:
+		return abi.WCLocalQPOp, fmt.Errorf("%d SGEs are more than the QP's %d", sges, q.cfg.MaxSendSGE)
+	default:
+		w.sges = uint8(sges)
+		if status, err := q.checkList(slot.SendSGEs()[:sges], int(w.length), op.mask.Has(wire.Answered)); err != nil {
+			return status, err
+		}
+	}
+	w.end += seq(packets)
+	return abi.WCSuccess, nil
+}
+
+// packetsFor is how many packets carry a message. An empty one takes one too.
+func (q *QP) packetsFor(length int) int {
+	return max(1, (length+q.mtu-1)>>(7+q.attr.PathMTU))
+}
+
+// failSend stops the send queue at an entry. Those before it may still complete.
+func (q *QP) failSend(t *Turn, index uint32, status abi.WCStatus, cause error) {
+	w := q.req.at(index)
+	if w.status == uint8(abi.WCSuccess) {
+		w.status = uint8(status)
+		q.report(t, "work request %#x ended with %v: %v", q.cfg.SQ.Slot(index).Send().ID, status, cause)
+	}
+}
+
+func (q *QP) sendCompletion(index uint32, w *sendWQE, status abi.WCStatus) abi.WC {
+	return abi.WC{
+		ID: q.cfg.SQ.Slot(index).Send().ID, Status: status, Opcode: w.op().completion,
+		Length: w.length, QPN: uint32(q.cfg.Number), Port: 1,
+	}
+}
+
+// completeSends retires the requests that are done, in order.
+func (q *QP) completeSends(t *Turn) {
+	r := &q.req
+	if !q.sending() {
+		return
+	}
+	from, failed := r.head, false
+	for ; r.head != r.fetched; r.head++ {
+		w := r.at(r.head)
+		if failed = w.status != uint8(abi.WCSuccess); failed || w.end > r.unacked {
+			break
+		}
+		if w.op().mask.Has(wire.Send) {
+			t.Counters[RDMASends]++
+		}
+		if q.cfg.SignalAll || w.has(abi.SendSignaled) {
+			t.sent = append(t.sent, q.sendCompletion(r.head, w, abi.WCSuccess))
+		}
+	}
+	if r.head != from {
+		r.catchUp()
+		q.publishSends(t)
+	}
+	switch {
+	case !q.sending(): // its CQ overflowed
+	case r.aborted || failed && q.reliable():
+		q.enterError(t)
+	case failed:
+		q.attr.State, q.draining = abi.QPSQE, false
+		q.flushSends(t)
+	case q.draining && r.head == r.fetched:
+		q.draining = false
+		if q.attr.NotifyDrained {
+			q.cfg.OnEvent(abi.EventSQDrained)
+		}
+	}
+}
+
+// flushSends completes every posted request with an error, signalled or not.
+func (q *QP) flushSends(t *Turn) {
+	r := &q.req
+	fetched := int(r.fetched - r.head)
+	for i := range max(fetched, q.cfg.SQ.Distance(r.head, q.cfg.SQ.Producer())) {
+		var w sendWQE
+		if i < fetched {
+			w = *r.at(r.head)
+		}
+		status := abi.WCStatus(w.status)
+		if status == abi.WCSuccess {
+			status = abi.WCFlushed
+		}
+		t.sent = append(t.sent, q.sendCompletion(r.head, &w, status))
+		r.head++
+	}
+	r.next, r.acking, r.fetched, r.posted, r.unacked = r.head, r.head, r.head, r.head, r.sendSeq
+	q.publishSends(t)
+}
+
+func (q *QP) discardSends() {
+	r := &q.req
+	r.head = q.cfg.SQ.Producer()
+	r.next, r.acking, r.fetched, r.posted = r.head, r.head, r.head, r.head
+	q.cfg.SQ.SetConsumer(r.head)
+}
+
+// publishSends frees the slots first, so that a program which sees a completion can post again.
+func (q *QP) publishSends(t *Turn) {
+	q.cfg.SQ.SetConsumer(q.req.head)
+	wcs := t.sent
+	t.sent = t.sent[:0]
+	if len(wcs) > 0 && !q.cfg.SendCQ.push(wcs, false) {
+		q.overflowed(t)
+	}
+}
+
+func (q *QP) overflowed(t *Turn) {
+	t.Counters[CQOverflows]++
+	q.Fail(t, "a completion was lost because its CQ was full; make the CQ larger or poll it sooner")
+}
