@@ -1,30 +1,35 @@
 # `make help` lists the targets.
 
-PREFIX     ?= /usr/local
-SYSCONFDIR ?= /etc
-ARCH       ?= $(shell go env GOARCH)
-FUZZTIME   ?= 30s
-# A release's number. Without one, the commands report what Go knows of the checkout.
-VERSION    ?=
+PREFIX   ?= /usr/local
+ARCH     ?= $(shell go env GOHOSTARCH)
+VERSION  ?= $(shell scripts/version)
+FUZZTIME ?= 30s
 
 GOLANGCI_LINT := scripts/go-tool github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 NFPM          := scripts/go-tool github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
 
+export GO_LDFLAGS := -X github.com/roced/roced/internal/version.release=$(VERSION)
 BIN      := bin
-GO_BUILD := go build -ldflags '-X github.com/roced/roced/internal/version.release=$(VERSION)'
+DIST     := dist
+STAGE    := build/root
+GO_BUILD := go build -ldflags '$(GO_LDFLAGS)'
 # One package at a time: each starts daemons, spinning programs or a guest, and needs the cores.
 GO_TEST  := scripts/as-root go test -p 1 -count 1
 
-export PATH := $(PATH):$(CURDIR)/build/tools
+PACKAGE  = build/package-$(ARCH)
+CROSS_CC = $(if $(filter-out $(shell go env GOHOSTARCH),$(ARCH)),$(if $(filter arm64,$(ARCH)),aarch64,x86_64)-linux-gnu-gcc)
 
-.PHONY: build demo test soak bench lint generate clean help
-.PHONY: lab-setup test-setup lint-go lint-c vet check-generated check-arm64
+# sudo leaves Go's usual home out of PATH.
+export PATH := $(PATH):/usr/local/go/bin:$(CURDIR)/build/tools
+
+.PHONY: build demo test soak bench lint generate install uninstall package clean help
+.PHONY: stage lab-setup test-setup lint-go lint-c vet check-generated check-arm64
 
 build: ## Build roced, rocectl and the preload library into bin/
 	@command -v $(firstword $(CC)) >/dev/null || scripts/install-packages build
 	CGO_ENABLED=0 $(GO_BUILD) -o $(BIN)/ ./cmd/roced
 	$(GO_BUILD) -o $(BIN)/ ./cmd/rocectl
-	$(MAKE) -C preload OUT=$(abspath $(BIN))
+	$(MAKE) -C preload OUT='$(abspath $(BIN))'
 
 demo: ## Move data between two nodes in network namespaces; needs only Go and root
 	CGO_ENABLED=0 $(GO_BUILD) -o build/demo/ ./cmd/roced ./cmd/rocectl
@@ -48,13 +53,33 @@ generate: ## Compile the XDP classifier again
 	@scripts/install-packages generate
 	go generate ./...
 
+install: stage ## Install in PREFIX, or under DESTDIR
+	scripts/install add $(STAGE) '$(DESTDIR)'
+
+uninstall: stage ## Undo make install; the configuration and the user stay
+	scripts/install remove $(STAGE) '$(DESTDIR)'
+
+package: ## Build a .deb and an .rpm for ARCH (amd64 or arm64) into dist/
+	@scripts/install-packages build $(if $(CROSS_CC),cross-$(ARCH))
+	GOARCH=$(ARCH) CGO_ENABLED=1 $(MAKE) build BIN=$(PACKAGE)/bin $(if $(CROSS_CC),CC=$(CROSS_CC))
+	scripts/stage $(PACKAGE)/bin /usr $(PACKAGE)/root
+	cp -R deploy/scripts $(PACKAGE)/root/
+	mkdir -p $(DIST)
+	cd $(PACKAGE)/root && for format in deb rpm; do \
+		VERSION=$(VERSION) ARCH=$(ARCH) '$(CURDIR)'/$(NFPM) package -f '$(CURDIR)/deploy/nfpm.yaml' -p $$format -t '$(abspath $(DIST))' || exit; \
+	done
+
 clean: ## Remove what was built
-	rm -rf bin build dist
+	rm -rf bin build dist 2>/dev/null || scripts/as-root rm -rf bin build dist
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "%-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
+stage: build
+	scripts/stage $(BIN) '$(PREFIX)' $(STAGE)
+
 lab-setup:
+	@mkdir -p build # before the tests make it as root
 	@scripts/install-packages build lab
 	@go mod download
 	@apt-cache show linux-image-6.12-amd64 >/dev/null 2>&1 || scripts/as-root apt-get -qq update
@@ -63,6 +88,7 @@ lab-setup:
 test-setup:
 	@scripts/install-packages build lab test
 	@scripts/unpack-promtool build/tools
+	@scripts/as-root $(NFPM) --version >/dev/null
 	@$(MAKE) --no-print-directory lab-setup
 
 lint-go:

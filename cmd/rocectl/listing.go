@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -56,45 +54,6 @@ func listCommand[T any](g *globals, name, summary string, call request[[]T], tab
 	}
 	addLinkFlag(cmd, &f)
 	return cmd
-}
-
-// addLinkFlag gives cmd and its subcommands --link.
-func addLinkFlag(cmd *cobra.Command, f *admin.Filter) {
-	cmd.PersistentFlags().StringVarP(&f.Link, "link", "l", "", "only this link, by device or interface `name`")
-}
-
-// qpnValue is a QP number on the command line: decimal, as rocectl and rdma
-// print it, or hexadecimal, as perftest and tshark do. 0 means that none is set.
-type qpnValue uint32
-
-func (q *qpnValue) Set(s string) error {
-	digits, hex := strings.CutPrefix(strings.ToLower(s), "0x")
-	base := 10
-	if hex {
-		base = 16
-	}
-	n, err := strconv.ParseUint(digits, base, 24)
-	if err != nil || n == 0 {
-		return errors.New("a QP number is 1 to 16777215, or 0x1 to 0xffffff")
-	}
-	*q = qpnValue(n)
-	return nil
-}
-
-func (q *qpnValue) String() string { return strconv.Itoa(int(*q)) }
-func (q *qpnValue) Type() string   { return "QPN" }
-
-// qpnArgument checks the argument count with count, and stores the first in f.
-func qpnArgument(f *admin.Filter, count cobra.PositionalArgs) cobra.PositionalArgs {
-	return cobra.MatchAll(count, func(_ *cobra.Command, args []string) error {
-		if len(args) == 0 {
-			return nil
-		}
-		if err := (*qpnValue)(&f.QPN).Set(args[0]); err != nil {
-			return fmt.Errorf("%q: %w", args[0], err)
-		}
-		return nil
-	})
 }
 
 // orBlank leaves a table's cell blank if v is not set.

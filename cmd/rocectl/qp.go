@@ -38,19 +38,6 @@ func (f *qpFilter) addFlags(cmd *cobra.Command) {
 	flags.Func("state", "only these `states`, such as rts,err", oneOf(&f.states, qpStates))
 }
 
-// oneOf parses a list of names from allowed, in either letter case.
-func oneOf(chosen *[]string, allowed []string) func(string) error {
-	return func(names string) error {
-		for name := range strings.SplitSeq(strings.ToUpper(names), ",") {
-			if name = strings.TrimSpace(name); !slices.Contains(allowed, name) {
-				return fmt.Errorf("choose from %s", strings.Join(allowed, ", "))
-			}
-			*chosen = append(*chosen, name)
-		}
-		return nil
-	}
-}
-
 func (f *qpFilter) rejects(qp admin.QP) bool {
 	return f.pid != 0 && qp.PID != f.pid ||
 		f.rqpn != 0 && qp.RQPN != uint32(f.rqpn) ||

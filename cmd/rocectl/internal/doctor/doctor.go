@@ -1,0 +1,108 @@
+// Package doctor checks whether a host can run roced, and says what to change.
+// It only looks: it attaches nothing to an interface and binds no port.
+//
+// The probe files gather facts; the check files judge them, and do no I/O.
+package doctor
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/roced/roced/internal/admin"
+)
+
+// Status is how serious a finding is.
+type Status string
+
+// A warning costs speed or one feature. A failure keeps a link from serving.
+const (
+	OK      Status = "ok"
+	Warning Status = "warning"
+	Failure Status = "failure"
+)
+
+// Finding is the result of one check. Any but an OK one has a remedy.
+type Finding struct {
+	Check  string `json:"check"`
+	Netdev string `json:"netdev,omitempty"`
+	Status Status `json:"status"`
+	Detail string `json:"detail"`
+	Remedy string `json:"remedy,omitempty"`
+}
+
+// Target is an interface, and the XDP mode that it is configured for.
+type Target struct {
+	Netdev, XDPMode string
+}
+
+// Options say what to examine.
+type Options struct {
+	RunDir string
+	// Interfaces are those that the user named. Without any, doctor takes the
+	// running daemon's, else Configured, else every Ethernet interface.
+	Interfaces []string
+	Configured []Target
+	XDPMode    string // for an interface that is not configured
+	ConfigErr  error
+	// FindPreload locates the library that rocectl run loads.
+	FindPreload func() (string, error)
+}
+
+// Examine runs every check.
+func Examine(ctx context.Context, o Options) []Finding {
+	return judge(probe(ctx, o))
+}
+
+// host is what the probes found.
+type host struct {
+	configErr error
+
+	daemon    admin.Status
+	daemonErr error
+	links     []admin.Link
+
+	release           string
+	xdpSocketErr      error
+	classifierErr     error // from loading it, if the privileges allow
+	missingCaps       []string
+	lockedMemoryLimit uint64
+
+	portUsers  []string // local addresses of sockets on UDP 4791
+	libraries  []string // missing ones, by Debian package
+	preload    string
+	preloadErr error
+
+	interfaces []netdev
+	guessed    bool // nobody asked for these interfaces
+}
+
+// netdev is what the probes found out about an interface.
+type netdev struct {
+	Target
+	err          error
+	served       *admin.Link // nil unless the daemon has it configured
+	driver       string
+	ethernet, up bool
+	mtu, queues  int
+	addresses    []string // but link-local ones
+	xdpKnown     bool     // the kernel tells what the driver supports
+	xdpFeatures  uint64
+	xdpProgram   string   // the attached one
+	rdmaDevices  []string // the kernel's, on this interface
+}
+
+// report collects findings.
+type report struct {
+	findings []Finding
+	netdev   string
+	lenient  bool // failures count as warnings
+}
+
+func (r *report) add(status Status, check, remedy, format string, args ...any) {
+	if status == Failure && r.lenient {
+		status = Warning
+	}
+	r.findings = append(r.findings, Finding{check, r.netdev, status, fmt.Sprintf(format, args...), remedy})
+}
+
+func (r *report) ok(check, format string, args ...any) { r.add(OK, check, "", format, args...) }
