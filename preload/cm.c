@@ -1,0 +1,94 @@
+// /dev/infiniband/rdma_cm. The program's descriptor is a socket that the daemon keeps readable
+// while an event waits, so poll and epoll need no help.
+
+#include <rdma/rdma_user_cm.h>
+#include <string.h>
+#include <sys/socket.h>
+
+#include "preload.h"
+
+int cm_open(void)
+{
+	struct exchange x = {0};
+	struct connection *c;
+	int result = connection_open(HELLO_CM, "", &x, &c);
+	if (result < 0)
+		return result;
+	result = file_install(x.received[--x.receiving], FILE_CM, c, 0);
+	close_received(&x);
+	if (result < 0)
+		connection_end(c);
+	connection_put(c);
+	return result;
+}
+
+// Puts a channel's token in the place of its descriptor.
+static int name_channel(uint32_t *field)
+{
+	struct file *file = file_get((int)*field);
+	if (!file)
+		return -ENOENT;
+	int result = file->kind == FILE_CM ? 0 : -EINVAL;
+	*field = file->connection->token;
+	file_put(file);
+	return result;
+}
+
+static int relay(struct connection *c, const void *command, size_t len)
+{
+	_Alignas(8) char bytes[MAX_COMMAND_BYTES] = {0};
+	memcpy(bytes, command, len);
+	const struct rdma_ucm_cmd_hdr *header = (void *)bytes;
+	void *request = bytes + sizeof(*header);
+	// All responses but one have their pointer first.
+	void *response = (void *)((struct rdma_ucm_get_event *)request)->response;
+	int result = 0;
+
+	if (header->cmd == RDMA_USER_CM_CMD_CREATE_ID) {
+		response = (void *)((struct rdma_ucm_create_id *)request)->response;
+	} else if (header->cmd == RDMA_USER_CM_CMD_MIGRATE_ID) {
+		result = name_channel(&((struct rdma_ucm_migrate_id *)request)->fd);
+	} else if (header->cmd == RDMA_USER_CM_CMD_SET_OPTION) {
+		// The value travels after the command.
+		const struct rdma_ucm_set_option *option = request;
+		if (len != sizeof(*header) + sizeof(*option) || option->optlen > sizeof(bytes) - len || !option->optval)
+			return -EINVAL;
+		memcpy(bytes + len, (void *)option->optval, option->optlen);
+		len += option->optlen;
+	}
+	if (result < 0)
+		return result;
+	if (header->out > 0 && !response)
+		return -EFAULT;
+
+	struct exchange x = {.command = bytes, .command_len = len};
+	result = connection_exchange(c, &x);
+	close_received(&x);
+	if (result == 0 && header->out > 0)
+		memcpy(response, x.data, x.data_len < header->out ? x.data_len : header->out);
+	return result;
+}
+
+ssize_t cm_write(int fd, struct file *file, const void *command, size_t len)
+{
+	struct rdma_ucm_cmd_hdr header;
+	if (len < sizeof(header) || len > MAX_COMMAND_BYTES) {
+		file_put(file);
+		return -EINVAL;
+	}
+	memcpy(&header, command, sizeof(header));
+	for (;;) {
+		int result = file->kind == FILE_CM ? relay(file->connection, command, len) : -EBADF;
+		file_put(file);
+		if (result != -EAGAIN || header.cmd != RDMA_USER_CM_CMD_GET_EVENT)
+			return result < 0 ? result : (ssize_t)len;
+
+		// A peek waits as the kernel's command does: it honours O_NONBLOCK, SA_RESTART and cancellation.
+		char byte;
+		if (recv(fd, &byte, 1, MSG_PEEK) < 0)
+			return -errno;
+		file = file_get(fd);
+		if (!file)
+			return -EBADF;
+	}
+}

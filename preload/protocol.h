@@ -1,0 +1,76 @@
+// roced's additions to the kernel's interface. The Go side is internal/abi, and a test there
+// holds the two against each other.
+#pragma once
+
+#include <rdma/ib_user_verbs.h>
+#include <stdatomic.h>
+#include <stdint.h>
+
+#define RUN_DIR_VARIABLE "ROCED_RUN_DIR"
+#define DEFAULT_RUN_DIR "/run/roced"
+#define SOCKET_NAME "verbs.sock"
+#define SYSFS_NAME "sys"
+
+enum {
+	PROTOCOL_MAGIC = 0x64636f72,
+	PROTOCOL_VERSION = 1,
+	MAX_COMMAND_BYTES = 4096,
+
+	MAX_WORKERS = 32,
+	QP_SLOTS = 1 << 15, // a QP's handle is its worker times this, plus its slot
+	MAX_CQS = 1 << 16,
+	SLOTS_PER_SUMMARY_BIT = 512,
+	ARM_SOLICITED = 1,
+	ARM_ANY = 2,
+
+	HELLO_VERBS = 1,
+	HELLO_CM = 2,
+
+	CMD_REG_SHARED_MR = 0xc2,
+	CMD_DESTROY_COMP_CHANNEL = 0xc3,
+	CMD_LOCATE_RANGE = 0xc4,
+};
+
+struct hello {
+	uint32_t magic;
+	uint32_t version;
+	uint32_t kind;
+	uint32_t reserved;
+	char device[64];
+};
+
+struct welcome {
+	uint32_t token;
+	uint32_t reserved;
+};
+
+// Data follows, and then the error's text.
+struct reply_header {
+	uint32_t errno_;
+	uint32_t data_len;
+};
+
+struct locate_range {
+	uint64_t addr;
+	uint32_t length;
+	uint32_t lkey;
+	uint32_t pd_handle;
+	uint32_t access;
+};
+
+// Follows an ib_uverbs_reg_mr in CMD_REG_SHARED_MR.
+struct shared_pages {
+	uint64_t shared_offset;
+	uint64_t shared_addr;
+	uint64_t shared_length;
+};
+
+// The start of the ring file.
+struct doorbells {
+	struct bell {
+		_Atomic uint32_t asleep;
+		_Alignas(0x80) _Atomic uint64_t summary;
+		_Alignas(0x1000) _Atomic uint64_t rung[QP_SLOTS / 64];
+	} workers[MAX_WORKERS];
+	_Atomic uint32_t arms[MAX_CQS];
+};

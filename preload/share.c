@@ -1,0 +1,281 @@
+// Page sharing, for ROCED_SHARE_PAGES. The whole pages of a large region move to a memfd that the
+// daemon maps, so that it copies with memcpy instead of through /proc/PID/mem.
+//
+// A write during a move would be lost. So pages move only while the program has one thread, with
+// signals blocked, and while no other region covers them. They move back when the last region on
+// them goes, if the same holds; a forked child always gets private copies. Whatever cannot be
+// shared stays on /proc/PID/mem, which reaches the same pages.
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <rdma/ib_user_ioctl_verbs.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/param.h>
+
+#include "preload.h"
+
+enum { LEAST_SHARED_BYTES = 32 << 10 };
+
+struct range {
+	uintptr_t start, end;
+};
+
+// Pages that were moved. They are the memfd, from its start.
+struct extent {
+	struct range pages;
+	int fd;
+	ino_t ino;
+	struct extent *next;
+};
+
+// Every region of the process, shared or not.
+struct region {
+	struct connection *connection;
+	uint32_t handle;
+	struct range bytes;
+	struct region *next;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct extent *extents;
+static struct region *regions;
+static int fork_pipe[2]; // the parent waits on it until the child has its copies
+
+static size_t length(struct range r)
+{
+	return r.end - r.start;
+}
+
+static bool overlap(struct range a, struct range b)
+{
+	return a.start < b.end && b.start < a.end;
+}
+
+static bool registered(struct range pages)
+{
+	const struct region *r = regions;
+	while (r && !overlap(r->bytes, pages))
+		r = r->next;
+	return r != NULL;
+}
+
+static bool single_threaded(void)
+{
+	struct stat st; // a directory has two links of its own, and here one for each thread
+	return REAL(stat)("/proc/self/task", &st) == 0 && st.st_nlink - 2 == 1 + orphan_threads();
+}
+
+// Reports whether pages are wholly read-write memory of one kind: the memfd of an extent, in
+// place, or without one, private anonymous memory that is not this thread's stack.
+static bool mapped_as(struct range pages, const struct extent *extent)
+{
+	FILE *maps = REAL(fopen)("/proc/self/maps", "re");
+	if (!maps)
+		return false;
+	char *line = NULL;
+	size_t room = 0;
+	uintptr_t stack = (uintptr_t)__builtin_frame_address(0);
+	uintptr_t next = pages.start;
+	while (next < pages.end && getline(&line, &room, maps) > 0) {
+		// start-end perms offset major:minor inode name
+		char *at;
+		struct range vma = {.start = strtoul(line, &at, 16)};
+		vma.end = strtoul(at + 1, &at, 16);
+		if (vma.end <= next)
+			continue;
+		const char *permissions = at + 1;
+		uintptr_t offset = strtoul(permissions + strlen("rw-p"), &at, 16);
+		ino_t ino = strtoul(strchrnul(at + 1, ' '), NULL, 10);
+		bool fits = extent ? ino == extent->ino && vma.start - offset == extent->pages.start
+				   : ino == 0 && (stack < vma.start || stack >= vma.end);
+		if (vma.start > next || !fits || strncmp(permissions, extent ? "rw-s" : "rw-p", strlen("rw-p")) != 0)
+			break;
+		next = vma.end;
+	}
+	free(line);
+	(void)fclose(maps);
+	return next >= pages.end;
+}
+
+// Puts a copy of pages in their place: the file fd, or private memory if fd is -1.
+static bool move(struct range pages, int fd)
+{
+	size_t len = length(pages);
+	void *copy = mmap(NULL, len, PROT_READ | PROT_WRITE, fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED, fd, 0);
+	if (copy == MAP_FAILED)
+		return false;
+	sigset_t all;
+	sigset_t old;
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &old);
+	memcpy(copy, (void *)pages.start, len);
+	bool moved = mremap(copy, len, len, MREMAP_MAYMOVE | MREMAP_FIXED, (void *)pages.start) != MAP_FAILED;
+	pthread_sigmask(SIG_SETMASK, &old, NULL);
+	if (!moved)
+		munmap(copy, len);
+	return moved;
+}
+
+static void before_fork(void)
+{
+	pthread_mutex_lock(&lock);
+	if (!extents || pipe2(fork_pipe, O_CLOEXEC) < 0)
+		fork_pipe[0] = fork_pipe[1] = -1;
+}
+
+static void in_parent(void)
+{
+	char byte;
+	if (fork_pipe[0] >= 0) {
+		REAL(close)(fork_pipe[1]);
+		TEMP_FAILURE_RETRY(REAL(read)(fork_pipe[0], &byte, 1));
+		REAL(close)(fork_pipe[0]);
+	}
+	pthread_mutex_unlock(&lock);
+}
+
+static void in_child(void)
+{
+	for (const struct extent *e = extents; e; e = e->next)
+		if (mapped_as(e->pages, e) && !move(e->pages, -1))
+			notice("no memory to copy shared pages after a fork; the child shares them with its parent");
+	// The memfds were private descriptors, and are closed already.
+	extents = NULL;
+	regions = NULL;
+	if (fork_pipe[0] >= 0) {
+		REAL(close)(fork_pipe[0]);
+		REAL(close)(fork_pipe[1]);
+	}
+	pthread_mutex_unlock(&lock);
+}
+
+static void follow_forks(void)
+{
+	pthread_atfork(before_fork, in_parent, in_child);
+}
+
+static struct extent *new_extent(struct range pages)
+{
+	if (registered(pages) || !single_threaded() || !mapped_as(pages, NULL))
+		return NULL;
+	struct extent *e = malloc(sizeof(*e));
+	int fd = e ? memfd_create("roced-pages", MFD_CLOEXEC | MFD_ALLOW_SEALING) : -1;
+	if (fd >= 0)
+		fd = fd_make_private(fd);
+	struct stat st;
+	if (fd < 0 || ftruncate(fd, (off_t)length(pages)) < 0 || REAL(fstat)(fd, &st) < 0 ||
+	    REAL(fcntl)(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0 || !move(pages, fd)) {
+		fd_close_private(fd);
+		free(e);
+		return NULL;
+	}
+	*e = (struct extent){pages, fd, st.st_ino, extents};
+	extents = e;
+	return e;
+}
+
+// Finds or makes shared pages for a region, and narrows pages to them.
+static struct extent *share(struct range *pages)
+{
+	for (struct extent *e = extents; e; e = e->next) {
+		struct range both = {MAX(pages->start, e->pages.start), MIN(pages->end, e->pages.end)};
+		if (overlap(*pages, e->pages) && mapped_as(both, e)) {
+			*pages = both;
+			return e;
+		}
+	}
+	return new_extent(*pages);
+}
+
+// Lets go of the extents that no region covers. One that cannot move back yet is kept for a later try.
+static void collect(void)
+{
+	for (struct extent **link = &extents; *link;) {
+		struct extent *e = *link;
+		if (registered(e->pages) || (mapped_as(e->pages, e) && !(single_threaded() && move(e->pages, -1)))) {
+			link = &e->next;
+			continue;
+		}
+		*link = e->next;
+		fd_close_private(e->fd);
+		free(e);
+	}
+}
+
+static int register_shared(struct connection *c, struct exchange *x, const struct ib_uverbs_reg_mr *cmd,
+			   const struct extent *e, struct range pages)
+{
+	struct shared_pages shared = {pages.start - e->pages.start, pages.start, length(pages)};
+	struct ib_uverbs_cmd_hdr header = {CMD_REG_SHARED_MR, 0, sizeof(struct ib_uverbs_reg_mr_resp) / 4};
+	char bytes[sizeof(header) + sizeof(*cmd) + sizeof(shared)];
+	header.in_words = sizeof(bytes) / 4;
+	memcpy(mempcpy(mempcpy(bytes, &header, sizeof(header)), cmd, sizeof(*cmd)), &shared, sizeof(shared));
+	*x = (struct exchange){.command = bytes, .command_len = sizeof(bytes), .send = {e->fd}, .sending = 1};
+	int result = connection_exchange_locked(c, x);
+	x->command = NULL;
+	return result;
+}
+
+int share_register(struct connection *c, struct exchange *x, const struct ib_uverbs_reg_mr *cmd)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	pthread_once(&once, follow_forks);
+	struct region *region = malloc(sizeof(*region));
+	if (!region)
+		return -ENOMEM;
+	uintptr_t page = getpagesize();
+	struct range bytes = {cmd->start, cmd->start + cmd->length};
+	struct range pages = {(bytes.start + page - 1) / page * page, bytes.end / page * page};
+	// An on-demand region must follow whatever is mapped at its addresses.
+	bool wanted = !(cmd->access_flags & IB_UVERBS_ACCESS_ON_DEMAND) && pages.start >= bytes.start &&
+		      pages.end > pages.start && length(pages) >= LEAST_SHARED_BYTES;
+
+	pthread_mutex_lock(&lock);
+	const struct extent *e = wanted ? share(&pages) : NULL;
+	if (wanted && !e && debugging())
+		notice("the %zu bytes at %#" PRIxPTR " are not shared: that takes one thread, and private memory in no other region",
+		       length(bytes), bytes.start);
+	int result = e ? register_shared(c, x, cmd, e, pages) : connection_exchange_locked(c, x);
+	if (result == 0) {
+		*region = (struct region){c, ((struct ib_uverbs_reg_mr_resp *)x->data)->mr_handle, bytes, regions};
+		regions = region;
+	} else {
+		free(region);
+		collect();
+	}
+	pthread_mutex_unlock(&lock);
+	return result;
+}
+
+// Forgets one region of a connection, or with no handle, all of them.
+static void forget(const struct connection *c, const uint32_t *handle)
+{
+	if (!sharing_pages())
+		return;
+	pthread_mutex_lock(&lock);
+	for (struct region **link = &regions; *link;) {
+		struct region *r = *link;
+		if (r->connection == c && (!handle || r->handle == *handle)) {
+			*link = r->next;
+			free(r);
+		} else {
+			link = &r->next;
+		}
+	}
+	collect();
+	pthread_mutex_unlock(&lock);
+}
+
+void share_deregistered(struct connection *c, uint32_t handle)
+{
+	forget(c, &handle);
+}
+
+void share_release(struct connection *c)
+{
+	forget(c, NULL);
+}
