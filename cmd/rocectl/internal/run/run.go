@@ -1,0 +1,149 @@
+// Package run starts an unmodified RDMA program on a node's devices.
+package run
+
+import (
+	"errors"
+	"fmt"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"unicode"
+
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/admin"
+)
+
+// Options are the user's choices.
+type Options struct {
+	RunDir     string
+	Link       string // a device or an interface; empty to choose by the command
+	SharePages bool
+}
+
+// Launch is a command that is ready to start.
+type Launch struct {
+	Path      string
+	Args, Env []string
+	Note      string // a choice that the user should hear of, if any
+}
+
+// Prepare checks that a command can use the node that has these links, and gives it its environment.
+func Prepare(args, env []string, links []admin.Link, options Options) (*Launch, error) {
+	path, err := exec.LookPath(args[0])
+	if err != nil && !errors.Is(err, exec.ErrDot) {
+		return nil, fmt.Errorf("cannot run %s: %w", args[0], errors.Unwrap(err))
+	}
+	link, note, err := chooseLink(links, options.Link, args[1:])
+	if err != nil {
+		return nil, err
+	}
+	// The command may change its directory.
+	runDir, err := filepath.Abs(options.RunDir)
+	if err != nil {
+		return nil, err
+	}
+	l := &Launch{Path: path, Args: args, Env: slices.Clone(env), Note: note}
+	l.setenv(abi.RunDirEnv, runDir)
+
+	// An outer rocectl run may have put the library there.
+	preloads := strings.FieldsFunc(l.getenv("LD_PRELOAD"), func(r rune) bool { return r == ':' || r == ' ' })
+	preloads = slices.DeleteFunc(preloads, func(p string) bool { return filepath.Base(p) == libraryName })
+	if link.Backend != admin.BackendHardware {
+		library, err := l.reachLibrary()
+		if err != nil {
+			return nil, err
+		}
+		preloads = append(preloads, library) // last, as a sanitizer's runtime must be first
+		if options.SharePages {
+			l.setenv("ROCED_SHARE_PAGES", "1")
+		}
+	}
+	l.setenv("LD_PRELOAD", strings.Join(preloads, ":"))
+	return l, nil
+}
+
+// Exec replaces this process with the command. It returns only if that fails.
+func (l *Launch) Exec() error {
+	return fmt.Errorf("cannot run %s: %w", l.Path, syscall.Exec(l.Path, l.Args, l.Env))
+}
+
+// reachLibrary returns the preload library as LD_PRELOAD can name it, if the program can work with it.
+func (l *Launch) reachLibrary() (string, error) {
+	library, err := FindLibrary()
+	if err != nil {
+		return "", err
+	}
+	if err := checkProgram(l.Path, library); err != nil {
+		return "", err
+	}
+	if err := CheckProvider(l.Path); err != nil {
+		return "", err
+	}
+	// The loader splits LD_PRELOAD at spaces and colons, and LD_LIBRARY_PATH at colons and semicolons.
+	dir := filepath.Dir(library)
+	switch {
+	case !strings.ContainsAny(dir, " :"):
+		return library, nil
+	case strings.ContainsAny(dir, ":;"):
+		return "", fmt.Errorf("the dynamic loader cannot be given %q; move rocectl and the library to a directory with no colon or semicolon", library)
+	}
+	l.setenv("LD_LIBRARY_PATH", strings.Trim(l.getenv("LD_LIBRARY_PATH")+":"+dir, ":"))
+	return libraryName, nil
+}
+
+func (l *Launch) getenv(name string) string {
+	for _, entry := range l.Env {
+		if value, ok := strings.CutPrefix(entry, name+"="); ok {
+			return value
+		}
+	}
+	return ""
+}
+
+// setenv removes a variable whose value is empty.
+func (l *Launch) setenv(name, value string) {
+	l.Env = slices.DeleteFunc(l.Env, func(entry string) bool { return strings.HasPrefix(entry, name+"=") })
+	if value != "" {
+		l.Env = append(l.Env, name+"="+value)
+	}
+}
+
+// chooseLink finds the link whose back end the program gets. One rdma_cm
+// channel cannot span the kernel's devices and roced's, so it cannot have both.
+func chooseLink(links []admin.Link, wanted string, args []string) (link admin.Link, note string, err error) {
+	var served []admin.Link
+	var problems []string
+	for _, l := range links {
+		switch {
+		case wanted != "" && wanted != l.Name && wanted != l.Netdev:
+		case l.Backend == admin.BackendNone:
+			problems = append(problems, l.Netdev+": "+l.Reason)
+		default:
+			served = append(served, l)
+		}
+	}
+	switch {
+	case len(served) == 0 && len(problems) == 0:
+		return link, "", fmt.Errorf("roced has no link %q; rocectl link lists them", wanted)
+	case len(served) == 0:
+		return link, "", fmt.Errorf("roced has no device (%s)", strings.Join(problems, "; "))
+	}
+
+	// A device's name may stand alone, or as in --ib-dev=NAME and UCX_NET_DEVICES=NAME:1.
+	words := strings.FieldsFunc(strings.Join(args, " "), func(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune("=:,", r) })
+	hardware := func(l admin.Link) bool { return l.Backend == admin.BackendHardware }
+	software := slices.IndexFunc(served, func(l admin.Link) bool { return !hardware(l) })
+	named := slices.IndexFunc(served, func(l admin.Link) bool { return slices.Contains(words, l.Name) })
+	active := slices.IndexFunc(served, func(l admin.Link) bool { return hardware(l) && l.State == admin.StateActive })
+	switch {
+	case named >= 0:
+		return served[named], "", nil
+	case software < 0:
+		return served[0], "", nil
+	case active < 0:
+		return served[software], "", nil
+	}
+	return served[active], fmt.Sprintf("running on the hardware of %s; for %s, give --link %[2]s", served[active].Netdev, served[software].Netdev), nil
+}

@@ -1,0 +1,53 @@
+package main
+
+import (
+	"fmt"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"github.com/roced/roced/cmd/rocectl/internal/run"
+	"github.com/roced/roced/cmd/rocectl/internal/text"
+	"github.com/roced/roced/internal/admin"
+)
+
+func init() { register(runCommand) }
+
+func runCommand(g *globals) *cobra.Command {
+	var options run.Options
+	cmd := &cobra.Command{
+		Use:   "run [flags] -- COMMAND [ARG...]",
+		Short: "Run an unmodified RDMA program on this node",
+		Long: `Run replaces itself with COMMAND, in an environment where the stock libibverbs
+and librdmacm find roced's devices. The command's children find them too.
+
+On a link that hardware owns, the command runs on the kernel's device instead.
+A process gets one kind or the other: that of --link, or of a device that its
+arguments name, or else hardware if any is active.
+
+With ROCED_DEBUG=1, the cause of every refused call goes to standard error.`,
+		Example: `  rocectl run -- ibv_devinfo
+  rocectl run -- ib_write_bw 192.0.2.2`,
+		Args: cobra.MinimumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			links, err := admin.NewClient(g.runDir).Links(cmd.Context())
+			if err != nil {
+				return err
+			}
+			options.RunDir = g.runDir
+			launch, err := run.Prepare(args, os.Environ(), links, options)
+			if err != nil {
+				return err
+			}
+			if launch.Note != "" {
+				fmt.Fprintf(os.Stderr, "rocectl: %s\n", text.Escape(launch.Note))
+			}
+			return launch.Exec()
+		},
+	}
+	flags := cmd.Flags()
+	flags.SetInterspersed(false) // flags after COMMAND are its own
+	flags.StringVar(&options.Link, "link", "", "device or interface `name` that decides between roced and hardware")
+	flags.BoolVar(&options.SharePages, "share-pages", false, "move the pages of large regions to shared memory, for speed")
+	return cmd
+}
