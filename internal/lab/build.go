@@ -103,5 +103,5 @@ func Product(t T) string {
 	t.Helper()
 	Build(t, "cmd/roced")
 	Build(t, "cmd/rocectl")
-	return build(t, "preload", `[[ ! -e preload/Makefile ]] || make -s -C preload OUT="$out"`)
+	return build(t, "preload", `make -s -C preload OUT="$out"`)
 }

@@ -43,6 +43,19 @@ func (s *Switch) AddGuest(vm VM) *Host {
 	return g
 }
 
+// PairIn is [Pair] inside a guest. The namespaces last as long as the guest.
+func PairIn(g *Host, l Link) (a, b *Host) {
+	g.t.Helper()
+	nest := func() *Host {
+		name := fmt.Sprint("nested", hostCount.Add(1))
+		h := &Host{Name: name, RunDir: "/run/" + name, t: g.t, guest: g.guest, nested: true}
+		g.Run("ip netns add", name)
+		h.Run(prepareNamespace)
+		return h
+	}
+	return pair(nest(), nest(), l)
+}
+
 // boot starts QEMU in the namespace outside, and returns when h takes commands.
 func (h *Host) boot(outside *Host, vm VM, l Link, tap string) {
 	t := h.t

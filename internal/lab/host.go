@@ -29,8 +29,9 @@ type Host struct {
 	Port         string // the interface of its switch that leads to it
 	Share        string // guests only: the folder that the guest can write, as /share
 
-	t     T
-	guest *guest
+	t      T
+	guest  *guest
+	nested bool // a namespace inside the guest
 }
 
 var hostCount atomic.Int32
@@ -44,10 +45,12 @@ func NewHost(t T) *Host {
 		t.Fatalf("ip netns add: %v: %s", err, out)
 	}
 	t.Cleanup(h.remove)
-	// Without duplicate address detection, IPv6 addresses work at once.
-	h.Run("cd /proc/sys/net/ipv6/conf; echo 0 >all/accept_dad; echo 0 >default/accept_dad; ip link set lo up")
+	h.Run(prepareNamespace)
 	return h
 }
+
+// Without duplicate address detection, IPv6 addresses work at once.
+const prepareNamespace = "cd /proc/sys/net/ipv6/conf; echo 0 >all/accept_dad; echo 0 >default/accept_dad; ip link set lo up"
 
 func (h *Host) remove() {
 	pids, err := exec.Command("ip", "netns", "pids", h.Name).Output()
@@ -91,6 +94,9 @@ func (h *Host) Start(words ...any) *Proc {
 	script := strings.TrimSpace(fmt.Sprintln(words...))
 	p := &Proc{t: h.t, name: h.Name + "$ " + script, outcome: &outcome{done: make(chan struct{})}}
 	script = "set -e; " + script
+	if h.nested {
+		script = "exec ip netns exec " + h.Name + " bash -c " + Quote(script)
+	}
 	if h.guest != nil {
 		h.guest.start(p, script, h.env())
 		h.t.Cleanup(p.cleanUp)

@@ -74,7 +74,13 @@ func numberedHost(t T, subnet, n int) *Host {
 // Pair makes two hosts on one veth pair: 192.0.2.1 and 2001:db8::1, and the same ending in 2.
 func Pair(t T, l Link) (a, b *Host) {
 	t.Helper()
-	a, b = numberedHost(t, 0, 1), numberedHost(t, 0, 2)
+	return pair(NewHost(t), NewHost(t), l)
+}
+
+func pair(a, b *Host, l Link) (_, _ *Host) {
+	a.t.Helper()
+	a.number(0, 1)
+	b.number(0, 2)
 	Connect(a, "eth0", b, "eth0", l)
 	a.addAddresses("eth0")
 	b.addAddresses("eth0")
