@@ -5,10 +5,9 @@
 # The Ethernet interfaces to serve RoCEv2 on. Name at least one.
 #interface: [eth0]
 
-# Members of this group may use RDMA and read roced's state.
-group: rdma
-
-# Members of this group may also capture packets, kill QPs and reload. Root may always.
+# Under the packaged unit, members of the group "roced" may use RDMA and read
+# roced's state. Those who are also in this group may capture packets, kill QPs
+# and reload, as root may.
 #admin-group: adm
 
 # auto, native or generic receive through XDP. off uses a UDP socket.

@@ -76,7 +76,7 @@ func (h *Host) open() (err error) {
 	return err
 }
 
-// Close stops following, and ends any Resolve that waits.
+// Close stops following.
 func (h *Host) Close() {
 	close(h.closed)
 	if h.events != nil {

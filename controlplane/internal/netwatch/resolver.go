@@ -30,8 +30,9 @@ type Hop struct {
 // the kernel confirm the neighbour. A pair that Refresh does not ask for is
 // forgotten, and its neighbour left to expire.
 type Resolver struct {
-	host  *Host
-	stale chan struct{}
+	host   *Host
+	stale  chan struct{}
+	closed chan struct{}
 
 	mu         sync.Mutex
 	pairs      map[pair]*path
@@ -49,20 +50,22 @@ type path struct {
 	hop     Hop
 	via     neighbour
 	current bool // nothing that it depends on has changed
-	used    bool // since Refresh began
+	unused  int  // calls of Refresh since it was last asked for
 }
 
 // NewResolver returns an empty resolver. The caller closes it.
 func (h *Host) NewResolver() *Resolver {
-	r := &Resolver{host: h, stale: make(chan struct{}, 1), pairs: map[pair]*path{}, event: make(chan struct{})}
+	r := &Resolver{host: h, stale: make(chan struct{}, 1), closed: make(chan struct{}), pairs: map[pair]*path{}, event: make(chan struct{})}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.resolvers[r] = struct{}{}
 	return r
 }
 
-// Close stops the resolver from following the host.
+// Close stops the resolver from following the host. Resolve still answers, but
+// waits no longer.
 func (r *Resolver) Close() {
+	close(r.closed)
 	r.host.mu.Lock()
 	defer r.host.mu.Unlock()
 	delete(r.host.resolvers, r)
@@ -78,7 +81,7 @@ func (r *Resolver) Refresh(resolveAll func()) {
 	r.mu.Lock()
 	r.refreshing, r.added = true, 0
 	for _, p := range r.pairs {
-		p.used = false
+		p.unused++
 	}
 	r.mu.Unlock()
 
@@ -88,7 +91,8 @@ func (r *Resolver) Refresh(resolveAll func()) {
 	defer r.mu.Unlock()
 	r.refreshing = false
 	for key, p := range r.pairs {
-		if !p.used {
+		// One more round is given to a pair that its caller had yet to record.
+		if p.unused > 1 {
 			delete(r.pairs, key)
 		}
 	}
@@ -104,7 +108,7 @@ func (r *Resolver) Resolve(src GID, dst netip.Addr) (Hop, error) {
 		event, old := r.event, r.pairs[key]
 		keep := old != nil && r.refreshing
 		if old != nil {
-			old.used = true
+			old.unused = 0
 			if old.current {
 				r.mu.Unlock()
 				return old.hop, nil
@@ -131,7 +135,7 @@ func (r *Resolver) Resolve(src GID, dst netip.Addr) (Hop, error) {
 		case <-event:
 		case <-timeout:
 			return Hop{}, fmt.Errorf("%s does not answer ARP or neighbour discovery on %s: %w", p.via.addr, src.Netdev, unix.EHOSTUNREACH)
-		case <-r.host.closed:
+		case <-r.closed:
 			return Hop{}, unix.ENODEV
 		}
 	}
@@ -144,7 +148,6 @@ func (r *Resolver) store(key pair, p *path, event chan struct{}) {
 	if r.pairs[key] == nil {
 		r.added++
 	}
-	p.used = true
 	r.pairs[key] = p
 	if event != r.event { // p may have been out of date before it was cached
 		p.current = false

@@ -36,6 +36,7 @@ func System() Kernel { return Kernel{execute, os.DirFS("/sys/class/infiniband")}
 type Port struct {
 	Device   string
 	Index    uint32 // the device's, which a new device of the same name does not inherit
+	GUID     uint64
 	Number   uint32
 	Driver   string
 	Protocol string // "roce", "iw", "ib"; empty for raw packets only
@@ -75,6 +76,7 @@ func (k Kernel) devicePorts(device attrs) ([]Port, error) {
 	p := Port{
 		Device:   device.text(nl.RDMA_NLDEV_ATTR_DEV_NAME),
 		Index:    uint32(device.uint(nl.RDMA_NLDEV_ATTR_DEV_INDEX)),
+		GUID:     device.uint(nl.RDMA_NLDEV_ATTR_NODE_GUID),
 		Protocol: device.text(attrProtocol),
 		Driver:   drivers[0],
 	}
