@@ -1,5 +1,7 @@
 package hardware
 
+import "github.com/roced/roced/internal/abi"
+
 // The structs of libibverbs and librdmacm on 64-bit Linux, so that building needs
 // no RDMA headers. Those that the libraries allocate stop after the last field that
 // we read. TestStructsMatchHeaders holds every tag against the real headers.
@@ -206,9 +208,10 @@ type cWC struct {
 type cCMID struct {
 	context uintptr `c:"verbs"`
 	_       [3]uintptr
-	local   [128]byte `c:"route.addr.src_storage"`
-	remote  [128]byte `c:"route.addr.dst_storage"`
-	_       [60]byte
+	local   abi.UCMSockaddr `c:"route.addr.src_sin6"`
+	_       [100]byte
+	remote  abi.UCMSockaddr `c:"route.addr.dst_sin6"`
+	_       [160]byte
 	port    uint8 `c:"port_num"`
 }
 

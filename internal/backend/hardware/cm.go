@@ -1,0 +1,267 @@
+package hardware
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"net/netip"
+	"runtime"
+	"sync"
+	"syscall"
+	"time"
+	"unsafe"
+
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/backend"
+)
+
+var rdma struct {
+	createChannel, destroyChannel, getEvent, ackEvent, createID, destroyID function
+	bind, listen, resolveAddr, resolveRoute, initQPAttr                    function
+	connect, accept, establish, reject, disconnect                         function
+}
+
+var loadCM = sync.OnceValue(func() error {
+	return load("librdmacm.so.1", map[string]*function{
+		"rdma_create_event_channel": &rdma.createChannel, "rdma_destroy_event_channel": &rdma.destroyChannel,
+		"rdma_get_cm_event": &rdma.getEvent, "rdma_ack_cm_event": &rdma.ackEvent,
+		"rdma_create_id": &rdma.createID, "rdma_destroy_id": &rdma.destroyID,
+		"rdma_bind_addr": &rdma.bind, "rdma_listen": &rdma.listen,
+		"rdma_resolve_addr": &rdma.resolveAddr, "rdma_resolve_route": &rdma.resolveRoute,
+		"rdma_init_qp_attr": &rdma.initQPAttr, "rdma_connect": &rdma.connect, "rdma_accept": &rdma.accept,
+		"rdma_establish": &rdma.establish, "rdma_reject": &rdma.reject, "rdma_disconnect": &rdma.disconnect,
+	})
+})
+
+// The values of enum rdma_port_space.
+const (
+	portSpaceTCP = 0x106
+	portSpaceUDP = 0x111
+)
+
+// A cmChannel is an rdma_event_channel. No call on it blocks, so one lock covers
+// them all, and an event is acknowledged before anything else can happen to its ID.
+type cmChannel struct {
+	file eventFile
+
+	mu  sync.Mutex
+	ptr uintptr // 0 once closed
+	ids map[uintptr]*cmID
+}
+
+type cmID struct {
+	channel  *cmChannel
+	ptr      uintptr // 0 once destroyed
+	datagram bool
+}
+
+// OpenCM opens a channel to the kernel's connection manager.
+func (p Provider) OpenCM() (backend.CMChannel, error) {
+	if _, err := p.Devices(); err != nil {
+		return nil, err
+	}
+	if err := loadCM(); err != nil {
+		return nil, err
+	}
+	ptr, err := rdma.createChannel.create()
+	if err != nil {
+		return nil, fmt.Errorf("open the kernel's connection manager (is rdma_ucm loaded?): %w", err)
+	}
+	file, err := watch(*at[int32](ptr)) // the struct holds only the descriptor
+	if err != nil {
+		rdma.destroyChannel.value(ptr)
+		return nil, err
+	}
+	return &cmChannel{file: file, ptr: ptr, ids: map[uintptr]*cmID{}}, nil
+}
+
+func (c *cmChannel) CreateID(datagram bool) (backend.CMID, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.ptr == 0 {
+		return nil, net.ErrClosed
+	}
+	var ptr, space uintptr = 0, portSpaceTCP
+	if datagram {
+		space = portSpaceUDP
+	}
+	if err := rdma.createID.do(c.ptr, uintptr(unsafe.Pointer(&ptr)), 0, space); err != nil {
+		return nil, err
+	}
+	c.ids[ptr] = &cmID{c, ptr, datagram}
+	return c.ids[ptr], nil
+}
+
+func (c *cmChannel) Event() (event backend.CMEvent, err error) {
+	err = c.file.next(func() error {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		var ptr uintptr
+		if err := rdma.getEvent.do(c.ptr, uintptr(unsafe.Pointer(&ptr))); err != nil {
+			return err
+		}
+		event = c.translate(at[cCMEvent](ptr))
+		return rdma.ackEvent.do(ptr)
+	})
+	return event, err
+}
+
+func (c *cmChannel) translate(e *cCMEvent) backend.CMEvent {
+	event := backend.CMEvent{Type: backend.CMEventType(e.typ), Status: int(e.status)}
+	if event.Type == backend.CMConnectRequest {
+		listener := c.ids[e.listener]
+		event.Listener, c.ids[e.id] = listener, &cmID{c, e.id, listener.datagram}
+	}
+	id, p := c.ids[e.id], &e.param
+	event.ID = id
+	if id.datagram {
+		ud := (*cUDParam)(unsafe.Pointer(p))
+		event.Params.QPN, event.QKey, event.Address = ud.qp, ud.qkey, ud.address.cmAddress()
+	} else {
+		event.Params = backend.CMParams{
+			QPN: p.qp, ResponderResources: p.responderResources, InitiatorDepth: p.initiatorDepth,
+			RetryCount: p.retryCount, RNRRetryCount: p.rnrRetryCount, SRQ: p.srq,
+		}
+	}
+	if p.data != 0 {
+		event.Params.PrivateData = bytes.Clone(unsafe.Slice(at[byte](p.data), p.dataLen))
+	}
+	return event
+}
+
+func (a cAHAttr) cmAddress() backend.CMAddress {
+	return backend.CMAddress{
+		GID: a.gid, FlowLabel: a.flowLabel, GIDIndex: a.gidIndex,
+		HopLimit: a.hopLimit, TrafficClass: a.trafficClass, SL: a.sl, Port: a.port,
+	}
+}
+
+func (c *cmChannel) Close() error {
+	if err := c.file.Close(); err != nil { // after this, no Event is in the library
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	var errs []error
+	for _, id := range c.ids {
+		errs = append(errs, id.destroy())
+	}
+	rdma.destroyChannel.value(c.ptr)
+	c.ptr = 0
+	return errors.Join(errs...)
+}
+
+// with runs a call on the ID, unless it is destroyed.
+func (id *cmID) with(call func() error) error {
+	id.channel.mu.Lock()
+	defer id.channel.mu.Unlock()
+	if id.ptr == 0 {
+		return syscall.EBADF
+	}
+	return call()
+}
+
+// sockaddr returns nil for the zero address.
+func sockaddr(a netip.AddrPort) *abi.UCMSockaddr {
+	if !a.IsValid() {
+		return nil
+	}
+	return new(abi.NewUCMSockaddr(a))
+}
+
+func (id *cmID) Bind(local netip.AddrPort) error {
+	sa := sockaddr(local)
+	return id.with(func() error { return rdma.bind.do(id.ptr, uintptr(unsafe.Pointer(sa))) })
+}
+
+func (id *cmID) Listen(backlog int) error {
+	return id.with(func() error { return rdma.listen.do(id.ptr, uintptr(backlog)) })
+}
+
+func (id *cmID) ResolveAddr(src, dst netip.AddrPort, timeout time.Duration) error {
+	from, to := sockaddr(src), sockaddr(dst)
+	return id.with(func() error {
+		return rdma.resolveAddr.do(id.ptr, uintptr(unsafe.Pointer(from)), uintptr(unsafe.Pointer(to)), uintptr(timeout.Milliseconds()))
+	})
+}
+
+func (id *cmID) ResolveRoute(timeout time.Duration) error {
+	return id.with(func() error { return rdma.resolveRoute.do(id.ptr, uintptr(timeout.Milliseconds())) })
+}
+
+func (id *cmID) Route() (route backend.CMRoute, err error) {
+	err = id.with(func() error {
+		c := at[cCMID](id.ptr)
+		route = backend.CMRoute{Local: c.local.AddrPort(), Remote: c.remote.AddrPort(), Port: c.port}
+		if c.context != 0 {
+			device := *at[uintptr](c.context) // a context starts with its device
+			guid := binary.NativeEndian.AppendUint64(nil, uint64(ibv.getDeviceGUID.value(device)))
+			route.GUID = binary.BigEndian.Uint64(guid)
+		}
+		return nil
+	})
+	return route, err
+}
+
+func (id *cmID) QPAttr(state uint32) (backend.CMQPAttr, error) {
+	a, mask := cQPAttr{state: state}, uint32(0)
+	err := id.with(func() error {
+		return rdma.initQPAttr.do(id.ptr, uintptr(unsafe.Pointer(&a)), uintptr(unsafe.Pointer(&mask)))
+	})
+	return backend.CMQPAttr{
+		Mask: mask, Access: a.access, PathMTU: a.pathMTU, QKey: a.qkey, DestQPN: a.destQP, RQPSN: a.recvPSN, SQPSN: a.sendPSN,
+		Address: a.address.cmAddress(), PKeyIndex: a.pkeyIndex, Port: a.port, MaxRdAtomic: a.maxReads, MaxDestRdAtomic: a.maxPeerReads,
+		MinRNRTimer: a.minRNRTimer, Timeout: a.timeout, RetryCount: a.retryCount, RNRRetry: a.rnrRetry,
+	}, err
+}
+
+// send runs a call that sends private data, which it is given in memory that stays put.
+func (id *cmID) send(data []byte, call func(data uintptr) error) error {
+	if len(data) > math.MaxUint8 {
+		return fmt.Errorf("%d bytes of private data are too many: %w", len(data), syscall.EINVAL)
+	}
+	var pin runtime.Pinner
+	defer pin.Unpin()
+	buf := new([math.MaxUint8]byte)
+	pin.Pin(buf)
+	copy(buf[:], data)
+	return id.with(func() error { return call(addressOf(buf)) })
+}
+
+func (id *cmID) offer(call function, p backend.CMParams) error {
+	return id.send(p.PrivateData, func(data uintptr) error {
+		return call.do(id.ptr, uintptr(unsafe.Pointer(&cConnParam{
+			data: data, dataLen: uint8(len(p.PrivateData)), qp: p.QPN, srq: p.SRQ, flowControl: 1,
+			responderResources: p.ResponderResources, initiatorDepth: p.InitiatorDepth,
+			retryCount: p.RetryCount, rnrRetryCount: p.RNRRetryCount,
+		})))
+	})
+}
+
+func (id *cmID) Connect(p backend.CMParams) error { return id.offer(rdma.connect, p) }
+
+func (id *cmID) Accept(p backend.CMParams) error { return id.offer(rdma.accept, p) }
+
+func (id *cmID) Reject(privateData []byte) error {
+	return id.send(privateData, func(data uintptr) error { return rdma.reject.do(id.ptr, data, uintptr(len(privateData))) })
+}
+
+func (id *cmID) Establish() error {
+	return id.with(func() error { return rdma.establish.do(id.ptr) })
+}
+
+func (id *cmID) Disconnect() error {
+	return id.with(func() error { return rdma.disconnect.do(id.ptr) })
+}
+
+func (id *cmID) Destroy() error { return id.with(id.destroy) }
+
+func (id *cmID) destroy() error {
+	ptr := id.ptr
+	id.ptr = 0
+	delete(id.channel.ids, ptr)
+	return rdma.destroyID.do(ptr)
+}
