@@ -1,0 +1,158 @@
+package main
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"slices"
+	"text/tabwriter"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// A spread sums up the rounds.
+type spread struct {
+	Median  float64   `json:"median"`
+	Min     float64   `json:"min"`
+	Max     float64   `json:"max"`
+	Samples []float64 `json:"samples"`
+}
+
+func spreadOf(samples []float64) *spread {
+	n := len(samples)
+	if n == 0 {
+		return nil
+	}
+	sorted := slices.Sorted(slices.Values(samples))
+	return &spread{(sorted[(n-1)/2] + sorted[n/2]) / 2, sorted[0], sorted[n-1], samples}
+}
+
+func (s *spread) String() string {
+	if s == nil {
+		return "-"
+	}
+	return fmt.Sprintf("%s (%s-%s)", short(s.Median), short(s.Min), short(s.Max))
+}
+
+// short gives three digits, and no exponent for a large number.
+func short(v float64) string {
+	if v >= 100 {
+		return fmt.Sprintf("%.0f", v)
+	}
+	return fmt.Sprintf("%.3g", v)
+}
+
+type result struct {
+	Name     string  `json:"name"`
+	What     string  `json:"what"`
+	Size     int     `json:"size,omitempty"`
+	Unit     string  `json:"unit"`
+	Value    *spread `json:"value"`
+	BaseName string  `json:"base_name,omitempty"`
+	Base     *spread `json:"base,omitempty"`
+	Ratio    *spread `json:"ratio,omitempty"`
+	Must     float64 `json:"must,omitempty"`
+	Aim      float64 `json:"aim,omitempty"`
+	Lower    bool    `json:"lower_is_better"`
+	Verdict  string  `json:"verdict,omitempty"` // aim, must, MISS or FAILED
+}
+
+type report struct {
+	Time    time.Time `json:"time"`
+	Machine string    `json:"machine"`
+	Rounds  int       `json:"rounds"`
+	Rows    []result  `json:"rows"`
+}
+
+func machine() string {
+	var name unix.Utsname
+	_ = unix.Uname(&name) // fails only on a bad pointer
+	info, _ := os.ReadFile("/proc/cpuinfo")
+	cpu := runtime.GOARCH
+	if model := regexp.MustCompile(`model name\s*: (.*)`).FindSubmatch(info); model != nil {
+		cpu = string(model[1])
+	}
+	return fmt.Sprintf("%s, %d cores, Linux %s", cpu, runtime.NumCPU(), unix.ByteSliceToString(name.Release[:]))
+}
+
+func summarize(rows []row, rounds []round) report {
+	rep := report{Time: time.Now().UTC().Truncate(time.Second), Machine: machine(), Rounds: len(rounds)}
+	for _, r := range rows {
+		var values, bases, ratios []float64
+		for _, found := range rounds {
+			value, hasValue := found[r.value.probe][r.value.unit]
+			base := found[r.base.probe][r.base.unit]
+			if hasValue {
+				values = append(values, value)
+			}
+			if base > 0 {
+				bases = append(bases, base)
+			}
+			if hasValue && base > 0 {
+				ratios = append(ratios, value/base)
+			}
+		}
+		res := result{
+			Name: r.name, What: r.what, Size: r.size, Unit: r.value.unit, Must: r.must, Aim: r.aim, Lower: r.lower,
+			Value: spreadOf(values), Base: spreadOf(bases), Ratio: spreadOf(ratios),
+		}
+		judged := res.Value
+		if r.base.probe != nil {
+			res.BaseName, judged = r.base.probe.name, res.Ratio
+		}
+		res.Verdict = r.verdict(judged, len(rounds))
+		rep.Rows = append(rep.Rows, res)
+	}
+	return rep
+}
+
+func (r row) verdict(s *spread, rounds int) string {
+	meets := func(target float64) bool {
+		return target > 0 && (r.lower && s.Median <= target || !r.lower && s.Median >= target)
+	}
+	switch {
+	case s == nil || len(s.Samples) < rounds:
+		return "FAILED"
+	case meets(r.aim):
+		return "aim"
+	case meets(r.must):
+		return "must"
+	case r.must > 0:
+		return "MISS"
+	}
+	return ""
+}
+
+func (rep report) print(w io.Writer) {
+	_, _ = fmt.Fprintf(w, "\n%s. Median (range) of %d rounds.\n\n", rep.Machine, rep.Rounds)
+	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	_, _ = fmt.Fprintln(table, "ROW\tVALUE\tUNIT\tAGAINST\tITS VALUE\tRATIO\tMUST\tAIM\tMEETS")
+	for _, r := range rep.Rows {
+		target := func(v float64) string {
+			switch {
+			case v == 0:
+				return "-"
+			case r.Lower:
+				return "<=" + short(v)
+			}
+			return short(v)
+		}
+		_, _ = fmt.Fprintf(table, "%s\t%v\t%s\t%s\t%v\t%v\t%s\t%s\t%s\n",
+			r.Name, r.Value, r.Unit, cmp.Or(r.BaseName, "-"), r.Base, r.Ratio, target(r.Must), target(r.Aim), cmp.Or(r.Verdict, "-"))
+	}
+	_ = table.Flush()
+}
+
+func (rep report) save(dir string) error {
+	text, err := json.MarshalIndent(rep, "", "  ")
+	return errors.Join(err, os.MkdirAll(dir, 0o755),
+		os.WriteFile(filepath.Join(dir, "bench.json"), append(text, '\n'), 0o644),
+		os.WriteFile(filepath.Join(dir, "bench.svg"), []byte(rep.plot()), 0o644))
+}

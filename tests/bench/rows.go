@@ -1,0 +1,76 @@
+package main
+
+import "fmt"
+
+// A row is one line of the report: a figure, and what it is held against.
+type row struct {
+	name, what  string
+	value, base figure  // base may be empty
+	must, aim   float64 // for the ratio, or for the value if there is no base; 0 for none
+	lower       bool    // lower is better
+	size        int     // of a message, in the rows that are plotted
+}
+
+// A figure is one number of a probe's reading.
+type figure struct {
+	probe *probe
+	unit  string
+}
+
+func (p *probe) in(unit string) figure { return figure{p, unit} }
+
+func allRows() []row {
+	const bulk, small, native = 64 << 10, 64, "--xdp-mode native"
+	var (
+		tcpBW, tcpLat = ceiling("tcp_bw").in(gbps), ceiling("tcp_lat").in(micros)
+		frame1024     = ceiling("frame_bw_1024").in(gbps)
+		frame4096     = ceiling("frame_bw_4096").in(gbps)
+		write         = perf{test: "write_bw", size: bulk}.probe()
+		sendLat       = stock("ib_send_lat", small)
+	)
+	rows := []row{
+		{name: "write_bw", what: "rocectl perf, 64 KiB", value: write.in(gbps), base: tcpBW, must: 0.65, aim: 1},
+		{name: "send_bw", what: "rocectl perf, 64 KiB", value: perf{test: "send_bw", size: bulk}.probe().in(gbps), base: tcpBW, must: 0.65, aim: 1},
+		{name: "read_bw", what: "rocectl perf, 64 KiB", value: perf{test: "read_bw", size: bulk}.probe().in(gbps), base: tcpBW},
+		{name: "many_qps", what: "write_bw on 1,000 QPs", value: perf{test: "write_bw", size: bulk, qps: 1000}.probe().in(gbps), base: write.in(gbps), must: 0.8, aim: 0.95},
+		{name: "socket_bw", what: "write_bw, XDP off", value: perf{test: "write_bw", size: bulk, roced: "--xdp-mode off"}.probe().in(gbps), base: tcpBW},
+		{name: "ib_write_bw", what: "perftest, 64 KiB", value: stock("ib_write_bw", bulk).in(gbps), base: tcpBW, must: 0.35, aim: 0.7},
+		{name: "ib_read_bw", what: "perftest, 64 KiB", value: stock("ib_read_bw", bulk).in(gbps), base: tcpBW, must: 0.35, aim: 0.7},
+		{name: "write_rate", what: "write_bw, 64 B", value: perf{test: "write_bw", size: small}.probe().in(mpps), base: ceiling("frame_rate").in(mpps), must: 4, aim: 10},
+		{name: "native_1024", what: "write_bw, native XDP", value: perf{test: "write_bw", size: bulk, roced: native}.probe().in(gbps), base: frame1024, must: 0.8, aim: 0.95},
+		{name: "native_4096", what: "the same, MTU 4200", value: perf{test: "write_bw", size: bulk, roced: native, mtu: 4200}.probe().in(gbps), base: frame4096, must: 0.8, aim: 0.95},
+		{name: "embedded_lat", what: "write_lat, embedded, native XDP", value: perf{test: "write_lat", size: small, roced: native, embedded: true}.probe().in(micros), base: ceiling("frame_lat").in(micros), must: 1.7, aim: 1.2, lower: true},
+		{name: "ib_send_lat", what: "perftest, 64 B, median", value: sendLat.in(micros), base: tcpLat, must: 3, aim: 1.5, lower: true},
+		{name: "ib_send_lat_tail", what: "its 99th percentile", value: sendLat.in(tailMicros), base: sendLat.in(micros), must: 5, lower: true},
+		{name: "connect_rate", what: "connections set up and closed", value: connections.in(perSecond), must: 1000},
+		{name: "train_ceiling", what: "raw trains into AF_XDP", value: ceiling("train_bw_1024").in(gbps), base: tcpBW},
+	}
+	for _, mode := range []string{"auto", "native", "off"} {
+		rows = append(rows, row{name: "tcp_beside_" + mode, what: "TCP beside an idle roced", value: tcp("tcp_bw", bulk, "--xdp-mode "+mode).in(gbps), base: tcpBW})
+	}
+	for _, size := range []int{64, 512, 4 << 10, 16 << 10, 64 << 10, 1 << 20} {
+		ours, theirs := perf{test: "write_bw", size: size}.probe(), tcp("tcp_bw", size, "")
+		rows = append(rows,
+			row{name: "size_bw_" + sizeName(size), what: "write_bw", value: ours.in(gbps), base: theirs.in(gbps), size: size},
+			row{name: "size_cpu_" + sizeName(size), what: "its CPU time, both ends", value: ours.in(cpuPerGB), base: theirs.in(cpuPerGB), size: size, lower: true})
+	}
+	for _, size := range []int{64, 1 << 10, 8 << 10, 64 << 10} {
+		rows = append(rows, row{
+			name: "size_lat_" + sizeName(size), what: "send_lat", size: size, lower: true,
+			value: perf{test: "send_lat", size: size}.probe().in(micros), base: tcp("tcp_lat", size, "").in(micros),
+		})
+	}
+	return append(rows,
+		row{name: "guest_bw", what: "ib_write_bw, 64 KiB, emulated", value: rocedInGuest(bulk).in(gbps), base: rxeInGuest(bulk).in(gbps), must: 3, aim: 8},
+		row{name: "guest_rate", what: "ib_write_bw, 64 B, emulated", value: rocedInGuest(small).in(mpps), base: rxeInGuest(small).in(mpps), must: 1.5, aim: 4})
+}
+
+func sizeName(bytes int) string {
+	switch {
+	case bytes >= 1<<20:
+		return fmt.Sprint(bytes>>20, "M")
+	case bytes >= 1<<10:
+		return fmt.Sprint(bytes>>10, "K")
+	}
+	return fmt.Sprint(bytes)
+}
