@@ -89,8 +89,8 @@ func demoReport(w io.Writer, r demo.Report) error {
 		return err
 	}
 	if r.Links[1].Backend == admin.BackendXDP {
-		fmt.Fprintf(w, "\nb received %d RoCE packets in the %d frames that XDP redirected (a train of packets is one frame).\n",
-			b.Counters["rcvd_pkts"], b.Counters["xdp_redirected"])
+		fmt.Fprintf(w, "\nb received %d RoCE packets in %d frames (a train is one frame), and XDP redirected %d.\n",
+			b.Counters["rcvd_pkts"], b.Counters["rcvd_frames"], b.Counters["xdp_redirected"])
 	}
 	_, err := fmt.Fprintln(w, "The nodes and their namespaces are gone.")
 	return err

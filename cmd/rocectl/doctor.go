@@ -3,8 +3,6 @@ package main
 import (
 	"fmt"
 	"io"
-	"os"
-	"path/filepath"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -17,7 +15,7 @@ import (
 func init() { register(doctorCommand) }
 
 func doctorCommand(g *globals) *cobra.Command {
-	o := doctor.Options{FindPreload: findPreload}
+	var o doctor.Options
 	cmd := &cobra.Command{
 		Use:   "doctor [INTERFACE...]",
 		Short: "Check this host, and say what to change",
@@ -46,13 +44,6 @@ It exits with 1 if it finds a failure; warnings alone give 0.`,
 	cmd.Flags().String("config", "", "the daemon's configuration `file` (default "+config.DefaultFile+")")
 	addXDPModeFlag(cmd, &o.XDPMode)
 	return cmd
-}
-
-func findPreload() (string, error) {
-	self, _ := os.Executable()
-	path := filepath.Join(filepath.Dir(self), "libroced-preload.so")
-	_, err := os.Stat(path)
-	return path, err
 }
 
 func findingsTable(w io.Writer, findings []doctor.Finding) error {

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -148,12 +149,14 @@ func (h *host) checkPort(r *report) {
 }
 
 func (h *host) checkLibraries(r *report) {
-	switch missing := strings.Join(h.libraries, " "); {
-	case missing != "":
-		r.add(Warning, "providers", "apt install "+missing+" (Fedora: dnf install libibverbs librdmacm)", "rocectl run needs %s; Go programs do not", missing)
-	case h.preloadErr != nil:
-		r.add(Warning, "providers", "install the roced package, or run make build", "%v", h.preloadErr)
-	default:
-		r.ok("providers", "libibverbs, its rxe provider, librdmacm and %s are there", h.preload)
+	// These errors end in their remedy.
+	for _, err := range []error{h.providerErr, h.preloadErr} {
+		if err != nil {
+			cause, remedy, _ := strings.Cut(err.Error(), "; ")
+			r.add(Warning, "providers", cmp.Or(remedy, "install the roced package"), "%s, which only rocectl run needs", cause)
+		}
+	}
+	if h.providerErr == nil && h.preloadErr == nil {
+		r.ok("providers", "rocectl run has libibverbs's rxe provider and %s", h.preload)
 	}
 }

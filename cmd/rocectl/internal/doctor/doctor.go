@@ -44,8 +44,6 @@ type Options struct {
 	Configured []Target
 	XDPMode    string // for an interface that is not configured
 	ConfigErr  error
-	// FindPreload locates the library that rocectl run loads.
-	FindPreload func() (string, error)
 }
 
 // Examine runs every check.
@@ -67,10 +65,10 @@ type host struct {
 	missingCaps       []string
 	lockedMemoryLimit uint64
 
-	portUsers  []string // local addresses of sockets on UDP 4791
-	libraries  []string // missing ones, by Debian package
-	preload    string
-	preloadErr error
+	portUsers   []string // local addresses of sockets on UDP 4791
+	providerErr error
+	preload     string
+	preloadErr  error
 
 	interfaces []netdev
 	guessed    bool // nobody asked for these interfaces

@@ -3,8 +3,6 @@ package doctor
 import (
 	"context"
 	"net/netip"
-	"os"
-	"path/filepath"
 	"slices"
 	"time"
 
@@ -12,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/bpf"
+	"github.com/roced/roced/cmd/rocectl/internal/run"
 	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/wire"
 )
@@ -26,8 +25,8 @@ func probe(ctx context.Context, o Options) *host {
 	}
 	h.probeKernel()
 	h.portUsers = portUsers()
-	h.libraries = missingLibraries()
-	h.preload, h.preloadErr = o.FindPreload()
+	h.providerErr = run.CheckProvider("")
+	h.preload, h.preloadErr = run.FindLibrary()
 	for _, target := range h.targets(o) {
 		dev := probeNetdev(target)
 		if i := slices.IndexFunc(h.links, func(l admin.Link) bool { return l.Netdev == target.Netdev }); i >= 0 {
@@ -121,22 +120,4 @@ func portUsers() (users []string) {
 	}
 	slices.Sort(users)
 	return slices.Compact(users)
-}
-
-// missingLibraries names the Debian packages that unmodified programs need.
-func missingLibraries() (packages []string) {
-	directories := append(filepath.SplitList(os.Getenv("LD_LIBRARY_PATH")), "/usr/lib/*-linux-gnu", "/usr/lib64", "/usr/lib", "/usr/local/lib*")
-	for _, library := range []struct{ pattern, debian string }{
-		{"libibverbs.so.1", "libibverbs1"},
-		{"libibverbs/librxe-rdmav*.so", "ibverbs-providers"},
-		{"librdmacm.so.1", "librdmacm1"},
-	} {
-		if !slices.ContainsFunc(directories, func(dir string) bool {
-			matches, _ := filepath.Glob(filepath.Join(dir, library.pattern))
-			return len(matches) > 0
-		}) {
-			packages = append(packages, library.debian)
-		}
-	}
-	return packages
 }
