@@ -12,7 +12,7 @@ export GO_LDFLAGS := -X github.com/roced/roced/internal/version.release=
 BIN      := bin
 DIST     := dist
 STAGE    := build/root
-GO_BUILD := go build -ldflags '$(GO_LDFLAGS)'
+GO_BUILD := go build -ldflags '$(LINK_FLAGS) $(GO_LDFLAGS)'
 # One package at a time: each starts daemons, spinning programs or a guest, and needs the cores.
 GO_TEST  := scripts/as-root go test -p 1 -count 1
 
@@ -61,7 +61,7 @@ uninstall: stage ## Undo make install; the configuration and the user stay
 
 package: ## Build a .deb and an .rpm for ARCH (amd64 or arm64) into dist/
 	@scripts/install-packages build $(if $(CROSS_CC),cross-$(ARCH))
-	GOARCH=$(ARCH) CGO_ENABLED=1 $(MAKE) build BIN=$(PACKAGE)/bin $(if $(CROSS_CC),CC=$(CROSS_CC))
+	GOARCH=$(ARCH) CGO_ENABLED=1 $(MAKE) build LINK_FLAGS=-s BIN=$(PACKAGE)/bin $(if $(CROSS_CC),CC=$(CROSS_CC))
 	scripts/stage $(PACKAGE)/bin /usr $(PACKAGE)/root
 	cp -R deploy/scripts $(PACKAGE)/root/
 	mkdir -p $(DIST)
