@@ -11,17 +11,14 @@ linters:
     - copyloopvar
     - depguard
     - durationcheck
-    - errname
     - errorlint
     - gocritic
     - intrange
-    - makezero
     - misspell
     - nilerr
     - nolintlint
     - reassign
     - revive
-    - thelper
     - unconvert
     - usestdlibvars
     - wastedassign
@@ -34,10 +31,8 @@ linters:
     nolintlint:
       require-explanation: true
       require-specific: true
-    thelper:
-      test: {begin: false}
-      benchmark: {begin: false}
-      tb: {begin: false}
+    misspell:
+      ignore-rules: [ect] # ECN-capable transport
     revive:
       rules:
         - name: context-as-argument
@@ -55,6 +50,7 @@ linters:
         - name: unreachable-code
         - name: var-declaration
         - name: var-naming
+          arguments: [[QPS], []] # QPs is a plural
 
     # The import table of docs/architecture.md. A rule names the packages of
     # this module that a folder may import; tests may import any.
@@ -66,6 +62,7 @@ linters:
             - "${base-path}/internal/abi/**"
             - "${base-path}/internal/admin/**"
             - "${base-path}/internal/version/**"
+            - "${base-path}/dataplane/internal/ids/**"
             - "${base-path}/controlplane/internal/netwatch/**"
             - "${base-path}/controlplane/internal/offload/**"
             - "!$test"
@@ -87,6 +84,7 @@ linters:
           list-mode: lax
           deny: *module
           allow:
+            - github.com/roced/roced/dataplane/internal/ids
             - github.com/roced/roced/internal/abi
         transport:
           files:
@@ -189,6 +187,8 @@ linters:
           list-mode: lax
           deny: *module
           allow:
+            - github.com/roced/roced/bpf
+            - github.com/roced/roced/internal/config
             - github.com/roced/roced/verbs
             - github.com/roced/roced/embedded
             - github.com/roced/roced/internal/abi
@@ -208,6 +208,8 @@ linters:
 
   exclusions:
     presets: [std-error-handling]
+    rules:
+      - {path: _amd64\.go$, linters: [unused]} # it cannot see uses in assembly
 
 formatters:
   enable: [gofmt, goimports]

@@ -45,7 +45,7 @@ func linkCommand(g *globals) *cobra.Command {
 }
 
 func reloadCommand(g *globals) *cobra.Command {
-	reload := func(c *admin.Client, ctx context.Context, _ admin.Filter) ([]admin.Link, error) { //nolint:revive // the shape of a method of Client
+	reload := func(c *admin.Client, ctx context.Context, _ admin.Filter) ([]admin.Link, error) {
 		return c.Reload(ctx)
 	}
 	return &cobra.Command{

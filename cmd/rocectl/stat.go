@@ -47,7 +47,7 @@ func (r *repetition) run(cmd *cobra.Command, sample func() error) error {
 		}
 	}
 	if ctx.Err() != nil {
-		return nil //nolint:nilerr // the interrupt cut the last request short
+		return nil // the interrupt cut the last request short
 	}
 	return err
 }
