@@ -84,7 +84,7 @@ func incast(t *testing.T, mode string, marking bool, length time.Duration) (shar
 	for _, s := range streams {
 		s.advance(1)
 	}
-	if marking && sw.Hits() > 0 && receiver.Counter("cnps_sent") == 0 {
+	if marking && sw.Hits() > 0 && receiver.Counter("np_cnp_sent") == 0 {
 		t.Error("the switch marked packets, and the receiver sent no CNP")
 	}
 	share, fairness = sum/bottleneckMbit, sum*sum/squares/float64(len(streams))

@@ -133,7 +133,7 @@ func testMutations(t *testing.T, mode string, packets int) {
 
 	counters := node.Counters()
 	t.Logf("%d mutated packets beside %d verified messages: %v", packets, bystander.done.Load(), counters)
-	for _, name := range []string{"icrc_errors", "malformed_pkts", "rejected_pkts", "duplicate_request", "out_of_seq_request"} {
+	for _, name := range []string{"icrc_errors", "malformed_pkts", "wrong_source_pkts", "qp_errors", "duplicate_request", "out_of_seq_request"} {
 		if counters[name] == 0 {
 			t.Errorf("no mutant reached %s", name)
 		}

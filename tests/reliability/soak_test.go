@@ -26,22 +26,32 @@ func TestSoakLossWithKernelPeer(t *testing.T) { testLossWithKernelPeer(t, 100) }
 func TestSoakKernelBandwidthUnderLoss(t *testing.T) {
 	sw := lab.NewSwitch(t, lab.Link{})
 	a, b := sw.AddGuest(lab.VM{}), sw.AddGuest(lab.VM{})
-	at := func(loss float64) (mbit float64) {
-		const perftest = "ib_write_bw -F -x 1 -s 65536 -D 7 -f 1"
+	at := func(loss float64) float64 {
+		const perftest = "ib_write_bw -F -x 1 -s 65536 -D 5 -f 1"
 		sw.Heal()
 		sw.Lose(loss)
 		server := b.Start(perftest)
 		b.AwaitTCP(18515)
 		client := a.Start(perftest, b.Addr4)
-		mpps := must(strconv.ParseFloat(client.Expect(`(?m)^ 65536 .*\s(\S+)\s*\n`)[1], 64))
+		mpps := must(strconv.ParseFloat(client.Expect(`(?m)^ 65536(?:\s+\S+){3}\s+(\S+)\s`)[1], 64))
 		client.Wait()
 		server.Wait()
-		return mpps * bulkSize * 8
+		return mpps * bulkSize * 8 / 1e3
 	}
-	clean := at(0)
 	for _, loss := range []float64{0.001, 0.01} {
-		t.Logf("kernel rxe at %g%% loss: %.3f of %.0f Mbit/s", 100*loss, at(loss)/clean, clean)
+		shareUnderLoss(t, 3, loss, at)
 	}
+}
+
+// shareUnderLoss takes turns to measure Gbit/s without and with loss, and returns the median ratio.
+func shareUnderLoss(t *testing.T, rounds int, loss float64, at func(loss float64) float64) float64 {
+	var clean, ratios []float64
+	for i := range rounds {
+		clean = append(clean, at(0))
+		ratios = append(ratios, at(loss)/clean[i])
+	}
+	t.Logf("at %g%% loss: %.2f of %.3g Gbit/s; each round: %.2f", 100*loss, median(ratios), median(clean), ratios)
+	return median(ratios)
 }
 
 func TestSoakMutations(t *testing.T) {
@@ -69,13 +79,7 @@ func TestSoakBandwidthUnderLoss(t *testing.T) {
 		return gbps(stream, time.Second)
 	}
 	for _, c := range []struct{ loss, floor float64 }{{0.001, 0.5}, {0.01, 0.25}} {
-		var clean, ratios []float64
-		for i := range 5 {
-			clean = append(clean, at(0))
-			ratios = append(ratios, at(c.loss)/clean[i])
-		}
-		t.Logf("at %g%% loss: %.2f of %.2f Gbit/s; each round: %.2f", 100*c.loss, median(ratios), median(clean), ratios)
-		if median(ratios) < c.floor {
+		if shareUnderLoss(t, 5, c.loss, at) < c.floor {
 			t.Errorf("want at least %g", c.floor)
 		}
 	}

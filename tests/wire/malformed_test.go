@@ -107,11 +107,11 @@ func strangers(s *session) {
 	}
 	impostor := *c.wire
 	impostor.Src = c.target.Addr4.Next()
-	c.expectDropped(&impostor, lure(&impostor, func([]byte) {}), "rejected_pkts")
-	c.expectDropped(c.wire, lure(c.wire, func(b []byte) { b[0] = 0x24 }), "rejected_pkts")                            // UC
-	c.expectDropped(c.wire, lure(c.wire, func(b []byte) { b[0] = 0x64 }), "rejected_pkts")                            // UD
-	c.expectDropped(c.wire, lure(c.wire, func(b []byte) { b[2], b[3] = 0x80, 1 }), "rejected_pkts", "malformed_pkts") // P_Key
-	c.expectDropped(c.wire, lure(c.wire, func(b []byte) { b[1] |= 1 }), "malformed_pkts")                             // header version
+	c.expectDropped(&impostor, lure(&impostor, func([]byte) {}), "wrong_source_pkts")
+	c.expectDropped(c.wire, lure(c.wire, func(b []byte) { b[0] = 0x24 }), "wrong_service_pkts") // UC
+	c.expectDropped(c.wire, lure(c.wire, func(b []byte) { b[0] = 0x64 }), "wrong_service_pkts") // UD
+	c.expectDropped(c.wire, lure(c.wire, func(b []byte) { b[2], b[3] = 0x80, 1 }), "bad_pkey_pkts")
+	c.expectDropped(c.wire, lure(c.wire, func(b []byte) { b[1] |= 1 }), "malformed_pkts") // header version
 
 	gone := s.connect()
 	late := gone.lure(raw.SendOnly, nil, nil)

@@ -189,9 +189,9 @@ func congestion(s *session) {
 		c.Error("the CNP has no BECN")
 	}
 
-	heard := c.counters()["cnps_rcvd"]
+	heard := c.counters()["rp_cnp_handled"]
 	c.send(raw.Packet{Opcode: raw.CNP, BECN: true, Payload: make([]byte, 16)})
-	lab.Eventually(c, "the CNP to be counted", func() bool { return c.counters()["cnps_rcvd"] == heard+1 })
+	lab.Eventually(c, "the CNP to be counted", func() bool { return c.counters()["rp_cnp_handled"] == heard+1 })
 	c.acknowledge(c.postSend(2 * c.mtu)[1].PSN, raw.OK)
 	c.sent(verbs.StatusSuccess)
 	c.sent(verbs.StatusSuccess)
