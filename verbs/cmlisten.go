@@ -126,7 +126,7 @@ func (l *Listener) Addr() netip.AddrPort { return l.addr }
 
 // Request waits for the next request. The caller must accept, answer or reject it.
 func (l *Listener) Request(ctx context.Context) (*Request, error) {
-	for {
+	for ctx.Err() == nil {
 		select {
 		case r := <-l.requests:
 			var err error
@@ -141,9 +141,9 @@ func (l *Listener) Request(ctx context.Context) (*Request, error) {
 		case <-l.life.Done():
 			return nil, failed("accept", context.Cause(l.life))
 		case <-ctx.Done():
-			return nil, ctx.Err()
 		}
 	}
+	return nil, ctx.Err()
 }
 
 // Accept waits for the next connection, passing over peers that give up on the

@@ -1,0 +1,312 @@
+package ucm
+
+import (
+	"errors"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/controlplane/internal/cm"
+	"github.com/roced/roced/internal/abi"
+)
+
+// network is a LAN of nodes in memory. Tests run it in a synctest bubble, where timeouts take no time.
+type network struct {
+	t     *testing.T
+	nodes []*node
+	token uint32
+
+	mu   sync.Mutex
+	drop func(cm.Message) bool
+}
+
+// node n has the addresses 192.0.2.n, 2001:db8::n and fe80::n on interface 2.
+type node struct {
+	*Service
+	net      *network
+	link     *Link
+	addrs    []Address
+	received atomic.Bool // whether its QPs have had a packet
+}
+
+// onNetwork runs a test with two nodes, and checks that closing its channels leaves nothing behind.
+func onNetwork(t *testing.T, limits Limits, test func(a, b *node)) {
+	synctest.Test(t, func(t *testing.T) {
+		w := &network{t: t}
+		test(w.add(1, limits), w.add(2, limits))
+		w.setDrop(nil)
+		for _, n := range w.nodes {
+			for _, ch := range n.channels {
+				ch.Close()
+			}
+		}
+		time.Sleep(5 * time.Minute)
+		synctest.Wait()
+		for _, n := range w.nodes {
+			left := len(n.ids) + len(n.groups) + len(n.ports) + len(n.clients) + len(n.link.outbox) + n.link.waiting
+			if !n.link.removed {
+				left += n.link.manager.Len()
+			}
+			if left != 0 {
+				t.Errorf("left over: %+v, with %d connections", n.Service, n.link.manager.Len())
+			}
+		}
+	})
+}
+
+func (w *network) setDrop(drop func(cm.Message) bool) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.drop = drop
+}
+
+func (w *network) add(number byte, limits Limits) *node {
+	n := &node{net: w}
+	for i, ip := range []netip.Addr{
+		netip.AddrFrom16([16]byte{0xfe, 0x80, 15: number}),
+		netip.AddrFrom4([4]byte{192, 0, 2, number}),
+		netip.AddrFrom16([16]byte{0x20, 1, 0xd, 0xb8, 15: number}),
+	} {
+		n.addrs = append(n.addrs, Address{IP: ip, Index: 2, GIDIndex: i, PathMTU: 1024})
+	}
+	n.Service = New(Config{Limits: limits, Route: n.route})
+	n.link = n.AddLink(LinkConfig{
+		Name: "rxe_test", GUID: uint64(number), Reach: w.reach, Send: w.send,
+		Received: func(uint32) bool { return n.received.Load() },
+	})
+	n.link.SetAddresses(n.addrs)
+	w.nodes = append(w.nodes, n)
+	return n
+}
+
+func (n *node) route(_, dst netip.Addr, _ int) (Route, error) {
+	for _, a := range n.addrs {
+		if netip.PrefixFrom(a.IP, 24).Contains(dst) || dst.IsMulticast() && a.IP.Is4() {
+			return Route{Source: a.IP, Index: a.Index}, nil
+		}
+	}
+	if dst == netip.MustParseAddr("198.51.100.1") { // through an interface that is not roced's
+		return Route{Source: netip.MustParseAddr("198.51.100.2"), Index: 3}, nil
+	}
+	return Route{}, unix.ENETUNREACH
+}
+
+func (n *node) setMTU(bytes int) {
+	for i := range n.addrs {
+		n.addrs[i].PathMTU = bytes
+	}
+	n.link.SetAddresses(n.addrs)
+}
+
+func (n *node) counter(name string) uint64 {
+	synctest.Wait()
+	for _, c := range n.link.Counters() {
+		if c.Name == name {
+			return c.Value
+		}
+	}
+	n.net.t.Fatalf("no counter %s", name)
+	return 0
+}
+
+func (w *network) owner(ip netip.Addr) *node {
+	for _, n := range w.nodes {
+		for _, a := range n.addrs {
+			if a.IP == ip {
+				return n
+			}
+		}
+	}
+	return nil
+}
+
+func (w *network) reach(_, dst netip.Addr) error {
+	if w.owner(dst) == nil {
+		time.Sleep(3 * time.Second)
+		return unix.EHOSTUNREACH
+	}
+	return nil
+}
+
+func (w *network) send(src, dst netip.Addr, data []byte) error {
+	if err := w.reach(src, dst); err != nil {
+		return err
+	}
+	mad, err := cm.Parse(data)
+	w.mu.Lock()
+	lost := w.drop != nil && w.drop(mad.Message)
+	w.mu.Unlock()
+	if !lost {
+		w.owner(dst).link.Receive(src, dst, data)
+	}
+	return err
+}
+
+// program speaks the command set as librdmacm does.
+type program struct {
+	t     *testing.T
+	ch    *Channel
+	ready atomic.Bool
+}
+
+func (n *node) open(owner Owner) *program {
+	p := &program{t: n.net.t}
+	n.net.token++
+	p.ch = n.Open(owner, n.net.token, p.ready.Store)
+	return p
+}
+
+func (p *program) try(cmd abi.UCMCommand, req, resp any) error {
+	data, err := p.ch.Command(abi.MarshalUCM(cmd, req, resp))
+	if err == nil && resp != nil {
+		err = abi.Unmarshal(data, resp)
+	}
+	return err
+}
+
+func (p *program) want(errno unix.Errno, err error) {
+	p.t.Helper()
+	if errno == 0 && err != nil || errno != 0 && !errors.Is(err, errno) {
+		p.t.Fatalf("got %v, want %v", err, errno)
+	}
+}
+
+func (p *program) do(cmd abi.UCMCommand, req, resp any) {
+	p.t.Helper()
+	p.want(0, p.try(cmd, req, resp))
+}
+
+func (p *program) create(space uint16) uint32 {
+	p.t.Helper()
+	var resp abi.HandleResp
+	p.do(abi.UCMCreateID, abi.UCMCreateIDCmd{UID: 1, Space: space}, &resp)
+	return resp.Handle
+}
+
+func (p *program) destroy(id uint32) (eventsReported uint32) {
+	p.t.Helper()
+	var resp abi.DestroyResp
+	p.do(abi.UCMDestroyID, abi.UCMIDCmd{ID: id}, &resp)
+	return resp.EventsReported
+}
+
+func sa(address string) abi.UCMSockaddr { return abi.NewUCMSockaddr(netip.MustParseAddrPort(address)) }
+
+func (p *program) bind(id uint32, address string) error {
+	return p.try(abi.UCMBindIP, abi.UCMBindCmd{ID: id, Addr: sa(address)}, nil)
+}
+
+func (p *program) setOption(id, name uint32, value any) {
+	p.t.Helper()
+	data := abi.Marshal(value)
+	_, err := p.ch.Command(append(abi.MarshalUCM(abi.UCMSetOption, abi.UCMOptionCmd{ID: id, Name: name, Length: uint32(len(data))}, nil), data...))
+	p.want(0, err)
+}
+
+func (p *program) listen(space uint16, address string, backlog uint32) uint32 {
+	p.t.Helper()
+	id := p.create(space)
+	p.want(0, p.bind(id, address))
+	p.do(abi.UCMListen, abi.UCMArgCmd{ID: id, Arg: backlog}, nil)
+	return id
+}
+
+// expect waits for the next event, as a program does: by the channel's readiness.
+func (p *program) expect(typ abi.UCMEventType, status int32) (e abi.UCMEventResp) {
+	p.t.Helper()
+	for start := time.Now(); time.Since(start) < time.Minute; time.Sleep(10 * time.Millisecond) {
+		if synctest.Wait(); p.ready.Load() {
+			break
+		}
+	}
+	p.do(abi.UCMGetEvent, abi.ResponseCmd{}, &e)
+	if e.Type != typ || e.Status != status {
+		p.t.Fatalf("got event %d with status %d, want %d with %d", e.Type, e.Status, typ, status)
+	}
+	return e
+}
+
+func (p *program) expectNothing() {
+	p.t.Helper()
+	if synctest.Wait(); p.ready.Load() {
+		p.t.Error("the channel is readable")
+	}
+	p.want(unix.EAGAIN, p.try(abi.UCMGetEvent, abi.ResponseCmd{}, new(abi.UCMEventResp)))
+}
+
+func (p *program) resolve(space uint16, address string) uint32 {
+	p.t.Helper()
+	id := p.create(space)
+	p.do(abi.UCMResolveIP, abi.UCMResolveCmd{ID: id, Dst: sa(address), TimeoutMS: 2000}, nil)
+	return id
+}
+
+func (p *program) routed(space uint16, address string) uint32 {
+	p.t.Helper()
+	id := p.resolve(space, address)
+	p.expect(abi.UCMAddrResolved, 0)
+	p.do(abi.UCMResolveRoute, abi.UCMArgCmd{ID: id}, nil)
+	p.expect(abi.UCMRouteResolved, 0)
+	return id
+}
+
+// connectCmd makes up a QP number from the ID.
+func connectCmd(id uint32, data string) abi.UCMConnectCmd {
+	cmd := abi.UCMConnectCmd{ID: id, Param: abi.UCMConnParam{QPN: 100 + id, ResponderResources: 4, InitiatorDepth: 2, RetryCount: 6, RNRRetryCount: 5, Valid: 1}}
+	cmd.Param.PrivateDataLen = uint8(copy(cmd.Param.PrivateData[:], data))
+	return cmd
+}
+
+func (p *program) dial(space uint16, address, data string) uint32 {
+	p.t.Helper()
+	id := p.routed(space, address)
+	p.do(abi.UCMConnect, connectCmd(id, data), nil)
+	return id
+}
+
+func (p *program) accept(id uint32, data string) {
+	p.t.Helper()
+	cmd := abi.UCMAcceptCmd{UID: 2, UCMConnectCmd: connectCmd(id, data)}
+	cmd.Param.ResponderResources, cmd.Param.InitiatorDepth, cmd.Param.RNRRetryCount = 2, 3, 7
+	p.do(abi.UCMAccept, cmd, nil)
+}
+
+func (p *program) confirm(id uint32) abi.UCMEventResp {
+	p.t.Helper()
+	e := p.expect(abi.UCMConnectResponse, 0)
+	p.do(abi.UCMAccept, abi.UCMAcceptCmd{UCMConnectCmd: abi.UCMConnectCmd{ID: id}}, nil)
+	return e
+}
+
+// connect sets up a connection to server's listener at address.
+func (p *program) connect(server *program, address string) (active, passive uint32) {
+	p.t.Helper()
+	active = p.dial(abi.UCMSpaceTCP, address, "")
+	passive = server.expect(abi.UCMConnectRequest, 0).ID
+	server.accept(passive, "")
+	p.confirm(active)
+	server.expect(abi.UCMEstablished, 0)
+	return active, passive
+}
+
+func (p *program) route(id uint32) (r abi.UCMRouteResp) {
+	p.t.Helper()
+	p.do(abi.UCMQueryRoute, abi.UCMIDCmd{ID: id}, &r)
+	return r
+}
+
+func (p *program) qpAttr(id uint32, state abi.QPState) (a abi.UCMQPAttrResp) {
+	p.t.Helper()
+	p.do(abi.UCMInitQPAttr, abi.UCMIDCmd{ID: id, Arg: uint32(state)}, &a)
+	return a
+}
+
+func param[T any](e abi.UCMEventResp) (v T) {
+	_ = abi.Unmarshal(e.Param[:], &v)
+	return v
+}
