@@ -137,7 +137,8 @@ func (d *device) Port() (backend.Port, error) {
 	if err := ibv.queryPort.do(d.context, port, uintptr(unsafe.Pointer(&a))); err != nil {
 		return backend.Port{}, err
 	}
-	rows := make([]cGIDEntry, 2*max(a.gidRows, 1)) // the call gives the rows of every port
+	// The call gives the used rows of every port, into a buffer whose length must fit 16 bits.
+	rows := make([]cGIDEntry, min(2*max(a.gidRows, 1), math.MaxUint16/int32(unsafe.Sizeof(cGIDEntry{}))))
 	n := int(ibv.queryGIDTable.value(d.context, uintptr(unsafe.Pointer(&rows[0])), uintptr(len(rows)), 0, unsafe.Sizeof(rows[0])))
 	if n < 0 {
 		return backend.Port{}, fmt.Errorf("read the GID table: %w", syscall.Errno(-n))
