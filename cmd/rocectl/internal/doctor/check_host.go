@@ -76,12 +76,12 @@ const withoutXDP = "start roced with --xdp-mode off"
 
 func (h *host) checkKernel(r *report) {
 	switch {
-	case olderThan(h.release, 5, 9):
-		r.add(Failure, "kernel", "use Linux 6.6 or later, or "+withoutXDP, "Linux %s cannot attach XDP through a BPF link", h.release)
+	case olderThan(h.release, 5, 18):
+		r.add(Failure, "kernel", "use Linux 6.12 or later, or "+withoutXDP, "Linux %s is too old for the XDP program, which needs 5.18", h.release)
 	case olderThan(h.release, 6, 6):
-		r.add(Warning, "kernel", "use Linux 6.6 or later", "Linux %s has no multi-buffer AF_XDP, which RoCE MTU 4096 and whole trains need", h.release)
+		r.add(Warning, "kernel", "use Linux 6.12 or later", "Linux %s has no multi-buffer AF_XDP, which RoCE MTU 4096 and whole trains need", h.release)
 	case olderThan(h.release, 6, 11):
-		r.add(Warning, "kernel", "use Linux 6.11 or later if you need it", "Linux %s has no PROCMAP_QUERY, so on-demand paging is off", h.release)
+		r.add(Warning, "kernel", "use Linux 6.12 or later if you need it", "Linux %s has no PROCMAP_QUERY, so on-demand paging is off", h.release)
 	default:
 		r.ok("kernel", "Linux %s", h.release)
 	}

@@ -46,7 +46,7 @@ func TestFindings(t *testing.T) {
 		{"failure daemon: usermod -aG roced", func(h *host, _ *netdev) { h.daemonErr = fs.ErrPermission }},
 		{"failure daemon: does not answer", func(h *host, _ *netdev) { h.daemonErr = context.DeadlineExceeded }},
 		{"warning daemon: roced is 0.1", func(h *host, d *netdev) { serving(h, d); h.daemon.Version = "0.1" }},
-		{"failure kernel: BPF link", func(h *host, _ *netdev) { h.release = "5.4.0-150-generic" }},
+		{"failure kernel: needs 5.18", func(h *host, _ *netdev) { h.release = "5.4.0-150-generic" }},
 		{"warning kernel: multi-buffer", func(h *host, _ *netdev) { h.release = "6.1.0" }},
 		{"warning kernel: on-demand", func(h *host, _ *netdev) { h.release = "6.10.3" }},
 		{"failure af_xdp: CONFIG_XDP_SOCKETS", func(h *host, _ *netdev) { h.xdpSocketErr = unix.EAFNOSUPPORT }},
