@@ -41,6 +41,7 @@ type program struct {
 	reject     bool
 	disconnect time.Duration // after it is connected; 0: never
 	exit       time.Duration // it releases the connection this long after it has one
+	hasty      bool          // it disconnects as soon as it has accepted
 	deaf       bool          // it does not answer a DREQ
 }
 
@@ -53,6 +54,7 @@ var (
 	scenarios = []scenario{
 		{name: "client disconnects", client: program{disconnect: soon}, clientSees: clientFull, serverSees: serverFull},
 		{name: "server disconnects", server: program{disconnect: soon}, clientSees: clientFull, serverSees: serverFull},
+		{name: "server disconnects before the RTU", server: program{hasty: true}, clientSees: clientFull, serverSees: serverFull},
 		{name: "DREQs cross", client: program{disconnect: time.Minute + latency}, server: program{disconnect: time.Minute}, clientSees: clientFull, serverSees: serverFull},
 		{name: "stays up", clientSees: []string{"reply"}, serverSees: []string{"request connected"}},
 		{name: "slow server", server: program{think: 3 * time.Minute, disconnect: soon}, clientSees: clientFull, serverSees: serverFull},
@@ -192,6 +194,9 @@ func (s *sim) answer(h *host, e Event) {
 		_ = e.Conn.Reject(s.now, ReasonConsumer, nil)
 	case e.Kind == Request:
 		_ = e.Conn.Accept(s.now, Params{QPN: h.qpn, ResponderResources: e.Params.ResponderResources, InitiatorDepth: 1})
+		if h.hasty {
+			e.Conn.Disconnect(s.now)
+		}
 	case e.Conn.Confirm() == nil:
 		s.connected(h, e.Conn)
 	}
