@@ -77,6 +77,9 @@ type Packet struct {
 // Mask returns the mask of the packet's opcode.
 func (p *Packet) Mask() Mask { return opcodes[p.Opcode].Mask }
 
+// InDefaultPartition reports whether the P_Key is that of a full or a limited member of the default partition.
+func (p *Packet) InDefaultPartition() bool { return p.PKey|0x8000 == DefaultPKey }
+
 // Pad is the number of bytes that round a payload up to a multiple of four.
 func Pad(payloadLen int) int { return -payloadLen & 3 }
 

@@ -135,7 +135,7 @@ func (q *QP) Receive(t *Turn, p *wire.Packet, ipHeader []byte) {
 	case !q.receiving():
 		t.Counters[DroppedState]++
 		return
-	case p.PKey|0x8000 != wire.DefaultPKey:
+	case !p.InDefaultPartition():
 		t.Counters[BadPKey]++
 		return
 	case m.Has(wire.CNP):

@@ -1,0 +1,103 @@
+package port
+
+import (
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/wire"
+)
+
+// txQueue is the sending half of an AF_XDP socket. Descriptor i always names
+// chunk i, so a chunk is free when its descriptor has completed.
+type txQueue struct {
+	mu          sync.Mutex // where workers outnumber queues they share one, a batch at a time
+	tx          xskRing[unix.XDPDesc]
+	done        xskRing[uint64]
+	frames      []byte
+	multiBuffer bool
+	kick        func() unix.Errno
+}
+
+// frameSender sends one frame for each packet.
+type frameSender struct {
+	queue   *txQueue
+	stats   *SendStats
+	locked  bool
+	head    uint32 // valid while locked
+	waiting bool   // the kernel has not taken all that was published
+}
+
+// free returns how many chunks are not in use.
+func (q *txQueue) free(head uint32) int { return txChunks - int(head-q.done.producer.Load()) }
+
+func (s *frameSender) Room() int {
+	head := s.head
+	if !s.locked {
+		head = s.queue.tx.producer.Load()
+	}
+	return max(s.queue.free(head), 0) / 2
+}
+
+func (s *frameSender) lock() {
+	if !s.locked {
+		s.queue.mu.Lock()
+		s.locked, s.head = true, s.queue.tx.producer.Load()
+	}
+}
+
+func (s *frameSender) Send(path *Path, p *wire.Packet, _ int) ([]byte, uint16) {
+	q, size := s.queue, p.Size()
+	length := len(path.header) + size
+	chunks := 1 + (length-1)/chunkBytes
+	if s.lock(); q.free(s.head) < chunks {
+		s.Flush()
+		s.lock()
+	}
+	if q.free(s.head) < chunks || chunks > 1 && !q.multiBuffer {
+		s.stats.Dropped++
+		return nil, 0
+	}
+	addr := uint64(s.head%txChunks) * chunkBytes
+	frame := q.frames[addr:][:length]
+	packet := frame[len(path.header):]
+	path.stamp(frame, size).Seed(size).Encode(packet, p)
+	for ; length > chunkBytes; length, addr = length-chunkBytes, addr+chunkBytes {
+		*q.tx.at(s.head) = unix.XDPDesc{Addr: addr, Len: chunkBytes, Options: unix.XDP_PKT_CONTD}
+		s.head++
+	}
+	*q.tx.at(s.head) = unix.XDPDesc{Addr: addr, Len: uint32(length)}
+	s.head++
+	s.stats.Frames++
+	return packet, 0
+}
+
+// Flush publishes the batch with one store and one doorbell, also if it wraps around the ring.
+func (s *frameSender) Flush() bool {
+	if !s.locked && !s.waiting {
+		return true
+	}
+	s.lock()
+	q := s.queue
+	q.done.consumer.Store(q.done.producer.Load())
+	if q.tx.producer.Swap(s.head) != s.head {
+		s.stats.Doorbells++
+	}
+	s.waiting = false
+	// In copy mode the kernel sends during the call, and older ones stop after 32 frames.
+	for taken := q.tx.consumer.Load(); taken != s.head && q.tx.needsWakeup(); {
+		errno := q.kick()
+		if errno == unix.EBUSY {
+			s.stats.Dropped++
+		}
+		before := taken
+		if taken = q.tx.consumer.Load(); taken == before {
+			// A full queue drains by itself. On a link that is down, the frames wait for the next batch.
+			s.waiting = errno == unix.EAGAIN || errno == unix.ENOBUFS
+			break
+		}
+	}
+	s.locked = false
+	q.mu.Unlock()
+	return !s.waiting
+}

@@ -1,0 +1,155 @@
+// Package port moves RoCE datagrams in and out of one interface, in batches:
+// through AF_XDP, or through UDP sockets where there is no XDP.
+package port
+
+import (
+	"fmt"
+	"net/netip"
+
+	"github.com/roced/roced/bpf"
+	"github.com/roced/roced/internal/wire"
+)
+
+// Mode says how packets reach roced.
+type Mode string
+
+// The modes.
+const (
+	Auto    Mode = "auto"
+	Native  Mode = "native"
+	Generic Mode = "generic"
+	Off     Mode = "off"
+)
+
+// Config describes the interface, in the calling thread's network namespace.
+type Config struct {
+	Interface string
+	Index     int
+	Kind      string // the netlink link type
+	MTU       int
+	Mode      Mode
+	Trains    string // "auto", "on" or "off"
+}
+
+// Info says what Open chose.
+type Info struct {
+	Mode             Mode // never Auto
+	Trains, ZeroCopy bool
+	MaxMTU           int // the largest link MTU that works without opening the port again
+	// Backlog is how many packets of 1 KiB a port like this one can hold for its worker.
+	Backlog int
+	// SourcePort is the only UDP source port that the port can send from, or 0.
+	SourcePort uint16
+}
+
+// Port is one interface. Only its senders and receivers are for the packet path.
+type Port interface {
+	Info() Info
+	// Receivers has one entry for each RX queue.
+	Receivers() []Receiver
+	// NewSender returns a sender for the nth worker, which counts in stats.
+	NewSender(worker int, stats *SendStats) (Sender, error)
+	// SetAddresses replaces the destinations, unicast and multicast, that are ours.
+	SetAddresses([]netip.Addr) error
+	// Steer starts or stops the delivery of a QP's packets.
+	Steer(qpn wire.QPN, on bool) error
+	// Counters returns the classifier's counters, and the frames lost to a full receive ring.
+	Counters() (classifier []bpf.Counter, ringDrops uint64)
+	// Close gives the interface back. No sender or receiver may be in use.
+	Close() error
+}
+
+// Datagram is one UDP datagram: a packet, or a train of one QP's packets.
+type Datagram struct {
+	Link     []byte // the Ethernet header, if known
+	Envelope wire.Envelope
+	Payload  []byte
+	// Segment is the size of its packets, or 0 if that must follow from the first.
+	Segment int
+	// UnknownID says that the envelope is rebuilt from a socket's facts, which lack the IPv4 ID.
+	UnknownID bool
+	// For is the QP that this copy of a multicast datagram is for.
+	For wire.QPN
+}
+
+// Receiver is one RX queue, used by one worker.
+type Receiver interface {
+	// Receive appends the datagrams that are waiting, without blocking.
+	// Their bytes are valid until the next call. A frame that is not a
+	// datagram is given with no envelope.
+	Receive([]Datagram) []Datagram
+	// FD becomes readable when more arrive after Receive found none.
+	FD() int
+}
+
+// Sender is one worker's way out. Packets leave in the order given, or are dropped and counted.
+type Sender interface {
+	// Send encodes a packet of a QP with the given path MTU. It returns the
+	// bytes and their IPv4 ID, valid until the next call, or nil if it dropped it.
+	Send(path *Path, p *wire.Packet, mtu int) (packet []byte, id uint16)
+	// Flush rings the doorbell. It reports false if it must be called again.
+	Flush() bool
+	// Room is how many packets Send can take without dropping any.
+	Room() int
+}
+
+// SendStats are a sender's counters.
+type SendStats struct{ Frames, Doorbells, Dropped uint64 }
+
+// Open takes over the interface's RoCE traffic.
+func Open(cfg Config) (Port, error) {
+	var p Port
+	var err error
+	switch cfg.Mode {
+	case Off:
+		p, err = openUDP(cfg)
+	case Auto, Native, Generic, "":
+		p, err = openXDP(cfg)
+	default:
+		err = fmt.Errorf("XDP mode %q is none of auto, native, generic and off", cfg.Mode)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", cfg.Interface, err)
+	}
+	return p, nil
+}
+
+// NextHop is the link layer of a path.
+type NextHop struct {
+	SrcMAC, DstMAC [6]byte
+	VLAN           uint16 // 0 if untagged
+	Index          int    // the netdev that has the source address
+}
+
+const maxHeader = wire.EthernetLen + wire.VLANLen + wire.IPv6Len + wire.UDPLen
+
+// Path is the template of the headers below the BTH. It never changes.
+type Path struct {
+	flow   wire.Flow
+	index  int
+	ipAt   int
+	header []byte
+	room   [maxHeader]byte
+}
+
+// NewPath builds a template.
+func NewPath(flow wire.Flow, hop NextHop) *Path {
+	p := &Path{flow: flow, index: hop.Index}
+	p.header = wire.AppendEthernet(p.room[:0], hop.DstMAC, hop.SrcMAC, hop.VLAN, flow.Src.Is6())
+	p.ipAt = len(p.header)
+	p.header = flow.Append(p.header)
+	return p
+}
+
+// Link returns the Ethernet header.
+func (p *Path) Link() []byte { return p.header[:p.ipAt] }
+
+// Envelope returns the IP and UDP headers, without lengths.
+func (p *Path) Envelope() wire.Envelope { return p.header[p.ipAt:] }
+
+// stamp writes the headers for a UDP payload of n bytes.
+func (p *Path) stamp(frame []byte, n int) wire.Envelope {
+	e := wire.Envelope(frame[p.ipAt:copy(frame, p.header)])
+	e.SetLength(n, 0)
+	return e
+}

@@ -1,0 +1,250 @@
+package port
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/bpf"
+	"github.com/roced/roced/internal/wire"
+)
+
+const (
+	receiveBuffer = 8 << 20
+	udpBatch      = 16
+	maxDatagram   = 1 << 16
+	anyMTU        = 1<<16 - 1
+)
+
+// udpPort needs no privilege. It has a socket for each address, so that the
+// addresses of VLANs work, and so that other interfaces can have other nodes.
+type udpPort struct {
+	index int
+	info  Info
+	poll  int // an epoll descriptor over the sockets
+
+	mu      sync.RWMutex // held for reading while a descriptor is in use
+	sockets map[netip.Addr]int
+	addrs   map[int32]netip.Addr
+
+	// For the one receiver.
+	messages  messages
+	buffers   []byte
+	envelopes [udpBatch][wire.IPv6Len + wire.UDPLen]byte
+	events    [udpBatch]unix.EpollEvent
+}
+
+func openUDP(cfg Config) (*udpPort, error) {
+	p := &udpPort{
+		index: cfg.Index, sockets: map[netip.Addr]int{}, addrs: map[int32]netip.Addr{},
+		messages: newMessages(udpBatch), buffers: make([]byte, udpBatch*maxDatagram),
+		info: Info{Mode: Off, MaxMTU: anyMTU, SourcePort: wire.Port},
+	}
+	// Whether a NIC's own segmentation numbers the IP IDs as the ICRCs assume is not known.
+	p.info.Trains = cfg.Trains == "on" || cfg.Trains != "off" && (cfg.Kind == "veth" || cutsInSoftware(cfg.Interface))
+	for i := range udpBatch {
+		p.messages.setData(i, p.buffers[i*maxDatagram:][:maxDatagram])
+	}
+	// Find out now whether the port is taken, and how large a buffer may be.
+	probe, err := p.bind(netip.IPv4Unspecified())
+	if err != nil {
+		return nil, err
+	}
+	size, _ := unix.GetsockoptInt(probe, unix.SOL_SOCKET, unix.SO_RCVBUF) // 0 gives the least backlog
+	p.info.Backlog = max(size/2304, 64)                                   // what the kernel charges for such a packet
+	_ = unix.Close(probe)
+	if p.poll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+		return nil, fmt.Errorf("epoll: %w", err)
+	}
+	return p, nil
+}
+
+func (p *udpPort) bind(addr netip.Addr) (int, error) {
+	type option struct{ level, name, value int }
+	// An unconnected socket that forbids fragments sends IP ID 0, which the ICRC assumes.
+	family, options := unix.AF_INET, []option{
+		{unix.IPPROTO_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_DO},
+		{unix.IPPROTO_IP, unix.IP_RECVTOS, 1},
+		{unix.IPPROTO_IP, unix.IP_RECVTTL, 1},
+		{unix.IPPROTO_IP, unix.IP_MULTICAST_LOOP, 0},
+	}
+	if addr.Is6() {
+		family, options = unix.AF_INET6, []option{
+			{unix.IPPROTO_IPV6, unix.IPV6_MTU_DISCOVER, unix.IPV6_PMTUDISC_DO},
+			{unix.IPPROTO_IPV6, unix.IPV6_RECVTCLASS, 1},
+			{unix.IPPROTO_IPV6, unix.IPV6_RECVHOPLIMIT, 1},
+			{unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_LOOP, 0},
+			{unix.IPPROTO_UDP, unix.UDP_NO_CHECK6_RX, 1},
+		}
+	}
+	options = append(options, option{unix.IPPROTO_IP, unix.IP_FREEBIND, 1}, option{unix.IPPROTO_UDP, unix.UDP_GRO, 1})
+	if addr.IsUnspecified() {
+		options = append(options, option{unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, p.index})
+	} else if addr.IsMulticast() {
+		options = append(options, option{unix.SOL_SOCKET, unix.SO_REUSEADDR, 1})
+	}
+	fd, err := unix.Socket(family, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+	if err != nil {
+		return 0, fmt.Errorf("open a UDP socket: %w", err)
+	}
+	for _, o := range options {
+		err = errors.Join(err, unix.SetsockoptInt(fd, o.level, o.name, o.value))
+	}
+	if err == nil {
+		err = bindUDP(fd, netip.AddrPortFrom(addr, wire.Port), p.index)
+	}
+	if err != nil {
+		_ = unix.Close(fd)
+		if errors.Is(err, unix.EADDRINUSE) {
+			return 0, fmt.Errorf("UDP port %d is taken, by another roced or by the kernel's rdma_rxe module; "+
+				"stop it, or use XDP: %w", wire.Port, err)
+		}
+		return 0, fmt.Errorf("bind UDP port %d on %v: %w", wire.Port, addr, err)
+	}
+	growBuffer(fd, unix.SO_RCVBUFFORCE, unix.SO_RCVBUF, receiveBuffer)
+	growBuffer(fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, sendBuffer)
+	return fd, nil
+}
+
+func (p *udpPort) Info() Info                        { return p.info }
+func (p *udpPort) Receivers() []Receiver             { return []Receiver{p} }
+func (p *udpPort) FD() int                           { return p.poll }
+func (p *udpPort) Steer(wire.QPN, bool) error        { return nil }
+func (p *udpPort) Counters() ([]bpf.Counter, uint64) { return bpf.CounterNames(), p.drops() }
+
+func (p *udpPort) drops() (sum uint64) {
+	p.mu.RLock()
+	defer p.mu.RUnlock()
+	for _, fd := range p.sockets {
+		var info [unix.SK_MEMINFO_VARS]uint32
+		if getsockopt(fd, unix.SOL_SOCKET, unix.SO_MEMINFO, &info) == nil {
+			sum += uint64(info[unix.SK_MEMINFO_DROPS])
+		}
+	}
+	return sum
+}
+
+func (p *udpPort) SetAddresses(addrs []netip.Addr) (err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for addr, fd := range p.sockets {
+		if !slices.Contains(addrs, addr) {
+			err = errors.Join(err, unix.EpollCtl(p.poll, unix.EPOLL_CTL_DEL, fd, nil), unix.Close(fd))
+			delete(p.sockets, addr)
+			delete(p.addrs, int32(fd))
+		}
+	}
+	for _, addr := range addrs {
+		if _, bound := p.sockets[addr]; bound {
+			continue
+		}
+		fd, bindErr := p.bind(addr)
+		if bindErr == nil {
+			p.sockets[addr], p.addrs[int32(fd)] = fd, addr
+			bindErr = unix.EpollCtl(p.poll, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(fd)})
+		}
+		err = errors.Join(err, bindErr)
+	}
+	return err
+}
+
+func (p *udpPort) Close() error { return errors.Join(p.SetAddresses(nil), unix.Close(p.poll)) }
+
+func (p *udpPort) Receive(out []Datagram) []Datagram {
+	p.mu.RLock()
+	defer p.mu.RUnlock()
+	ready, _ := unix.EpollWait(p.poll, p.events[:], 0) // -1 if interrupted
+	used := 0
+	for _, event := range p.events[:max(ready, 0)] {
+		if used == udpBatch {
+			break
+		}
+		for range p.messages.receive(int(event.Fd), used) {
+			out = p.appendMessage(out, used, p.addrs[event.Fd])
+			used++
+		}
+	}
+	return out
+}
+
+// appendMessage rebuilds the envelope of a message, and cuts it where GRO has joined the packets of different QPs.
+func (p *udpPort) appendMessage(out []Datagram, i int, dst netip.Addr) []Datagram {
+	n, from, control := p.messages.received(i)
+	flow, segment := wire.Flow{Src: from.Addr(), Dst: dst, SrcPort: from.Port()}, n
+	for len(control) > 0 {
+		h, data, rest, err := unix.ParseOneSocketControlMessage(control)
+		if err != nil {
+			break
+		}
+		value := int(data[0])
+		if len(data) >= 4 {
+			value = int(binary.NativeEndian.Uint32(data))
+		}
+		switch [2]int32{h.Level, h.Type} {
+		case [2]int32{unix.IPPROTO_UDP, unix.UDP_GRO}:
+			segment = value
+		case [2]int32{unix.IPPROTO_IP, unix.IP_TOS}, [2]int32{unix.IPPROTO_IPV6, unix.IPV6_TCLASS}:
+			flow.TrafficClass = uint8(value)
+		case [2]int32{unix.IPPROTO_IP, unix.IP_TTL}, [2]int32{unix.IPPROTO_IPV6, unix.IPV6_HOPLIMIT}:
+			flow.HopLimit = uint8(value)
+		}
+		control = rest
+	}
+	if segment < wire.BTHLen {
+		return append(out, Datagram{})
+	}
+	e := wire.Envelope(flow.Append(p.envelopes[i][:0]))
+	e.SetLength(segment, 0)
+	for rest := p.buffers[i*maxDatagram:][:n]; len(rest) > 0; {
+		end := segment
+		for end+wire.BTHLen <= len(rest) && wire.DestQPOf(rest[end:]) == wire.DestQPOf(rest) {
+			end += segment
+		}
+		end = min(end, len(rest))
+		out = append(out, Datagram{Envelope: e, Payload: rest[:end], Segment: segment, UnknownID: e.Is4()})
+		rest = rest[end:]
+	}
+	return out
+}
+
+func (p *udpPort) NewSender(_ int, stats *SendStats) (Sender, error) {
+	m := newMessages(maxTrains)
+	return newTrainSender(func(buf []byte, trains []train) (dropped int) {
+		p.mu.RLock()
+		defer p.mu.RUnlock()
+		for len(trains) > 0 {
+			src, n := trains[0].path.flow.Src, 0
+			for ; n < len(trains) && trains[n].path.flow.Src == src; n++ {
+				describe(m, n, buf, &trains[n])
+			}
+			fd, bound := p.sockets[src]
+			if !bound {
+				fd = -1 // the kernel refuses each, and it is counted
+			}
+			dropped += m.send(fd, trains[:n])
+			trains = trains[n:]
+		}
+		return dropped
+	}, p.info.Trains, stats), nil
+}
+
+// describe makes a train the ith message.
+func describe(m messages, i int, buf []byte, t *train) {
+	flow := &t.path.flow
+	m.setData(i, buf[t.start:t.end])
+	m.address(i, netip.AddrPortFrom(flow.Dst, wire.Port), t.path.index)
+	level, class, hops := int32(unix.IPPROTO_IP), int32(unix.IP_TOS), int32(unix.IP_TTL)
+	if flow.Src.Is6() {
+		level, class, hops = unix.IPPROTO_IPV6, unix.IPV6_TCLASS, unix.IPV6_HOPLIMIT
+	}
+	binary.NativeEndian.PutUint32(m.addControl(i, level, class, 4), uint32(flow.TrafficClass))
+	binary.NativeEndian.PutUint32(m.addControl(i, level, hops, 4), uint32(flow.HopLimit))
+	if t.count > 1 {
+		binary.NativeEndian.PutUint16(m.addControl(i, unix.IPPROTO_UDP, unix.UDP_SEGMENT, 2), uint16(t.segment))
+	}
+}

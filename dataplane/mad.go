@@ -1,0 +1,90 @@
+package dataplane
+
+import (
+	"bytes"
+	"cmp"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/dataplane/internal/transport"
+	"github.com/roced/roced/internal/wire"
+)
+
+// MAD is a management datagram that arrived for QP 1. The receiver owns Data.
+type MAD struct {
+	Src, Dst netip.Addr
+	Data     []byte
+}
+
+const (
+	madQueue       = 4096
+	defaultMADRate = 50_000
+	// gsiSourcePort is the UDP source port that Linux gives QP 1.
+	gsiSourcePort = 55410
+)
+
+// receiveMAD hands a packet for QP 1 on, if the rate allows: a second's worth may come at once.
+func (w *worker) receiveMAD(e wire.Envelope, p *wire.Packet) {
+	switch {
+	case p.Opcode != wire.UD+wire.OpSendOnly || len(p.Payload) > wire.MaxPathMTU:
+		w.counters[transport.DroppedService]++
+		return
+	case !p.InDefaultPartition():
+		w.counters[transport.BadPKey]++
+		return
+	case p.QKey != wire.GSIQKey:
+		w.counters[transport.BadQKey]++
+		return
+	}
+	now := w.turn.Now
+	if w.madsPaidAt = max(w.madsPaidAt, now-time.Second); w.madsPaidAt < now {
+		w.madsPaidAt += time.Second / time.Duration(cmp.Or(w.dev.cfg.MADRate, defaultMADRate))
+		src, dst := e.Addrs()
+		select {
+		case w.dev.mads <- MAD{src, dst, bytes.Clone(p.Payload)}:
+			return
+		default:
+		}
+	}
+	w.counters[transport.DroppedMADs]++
+}
+
+func (d *Device) deliverMADs() {
+	for {
+		select {
+		case mad := <-d.mads:
+			if d.cfg.OnMAD != nil {
+				d.cfg.OnMAD(mad)
+			}
+		case <-d.closed:
+			return
+		}
+	}
+}
+
+// SendMAD sends from QP 1 to QP 1, without blocking. The hop is ignored for the link's own addresses.
+func (d *Device) SendMAD(a Address, next NextHop, mad []byte) error {
+	if err := checkAddress(a); err != nil {
+		return err
+	}
+	if len(mad) > wire.MaxPathMTU {
+		return fmt.Errorf("a MAD of %d bytes does not fit a packet: %w", len(mad), unix.EMSGSIZE)
+	}
+	to := newTemplate(d.flowOf(a, gsiSourcePort, false), &hop{next, d.isLocal(a.Dst)})
+	p := &wire.Packet{
+		Opcode: wire.UD + wire.OpSendOnly, PKey: wire.DefaultPKey, DestQP: wire.GSI, PSN: wire.PSN(d.madPSN.Add(1)),
+		QKey: wire.GSIQKey, SrcQP: wire.GSI, Payload: bytes.Clone(mad),
+	}
+	w := d.workers[0]
+	if w.backlog.Load() > madQueue {
+		return fmt.Errorf("the worker is too far behind to send a MAD: %w", unix.ENOBUFS)
+	}
+	w.post(func() {
+		w.out.to, w.out.mtu = to, wire.MaxPathMTU
+		w.out.Send(p)
+	})
+	return nil
+}

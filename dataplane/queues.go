@@ -1,0 +1,199 @@
+package dataplane
+
+import (
+	"cmp"
+	"fmt"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/dataplane/internal/transport"
+	"github.com/roced/roced/internal/abi"
+)
+
+// resizable is the ring of a CQ or an SRQ.
+type resizable struct {
+	rings      *ringFile
+	entryBytes int
+
+	mu      sync.Mutex
+	mapping Mapping // zero once destroyed
+	depth   int
+}
+
+func (r *resizable) init(rings *ringFile, depth, entryBytes int) (ring abi.Ring, err error) {
+	r.rings, r.entryBytes = rings, entryBytes
+	ring, r.mapping, err = rings.alloc(depth, entryBytes)
+	r.depth = ring.Cap()
+	return ring, err
+}
+
+// Mapping is where the ring is now.
+func (r *resizable) Mapping() Mapping {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.mapping
+}
+
+// Depth is how many entries the ring holds, which may be more than was asked for.
+func (r *resizable) Depth() int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.depth
+}
+
+func (r *resizable) resize(depth int, move func(abi.Ring, int) error) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.mapping.Size == 0 {
+		return errDestroyed
+	}
+	ring, spare, err := r.rings.alloc(depth, r.entryBytes)
+	if err != nil {
+		return err
+	}
+	if err = move(ring, depth); err == nil {
+		r.mapping, spare, r.depth = spare, r.mapping, ring.Cap()
+	}
+	r.rings.release(spare)
+	return err
+}
+
+// free reports whether there was a ring to free.
+func (r *resizable) free() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	m := r.mapping
+	r.mapping = Mapping{}
+	r.rings.release(m)
+	return m.Size != 0
+}
+
+func orIgnore(onEvent func(abi.EventType)) func(abi.EventType) {
+	if onEvent == nil {
+		return func(abi.EventType) {}
+	}
+	return onEvent
+}
+
+// CQSpec describes a completion queue.
+type CQSpec struct {
+	Depth        int
+	OnCompletion func() // a completion has fired the armed CQ
+	OnEvent      func(abi.EventType)
+}
+
+// CQ is a completion queue.
+type CQ struct {
+	resizable
+	client *Client
+	handle int
+	queue  *transport.CQ
+}
+
+// CreateCQ makes a completion queue.
+func (c *Client) CreateCQ(spec CQSpec) (*CQ, error) {
+	if err := checkRange("the CQ's depth", spec.Depth, 1, MaxCQE); err != nil {
+		return nil, err
+	}
+	cq := &CQ{client: c}
+	ring, err := cq.init(c.rings, spec.Depth, abi.WCBytes)
+	if err != nil {
+		return nil, err
+	}
+	c.mu.Lock()
+	handle, ok := c.cqHandles.take(abi.MaxCQs)
+	c.mu.Unlock()
+	if !ok {
+		cq.free()
+		return nil, fmt.Errorf("a client has at most %d CQs: %w", abi.MaxCQs, unix.ENOMEM)
+	}
+	if spec.OnCompletion == nil {
+		spec.OnCompletion = func() {}
+	}
+	arm := c.doorbells.ArmOf(uint32(handle))
+	arm.Fire(true) // disarms what an earlier CQ left
+	cq.handle, cq.queue = handle, transport.NewCQ(ring, arm, spec.OnCompletion, orIgnore(spec.OnEvent))
+	return cq, nil
+}
+
+// Handle is the CQ's number in the doorbell area.
+func (cq *CQ) Handle() uint32 { return uint32(cq.handle) }
+
+// Resize moves the CQ to a new Mapping. The client must not poll meanwhile.
+func (cq *CQ) Resize(depth int) error {
+	if err := checkRange("the CQ's depth", depth, 1, MaxCQE); err != nil {
+		return err
+	}
+	return cq.resize(depth, cq.queue.Resize)
+}
+
+// Destroy frees a CQ that no QP uses.
+func (cq *CQ) Destroy() {
+	if cq.free() {
+		cq.client.mu.Lock()
+		defer cq.client.mu.Unlock()
+		cq.client.cqHandles.put(cq.handle)
+	}
+}
+
+// SRQSpec describes a shared receive queue.
+type SRQSpec struct {
+	PD                   uint32
+	MaxWR, MaxSGE, Limit int
+	OnEvent              func(abi.EventType)
+}
+
+// SRQAttr holds the sizes and the limit of an SRQ.
+type SRQAttr struct{ MaxWR, MaxSGE, Limit int }
+
+// SRQ is a shared receive queue.
+type SRQ struct {
+	resizable
+	maxSGE int
+	queue  *transport.RecvQueue
+}
+
+func recvEntryBytes(sges int) int { return abi.RecvWQEBytes + sges*abi.SGEBytes }
+
+// CreateSRQ makes a shared receive queue.
+func (c *Client) CreateSRQ(spec SRQSpec) (*SRQ, error) {
+	if err := cmp.Or(
+		checkRange("the SRQ's max_wr", spec.MaxWR, 1, MaxWR),
+		checkRange("the SRQ's max_sge", spec.MaxSGE, 0, MaxSRQSGE),
+		checkRange("the SRQ's limit", spec.Limit, 0, spec.MaxWR),
+	); err != nil {
+		return nil, err
+	}
+	s := &SRQ{maxSGE: max(spec.MaxSGE, 1)}
+	ring, err := s.init(c.rings, spec.MaxWR, recvEntryBytes(s.maxSGE))
+	if err != nil {
+		return nil, err
+	}
+	s.queue = transport.NewSRQ(ring, spec.PD, s.maxSGE, orIgnore(spec.OnEvent))
+	s.queue.SetLimit(spec.Limit)
+	return s, nil
+}
+
+// Attr returns the present attributes.
+func (s *SRQ) Attr() SRQAttr { return SRQAttr{s.Depth(), s.maxSGE, s.queue.Limit()} }
+
+// Resize moves the SRQ to a new Mapping. The client must not post meanwhile.
+func (s *SRQ) Resize(maxWR int) error {
+	if err := checkRange("the SRQ's max_wr", maxWR, max(1, s.queue.Limit()), MaxWR); err != nil {
+		return err
+	}
+	return s.resize(maxWR, s.queue.Resize)
+}
+
+// SetLimit asks for an event when fewer than limit receives are left.
+func (s *SRQ) SetLimit(limit int) error {
+	if err := checkRange("the SRQ's limit", limit, 0, s.Depth()); err != nil {
+		return err
+	}
+	s.queue.SetLimit(limit)
+	return nil
+}
+
+// Destroy frees an SRQ that no QP uses.
+func (s *SRQ) Destroy() { s.free() }

@@ -1,0 +1,97 @@
+package dataplane
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
+)
+
+// Mapping is the place of a ring in a client's ring file.
+type Mapping struct {
+	Offset uint64
+	Size   uint32
+}
+
+// ringFile is the sparse memfd that holds a client's doorbells and rings. The
+// engine maps all of it once, and the client cannot shrink it, so whatever the
+// client does, the engine never touches an unmapped page.
+type ringFile struct {
+	file  *os.File
+	mem   []byte
+	limit int64
+
+	mu   sync.Mutex
+	used int64
+	end  uint64              // of the space given out so far
+	free map[uint32][]uint64 // offsets by size; the sizes are few
+}
+
+func newRingFile(limit int64) (*ringFile, error) {
+	fd, err := unix.MemfdCreate("roced-rings", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	if err != nil {
+		return nil, fmt.Errorf("make a ring file: %w", err)
+	}
+	f := &ringFile{file: os.NewFile(uintptr(fd), "roced-rings"), limit: limit, end: abi.DoorbellBytes, free: map[uint32][]uint64{}}
+	size := abi.DoorbellBytes + 4*limit // room for freed rings of other sizes
+	if err = unix.Ftruncate(fd, size); err == nil {
+		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
+	}
+	if err == nil {
+		f.mem, err = unix.Mmap(fd, 0, int(size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_NORESERVE)
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("map a ring file of %d bytes: %w", size, err), f.file.Close())
+	}
+	return f, nil
+}
+
+// alloc lays out an empty ring.
+func (f *ringFile) alloc(depth, entryBytes int) (abi.Ring, Mapping, error) {
+	page := os.Getpagesize()
+	size := (abi.RingBytes(depth, entryBytes) + page - 1) &^ (page - 1)
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	m := Mapping{Offset: f.end, Size: uint32(size)}
+	free := f.free[m.Size]
+	switch {
+	case f.used+int64(size) > f.limit || len(free) == 0 && f.end+uint64(size) > uint64(len(f.mem)):
+		return abi.Ring{}, Mapping{}, fmt.Errorf("a ring of %d bytes on top of %d in use is past the client's ring memory limit of %d: %w",
+			size, f.used, f.limit, unix.ENOMEM)
+	case len(free) > 0:
+		m.Offset, f.free[m.Size] = free[len(free)-1], free[:len(free)-1]
+	default:
+		f.end += uint64(size)
+	}
+	f.used += int64(size)
+	return abi.NewRing(f.mem[m.Offset:][:size], depth, entryBytes), m, nil
+}
+
+// release frees a ring's pages.
+func (f *ringFile) release(m Mapping) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if m.Size == 0 || f.mem == nil {
+		return
+	}
+	_ = unix.Madvise(f.mem[m.Offset:][:m.Size], unix.MADV_REMOVE) // if it fails, the next ring has the pages
+	f.used -= int64(m.Size)
+	f.free[m.Size] = append(f.free[m.Size], m.Offset)
+}
+
+func (f *ringFile) bytesUsed() int64 {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.used
+}
+
+func (f *ringFile) close() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	_, _ = unix.Munmap(f.mem), f.file.Close() // both are known to be open
+	f.mem, f.free = nil, nil
+}

@@ -1,0 +1,289 @@
+package dataplane
+
+import (
+	"net/netip"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/dataplane/internal/port"
+	"github.com/roced/roced/dataplane/internal/transport"
+	"github.com/roced/roced/internal/wire"
+)
+
+// A worker repeats one step, which runs to completion:
+//
+//	requests -> receive (receive.go) -> doorbells (member.go) -> timers -> transmit (transmit.go) -> flush
+//
+// Whoever holds mu is the worker, and alone touches its QPs. That is its
+// goroutine, except while that sleeps: then the control plane runs its own
+// requests, and the caller of Drive runs steps. Nothing else in a step takes
+// a lock per packet, and nothing allocates.
+type worker struct {
+	dev   *Device
+	index int
+	load  atomic.Int64 // its QPs
+
+	requestsMu sync.Mutex
+	requests   []func()
+	backlog    atomic.Int64 // len(requests)
+	inbox      inbox        // datagrams from other workers, and from this link to itself
+	asleep     atomic.Bool
+	waiter     waiter
+	driven     atomic.Bool // Drive was called since the goroutine last looked
+	released   chan struct{}
+	stopped    chan struct{}
+	guard      guard
+
+	mu       sync.Mutex
+	inLoop   bool // the goroutine holds mu
+	stopping bool
+	turn     *transport.Turn
+	counters transport.Counters
+	spin     spinPolicy
+
+	receivers  []port.Receiver
+	batch      []port.Datagram
+	delivered  int // of batch
+	unsettled  *QP
+	packet     wire.Packet
+	madsPaidAt transport.Time
+
+	members   map[int32]*member // by eventfd
+	watched   []*member         // those whose doorbells are polled
+	rung      []uint16
+	polledAt  transport.Time
+	resumed   queue[*member]
+	ready     queue[*QP]
+	timers    timers
+	peers     map[netip.Addr]*peer
+	out       output
+	sendStats port.SendStats
+	flushed   bool
+	quantum   int // packets in one QP's turn
+	window    int // packets that one QP may have in flight
+}
+
+func newWorker(d *Device, index int) (*worker, error) {
+	w := &worker{
+		dev: d, index: index, released: make(chan struct{}, 1), stopped: make(chan struct{}),
+		members: map[int32]*member{}, peers: map[netip.Addr]*peer{}, flushed: true,
+		quantum: frameQuantum, window: min(frameWindow, d.info.Backlog/4),
+	}
+	if d.info.Trains {
+		w.quantum, w.window = trainQuantum, min(trainWindow, d.info.Backlog/2)
+	}
+	w.turn = w.newTurn()
+	if err := w.waiter.open(); err != nil {
+		return w, err
+	}
+	w.receivers = []port.Receiver{&w.inbox}
+	for i, r := range d.port.Receivers() {
+		if i%d.cfg.Workers != index {
+			continue
+		}
+		w.receivers = append(w.receivers, r)
+		if err := w.waiter.add(r.FD()); err != nil {
+			return w, err
+		}
+	}
+	var err error
+	w.out = output{worker: w, loopback: port.NewLoopback(w.loopBack)}
+	w.out.link, err = d.port.NewSender(index, &w.sendStats)
+	return w, err
+}
+
+func (w *worker) newTurn() *transport.Turn {
+	return &transport.Turn{Out: &w.out, Counters: &w.counters}
+}
+
+func (w *worker) start() {
+	w.mu.Lock()
+	go w.loop()
+}
+
+// stop leaves the worker to run later requests, which then find nothing to do, on their callers' goroutines.
+func (w *worker) stop() {
+	w.do(func() { w.stopping = true })
+	w.wake()
+	w.release()
+	<-w.stopped
+}
+
+// loop is called with mu held.
+func (w *worker) loop() {
+	if cpus := w.dev.cfg.CPUs; len(cpus) > 0 {
+		w.pin(cpus[w.index%len(cpus)])
+	}
+	for w.inLoop = true; !w.stopping; {
+		busy := w.step()
+		switch {
+		case w.driven.Load():
+			w.standBy()
+		case busy:
+			w.spin.worked()
+		case !w.stopping && !w.spin.keepsSpinning(w.turn.Now):
+			w.sleep()
+		}
+	}
+	w.inLoop = false
+	w.flush()
+	w.serveRequests()
+	close(w.stopped)
+}
+
+// pin keeps the goroutine's thread, which ends with it.
+func (w *worker) pin(cpu int) {
+	runtime.LockOSThread()
+	var set unix.CPUSet
+	set.Set(cpu)
+	if err := unix.SchedSetaffinity(0, &set); err != nil {
+		w.dev.cfg.Log.Warn("worker runs unpinned", "worker", w.index, "cpu", cpu, "err", err)
+	}
+}
+
+func (w *worker) yield() {
+	w.inLoop = false
+	w.mu.Unlock()
+}
+
+func (w *worker) resume() {
+	w.mu.Lock()
+	w.inLoop = true
+}
+
+// step reports whether there was anything to do.
+func (w *worker) step() bool {
+	w.turn.Now = w.dev.now()
+	w.deliverBatch() // what a takeover cut short
+	w.runRequests()
+	received := w.receive()
+	return w.transmit() || received
+}
+
+// drive sends before it receives. So a program sees what arrived at once, and
+// its reply leaves ahead of the ACK.
+func (w *worker) drive() {
+	if !w.driven.Load() {
+		w.driven.Store(true)
+	}
+	if !w.mu.TryLock() {
+		return
+	}
+	if !w.stopping {
+		w.turn.Now = w.dev.now()
+		w.runRequests()
+		w.transmit()
+		w.receive()
+	}
+	w.mu.Unlock()
+	w.wake() // so that the goroutine stands by, and does what is left if no call follows
+}
+
+// standByCheck is how soon the goroutine notices that the calls of Drive have stopped.
+const standByCheck = time.Millisecond
+
+func (w *worker) standBy() {
+	w.yield()
+	defer w.resume()
+	tick := time.NewTicker(standByCheck)
+	defer tick.Stop()
+	for w.driven.Swap(false) {
+		select {
+		case <-tick.C:
+		case <-w.released:
+			return
+		}
+	}
+}
+
+func (w *worker) release() {
+	w.driven.Store(false)
+	select {
+	case w.released <- struct{}{}:
+	default:
+	}
+}
+
+// post has f run by whoever is the worker, in order.
+func (w *worker) post(f func()) {
+	w.requestsMu.Lock()
+	w.requests = append(w.requests, f)
+	w.backlog.Add(1)
+	w.requestsMu.Unlock()
+	if w.mu.TryLock() {
+		w.serveRequests()
+	} else {
+		w.wake()
+	}
+}
+
+// serveRequests stands in for the goroutine, which spares both a wake-up. It releases mu.
+func (w *worker) serveRequests() {
+	for {
+		w.turn.Now = w.dev.now()
+		w.runRequests()
+		stopped := w.stopping
+		if !stopped {
+			w.flush()
+			w.waiter.arm(w.timers.next(), w.turn.Now)
+		}
+		more := w.ready.len() > 0 || w.resumed.len() > 0 || !w.flushed
+		w.mu.Unlock()
+		if more && !stopped {
+			w.wake()
+		}
+		// A request that came meanwhile could not take the lock, and after a stop nobody else will run it.
+		if w.backlog.Load() == 0 || !w.mu.TryLock() {
+			return
+		}
+	}
+}
+
+// do is post, and waits until f has run.
+func (w *worker) do(f func()) {
+	done := make(chan struct{})
+	w.post(func() {
+		f()
+		close(done)
+	})
+	<-done
+}
+
+func (w *worker) runRequests() {
+	if w.backlog.Load() == 0 {
+		return
+	}
+	w.requestsMu.Lock()
+	requests := w.requests
+	w.requests = nil
+	w.backlog.Store(0)
+	w.requestsMu.Unlock()
+	for _, f := range requests {
+		f()
+	}
+}
+
+func (w *worker) wake() {
+	if w.asleep.Load() && w.asleep.Swap(false) {
+		w.waiter.wake()
+	}
+}
+
+// sleep announces itself and then looks once more, so that no wake-up is lost.
+func (w *worker) sleep() {
+	w.asleep.Store(true)
+	if w.bellsSleep() && w.backlog.Load() == 0 && w.inbox.empty() {
+		w.counters[transport.Sleeps]++
+		w.waiter.arm(w.timers.next(), w.turn.Now)
+		w.yield()
+		events := w.waiter.wait()
+		w.resume()
+		w.watch(events)
+	}
+	w.asleep.Store(false)
+	w.bellsWake()
+}
