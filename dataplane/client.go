@@ -120,6 +120,7 @@ func (c *Client) Close() {
 	if again {
 		return
 	}
+	c.rings.keepContents()
 	for _, q := range qps {
 		q.destroy()
 	}

@@ -29,6 +29,8 @@ type ringFile struct {
 	used int64
 	end  uint64              // of the space given out so far
 	free map[uint32][]uint64 // offsets by size; the sizes are few
+
+	closing bool
 }
 
 func newRingFile(limit int64) (*ringFile, error) {
@@ -75,7 +77,7 @@ func (f *ringFile) alloc(depth, entryBytes int) (abi.Ring, Mapping, error) {
 func (f *ringFile) release(m Mapping) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if m.Size == 0 || f.mem == nil {
+	if m.Size == 0 || f.closing {
 		return
 	}
 	_ = unix.Madvise(f.mem[m.Offset:][:m.Size], unix.MADV_REMOVE) // if it fails, the next ring has the pages
@@ -87,6 +89,14 @@ func (f *ringFile) bytesUsed() int64 {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return f.used
+}
+
+// keepContents leaves the rings as they are from now on: a client that outlives
+// its context completes the requests still in them with errors.
+func (f *ringFile) keepContents() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.closing = true
 }
 
 func (f *ringFile) close() {
