@@ -1,0 +1,159 @@
+package uverbs
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/dataplane"
+	"github.com/roced/roced/internal/abi"
+)
+
+const flowLabelMask = 1<<20 - 1
+
+type addressHandle struct {
+	*dataplane.AH
+	pd *domain
+}
+
+// useAddress turns an address vector into IP addresses and gives them to use.
+// A wrong GID index is the commonest mistake with RoCE, and programs print
+// nothing of the cause, so every failure is logged with the GIDs to choose from.
+func (c *context) useAddress(dest abi.QPDest, use func(dataplane.Address) error) error {
+	gids := c.link.currentPort().GIDs
+	address, err := resolveGIDs(dest, gids)
+	if err == nil {
+		if err = use(address); err != nil {
+			err = fmt.Errorf("from GID %d (%s) to %s: %w", dest.SGIDIndex, address.Src, address.Dst, err)
+		}
+	}
+	if err != nil {
+		err = fmt.Errorf("%w; the GIDs of %s are %s", err, c.link.config.Name, listGIDs(gids))
+		c.warn("a client's address is unusable", err)
+	}
+	return err
+}
+
+func resolveGIDs(dest abi.QPDest, gids []abi.GID) (a dataplane.Address, err error) {
+	if err := checkPort(dest.PortNum); err != nil {
+		return a, err
+	}
+	if dest.IsGlobal == 0 {
+		return a, abi.Errorf(unix.EINVAL, "the address has no GID, which RoCE needs: give the program a GID index, or have it use rdma_cm")
+	}
+	i := slices.IndexFunc(gids, func(g abi.GID) bool { return g.Index == int(dest.SGIDIndex) })
+	if i < 0 {
+		return a, abi.Errorf(unix.ENODATA, "GID index %d is not in use", dest.SGIDIndex)
+	}
+	a = dataplane.Address{
+		Src: gids[i].Addr, Dst: netip.AddrFrom16(dest.DGID).Unmap(),
+		TrafficClass: dest.TrafficClass, HopLimit: dest.HopLimit, FlowLabel: dest.FlowLabel & flowLabelMask,
+	}
+	if a.Dst.IsUnspecified() {
+		return a, abi.Errorf(unix.EINVAL, "the destination GID is zero")
+	}
+	if a.Src.Is4() != a.Dst.Is4() {
+		return a, abi.Errorf(unix.EINVAL, "GID %d (%s) cannot reach %s, which is of the other IP version", dest.SGIDIndex, a.Src, a.Dst)
+	}
+	return a, nil
+}
+
+func listGIDs(gids []abi.GID) string {
+	const most = 16
+	var names []string
+	for _, g := range gids[:min(len(gids), most)] {
+		names = append(names, fmt.Sprintf("%d: %s", g.Index, g.Addr))
+	}
+	if len(gids) > most {
+		names = append(names, "...")
+	}
+	return "[" + strings.Join(names, ", ") + "]"
+}
+
+func (c *context) createAH(cmd abi.CreateAHCmd) (resp both[abi.HandleResp, abi.RxeCreateAHResp], err error) {
+	ah := new(addressHandle)
+	if ah.pd, err = c.pds.get(cmd.PDHandle); err != nil {
+		return resp, err
+	}
+	dest := abi.QPDest{
+		DGID: cmd.DGID, FlowLabel: cmd.FlowLabel, SGIDIndex: cmd.SGIDIndex, HopLimit: cmd.HopLimit,
+		TrafficClass: cmd.TrafficClass, IsGlobal: cmd.IsGlobal, PortNum: cmd.PortNum,
+	}
+	ah.AH, err = create(c, addressHandles, func() (made *dataplane.AH, err error) {
+		err = c.useAddress(dest, func(a dataplane.Address) error {
+			made, err = c.client.CreateAH(cmd.PDHandle, a)
+			return err
+		})
+		return made, err
+	})
+	if err != nil {
+		return resp, err
+	}
+	ah.pd.users++
+	resp.Core.Handle = c.ahs.add(ah)
+	resp.Driver.AHNum = ah.Number()
+	return resp, nil
+}
+
+func (c *context) destroyAH(cmd abi.HandleCmd) error {
+	ah, err := c.ahs.get(cmd.Handle)
+	if err != nil {
+		return err
+	}
+	ah.Destroy()
+	ah.pd.users--
+	c.ahs.remove(cmd.Handle)
+	c.adjust(addressHandles, -1)
+	return nil
+}
+
+func (c *context) attachMulticast(cmd abi.McastCmd) error {
+	qp, err := c.qps.get(cmd.QPHandle)
+	group := netip.AddrFrom16(cmd.GID).Unmap()
+	switch {
+	case err != nil:
+		return err
+	case abi.QPType(qp.params.QPType) != abi.QPTypeUD:
+		return abi.Errorf(unix.EINVAL, "only a UD QP can join a multicast group")
+	case !group.IsMulticast():
+		return abi.Errorf(unix.EINVAL, "%s is not a multicast address", group)
+	case qp.groups[group]:
+		return nil
+	}
+	if qp.groups == nil {
+		qp.groups = map[netip.Addr]bool{}
+	}
+	_, err = create(c, attachments, func() (none struct{}, err error) {
+		if err := c.link.join(group); err != nil {
+			return none, err
+		}
+		if err := qp.Attach(group); err != nil {
+			c.link.leave(group)
+			return none, err
+		}
+		qp.groups[group] = true
+		return none, nil
+	})
+	return err
+}
+
+func (c *context) detachMulticast(cmd abi.McastCmd) error {
+	qp, err := c.qps.get(cmd.QPHandle)
+	if err != nil {
+		return err
+	}
+	group := netip.AddrFrom16(cmd.GID).Unmap()
+	if !qp.groups[group] {
+		return abi.Errorf(unix.EINVAL, "the QP is not attached to %s", group)
+	}
+	if err := qp.Detach(group); err != nil {
+		return err
+	}
+	delete(qp.groups, group)
+	c.link.leave(group)
+	c.adjust(attachments, -1)
+	return nil
+}

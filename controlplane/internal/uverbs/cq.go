@@ -1,0 +1,121 @@
+package uverbs
+
+import (
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/dataplane"
+	"github.com/roced/roced/internal/abi"
+)
+
+type completionChannel struct {
+	events *eventQueue
+	users  int
+}
+
+type completionQueue struct {
+	*dataplane.CQ
+	async       eventSource
+	channel     *completionChannel // nil if it has none
+	completions eventSource
+	users       int
+}
+
+func (c *context) createChannel(abi.ResponseCmd) (abi.HandleResp, error) {
+	events, err := create(c, channels, func() (*eventQueue, error) { return newEventQueue(false) })
+	if err != nil {
+		return abi.HandleResp{}, err
+	}
+	c.call.sending = []int{events.theirs}
+	return abi.HandleResp{Handle: c.channels.add(&completionChannel{events: events})}, nil
+}
+
+func (c *context) destroyChannel(cmd abi.HandleCmd) error {
+	channel, err := c.channels.get(cmd.Handle)
+	if err != nil {
+		return err
+	}
+	if channel.users > 0 {
+		return errBusy("completion channel", channel.users)
+	}
+	channel.events.close()
+	c.channels.remove(cmd.Handle)
+	c.adjust(channels, -1)
+	return nil
+}
+
+func (c *context) createCQ(cmd abi.CreateCQCmd) (both[abi.CreateCQResp, abi.MMInfo], error) {
+	return c.newCQ(cmd.CQParams)
+}
+
+func (c *context) createCQEx(cmd abi.ExCreateCQCmd) (resp both[abi.ExCreateCQResp, abi.MMInfo], err error) {
+	if cmd.CompMask != 0 {
+		return resp, abi.Errorf(unix.EINVAL, "unknown comp_mask %#x", cmd.CompMask)
+	}
+	if cmd.Flags != 0 {
+		return resp, abi.Errorf(unix.EOPNOTSUPP, "CQ flags %#x: timestamps and ignoring overruns are not supported", cmd.Flags)
+	}
+	made, err := c.newCQ(cmd.CQParams)
+	resp.Core = abi.ExCreateCQResp{CreateCQResp: made.Core, ExResp: exResp[abi.ExCreateCQResp]()}
+	resp.Driver = made.Driver
+	return resp, err
+}
+
+func (c *context) newCQ(p abi.CQParams) (resp both[abi.CreateCQResp, abi.MMInfo], err error) {
+	if p.CompVector >= compVectors {
+		return resp, abi.Errorf(unix.EINVAL, "there is no completion vector %d; the device has %d", p.CompVector, compVectors)
+	}
+	cq := &completionQueue{async: eventSource{queue: c.async, element: p.UserHandle}}
+	spec := dataplane.CQSpec{Depth: int(p.CQE), OnEvent: cq.async.raise, OnCompletion: func() {}}
+	if p.CompChannel >= 0 {
+		if cq.channel, err = c.channels.get(uint32(p.CompChannel)); err != nil {
+			return resp, err
+		}
+		cq.completions = eventSource{queue: cq.channel.events, element: p.UserHandle}
+		spec.OnCompletion = func() { cq.completions.raise(0) }
+	}
+	cq.CQ, err = createRings(c, completionQueues, func() (*dataplane.CQ, error) { return c.client.CreateCQ(spec) })
+	if err != nil {
+		return resp, err
+	}
+	if cq.channel != nil {
+		cq.channel.users++
+	}
+	c.cqs.set(cq.Handle(), cq)
+	resp.Core = abi.CreateCQResp{CQHandle: cq.Handle(), CQE: uint32(cq.Depth())}
+	resp.Driver = mmInfo(cq.Mapping())
+	return resp, nil
+}
+
+func (c *context) resizeCQ(cmd abi.ResizeCQCmd) (resp both[abi.ResizeCQResp, abi.MMInfo], err error) {
+	cq, err := c.cqs.get(cmd.CQHandle)
+	if err != nil {
+		return resp, err
+	}
+	depth := int(cmd.CQE)
+	if err := c.resizeRing(cq.Mapping().Size, cq.Depth(), min(depth, dataplane.MaxCQE), func() error { return cq.Resize(depth) }); err != nil {
+		return resp, err
+	}
+	resp.Core.CQE = uint32(cq.Depth())
+	resp.Driver = mmInfo(cq.Mapping())
+	return resp, nil
+}
+
+func (c *context) destroyCQ(cmd abi.ObjectCmd) (resp abi.DestroyCQResp, err error) {
+	cq, err := c.cqs.get(cmd.Handle)
+	if err != nil {
+		return resp, err
+	}
+	if cq.users > 0 {
+		return resp, errBusy("CQ", cq.users)
+	}
+	cq.Destroy()
+	c.cqs.remove(cmd.Handle)
+	c.adjust(completionQueues, -1)
+	c.settleRings()
+	if cq.channel != nil {
+		cq.channel.users--
+		resp.CompEventsReported = cq.completions.withdraw()
+	}
+	resp.AsyncEventsReported = cq.async.withdraw()
+	return resp, nil
+}

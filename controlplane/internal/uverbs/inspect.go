@@ -1,0 +1,135 @@
+package uverbs
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/dataplane"
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/wire"
+)
+
+// QPInfo describes a client's QP.
+type QPInfo struct {
+	Link   string
+	Owner  Peer
+	Number wire.QPN
+	Type   abi.QPType
+	PD     uint32
+	Caps   dataplane.QPCaps
+	SRQ    bool
+	Status dataplane.QPStatus
+}
+
+// Resources is what one verbs context holds.
+type Resources struct {
+	Link                                                 string
+	Owner                                                Peer
+	PDs, CQs, QPs, SRQs, Regions, Windows, AHs, Channels int
+	RegionBytes                                          uint64 // without on-demand regions
+	RingBytes                                            int64
+}
+
+// Connections counts the open connections, of every kind.
+func (s *Server) Connections() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.sessions)
+}
+
+// Resources lists the verbs contexts, by link and process.
+func (s *Server) Resources() []Resources {
+	var all []Resources
+	s.mu.Lock()
+	for name, link := range s.links {
+		for c := range link.contexts {
+			u := c.used
+			all = append(all, Resources{
+				Link: name, Owner: c.peer,
+				PDs: int(u[domains]), CQs: int(u[completionQueues]), QPs: int(u[queuePairs]), SRQs: int(u[sharedQueues]),
+				Regions: int(max(u[memoryKeys]-u[windows], 0)), Windows: int(u[windows]),
+				AHs: int(u[addressHandles]), Channels: int(u[channels]),
+				RegionBytes: uint64(u[regionBytes]), RingBytes: u[ringBytes],
+			})
+		}
+	}
+	s.mu.Unlock()
+	slices.SortFunc(all, func(a, b Resources) int {
+		return cmp.Or(cmp.Compare(a.Link, b.Link), cmp.Compare(a.Owner.PID, b.Owner.PID))
+	})
+	return all
+}
+
+// QPs lists the QPs, by link and number.
+func (s *Server) QPs() []QPInfo {
+	var all []QPInfo
+	for _, link := range s.sortedLinks() {
+		s.mu.Lock()
+		numbers := slices.Collect(maps.Keys(link.qps))
+		s.mu.Unlock()
+		slices.Sort(numbers)
+		for _, qpn := range numbers {
+			if info, ok := s.QP(link.config.Name, qpn); ok {
+				all = append(all, info)
+			}
+		}
+	}
+	return all
+}
+
+// QP describes one QP, if it exists.
+func (s *Server) QP(link string, qpn wire.QPN) (info QPInfo, ok bool) {
+	ok = s.inspect(link, qpn, func(qp *queuePair) {
+		info = QPInfo{
+			Link: link, Owner: qp.owner.peer, Number: qpn, Type: abi.QPType(qp.params.QPType), PD: qp.params.PDHandle,
+			Caps: qp.Caps(), SRQ: qp.srq != nil, Status: qp.Status(),
+		}
+	})
+	return info, ok
+}
+
+// KillQP moves a QP to the error state. Its owner gets a fatal event for it.
+func (s *Server) KillQP(link string, qpn wire.QPN, cause string) error {
+	if !s.inspect(link, qpn, func(qp *queuePair) { qp.Fail(cause) }) {
+		return abi.Errorf(unix.ENOENT, "%s has no QP %d", link, uint32(qpn))
+	}
+	return nil
+}
+
+// inspect calls use with a QP, which its owner cannot destroy meanwhile.
+func (s *Server) inspect(link string, qpn wire.QPN, use func(*queuePair)) bool {
+	var qp *queuePair
+	s.mu.Lock()
+	if l := s.links[link]; l != nil {
+		qp = l.qps[qpn]
+	}
+	s.mu.Unlock()
+	if qp == nil {
+		return false
+	}
+	qp.inspecting.Lock()
+	defer qp.inspecting.Unlock()
+	if qp.listed {
+		use(qp)
+	}
+	return qp.listed
+}
+
+func (c *context) list(qp *queuePair) {
+	qp.listed = true
+	c.server.mu.Lock()
+	defer c.server.mu.Unlock()
+	c.link.qps[qp.Number()] = qp
+}
+
+func (c *context) unlist(qp *queuePair) {
+	c.server.mu.Lock()
+	delete(c.link.qps, qp.Number())
+	c.server.mu.Unlock()
+	qp.inspecting.Lock()
+	defer qp.inspecting.Unlock()
+	qp.listed = false
+}

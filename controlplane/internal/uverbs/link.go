@@ -1,0 +1,265 @@
+package uverbs
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/dataplane"
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/wire"
+)
+
+// GIDTableLen is the number of entries in a port's GID table.
+const GIDTableLen = 256
+
+const (
+	portNumber = 1
+	// libibverbs picks the provider by the start of the device's name.
+	namePrefix = "rxe"
+)
+
+// LinkConfig describes one verbs device.
+type LinkConfig struct {
+	Name       string // begins with "rxe", unless the link is hardware
+	Netdev     string
+	GUID       uint64
+	Device     *dataplane.Device // nil for a hardware link, which is only listed
+	MaxMessage uint32            // 0: 2 GiB
+	// Join and Leave change the kernel's membership of a multicast group, at
+	// the link's first attachment and its last detachment.
+	Join, Leave func(group netip.Addr) error
+	Port        Port
+}
+
+// Port is the part of a link that changes.
+type Port struct {
+	Active    bool
+	MTU       abi.MTU
+	SpeedMbps int       // 0 if unknown
+	GIDs      []abi.GID // the entries in use
+}
+
+// Link is a device that clients can open.
+type Link struct {
+	server *Server
+	config LinkConfig
+	number int // the N of uverbsN
+	open   sync.WaitGroup
+
+	updating sync.Mutex // orders Update and Remove; taken before Server.mu
+	files    fileSet
+
+	// Under Server.mu.
+	removed  bool
+	port     Port // replaced, never changed in place
+	contexts map[*context]bool
+	qps      map[wire.QPN]*queuePair
+
+	groupsMu sync.Mutex
+	groups   map[netip.Addr]int
+}
+
+// AddLink offers a device to clients.
+func (s *Server) AddLink(config LinkConfig) (*Link, error) {
+	name := config.Name
+	if name == "" || len(name) >= len(abi.Hello{}.Device) || strings.ContainsAny(name, "/\x00\n") {
+		return nil, fmt.Errorf("%q cannot be a device's name", name)
+	}
+	if config.Device != nil && !strings.HasPrefix(name, namePrefix) {
+		return nil, fmt.Errorf("device name %q must begin with %q, or libibverbs finds no provider for it", name, namePrefix)
+	}
+	config.MaxMessage = cmp.Or(config.MaxMessage, 1<<31)
+	l := &Link{
+		server: s, config: config,
+		contexts: map[*context]bool{}, qps: map[wire.QPN]*queuePair{}, groups: map[netip.Addr]int{},
+	}
+	if err := s.insert(l); err != nil {
+		return nil, err
+	}
+	if err := l.Update(config.Port); err != nil {
+		l.Remove(err.Error())
+		return nil, err
+	}
+	return l, nil
+}
+
+func (s *Server) insert(l *Link) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed || s.links[l.config.Name] != nil {
+		return fmt.Errorf("device %s: the name is taken, or the node is stopping", l.config.Name)
+	}
+	taken := map[int]bool{}
+	for _, other := range s.links {
+		taken[other.number] = true
+	}
+	for taken[l.number] {
+		l.number++
+	}
+	s.links[l.config.Name] = l
+	return nil
+}
+
+// Update sets the port's state, and tells clients what changed. The events
+// come last, so that a client that looks after one finds the new state.
+func (l *Link) Update(port Port) error {
+	port.GIDs = slices.DeleteFunc(slices.Clone(port.GIDs), func(g abi.GID) bool { return g.Index < 0 || g.Index >= GIDTableLen })
+	slices.SortFunc(port.GIDs, func(a, b abi.GID) int { return a.Index - b.Index })
+
+	l.updating.Lock()
+	defer l.updating.Unlock()
+	if l.removed {
+		return nil
+	}
+	err := l.publish(l.describeFiles(port))
+
+	l.server.mu.Lock()
+	defer l.server.mu.Unlock()
+	old := l.port
+	l.port = port
+	if !slices.Equal(old.GIDs, port.GIDs) {
+		l.broadcast(abi.EventGIDChange)
+	}
+	switch {
+	case port.Active && !old.Active:
+		l.broadcast(abi.EventPortActive)
+	case old.Active && !port.Active:
+		l.broadcast(abi.EventPortError)
+	}
+	return err
+}
+
+// Remove ends the link's contexts with a fatal event. Once it returns, no
+// client uses the device.
+func (l *Link) Remove(cause string) {
+	s := l.server
+	l.updating.Lock()
+	defer l.updating.Unlock()
+	if l.removed {
+		return
+	}
+	if err := l.publish(nil); err != nil {
+		s.config.Log.Warn("cannot remove a device from the tree", "device", l.config.Name, "error", err)
+	}
+
+	s.mu.Lock()
+	l.removed = true
+	delete(s.links, l.config.Name)
+	l.broadcast(abi.EventDeviceFatal)
+	ended := len(l.contexts)
+	for c := range l.contexts {
+		c.interrupt()
+	}
+	s.mu.Unlock()
+
+	if ended > 0 {
+		s.config.Log.Info("ending a device's clients", "device", l.config.Name, "clients", ended, "cause", cause)
+	}
+	l.open.Wait()
+}
+
+func (l *Link) broadcast(kind abi.EventType) {
+	e := event{element: portNumber, kind: kind, port: true}
+	if kind == abi.EventDeviceFatal {
+		e.element = 0
+	}
+	for c := range l.contexts {
+		c.async.post(e, nil)
+	}
+}
+
+func (l *Link) currentPort() Port {
+	l.server.mu.Lock()
+	defer l.server.mu.Unlock()
+	return l.port
+}
+
+func (l *Link) join(group netip.Addr) error {
+	l.groupsMu.Lock()
+	defer l.groupsMu.Unlock()
+	if l.groups[group] == 0 && l.config.Join != nil {
+		if err := l.config.Join(group); err != nil {
+			return fmt.Errorf("joining %s on %s: %w", group, l.config.Netdev, err)
+		}
+	}
+	l.groups[group]++
+	return nil
+}
+
+func (l *Link) leave(group netip.Addr) {
+	l.groupsMu.Lock()
+	defer l.groupsMu.Unlock()
+	if l.groups[group]--; l.groups[group] > 0 {
+		return
+	}
+	delete(l.groups, group)
+	if l.config.Leave == nil {
+		return
+	}
+	if err := l.config.Leave(group); err != nil {
+		l.server.config.Log.Debug("cannot leave a multicast group", "device", l.config.Name, "group", group, "error", err)
+	}
+}
+
+func (s *Server) sortedLinks() []*Link {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.SortedFunc(maps.Values(s.links), func(a, b *Link) int { return cmp.Compare(a.config.Name, b.config.Name) })
+}
+
+func (s *Server) linkNames() []string {
+	names := []string{}
+	for _, l := range s.sortedLinks() {
+		names = append(names, l.config.Name)
+	}
+	return names
+}
+
+func (s *Server) findLink(name string) (*Link, error) {
+	s.mu.Lock()
+	l := s.links[name]
+	s.mu.Unlock()
+	if l == nil {
+		return nil, abi.Errorf(unix.ENODEV, "roced has no device %q; it has %q", name, s.linkNames())
+	}
+	return l, nil
+}
+
+// listing is a connection that only asks about devices.
+type listing struct{ server *Server }
+
+func (listing) close() {}
+
+func (f listing) command(call *call) ([]byte, error) {
+	req, err := abi.ParseCommand(call.msg)
+	if err != nil {
+		return nil, err
+	}
+	switch req.Command {
+	case abi.CmdListDevices:
+		return json.Marshal(f.server.linkNames())
+	case abi.CmdDescribeDevice:
+		var cmd abi.DescribeDeviceCmd
+		if err := abi.Unmarshal(req.Body, &cmd); err != nil {
+			return nil, err
+		}
+		l, err := f.server.findLink(unix.ByteSliceToString(cmd.Device[:]))
+		if err != nil {
+			return nil, err
+		}
+		port := l.currentPort()
+		return json.Marshal(abi.DeviceInfo{
+			Name: l.config.Name, Netdev: l.config.Netdev, Hardware: l.config.Device == nil, GUID: l.config.GUID,
+			Active: port.Active, MTU: port.MTU.Bytes(), GIDs: port.GIDs,
+		})
+	}
+	return nil, abi.Errorf(unix.EOPNOTSUPP, "roced does not support command %#x", uint32(req.Command))
+}

@@ -1,0 +1,150 @@
+package uverbs
+
+import (
+	"math"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/dataplane"
+	"github.com/roced/roced/internal/abi"
+)
+
+// domain is a protection domain. The dataplane knows it by its handle.
+type domain struct{ users int }
+
+type region struct {
+	*dataplane.Region
+	pd   *domain
+	spec dataplane.RegionSpec
+}
+
+type window struct {
+	*dataplane.Window
+	pd *domain
+}
+
+func (c *context) allocPD(abi.ResponseCmd) (abi.HandleResp, error) {
+	return create(c, domains, func() (abi.HandleResp, error) {
+		return abi.HandleResp{Handle: c.pds.add(new(domain))}, nil
+	})
+}
+
+func (c *context) deallocPD(cmd abi.HandleCmd) error {
+	pd, err := c.pds.get(cmd.Handle)
+	if err != nil {
+		return err
+	}
+	if pd.users > 0 {
+		return errBusy("PD", pd.users)
+	}
+	c.pds.remove(cmd.Handle)
+	c.adjust(domains, -1)
+	return nil
+}
+
+func (c *context) regMR(cmd abi.RegMRCmd) (abi.RegMRResp, error) { return c.register(cmd, nil) }
+
+func (c *context) regSharedMR(cmd abi.RegSharedMRCmd) (abi.RegMRResp, error) {
+	if n := len(c.call.received); n != 1 {
+		return abi.RegMRResp{}, abi.Errorf(unix.EBADF, "a shared region comes with one memfd, not %d", n)
+	}
+	f := os.NewFile(uintptr(c.call.received[0]), "shared region")
+	c.call.received = nil
+	defer f.Close()
+	return c.register(cmd.RegMRCmd, &dataplane.SharedPages{
+		File: f, Offset: cmd.SharedOffset, Addr: cmd.SharedAddr, Length: cmd.SharedLength,
+	})
+}
+
+func (c *context) register(cmd abi.RegMRCmd, shared *dataplane.SharedPages) (resp abi.RegMRResp, err error) {
+	mr := &region{spec: dataplane.RegionSpec{
+		PD: cmd.PDHandle, Addr: cmd.Start, Length: cmd.Length, IOVA: cmd.HCAVA, Access: abi.Access(cmd.AccessFlags), Shared: shared,
+	}}
+	if mr.pd, err = c.pds.get(cmd.PDHandle); err != nil {
+		return resp, err
+	}
+	mr.Region, err = create(c, memoryKeys, func() (*dataplane.Region, error) { return c.client.Register(mr.spec) })
+	if err != nil {
+		return resp, err
+	}
+	mr.spec.Shared = nil
+	mr.pd.users++
+	c.byKey[mr.Key()] = mr
+	c.adjust(regionBytes, mr.size())
+	return abi.RegMRResp{MRHandle: c.regions.add(mr), LKey: mr.Key(), RKey: mr.Key()}, nil
+}
+
+// size is what a region adds to its owner's registered memory. An on-demand
+// region may name far more than exists, and adds nothing.
+func (mr *region) size() int64 {
+	if mr.spec.Access&abi.AccessOnDemand != 0 {
+		return 0
+	}
+	return int64(min(mr.spec.Length, math.MaxInt64))
+}
+
+func (c *context) deregMR(cmd abi.HandleCmd) error {
+	mr, err := c.regions.get(cmd.Handle)
+	if err != nil {
+		return err
+	}
+	key := mr.Key()
+	if err := mr.Deregister(); err != nil {
+		return err
+	}
+	mr.pd.users--
+	delete(c.byKey, key)
+	c.regions.remove(cmd.Handle)
+	c.adjust(memoryKeys, -1)
+	c.adjust(regionBytes, -mr.size())
+	return nil
+}
+
+// locateRange checks one entry of a prefetch. The client faults the pages in itself.
+func (c *context) locateRange(cmd abi.LocateRangeCmd) (resp abi.LocateRangeResp, err error) {
+	mr := c.byKey[cmd.LKey]
+	if mr == nil {
+		return resp, abi.Errorf(unix.ENOENT, "no memory region has L_Key %#x", cmd.LKey)
+	}
+	spec, access := mr.spec, abi.Access(cmd.Access)
+	offset := cmd.Addr - spec.IOVA
+	switch {
+	case spec.PD != cmd.PDHandle:
+		return resp, abi.Errorf(unix.EPERM, "L_Key %#x belongs to another PD", cmd.LKey)
+	case spec.Access&abi.AccessOnDemand == 0:
+		return resp, abi.Errorf(unix.EINVAL, "L_Key %#x is not of an on-demand region", cmd.LKey)
+	case spec.Access&access != access:
+		return resp, abi.Errorf(unix.EPERM, "the region of L_Key %#x lacks %v access", cmd.LKey, access)
+	case cmd.Addr < spec.IOVA || offset > spec.Length || uint64(cmd.Length) > spec.Length-offset:
+		return resp, abi.Errorf(unix.EFAULT, "%d bytes at %#x lie outside the region of L_Key %#x", cmd.Length, cmd.Addr, cmd.LKey)
+	}
+	return abi.LocateRangeResp{Addr: spec.Addr + offset}, nil
+}
+
+func (c *context) allocMW(cmd abi.AllocMWCmd) (resp abi.AllocMWResp, err error) {
+	mw := new(window)
+	if mw.pd, err = c.pds.get(cmd.PDHandle); err != nil {
+		return resp, err
+	}
+	mw.Window, err = create(c, memoryKeys, func() (*dataplane.Window, error) { return c.client.AllocWindow(cmd.PDHandle, int(cmd.MWType)) })
+	if err != nil {
+		return resp, err
+	}
+	mw.pd.users++
+	c.adjust(windows, 1)
+	return abi.AllocMWResp{MWHandle: c.windows.add(mw), RKey: mw.Key()}, nil
+}
+
+func (c *context) deallocMW(cmd abi.HandleCmd) error {
+	mw, err := c.windows.get(cmd.Handle)
+	if err != nil {
+		return err
+	}
+	mw.Dealloc()
+	mw.pd.users--
+	c.windows.remove(cmd.Handle)
+	c.adjust(memoryKeys, -1)
+	c.adjust(windows, -1)
+	return nil
+}

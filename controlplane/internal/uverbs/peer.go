@@ -1,0 +1,51 @@
+package uverbs
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// Peer is the process at the other end of a connection.
+type Peer struct {
+	PID        int // 0 if it is outside the daemon's PID namespace
+	UID, GID   uint32
+	Comm       string // chosen by the process: escape it for display
+	Privileged bool   // may bind ports below 1024
+}
+
+func identify(sock *net.UnixConn) (Peer, error) {
+	raw, err := sock.SyscallConn()
+	if err != nil {
+		return Peer{}, err
+	}
+	var cred *unix.Ucred
+	controlErr := raw.Control(func(fd uintptr) {
+		cred, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
+	})
+	if err := errors.Join(controlErr, err); err != nil {
+		return Peer{}, err
+	}
+	p := Peer{PID: int(cred.Pid), UID: cred.Uid, GID: cred.Gid}
+	comm, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", p.PID)) // a hidden process has no name
+	p.Comm = strings.TrimSuffix(string(comm), "\n")
+	p.Privileged = p.UID == 0 || mayBindLowPorts(cred.Pid)
+	return p, nil
+}
+
+func mayBindLowPorts(pid int32) bool {
+	var caps [2]unix.CapUserData
+	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3, Pid: pid}
+	if pid == 0 || unix.Capget(&header, &caps[0]) != nil || caps[0].Effective&(1<<unix.CAP_NET_BIND_SERVICE) == 0 {
+		return false
+	}
+	// Anyone has every capability in a user namespace of their own making.
+	theirs, err := os.ReadFile(fmt.Sprintf("/proc/%d/uid_map", pid))
+	ours, _ := os.ReadFile("/proc/self/uid_map")
+	return err == nil && bytes.Equal(theirs, ours)
+}

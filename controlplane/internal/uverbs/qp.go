@@ -1,0 +1,190 @@
+package uverbs
+
+import (
+	"net/netip"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/dataplane"
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/wire"
+)
+
+// mask24 keeps a PSN's or a QPN's bits.
+const mask24 = 1<<24 - 1
+
+type queuePair struct {
+	*dataplane.QP
+	owner          *context
+	params         abi.QPParams
+	async          eventSource
+	pd             *domain
+	sendCQ, recvCQ *completionQueue
+	srq            *sharedQueue // nil if it has none
+	dest           abi.QPDest   // as the client gave it
+	groups         map[netip.Addr]bool
+
+	// The admin API holds inspecting while it uses a listed QP from another goroutine.
+	inspecting sync.Mutex
+	listed     bool
+}
+
+func (c *context) createQP(cmd abi.CreateQPCmd) (both[abi.CreateQPResp, abi.RxeCreateQPResp], error) {
+	return c.newQP(cmd.QPParams)
+}
+
+func (c *context) createQPEx(cmd abi.ExCreateQPCmd) (resp both[abi.ExCreateQPResp, abi.RxeCreateQPResp], err error) {
+	if cmd.CompMask != 0 || cmd.CreateFlags != 0 {
+		return resp, abi.Errorf(unix.EOPNOTSUPP, "QP create flags (%#x) and indirection tables are not supported", cmd.CreateFlags)
+	}
+	made, err := c.newQP(cmd.QPParams)
+	resp.Core = abi.ExCreateQPResp{CreateQPResp: made.Core, ExResp: exResp[abi.ExCreateQPResp]()}
+	resp.Driver = made.Driver
+	return resp, err
+}
+
+func (c *context) newQP(p abi.QPParams) (resp both[abi.CreateQPResp, abi.RxeCreateQPResp], err error) {
+	qp := &queuePair{owner: c, params: p, async: eventSource{queue: c.async, element: p.UserHandle}}
+	spec, err := c.specify(qp)
+	if err != nil {
+		return resp, err
+	}
+	qp.QP, err = createRings(c, queuePairs, func() (*dataplane.QP, error) { return c.client.CreateQP(spec) })
+	if err != nil {
+		return resp, err
+	}
+	qp.holdParts(1)
+	c.qps.set(qp.Handle(), qp)
+	c.list(qp)
+	resp.Core = abi.CreateQPResp{QPHandle: qp.Handle(), QPN: uint32(qp.Number()), QPSizes: qp.sizes()}
+	resp.Driver = abi.RxeCreateQPResp{RQ: mmInfo(qp.RecvMapping()), SQ: mmInfo(qp.SendMapping())}
+	return resp, nil
+}
+
+// specify finds the objects that a new QP names.
+func (c *context) specify(qp *queuePair) (spec dataplane.QPSpec, err error) {
+	p := qp.params
+	spec = dataplane.QPSpec{
+		Type: abi.QPType(p.QPType), PD: p.PDHandle, SignalAll: p.SQSigAll != 0, OnEvent: qp.async.raise,
+		Caps: dataplane.QPCaps{
+			MaxSendWR: int(p.MaxSendWR), MaxRecvWR: int(p.MaxRecvWR),
+			MaxSendSGE: int(p.MaxSendSGE), MaxRecvSGE: int(p.MaxRecvSGE), MaxInline: int(p.MaxInlineData),
+		},
+	}
+	if spec.Type != abi.QPTypeRC && spec.Type != abi.QPTypeUC && spec.Type != abi.QPTypeUD {
+		return spec, abi.Errorf(unix.EOPNOTSUPP, "QP type %d is not supported; roced has RC, UC and UD", p.QPType)
+	}
+	if qp.pd, err = c.pds.get(p.PDHandle); err != nil {
+		return spec, err
+	}
+	if qp.sendCQ, err = c.cqs.get(p.SendCQHandle); err != nil {
+		return spec, err
+	}
+	if qp.recvCQ, err = c.cqs.get(p.RecvCQHandle); err != nil {
+		return spec, err
+	}
+	spec.SendCQ, spec.RecvCQ = qp.sendCQ.CQ, qp.recvCQ.CQ
+	if p.IsSRQ != 0 {
+		if qp.srq, err = c.srqs.get(p.SRQHandle); err != nil {
+			return spec, err
+		}
+		spec.SRQ = qp.srq.SRQ
+	}
+	return spec, nil
+}
+
+// holdParts counts the QP among the users of the objects that it names.
+func (qp *queuePair) holdParts(n int) {
+	qp.pd.users += n
+	qp.sendCQ.users += n
+	qp.recvCQ.users += n
+	if qp.srq != nil {
+		qp.srq.users += n
+	}
+}
+
+func (qp *queuePair) sizes() abi.QPSizes {
+	caps := qp.Caps()
+	return abi.QPSizes{
+		MaxSendWR: uint32(caps.MaxSendWR), MaxRecvWR: uint32(caps.MaxRecvWR),
+		MaxSendSGE: uint32(caps.MaxSendSGE), MaxRecvSGE: uint32(caps.MaxRecvSGE), MaxInlineData: uint32(caps.MaxInline),
+	}
+}
+
+func (c *context) modifyQP(cmd abi.ModifyQPCmd) error {
+	qp, err := c.qps.get(cmd.QPHandle)
+	if err != nil {
+		return err
+	}
+	mask := abi.AttrMask(cmd.AttrMask)
+	if mask&abi.AttrDestQP != 0 && cmd.DestQPNum > mask24 {
+		return abi.Errorf(unix.EINVAL, "destination QP number %#x has more than 24 bits", cmd.DestQPNum)
+	}
+	attr := dataplane.QPAttr{
+		State: abi.QPState(cmd.QPState), CurState: abi.QPState(cmd.CurQPState), NotifyDrained: cmd.EnSQDAsyncNotify != 0,
+		Access: abi.Access(cmd.QPAccessFlags), QKey: cmd.QKey, PKeyIndex: cmd.PKeyIndex, Port: cmd.PortNum,
+		PathMTU: abi.MTU(cmd.PathMTU), DestQP: wire.QPN(cmd.DestQPNum & mask24),
+		// Programs pass 32 random bits, and the kernel keeps 24.
+		RQPSN: wire.PSN(cmd.RQPSN & mask24), SQPSN: wire.PSN(cmd.SQPSN & mask24),
+		Timeout: cmd.Timeout, RetryCount: cmd.RetryCnt, RNRRetry: cmd.RNRRetry, MinRNRTimer: cmd.MinRNRTimer,
+		MaxRdAtomic: cmd.MaxRdAtomic, MaxDestRdAtomic: cmd.MaxDestRdAtomic,
+	}
+	if mask&abi.AttrAV == 0 {
+		return qp.Modify(attr, mask)
+	}
+	err = c.useAddress(cmd.Dest, func(a dataplane.Address) error {
+		attr.Address = a
+		return qp.Modify(attr, mask)
+	})
+	if err == nil {
+		qp.dest = cmd.Dest
+	}
+	return err
+}
+
+func (c *context) modifyQPEx(cmd abi.ExModifyQPCmd) (resp both[struct{}, struct{}], err error) {
+	const attrRateLimit = 1 << 25
+	if cmd.AttrMask&attrRateLimit != 0 {
+		return resp, abi.Errorf(unix.EOPNOTSUPP, "QP rate limits are not supported")
+	}
+	return resp, c.modifyQP(cmd.ModifyQPCmd)
+}
+
+func (c *context) queryQP(cmd abi.QueryQPCmd) (abi.QueryQPResp, error) {
+	qp, err := c.qps.get(cmd.QPHandle)
+	if err != nil {
+		return abi.QueryQPResp{}, err
+	}
+	status := qp.Status()
+	a := status.Attr
+	resp := abi.QueryQPResp{
+		Dest: qp.dest, QPSizes: qp.sizes(), SQSigAll: min(qp.params.SQSigAll, 1),
+		QPState: uint8(a.State), CurQPState: uint8(a.State), PathMTU: uint8(a.PathMTU),
+		QKey: a.QKey, RQPSN: uint32(a.RQPSN), SQPSN: uint32(a.SQPSN), DestQPNum: uint32(a.DestQP),
+		QPAccessFlags: uint32(a.Access), PKeyIndex: a.PKeyIndex, PortNum: a.Port,
+		MaxRdAtomic: a.MaxRdAtomic, MaxDestRdAtomic: a.MaxDestRdAtomic,
+		MinRNRTimer: a.MinRNRTimer, Timeout: a.Timeout, RetryCnt: a.RetryCount, RNRRetry: a.RNRRetry,
+	}
+	if status.Draining {
+		resp.SQDraining = 1
+	}
+	return resp, nil
+}
+
+func (c *context) destroyQP(cmd abi.ObjectCmd) (resp abi.DestroyResp, err error) {
+	qp, err := c.qps.get(cmd.Handle)
+	if err != nil {
+		return resp, err
+	}
+	if n := len(qp.groups); n > 0 {
+		return resp, abi.Errorf(unix.EBUSY, "the QP is attached to %d multicast groups; detach it first", n)
+	}
+	c.unlist(qp)
+	qp.Destroy()
+	qp.holdParts(-1)
+	c.qps.remove(cmd.Handle)
+	c.adjust(queuePairs, -1)
+	c.settleRings()
+	return abi.DestroyResp{EventsReported: qp.async.withdraw()}, nil
+}

@@ -1,0 +1,187 @@
+package uverbs
+
+import (
+	"errors"
+	"net"
+	"net/netip"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/dataplane"
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/lab"
+)
+
+func TestMain(m *testing.M) { lab.Main(m) }
+
+const deviceName = "rxe_test"
+
+var (
+	ownAddress = netip.MustParseAddr("192.0.2.1")
+	linkLocal  = netip.MustParseAddr("fe80::1")
+	testPort   = Port{Active: true, MTU: abi.MTU1024, GIDs: []abi.GID{
+		{Index: 0, Addr: linkLocal, Netdev: "eth0"}, {Index: 1, Addr: ownAddress, Netdev: "eth0"},
+	}}
+)
+
+// rig is a server with one link, on a real engine that reaches only its own address.
+type rig struct {
+	*Server
+	link   *Link
+	runDir string
+	joined chan string // "+group" and "-group"
+}
+
+func newRig(t testing.TB, config Config) *rig {
+	host, _ := lab.Pair(t, lab.Link{})
+	var device *dataplane.Device
+	host.Do(func() {
+		netdev, err := net.InterfaceByName("eth0")
+		lab.Check(t, err)
+		device, err = dataplane.Open(dataplane.Config{
+			Interface: netdev.Name, Index: netdev.Index, MTU: netdev.MTU, Mode: dataplane.ModeOff, Workers: 2,
+			Resolve: func(_, _ netip.Addr) (dataplane.NextHop, error) { return dataplane.NextHop{}, unix.ENETUNREACH },
+		})
+		lab.Check(t, err)
+	})
+	t.Cleanup(func() { lab.Check(t, device.Close()) })
+	lab.Check(t, device.SetAddresses([]netip.Addr{ownAddress}))
+
+	r := &rig{runDir: lab.Dir(t), joined: make(chan string, 16)}
+	config.RunDir = r.runDir
+	var err error
+	r.Server, err = New(config)
+	lab.Check(t, err)
+	t.Cleanup(r.Close)
+	note := func(sign string) func(netip.Addr) error {
+		return func(group netip.Addr) error {
+			select {
+			case r.joined <- sign + group.String():
+			default:
+			}
+			return nil
+		}
+	}
+	r.link, err = r.AddLink(LinkConfig{
+		Name: deviceName, Netdev: "eth0", GUID: 0x0200_00ff_fe00_0001, Device: device, Port: testPort, Join: note("+"), Leave: note("-"),
+	})
+	lab.Check(t, err)
+
+	listener, err := net.ListenUnix("unixpacket", r.address())
+	lab.Check(t, err)
+	served := make(chan error, 1)
+	go func() { served <- r.Serve(listener) }()
+	t.Cleanup(func() { lab.Check(t, errors.Join(listener.Close(), <-served)) })
+	return r
+}
+
+func (r *rig) address() *net.UnixAddr {
+	return &net.UnixAddr{Net: "unixpacket", Name: filepath.Join(r.runDir, abi.SocketName)}
+}
+
+func (r *rig) dial(t testing.TB) *net.UnixConn {
+	sock, err := net.DialUnix("unixpacket", nil, r.address())
+	lab.Check(t, err)
+	t.Cleanup(func() { _ = sock.Close() })
+	return sock
+}
+
+func (r *rig) greet(t testing.TB, kind abi.FileKind) (*abi.Conn, []int, error) {
+	conn, fds, err := abi.Greet(r.dial(t), kind, deviceName)
+	t.Cleanup(func() { abi.CloseFDs(fds) })
+	return conn, fds, err
+}
+
+// awaitEmpty waits until nothing is held or charged.
+func (r *rig) awaitEmpty(t testing.TB) {
+	lab.Eventually(t, "all connections to end", func() bool { return r.Connections() == 0 })
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.used != (usage{}) || len(r.accounts)+len(r.link.contexts)+len(r.link.qps)+len(r.link.groups) > 0 {
+		t.Fatalf("left over: usage %v, accounts %v, contexts %v, QPs %v, groups %v", r.used, r.accounts, r.link.contexts, r.link.qps, r.link.groups)
+	}
+}
+
+// client is a context that has a PD and a CQ.
+type client struct {
+	*abi.Conn
+	t      testing.TB
+	async  int
+	pd, cq uint32
+}
+
+func (r *rig) open(t testing.TB) *client {
+	conn, _, err := r.greet(t, abi.FileVerbs)
+	lab.Check(t, err)
+	fds, err := conn.CallFDs(abi.CmdGetContext, nil, abi.ResponseCmd{}, new(abi.GetContextResp))
+	lab.Check(t, err)
+	t.Cleanup(func() { abi.CloseFDs(fds) })
+	c := &client{Conn: conn, t: t, async: fds[0]}
+	c.must(abi.CmdAllocPD, abi.ResponseCmd{}, &c.pd)
+	c.cq, err = c.createCQ(16)
+	lab.Check(t, err)
+	return c
+}
+
+func (c *client) must(cmd abi.Command, req any, resp ...any) {
+	c.t.Helper()
+	lab.Check(c.t, c.Call(cmd, req, resp...))
+}
+
+func (c *client) createCQ(depth uint32) (uint32, error) {
+	var resp abi.CreateCQResp
+	err := c.Call(abi.CmdCreateCQ, abi.CreateCQCmd{CQParams: abi.CQParams{CQE: depth, CompChannel: abi.NoCompChannel}}, &resp, new(abi.MMInfo))
+	return resp.CQHandle, err
+}
+
+func (c *client) qpParams(kind abi.QPType) abi.QPParams {
+	return abi.QPParams{
+		UserHandle: 77, PDHandle: c.pd, SendCQHandle: c.cq, RecvCQHandle: c.cq, QPType: uint8(kind),
+		QPSizes: abi.QPSizes{MaxSendWR: 4, MaxRecvWR: 4, MaxSendSGE: 1, MaxRecvSGE: 1},
+	}
+}
+
+func (c *client) createQP(kind abi.QPType) (resp abi.CreateQPResp, err error) {
+	err = c.Call(abi.CmdCreateQP, abi.CreateQPCmd{QPParams: c.qpParams(kind)}, &resp, new(abi.RxeCreateQPResp))
+	return resp, err
+}
+
+func (c *client) mustCreateQP(kind abi.QPType) abi.CreateQPResp {
+	c.t.Helper()
+	qp, err := c.createQP(kind)
+	lab.Check(c.t, err)
+	return qp
+}
+
+func (c *client) expectEvent(kind abi.EventType, element uint64) {
+	c.t.Helper()
+	var got abi.AsyncEventDesc
+	lab.Check(c.t, abi.Unmarshal(receive(c.t, c.async), &got))
+	if abi.EventType(got.EventType) != kind || got.Element != element {
+		c.t.Fatalf("event %+v, want %d for %d", got, kind, element)
+	}
+}
+
+// receive waits for one message, which is empty at the end of the file.
+func receive(t testing.TB, fd int) []byte {
+	lab.Eventually(t, "a message", func() bool { return readable(fd) })
+	buf := make([]byte, 64)
+	n, err := unix.Read(fd, buf)
+	lab.Check(t, err)
+	return buf[:n]
+}
+
+func readable(fd int) bool {
+	_, _, err := unix.Recvfrom(fd, make([]byte, 1), unix.MSG_PEEK|unix.MSG_DONTWAIT)
+	return err == nil
+}
+
+func expectError(t testing.TB, err error, errno unix.Errno, text string) {
+	t.Helper()
+	if !errors.Is(err, errno) || !strings.Contains(err.Error(), text) {
+		t.Errorf("got %v, want %s with %q", err, unix.ErrnoName(errno), text)
+	}
+}

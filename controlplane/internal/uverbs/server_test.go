@@ -1,0 +1,275 @@
+package uverbs
+
+import (
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/internal/wire"
+)
+
+func TestGreetingsThatAreRefused(t *testing.T) {
+	r := newRig(t, Config{})
+	good := abi.Hello{Magic: abi.ProtocolMagic, Version: abi.ProtocolVersion, Kind: abi.FileVerbs, Device: abi.DeviceName(deviceName)}
+	change := func(edit func(*abi.Hello)) []byte {
+		hello := good
+		edit(&hello)
+		return abi.Marshal(hello)
+	}
+	for _, c := range []struct {
+		hello []byte
+		fds   []int
+		errno unix.Errno
+		text  string
+	}{
+		{[]byte("GET / HTTP/1.1\r\n"), nil, unix.EPROTO, "not a roced greeting"},
+		{change(func(h *abi.Hello) { h.Version = 9 })[:8], nil, unix.EPROTONOSUPPORT, "protocol 9"},
+		{change(func(h *abi.Hello) { h.Kind = 9 }), nil, unix.EINVAL, "kind 9"},
+		{change(func(h *abi.Hello) { h.Device[0] = 'x' }), nil, unix.ENODEV, `it has ["rxe_test"]`},
+		{abi.Marshal(good), []int{0}, unix.EINVAL, "mem and maps"},
+		{make([]byte, abi.MaxCommandBytes+1), nil, unix.EMSGSIZE, "longer than"},
+	} {
+		sock := r.dial(t)
+		lab.Check(t, abi.WriteMessage(sock, c.hello, c.fds...))
+		reply, _, err := abi.ReadMessage(sock, make([]byte, abi.MaxReplyBytes))
+		lab.Check(t, err)
+		_, err = abi.ParseReply(reply)
+		expectError(t, err, c.errno, c.text)
+	}
+	r.awaitEmpty(t)
+}
+
+func TestCommandsThatAreRefused(t *testing.T) {
+	r := newRig(t, Config{})
+	c, other := r.open(t), r.open(t)
+	qp := c.mustCreateQP(abi.QPTypeRC)
+	_, rawErr := c.createQP(8)
+	ah := func(edit func(*abi.CreateAHCmd)) error {
+		cmd := abi.CreateAHCmd{PDHandle: c.pd, DGID: ownAddress.As16(), SGIDIndex: 1, IsGlobal: 1, PortNum: 1}
+		edit(&cmd)
+		return c.Call(abi.CmdCreateAH, cmd, new(abi.HandleResp), new(abi.RxeCreateAHResp))
+	}
+	lab.Check(t, ah(func(*abi.CreateAHCmd) {}))
+	const usable = "the GIDs of rxe_test are [0: fe80::1, 1: 192.0.2.1]"
+
+	expectError(t, c.Call(99, nil), unix.EOPNOTSUPP, "command 0x63")
+	expectError(t, c.Call(abi.CmdRegMR, abi.HandleCmd{}), unix.ENOSPC, "too short")
+	expectError(t, c.Call(abi.CmdAllocPD, abi.ResponseCmd{}), unix.ENOSPC, "response needs 4 bytes")
+	expectError(t, c.Call(abi.CmdDeallocPD, abi.HandleCmd{Handle: 999}), unix.EINVAL, "no PD has handle 999")
+	expectError(t, c.Call(abi.CmdDeallocPD, abi.HandleCmd{Handle: c.pd}), unix.EBUSY, "PD is still in use")
+	expectError(t, c.Call(abi.CmdDestroyCQ, abi.ObjectCmd{Handle: c.cq}, new(abi.DestroyCQResp)), unix.EBUSY, "CQ is still in use")
+	expectError(t, c.Call(abi.CmdQueryPort, abi.QueryPortCmd{PortNum: 2}, new(abi.QueryPortResp)), unix.EINVAL, "no port 2")
+	expectError(t, c.Call(abi.CmdRegSharedMR, abi.RegSharedMRCmd{}, new(abi.RegMRResp)), unix.EBADF, "one memfd")
+	expectError(t, c.Call(abi.CmdExQueryDevice, [2]uint64{0, 1}, new(abi.ExQueryDeviceResp)), unix.EOPNOTSUPP, "does not know")
+	expectError(t, other.Call(abi.CmdDestroyQP, abi.ObjectCmd{Handle: qp.QPHandle}, new(abi.DestroyResp)), unix.EINVAL, "no QP has handle")
+	expectError(t, rawErr, unix.EOPNOTSUPP, "QP type 8")
+	expectError(t, ah(func(a *abi.CreateAHCmd) { a.IsGlobal = 0 }), unix.EINVAL, "no GID")
+	expectError(t, ah(func(a *abi.CreateAHCmd) { a.SGIDIndex = 5 }), unix.ENODATA, usable)
+	expectError(t, ah(func(a *abi.CreateAHCmd) { a.SGIDIndex = 0 }), unix.EINVAL, "GID 0 (fe80::1) cannot reach 192.0.2.1")
+	expectError(t, ah(func(a *abi.CreateAHCmd) { a.DGID[15] = 9 }), unix.ENETUNREACH, usable)
+
+	if got := r.Resources(); len(got) != 2 || got[0].AHs+got[1].AHs != 1 || got[0].QPs+got[1].QPs != 1 || got[0].Owner.PID != os.Getpid() {
+		t.Errorf("after the refusals: %+v", got)
+	}
+	_, _ = c.Close(), other.Close()
+	r.awaitEmpty(t)
+}
+
+func TestLimits(t *testing.T) {
+	r := newRig(t, Config{})
+	a, b := r.open(t), r.open(t) // one process, so they share its limits
+	a.mustCreateQP(abi.QPTypeRC)
+	qp := func() error { _, err := b.createQP(abi.QPTypeRC); return err }
+	bigCQ := func() error { _, err := b.createCQ(16000); return err }
+	window := func() error {
+		return b.Call(abi.CmdAllocMW, abi.AllocMWCmd{PDHandle: b.pd, MWType: 1}, new(abi.AllocMWResp))
+	}
+	connect := func() error { _, _, err := r.greet(t, abi.FileList); return err }
+	lab.Check(t, window())
+	for _, c := range []struct {
+		limits  Limits
+		attempt func() error
+		setting string
+	}{
+		{Limits{ClientQPs: 1}, qp, "max-client-qps"},
+		{Limits{QPs: 1}, qp, "max-qps"},
+		{Limits{ClientRegions: 1}, window, "max-client-regions"},
+		{Limits{Regions: 1}, window, "max-regions"},
+		{Limits{ClientObjects: 2}, bigCQ, "max-client-objects"},
+		{Limits{ClientRingBytes: 512 << 10}, bigCQ, "max-client-ring-memory"},
+		{Limits{RingBytes: 512 << 10}, func() error {
+			return b.Call(abi.CmdResizeCQ, abi.ResizeCQCmd{CQHandle: b.cq, CQE: 16000}, new(abi.ResizeCQResp), new(abi.MMInfo))
+		}, "max-ring-memory"},
+		{Limits{ClientConnections: 2}, connect, "max-client-connections"},
+		{Limits{Connections: 2}, connect, "max-connections"},
+	} {
+		before := r.charged()
+		r.SetLimits(c.limits)
+		expectError(t, c.attempt(), unix.ENOMEM, "raise roced's "+c.setting)
+		if after := r.charged(); after != before {
+			t.Errorf("%s: the refusal changed the usage from %v to %v", c.setting, before, after)
+		}
+		r.SetLimits(Limits{})
+		lab.Check(t, c.attempt())
+	}
+}
+
+func (r *rig) charged() usage {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.used
+}
+
+func TestKilledQPAndItsEvents(t *testing.T) {
+	r := newRig(t, Config{})
+	c := r.open(t)
+	for _, read := range []uint32{0, 1} {
+		qp := c.mustCreateQP(abi.QPTypeRC)
+		lab.Check(t, r.KillQP(deviceName, wire.QPN(qp.QPN), "test"))
+		if all := r.QPs(); len(all) != 1 || all[0].Status.Attr.State != abi.QPError || all[0].Number != wire.QPN(qp.QPN) {
+			t.Errorf("listed %+v", all)
+		}
+		if read > 0 {
+			c.expectEvent(abi.EventQPFatal, 77)
+		}
+		var resp abi.DestroyResp
+		c.must(abi.CmdDestroyQP, abi.ObjectCmd{Handle: qp.QPHandle}, &resp)
+		if resp.EventsReported != read || readable(c.async) {
+			t.Errorf("%d events read: %d reported, and one left: %v", read, resp.EventsReported, readable(c.async))
+		}
+		expectError(t, r.KillQP(deviceName, wire.QPN(qp.QPN), "test"), unix.ENOENT, "has no QP")
+	}
+}
+
+func TestMulticastMembershipFollowsAttachments(t *testing.T) {
+	r := newRig(t, Config{})
+	c := r.open(t)
+	first := abi.McastCmd{GID: netip.MustParseAddr("239.1.2.3").As16(), QPHandle: c.mustCreateQP(abi.QPTypeUD).QPHandle}
+	second := abi.McastCmd{GID: first.GID, QPHandle: c.mustCreateQP(abi.QPTypeUD).QPHandle}
+	for _, cmd := range []abi.McastCmd{first, first, second} {
+		c.must(abi.CmdAttachMcast, cmd)
+	}
+	expectError(t, c.Call(abi.CmdDestroyQP, abi.ObjectCmd{Handle: first.QPHandle}, new(abi.DestroyResp)), unix.EBUSY, "detach it first")
+	c.must(abi.CmdDetachMcast, first)
+	expectError(t, c.Call(abi.CmdDetachMcast, first), unix.EINVAL, "not attached")
+	if len(r.joined) != 1 || <-r.joined != "+239.1.2.3" {
+		t.Error("want one join, and no leave while a QP is attached")
+	}
+	_ = c.Close()
+	r.awaitEmpty(t)
+	if len(r.joined) != 1 || <-r.joined != "-239.1.2.3" {
+		t.Error("want one leave when the client goes")
+	}
+}
+
+func TestLinkChanges(t *testing.T) {
+	defer unix.Umask(unix.Umask(0o077))
+	r := newRig(t, Config{})
+	c := r.open(t)
+	tree := filepath.Join(r.runDir, abi.SysfsName)
+	expectFile := func(name, want string) {
+		t.Helper()
+		if got, _ := os.ReadFile(filepath.Join(tree, "class/infiniband", deviceName, name)); string(got) != want {
+			t.Errorf("%s holds %q, want %q", name, got, want)
+		}
+	}
+	expectFile("node_guid", "0200:00ff:fe00:0001\n")
+	expectFile("ports/1/gids/1", "0000:0000:0000:0000:0000:ffff:c000:0201\n")
+	expectFile("ports/1/gid_attrs/ndevs/1", "eth0\n")
+	lab.Check(t, filepath.Walk(tree, func(path string, info fs.FileInfo, err error) error {
+		if err == nil && (info.Mode()&0o004 == 0 || info.IsDir() && info.Mode()&0o001 == 0) {
+			t.Errorf("%s has mode %v", path, info.Mode())
+		}
+		return err
+	}))
+
+	down := Port{MTU: abi.MTU1024, GIDs: testPort.GIDs[:1]}
+	lab.Check(t, r.link.Update(down))
+	lab.Check(t, r.link.Update(down))
+	c.expectEvent(abi.EventGIDChange, 1)
+	c.expectEvent(abi.EventPortError, 1)
+	expectFile("ports/1/gids/1", "0000:0000:0000:0000:0000:0000:0000:0000\n")
+	expectFile("ports/1/gid_attrs/ndevs/1", "")
+	expectFile("ports/1/state", "1: DOWN\n")
+	if devices, err := c.Devices(); err != nil || len(devices) != 1 || devices[0].Active || !slices.Equal(devices[0].GIDs, down.GIDs) {
+		t.Errorf("devices %+v, %v", devices, err)
+	}
+	down.Active = true
+	lab.Check(t, r.link.Update(down))
+	c.expectEvent(abi.EventPortActive, 1)
+
+	r.link.Remove("test")
+	c.expectEvent(abi.EventDeviceFatal, 0)
+	if rest := receive(t, c.async); len(rest) > 0 {
+		t.Errorf("%x follows the fatal event", rest)
+	}
+	expectFile("node_guid", "")
+	expectError(t, c.Call(abi.CmdAllocPD, abi.ResponseCmd{}, new(abi.HandleResp)), unix.EIO, "connection to roced is lost")
+	r.awaitEmpty(t)
+}
+
+func TestClientThatNeverReadsHoldsUpNobody(t *testing.T) {
+	r := newRig(t, Config{})
+	sock := r.dial(t)
+	conn, fds, err := abi.Greet(sock, abi.FileVerbs, deviceName)
+	lab.Check(t, err)
+	defer abi.CloseFDs(fds)
+	lab.Check(t, conn.Call(abi.CmdGetContext, abi.ResponseCmd{}, new(abi.GetContextResp)))
+	// Commands until the replies fill the socket, and then until the commands do.
+	command := abi.MarshalCommand(abi.CmdQueryDevice, abi.ResponseCmd{}, new(abi.QueryDeviceResp))
+	for err == nil {
+		lab.Check(t, sock.SetWriteDeadline(time.Now().Add(200*time.Millisecond)))
+		err = abi.WriteMessage(sock, command)
+	}
+	r.open(t).mustCreateQP(abi.QPTypeRC)
+	r.link.Remove("test")
+	r.awaitEmpty(t)
+}
+
+// echoChannel's command is its own answer, and says whether events then wait.
+type echoChannel struct {
+	ready  func(bool)
+	closed chan struct{}
+}
+
+func (c *echoChannel) Command(msg []byte) ([]byte, error) {
+	c.ready(msg[0] == 1)
+	return slices.Clone(msg), nil
+}
+
+func (c *echoChannel) Close() { close(c.closed) }
+
+func TestCMDescriptorShowsWaitingEvents(t *testing.T) {
+	opened := make(chan *echoChannel, 1)
+	r := newRig(t, Config{OpenChannel: func(_ Peer, _ uint32, ready func(bool)) (Channel, error) {
+		channel := &echoChannel{ready, make(chan struct{})}
+		opened <- channel
+		return channel, nil
+	}})
+	conn, fds, err := r.greet(t, abi.FileCM)
+	lab.Check(t, err)
+	channel := <-opened
+	for _, waiting := range []byte{0, 1, 1, 0, 0, 1} {
+		reply, _, err := conn.Exchange([]byte{waiting})
+		if err != nil || reply[0] != waiting || readable(fds[0]) != (waiting == 1) {
+			t.Fatalf("waiting %d: reply %v, %v, readable %v", waiting, reply, err, readable(fds[0]))
+		}
+	}
+	channel.ready(false) // as when another channel takes an ID away
+	lab.Eventually(t, "the descriptor to be idle", func() bool { return !readable(fds[0]) })
+	_ = conn.Close()
+	<-channel.closed
+	r.awaitEmpty(t)
+	channel.ready(true)
+	if rest := receive(t, fds[0]); len(rest) > 0 {
+		t.Error("a closed channel signalled")
+	}
+}

@@ -1,0 +1,109 @@
+package uverbs
+
+import (
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/dataplane"
+	"github.com/roced/roced/internal/abi"
+)
+
+const srqTypeBasic = 0
+
+type sharedQueue struct {
+	*dataplane.SRQ
+	async eventSource
+	pd    *domain
+	users int
+}
+
+type createSRQResp = both[abi.CreateSRQResp, abi.RxeCreateSRQResp]
+
+func (c *context) createSRQ(cmd abi.CreateSRQCmd) (resp createSRQResp, err error) {
+	srq := &sharedQueue{async: eventSource{queue: c.async, element: cmd.UserHandle}}
+	if srq.pd, err = c.pds.get(cmd.PDHandle); err != nil {
+		return resp, err
+	}
+	srq.SRQ, err = createRings(c, sharedQueues, func() (*dataplane.SRQ, error) {
+		return c.client.CreateSRQ(dataplane.SRQSpec{
+			PD: cmd.PDHandle, MaxWR: int(cmd.MaxWR), MaxSGE: int(cmd.MaxSGE), Limit: int(cmd.SRQLimit), OnEvent: srq.async.raise,
+		})
+	})
+	if err != nil {
+		return resp, err
+	}
+	srq.pd.users++
+	handle, attr := c.srqs.add(srq), srq.Attr()
+	resp.Core = abi.CreateSRQResp{SRQHandle: handle, MaxWR: uint32(attr.MaxWR), MaxSGE: uint32(attr.MaxSGE)}
+	resp.Driver = abi.RxeCreateSRQResp{MMInfo: mmInfo(srq.Mapping()), SRQNum: handle}
+	return resp, nil
+}
+
+func (c *context) createXSRQ(cmd abi.CreateXSRQCmd) (createSRQResp, error) {
+	if cmd.SRQType != srqTypeBasic {
+		return createSRQResp{}, abi.Errorf(unix.EOPNOTSUPP, "XRC and tag-matching SRQs are not supported")
+	}
+	return c.createSRQ(abi.CreateSRQCmd{
+		UserHandle: cmd.UserHandle, PDHandle: cmd.PDHandle, MaxWR: cmd.MaxWR, MaxSGE: cmd.MaxSGE, SRQLimit: cmd.SRQLimit,
+	})
+}
+
+// modifySRQ answers a resize with the new ring, although the command leaves no
+// room for a response: rxe returns it through a pointer of its own.
+func (c *context) modifySRQ(r abi.Request) ([]byte, error) {
+	var cmd abi.ModifySRQCmd
+	if err := abi.Unmarshal(r.Body, &cmd); err != nil {
+		return nil, err
+	}
+	srq, err := c.srqs.get(cmd.SRQHandle)
+	if err != nil {
+		return nil, err
+	}
+	if cmd.AttrMask&^(abi.SRQAttrMaxWR|abi.SRQAttrLimit) != 0 {
+		return nil, abi.Errorf(unix.EINVAL, "unknown SRQ attributes in mask %#x", cmd.AttrMask)
+	}
+	setLimit := cmd.AttrMask&abi.SRQAttrLimit != 0
+	if cmd.AttrMask&abi.SRQAttrMaxWR == 0 {
+		if setLimit {
+			err = srq.SetLimit(int(cmd.SRQLimit))
+		}
+		return nil, err
+	}
+
+	// After a resize nothing may fail, or the client would keep the old ring.
+	if setLimit && cmd.SRQLimit > cmd.MaxWR {
+		return nil, abi.Errorf(unix.EINVAL, "SRQ limit %d is above max_wr %d", cmd.SRQLimit, cmd.MaxWR)
+	}
+	depth := int(cmd.MaxWR)
+	if err := c.resizeRing(srq.Mapping().Size, srq.Attr().MaxWR, min(depth, dataplane.MaxWR), func() error { return srq.Resize(depth) }); err != nil {
+		return nil, err
+	}
+	if setLimit {
+		_ = srq.SetLimit(int(cmd.SRQLimit)) // checked above
+	}
+	return abi.Marshal(mmInfo(srq.Mapping())), nil
+}
+
+func (c *context) querySRQ(cmd abi.ObjectCmd) (abi.QuerySRQResp, error) {
+	srq, err := c.srqs.get(cmd.Handle)
+	if err != nil {
+		return abi.QuerySRQResp{}, err
+	}
+	attr := srq.Attr()
+	return abi.QuerySRQResp{MaxWR: uint32(attr.MaxWR), MaxSGE: uint32(attr.MaxSGE), SRQLimit: uint32(attr.Limit)}, nil
+}
+
+func (c *context) destroySRQ(cmd abi.ObjectCmd) (resp abi.DestroyResp, err error) {
+	srq, err := c.srqs.get(cmd.Handle)
+	if err != nil {
+		return resp, err
+	}
+	if srq.users > 0 {
+		return resp, errBusy("SRQ", srq.users)
+	}
+	srq.Destroy()
+	srq.pd.users--
+	c.srqs.remove(cmd.Handle)
+	c.adjust(sharedQueues, -1)
+	c.settleRings()
+	return abi.DestroyResp{EventsReported: srq.async.withdraw()}, nil
+}
