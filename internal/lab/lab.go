@@ -78,6 +78,8 @@ var scratch struct {
 	leash   io.Closer
 }
 
+const emptyConfig = "empty.yaml"
+
 func scratchDir(t T) string {
 	t.Helper()
 	scratch.Lock()
@@ -97,6 +99,7 @@ func scratchDir(t T) string {
 	Check(t, err)
 	Check(t, scratch.janitor.Start())
 	Check(t, os.Mkdir(filepath.Join(dir, "bin"), 0o755))
+	Check(t, os.WriteFile(filepath.Join(dir, emptyConfig), nil, 0o644))
 	Check(t, os.Chmod(dir, 0o755))
 	scratch.dir = dir
 	return dir

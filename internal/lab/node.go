@@ -3,6 +3,7 @@ package lab
 import (
 	"context"
 	"encoding/json"
+	"path/filepath"
 	"strings"
 	"syscall"
 
@@ -32,7 +33,8 @@ func (h *Host) RocedUnder(wrapper string, args ...string) *Node {
 	Product(h.t)
 	line := strings.Join(args, " ")
 	if !strings.Contains(line, "--interface") && !strings.Contains(line, "--config") {
-		line = "--config /dev/null --interface eth0 " + line // not the machine's own configuration
+		// An empty file keeps the machine's own configuration out.
+		line = "--config " + filepath.Join(scratchDir(h.t), emptyConfig) + " --interface eth0 " + line
 	}
 	n := &Node{Proc: h.Start("exec", wrapper, "roced", line), host: h}
 	if h.guest == nil {

@@ -110,12 +110,13 @@ func testMutations(t *testing.T, mode string, packets int) {
 				psn = (psn + uint32(len(sound))) & 0xffffff
 			}
 			for _, p := range sound {
-				switch p.DestQP = qp.Number(); {
+				p.DestQP = qp.Number()
+				switch dice := m.IntN(16); {
 				case qp.Type() == verbs.UC && p.Opcode < raw.ReadRequest:
 					p.Opcode += 0x20
-				case m.IntN(16) == 0:
+				case dice == 0:
 					p.DestQP = bystander.to.Number()
-				case m.IntN(16) == 0:
+				case dice == 1:
 					p = m.mad()
 				}
 				m.peer.SendFrame(m.mutate(p))

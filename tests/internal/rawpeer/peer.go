@@ -43,7 +43,7 @@ func Open(t lab.T, host, target *lab.Host, ipv6 bool) *Peer {
 		lab.Check(t, err)
 		p.frames = os.NewFile(uintptr(fd), "packet socket")
 		// Closing it waits for the kernel's readers, which takes longer than most tests.
-		t.Cleanup(func() { go p.frames.Close() }) //nolint:errcheck // nothing is buffered
+		t.Cleanup(func() { go p.frames.Close() })
 		lab.Check(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 16<<20))
 		// Bound to one type, the socket sees only what arrives.
 		lab.Check(t, unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: binary.NativeEndian.Uint16(etherType(ipv6)), Ifindex: eth0.Index}))

@@ -23,7 +23,7 @@ func (a *agent) send(e guestproto.Event) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if err := a.out.Encode(e); err != nil {
-		log.Fatal(err)
+		log.Panic(err)
 	}
 }
 
