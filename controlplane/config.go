@@ -3,11 +3,13 @@ package controlplane
 import (
 	"fmt"
 	"log/slog"
+	"net/http"
 	"os/user"
 	"strconv"
 
 	"github.com/roced/roced/controlplane/internal/offload"
 	"github.com/roced/roced/controlplane/internal/ucm"
+	"github.com/roced/roced/controlplane/internal/uverbs"
 	"github.com/roced/roced/internal/admin"
 )
 
@@ -23,12 +25,15 @@ type Config struct {
 	Embedded bool
 
 	RunDir        string
-	Group         string // may use RDMA; "": whoever can reach RunDir
+	Group         string // may use RDMA; "": everybody if the node is root's, else its own group
 	AdminGroup    string // may capture and make changes, beside root and the node's user
 	MetricsListen string // TCP address for metrics; "": none
 	Pprof         bool
-	File          string       // where this came from, for the admin API
-	Reload        func() error // reads the configuration again and calls Node.Reconfigure
+	// Profiles serves /debug/pprof/ while Pprof is set. This package does not import
+	// net/http/pprof, which would add itself to an embedding program's default mux.
+	Profiles http.Handler
+	File     string       // where this came from, for the admin API
+	Reload   func() error // reads the configuration again and calls Node.Reconfigure
 
 	Log *slog.Logger // nil: discard
 }
@@ -61,16 +66,29 @@ type Limits struct {
 	CMHalfOpen                     int // incoming connections being set up, on one link
 }
 
+func (l Limits) verbs() uverbs.Limits {
+	return uverbs.Limits{
+		Connections: l.Connections, ClientConnections: l.ClientConnections,
+		QPs: l.QPs, ClientQPs: l.ClientQPs,
+		Regions: l.Regions, ClientRegions: l.ClientRegions, ClientObjects: l.ClientObjects,
+		RingBytes: l.RingBytes, ClientRingBytes: l.ClientRingBytes,
+	}
+}
+
+func (l Limits) cm() ucm.Limits {
+	return ucm.Limits{IDs: l.CMIDs, IDsPerClient: l.ClientCMIDs, Backlog: l.CMBacklog, HalfOpen: l.CMHalfOpen}
+}
+
 // DefaultConfig returns the defaults, with no link.
 func DefaultConfig() Config {
-	cm := ucm.DefaultLimits
+	v, cm := uverbs.DefaultLimits(), ucm.DefaultLimits
 	return Config{
 		RunDir: admin.DefaultRunDir,
 		Limits: Limits{
-			Connections: 4096, ClientConnections: 1024,
-			QPs: 1 << 18, ClientQPs: 1 << 16,
-			Regions: 1 << 20, ClientRegions: 1 << 18, ClientObjects: 1 << 16,
-			RingBytes: 16 << 30, ClientRingBytes: 4 << 30,
+			Connections: v.Connections, ClientConnections: v.ClientConnections,
+			QPs: v.QPs, ClientQPs: v.ClientQPs,
+			Regions: v.Regions, ClientRegions: v.ClientRegions, ClientObjects: v.ClientObjects,
+			RingBytes: v.RingBytes, ClientRingBytes: v.ClientRingBytes,
 			CMIDs: cm.IDs, ClientCMIDs: cm.IDsPerClient, CMBacklog: cm.Backlog, CMHalfOpen: cm.HalfOpen,
 		},
 	}

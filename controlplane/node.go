@@ -1,19 +1,59 @@
 // Package controlplane is a roced node: its links, the services that clients
 // reach, and the admin API. It is not part of roced's Go API; programs use the
 // packages verbs and embedded.
+//
+// One goroutine at a time changes links, holding Node.changing: Start, Close,
+// Reconfigure, or follow when the host has changed. Each of them describes what
+// is wanted and calls reconcile, which is the only code that opens a back end.
 package controlplane
 
 import (
 	"errors"
+	"fmt"
+	"log/slog"
 	"net"
+	"runtime"
+	"slices"
+	"sync"
+	"time"
 
-	"github.com/roced/roced/internal/admin"
+	"github.com/roced/roced/controlplane/internal/netwatch"
+	"github.com/roced/roced/controlplane/internal/offload"
+	"github.com/roced/roced/controlplane/internal/ucm"
+	"github.com/roced/roced/controlplane/internal/uverbs"
 )
 
-var errNoEngine = errors.New("this build has no engine")
+const (
+	// pollInterval is how often the kernel's RDMA devices are listed. Most
+	// kernels announce neither their coming and going nor their ports' state.
+	pollInterval = 2 * time.Second
+	// settleTime is the least pause after a change, so that a burst is taken as one.
+	settleTime = 10 * time.Millisecond
+)
 
 // Node is a running node. Its methods are safe from any goroutine.
-type Node struct{}
+type Node struct {
+	log      *slog.Logger
+	embedded bool
+	host     *netwatch.Host
+	kernel   offload.Kernel
+	verbs    *uverbs.Server
+	cm       *ucm.Service
+	doors    *doors // nil if embedded
+	closed   chan struct{}
+	running  sync.WaitGroup
+	close    func() error
+
+	changing sync.Mutex
+	ports    []offload.Port
+	scanErr  string // the last one logged
+
+	// mu guards what readers see, and is written with changing held too. A back
+	// end is taken off its link before it is closed, so a reader may use it.
+	mu     sync.RWMutex
+	config Config
+	links  []*link
+}
 
 // Engine runs an embedded link's workers on the caller's goroutine.
 type Engine interface {
@@ -23,27 +63,288 @@ type Engine interface {
 	Release()
 }
 
-// Start opens the links and begins to serve.
-func Start(Config) (*Node, error) { return nil, errNoEngine }
+// Start opens the links and begins to serve. It fails if an interface exists
+// and cannot be served. A daemon waits for one that does not exist yet.
+func Start(config Config) (*Node, error) {
+	n := &Node{log: config.Log, embedded: config.Embedded, config: config, kernel: offload.System(), closed: make(chan struct{})}
+	if n.log == nil {
+		n.log = slog.New(slog.DiscardHandler)
+	}
+	n.close = sync.OnceValue(n.stop)
+	if err := n.start(); err != nil {
+		return nil, errors.Join(err, n.Close())
+	}
+	n.running.Go(n.follow)
+	return n, nil
+}
+
+func (n *Node) start() (err error) {
+	runDir := ""
+	if !n.embedded {
+		runDir = n.config.RunDir
+		if n.doors, err = lockRunDir(runDir); err != nil {
+			return err
+		}
+	}
+	if n.host, err = netwatch.Open(n.log); err != nil {
+		return err
+	}
+	n.cm = ucm.New(ucm.Config{Route: n.route, Limits: n.config.Limits.cm(), Log: n.log})
+	n.verbs, err = uverbs.New(uverbs.Config{
+		Limits: n.config.Limits.verbs(), RunDir: runDir, Log: n.log,
+		OpenChannel: func(peer uverbs.Peer, token uint32, ready func(bool)) (uverbs.Channel, error) {
+			return n.cm.Open(ucm.Owner{PID: peer.PID, UID: peer.UID, Privileged: peer.Privileged}, token, ready), nil
+		},
+	})
+	if err != nil {
+		return err
+	}
+	if err := n.setLinks(n.config.Links); err != nil || n.embedded {
+		return err
+	}
+	return n.doors.open(n)
+}
 
 // Close ends every client and frees the links.
-func (*Node) Close() error { return nil }
+func (n *Node) Close() error { return n.close() }
+
+func (n *Node) stop() error {
+	close(n.closed)
+	if n.doors != nil {
+		n.doors.shut()
+	}
+	n.running.Wait()
+	n.changing.Lock()
+	defer n.changing.Unlock()
+	for _, l := range n.links {
+		n.vacate(l, "roced is stopping")
+	}
+	if n.verbs != nil {
+		n.verbs.Close()
+	}
+	if n.cm != nil {
+		n.cm.Close()
+	}
+	if n.host != nil {
+		n.host.Close()
+	}
+	if n.doors != nil {
+		return n.doors.unlock()
+	}
+	return nil
+}
 
 // Connect returns an in-process connection that is served as one to verbs.sock
 // is. Its contexts use this process's addresses directly.
-func (*Node) Connect() (*net.UnixConn, error) { return nil, errNoEngine }
+func (n *Node) Connect() (*net.UnixConn, error) { return n.verbs.ConnectLocal() }
 
 // Engine returns the engine of the verbs device of that name, or nil.
-func (*Node) Engine(string) Engine { return nil }
+func (n *Node) Engine(device string) (engine Engine) {
+	n.eachSoftware(func(s *software) {
+		if s.name == device {
+			engine = s.device
+		}
+	})
+	return engine
+}
 
-// Links describes every configured link.
-func (*Node) Links() []admin.Link { return nil }
+// Ping returns once every worker has finished a batch. It is what a watchdog
+// watches: it hangs if a worker or a change of links does.
+func (n *Node) Ping() {
+	n.changing.Lock()
+	defer n.changing.Unlock()
+	n.eachSoftware(func(s *software) { s.device.Ping() })
+}
 
-// Stats returns the counters of the links that match f.
-func (*Node) Stats(admin.Filter) ([]admin.Stats, error) { return nil, errNoEngine }
+func (n *Node) eachSoftware(f func(*software)) {
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	for _, l := range n.links {
+		if l.software != nil {
+			f(l.software)
+		}
+	}
+}
 
-// Reconfigure applies a new configuration.
-func (*Node) Reconfigure(Config) error { return errNoEngine }
+// publish makes a change that readers can see.
+func (n *Node) publish(change func()) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	change()
+}
 
-// Ping returns once the node's engines have answered.
-func (*Node) Ping() {}
+func (n *Node) currentConfig() Config {
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	return n.config
+}
+
+// Reconfigure applies a new configuration. Links whose settings are the same
+// are not disturbed. After an error the old configuration is in force.
+func (n *Node) Reconfigure(config Config) error {
+	n.changing.Lock()
+	defer n.changing.Unlock()
+	old := n.config
+	switch {
+	case isClosed(n.closed) || n.embedded:
+		return errors.New("the node is stopping, or embedded")
+	case config.RunDir != old.RunDir:
+		return errors.New("run-dir cannot change in a reload; restart roced")
+	case config.MetricsListen != old.MetricsListen:
+		return errors.New("metrics-listen cannot change in a reload; restart roced")
+	}
+	err := n.doors.admit(config)
+	if err == nil {
+		err = n.setLinks(config.Links)
+	}
+	if err != nil {
+		return errors.Join(err, n.doors.admit(old))
+	}
+	n.verbs.SetLimits(config.Limits.verbs())
+	n.cm.SetLimits(config.Limits.cm())
+	config.Reload, config.Profiles = old.Reload, old.Profiles
+	n.publish(func() { n.config = config })
+	return nil
+}
+
+// setLinks makes the links those of configs, or leaves them as they were. New
+// links are tried first and old ones removed last, so that a failure costs no
+// connection but those on a link that had to be reopened.
+func (n *Node) setLinks(configs []LinkConfig) (err error) {
+	n.scan(true)
+	before := n.links
+	var after, added []*link
+	changes := map[*link]LinkConfig{}
+	for _, config := range configs {
+		i := slices.IndexFunc(before, func(l *link) bool { return l.config.Interface == config.Interface })
+		if i >= 0 {
+			after = append(after, before[i])
+			changes[before[i]] = config
+			continue
+		}
+		l := &link{config: config, name: freeName(slices.Concat(before, added))}
+		after, added = append(after, l), append(added, l)
+	}
+
+	final, undo := after, map[*link]LinkConfig{}
+	defer func() {
+		if err != nil {
+			final = before
+		}
+		for _, l := range n.links {
+			if !slices.Contains(final, l) {
+				n.vacate(l, "the link is no longer configured")
+			}
+		}
+		n.publish(func() {
+			n.links = final
+			for l, config := range undo {
+				l.config = config
+			}
+		})
+		n.reconcileAll() // a VLAN may have become, or ceased to be, a link of its own
+	}()
+
+	n.publish(func() { n.links = slices.Concat(before, added) })
+	for _, l := range added {
+		if err := n.reconcile(l); err != nil && (n.embedded || !errors.Is(err, errAbsent)) {
+			return fmt.Errorf("%s: %w", l.config.Interface, err)
+		}
+	}
+	for l, config := range changes {
+		undo[l] = l.config
+		n.publish(func() { l.config = config })
+		// A link that had failed already does not hold up the rest.
+		served := l.software != nil || l.hardware != nil
+		l.retryAt = time.Time{}
+		if err := n.reconcile(l); err != nil && served && !errors.Is(err, errAbsent) {
+			l.retryAt = time.Time{}
+			return fmt.Errorf("%s: %w", l.config.Interface, err)
+		}
+	}
+	clear(undo)
+	return nil
+}
+
+// freeName returns a device name that no link has. libibverbs picks its
+// provider by the prefix.
+func freeName(links []*link) string {
+	for i := 0; ; i++ {
+		name := fmt.Sprintf("rxe_roced%d", i)
+		if !slices.ContainsFunc(links, func(l *link) bool { return l.name == name }) {
+			return name
+		}
+	}
+}
+
+// follow keeps the links in step with the host.
+func (n *Node) follow() {
+	poll := time.NewTicker(pollInterval)
+	defer poll.Stop()
+	for {
+		interfaces := false
+		select {
+		case <-n.closed:
+			return
+		case <-poll.C:
+		case <-n.host.Changed():
+			interfaces = true
+		}
+		n.changing.Lock()
+		n.scan(interfaces)
+		n.reconcileAll()
+		n.changing.Unlock()
+		time.Sleep(settleTime)
+	}
+}
+
+// scan reads the kernel's RDMA devices, and the interfaces if asked. After a
+// failure the last good reading stands, and the next scan reads both.
+func (n *Node) scan(interfaces bool) {
+	var err error
+	if interfaces || n.scanErr != "" {
+		_, err = n.host.Scan()
+	}
+	err = errors.Join(err, n.host.Do(func() error {
+		ports, err := n.kernel.Ports()
+		if err == nil {
+			n.ports = ports
+		}
+		return err
+	}))
+	if err == nil {
+		n.scanErr = ""
+	} else if n.scanErr != err.Error() {
+		n.scanErr = err.Error()
+		n.log.Warn("cannot read the host's devices", "err", err)
+	}
+}
+
+func (n *Node) reconcileAll() {
+	for _, l := range n.links {
+		err := n.reconcile(l)
+		if err != nil && l.logged != l.reason {
+			n.log.Warn("link not served", "netdev", l.config.Interface, "err", err)
+			l.logged = l.reason
+		}
+	}
+}
+
+// makeRoomForWorkers keeps two Ps free of workers, which hold theirs while they
+// spin. An embedding program's setting is its own.
+func (n *Node) makeRoomForWorkers() {
+	want := 2
+	n.eachSoftware(func(s *software) { want += s.device.Info().Workers })
+	if !n.embedded && runtime.GOMAXPROCS(0) < want {
+		runtime.GOMAXPROCS(want)
+	}
+}
+
+func isClosed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
+}

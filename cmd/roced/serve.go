@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/http"
+	_ "net/http/pprof" // on the default mux, which is reached only with --pprof
 	"os"
 	"os/signal"
 	"strings"
@@ -45,7 +47,7 @@ func serve(settings *config.Settings, load func() (*config.Settings, error)) err
 
 	// Reloads from the admin API go through the loop below, one at a time.
 	reloads, stopping := make(chan chan error), make(chan struct{})
-	settings.Node.Log = s.log
+	settings.Node.Log, settings.Node.Profiles = s.log, http.DefaultServeMux
 	settings.Node.Reload = func() error {
 		result := make(chan error)
 		select {

@@ -35,6 +35,8 @@ func readFile(path string) (map[string]any, error) {
 		return nil, err
 	case len(data) > maxFileBytes:
 		return nil, fmt.Errorf("a configuration file has at most %s", formatSize(maxFileBytes))
+	case len(data) == 0: // such as /dev/null
+		return nil, nil
 	case !slices.Contains([]string{"yaml", "yml", "toml", "json"}, format):
 		return nil, errors.New("the name must end in .yaml, .yml, .toml or .json, which gives the format")
 	}
@@ -64,7 +66,7 @@ func normalKey(key string) string {
 	return strings.NewReplacer("_", "-", " ", "-").Replace(strings.ToLower(strings.TrimSpace(key)))
 }
 
-// normalize gives members their usual keys, and drops those with no value.
+// normalize gives members their usual keys.
 func normalize(members map[string]any) (map[string]any, error) {
 	normal, spelt := map[string]any{}, map[string]string{}
 	for _, key := range slices.Sorted(maps.Keys(members)) {
@@ -72,10 +74,7 @@ func normalize(members map[string]any) (map[string]any, error) {
 		if other, twice := spelt[name]; twice {
 			return nil, fmt.Errorf("%q and %q are the same key; keep one", other, key)
 		}
-		spelt[name] = key
-		if members[key] != nil {
-			normal[name] = members[key]
-		}
+		spelt[name], normal[name] = key, members[key]
 	}
 	return normal, nil
 }
@@ -85,6 +84,7 @@ func apply(members map[string]any, settings []setting, extra ...string) error {
 	for _, key := range slices.Sorted(maps.Keys(members)) {
 		i := slices.IndexFunc(settings, func(s setting) bool { return s.key == key })
 		switch {
+		case i >= 0 && members[key] == nil: // a key with no value keeps its default
 		case i >= 0:
 			if err := settings[i].assign(members[key]); err != nil {
 				return fmt.Errorf("%s: %w", key, err)

@@ -47,7 +47,7 @@ func (s *Settings) settings() []setting {
 	all = append(all, linkSettings(&s.link)...)
 	return append(all, []setting{
 		{"run-dir", "directory for the sockets", text(&n.RunDir, "DIR", checkRunDir)},
-		{"group", "group that may use RDMA; without one, whoever can reach the run directory", text(&n.Group, "GROUP", checkGroup)},
+		{"group", "group that may use RDMA; without one, everybody if roced runs as root, and else roced's own group", text(&n.Group, "GROUP", checkGroup)},
 		{"admin-group", "group that may capture, kill QPs, reload and profile, beside root and roced's user", text(&n.AdminGroup, "GROUP", checkGroup)},
 		{"metrics-listen", "also serve Prometheus metrics on this TCP address", text(&n.MetricsListen, "HOST:PORT", checkListen)},
 		{"pprof", "serve Go profiles wherever metrics are served", boolean(&n.Pprof)},

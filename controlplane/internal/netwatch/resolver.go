@@ -74,6 +74,9 @@ func (r *Resolver) Close() {
 // Stale delivers a value when hops that were handed out may be wrong.
 func (r *Resolver) Stale() <-chan struct{} { return r.stale }
 
+// MarkStale makes Stale deliver, for a change that the cache knows nothing of.
+func (r *Resolver) MarkStale() { signal(r.stale) }
+
 // Refresh calls resolveAll, which must call Resolve for every pair in use.
 // Meanwhile a pair that was resolved before never waits: if it cannot be
 // resolved at once, it keeps its hop, so one dead peer does not delay the rest.

@@ -1,0 +1,45 @@
+package controlplane
+
+import (
+	"cmp"
+	"errors"
+	"net"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// caller is the process at the other end of a Unix socket, as it was when it connected.
+type caller struct {
+	unix.Ucred
+	groups []uint32 // supplementary
+}
+
+func identify(conn net.Conn) (who caller, err error) {
+	raw, err := conn.(*net.UnixConn).SyscallConn()
+	if err != nil {
+		return who, err
+	}
+	controlErr := raw.Control(func(fd uintptr) {
+		var cred *unix.Ucred
+		if cred, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
+			who.Ucred = *cred
+			who.groups, err = peerGroups(fd)
+		}
+	})
+	return who, cmp.Or(controlErr, err)
+}
+
+func peerGroups(fd uintptr) ([]uint32, error) {
+	for size := uint32(256); ; { // too small a size is answered with the right one
+		groups := make([]uint32, size/4)
+		_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, fd, unix.SOL_SOCKET, unix.SO_PEERGROUPS,
+			uintptr(unsafe.Pointer(&groups[0])), uintptr(unsafe.Pointer(&size)), 0)
+		if errno == 0 {
+			return groups[:size/4], nil
+		}
+		if !errors.Is(errno, unix.ERANGE) {
+			return nil, errno
+		}
+	}
+}

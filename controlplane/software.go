@@ -1,0 +1,326 @@
+package controlplane
+
+import (
+	"encoding/binary"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/controlplane/internal/netwatch"
+	"github.com/roced/roced/controlplane/internal/ucm"
+	"github.com/roced/roced/controlplane/internal/uverbs"
+	"github.com/roced/roced/dataplane"
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/admin"
+	"github.com/roced/roced/internal/wire"
+)
+
+const madHopLimit = 64
+
+// software is a link that roced's own engine serves.
+type software struct {
+	name     string
+	config   LinkConfig
+	log      *slog.Logger
+	host     *netwatch.Host
+	resolver *netwatch.Resolver
+	device   *dataplane.Device
+	verbs    *uverbs.Link
+	cm       *ucm.Link
+	queues   int // receive queues that AF_XDP was bound to; 0 if that does not matter
+	gone     chan struct{}
+	running  sync.WaitGroup
+
+	port atomic.Pointer[portState]
+
+	// Under Node.changing.
+	iface  *netwatch.Interface
+	remark string // what an operator should know of the port
+
+	// Under the lock that uverbs holds for Join and Leave.
+	groups map[netip.Addr]func()
+}
+
+// portState is what the host's network makes of the port. It is never changed.
+type portState struct {
+	active bool
+	mtu    abi.MTU
+	gids   netwatch.GIDTable
+}
+
+func (n *Node) openSoftware(l *link, iface *netwatch.Interface, vlans []*netwatch.Interface) (_ *software, err error) {
+	c := l.config
+	s := &software{
+		name: l.name, config: c, log: n.log.With("netdev", iface.Name), host: n.host,
+		resolver: n.host.NewResolver(), gone: make(chan struct{}), groups: map[netip.Addr]func(){},
+	}
+	s.port.Store(new(portState))
+	defer func() {
+		if err != nil {
+			s.close(err.Error())
+		}
+	}()
+
+	mode := dataplane.Mode(c.XDPMode)
+	if !iface.Ethernet && mode == dataplane.ModeAuto {
+		mode = dataplane.ModeOff
+	} else if !iface.Ethernet && mode != dataplane.ModeOff {
+		return nil, fmt.Errorf("xdp-mode %s needs an Ethernet interface; use auto or off", mode)
+	}
+	// The CM sends nothing before update gives it addresses, and by then there is a device.
+	guid := nodeGUID(iface)
+	s.cm = n.cm.AddLink(ucm.LinkConfig{
+		Name: s.name, GUID: guid, MaxReadDepth: dataplane.MaxRdAtomic, Send: s.sendMAD,
+		Reach: func(src, dst netip.Addr) error {
+			_, err := s.resolve(src, dst)
+			return err
+		},
+		Received: func(qpn uint32) bool {
+			qp, ok := n.verbs.QP(s.name, wire.QPN(qpn))
+			return ok && qp.Status.Stats.RcvdPackets > 0
+		},
+	})
+	queues := n.host.RXQueues(iface)
+	err = n.host.Do(func() (err error) {
+		s.device, err = dataplane.Open(dataplane.Config{
+			Interface: iface.Name, Index: iface.Index, Kind: iface.Kind, MTU: iface.MTU, MAC: iface.MAC,
+			Mode: mode, Trains: c.Trains, Workers: c.Workers, CPUs: c.CPUs, Driven: n.embedded,
+			DSCP: c.DSCP, ECN: c.ECN, MaxMessage: c.MaxMessage, MADRate: c.CMRate, Log: n.log,
+			Resolve: s.resolve,
+			OnMAD:   func(m dataplane.MAD) { s.cm.Receive(m.Src, m.Dst, m.Data) },
+		})
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	if info := s.device.Info(); info.Backend == admin.BackendXDP {
+		s.queues = max(info.Queues, queues)
+	}
+	if err := s.update(iface, vlans); err != nil {
+		return nil, err
+	}
+	s.verbs, err = n.verbs.AddLink(uverbs.LinkConfig{
+		Name: s.name, Netdev: iface.Name, GUID: guid, Device: s.device, MaxMessage: c.MaxMessage,
+		Join: s.join, Leave: s.leave, Port: s.verbsPort(),
+	})
+	if err != nil {
+		return nil, err
+	}
+	s.running.Go(s.refreshHops)
+	return s, nil
+}
+
+// nodeGUID is the EUI-64 of the MAC address, as on rxe. librdmacm tells devices
+// apart by it, so a VLAN, which has its parent's MAC, and an interface with
+// none get their index in place of the filler.
+func nodeGUID(iface *netwatch.Interface) uint64 {
+	m := iface.MAC
+	guid := []byte{m[0] ^ 2, m[1], m[2], 0xff, 0xfe, m[3], m[4], m[5]}
+	if !iface.Ethernet || iface.Kind == "vlan" {
+		binary.BigEndian.PutUint16(guid[3:], uint16(iface.Index))
+	}
+	return binary.BigEndian.Uint64(guid)
+}
+
+// close also undoes an openSoftware that failed half way.
+func (s *software) close(cause string) {
+	close(s.gone)
+	s.resolver.Close()
+	if s.cm != nil {
+		s.cm.Remove()
+	}
+	if s.verbs != nil {
+		s.verbs.Remove(cause)
+	}
+	s.running.Wait()
+	if s.device == nil {
+		return
+	}
+	if err := s.device.Close(); err != nil {
+		s.log.Warn("closing the engine", "err", err)
+	}
+}
+
+// outgrown reports whether the engine would have to be reopened to use iface's MTU.
+func (s *software) outgrown(iface *netwatch.Interface) bool {
+	return dataplane.PathMTU(iface.MTU) > dataplane.PathMTU(s.device.Info().MaxMTU)
+}
+
+// update follows the interface. The engine learns first and clients last, so
+// that what an event announces already works.
+func (s *software) update(iface *netwatch.Interface, vlans []*netwatch.Interface) error {
+	old := s.port.Load()
+	mtu := min(iface.MTU, s.device.Info().MaxMTU)
+	gids, omitted := old.gids.Update(iface, vlans)
+	port := &portState{mtu: dataplane.PathMTU(mtu), gids: gids}
+	port.active = iface.Up && port.mtu != 0
+
+	s.remark = ""
+	switch {
+	case port.mtu == 0:
+		s.remark = fmt.Sprintf("MTU %d is too small for RoCE; raise it", iface.MTU)
+	case s.outgrown(iface):
+		s.remark = fmt.Sprintf("MTU %d takes effect once no program has the device open", iface.MTU)
+	case omitted > 0:
+		s.remark = fmt.Sprintf("the GID table holds %d addresses, and %d are left out", netwatch.MaxGIDs, omitted)
+	}
+	if s.iface == iface && slices.Equal(old.gids, gids) {
+		return nil
+	}
+	s.iface = iface
+
+	s.port.Store(port)
+	if !slices.Equal(old.gids, gids) {
+		if err := s.device.SetAddresses(gids.Addrs()); err != nil {
+			return err
+		}
+		s.resolver.MarkStale() // a peer's address may have become ours, or ceased to be
+		s.log.Debug("addresses changed", "gids", gids.Addrs())
+	}
+	if port.mtu != 0 {
+		s.device.SetMTU(mtu)
+	}
+	var addresses []ucm.Address
+	for index, gid := range gids {
+		if owner := s.host.State().ByIndex(gid.Index); owner != nil && !gid.Derived {
+			pathMTU := max(dataplane.PathMTU(min(mtu, owner.MTU)), abi.MTU256)
+			addresses = append(addresses, ucm.Address{IP: gid.Addr, Index: gid.Index, GIDIndex: index, PathMTU: pathMTU.Bytes()})
+		}
+	}
+	s.cm.SetAddresses(addresses)
+
+	if s.verbs == nil {
+		return nil
+	}
+	if old.active && !port.active {
+		s.device.LinkDown()
+	}
+	if old.active != port.active || old.mtu != port.mtu {
+		s.log.Info("port changed", "active", port.active, "active_mtu", port.mtu.Bytes())
+	}
+	if err := s.verbs.Update(s.verbsPort()); err != nil {
+		s.log.Warn("publishing the port's state", "err", err)
+	}
+	return nil
+}
+
+func (s *software) verbsPort() uverbs.Port {
+	state := s.port.Load()
+	port := uverbs.Port{Active: state.active, MTU: max(state.mtu, abi.MTU256), SpeedMbps: s.host.Speed(s.iface)}
+	for index, gid := range state.gids {
+		if gid.Addr.IsValid() {
+			port.GIDs = append(port.GIDs, abi.GID{Index: index, Addr: gid.Addr, Netdev: gid.Netdev, Ifindex: gid.Index})
+		}
+	}
+	return port
+}
+
+// refreshHops has the engine resolve its peers again whenever their next hops
+// may have changed. However many peers there are, it takes a tenth of the time.
+func (s *software) refreshHops() {
+	for pause := time.Duration(0); ; {
+		select {
+		case <-s.gone:
+			return
+		case <-s.resolver.Stale():
+		}
+		select {
+		case <-s.gone:
+			return
+		case <-time.After(settleTime + pause):
+		}
+		began := time.Now()
+		s.resolver.Refresh(s.device.Refresh)
+		pause = min(9*time.Since(began), time.Second)
+	}
+}
+
+func (s *software) resolve(src, dst netip.Addr) (dataplane.NextHop, error) {
+	gids := s.port.Load().gids
+	index := gids.Find(src)
+	if index < 0 {
+		return dataplane.NextHop{}, fmt.Errorf("%s is not an address of %s: %w", src, s.config.Interface, unix.EADDRNOTAVAIL)
+	}
+	hop, err := s.resolver.Resolve(gids[index], dst)
+	return dataplane.NextHop(hop), err
+}
+
+func (s *software) sendMAD(src, dst netip.Addr, mad []byte) (err error) {
+	var hop dataplane.NextHop
+	if s.port.Load().gids.Find(dst) < 0 {
+		if hop, err = s.resolve(src, dst); err != nil {
+			return err
+		}
+	}
+	return s.device.SendMAD(dataplane.Address{Src: src, Dst: dst, HopLimit: madHopLimit}, hop, mad)
+}
+
+// join enters a group on the link and on each VLAN that has an address, since
+// attaching a QP names no interface.
+func (s *software) join(group netip.Addr) error {
+	joined := map[int]func(){}
+	leaveAll := func() {
+		for _, leave := range joined {
+			leave()
+		}
+	}
+	for index, gid := range s.port.Load().gids {
+		if joined[gid.Index] != nil || index > 0 && (!gid.Addr.IsValid() || gid.Addr.Is4() != group.Is4()) {
+			continue
+		}
+		leave, err := s.host.Join(gid.Index, group)
+		if err != nil {
+			leaveAll()
+			return err
+		}
+		joined[gid.Index] = leave
+	}
+	s.groups[group] = leaveAll
+	return nil
+}
+
+func (s *software) leave(group netip.Addr) error {
+	s.groups[group]()
+	delete(s.groups, group)
+	return nil
+}
+
+// counters returns the engine's counters and the CM's.
+func (s *software) counters() []dataplane.Counter {
+	all := s.device.Counters()
+	for _, c := range s.cm.Counters() {
+		all = append(all, dataplane.Counter(c))
+	}
+	return all
+}
+
+// route tells the CM by which interface, and from which address, dst is reached.
+func (n *Node) route(src, dst netip.Addr, index int) (ucm.Route, error) {
+	state := n.host.State()
+	owner := state.ByIndex(index)
+	if owner == nil || !slices.Contains(owner.Addrs, dst) {
+		owner = state.Owner(dst)
+	}
+	if owner != nil {
+		return ucm.Route{Source: dst, Index: owner.Index}, nil
+	}
+	if bound := state.Owner(src); index == 0 && bound != nil {
+		index = bound.Index
+	}
+	found, err := n.host.Route(src, dst, index)
+	route := ucm.Route{Source: found.Src, Index: found.Index}
+	if src.IsValid() {
+		route.Source = src
+	}
+	if found.MTU != 0 {
+		route.PathMTU = max(dataplane.PathMTU(found.MTU), abi.MTU256).Bytes()
+	}
+	return route, err
+}
