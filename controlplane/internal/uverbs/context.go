@@ -10,6 +10,10 @@ import (
 	"github.com/roced/roced/internal/abi"
 )
 
+// ringSlack is how far the dataplane's limit on rings lies above ours, so that
+// a client meets the one that has a setting's name.
+const ringSlack = 512 << 20
+
 // context is a connection that has opened a device, and the objects it owns.
 type context struct {
 	*session
@@ -86,19 +90,25 @@ func (s *session) openContext(device string, call *call) (file, error) {
 		return nil, abi.Errorf(unix.ENODEV, "%s has been removed", device)
 	}
 
-	// The dataplane's own limit leaves room for one more ring, so that ours, which has a name, is met first.
-	config := dataplane.ClientConfig{Local: s.local, RingBytes: 2 * max(s.server.currentLimits().ClientRingBytes, DefaultLimits().ClientRingBytes)}
+	config := dataplane.ClientConfig{Local: s.local, RingBytes: s.server.currentLimits().ClientRingBytes + ringSlack}
 	if len(call.received) > 0 {
 		config.Mem = os.NewFile(uintptr(call.received[0]), "client memory")
 		config.Maps = os.NewFile(uintptr(call.received[1]), "client maps")
 		call.received = nil
 	}
 	if c.client, err = link.config.Device.NewClient(config); err != nil {
-		_, _ = config.Mem.Close(), config.Maps.Close()
 		c.leave()
 		return nil, err
 	}
 	call.sending = append([]int{int(c.client.RingFile().Fd())}, c.client.WakeFDs()...)
+	info, err := c.client.RingFile().Stat()
+	if err == nil {
+		err = c.occupy(footprint{descriptors: int64(len(call.sending)) + 2, mappings: 1, bytes: info.Size()})
+	}
+	if err != nil {
+		c.close()
+		return nil, err
+	}
 	return c, nil
 }
 

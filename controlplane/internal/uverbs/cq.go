@@ -21,7 +21,7 @@ type completionQueue struct {
 }
 
 func (c *context) createChannel(abi.ResponseCmd) (abi.HandleResp, error) {
-	events, err := create(c, channels, func() (*eventQueue, error) { return newEventQueue(false) })
+	events, err := createOccupying(c, channels, channelFootprint, func() (*eventQueue, error) { return newEventQueue(false) })
 	if err != nil {
 		return abi.HandleResp{}, err
 	}
@@ -40,6 +40,7 @@ func (c *context) destroyChannel(cmd abi.HandleCmd) error {
 	channel.events.close()
 	c.channels.remove(cmd.Handle)
 	c.adjust(channels, -1)
+	c.vacate(channelFootprint)
 	return nil
 }
 

@@ -73,6 +73,10 @@ const (
 	// These are counted for Resources, and have no limit of their own.
 	windows
 	regionBytes
+	// The system limits these: see footprint.
+	descriptors
+	mappings
+	mappedBytes
 	resourceCount
 )
 
@@ -83,10 +87,6 @@ var resourceNames = [resourceCount]string{
 }
 
 type usage [resourceCount]int64
-
-// descriptors bounds the daemon's open files that u stands for. A connection
-// has a socket, an event pair and, for verbs, the ring and memory files.
-func (u *usage) descriptors() int64 { return 6*u[connections] + 3*u[channels] }
 
 // Processes in other PID namespaces all show as PID 0, and share an account per user.
 type accountKey struct {
@@ -133,26 +133,7 @@ func (s *session) chargeLocked(r resource, n int64) error {
 	if s.server.used[r]+n > node {
 		return abi.Errorf(unix.ENOMEM, "the node may have at most %d %s; raise roced's max-%s", node, resourceNames[r], setting)
 	}
-	if r == connections || r == channels {
-		if err := s.checkDescriptors(); err != nil {
-			return err
-		}
-	}
 	s.adjustLocked(r, n)
-	return nil
-}
-
-// checkDescriptors keeps open files back for the daemon itself, and from any
-// one process for the others.
-func (s *session) checkDescriptors() error {
-	var limit unix.Rlimit
-	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
-		return err
-	}
-	room := int64(min(limit.Cur, math.MaxInt32))
-	if s.server.used.descriptors() >= room*7/8 || s.account.used.descriptors() >= room*3/4 {
-		return abi.Errorf(unix.EMFILE, "too many connections and completion channels for roced's limit of %d open files; raise its LimitNOFILE", room)
-	}
 	return nil
 }
 

@@ -15,8 +15,9 @@ type domain struct{ users int }
 
 type region struct {
 	*dataplane.Region
-	pd   *domain
-	spec dataplane.RegionSpec
+	pd        *domain
+	spec      dataplane.RegionSpec
+	footprint footprint
 }
 
 type window struct {
@@ -64,7 +65,10 @@ func (c *context) register(cmd abi.RegMRCmd, shared *dataplane.SharedPages) (res
 	if mr.pd, err = c.pds.get(cmd.PDHandle); err != nil {
 		return resp, err
 	}
-	mr.Region, err = create(c, memoryKeys, func() (*dataplane.Region, error) { return c.client.Register(mr.spec) })
+	if shared != nil {
+		mr.footprint = footprint{mappings: 1, bytes: int64(min(shared.Length, addressSpace))}
+	}
+	mr.Region, err = createOccupying(c, memoryKeys, mr.footprint, func() (*dataplane.Region, error) { return c.client.Register(mr.spec) })
 	if err != nil {
 		return resp, err
 	}
@@ -98,6 +102,7 @@ func (c *context) deregMR(cmd abi.HandleCmd) error {
 	c.regions.remove(cmd.Handle)
 	c.adjust(memoryKeys, -1)
 	c.adjust(regionBytes, -mr.size())
+	c.vacate(mr.footprint)
 	return nil
 }
 

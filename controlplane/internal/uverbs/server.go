@@ -55,6 +55,7 @@ type Server struct {
 	mu       sync.Mutex
 	closed   bool
 	limits   Limits
+	room     footprint
 	links    map[string]*Link
 	sessions map[uint32]*session // by token
 	accounts map[accountKey]*account
@@ -104,6 +105,7 @@ func New(config Config) (*Server, error) {
 		sysfs:    tree,
 		refusals: make(chan struct{}, maxRefusals),
 		limits:   config.Limits.withDefaults(),
+		room:     systemRoom(),
 		links:    map[string]*Link{},
 		sessions: map[uint32]*session{},
 		accounts: map[accountKey]*account{},
@@ -201,6 +203,10 @@ func (s *Server) add(session *session) error {
 		session.account = &account{key: key}
 	}
 	if err := session.chargeLocked(connections, 1); err != nil {
+		return err
+	}
+	if err := session.occupyLocked(connectionFootprint); err != nil {
+		session.adjustLocked(connections, -1)
 		return err
 	}
 	s.accounts[key] = session.account

@@ -122,6 +122,31 @@ func TestLimits(t *testing.T) {
 	}
 }
 
+func TestDaemonKeepsRoomForItself(t *testing.T) {
+	r := newRig(t, Config{})
+	c, plenty := r.open(t), r.room
+	limit := func(room footprint) {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.room = room
+	}
+	limit(footprint{descriptors: 8, mappings: plenty.mappings, bytes: plenty.bytes})
+	expectError(t, c.Call(abi.CmdCreateCompChannel, abi.ResponseCmd{}, new(abi.HandleResp)), unix.EMFILE, "LimitNOFILE")
+	_, _, err := r.greet(t, abi.FileList)
+	expectError(t, err, unix.EMFILE, "LimitNOFILE")
+
+	limit(footprint{descriptors: plenty.descriptors, mappings: 2, bytes: plenty.bytes})
+	_, _, err = r.greet(t, abi.FileVerbs)
+	expectError(t, err, unix.ENOMEM, "vm.max_map_count")
+
+	limit(plenty)
+	huge := abi.RegSharedMRCmd{RegMRCmd: abi.RegMRCmd{PDHandle: c.pd}, SharedLength: 1 << 63}
+	_, err = c.CallFDs(abi.CmdRegSharedMR, []int{0}, huge, new(abi.RegMRResp))
+	expectError(t, err, unix.ENOMEM, "address space")
+	_ = c.Close()
+	r.awaitEmpty(t)
+}
+
 func (r *rig) charged() usage {
 	r.mu.Lock()
 	defer r.mu.Unlock()
