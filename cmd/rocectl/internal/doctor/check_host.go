@@ -112,14 +112,18 @@ func (h *host) checkPrivileges(r *report) {
 	}
 }
 
-// lockedPerQueue is the packet memory of one AF_XDP socket.
-const lockedPerQueue = 16 << 20
+// lockedMemory is a little more than the packet memory of a link: its queues
+// share the receive buffers, down to a floor, and each has transmit buffers.
+func lockedMemory(queues int) uint64 {
+	const receiveInAll, receiveLeast, receiveMost, transmit = 16 << 20, 2 << 20, 8 << 20, 5 << 18
+	return uint64(min(max(receiveInAll, queues*receiveLeast), queues*receiveMost) + queues*transmit)
+}
 
 func (h *host) checkLockedMemory(r *report) {
 	var need uint64
 	for _, dev := range h.interfaces {
 		if dev.needsXDP() {
-			need += uint64(dev.queues) * lockedPerQueue
+			need += lockedMemory(dev.queues)
 		}
 	}
 	switch {

@@ -48,8 +48,8 @@ func (d netdev) check(r *report) {
 	}
 }
 
-// overhead is what a packet adds to its payload: IPv6, UDP, the longest transport headers and the ICRC.
-const overhead = wire.IPv6Len + wire.UDPLen + wire.MaxHeaderLen + wire.ICRCLen
+// overhead is what a packet adds to its payload: IPv6, UDP, the headers of a WRITE with immediate and the ICRC.
+var overhead = wire.IPv6Len + wire.UDPLen + wire.OpWriteOnlyImm.Info().HeaderLen + wire.ICRCLen
 
 func (d netdev) checkMTU(r *report) {
 	const smallest, usual = 256, 1024
