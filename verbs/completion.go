@@ -50,7 +50,6 @@ type CompletionFlags uint32
 
 // The flags of a receive's completion.
 const (
-	HasGRH         CompletionFlags = 1 << 0 // the buffer starts with [GRHSize] bytes of header
 	HasImm         CompletionFlags = 1 << 1
 	HasInvalidated CompletionFlags = 1 << 3
 )
@@ -63,7 +62,7 @@ type Completion struct {
 	// posted as OpSendImm completes as OpSend. A receive gives OpRecv or OpRecvWrite.
 	Op          Op
 	Flags       CompletionFlags
-	Length      int    // bytes received or read
+	Length      int    // bytes received or read; on UD, with the [GRHSize] that precede the message
 	Imm         uint32 // with HasImm
 	Invalidated uint32 // with HasInvalidated, the key that the peer revoked
 	QP          uint32 // the local QP's number
@@ -90,7 +89,7 @@ func (c *Completion) set(b *backend.Completion) {
 		return
 	}
 	c.Op, c.Length, c.SourceQP = completedOps[uint8(b.Opcode)], int(b.Length), b.SourceQP
-	c.Flags = CompletionFlags(b.Flags) & (HasGRH | HasImm | HasInvalidated)
+	c.Flags = CompletionFlags(b.Flags) & (HasImm | HasInvalidated)
 	switch {
 	case c.Flags&HasImm != 0:
 		c.Imm = b.Imm

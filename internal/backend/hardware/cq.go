@@ -41,7 +41,8 @@ func (c *cq) take(out []backend.Completion) (int, error) {
 	if err := c.dev.Err(); err != nil {
 		return 0, err // the kernel may have replaced the queue's pages
 	}
-	n := int32(c.dev.ops.pollCQ.value(c.ptr, uintptr(min(len(out), len(c.batch))), addressOf(&c.batch)))
+	r, _ := c.dev.ops.pollCQ.quick(c.ptr, uintptr(min(len(out), len(c.batch))), addressOf(&c.batch))
+	n := int32(r)
 	if n < 0 {
 		return 0, fmt.Errorf("the provider gave %d: %w", n, syscall.EIO)
 	}
@@ -79,7 +80,7 @@ func (c *cq) Arm(solicitedOnly bool) error {
 	if solicitedOnly {
 		only = 1
 	}
-	return c.dev.ops.armCQ.do(c.ptr, only)
+	return status(c.dev.ops.armCQ.quick(c.ptr, only, 0))
 }
 
 func (c *cq) Resize(depth int) error {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"sync"
 	"syscall"
 	"unsafe"
@@ -22,7 +23,8 @@ type device struct {
 	*backend.Health
 	context uintptr
 	ops     cContext
-	channel uintptr // the completion channel of every CQ
+	channel uintptr                       // the completion channel of every CQ
+	fired   struct{ cq, context uintptr } // the channel's last event
 	onEvent func(backend.Event)
 	files   []eventFile
 	readers sync.WaitGroup
@@ -75,8 +77,13 @@ func (d *device) read(fd int32, take func() error) error {
 	}
 	d.files = append(d.files, file)
 	d.readers.Go(func() {
-		for file.next(take) == nil {
-		}
+		_ = file.next(func() error { // whatever ends it, no more events will come
+			for {
+				if err := take(); err != nil {
+					return err
+				}
+			}
+		})
 		d.Fail()
 	})
 	return nil
@@ -104,12 +111,11 @@ func (d *device) takeEvent() error {
 }
 
 func (d *device) takeCompletionEvent() error {
-	var cq, context uintptr
-	if err := ibv.getCQEvent.do(d.channel, uintptr(unsafe.Pointer(&cq)), uintptr(unsafe.Pointer(&context))); err != nil {
+	if err := status(ibv.getCQEvent.quick(d.channel, addressOf(&d.fired.cq), addressOf(&d.fired.context))); err != nil {
 		return err
 	}
-	d.listeners.Completion(uint64(cq))
-	ibv.ackCQEvents.value(cq, 1)
+	d.listeners.Completion(uint64(d.fired.cq))
+	_, _ = ibv.ackCQEvents.quick(d.fired.cq, 1, 0) // returns nothing
 	return nil
 }
 
@@ -132,24 +138,30 @@ func (d *device) Limits() (backend.Limits, error) {
 	}, err
 }
 
-func (d *device) Port() (backend.Port, error) {
+// queryPort returns the port, and the RoCEv2 rows of its GID table.
+func (d *device) queryPort() (cPortAttr, []cGIDEntry, error) {
 	var a cPortAttr
 	if err := ibv.queryPort.do(d.context, port, uintptr(unsafe.Pointer(&a))); err != nil {
-		return backend.Port{}, err
+		return a, nil, err
 	}
 	// The call gives the used rows of every port, into a buffer whose length must fit 16 bits.
 	rows := make([]cGIDEntry, min(2*max(a.gidRows, 1), math.MaxUint16/int32(unsafe.Sizeof(cGIDEntry{}))))
 	n := int(ibv.queryGIDTable.value(d.context, uintptr(unsafe.Pointer(&rows[0])), uintptr(len(rows)), 0, unsafe.Sizeof(rows[0])))
 	if n < 0 {
-		return backend.Port{}, fmt.Errorf("read the GID table: %w", syscall.Errno(-n))
+		return a, nil, fmt.Errorf("read the GID table: %w", syscall.Errno(-n))
 	}
+	return a, slices.DeleteFunc(rows[:n], func(row cGIDEntry) bool {
+		return row.port != port || row.typ != gidTypeRoCEv2 || row.index > math.MaxUint8
+	}), nil
+}
+
+func (d *device) Port() (backend.Port, error) {
+	a, rows, err := d.queryPort()
 	p := backend.Port{Active: a.state == abi.PortStateActive, MTU: abi.MTU(a.activeMTU).Bytes(), MaxMessage: a.maxMessage}
-	for _, row := range rows[:n] {
-		if row.port == port && row.typ == gidTypeRoCEv2 && row.index <= math.MaxUint8 {
-			p.GIDs = append(p.GIDs, backend.GIDEntry{Index: uint8(row.index), Addr: backend.GID(row.gid).Addr()})
-		}
+	for _, row := range rows {
+		p.GIDs = append(p.GIDs, backend.GIDEntry{Index: uint8(row.index), Addr: backend.GID(row.gid).Addr()})
 	}
-	return p, nil
+	return p, err
 }
 
 func (d *device) Close() error {

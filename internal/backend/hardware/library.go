@@ -31,7 +31,16 @@ func (f function) create(args ...uintptr) (uintptr, error) {
 //
 //go:uintptrescapes
 func (f function) do(args ...uintptr) error {
-	r, errno := f.invoke(args)
+	return status(f.invoke(args))
+}
+
+// quick makes a call that does not allocate. Its arguments come from addressOf.
+func (f function) quick(a, b, c uintptr) (uintptr, syscall.Errno) {
+	return f.invoke([]uintptr{a, b, c})
+}
+
+// status reads a result as do says.
+func status(r uintptr, errno syscall.Errno) error {
 	switch n := int32(r); {
 	case n == 0:
 		return nil

@@ -50,7 +50,7 @@ func (c *chain[W]) commit() (int, error) {
 		}
 	}
 	c.bad = 0
-	err := c.post.do(c.queue, addressOf(&wrs[0]), addressOf(&c.bad))
+	err := status(c.post.quick(c.queue, addressOf(&wrs[0]), addressOf(&c.bad)))
 	if err == nil {
 		return len(wrs), nil
 	}

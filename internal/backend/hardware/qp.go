@@ -15,7 +15,8 @@ type qp struct {
 	number         uint32
 	datagram       bool
 	caps           backend.QPCaps
-	ready          atomic.Bool // the QP has reached RTS
+	ready          atomic.Bool         // the QP has reached RTS
+	groups         map[backend.GID]int // the socket that holds each membership
 
 	sends    chain[cSendWR]
 	inline   []byte
@@ -82,17 +83,6 @@ func (q *qp) Query() (backend.QPAttr, error) {
 		Timeout: c.timeout, RetryCount: c.retryCount, RNRRetry: c.rnrRetry, MinRNRTimer: c.minRNRTimer,
 		MaxRdAtomic: c.maxReads, MaxDestRdAtomic: c.maxPeerReads,
 	}, err
-}
-
-func (q *qp) Attach(group backend.GID) error {
-	return ibv.attach.do(q.ptr, uintptr(unsafe.Pointer(&group)), 0)
-}
-
-func (q *qp) Detach(group backend.GID) error {
-	if err := q.dev.Err(); err != nil {
-		return err
-	}
-	return ibv.detach.do(q.ptr, uintptr(unsafe.Pointer(&group)), 0)
 }
 
 func (q *qp) purge() {

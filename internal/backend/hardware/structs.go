@@ -54,11 +54,11 @@ type cPortAttr struct {
 }
 
 type cGIDEntry struct {
-	gid   [16]byte `c:"gid"`
-	index uint32   `c:"gid_index"`
-	port  uint32   `c:"port_num"`
-	typ   uint32   `c:"gid_type"`
-	_     uint32
+	gid    [16]byte `c:"gid"`
+	index  uint32   `c:"gid_index"`
+	port   uint32   `c:"port_num"`
+	typ    uint32   `c:"gid_type"`
+	netdev uint32   `c:"ndev_ifindex"`
 }
 
 type cAsyncEvent struct {
