@@ -1,0 +1,51 @@
+//go:build soak
+
+package cm
+
+import (
+	"os"
+	"runtime"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/verbs"
+)
+
+// The first period fills time-wait and the allocators. After it nothing may grow.
+func TestSoakChurn(t *testing.T) {
+	const periods, period, slack = 5, 5 * time.Second, 16 << 20
+	a, b := pair(t)
+	var first [3]lab.Usage
+	for i := range periods {
+		began := time.Now()
+		done := churn(t, a, b, func(int) bool { return time.Since(began) < period })
+		now := [3]lab.Usage{a.holdings(t), b.holdings(t), ownUsage(t)}
+		t.Logf("%.0f connections a second; the two daemons and the client hold %+v", float64(done)/period.Seconds(), now)
+		if i == 0 {
+			first = now
+		}
+		for j := range now {
+			// A few descriptors belong to admin requests that are just ending.
+			if now[j].Private > first[j].Private+slack || now[j].Descriptors > first[j].Descriptors+4 {
+				t.Errorf("grew from %+v to %+v", first[j], now[j])
+			}
+		}
+	}
+}
+
+func ownUsage(t *testing.T) lab.Usage {
+	runtime.GC()
+	var stats runtime.MemStats
+	runtime.ReadMemStats(&stats)
+	fds, err := os.ReadDir("/proc/self/fd")
+	lab.Check(t, err)
+	return lab.Usage{Private: int(stats.HeapAlloc), Descriptors: len(fds)}
+}
+
+func TestSoakSilentHost(t *testing.T) {
+	x, b := lab.Pair(t, lab.Link{})
+	_, err := start(t, x).node.Dial(patient(t), at(b.Addr4, 7471), verbs.ConnConfig{})
+	wantError(t, err, syscall.ETIMEDOUT, "check that the peer runs RoCEv2")
+}

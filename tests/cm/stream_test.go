@@ -1,0 +1,147 @@
+package cm
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+	"os"
+	"path/filepath"
+	"syscall"
+	"testing"
+
+	"golang.org/x/net/nettest"
+
+	"github.com/roced/roced/embedded"
+	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/verbs"
+)
+
+func noise(size int) []byte {
+	b := make([]byte, size)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(b)
+	return b
+}
+
+func TestStream(t *testing.T) {
+	a, b := pair(t)
+	address := at(b.Addr4, 7471)
+	listener, err := b.node.ListenStream(patient(t), address)
+	lab.Check(t, err)
+	pipe := func() (client, server net.Conn, stop func(), err error) {
+		if client, err = a.node.DialStream(patient(t), address); err == nil {
+			server, err = listener.Accept()
+		}
+		return client, server, func() { _, _ = client.Close(), server.Close() }, err
+	}
+	nettest.TestConn(t, pipe)
+
+	t.Run("what was written outlives the writer", func(t *testing.T) {
+		client, server, stop, err := pipe()
+		lab.Check(t, err)
+		defer stop()
+		want := noise(200_000)
+		for rest := want; len(rest) > 0; rest = rest[100:] {
+			_, err := client.Write(rest[:100])
+			lab.Check(t, err)
+		}
+		lab.Check(t, client.Close())
+		lab.Eventually(t, "writing to fail", func() bool {
+			_, err = server.Write([]byte{1})
+			return err != nil
+		})
+		wantError(t, err, syscall.ECONNRESET, "")
+		if got, err := io.ReadAll(server); err != nil || !bytes.Equal(got, want) {
+			t.Errorf("read %d bytes of %d, and %v", len(got), len(want), err)
+		}
+	})
+
+	t.Run("a writer that dies is not an end of file", func(t *testing.T) {
+		node, err := verbs.OpenNode(a.RunDir)
+		lab.Check(t, err)
+		client, err := node.DialStream(patient(t), address)
+		lab.Check(t, err)
+		server, err := listener.Accept()
+		lab.Check(t, err)
+		lab.Check(t, node.Close())
+		_, err = io.ReadAll(server)
+		wantError(t, err, syscall.ECONNRESET, "")
+		_, err = io.ReadAll(client)
+		wantError(t, err, net.ErrClosed, "")
+		lab.Check(t, errors.Join(client.Close(), server.Close()))
+	})
+
+	t.Run("other protocols", func(t *testing.T) {
+		ctx := patient(t)
+		_, err := a.node.Dial(ctx, address, verbs.ConnConfig{})
+		wantError(t, err, syscall.ECONNREFUSED, "reason 28")
+		// The hello is right, and the count is more than any ring holds.
+		liar, err := a.node.Dial(ctx, address, verbs.ConnConfig{PrivateData: []byte("rcs1\x00\x01")})
+		lab.Check(t, err)
+		server, err := listener.Accept()
+		lab.Check(t, err)
+		lab.Check(t, liar.QP().PostSend(verbs.SendWR{Op: verbs.OpSendImm, Imm: 1 << 29}))
+		_, err = io.ReadAll(server)
+		wantError(t, err, syscall.EPROTO, "stream protocol")
+		awaitEnd(t, liar, verbs.ErrDisconnected)
+	})
+
+	lab.Check(t, listener.Close())
+	_, err = listener.Accept()
+	wantError(t, err, net.ErrClosed, "")
+}
+
+// embeddedEcho echoes one stream on a node of its own.
+var embeddedEcho = lab.Program("echo", func(args []string) error {
+	node, err := embedded.Start(embedded.Config{Interfaces: []string{"eth0"}})
+	if err != nil {
+		return err
+	}
+	defer node.Close()
+	listener, err := node.ListenStream(context.Background(), args[0])
+	if err != nil {
+		return err
+	}
+	fmt.Println("listening")
+	c, err := listener.Accept()
+	if err != nil {
+		return err
+	}
+	_, err = io.Copy(c, c)
+	return errors.Join(err, c.Close())
+})
+
+func TestStreamToAnEmbeddedNodeUnderLoss(t *testing.T) {
+	sw := lab.NewSwitch(t, lab.Link{Cut: true})
+	a, b := start(t, sw.AddHost()), sw.AddHost()
+	server := b.Start(embeddedEcho, ":7471")
+	server.Expect("listening")
+	sw.Lose(0.01)
+	c, err := a.node.DialStream(patient(t), at(b.Addr6, 7471))
+	lab.Check(t, err)
+	want := noise(3<<20 + 1)
+	echo := background(func() ([]byte, error) { return io.ReadAll(c) })
+	_, err = c.Write(want)
+	lab.Check(t, errors.Join(err, c.(interface{ CloseWrite() error }).CloseWrite()))
+	if got, err := echo(); err != nil || !bytes.Equal(got, want) || sw.Hits() == 0 {
+		t.Errorf("%d bytes of %d came back, and %v, with %d packets lost", len(got), len(want), err, sw.Hits())
+	}
+	server.Wait()
+}
+
+func TestExamples(t *testing.T) {
+	filecopy, http := lab.Build(t, "examples/filecopy"), lab.Build(t, "examples/http")
+	a, b := pair(t)
+	dir := lab.Dir(t)
+	b.Start(http, "serve :8080", dir).Expect("serving")
+	for port, size := range map[uint16]int{7471: 0, 7472: 20<<20 + 3} {
+		original := filepath.Join(dir, fmt.Sprint(size))
+		lab.Check(t, os.WriteFile(original, noise(size), 0o600))
+		b.Start(filecopy, fmt.Sprint("serve :", port), original).Expect("serving")
+		a.Run(filecopy, "fetch", at(b.Addr4, port), original+".copy; cmp", original, original+".copy")
+		a.Run(http, "get", fmt.Sprintf("'http://%s/%d'", at(b.Addr6, 8080), size), ">", original+".got; cmp", original, original+".got")
+	}
+}
