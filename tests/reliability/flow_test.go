@@ -12,6 +12,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/lab"
@@ -193,6 +194,12 @@ func (f *flow) step(ctx context.Context) error {
 	}
 	f.done.Add(flowWindow)
 	return nil
+}
+
+// stroll is step for a bystander, which must leave some CPU for what the test is about.
+func (f *flow) stroll(ctx context.Context) error {
+	time.Sleep(2 * time.Millisecond)
+	return f.step(ctx)
 }
 
 // run moves at least that many messages.

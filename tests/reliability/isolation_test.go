@@ -48,7 +48,7 @@ func TestClientHarmsOnlyItself(t *testing.T) {
 			node := b.Roced("--workers 1")
 			descriptors := settledDescriptors(t, a, b, node)
 			f := newFlow(t, a, b)
-			bystander := repeat(t, f.step)
+			bystander := repeat(t, f.stroll)
 
 			client, qp, region := startClient(t, b, tc.habit, open(t, a))
 			if tc.then != nil {

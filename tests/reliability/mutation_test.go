@@ -88,7 +88,7 @@ func testMutations(t *testing.T, mode string, packets int) {
 	a.Roced("--xdp-mode", mode)
 	node := b.Roced("--log-level error --xdp-mode", mode)
 	bystander := newFlow(t, a, b)
-	transfer := repeat(t, bystander.step)
+	transfer := repeat(t, bystander.stroll)
 
 	// The region lies in the middle of memory that no packet may touch.
 	pd, memory := open(t, b), make([]byte, 3*mutantRegion)
@@ -133,9 +133,9 @@ func testMutations(t *testing.T, mode string, packets int) {
 	transfer.stop()
 
 	counters := node.Counters()
-	t.Logf("%d mutated packets beside %d verified messages: %v", packets, bystander.done.Load(), counters)
-	for _, name := range []string{"icrc_errors", "malformed_pkts", "wrong_source_pkts", "qp_errors", "duplicate_request", "out_of_seq_request"} {
-		if counters[name] == 0 {
+	t.Logf("%d mutated packets beside %d verified messages", packets, bystander.done.Load())
+	for _, name := range []string{"icrc_errors", "malformed_pkts", "wrong_source_pkts", "qp_errors", "duplicate_request", "out_of_seq_request", "cm_malformed"} {
+		if t.Log(name, counters[name]); counters[name] == 0 {
 			t.Errorf("no mutant reached %s", name)
 		}
 	}

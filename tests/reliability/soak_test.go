@@ -163,7 +163,7 @@ func TestSoakEndurance(t *testing.T) {
 	nodes := []*lab.Node{a.Roced(), b.Roced()}
 	sw.Lose(0.001)
 	steady := newFlow(t, a, b)
-	transfer := repeat(t, steady.step)
+	transfer := repeat(t, steady.stroll)
 
 	usage := make([][]lab.Usage, len(nodes))
 	for start := time.Now(); time.Since(start) < *length && !t.Failed(); {

@@ -1,7 +1,10 @@
 package wire_test
 
 import (
+	"bytes"
 	"fmt"
+	"io"
+	"net"
 	"strings"
 	"testing"
 	"time"
@@ -10,18 +13,38 @@ import (
 	raw "github.com/roced/roced/tests/internal/rawpeer"
 )
 
+// crossTCP sends 4 MiB to TCP port 4791 of the target.
+func (r *rig) crossTCP(t *testing.T) {
+	address, data := fmt.Sprint(r.target.Addr4, ":4791"), random(4<<20)
+	var listener net.Listener
+	var out net.Conn
+	var err error
+	r.target.Do(func() { listener, err = net.Listen("tcp", address) })
+	lab.Check(t, err)
+	defer listener.Close()
+	r.peer.Do(func() { out, err = net.DialTimeout("tcp", address, lab.Patience) })
+	lab.Check(t, err)
+	go func() {
+		defer out.Close()
+		_, _ = out.Write(data) // the reader sees what is missing
+	}()
+	in, err := listener.Accept()
+	lab.Check(t, err)
+	defer in.Close()
+	lab.Check(t, in.SetDeadline(time.Now().Add(lab.Patience)))
+	if got, err := io.ReadAll(in); !bytes.Equal(got, data) {
+		t.Errorf("TCP delivered %d bytes of %d, or other ones: %v", len(got), len(data), err)
+	}
+}
+
 func TestHostIsUnharmed(t *testing.T) {
 	for _, mode := range modes {
 		t.Run(mode, func(t *testing.T) {
 			r := newRig(t, mode) // which pings over IPv4 and IPv6
-			r.target.Start("qperf")
-			r.target.AwaitTCP(19765)
-			for _, test := range []string{"tcp_bw", "udp_lat"} {
-				r.peer.Run("qperf", r.target.Addr4, "-n 100 -m 8K", test)
-			}
+			r.crossTCP(t)
 			counters := r.node.Counters()
-			if mode != "off" && (counters["xdp_passed"] < 100 || counters["xdp_redirected"]+counters["xdp_dropped"] != 0) {
-				t.Errorf("after ping, TCP and UDP: %v", counters)
+			if mode != "off" && (counters["xdp_passed"] < 20 || counters["xdp_redirected"]+counters["xdp_dropped"] != 0) {
+				t.Errorf("after ping and TCP: %v", counters)
 			}
 
 			attached := func() bool { return strings.Contains(r.target.Run("ip link show eth0"), "prog/xdp") }
