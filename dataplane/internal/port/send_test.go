@@ -1,0 +1,133 @@
+package port
+
+import (
+	"bytes"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"sync/atomic"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/wire"
+)
+
+func testPath() *Path {
+	return NewPath(wire.Flow{Src: netip.MustParseAddr("192.0.2.1"), Dst: netip.MustParseAddr("192.0.2.2"), HopLimit: 64}, NextHop{})
+}
+
+func fakeRing[T any](size int, index uint32) xskRing[T] {
+	r := xskRing[T]{producer: new(atomic.Uint32), consumer: new(atomic.Uint32), flags: new(atomic.Uint32), slots: make([]T, size)}
+	r.producer.Store(index)
+	r.consumer.Store(index)
+	r.flags.Store(unix.XDP_RING_NEED_WAKEUP)
+	return r
+}
+
+func TestABatchThatWrapsTheTXRingRingsOneDoorbell(t *testing.T) {
+	// The index wraps at 32 bits too, in the middle of a frame that takes two chunks.
+	const start = 1<<32 - 5
+	q := &txQueue{tx: fakeRing[unix.XDPDesc](txChunks, start), done: fakeRing[uint64](txChunks, start), frames: make([]byte, txBytes), multiBuffer: true}
+	var frames [][]byte
+	kicks := 0
+	q.kick = func() unix.Errno {
+		kicks++
+		var frame []byte
+		for ; q.tx.consumer.Load() != q.tx.producer.Load(); q.tx.consumer.Add(1) {
+			d := q.tx.at(q.tx.consumer.Load())
+			if frame = append(frame, q.frames[d.Addr:][:d.Len]...); d.Options&unix.XDP_PKT_CONTD == 0 {
+				frames, frame = append(frames, frame), nil
+			}
+			q.done.producer.Add(1)
+		}
+		return 0
+	}
+	s := &frameSender{queue: q, stats: new(SendStats)}
+	payload := func(i int) []byte { return bytes.Repeat([]byte{byte(i)}, 4096) }
+	for i := range 10 {
+		s.Send(testPath(), &wire.Packet{Opcode: wire.OpSendMiddle, PSN: wire.PSN(i), Payload: payload(i)}, 4096)
+	}
+	if !s.Flush() || kicks != 1 || *s.stats != (SendStats{Frames: 10, Doorbells: 1}) || len(frames) != 10 {
+		t.Fatalf("%d frames left in %d system calls; %+v", len(frames), kicks, *s.stats)
+	}
+	for i, frame := range frames {
+		var p wire.Packet
+		e, at, n, err := wire.ParseFrame(frame)
+		if err != nil || !e.Seed(n).Check(frame[at:]) || p.Parse(frame[at:]) != nil || !bytes.Equal(p.Payload, payload(i)) {
+			t.Errorf("frame %d is damaged", i)
+		}
+	}
+}
+
+// A receiver that is told no segment size must find the packets that were sent, in order.
+func TestTrainsSplitBackIntoTheirPackets(t *testing.T) {
+	const mtu = 1024
+	r := rand.New(rand.NewPCG(1, 1))
+	paths := []*Path{testPath(), testPath()}
+	var sent, got []wire.PSN
+	longest := 0
+	s := NewLoopback(func(d *Datagram) {
+		size := wire.SegmentSize(d.Payload, mtu)
+		if size == 0 {
+			size = len(d.Payload)
+		}
+		id := uint16(0)
+		for packet := range slices.Chunk(d.Payload, size) {
+			var p wire.Packet
+			if !d.Envelope.Seed(len(packet)).WithID(0, id).Check(packet) || p.Parse(packet) != nil || p.DestQP != wire.DestQPOf(d.Payload) {
+				t.Fatalf("packet %d of a train is wrong", id)
+			}
+			got = append(got, p.PSN)
+			id++
+		}
+		longest = max(longest, int(id))
+	})
+	for range 2000 {
+		qp := r.IntN(8) / 7
+		p := wire.Packet{Opcode: wire.Opcode(r.IntN(int(wire.OpFetchAdd))), DestQP: wire.QPN(qp)}
+		if m := p.Mask(); m.Has(wire.HasPayload) {
+			p.Payload = make([]byte, mtu)
+			if m.Has(wire.Last) {
+				p.Payload = p.Payload[:[]int{0, 61, mtu}[r.IntN(3)]]
+			}
+		}
+		p.Length = uint32(len(p.Payload))
+		for range 1 + r.IntN(100)*r.IntN(2) {
+			p.PSN = wire.PSN(len(sent))
+			sent = append(sent, p.PSN)
+			s.Send(paths[qp], &p, mtu)
+		}
+	}
+	s.Flush()
+	if !slices.Equal(got, sent) || longest != wire.MaxTrainPackets {
+		t.Errorf("%d of %d packets came back, in trains of up to %d", len(got), len(sent), longest)
+	}
+}
+
+func TestAFrameInSeveralChunksArrivesWhole(t *testing.T) {
+	p := wire.Packet{Opcode: wire.OpSendMiddle, Payload: bytes.Repeat([]byte{1, 2, 3, 4, 5, 6, 7, 8}, 512)}
+	path := testPath()
+	frame := make([]byte, len(path.header)+p.Size())
+	path.stamp(frame, p.Size()).Seed(p.Size()).Encode(frame[len(path.header):], &p)
+	for _, second := range []uint64{chunkData, 3 * chunkData} { // adjoining, and apart
+		s := &xsk{umem: make([]byte, 5*chunkBytes), rx: fakeRing[unix.XDPDesc](4, 3), fill: fakeRing[uint64](4, 0)}
+		s.fill.flags.Store(0)
+		arrive := func(chunk uint64, data []byte, options uint32) {
+			copy(s.umem[chunk+unix.XDP_PACKET_HEADROOM:], data)
+			*s.rx.at(s.rx.producer.Load()) = unix.XDPDesc{Addr: chunk | unix.XDP_PACKET_HEADROOM<<descOffsetShift, Len: uint32(len(data)), Options: options}
+			s.rx.producer.Add(1)
+		}
+		arrive(0, frame[:chunkData], unix.XDP_PKT_CONTD)
+		if got := s.Receive(nil); len(got) != 0 {
+			t.Fatal("half a frame was delivered")
+		}
+		arrive(second, frame[chunkData:], 0)
+		if got := s.Receive(nil); len(got) != 1 || !bytes.Equal(got[0].Payload, frame[len(path.header):]) {
+			t.Fatalf("second chunk at %d: the frame is damaged", second)
+		}
+		if s.Receive(nil); s.fill.producer.Load() != 2 || s.fill.slots[1] != second {
+			t.Errorf("the fill ring got %v back", s.fill.slots)
+		}
+	}
+}

@@ -1,0 +1,339 @@
+package transport
+
+import (
+	"bytes"
+	"container/heap"
+	"math/rand/v2"
+	"net/netip"
+	"os"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/dataplane/internal/memory"
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/wire"
+)
+
+const (
+	testPD     = 7
+	testSGEs   = 4
+	testInline = testSGEs * abi.SGEBytes
+	arenaBytes = 4 << 20
+	allAccess  = abi.AccessLocalWrite | abi.AccessRemoteWrite | abi.AccessRemoteRead | abi.AccessRemoteAtomic |
+		abi.AccessMWBind | abi.AccessFlushGlobal
+)
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+func check(err error) { must(0, err) }
+
+// setup is what a test chooses about a pair of QPs.
+type setup struct {
+	Type      abi.QPType
+	MTU       abi.MTU
+	PSN       wire.PSN
+	Depth     int
+	Window    int
+	RdAtomic  uint8
+	Quota     int
+	Unmapped  bool // reach the memory through /proc/self/mem
+	RingStart uint32
+	tweak     func(*Attr)
+}
+
+var plain = setup{Type: abi.QPTypeRC, MTU: abi.MTU1024, PSN: 100, Depth: 15, Window: 64, RdAtomic: 4, Quota: 32}
+
+// end is one QP with its client's memory and queues.
+type end struct {
+	*QP
+	net            *network
+	peer           *end
+	turn           Turn
+	counters       Counters
+	quota          int
+	space          *memory.Space
+	region         *memory.Region
+	mem            []byte
+	used           int
+	sq, rq         abi.Ring
+	sendCQ, recvCQ abi.Ring
+	events         []abi.EventType
+	inbox          [][]byte
+}
+
+// network carries packets between two ends, in simulated time.
+type network struct {
+	a, b     *end
+	now      Time
+	rand     *rand.Rand
+	flights  flights
+	sent     int
+	envelope wire.Envelope
+
+	loss, duplication, reordering, corruption float64
+	// filter sees each packet as it is sent, may change it, and reports whether it travels.
+	filter  func(from *end, p *wire.Packet) bool
+	skipCRC bool
+}
+
+type flight struct {
+	at     Time
+	order  int
+	to     *end
+	packet []byte
+}
+
+type flights []flight
+
+func (f flights) Len() int      { return len(f) }
+func (f flights) Swap(i, j int) { f[i], f[j] = f[j], f[i] }
+func (f *flights) Push(x any)   { *f = append(*f, x.(flight)) }
+
+func (f flights) Less(i, j int) bool {
+	return f[i].at < f[j].at || f[i].at == f[j].at && f[i].order < f[j].order
+}
+
+func (f *flights) Pop() any {
+	last := (*f)[len(*f)-1]
+	*f = (*f)[:len(*f)-1]
+	return last
+}
+
+func newRing(depth, entryBytes int) abi.Ring {
+	return abi.NewRing(make([]byte, abi.RingBytes(depth, entryBytes)), depth, entryBytes)
+}
+
+func newNetwork(s setup, seed uint64) *network {
+	flow := wire.Flow{Src: netip.MustParseAddr("192.0.2.1"), Dst: netip.MustParseAddr("192.0.2.2"), HopLimit: 64}
+	n := &network{now: time.Second, rand: rand.New(rand.NewPCG(seed, 1)), envelope: flow.Append(nil)}
+	n.a, n.b = n.newEnd(s, 0x111, 0x222), n.newEnd(s, 0x222, 0x111)
+	n.a.peer, n.b.peer = n.b, n.a
+	return n
+}
+
+func (n *network) close() {
+	for _, e := range []*end{n.a, n.b} {
+		e.space.Close()
+		check(unix.Munmap(e.mem))
+	}
+}
+
+func (n *network) newEnd(s setup, qpn, dest wire.QPN) *end {
+	e := &end{
+		net: n, quota: s.Quota, sq: newRing(s.Depth, abi.SendWQEBytes+testInline), rq: newRing(s.Depth, abi.RecvWQEBytes+testInline),
+		sendCQ: newRing(2*s.Depth+1, abi.WCBytes), recvCQ: newRing(2*s.Depth+1, abi.WCBytes),
+		mem: must(unix.Mmap(-1, 0, arenaBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)),
+	}
+	if s.Unmapped {
+		e.space = must(memory.NewSpace(must(os.OpenFile("/proc/self/mem", os.O_RDWR, 0)), must(os.Open("/proc/self/maps")), false))
+	} else {
+		e.space = must(memory.NewSpace(nil, nil, true))
+	}
+	e.region = e.register(e.mem, testPD, allAccess)
+	e.turn = Turn{Out: e, Counters: &e.counters, Now: n.now}
+	e.sq.SetProducer(s.RingStart)
+	e.rq.SetProducer(s.RingStart)
+	onEvent := func(event abi.EventType) { e.events = append(e.events, event) }
+	e.QP = New(Config{
+		Type: s.Type, Number: qpn, PD: testPD, Memory: e.space, SQ: e.sq, RQ: NewRecvQueue(e.rq, testPD, testSGEs),
+		SendCQ: NewCQ(e.sendCQ, new(abi.Arm), nil, onEvent), RecvCQ: NewCQ(e.recvCQ, new(abi.Arm), nil, onEvent),
+		MaxSendSGE: testSGEs, MaxInline: testInline, MaxMessage: 1 << 31, MaxWindow: s.Window, MaxWindowBytes: 1 << 20,
+		OnEvent: onEvent, OnFailure: func(string) {},
+	})
+	a := Attr{
+		Access: allAccess, QKey: 0x1234, Port: 1, PathMTU: s.MTU, DestQP: dest, RQPSN: s.PSN, SQPSN: s.PSN, Timeout: 14,
+		RetryCount: 7, RNRRetry: 7, MinRNRTimer: 8, MaxRdAtomic: s.RdAtomic, MaxDestRdAtomic: s.RdAtomic,
+	}
+	if s.tweak != nil {
+		s.tweak(&a)
+	}
+	has := map[abi.QPType]abi.AttrMask{abi.QPTypeRC: reliableAttrs, abi.QPTypeUC: connectedAttrs, abi.QPTypeUD: datagramAttrs}[s.Type]
+	for a.State = abi.QPInit; a.State <= abi.QPRTS; a.State++ {
+		check(e.Modify(&e.turn, a, abi.AttrState|has&transitions[[2]abi.QPState{a.State - 1, a.State}].required))
+	}
+	e.resp.msn = wire.Mask24 - 2
+	return e
+}
+
+func addrOf(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(b)))) }
+
+func (e *end) register(b []byte, pd uint32, access abi.Access) *memory.Region {
+	return must(e.space.Register(memory.RegionSpec{PD: pd, Addr: addrOf(b), IOVA: addrOf(b), Length: uint64(len(b)), Access: access}))
+}
+
+// alloc returns fresh memory, with a gap of zeros before it.
+func (e *end) alloc(n int) []byte {
+	e.used = (e.used + 15) &^ 7
+	b := e.mem[e.used:][: n : n+1]
+	e.used += n
+	return b
+}
+
+func (e *end) filled(n int) []byte {
+	b := e.alloc(n)
+	for i := range b {
+		b[i] = byte(1 + e.net.rand.IntN(255))
+	}
+	return b
+}
+
+// request is a send work request.
+type request struct {
+	id     uint64
+	opcode abi.WROpcode
+	flags  abi.SendFlags
+	imm    uint32
+	args   abi.WQEArgs
+	pieces [][]byte
+	key    uint32 // 0 for the key of the end's region
+}
+
+func (e *end) to(remote []byte) (args abi.WQEArgs) {
+	*args.RDMA() = abi.RDMAArgs{Addr: addrOf(remote), RKey: e.peer.region.Key()}
+	return args
+}
+
+func (e *end) fillList(sges []abi.SGE, pieces [][]byte, key uint32) {
+	if key == 0 {
+		key = e.region.Key()
+	}
+	for i, piece := range pieces {
+		sges[i] = abi.SGE{Addr: addrOf(piece), Length: uint32(len(piece)), LKey: key}
+	}
+}
+
+func (e *end) post(r request) bool {
+	head, free := e.sq.Reserve()
+	if free == 0 {
+		return false
+	}
+	slot, data := e.sq.Slot(head), bytes.Join(r.pieces, nil)
+	*slot.Send() = abi.SendWQE{ID: r.id, Opcode: r.opcode, Flags: r.flags, Imm: r.imm, Args: r.args, Length: uint32(len(data)), NumSGE: uint32(len(r.pieces))}
+	if r.flags&abi.SendInline != 0 || r.opcode == abi.WRAtomicWrite {
+		copy(slot.Inline(), data)
+	} else {
+		e.fillList(slot.SendSGEs(), r.pieces, r.key)
+	}
+	e.sq.SetProducer(head + 1)
+	return true
+}
+
+func (e *end) postRecv(id uint64, pieces ...[]byte) bool {
+	head, free := e.rq.Reserve()
+	if free == 0 {
+		return false
+	}
+	slot := e.rq.Slot(head)
+	*slot.Recv() = abi.RecvWQE{ID: id, NumSGE: uint32(len(pieces))}
+	e.fillList(slot.RecvSGEs(), pieces, 0)
+	e.rq.SetProducer(head + 1)
+	return true
+}
+
+func poll(cq *abi.Ring) (wcs []abi.WC) {
+	tail, ready := cq.Peek()
+	for n := range uint32(ready) {
+		wcs = append(wcs, *cq.Slot(tail + n).WC())
+	}
+	cq.SetConsumer(tail + uint32(ready))
+	return wcs
+}
+
+const testAH = 9
+
+func (e *end) Address(handle uint32) int {
+	if handle != testAH {
+		return 0
+	}
+	return 1024
+}
+
+func (e *end) Send(original *wire.Packet) {
+	n, p := e.net, *original
+	if n.filter != nil && !n.filter(e, &p) {
+		return
+	}
+	for copies := 1; copies > 0; copies-- {
+		if n.rand.Float64() < n.duplication {
+			copies++
+		}
+		if n.rand.Float64() < n.loss {
+			continue
+		}
+		f := flight{at: n.now + 10*time.Microsecond, order: n.sent, to: e.peer, packet: make([]byte, p.Size())}
+		n.sent++
+		n.envelope.Seed(len(f.packet)).Encode(f.packet, &p)
+		if n.rand.Float64() < n.corruption {
+			f.packet[5+n.rand.IntN(len(f.packet)-5)] ^= 1 << n.rand.IntN(8)
+		}
+		if n.rand.Float64() < n.reordering {
+			f.at += Time(n.rand.Int64N(int64(10*time.Microsecond) << n.rand.IntN(10)))
+		}
+		heap.Push(&n.flights, f)
+	}
+}
+
+func (e *end) settle() {
+	if e.turn.Stage.Pending() {
+		e.turn.Stage.Run()
+	}
+	e.Settle(&e.turn)
+}
+
+// step does what a worker does, and reports whether the QP wants another at once.
+func (e *end) step() bool {
+	n, t := e.net, &e.turn
+	t.Now = n.now
+	for _, b := range e.inbox {
+		var p wire.Packet
+		if (n.skipCRC || n.envelope.Seed(len(b)).Check(b)) && p.Parse(b) == nil {
+			e.Receive(t, &p, n.envelope.IP())
+		}
+		if n.rand.IntN(8) == 0 {
+			e.settle()
+		}
+	}
+	e.inbox = e.inbox[:0]
+	e.settle()
+	if e.Deadline() <= t.Now {
+		e.Expire(t)
+	}
+	t.Quota, t.Credit = e.quota, e.quota
+	e.Begin(t)
+	next := e.Transmit(t)
+	for ; next == NeedLoad; next = e.Transmit(t) {
+		t.Stage.Run()
+	}
+	t.Stage.Reset()
+	return next != Idle
+}
+
+// step moves to the next event, but not past limit.
+func (n *network) step(limit Time) {
+	busyA, busyB := n.a.step(), n.b.step()
+	next := min(n.a.Deadline(), n.b.Deadline(), limit)
+	if len(n.flights) > 0 {
+		next = min(next, n.flights[0].at)
+	}
+	if busyA || busyB {
+		next = n.now
+	}
+	n.now = max(next, n.now+time.Microsecond)
+	for len(n.flights) > 0 && n.flights[0].at <= n.now {
+		f := heap.Pop(&n.flights).(flight)
+		f.to.inbox = append(f.to.inbox, f.packet)
+	}
+}
+
+func (n *network) run(d time.Duration) {
+	for limit := n.now + d; n.now < limit; {
+		n.step(limit)
+	}
+}
