@@ -81,6 +81,9 @@ func (e *end) newQP(i int) (*verbs.QP, error) {
 
 // replenish posts as many receives as lane i has used.
 func (e *end) replenish(i int) error {
+	if e.receives == 0 {
+		return nil
+	}
 	l := &e.lanes[i]
 	e.recvs = e.recvs[:0]
 	for ; l.receivesPosted < l.received+uint64(e.receives); l.receivesPosted++ {
