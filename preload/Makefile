@@ -17,10 +17,11 @@ endif
 
 build: $(LIBRARY)
 
+# -Bsymbolic: one hook calls another directly. Through an earlier interposer, it could come back to itself.
 $(LIBRARY): $(SOURCES) $(wildcard *.h) Makefile
 	@mkdir -p $(OUT)
 	$(CC) $(CPPFLAGS) $(CFLAGS) $(LANGUAGE) $(WARNINGS) $(INSTRUMENT) -fPIC -fvisibility=hidden \
-		-shared -Wl,-z,now,-z,relro,-z,nodelete $(LDFLAGS) -o $@ $(SOURCES)
+		-shared -Wl,-Bsymbolic,-z,now,-z,relro,-z,nodelete $(LDFLAGS) -o $@ $(SOURCES)
 
 tidy:
 	clang-tidy --quiet $(SOURCES) -- $(LANGUAGE) $(WARNINGS)

@@ -14,12 +14,7 @@ int cm_open(void)
 	int result = connection_open(HELLO_CM, "", &x, &c);
 	if (result < 0)
 		return result;
-	result = file_install(x.received[--x.receiving], FILE_CM, c, 0);
-	close_received(&x);
-	if (result < 0)
-		connection_end(c);
-	connection_put(c);
-	return result;
+	return connection_install(c, &x, FILE_CM, 0);
 }
 
 // Puts a channel's token in the place of its descriptor.
@@ -69,26 +64,19 @@ static int relay(struct connection *c, const void *command, size_t len)
 	return result;
 }
 
-ssize_t cm_write(int fd, struct file *file, const void *command, size_t len)
+ssize_t cm_write(struct connection *c, const void *command, size_t len)
 {
 	struct rdma_ucm_cmd_hdr header;
-	if (len < sizeof(header) || len > MAX_COMMAND_BYTES) {
-		file_put(file);
+	if (len < sizeof(header) || len > MAX_COMMAND_BYTES)
 		return -EINVAL;
-	}
 	memcpy(&header, command, sizeof(header));
 	for (;;) {
-		int result = file->kind == FILE_CM ? relay(file->connection, command, len) : -EBADF;
-		file_put(file);
+		int result = relay(c, command, len);
 		if (result != -EAGAIN || header.cmd != RDMA_USER_CM_CMD_GET_EVENT)
 			return result < 0 ? result : (ssize_t)len;
-
 		// A peek waits as the kernel's command does: it honours O_NONBLOCK, SA_RESTART and cancellation.
 		char byte;
-		if (recv(fd, &byte, 1, MSG_PEEK) < 0)
+		if (recv(c->twin, &byte, 1, MSG_PEEK) < 0)
 			return -errno;
-		file = file_get(fd);
-		if (!file)
-			return -EBADF;
 	}
 }

@@ -1,5 +1,6 @@
 // A connection to the daemon: the greeting, and one reply for each command.
 
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -162,7 +163,7 @@ int connection_open(uint32_t kind, const char *device, struct exchange *x, struc
 		return -ENOMEM;
 	}
 	*c = (struct connection){
-		.refs = 1, .pid = getpid(), .lock = PTHREAD_MUTEX_INITIALIZER, .socket = socket, .ring_file = -1};
+		.refs = 1, .pid = getpid(), .lock = PTHREAD_MUTEX_INITIALIZER, .socket = socket, .twin = -1};
 
 	struct hello hello = {.magic = PROTOCOL_MAGIC, .version = PROTOCOL_VERSION, .kind = kind};
 	memcpy(hello.device, device, strnlen(device, sizeof(hello.device)));
@@ -173,6 +174,10 @@ int connection_open(uint32_t kind, const char *device, struct exchange *x, struc
 	x->command = NULL;
 	if (result == 0 && (x->data_len < sizeof(struct welcome) || x->receiving == 0))
 		result = -EPROTO;
+	if (result == 0) {
+		int twin = REAL(fcntl)(x->received[0], F_DUPFD_CLOEXEC, 0);
+		result = c->twin = twin < 0 ? -errno : fd_make_private(twin);
+	}
 	if (result < 0) {
 		close_received(x);
 		fd_close_private(socket);
@@ -182,6 +187,17 @@ int connection_open(uint32_t kind, const char *device, struct exchange *x, struc
 	memcpy(&c->token, x->data + offsetof(struct welcome, token), sizeof(c->token));
 	*out = c;
 	return 0;
+}
+
+int connection_install(struct connection *c, struct exchange *x, enum file_kind kind, int result)
+{
+	if (result == 0)
+		result = file_install(x->received[--x->receiving], kind, c, 0);
+	close_received(x);
+	if (result < 0)
+		connection_end(c);
+	connection_put(c);
+	return result;
 }
 
 void connection_lose(struct connection *c)
@@ -196,6 +212,7 @@ void connection_end(struct connection *c)
 	pthread_mutex_lock(&c->lock);
 	int socket = c->socket;
 	c->socket = -1;
+	c->closed = true;
 	c->lost = true;
 	pthread_mutex_unlock(&c->lock);
 
@@ -205,6 +222,7 @@ void connection_end(struct connection *c)
 	TEMP_FAILURE_RETRY(recv(socket, &byte, 1, 0));
 	shutdown(socket, SHUT_RDWR);
 	verbs_release(c);
+	fd_close_private(c->twin);
 	fd_close_private(socket);
 }
 

@@ -10,39 +10,54 @@
 
 void __chk_fail(void) __attribute__((noreturn));
 
+static void put(void *file)
+{
+	file_put(file);
+}
+
+// A call that sleeps keeps its file open, as in the kernel: rping closes its channel under a
+// thread that waits on it, and fails if that thread wakes. These two take over the reference.
+static ssize_t write_file(struct file *file, const void *buffer, size_t len)
+{
+	volatile ssize_t result = -EINVAL;
+	pthread_cleanup_push(put, file);
+	if (file->kind == FILE_VERBS)
+		result = verbs_write(file->connection, buffer, len);
+	else if (file->kind == FILE_CM)
+		result = cm_write(file->connection, buffer, len);
+	pthread_cleanup_pop(true);
+	return libc_result(result);
+}
+
+static ssize_t read_file(int fd, struct file *file, void *buffer, size_t len)
+{
+	volatile ssize_t result = -EINVAL;
+	pthread_cleanup_push(put, file);
+	if (file->kind == FILE_ASYNC || file->kind == FILE_CHANNEL) {
+		ssize_t got = REAL(read)(fd, buffer, len);
+		result = got < 0 ? -errno : verbs_events_read(file, buffer, len, got);
+	}
+	pthread_cleanup_pop(true);
+	return libc_result(result);
+}
+
 HOOK ssize_t write(int fd, const void *buffer, size_t len)
 {
 	struct file *file = file_get(fd);
-	if (!file)
-		return REAL(write)(fd, buffer, len);
-	ssize_t result = file->kind == FILE_VERBS ? verbs_doorbell(file->connection, buffer, len) : 0;
-	file_put(file);
-	if (result != 0)
-		return libc_result(result);
-
-	file = file_get_checked(fd);
-	if (!file)
-		return REAL(write)(fd, buffer, len);
-	if (file->kind == FILE_CM)
-		return libc_result(cm_write(fd, file, buffer, len));
-	result = file->kind == FILE_VERBS ? verbs_write(file->connection, buffer, len) : -EINVAL;
-	file_put(file);
-	return libc_result(result);
+	if (file) {
+		ssize_t result = file->kind == FILE_VERBS ? verbs_doorbell(file->connection, buffer, len) : 0;
+		file_put(file);
+		if (result != 0)
+			return libc_result(result);
+		file = file_get_checked(fd);
+	}
+	return file ? write_file(file, buffer, len) : REAL(write)(fd, buffer, len);
 }
 
 HOOK ssize_t read(int fd, void *buffer, size_t len)
 {
-	// No reference is held while the call sleeps, since the thread may be cancelled there.
-	ssize_t got = REAL(read)(fd, buffer, len);
-	if (got < 0 || len == 0)
-		return got;
-	struct file *file = got > 0 ? file_get(fd) : file_get_checked(fd);
-	if (!file)
-		return got;
-	if (file->kind == FILE_ASYNC || file->kind == FILE_CHANNEL)
-		got = verbs_events_read(file, buffer, len, got);
-	file_put(file);
-	return libc_result(got);
+	struct file *file = len > 0 ? file_get_checked(fd) : NULL;
+	return file ? read_file(fd, file, buffer, len) : REAL(read)(fd, buffer, len);
 }
 
 HOOK ssize_t __read_chk(int fd, void *buffer, size_t len, size_t room)

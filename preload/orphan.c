@@ -174,10 +174,10 @@ static void flush_qp(const void *node, VISIT visit, void *flush)
 static void flush_until_closed(struct connection *c)
 {
 	struct stat st;
-	if (REAL(fstat)(c->ring_file, &st) < 0)
+	if (REAL(fstat)(c->twin, &st) < 0)
 		return;
 	struct flush flush = {.connection = c, .size = st.st_size};
-	flush.file = mmap(NULL, flush.size, PROT_READ | PROT_WRITE, MAP_SHARED, c->ring_file, 0);
+	flush.file = mmap(NULL, flush.size, PROT_READ | PROT_WRITE, MAP_SHARED, c->twin, 0);
 	if (flush.file == MAP_FAILED)
 		return;
 	while (c->socket >= 0) {

@@ -116,14 +116,15 @@ struct connection {
 	pid_t pid;
 	uint32_t token;
 	_Atomic bool inherited; // this is a forked child of the process that connected
-	_Atomic bool lost;
+	_Atomic bool lost;	// it takes no more commands
+	_Atomic bool closed;	// by the program
+	int twin;		// a private duplicate of the program's descriptor
 
 	pthread_mutex_t lock; // one command at a time; also guards socket and objects
 	int socket;	      // -1 once the connection has ended
 
 	// A verbs context's.
 	struct doorbells *doorbells;
-	int ring_file;
 	int wake[MAX_WORKERS];
 	unsigned workers;
 	void *objects; // see orphan.c
@@ -146,6 +147,8 @@ struct exchange {
 
 // Connects and greets. x brings the descriptors to send, and returns those of the welcome.
 int connection_open(uint32_t kind, const char *device, struct exchange *x, struct connection **out);
+// Ends an opening: unless result is an error, it returns the program's descriptor, from x.
+int connection_install(struct connection *c, struct exchange *x, enum file_kind kind, int result);
 // Fails if the connection cannot take a command. It makes no system call.
 int connection_check(struct connection *c);
 // Between these the thread has the connection to itself and cannot be cancelled.
@@ -173,8 +176,8 @@ void verbs_release(struct connection *c);
 // cm.c
 
 int cm_open(void);
-// Takes over the reference to file, because it may sleep where the thread can be cancelled.
-ssize_t cm_write(int fd, struct file *file, const void *command, size_t len);
+// May sleep where the thread can be cancelled.
+ssize_t cm_write(struct connection *c, const void *command, size_t len);
 
 // prefetch.c
 

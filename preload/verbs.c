@@ -39,7 +39,7 @@ static void open_memory(struct exchange *x)
 		REAL(close)(x->send[0]);
 }
 
-// Takes over the workers' eventfds, and a duplicate of the ring file.
+// Takes over the workers' eventfds.
 static int attach(struct connection *c, struct exchange *x)
 {
 	int result = 0;
@@ -51,11 +51,7 @@ static int attach(struct connection *c, struct exchange *x)
 	x->receiving = 1;
 	if (result < 0)
 		return result;
-	int ring_file = REAL(fcntl)(x->received[0], F_DUPFD_CLOEXEC, 0);
-	c->ring_file = ring_file < 0 ? -errno : fd_make_private(ring_file);
-	if (c->ring_file < 0)
-		return c->ring_file;
-	void *doorbells = mmap(NULL, sizeof(*c->doorbells), PROT_READ | PROT_WRITE, MAP_SHARED, c->ring_file, 0);
+	void *doorbells = mmap(NULL, sizeof(*c->doorbells), PROT_READ | PROT_WRITE, MAP_SHARED, c->twin, 0);
 	if (doorbells == MAP_FAILED)
 		return -errno;
 	c->doorbells = doorbells;
@@ -70,17 +66,7 @@ int verbs_open(const char *device)
 	int result = connection_open(HELLO_VERBS, device, &x, &c);
 	while (x.sending > 0)
 		REAL(close)(x.send[--x.sending]);
-	if (result < 0)
-		return result;
-	result = attach(c, &x);
-	if (result < 0)
-		close_received(&x);
-	else
-		result = file_install(x.received[0], FILE_VERBS, c, 0);
-	if (result < 0)
-		connection_end(c);
-	connection_put(c);
-	return result;
+	return result < 0 ? result : connection_install(c, &x, FILE_VERBS, attach(c, &x));
 }
 
 void verbs_release(struct connection *c)
@@ -89,7 +75,6 @@ void verbs_release(struct connection *c)
 	share_release(c);
 	if (c->doorbells)
 		munmap(c->doorbells, sizeof(*c->doorbells));
-	fd_close_private(c->ring_file);
 	while (c->workers > 0)
 		fd_close_private(c->wake[--c->workers]);
 }
@@ -273,7 +258,8 @@ void verbs_close_channel(struct file *channel)
 	connection_exchange(channel->connection, &x); // if it fails, the channel goes with its context
 }
 
-// An event socket ends when the daemon does. The kernel's files then give one fatal event, and errors.
+// An event socket ends with its context. The kernel's files then give errors, after one fatal event
+// unless it was the program that closed the context.
 ssize_t verbs_events_read(struct file *file, void *buffer, size_t len, size_t got)
 {
 	struct ib_uverbs_async_event_desc event = {.event_type = EVENT_DEVICE_FATAL};
@@ -287,7 +273,7 @@ ssize_t verbs_events_read(struct file *file, void *buffer, size_t len, size_t go
 		return (ssize_t)got;
 	}
 	connection_lose(file->connection);
-	if (!async || atomic_exchange(&file->fatal_seen, true))
+	if (!async || file->connection->closed || atomic_exchange(&file->fatal_seen, true))
 		return -EIO;
 	memcpy(buffer, &event, sizeof(event));
 	return sizeof(event);
