@@ -41,10 +41,11 @@ type Client struct {
 	members   []*member // one for each worker
 	ahs       *ids.Table[*AH]
 
-	mu        sync.Mutex // guards the changes to ahs, and the fields below
-	qps       map[*QP]struct{}
-	cqHandles numbers
-	closed    bool
+	mu          sync.Mutex // guards the changes to ahs, and the fields below
+	qps         map[*QP]struct{}
+	datagramQPs map[*QP]struct{}
+	cqHandles   numbers
+	closed      bool
 }
 
 // numbers gives out small numbers, and reuses the one freed longest ago.
@@ -78,7 +79,10 @@ func (d *Device) NewClient(cfg ClientConfig) (*Client, error) {
 		space.Close()
 		return nil, err
 	}
-	c := &Client{dev: d, rings: rings, doorbells: abi.OpenDoorbells(rings.mem), space: space, ahs: ids.New[*AH](), qps: map[*QP]struct{}{}}
+	c := &Client{
+		dev: d, rings: rings, doorbells: abi.OpenDoorbells(rings.mem), space: space, ahs: ids.New[*AH](),
+		qps: map[*QP]struct{}{}, datagramQPs: map[*QP]struct{}{},
+	}
 	for _, w := range d.workers {
 		m, err := w.join(c)
 		if err != nil {
@@ -125,7 +129,7 @@ func (c *Client) Close() {
 		q.destroy()
 	}
 	for ah := range c.ahs.All() {
-		(*ah).Destroy()
+		(*ah).destroy()
 	}
 	_ = c.afterAccesses(0, c.space.Close) // if pages block, it runs when they stop
 	for _, m := range c.members {

@@ -108,6 +108,11 @@ func (c *Client) CreateQP(spec QPSpec) (*QP, error) {
 	d.mu.Lock()
 	d.qps.Set(uint32(q.number), q)
 	d.mu.Unlock()
+	if q.kind == abi.QPTypeUD {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.datagramQPs[q] = struct{}{}
+	}
 	return q, nil
 }
 
@@ -167,6 +172,7 @@ func (q *QP) free() {
 		defer c.mu.Unlock()
 		q.member.slots.put(q.slot)
 		delete(c.qps, q)
+		delete(c.datagramQPs, q)
 	}
 }
 
@@ -269,16 +275,44 @@ func (q *QP) Fail(cause string) {
 	})
 }
 
-// Destroy frees the QP. Programs take a UD or UC send for done once it is
-// posted, so those are first given a moment to leave.
+// Destroy frees the QP, after the UD or UC sends that were posted before have left.
 func (q *QP) Destroy() {
-	for end := time.Now().Add(time.Second); q.kind != abi.QPTypeRC && time.Now().Before(end); time.Sleep(100 * time.Microsecond) {
-		if s := q.Status(); s.Attr.State != abi.QPRTS || s.SendQueued == 0 {
-			break
-		}
-		q.onWorker(func(*transport.Turn) { q.member.worker.schedule(q) })
+	if q.kind != abi.QPTypeRC {
+		drain(q)
 	}
 	q.destroy()
+}
+
+// drainTime bounds the wait for sends that cannot leave.
+const drainTime = time.Second
+
+// drain lets the sends that are queued now leave. A NIC sends them within
+// microseconds, so programs take an unreliable send for done once it is posted.
+func drain(qps ...*QP) {
+	end := time.Now().Add(drainTime)
+	for _, q := range qps {
+		for left, at := -1, uint32(0); left != 0 && time.Now().Before(end); {
+			if left > 0 {
+				time.Sleep(100 * time.Microsecond)
+			}
+			alive := q.onWorker(func(*transport.Turn) {
+				s, now := q.transport.Status(), q.sq.Consumer()
+				if left < 0 {
+					left, at = s.SendQueued, now
+				}
+				left, at = max(left-q.sq.Distance(at, now), 0), now
+				if s.Attr.State != abi.QPRTS {
+					left = 0
+				}
+				if left > 0 {
+					q.member.worker.schedule(q)
+				}
+			})
+			if !alive {
+				break
+			}
+		}
+	}
 }
 
 func (q *QP) destroy() {

@@ -197,8 +197,17 @@ func (c *Client) CreateAH(pd uint32, a Address) (*AH, error) {
 // Number is how a work request names the handle.
 func (ah *AH) Number() uint32 { return ah.number }
 
-// Destroy frees the handle.
+// Destroy frees the handle, after the datagrams that were posted before have left.
 func (ah *AH) Destroy() {
+	c := ah.client
+	c.mu.Lock()
+	senders := slices.Collect(maps.Keys(c.datagramQPs))
+	c.mu.Unlock()
+	drain(senders...)
+	ah.destroy()
+}
+
+func (ah *AH) destroy() {
 	c := ah.client
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -166,7 +166,7 @@ func buildOpcodes() (table [256]OpInfo) {
 	table[OpCNP] = layOut("CNP", CNP|Only|HasPayload)
 	for op := range table {
 		if table[op].Mask == 0 {
-			table[op].Name = fmt.Sprintf("UNKNOWN_%#02x", op)
+			table[op] = layOut(fmt.Sprintf("UNKNOWN_%#02x", op), 0)
 		}
 	}
 	return table

@@ -37,6 +37,7 @@ type Region struct {
 	space      *Space
 	key        uint32
 	windows    int
+	onDemand   bool
 	mapped     []byte // the part that the engine reaches with plain loads and stores
 	mappedAddr uint64
 	mapping    []byte // to unmap
@@ -47,7 +48,7 @@ func (s *Space) Register(spec RegionSpec) (*Region, error) {
 	if err := s.checkSpec(spec); err != nil {
 		return nil, err
 	}
-	r := &Region{space: s}
+	r := &Region{space: s, onDemand: spec.Access&abi.AccessOnDemand != 0}
 	if err := r.reach(spec); err != nil {
 		r.Release()
 		return nil, err
@@ -102,7 +103,7 @@ func (r *Region) reach(spec RegionSpec) error {
 		return fmt.Errorf("only shared memory can be registered: the program could not open /proc/self/mem, "+
 			"as happens after it changes its user: %w", unix.EPERM)
 	}
-	if s.process == nil || spec.Access&abi.AccessOnDemand != 0 {
+	if s.process == nil || r.onDemand {
 		return nil
 	}
 	return s.process.checkMapped(spec.Addr, spec.Length, spec.Access&abi.AccessLocalWrite != 0)

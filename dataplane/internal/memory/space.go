@@ -69,7 +69,7 @@ func NewSpace(mem, maps *os.File, local bool) (*Space, error) {
 }
 
 // OnDemand reports whether regions can be registered without their pages.
-// Each write must then ask the kernel whether the page is writable.
+// Each copy must then ask the kernel for the pages' protection.
 func (s *Space) OnDemand() bool { return !s.local && s.process != nil && s.process.canQuery }
 
 // Close releases everything. No copy may be under way, and none may follow.

@@ -43,6 +43,7 @@ const (
 type op struct {
 	kind        opKind
 	endsMessage bool
+	onDemand    bool // nothing has checked yet that its pages may be read
 	addr        uint64
 	at, n       int    // its bytes in the stage's buffer
 	direct      []byte // mapped memory that had to wait for earlier ops
@@ -153,7 +154,7 @@ func (st *Stage) View(sp Span, need int, keep bool) []byte {
 		st.buf = append(st.buf, make([]byte, n)...)
 	}
 	st.buf = st.buf[:at+n]
-	st.add(sp, op{kind: opLoad, addr: start, at: at, n: n})
+	st.add(sp, op{kind: opLoad, onDemand: g.region.onDemand, addr: start, at: at, n: n})
 	return nil
 }
 
@@ -170,7 +171,7 @@ func (st *Stage) Run() {
 		case o.direct != nil:
 			*o.original = updateMapped(o.direct, o.atomic)
 		case o.kind == opLoad:
-			ok = p.read(data, o.addr)
+			ok = (!o.onDemand || p.covers(new(mapping), o.addr, uint64(o.n), mappingReadable)) && p.read(data, o.addr)
 		case !p.mayWrite(&writable, o.addr, o.n):
 			ok = false
 		case o.kind == opAtomic:

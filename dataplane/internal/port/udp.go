@@ -50,11 +50,11 @@ func openUDP(cfg Config) (*udpPort, error) {
 	for i := range udpBatch {
 		p.messages.setData(i, p.buffers[i*maxDatagram:][:maxDatagram])
 	}
-	// Find out now whether the port is taken, and how large a buffer may be.
-	probe, err := p.bind(netip.IPv4Unspecified())
+	probe, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("open a UDP socket: %w", err)
 	}
+	growBuffer(probe, unix.SO_RCVBUFFORCE, unix.SO_RCVBUF, receiveBuffer)
 	size, _ := unix.GetsockoptInt(probe, unix.SOL_SOCKET, unix.SO_RCVBUF) // 0 gives the least backlog
 	p.info.Backlog = max(size/2304, 64)                                   // what the kernel charges for such a packet
 	_ = unix.Close(probe)
@@ -83,9 +83,7 @@ func (p *udpPort) bind(addr netip.Addr) (int, error) {
 		}
 	}
 	options = append(options, option{unix.IPPROTO_IP, unix.IP_FREEBIND, 1}, option{unix.IPPROTO_UDP, unix.UDP_GRO, 1})
-	if addr.IsUnspecified() {
-		options = append(options, option{unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, p.index})
-	} else if addr.IsMulticast() {
+	if addr.IsMulticast() {
 		options = append(options, option{unix.SOL_SOCKET, unix.SO_REUSEADDR, 1})
 	}
 	fd, err := unix.Socket(family, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
