@@ -25,7 +25,7 @@ static int dial(void)
 	int fd = REAL(socket)(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
 	if (fd < 0)
 		return -errno;
-	if (TEMP_FAILURE_RETRY(connect(fd, (struct sockaddr *)&address, sizeof(address))) == 0)
+	if (TEMP_FAILURE_RETRY(REAL(connect)(fd, (struct sockaddr *)&address, sizeof(address))) == 0)
 		return fd_make_private(fd);
 
 	int error = errno;
@@ -62,7 +62,7 @@ static int receive_reply(struct connection *c, struct exchange *x)
 	struct iovec parts[] = {{&header, sizeof(header)}, {x->data, sizeof(x->data)}};
 	struct msghdr message = {
 		.msg_iov = parts, .msg_iovlen = COUNT(parts), .msg_control = &rights, .msg_controllen = sizeof(rights)};
-	ssize_t got = TEMP_FAILURE_RETRY(recvmsg(c->socket, &message, MSG_CMSG_CLOEXEC));
+	ssize_t got = TEMP_FAILURE_RETRY(REAL(recvmsg)(c->socket, &message, MSG_CMSG_CLOEXEC));
 	if (got < (ssize_t)sizeof(header)) {
 		connection_lose(c);
 		return -EIO;

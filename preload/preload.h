@@ -36,11 +36,12 @@ _Static_assert(sizeof(void *) == 8, "the hooks take each 64-bit call for its pla
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
 // The calls that the hooks pass on to. They are looked up when the library loads, since dlsym is
-// not safe everywhere that they are; REAL covers a call that comes even earlier.
+// not safe everywhere that they are; REAL covers a call that comes even earlier. The library makes
+// and closes its own descriptors through them alone, so that a sanitizer sees both or neither.
 #define REAL_CALLS(X)                                                                              \
 	X(open) X(openat) X(fopen) X(opendir) X(scandir) X(access) X(faccessat) X(readlink)        \
 	X(stat) X(lstat) X(fstat) X(fstatat) X(statx) X(socket) X(read) X(write) X(ioctl)          \
-	X(close) X(close_range) X(closefrom) X(dup) X(dup2) X(dup3) X(fcntl)
+	X(close) X(close_range) X(closefrom) X(dup) X(dup2) X(dup3) X(fcntl) X(connect) X(recvmsg)
 #define REAL_ENUM(name) REAL_##name,
 enum real_call { REAL_CALLS(REAL_ENUM) REAL_COUNT };
 void *real_call(enum real_call call);
@@ -127,6 +128,7 @@ struct connection {
 	struct doorbells *doorbells;
 	int wake[MAX_WORKERS];
 	unsigned workers;
+	_Atomic uint64_t *may_send; // a bit for each QP handle
 	void *objects; // see orphan.c
 	pthread_t watcher;
 	bool watched;

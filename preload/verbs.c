@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <rdma/rdma_user_rxe.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -11,7 +12,7 @@
 
 #define EXTENDED(command) (IB_USER_VERBS_CMD_FLAG_EXTENDED | (command))
 
-enum { EVENT_DEVICE_FATAL = 8 };
+enum { EVENT_DEVICE_FATAL = 8, QP_ATTR_STATE = 1, QP_STATE_RTS = 3 };
 
 // A copy of a command, and the parts of it that the library looks at.
 struct command {
@@ -49,8 +50,9 @@ static int attach(struct connection *c, struct exchange *x)
 			result = -ENOMEM;
 	}
 	x->receiving = 1;
-	if (result < 0)
-		return result;
+	c->may_send = calloc((size_t)MAX_WORKERS * QP_SLOTS / 64, sizeof(*c->may_send));
+	if (result < 0 || !c->may_send)
+		return -ENOMEM;
 	void *doorbells = mmap(NULL, sizeof(*c->doorbells), PROT_READ | PROT_WRITE, MAP_SHARED, c->twin, 0);
 	if (doorbells == MAP_FAILED)
 		return -errno;
@@ -73,6 +75,7 @@ void verbs_release(struct connection *c)
 {
 	orphan_stop(c);
 	share_release(c);
+	free((void *)c->may_send);
 	if (c->doorbells)
 		munmap(c->doorbells, sizeof(*c->doorbells));
 	while (c->workers > 0)
@@ -85,7 +88,7 @@ static int ring(struct connection *c, uint32_t qp_handle)
 {
 	uint32_t worker = qp_handle / QP_SLOTS;
 	uint32_t slot = qp_handle % QP_SLOTS;
-	if (worker >= c->workers)
+	if (worker >= c->workers || !(c->may_send[qp_handle / 64] >> (qp_handle % 64) & 1))
 		return -EINVAL;
 	struct bell *bell = &c->doorbells->workers[worker];
 	bell->rung[slot / 64] |= UINT64_C(1) << (slot % 64);
@@ -203,6 +206,23 @@ static int install_events(struct connection *c, struct exchange *x, enum file_ki
 	return fd < 0 ? fd : 0;
 }
 
+// A send posted before RTS is an error at once. Only a command takes a QP to or from those states.
+static void follow_state(struct connection *c, const struct command *cmd)
+{
+	const struct ib_uverbs_modify_qp *modify = cmd->request;
+	bool modified = (cmd->number & IB_USER_VERBS_CMD_COMMAND_MASK) == IB_USER_VERBS_CMD_MODIFY_QP &&
+			(modify->attr_mask & QP_ATTR_STATE);
+	if (!modified && cmd->number != IB_USER_VERBS_CMD_DESTROY_QP)
+		return;
+	uint32_t handle = modified ? modify->qp_handle : ((const struct ib_uverbs_destroy_qp *)cmd->request)->qp_handle;
+	_Atomic uint64_t *word = &c->may_send[handle % (MAX_WORKERS * QP_SLOTS) / 64];
+	uint64_t bit = UINT64_C(1) << (handle % 64);
+	if (modified && modify->qp_state >= QP_STATE_RTS)
+		*word |= bit;
+	else
+		*word &= ~bit;
+}
+
 static int relay(struct connection *c, const struct command *cmd, struct exchange *x)
 {
 	int cancel_state;
@@ -215,6 +235,8 @@ static int relay(struct connection *c, const struct command *cmd, struct exchang
 		result = connection_exchange_locked(c, x);
 	if (result == 0 && cmd->number == IB_USER_VERBS_CMD_DEREG_MR)
 		share_deregistered(c, ((struct ib_uverbs_dereg_mr *)cmd->request)->mr_handle);
+	if (result == 0)
+		follow_state(c, cmd);
 	if (result == 0 && cmd->driver_offset <= x->data_len)
 		orphan_record(c, cmd->number, cmd->request, x->data, x->data + cmd->driver_offset);
 	connection_unlock(c, cancel_state);
