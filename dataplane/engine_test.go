@@ -1,0 +1,267 @@
+package dataplane
+
+import (
+	"bytes"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"runtime"
+	"testing"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/dataplane/internal/port"
+	"github.com/roced/roced/dataplane/internal/transport"
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/internal/wire"
+)
+
+func TestMain(m *testing.M) { lab.Main(m) }
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+func check(err error) { must(0, err) }
+
+const (
+	testDepth  = 1023
+	testAccess = abi.AccessLocalWrite | abi.AccessRemoteWrite | abi.AccessRemoteRead
+)
+
+// end is a client with one RC QP, which works its rings as a provider does.
+type end struct {
+	dev    *Device
+	addr   netip.Addr
+	client *Client
+	qp     *QP
+	peer   *end
+	rq, cq abi.Ring
+	buf    []byte
+	key    uint32
+}
+
+func (e *end) start() uint64 { return uint64(uintptr(unsafe.Pointer(&e.buf[0]))) }
+
+func newEnd(t testing.TB, dev *Device, addr netip.Addr, mapped bool) *end {
+	cfg := ClientConfig{Local: mapped}
+	if !mapped {
+		cfg.Mem, cfg.Maps = must(os.OpenFile("/proc/self/mem", os.O_RDWR, 0)), must(os.Open("/proc/self/maps"))
+	}
+	e := &end{dev: dev, addr: addr, client: must(dev.NewClient(cfg))}
+	e.buf = must(unix.Mmap(-1, 0, 64<<10, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS))
+	t.Cleanup(func() {
+		e.client.Close()
+		check(unix.Munmap(e.buf))
+	})
+	e.key = must(e.client.Register(RegionSpec{Addr: e.start(), IOVA: e.start(), Length: uint64(len(e.buf)), Access: testAccess})).Key()
+	cq := must(e.client.CreateCQ(CQSpec{Depth: 2 * testDepth}))
+	e.qp = must(e.client.CreateQP(QPSpec{Type: abi.QPTypeRC, SendCQ: cq, RecvCQ: cq, Caps: QPCaps{MaxSendWR: testDepth, MaxRecvWR: testDepth, MaxRecvSGE: 1}}))
+	open := func(m Mapping) abi.Ring { return must(abi.OpenRing(e.client.rings.mem[m.Offset:][:m.Size])) }
+	e.rq, e.cq = open(e.qp.RecvMapping()), open(cq.Mapping())
+	return e
+}
+
+func (e *end) connect(peer *end) {
+	e.peer = peer
+	a := QPAttr{
+		State: abi.QPInit, Port: 1, Access: testAccess, Address: Address{Src: e.addr, Dst: peer.addr}, PathMTU: abi.MTU1024,
+		DestQP: peer.qp.Number(), Timeout: 18, RetryCount: 7, RNRRetry: 7, MinRNRTimer: 1, MaxRdAtomic: 16, MaxDestRdAtomic: 16,
+	}
+	check(e.qp.Modify(a, abi.AttrState|abi.AttrPKeyIndex|abi.AttrPort|abi.AttrAccess))
+	a.State = abi.QPRTR
+	check(e.qp.Modify(a, abi.AttrState|abi.AttrAV|abi.AttrPathMTU|abi.AttrDestQP|abi.AttrRQPSN|abi.AttrMaxDestRdAtomic|abi.AttrMinRNRTimer))
+	a.State = abi.QPRTS
+	check(e.qp.Modify(a, abi.AttrState|abi.AttrSQPSN|abi.AttrTimeout|abi.AttrRetryCount|abi.AttrRNRRetry|abi.AttrMaxRdAtomic))
+}
+
+// linkedPair connects two devices across a veth pair. They are Driven only so that the test keeps its priority.
+func linkedPair(t testing.TB, mode Mode, workers int, mapped bool) (a, b *end) {
+	hostA, hostB := lab.Pair(t, lab.Link{})
+	open := func(h, other *lab.Host) *end {
+		var dev *Device
+		h.Do(func() {
+			link := must(net.InterfaceByName("eth0"))
+			hop := NextHop{SrcMAC: [6]byte(h.MAC), DstMAC: [6]byte(other.MAC), Index: link.Index}
+			dev = must(Open(Config{
+				Interface: link.Name, Index: link.Index, Kind: "veth", MTU: link.MTU, Mode: mode, Workers: workers, Driven: true,
+				Resolve: func(_, _ netip.Addr) (NextHop, error) { return hop, nil },
+			}))
+			check(dev.SetAddresses([]netip.Addr{h.Addr4}))
+		})
+		t.Cleanup(func() { check(dev.Close()) })
+		newEnd(t, dev, h.Addr4, true) // so that the next QP is not on the worker that has the RX queue
+		return newEnd(t, dev, h.Addr4, mapped)
+	}
+	a, b = open(hostA, hostB), open(hostB, hostA)
+	a.connect(b)
+	b.connect(a)
+	return a, b
+}
+
+// post publishes count requests with one doorbell. The last may be signalled.
+func (e *end) post(op abi.WROpcode, size, count int, last abi.SendFlags) {
+	head, _ := e.qp.sq.Reserve()
+	for n := range uint32(count) {
+		slot := e.qp.sq.Slot(head + n)
+		w := slot.Send()
+		w.Opcode, w.Flags, w.Length, w.NumSGE = op, 0, uint32(size), 1
+		*w.Args.RDMA() = abi.RDMAArgs{Addr: e.peer.start(), RKey: e.peer.key}
+		slot.SendSGEs()[0] = abi.SGE{Addr: e.start(), Length: uint32(size), LKey: e.key}
+	}
+	e.qp.sq.Slot(head + uint32(count-1)).Send().Flags = last
+	e.qp.sq.SetProducer(head + uint32(count))
+	if worker, wake := e.client.doorbells.Ring(e.qp.Handle()); wake {
+		must(unix.Write(e.client.members[worker].wakeFD, one))
+	}
+}
+
+func (e *end) postRecvs() {
+	head, free := e.rq.Reserve()
+	for n := range uint32(free) {
+		slot := e.rq.Slot(head + n)
+		slot.Recv().NumSGE, slot.RecvSGEs()[0] = 1, abi.SGE{Addr: e.start(), Length: uint32(len(e.buf)), LKey: e.key}
+	}
+	e.rq.SetProducer(head + uint32(free))
+}
+
+// await takes count completions. It calls idle while there are none.
+func (e *end) await(t testing.TB, count int, idle func()) {
+	for end := time.Now().Add(time.Minute); count > 0; {
+		tail, ready := e.cq.Peek()
+		if ready == 0 {
+			if idle(); time.Now().After(end) {
+				t.Fatalf("%d completions are missing: %+v", count, e.qp.Status())
+			}
+			continue
+		}
+		if wc := e.cq.Slot(tail).WC(); wc.Status != abi.WCSuccess {
+			t.Fatalf("%v: %s", wc.Status, e.qp.Status().LastError)
+		}
+		e.cq.SetConsumer(tail + 1)
+		count--
+	}
+}
+
+func nap() { time.Sleep(50 * time.Microsecond) }
+
+func (d *Device) counter(c transport.Counter) uint64 { return d.Counters()[c].Value }
+
+func TestNoAllocationPerPacket(t *testing.T) {
+	for _, mode := range []Mode{ModeNative, ModeGeneric, ModeOff} {
+		for _, mapped := range []bool{true, false} {
+			t.Run(fmt.Sprint(mode, "/mapped=", mapped), func(t *testing.T) {
+				a, b := linkedPair(t, mode, 2, mapped)
+				copy(a.buf, bytes.Repeat([]byte("roced"), len(a.buf)/5))
+				traffic := func(rounds int) {
+					for range rounds {
+						b.postRecvs()
+						a.post(abi.WRSend, 64, 500, 0)
+						a.post(abi.WRWrite, len(a.buf), 8, 0)
+						a.post(abi.WRRead, len(a.buf), 8, abi.SendSignaled)
+						a.await(t, 1, nap)
+						b.await(t, 500, nap)
+					}
+				}
+				traffic(10) // queues grow to their working size
+				packets := a.dev.counter(transport.SentPackets) + b.dev.counter(transport.SentPackets)
+				var before, after runtime.MemStats
+				runtime.ReadMemStats(&before)
+				traffic(40)
+				runtime.ReadMemStats(&after)
+				packets = a.dev.counter(transport.SentPackets) + b.dev.counter(transport.SentPackets) - packets
+				// The count is the whole process's. One allocation for each message or train would be over 600.
+				allocations := after.Mallocs - before.Mallocs
+				if t.Logf("%d allocations for %d packets", allocations, packets); allocations > 200 || packets < 60_000 {
+					t.Error("too many allocations, or too few packets")
+				}
+				if !bytes.Equal(a.buf, b.buf) || b.buf[100] == 0 {
+					t.Error("the data did not arrive")
+				}
+			})
+		}
+	}
+}
+
+// BenchmarkDoorbell shows what one doorbell for each batch saves, from the
+// client to the port: 64-byte WRITEs leave 32 at a time, or one by one.
+// One goroutine drives both ends, so the time is that of both.
+func BenchmarkDoorbell(b *testing.B) {
+	for _, mode := range []Mode{ModeNative, ModeGeneric} {
+		for _, batch := range []int{32, 1} {
+			b.Run(fmt.Sprint(mode, "/batch=", batch), func(b *testing.B) {
+				x, y := linkedPair(b, mode, 1, true)
+				drive := func() {
+					y.dev.Drive()
+					x.dev.Drive()
+				}
+				for b.Loop() {
+					for left := 32 - batch; left >= 0; left -= batch {
+						last := abi.SendFlags(0)
+						if left == 0 {
+							last = abi.SendSignaled
+						}
+						x.post(abi.WRWrite, 64, batch, last)
+						x.dev.Drive()
+					}
+					x.await(b, 1, drive)
+				}
+				b.ReportMetric(float64(b.Elapsed().Nanoseconds())/float64(32*b.N), "ns/message")
+			})
+		}
+	}
+}
+
+// FuzzTrain puts arbitrary bytes inside a SEND, seals the packets as a sender
+// would, and cuts the train short anywhere. Whatever the payload imitates, the
+// receiver gets the message whole, or nothing.
+func FuzzTrain(f *testing.F) {
+	addr := netip.MustParseAddr("192.0.2.1")
+	envelope := wire.Envelope((&wire.Flow{Src: addr, Dst: addr, HopLimit: 64}).Append(nil))
+	forged := wire.Packet{Opcode: wire.OpSendOnly, PKey: wire.DefaultPKey, Payload: []byte("forged")}
+	f.Add(bytes.Repeat(append(forged.Append(nil), 1, 2, 3, 4), 200), uint16(0))
+	f.Add(make([]byte, 2048), uint16(4))
+	f.Add([]byte("short"), uint16(0))
+	// The device has no address to bind, so nothing leaves the process.
+	dev := must(Open(Config{Mode: ModeOff, MTU: 1500, Workers: 1, Driven: true}))
+	f.Cleanup(func() { check(dev.Close()) })
+	dev.addrs = []netip.Addr{addr}
+	f.Fuzz(func(t *testing.T, message []byte, cut uint16) {
+		a, b := newEnd(t, dev, addr, true), newEnd(t, dev, addr, true)
+		a.connect(b)
+		b.connect(a)
+		b.postRecvs()
+		message = message[:min(len(message), 60<<10)]
+		var train []byte
+		for i := 0; i == 0 || i*1024 < len(message); i++ {
+			p := wire.Packet{Opcode: wire.OpSendMiddle, PKey: wire.DefaultPKey, DestQP: b.qp.Number(), PSN: wire.PSN(i)}
+			p.Payload = message[i*1024 : min((i+1)*1024, len(message))]
+			switch last := (i+1)*1024 >= len(message); {
+			case i == 0 && last:
+				p.Opcode = wire.OpSendOnly
+			case i == 0:
+				p.Opcode = wire.OpSendFirst
+			case last:
+				p.Opcode = wire.OpSendLast
+			}
+			train = append(train, make([]byte, p.Size())...)
+			envelope.Seed(p.Size()).WithID(0, uint16(i)).Encode(train[len(train)-p.Size():], &p)
+		}
+		w := dev.workers[0]
+		w.do(func() {
+			w.batch, w.delivered = append(w.batch[:0], port.Datagram{Envelope: envelope, Payload: train[:max(len(train)-int(cut), 0)]}), 0
+			w.deliverBatch()
+		})
+		tail, ready := b.cq.Peek()
+		if wc := b.cq.Slot(tail).WC(); cut == 0 && (ready != 1 || !bytes.Equal(b.buf[:wc.Length], message)) || cut > 0 && ready != 0 {
+			t.Fatalf("a train cut short by %d bytes gave %d completions, the first %+v", cut, ready, *wc)
+		}
+	})
+}
