@@ -121,7 +121,7 @@ func (w *worker) watchCopies() {
 func anyThreadWaits() bool {
 	threads, _ := filepath.Glob("/proc/self/task/*/stat") // the pattern is valid
 	for _, name := range threads {
-		if stat, err := os.ReadFile(name); err == nil && bytes.Contains(stat, []byte(") D ")) { //nolint:gosec // our own threads
+		if stat, err := os.ReadFile(name); err == nil && bytes.Contains(stat, []byte(") D ")) {
 			return true
 		}
 	}

@@ -3,6 +3,7 @@ package dataplane
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -281,6 +282,13 @@ func (q *QP) Destroy() {
 		drain(q)
 	}
 	q.destroy()
+}
+
+func (c *Client) drainDatagrams() {
+	c.mu.Lock()
+	senders := slices.Collect(maps.Keys(c.datagramQPs))
+	c.mu.Unlock()
+	drain(senders...)
 }
 
 // drainTime bounds the wait for sends that cannot leave.

@@ -125,6 +125,9 @@ func (cq *CQ) Resize(depth int) error {
 	if err := checkRange("the CQ's depth", depth, 1, MaxCQE); err != nil {
 		return err
 	}
+	if depth < cq.Depth() {
+		cq.client.drainDatagrams() // their completions count against the new depth
+	}
 	return cq.resize(depth, cq.queue.Resize)
 }
 

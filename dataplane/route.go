@@ -199,11 +199,7 @@ func (ah *AH) Number() uint32 { return ah.number }
 
 // Destroy frees the handle, after the datagrams that were posted before have left.
 func (ah *AH) Destroy() {
-	c := ah.client
-	c.mu.Lock()
-	senders := slices.Collect(maps.Keys(c.datagramQPs))
-	c.mu.Unlock()
-	drain(senders...)
+	ah.client.drainDatagrams()
 	ah.destroy()
 }
 

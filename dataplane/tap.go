@@ -85,7 +85,7 @@ func (d *Device) capture(qpn wire.QPN, outbound bool, link []byte, e wire.Envelo
 		if len(link) == 0 {
 			link = wire.AppendEthernet(nil, d.cfg.MAC, [6]byte{}, 0, !e.Is4())
 		}
-		frame := slices.Concat(link, e, packet)
+		frame := slices.Concat(link, []byte(e), packet)
 		wire.Envelope(frame[len(link):][:len(e)]).SetLength(len(packet), id)
 		select {
 		case t.frames <- Captured{time.Now(), outbound, frame}:

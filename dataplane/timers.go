@@ -21,7 +21,7 @@ func (t timers) Swap(i, j int) {
 }
 
 func (t *timers) Push(x any) {
-	q := x.(*QP) //nolint:errcheck,forcetypeassert // only noLaterThan pushes
+	q := x.(*QP)
 	q.timerIndex = len(*t)
 	*t = append(*t, q)
 }

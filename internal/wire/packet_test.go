@@ -7,7 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
-	"time"
 
 	"github.com/gopacket/gopacket/pcapgo"
 )
@@ -116,8 +115,8 @@ func TestArithmetic(t *testing.T) {
 	if PSN(0xfffffe).Add(3) != 1 || PSN(1).Sub(0xfffffe) != 3 || PSN(0xfffffe).Sub(1) != -3 || PSN(0).Add(-1) != Mask24 {
 		t.Error("PSNs do not wrap at 24 bits")
 	}
-	for code, want := range map[Syndrome]time.Duration{0: 655360, 1: 10, 2: 20, 3: 30, 4: 40, 5: 60, 12: 640, 13: 960, 31: 491520} {
-		if got := (NAKRNR + code).RNRDelay(); got != want*time.Microsecond {
+	for code, want := range map[Syndrome]int64{0: 655360, 1: 10, 2: 20, 3: 30, 4: 40, 5: 60, 12: 640, 13: 960, 31: 491520} {
+		if got := (NAKRNR + code).RNRDelay(); got.Microseconds() != want {
 			t.Errorf("RNR timer %d is %v, want %d µs", code, got, want)
 		}
 	}

@@ -63,7 +63,7 @@ func (s *Space) Register(spec RegionSpec) (*Region, error) {
 		r.Release()
 		return nil, err
 	}
-	r.key = key | rand.Uint32()&tagMask //nolint:gosec // the runtime's generator is ChaCha8
+	r.key = key | rand.Uint32()&tagMask
 	s.keys.Set(key>>tagBits, grant{
 		key: r.key, pd: spec.PD, access: spec.Access, iova: spec.IOVA, length: spec.Length, addr: spec.Addr, region: r,
 	})

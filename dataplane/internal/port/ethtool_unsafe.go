@@ -12,7 +12,7 @@ func ethtool(name string, words []uint32) error {
 	if err != nil {
 		return err
 	}
-	defer unix.Close(fd) //nolint:errcheck // nothing was written
+	defer unix.Close(fd)
 	request := struct {
 		name [unix.IFNAMSIZ]byte
 		data *uint32

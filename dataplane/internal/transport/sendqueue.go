@@ -96,7 +96,8 @@ func (q *QP) fetch(t *Turn) bool {
 		return true
 	}
 	w.opcode = uint8(opcode)
-	status, err := abi.WCSuccess, error(nil)
+	var status abi.WCStatus
+	var err error
 	if local {
 		status, err = q.runLocal(e, w)
 	} else {
