@@ -24,16 +24,19 @@ func crc4(c, word uint32) uint32 {
 	return slicing[3][byte(c)] ^ slicing[2][byte(c>>8)] ^ slicing[1][byte(c>>16)] ^ slicing[0][c>>24]
 }
 
-func crc8(c uint32, word uint64) uint32 {
-	c ^= uint32(word)
-	return slicing[3][byte(word>>32)] ^ slicing[2][byte(word>>40)] ^ slicing[1][byte(word>>48)] ^ slicing[0][word>>56] ^
+func crc8(c uint32, word uint64) uint32 { return crcPair(c, uint32(word), uint32(word>>32)) }
+
+func crcPair(c, first, second uint32) uint32 {
+	c ^= first
+	return slicing[3][byte(second)] ^ slicing[2][byte(second>>8)] ^ slicing[1][byte(second>>16)] ^ slicing[0][second>>24] ^
 		(slicing[7][byte(c)] ^ slicing[6][byte(c>>8)]) ^ (slicing[5][byte(c>>16)] ^ slicing[4][c>>24])
 }
 
-// crcShort adds a few words.
+// crcShort adds a few words. It loads them one by one: they have often just
+// been stored so, and a load across two stores has to wait for both.
 func crcShort(c uint32, b []byte) uint32 {
 	for ; len(b) >= 8; b = b[8:] {
-		c = crc8(c, le.Uint64(b))
+		c = crcPair(c, le.Uint32(b), le.Uint32(b[4:]))
 	}
 	if len(b) >= 4 {
 		c = crc4(c, le.Uint32(b))

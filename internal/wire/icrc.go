@@ -15,9 +15,6 @@ var le = binary.LittleEndian
 // flow and size share it, but for the IPv4 ID, which WithID swaps cheaply.
 type Seed uint32
 
-// bthVariant covers the byte of FECN and BECN, in the BTH's first eight read little-endian.
-const bthVariant = 0xff << 32
-
 var afterOnes = crc8(^uint32(0), ^uint64(0))
 
 // Seed returns the seed of a packet of n bytes, ICRC included, sent under this
@@ -63,8 +60,12 @@ func (s Seed) WithID(from, to uint16) Seed {
 // Sum returns the ICRC that belongs in the last four of a packet's bytes,
 // which are at least a BTH and an ICRC.
 func (s Seed) Sum(packet []byte) uint32 {
-	c := crc8(uint32(s), le.Uint64(packet)|bthVariant)
-	return ^crcLong(c, packet[8:len(packet)-ICRCLen])
+	return ^crcLong(s.startBTH(packet), packet[8:len(packet)-ICRCLen])
+}
+
+// startBTH adds the first two words of the BTH, in which the byte of FECN and BECN may change.
+func (s Seed) startBTH(b []byte) uint32 {
+	return crcPair(uint32(s), le.Uint32(b), le.Uint32(b[4:])|0xff)
 }
 
 // Check reports whether the packet ends in the right ICRC.
@@ -76,7 +77,7 @@ func (s Seed) Check(packet []byte) bool {
 // read once, so the ICRC is right even if its owner is changing it.
 func (s Seed) Encode(b []byte, p *Packet) {
 	at := p.putHeaders(b)
-	c := crcShort(crc8(uint32(s), le.Uint64(b)|bthVariant), b[8:at])
+	c := crcShort(s.startBTH(b), b[8:at])
 	whole := len(p.Payload) &^ 3
 	c = copyCRC(c, b[at:at+whole], p.Payload[:whole])
 	if rest := p.Payload[whole:]; len(rest) > 0 {

@@ -122,13 +122,9 @@ func (st *Stage) Update(sp Span, a Atomic, original *uint64, tag uint64) {
 	st.add(sp, op{kind: opAtomic, addr: sp.addr, at: at, n: 8, direct: direct, atomic: a, original: original, tag: tag})
 }
 
-// View returns at least the first need bytes of the span, and as many more as
-// it has. If it returns nil, either Failure says so, or it has staged a load:
-// Run, and ask again. With keep, earlier views stay valid.
-//
-// A load takes in whole pages, so that it serves neighbouring small messages.
-// The caller must Reset before it looks at work that was posted after the load.
-func (st *Stage) View(sp Span, need int, keep bool) []byte {
+// AtHand returns at least the first need bytes of the span, and as many more as
+// it has, if they are mapped or have been loaded; else nil.
+func (st *Stage) AtHand(sp Span, need int) []byte {
 	if direct := sp.direct(); direct != nil {
 		return direct
 	}
@@ -138,8 +134,17 @@ func (st *Stage) View(sp Span, need int, keep bool) []byte {
 			return st.buf[o.at+skip:][:min(sp.Len, o.n-skip)]
 		}
 	}
-	if st.failed {
-		return nil
+	return nil
+}
+
+// View is AtHand, but if it returns nil, either Failure says why, or it has
+// staged a load: Run, and ask again. With keep, earlier views stay valid.
+//
+// A load takes in whole pages, so that it serves neighbouring small messages.
+// The caller must Reset before it looks at work that was posted after the load.
+func (st *Stage) View(sp Span, need int, keep bool) []byte {
+	if b := st.AtHand(sp, need); b != nil || st.failed {
+		return b
 	}
 	if !keep {
 		st.Reset()

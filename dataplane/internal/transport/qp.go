@@ -72,6 +72,7 @@ type Turn struct {
 	received  []abi.WC // receive completions that wait for the stage
 	solicited bool
 	sent      []abi.WC
+	touched   uint32 // keeps the loads of prefetch from being optimised away
 }
 
 // Next says what a QP needs after Transmit.

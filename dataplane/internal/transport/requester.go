@@ -80,6 +80,9 @@ func (q *QP) sendRequests(t *Turn) Next {
 		return NeedLoad
 	}
 	for {
+		if r.next == r.fetched && r.sendSeq == r.high {
+			q.sendSmall(t)
+		}
 		if r.next == r.fetched && (r.fetched == r.posted || q.attr.State != abi.QPRTS || !q.fetch(t)) {
 			return Idle
 		}
