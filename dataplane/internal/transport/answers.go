@@ -86,6 +86,9 @@ func (q *QP) receiveDuplicate(t *Turn, p *wire.Packet, m wire.Mask) {
 		if skip+packets > int(a.packets) || a.atomic != m.Has(wire.Atomic) || accessFor(p, m)&^q.attr.Access != 0 {
 			return
 		}
+		if a.due && p.PSN.Sub(a.next) >= 0 && a.fresh {
+			return // it is about to be sent anyway
+		}
 		a.due, a.started, a.next, a.length = true, false, p.PSN, 0
 		if m.Has(wire.Read) {
 			a.addr, a.rkey, a.length = p.Addr, p.RKey, p.Length

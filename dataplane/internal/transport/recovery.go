@@ -149,12 +149,11 @@ func (q *QP) expireRequests(t *Turn) {
 		q.timedOut(t)
 	default:
 		t.Counters[Probes]++
+		again := r.probed
 		r.quietSince, r.backoff, r.probed, r.timed = t.Now, min(r.backoff+1, 10), true, noSeq
-		if r.holder(r.unacked).op().mask.Has(wire.Answered) {
-			r.rewind()
-			r.lastGap = noSeq
-		} else {
-			r.probesDue = 2
+		r.lastGap, r.probesDue = noSeq, 2
+		if again && r.holder(r.unacked).op().mask.Has(wire.Answered) {
+			r.rewind() // its whole response is asked for again, so the first probe leaves it out
 		}
 	}
 }
@@ -182,22 +181,23 @@ func (q *QP) timedOut(t *Turn) {
 func (q *QP) sendProbes(t *Turn) Next {
 	r := &q.req
 	for ; r.probesDue > 0; r.probesDue-- {
-		s := r.unacked
-		if r.probesDue == 1 {
-			if s = r.sendSeq - 1; s == r.unacked {
-				continue
-			}
+		s, newest := r.unacked, r.probesDue == 1
+		if newest {
+			s = r.sendSeq - 1
 		}
 		index := r.indexOf(s)
-		if w := r.at(index); w.op().mask.Has(wire.Answered) || w.status != uint8(abi.WCSuccess) {
+		switch w := r.at(index); {
+		case w.status != uint8(abi.WCSuccess), !newest && (s == r.sendSeq-1 || w.op().mask.Has(wire.Answered)):
 			continue
+		case w.op().mask.Has(wire.Answered):
+			q.askFor(t, index, s, 1)
+		default:
+			if _, next := q.sendPackets(t, index, s, 1); next == NeedLoad {
+				return next
+			}
 		}
-		sent, next := q.sendPackets(t, index, s, 1)
-		if next == NeedLoad {
-			return next
-		}
-		q.stats.Retransmits += uint64(sent)
-		t.Counters[Retransmits] += uint64(sent)
+		q.stats.Retransmits++
+		t.Counters[Retransmits]++
 	}
 	return Idle
 }

@@ -237,13 +237,22 @@ func (q *QP) sendAnswered(t *Turn, w *sendWQE) Next {
 	case r.needsCredit(w) && t.Credit <= 0:
 		return NeedCredit
 	}
-	slot := q.cfg.SQ.Slot(r.next)
+	r.answers++
+	r.startTiming(t.Now, r.sendSeq)
+	q.askFor(t, r.next, r.sendSeq, packets)
+	q.advance(t, packets)
+	return progressed
+}
+
+// askFor sends the request for some packets of an entry's response.
+func (q *QP) askFor(t *Turn, index uint32, from seq, packets int) {
+	w, slot := q.req.at(index), q.cfg.SQ.Slot(index)
 	op, args, p := w.op(), &slot.Send().Args, q.newPacket(t)
-	p.Opcode, p.PSN, p.AckReq = op.only, r.sendSeq.psn(), true
+	p.Opcode, p.PSN, p.AckReq = op.only, from.psn(), true
 	p.Addr, p.RKey, p.Length = args.RDMA().Addr, args.RDMA().RKey, w.length
 	switch {
 	case op.mask.Has(wire.Read):
-		offset := int(r.sendSeq-w.start) * q.mtu
+		offset := int(from-w.start) * q.mtu
 		p.Addr, p.Length = p.Addr+uint64(offset), uint32(min(int(w.length)-offset, packets*q.mtu))
 	case op.mask.Has(wire.AtomicWrite):
 		p.Payload = slot.Inline()[:atomicBytes]
@@ -258,11 +267,7 @@ func (q *QP) sendAnswered(t *Turn, w *sendWQE) Next {
 	default:
 		p.RKey, p.SwapAdd = args.Atomic().RKey, args.Atomic().CompareAdd
 	}
-	r.answers++
-	r.startTiming(t.Now, r.sendSeq)
 	q.send(t, p)
-	q.advance(t, packets)
-	return progressed
 }
 
 // ownQKey in a work request's Q_Key stands for the Q_Key of the QP.
