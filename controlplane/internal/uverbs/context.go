@@ -12,7 +12,7 @@ import (
 
 // ringSlack is how far the dataplane's limit on rings lies above ours, so that
 // a client meets the one that has a setting's name.
-const ringSlack = 512 << 20
+const ringSlack = 2<<30 + 1<<20 // the two rings of the largest QP
 
 // context is a connection that has opened a device, and the objects it owns.
 type context struct {

@@ -1,0 +1,159 @@
+package stock
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/roced/roced/internal/lab"
+)
+
+const (
+	pingpongPort  = 18515
+	qperfPort     = 19765
+	libfabricPort = 47592
+	ucxPort       = 13337
+)
+
+func TestDeviceListings(t *testing.T) {
+	host, _ := lab.Pair(t, lab.Link{})
+	a := onRoced(host)
+	expectOutput(t, a.start("ibv_devices").Wait(), `rxe_roced0\s+[0-9a-f]{6}fffe[0-9a-f]{6}`)
+	expectOutput(t, a.start("ibv_devinfo -v").Wait(),
+		`state:\s+PORT_ACTIVE`, `active_mtu:\s+1024`, `link_layer:\s+Ethernet`, "ODP_SUPPORT_IMPLICIT",
+		`GID\[  0\]:\s+fe80::\S+, RoCE v2`, `GID\[  1\]:\s+::ffff:192.0.2.1, RoCE v2`, `GID\[  2\]:\s+2001:db8::1, RoCE v2`)
+	expectOutput(t, a.start("fi_info -p verbs").Wait(), "domain: rxe_roced0", "FI_EP_MSG")
+	expectOutput(t, a.start("ucx_info -d").Wait(), "Transport: rc_verbs", "Transport: ud_verbs")
+
+	a.Run("ip address add 192.0.2.77/24 dev eth0")
+	lab.Eventually(t, "the new address to be a GID", func() bool {
+		return strings.Contains(a.start("ibv_devinfo -v").Wait(), "::ffff:192.0.2.77")
+	})
+}
+
+func pingpongs() (all []pairing) {
+	for _, kind := range []string{"rc", "uc", "ud", "srq"} {
+		for _, flags := range []string{"", " -e"} {
+			all = append(all, both(fmt.Sprintf("ibv_%s_pingpong -g 1 -n 100 -s 1000 -c%s", kind, flags), pingpongPort, "100 iters in"))
+		}
+	}
+	return append(all,
+		both("ibv_rc_pingpong -g 1 -n 100 -c -N", pingpongPort, "100 iters in"), // ibv_wr_*
+		both("ibv_rc_pingpong -g 1 -n 100 -c -o", pingpongPort, "100 iters in"), // on-demand paging
+		both("ibv_rc_pingpong -g 1 -n 100 -c -O", pingpongPort, "100 iters in"), // implicit
+		both("ibv_rc_pingpong -g 2 -n 100 -c", pingpongPort, "100 iters in"),    // IPv6
+	)
+}
+
+var rping = pairing{server: "rping -s -a SERVER -C 10 -V", client: "rping -c -a SERVER -C 10 -V -v", want: "rdma-ping-9: "}
+
+func cmPrograms() []pairing {
+	const passed = "return status 0"
+	return []pairing{
+		rping,
+		{server: "rping -s -a SERVER6 -C 10 -S 60000 -V", client: "rping -c -a SERVER6 -C 10 -S 60000 -V -d", want: "rdma write completion|recv completion"},
+		{server: "ucmatose -c 8", client: "ucmatose -c 8 -s SERVER", want: passed},
+		{server: "ucmatose -m", client: "ucmatose -m -s SERVER", want: passed},
+		{server: "udaddy", client: "udaddy -s SERVER", want: passed},
+		{
+			server: "stdbuf -oL mckey -m 239.1.2.3 -b SERVER -C 5", client: "mckey -m 239.1.2.3 -b CLIENT -C 5 -s",
+			serverSays: "joined dgid", want: passed,
+		},
+		{server: "rdma_server", client: "rdma_client -s SERVER", want: "rdma_client: end 0"},
+		{server: "rstream -S 65536 -C 20 -I 1 -T v", client: "rstream -S 65536 -C 20 -I 1 -T v -s SERVER", want: `custom\s+64k`},
+	}
+}
+
+func fio(verb string) pairing {
+	const job = "fio --name=job --ioengine=rdma --port=8998 --bs=64k --size=8m --iodepth=8 "
+	return pairing{server: job + "--rw=read", client: job + "--rw=write --hostname=SERVER --verb=" + verb, want: `io=8192KiB`}
+}
+
+func qperf(tests string) pairing {
+	return pairing{
+		server: "qperf", client: "qperf SERVER -cm1 -t 1 " + tests + " quit", tcp: qperfPort,
+		want: fmt.Sprintf(`(?s)((bw|latency|msg_rate) += +[1-9].*){%d}`, len(strings.Fields(tests))),
+	}
+}
+
+func libfabric(flags string) pairing {
+	return both("fi_pingpong -c "+flags, libfabricPort, `\d+\s+=\d+`)
+}
+
+func ucx(test string) pairing {
+	const perftest = "env UCX_TLS=rc_verbs,ud_verbs ucx_perftest "
+	return pairing{server: perftest, client: perftest + test + " SERVER", tcp: ucxPort, want: "Final:"}
+}
+
+func perftest(program, flags string) pairing {
+	p := both(program+" -F "+flags, pingpongPort, `(?m)^ \d+ +\d+ +\d+\.\d+`)
+	if strings.Contains(flags, "-R") {
+		p.tcp = 0
+	}
+	return p
+}
+
+// perftests runs each program plain, and with every one of the variants that applies to it.
+func perftests(flags string, variants ...string) (all []pairing) {
+	for _, op := range []string{"send", "write", "read", "atomic"} {
+		for _, measure := range []string{"bw", "lat"} {
+			for _, variant := range append([]string{""}, variants...) {
+				bandwidthOnly := strings.Contains(variant, "-b") || strings.Contains(variant, "-q")
+				if measure == "lat" && bandwidthOnly || op == "atomic" && strings.Contains(variant, "-a") {
+					continue
+				}
+				all = append(all, perftest("ib_"+op+"_"+measure, strings.TrimSpace(flags+" "+variant)))
+			}
+		}
+	}
+	return all
+}
+
+func runAll(t *testing.T, server, client end, pairings ...pairing) {
+	for _, p := range pairings {
+		p.run(t, server, client)
+	}
+}
+
+func TestPrograms(t *testing.T) {
+	a, b := rocedPair(t, lab.Link{})
+	runAll(t, a, b, pingpongs()...)
+	runAll(t, a, b, cmPrograms()...)
+	runAll(t, a, b,
+		qperf("rc_bw rc_rdma_read_lat"),
+		fio("write"), fio("send"),
+		libfabric("-p verbs -e msg -I 20 -S 65536"),
+		ucx("-t tag_bw -s 65536 -n 200 -w 10"),
+	)
+	expectNoClients(t, a, b)
+}
+
+func TestPerftest(t *testing.T) {
+	a, b := rocedPair(t, lab.Link{})
+	runAll(t, a, b, perftests("-n 100")...)
+	runAll(t, a, b,
+		perftest("ib_write_bw", "-n 100 -R"), perftest("ib_send_lat", "-n 100 -R"),
+		perftest("ib_send_bw", "-n 100 -b"), perftest("ib_read_bw", "-n 100 -q 16"), perftest("ib_write_bw", "-n 5 -a"),
+	)
+	expectNoClients(t, a, b)
+}
+
+// rxePair is roced and a guest with the kernel's soft-RoCE, on one switch.
+func rxePair(t *testing.T) (roced, rxe end) {
+	sw := lab.NewSwitch(t, lab.Link{})
+	roced = onRoced(sw.AddHost())
+	rxe = end{Host: sw.AddGuest(lab.VM{})}
+	rxe.Run("ping -c 1", roced.Addr4) // rxe does not wait for ARP
+	return roced, rxe
+}
+
+func TestKernelRxeAsPeer(t *testing.T) {
+	roced, rxe := rxePair(t)
+	pairings := []pairing{
+		rping,
+		perftest("ib_write_bw", "-n 20"), perftest("ib_read_bw", "-n 20 -R"),
+		perftest("ib_send_lat", "-n 20"), perftest("ib_atomic_lat", "-n 20"),
+	}
+	t.Run("roced serves", func(t *testing.T) { runAll(t, roced, rxe, pairings...) })
+	t.Run("rxe serves", func(t *testing.T) { runAll(t, rxe, roced, pairings...) })
+}

@@ -1,0 +1,108 @@
+//go:build soak
+
+package stock
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+
+	"github.com/roced/roced/internal/lab"
+)
+
+func TestSoakPerftest(t *testing.T) {
+	a, b := rocedPair(t, lab.Link{})
+	runAll(t, a, b, perftests("", "-R", "-b", "-q 16", "-a -n 20", "-R -b -q 16")...)
+	runAll(t, a, b,
+		perftest("ib_send_bw", "-e"), perftest("ib_send_bw", "--use-srq"), perftest("ib_write_bw", "--odp"),
+		perftest("ib_write_bw", "-l 32 -s 64"), perftest("ib_write_lat", "-I 128"), perftest("ib_atomic_lat", "-A CMP_AND_SWAP"),
+		perftest("ib_write_bw", "-c UC"), perftest("ib_send_lat", "-c UC"), perftest("ib_send_lat", "-c UD"),
+	)
+	expectNoClients(t, a, b)
+}
+
+func TestSoakPrograms(t *testing.T) {
+	for name, c := range map[string]struct {
+		link lab.Link
+		mode string
+	}{
+		"default":        {mode: "auto"},
+		"native, 4 KiB":  {lab.Link{MTU: 4200}, "native"},
+		"socket, no XDP": {mode: "off"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			a, b := rocedPair(t, c.link, "--xdp-mode", c.mode)
+			runAll(t, a, b, pingpongs()...)
+			runAll(t, a, b, cmPrograms()...)
+			runAll(t, a, b,
+				qperf("rc_bw rc_bi_bw rc_lat rc_rdma_read_bw rc_rdma_write_bw rc_rdma_write_lat rc_rdma_write_poll_lat"),
+				qperf("rc_compare_swap_mr rc_fetch_add_mr"),
+				fio("write"), fio("read"), fio("send"),
+				libfabric("-p verbs -e msg -I 20 -S all"), libfabric("-p 'verbs;ofi_rxm' -e rdm -I 20 -S 65536"),
+				libfabric("-p verbs -e dgram -I 20 -S 512"),
+				ucx("-t tag_lat -n 1000 -w 10"), ucx("-t tag_bw -s 1048576 -n 100 -w 10"), ucx("-t ucp_put_bw -s 65536 -n 1000 -w 10"),
+				ucx("-t ucp_get -s 65536 -n 1000 -w 10"), ucx("-t am_lat -x rc_verbs -d rxe_roced0:1 -n 1000 -w 10"),
+			)
+			expectNoClients(t, a, b)
+		})
+	}
+}
+
+func TestSoakOpenMPIOverLibfabric(t *testing.T) { runMPI(t, mpiOverLibfabric) }
+
+func TestSoakKernelRxeAsPeer(t *testing.T) {
+	roced, rxe := rxePair(t)
+	pairings := append(perftests("-n 100", "-R", "-b", "-q 16"), cmPrograms()...)
+	t.Run("roced serves", func(t *testing.T) { runAll(t, roced, rxe, pairings...) })
+	t.Run("rxe serves", func(t *testing.T) { runAll(t, rxe, roced, pairings...) })
+}
+
+// Debian 12's provider has neither FLUSH nor prefetch. conda-forge's has both.
+func TestSoakNewerRdmaCore(t *testing.T) {
+	prefix := lab.Path(t, "build/rdma-core")
+	installRdmaCore(t, prefix)
+	check := lab.BuildC(t, "tests/stock/testdata/check-newer.c", "-I"+prefix+"/include -L"+prefix+"/lib -Wl,-rpath,"+prefix+"/lib -libverbs")
+	roced, rxe := rxePair(t)
+
+	expectOutput(t, roced.Run("rocectl run --", check, "prefetch"), "ok prefetch")
+	expectOutput(t, roced.Run("rocectl run --", prefix+"/bin/ibv_devinfo -v"), "PORT_ACTIVE")
+	for _, name := range []string{"verbs", "process"} {
+		checks := map[string]string{"verbs": verbsChecks, "process": processChecks}[name]
+		roced.Run("LD_LIBRARY_PATH="+prefix+"/lib rocectl run --", buildCheck(t, name), checks)
+	}
+
+	flush := func(t *testing.T, target, initiator end) {
+		peer := filepath.Join(lab.Dir(t), "peer")
+		start := func(e end, role string) (*lab.Proc, string) {
+			launcher := "rocectl run --"
+			if e.node == nil {
+				launcher = ""
+			}
+			p := e.In(t).Start("PEER="+peer+role, launcher, check, role)
+			return p, p.Expect("ADDRESS (.*)\n")[1]
+		}
+		tell := func(e end, role, address string) {
+			e.In(t).Run("mkdir -p", filepath.Dir(peer), "; echo", address, ">", peer, "; mv", peer, peer+role)
+		}
+		tp, targetAddress := start(target, "target")
+		ip, initiatorAddress := start(initiator, "initiator")
+		tell(target, "target", initiatorAddress)
+		tp.Expect("ready")
+		tell(initiator, "initiator", targetAddress)
+		ip.Wait()
+		tp.Wait()
+	}
+	t.Run("FLUSH to rxe", func(t *testing.T) { flush(t, rxe, roced) })
+	t.Run("FLUSH from rxe", func(t *testing.T) { flush(t, roced, rxe) })
+}
+
+func installRdmaCore(t *testing.T, prefix string) {
+	if _, err := os.Stat(prefix + "/include/infiniband/verbs.h"); err == nil {
+		return
+	}
+	output, err := exec.CommandContext(t.Context(), "micromamba", "create", "-q", "-y", "-p", prefix, "-c", "conda-forge", "rdma-core>=60").CombinedOutput()
+	if err != nil {
+		t.Fatalf("installing conda-forge's rdma-core, which takes micromamba on the PATH: %v\n%s", err, output)
+	}
+}
