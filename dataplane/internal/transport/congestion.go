@@ -92,8 +92,6 @@ type rateLimiter struct {
 	alpha        float64 // the estimate of how congested the path is
 	stage        int     // periods since the last cut
 	period       Time
-	cutAt        Time
-	cutBytes     uint64 // sent by then
 	periodAt     Time
 	sendAt       Time // when the bytes sent so far are paid for
 	waiting      bool
@@ -108,30 +106,23 @@ const (
 	alphaGain    = 1.0 / 16
 	fastRecovery = 5 // periods that only return toward the rate before the cut
 	minPeriod    = time.Millisecond
-	minCutGap    = 50 * time.Microsecond
 	// maxBurst is how much unused time may be made up for, since timers fire late.
 	maxBurst     = 250 * time.Microsecond
 	wireOverhead = wire.EthernetLen + wire.IPv4Len + wire.UDPLen + wire.BTHLen + wire.ICRCLen
 	cnpInterval  = 50 * time.Microsecond
 )
 
-// slowDown answers a CNP: it cuts the rate by at most half.
-func (l *rateLimiter) slowDown(now Time, sentBytes uint64, rtt Time) {
-	if l.rate == 0 {
+// slowDown answers a CNP: it cuts the rate by at most half, at most once in a period.
+func (l *rateLimiter) slowDown(now, rtt Time) {
+	if l.recover(now); l.rate == 0 {
 		*l = rateLimiter{rate: startRate, alpha: 1, sendAt: now}
-	} else if now-l.cutAt < max(minCutGap, rtt/2) {
+	} else if l.stage == 0 {
 		return
-	} else if l.recover(now); l.rate == 0 {
-		l.slowDown(now, sentBytes, rtt)
-		return
-	} else if elapsed := now - l.cutAt; elapsed < 4*l.period {
-		// A limit far above what is really sent would take many cuts to bite.
-		l.rate = min(l.rate, max(l.rate/8, 4*float64(sentBytes-l.cutBytes+wire.MaxPathMTU)/float64(elapsed)))
 	}
 	l.target = l.rate
 	l.rate = max(l.rate*(1-l.alpha/2), minRate)
 	l.alpha += alphaGain * (1 - l.alpha)
-	l.stage, l.period, l.cutAt, l.cutBytes, l.periodAt = 0, max(minPeriod, rtt), now, sentBytes, now
+	l.stage, l.period, l.periodAt = 0, max(minPeriod, rtt), now
 }
 
 // recover raises the rate for each period that has passed without a CNP:
@@ -139,8 +130,11 @@ func (l *rateLimiter) slowDown(now Time, sentBytes uint64, rtt Time) {
 func (l *rateLimiter) recover(now Time) {
 	for l.rate != 0 && now-l.periodAt >= l.period {
 		l.periodAt += l.period
+		if l.stage++; l.stage == 1 {
+			continue // the cut has not had time to show
+		}
 		l.alpha *= 1 - alphaGain
-		if l.stage++; l.stage > fastRecovery {
+		if l.stage > fastRecovery {
 			l.target += additiveStep * float64(int(1)<<((l.stage-fastRecovery)/8))
 		}
 		if l.rate = (l.rate + l.target) / 2; l.rate > unlimited {

@@ -142,7 +142,7 @@ func (q *QP) Receive(t *Turn, p *wire.Packet, ipHeader []byte) {
 	case m.Has(wire.CNP):
 		t.Counters[CNPsReceived]++
 		q.stats.CNPsRcvd++
-		q.rate.slowDown(t.Now, q.stats.SentBytes, q.req.rtt.smoothed)
+		q.rate.slowDown(t.Now, q.req.rtt.smoothed)
 		return
 	case p.Opcode.Service() != q.service:
 		t.Counters[DroppedService]++

@@ -328,7 +328,7 @@ func TestCNPsCutTheRateAndItRecovers(t *testing.T) {
 		return a.stats.SentBytes - before
 	}
 	free := bytesIn(2*time.Millisecond, false)
-	bytesIn(5*time.Millisecond, true)
+	bytesIn(10*time.Millisecond, true)
 	if slowed := bytesIn(2*time.Millisecond, true); slowed > free/100 {
 		t.Errorf("%d bytes in 2 ms of CNPs, against %d without", slowed, free)
 	}
