@@ -31,8 +31,9 @@ func (d *duel) run(t *testing.T, name string, test func(duel, *testing.T)) {
 	})
 }
 
+// kernelServer adds the port to a command, and waits until that listens.
 func (d duel) kernelServer(words ...any) *lab.Proc {
-	p := d.rxe.Start(append(words, "-p", d.port)...)
+	p := d.rxe.Start(append(words, d.port)...)
 	p.Until("the kernel's listener", func() bool {
 		return strings.Contains(d.rxe.Run("rdma resource show cm_id state LISTEN"), fmt.Sprint(":", d.port))
 	})
@@ -51,7 +52,7 @@ func (d duel) rocedClient(role string) *lab.Proc {
 
 // The stock server ends only when the client's DREQ has reached it.
 func (d duel) rpingFromRoced(t *testing.T) {
-	server := d.kernelServer("rping -s -v", rpingFlags, "-a", d.rxeAddr)
+	server := d.kernelServer("rping -s -v", rpingFlags, "-a", d.rxeAddr, "-p")
 	d.rocedClient("rping-client").Wait()
 	if out := server.Wait(); strings.Count(out, "server ping data") != rounds || !strings.Contains(out, "DISCONNECT EVENT") {
 		t.Errorf("rping said:\n%s", out)
@@ -67,7 +68,7 @@ func (d duel) rpingToRoced(t *testing.T) {
 }
 
 func (d duel) kernelServerDisconnects(*testing.T) {
-	server := d.kernelServer("exec rping -s", rpingFlags, "-a", d.rxeAddr)
+	server := d.kernelServer("exec rping -s", rpingFlags, "-a", d.rxeAddr, "-p")
 	client := d.rocedClient("rping-client-stays")
 	client.Expect("rounds done")
 	server.Kill()
@@ -82,14 +83,14 @@ func (d duel) rocedServerDisconnects(*testing.T) {
 }
 
 func (d duel) udaddyFromRoced(*testing.T) {
-	server := d.kernelServer("udaddy", udaddyFlags, "-b", d.rxeAddr)
+	server := d.kernelServer("udaddy", udaddyFlags, "-b", d.rxeAddr, "-P")
 	d.rocedClient("udaddy-client").Wait()
 	server.Wait()
 }
 
 func (d duel) udaddyToRoced(*testing.T) {
 	server := d.rocedServer("udaddy-server")
-	d.rxe.Run("udaddy", udaddyFlags, "-s", d.rocedAddr, "-p", d.port)
+	d.rxe.Run("udaddy", udaddyFlags, "-s", d.rocedAddr, "-P", d.port)
 	server.Wait()
 }
 
@@ -100,10 +101,10 @@ func (d duel) closedPorts(t *testing.T) {
 		}
 	}
 	for command, want := range map[string]string{
-		"rping -c -C 1 -a": "RDMA_CM_EVENT_REJECTED, error 8",
-		"udaddy -s":        "RDMA_CM_EVENT_UNREACHABLE, error: 1",
+		"rping -c -C 1 -a %v -p %d": "RDMA_CM_EVENT_REJECTED, error 8",
+		"udaddy -s %v -P %d":        "RDMA_CM_EVENT_UNREACHABLE, error: 1",
 	} {
-		if out, _ := d.rxe.Try(command, d.rocedAddr, "-p", d.port); !strings.Contains(out, want) {
+		if out, _ := d.rxe.Try(fmt.Sprintf(command, d.rocedAddr, d.port)); !strings.Contains(out, want) {
 			t.Errorf("%s said:\n%s", command, out)
 		}
 	}
@@ -156,7 +157,7 @@ func TestKernel(t *testing.T) {
 
 // loseOnce drops the first CM message of one kind from a host.
 func loseOnce(sw *lab.Switch, from netip.Addr, attribute int) {
-	sw.Rule(fmt.Sprintf("ip saddr %v @th,64,8 0x64 @th,352,16 %#x numgen inc mod 1000000 == 0 drop", from, attribute))
+	sw.Rule(fmt.Sprintf("ip saddr %v @th,64,8 0x64 @th,352,16 %#x numgen inc mod 1000000 == 0 counter drop", from, attribute))
 }
 
 // vlanInGuest runs roced in the guest too, because only the guest's kernel is sure to have 802.1Q devices.
