@@ -1,0 +1,65 @@
+package install
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/roced/roced/internal/lab"
+)
+
+const release = "9.8.7"
+
+func TestPackages(t *testing.T) {
+	t.Parallel()
+	h, dist := lab.NewHost(t), lab.Dir(t)
+	h.Run("make -s -C", lab.Quote(lab.Path(t, ".")), "package VERSION="+release, "DIST="+dist, "PACKAGE="+lab.Dir(t))
+	deb, rpm := dist+"/roced_*.deb", dist+"/roced-*.rpm"
+	root := lab.Dir(t)
+	h.Run("dpkg-deb -x", deb, root)
+
+	t.Run("contents", func(t *testing.T) {
+		h := h.In(t)
+		for _, listing := range []string{h.Run("cd", root, "; find . -type f"), h.Run("rpm -qlp", rpm)} {
+			matches(t, listing, `/usr/bin/roced$`, `/usr/bin/rocectl$`, `/usr/lib/roced/libroced-preload.so$`,
+				`/usr/lib/systemd/system/roced.service$`, `/usr/lib/sysusers.d/roced.conf$`, `/etc/roced/roced.yaml$`,
+				`/man8/roced.8.gz$`, `/man1/rocectl-qp-show.1.gz$`, `/doc/roced/LICENSE$`,
+				`/bash-completion/completions/rocectl$`, `/zsh/.*/_rocectl$`, `/fish/.*/roced.fish$`)
+		}
+		matches(t, h.Run("rpm -qcp", rpm, "; rpm -qp --scripts", rpm), `^/etc/roced/roced.yaml$`, `systemd-sysusers`)
+		matches(t, h.Run(root+"/usr/bin/roced --version;", root+"/usr/bin/rocectl --version"), `^roced version `+release+`$`, `^rocectl version `+release+`$`)
+		matches(t, h.Run("cd", root+"/usr/share/man; man -l man8/roced.8.gz man1/rocectl-capture.1.gz"), `--xdp-mode`, `--snaplen`)
+		matches(t, h.Run(root+"/usr/bin/roced --check --interface eth0 --config", root+"/etc/roced/roced.yaml"), `eth0`)
+	})
+	t.Run("exposure", func(t *testing.T) {
+		report := h.In(t).Run("systemd-analyze security --offline=true", root+"/usr/lib/systemd/system/roced.service")
+		if number(t, report, `exposure level for roced.service: ([\d.]+)`) > 3 {
+			t.Errorf("the exposure is above 3.0:\n%s", report)
+		}
+	})
+	t.Run("demo", func(t *testing.T) { checkDemo(t, root+"/usr/bin/rocectl") })
+	t.Run("service", func(t *testing.T) { checkService(t, deb) })
+}
+
+func TestMakeInstall(t *testing.T) {
+	t.Parallel()
+	h, dest := lab.NewHost(t), lab.Dir(t)
+	bin := lab.Dir(t)
+	run := func(target string) {
+		h.Run("make -s -C", lab.Quote(lab.Path(t, ".")), target, "VERSION="+release, "PREFIX=/opt/rdma DESTDIR="+dest, "LINK_FLAGS=-s BIN="+bin, "STAGE="+lab.Dir(t))
+	}
+	config := filepath.Join(dest, "etc/roced/roced.yaml")
+	lab.Check(t, os.MkdirAll(filepath.Dir(config), 0o755))
+	lab.Check(t, os.WriteFile(config, []byte("interface: mine\n"), 0o644))
+
+	run("install")
+	matches(t, h.Run("cat", config, dest+"/opt/rdma/lib/systemd/system/roced.service"), `^interface: mine$`, `^ExecStart=/opt/rdma/bin/roced$`)
+	doctor, _ := h.Try(dest + "/opt/rdma/bin/rocectl doctor")
+	matches(t, doctor, `^ok +providers .*/opt/rdma/lib/roced/libroced-preload.so`)
+
+	run("uninstall")
+	if left := strings.TrimSpace(h.Run("find", dest, "-type f")); left != config {
+		t.Errorf("only the configuration should stay, but these did:\n%s", left)
+	}
+}
