@@ -88,7 +88,7 @@ func measure(rows []row) (rounds []round, ok bool) {
 				var got reading
 				if lab.Within(func(t lab.T) { got = run(t, p) }) {
 					found[p] = got
-					log.Printf("round %d: %s: %.4v", i+1, p.name, got)
+					log.Printf("round %d: %s: %v", i+1, p.name, got)
 				} else {
 					ok = false
 				}

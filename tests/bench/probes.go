@@ -3,9 +3,11 @@ package main
 import (
 	"encoding/json"
 	"fmt"
+	"maps"
 	"os"
 	"os/exec"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -25,6 +27,14 @@ const (
 
 // A reading is what one run found, by unit.
 type reading map[string]float64
+
+func (r reading) String() string {
+	var parts []string
+	for _, unit := range slices.Sorted(maps.Keys(r)) {
+		parts = append(parts, short(r[unit])+" "+unit)
+	}
+	return strings.Join(parts, ", ")
+}
 
 // A probe is a run, either on this machine or in the guest. On this machine each has a new link
 // and new daemons, because attaching XDP changes a veth for good.

@@ -7,6 +7,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/verbs"
 )
@@ -55,6 +56,8 @@ func TestClientHarmsOnlyItself(t *testing.T) {
 				tc.then(t, client, repeat(t, bulk(t, qp, region, 4)), bystander)
 			}
 			bystander.advance(5)
+			must(node.Admin.QPs(patience(t), admin.Filter{}))
+			must(node.Admin.Resources(patience(t), admin.Filter{}))
 			newcomer := newFlow(t, a, b)
 			newcomer.run(t, 32)
 			newcomer.close()
@@ -65,6 +68,19 @@ func TestClientHarmsOnlyItself(t *testing.T) {
 			f.close()
 			expectNoLeak(t, node, descriptors)
 		})
+	}
+}
+
+func TestDaemonStopsWhileACopyBlocks(t *testing.T) {
+	a, b := lab.Pair(t, lab.Link{})
+	a.Roced()
+	node := b.Roced()
+	client, qp, region := startClient(t, b, "block", open(t, a))
+	lab.Check(t, qp.PostSend(verbs.SendWR{Op: verbs.OpWrite, Inline: []byte{1}, Remote: region}))
+	client.Expect("a reader waits")
+	node.Stop()
+	if !client.Running() {
+		t.Error("the daemon stopped only when the client had ended")
 	}
 }
 
