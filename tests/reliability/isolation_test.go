@@ -136,3 +136,20 @@ func TestNumbersAreScatteredAndNotReused(t *testing.T) {
 		}
 	}
 }
+
+// With QP 1's Q_Key, any user could speak for the node's connection manager, from any port.
+func TestClientCannotSendToQP1(t *testing.T) {
+	const gsiQKey = 0x80010000
+	a, b := lab.Pair(t, lab.Link{})
+	a.Roced()
+	node := b.Roced()
+	pd := open(t, a)
+	if _, err := pd.CreateQP(verbs.QPConfig{Type: verbs.UD, QKey: gsiQKey}); !errors.Is(err, syscall.EPERM) {
+		t.Errorf("a QP with the Q_Key of QP 1 gave %v, want EPERM", err)
+	}
+	// In a request, that Q_Key stands for the QP's own.
+	qp := must(pd.CreateQP(verbs.QPConfig{Type: verbs.UD, QKey: 7}))
+	to := verbs.Destination{AH: must(pd.CreateAH(verbs.Address{Dest: b.Addr4})), QP: 1, QKey: gsiQKey}
+	lab.Check(t, do(patience(t), qp, verbs.SendWR{Local: must(pd.Alloc(256, allAccess)).SGE(0, 256), To: to}))
+	node.Until("the datagram to be dropped", func() bool { return node.Counter("bad_qkey_pkts") == 1 })
+}
