@@ -115,7 +115,7 @@ func (h *cmHub) dispatch() {
 		h.mu.Unlock()
 		switch {
 		case e.Type == backend.CMConnectRequest:
-			if child := h.adopt(e.ID, nil); id == nil || !id.listener.offer(child, e.Params) {
+			if child := h.adopt(e.ID, nil); id == nil || !id.listener.offer(child, e) {
 				child.destroy()
 			}
 		case id != nil:
@@ -205,10 +205,15 @@ type cmPlace struct {
 	local, remote netip.AddrPort
 }
 
-func (id *cmID) place() (cmPlace, error) {
-	route, err := id.impl.Route()
-	if err != nil {
-		return cmPlace{}, err
+// place takes the event that bound the ID.
+func (id *cmID) place(e backend.CMEvent) (cmPlace, error) {
+	route := e.Route
+	if route == nil {
+		queried, err := id.impl.Route()
+		if err != nil {
+			return cmPlace{}, err
+		}
+		route = &queried
 	}
 	dev, err := id.hub.device(route.GUID)
 	return cmPlace{dev, route.Local, route.Remote}, err

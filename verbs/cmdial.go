@@ -94,14 +94,14 @@ func (n *Node) route(ctx context.Context, source netip.Addr, dst netip.AddrPort,
 	return nil, absent
 }
 
-func (r *Route) resolve(ctx context.Context, src, dst netip.AddrPort) (err error) {
-	if _, err := r.id.await(ctx, r.id.impl.ResolveAddr(src, dst, resolveTimeout)); err != nil {
-		return err
+func (r *Route) resolve(ctx context.Context, src, dst netip.AddrPort) error {
+	e, err := r.id.await(ctx, r.id.impl.ResolveAddr(src, dst, resolveTimeout))
+	if err == nil && e.Route == nil {
+		e, err = r.id.await(ctx, r.id.impl.ResolveRoute(resolveTimeout))
 	}
-	if _, err := r.id.await(ctx, r.id.impl.ResolveRoute(resolveTimeout)); err != nil {
-		return err
+	if err == nil {
+		r.cmPlace, err = r.id.place(e)
 	}
-	r.cmPlace, err = r.id.place()
 	return err
 }
 
@@ -127,7 +127,7 @@ func (r *Route) connect(ctx context.Context, qp *QP, privateData []byte) (*Conn,
 		reply, err = r.id.await(ctx, r.id.impl.Connect(qp.cmParams(privateData)))
 	}
 	if err == nil {
-		err = r.id.ready(qp)
+		err = r.id.ready(qp, reply)
 	}
 	if err == nil {
 		err = r.id.impl.Establish()

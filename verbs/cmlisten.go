@@ -111,13 +111,13 @@ func (l *Listener) bind(n *Node, p backend.Provider) error {
 }
 
 // offer queues a request, if there is room.
-func (l *Listener) offer(id *cmID, params backend.CMParams) bool {
+func (l *Listener) offer(id *cmID, e backend.CMEvent) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.closed || len(l.requests) == backlog {
 		return false
 	}
-	l.requests <- &Request{id: id, params: params, datagram: l.datagram}
+	l.requests <- &Request{id: id, event: e, datagram: l.datagram}
 	return true
 }
 
@@ -130,7 +130,7 @@ func (l *Listener) Request(ctx context.Context) (*Request, error) {
 		select {
 		case r := <-l.requests:
 			var err error
-			if r.cmPlace, err = r.id.place(); err == nil {
+			if r.cmPlace, err = r.id.place(r.event); err == nil {
 				return r, nil
 			}
 			r.id.destroy()
@@ -202,7 +202,7 @@ func (l *Listener) Close() error {
 type Request struct {
 	id *cmID
 	cmPlace
-	params   backend.CMParams
+	event    backend.CMEvent
 	datagram bool
 	used     atomic.Bool
 }
@@ -211,7 +211,7 @@ type Request struct {
 func (r *Request) Device() *Device { return r.dev }
 
 // PrivateData returns what the peer sent, padded with zeros.
-func (r *Request) PrivateData() []byte { return r.params.PrivateData }
+func (r *Request) PrivateData() []byte { return r.event.Params.PrivateData }
 
 // LocalAddr returns the address and the port that the peer asked for.
 func (r *Request) LocalAddr() netip.AddrPort { return r.local }
@@ -232,19 +232,19 @@ func (r *Request) accept(ctx context.Context, qp *QP, privateData []byte) (*Conn
 	}
 	err := cmp.Or(ctx.Err(), r.checkKind(false), r.checkQP(qp, RC), checkPrivateData(privateData, maxAcceptData))
 	if err == nil {
-		err = r.id.ready(qp)
+		err = r.id.ready(qp, r.event)
 	}
 	if err == nil {
 		params := qp.cmParams(privateData)
-		params.ResponderResources = min(params.ResponderResources, r.params.ResponderResources)
-		params.InitiatorDepth = min(params.InitiatorDepth, r.params.InitiatorDepth)
+		params.ResponderResources = min(params.ResponderResources, r.event.Params.ResponderResources)
+		params.InitiatorDepth = min(params.InitiatorDepth, r.event.Params.InitiatorDepth)
 		_, err = r.id.await(ctx, r.id.impl.Accept(params))
 	}
 	if err != nil {
 		r.id.destroy()
 		return nil, err
 	}
-	return newConn(r.id, r.cmPlace, qp, r.params.PrivateData), nil
+	return newConn(r.id, r.cmPlace, qp, r.event.Params.PrivateData), nil
 }
 
 func (r *Request) checkKind(datagram bool) error {

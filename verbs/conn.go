@@ -29,19 +29,22 @@ type Conn struct {
 	ownsQP      bool
 	privateData []byte
 	closed      atomic.Bool
-	stop        func() // moves the QP to the error state and tells the peer, once
+	stopped     sync.Once // the QP sends and receives no more
 }
 
 func newConn(id *cmID, place cmPlace, qp *QP, privateData []byte) *Conn {
 	c := &Conn{id: id, cmPlace: place, qp: qp, privateData: privateData}
-	c.stop = sync.OnceFunc(func() {
-		// Either call fails only if its object has gone, which stops it as well.
-		_ = qp.Modify(QPAttr{State: StateError}, AttrState)
-		_ = id.impl.Disconnect()
+	context.AfterFunc(id.life, func() {
+		c.stopped.Do(func() {
+			c.flush()
+			_ = id.impl.Disconnect() // fails only if the ID has gone, which tells the peer as well
+		})
 	})
-	context.AfterFunc(id.life, c.stop)
 	return c
 }
+
+// flush fails only for a QP that has gone.
+func (c *Conn) flush() { _ = c.qp.Modify(QPAttr{State: StateError}, AttrState) }
 
 // QP returns the connection's queue pair.
 func (c *Conn) QP() *QP { return c.qp }
@@ -70,9 +73,13 @@ func (c *Conn) Close() error {
 	if c.closed.Swap(true) {
 		return failed("close connection", ErrClosed)
 	}
-	c.id.end(ErrClosed)
-	c.stop()
-	c.id.destroy()
+	c.stopped.Do(func() {
+		c.id.end(ErrClosed)
+		if !c.ownsQP {
+			c.flush()
+		}
+	})
+	defer c.id.destroy() // which tells the peer, once the QP is still
 	if c.ownsQP {
 		return closeWithPD(c.qp)
 	}
@@ -144,11 +151,14 @@ func (qp *QP) cmParams(privateData []byte) backend.CMParams {
 }
 
 // ready takes qp from INIT to RTS with what the two ends have agreed.
-func (id *cmID) ready(qp *QP) error {
+// e is the peer's request or reply.
+func (id *cmID) ready(qp *QP, e backend.CMEvent) (err error) {
 	reads := uint8(qp.obj.dev.reads())
-	for _, state := range []QPState{StateRTR, StateRTS} {
-		a, err := id.impl.QPAttr(uint32(state))
-		if err != nil {
+	for i, state := range []QPState{StateRTR, StateRTS} {
+		var a backend.CMQPAttr
+		if e.QPAttrs != nil {
+			a = e.QPAttrs[i]
+		} else if a, err = id.impl.QPAttr(uint32(state)); err != nil {
 			return err
 		}
 		attr := backend.QPAttr{

@@ -34,6 +34,10 @@ const (
 	UCMLeaveMcast   UCMCommand = 17
 	UCMMigrateID    UCMCommand = 18
 	UCMWriteEvent   UCMCommand = 24
+
+	// UCMGetEventAhead is roced's own. It is GET_EVENT with the answers to the
+	// commands that always follow, which saves a connection a quarter of its round trips.
+	UCMGetEventAhead UCMCommand = 0xc0
 )
 
 // UCMEventType is enum rdma_cm_event_type.
@@ -276,6 +280,16 @@ type UCMEventResp struct {
 	Param  [304]byte // a UCMUDParam for a datagram ID, else a UCMConnParam
 	_      uint32
 	ECE    UCMECE
+}
+
+// UCMEventAheadResp answers UCMGetEventAhead. It is cut short after the last part that the event has.
+type UCMEventAheadResp struct {
+	Event UCMEventResp
+	// Route comes with CONNECT_REQUEST and CONNECT_RESPONSE, and with
+	// ADDR_RESOLVED, after which the route counts as resolved too.
+	Route UCMRouteResp
+	// ToRTR and ToRTS come with the first two, while the connection lives.
+	ToRTR, ToRTS UCMQPAttrResp
 }
 
 // UCMWriteEventCmd is the start of rdma_ucm_write_cm_event.

@@ -105,4 +105,9 @@ type CMEvent struct {
 	// Address and QKey, with Params.QPN and Params.PrivateData, are rdma_ud_param.
 	Address CMAddress
 	QKey    uint32
+
+	// A back end may give ahead what the ID's methods would return. With
+	// CMAddrResolved, a Route means that ResolveRoute is done too.
+	Route   *CMRoute
+	QPAttrs []CMQPAttr // for RTR and RTS, or none
 }

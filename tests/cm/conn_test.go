@@ -10,7 +10,6 @@ import (
 	"sync"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/tests/internal/rawpeer"
@@ -237,30 +236,6 @@ func TestThroughARouterWithoutRTUs(t *testing.T) {
 	}
 }
 
-// churn sets connections up and closes them for as long as more says.
-func churn(t *testing.T, a, b *host, more func(done int) bool) (done int) {
-	listener := b.listen(t, ":0")
-	defer listener.Close()
-	go func() {
-		for {
-			c, err := listener.Accept(t.Context(), verbs.ConnConfig{})
-			if err != nil {
-				return
-			}
-			go func() {
-				<-c.Done()
-				_ = c.Close()
-			}()
-		}
-	}()
-	for ; more(done); done++ {
-		c, err := a.node.Dial(t.Context(), at(b.Addr4, listener.Addr().Port()), verbs.ConnConfig{})
-		lab.Check(t, err)
-		lab.Check(t, c.Close())
-	}
-	return done
-}
-
 // holdings waits until a host has no connection or QP, and returns what its daemon then holds.
 func (h *host) holdings(t *testing.T) lab.Usage {
 	lab.Eventually(t, "the connections to go", func() bool {
@@ -271,11 +246,9 @@ func (h *host) holdings(t *testing.T) lab.Usage {
 
 func TestChurnLeavesNothing(t *testing.T) {
 	a, b := pair(t)
-	churn(t, a, b, func(done int) bool { return done < 10 })
+	churn(t, a, b, ownQueues, 4, 10)
 	before := []lab.Usage{a.holdings(t), b.holdings(t)}
-	began := time.Now()
-	churn(t, a, b, func(done int) bool { return done < 500 })
-	t.Logf("%.0f connections a second", 500/time.Since(began).Seconds())
+	churn(t, a, b, ownQueues, 4, 200)
 	for i, h := range []*host{a, b} {
 		lab.Eventually(t, "the descriptors to close", func() bool { return h.holdings(t).Descriptors <= before[i].Descriptors })
 	}

@@ -19,6 +19,9 @@ type duel struct {
 	port               uint16 // each case takes a new one
 }
 
+// stockPort is rping's default, and the only port that udaddy has.
+const stockPort = 7174
+
 var (
 	rpingFlags  = fmt.Sprintf("-V -S %d", pingLen)
 	udaddyFlags = fmt.Sprintf("-C %d -S %d", rounds, dataLen)
@@ -31,9 +34,8 @@ func (d *duel) run(t *testing.T, name string, test func(duel, *testing.T)) {
 	})
 }
 
-// kernelServer adds the port to a command, and waits until that listens.
 func (d duel) kernelServer(words ...any) *lab.Proc {
-	p := d.rxe.Start(append(words, d.port)...)
+	p := d.rxe.Start(words...)
 	p.Until("the kernel's listener", func() bool {
 		return strings.Contains(d.rxe.Run("rdma resource show cm_id state LISTEN"), fmt.Sprint(":", d.port))
 	})
@@ -52,7 +54,7 @@ func (d duel) rocedClient(role string) *lab.Proc {
 
 // The stock server ends only when the client's DREQ has reached it.
 func (d duel) rpingFromRoced(t *testing.T) {
-	server := d.kernelServer("rping -s -v", rpingFlags, "-a", d.rxeAddr, "-p")
+	server := d.kernelServer("rping -s -v", rpingFlags, "-a", d.rxeAddr, "-p", d.port)
 	d.rocedClient("rping-client").Wait()
 	if out := server.Wait(); strings.Count(out, "server ping data") != rounds || !strings.Contains(out, "DISCONNECT EVENT") {
 		t.Errorf("rping said:\n%s", out)
@@ -68,7 +70,7 @@ func (d duel) rpingToRoced(t *testing.T) {
 }
 
 func (d duel) kernelServerDisconnects(*testing.T) {
-	server := d.kernelServer("exec rping -s", rpingFlags, "-a", d.rxeAddr, "-p")
+	server := d.kernelServer("exec rping -s", rpingFlags, "-a", d.rxeAddr, "-p", d.port)
 	client := d.rocedClient("rping-client-stays")
 	client.Expect("rounds done")
 	server.Kill()
@@ -83,28 +85,31 @@ func (d duel) rocedServerDisconnects(*testing.T) {
 }
 
 func (d duel) udaddyFromRoced(*testing.T) {
-	server := d.kernelServer("udaddy", udaddyFlags, "-b", d.rxeAddr, "-P")
+	d.port = stockPort
+	server := d.kernelServer("udaddy", udaddyFlags, "-b", d.rxeAddr)
 	d.rocedClient("udaddy-client").Wait()
 	server.Wait()
 }
 
 func (d duel) udaddyToRoced(*testing.T) {
+	d.port = stockPort
 	server := d.rocedServer("udaddy-server")
-	d.rxe.Run("udaddy", udaddyFlags, "-s", d.rocedAddr, "-P", d.port)
+	d.rxe.Run("udaddy", udaddyFlags, "-s", d.rocedAddr)
 	server.Wait()
 }
 
 func (d duel) closedPorts(t *testing.T) {
+	d.port = stockPort
 	for _, role := range []string{"rping-client", "udaddy-client"} {
 		if out, _ := d.rocedClient(role).Result(); !strings.Contains(out, "nothing listens on that port") {
 			t.Errorf("%s said:\n%s", role, out)
 		}
 	}
 	for command, want := range map[string]string{
-		"rping -c -C 1 -a %v -p %d": "RDMA_CM_EVENT_REJECTED, error 8",
-		"udaddy -s %v -P %d":        "RDMA_CM_EVENT_UNREACHABLE, error: 1",
+		"rping -c -C 1 -a": "RDMA_CM_EVENT_REJECTED, error 8",
+		"udaddy -s":        "RDMA_CM_EVENT_UNREACHABLE, error: 1",
 	} {
-		if out, _ := d.rxe.Try(fmt.Sprintf(command, d.rocedAddr, d.port)); !strings.Contains(out, want) {
+		if out, _ := d.rxe.Try(command, d.rocedAddr); !strings.Contains(out, want) {
 			t.Errorf("%s said:\n%s", command, out)
 		}
 	}
@@ -115,7 +120,7 @@ func TestKernel(t *testing.T) {
 	sw := lab.NewSwitch(t, lab.Link{Cut: true})
 	h := start(t, sw.AddHost())
 	guest := sw.AddGuest(lab.VM{})
-	d := &duel{rxe: guest, roced: h.Host, port: 7100}
+	d := &duel{rxe: guest, roced: h.Host, port: 7200}
 	for family, addrs := range map[string][2]netip.Addr{"IPv4": {guest.Addr4, h.Addr4}, "IPv6": {guest.Addr6, h.Addr6}} {
 		d.rxeAddr, d.rocedAddr = addrs[0], addrs[1]
 		d.run(t, family+"/rping from roced", duel.rpingFromRoced)
@@ -175,7 +180,7 @@ func vlanInGuest(t *testing.T, guest *lab.Host) {
 			address add 2001:db8:100::2/64 dev eth0.100 nodad
 		END
 		rdma link add rxe1 type rxe netdev near0`)
-	d := &duel{rxe: guest, roced: guest, enter: "ip netns exec far", port: 7300}
+	d := &duel{rxe: guest, roced: guest, enter: "ip netns exec far", port: 7400}
 	guest.RocedUnder(d.enter)
 	d.rxeAddr, d.rocedAddr = netip.MustParseAddr("198.51.100.1"), netip.MustParseAddr("198.51.100.2")
 	d.run(t, "IPv4/rping from roced", duel.rpingFromRoced)

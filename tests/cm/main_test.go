@@ -22,7 +22,7 @@ type host struct {
 	node   *verbs.Node
 }
 
-func start(t *testing.T, h *lab.Host, args ...string) *host {
+func start(t testing.TB, h *lab.Host, args ...string) *host {
 	daemon := h.Roced(args...)
 	node, err := verbs.OpenNode(h.RunDir)
 	lab.Check(t, err)
@@ -30,12 +30,12 @@ func start(t *testing.T, h *lab.Host, args ...string) *host {
 	return &host{h, daemon, node}
 }
 
-func pair(t *testing.T) (a, b *host) {
+func pair(t testing.TB) (a, b *host) {
 	x, y := lab.Pair(t, lab.Link{})
 	return start(t, x), start(t, y)
 }
 
-func patient(t *testing.T) context.Context {
+func patient(t testing.TB) context.Context {
 	ctx, cancel := context.WithTimeout(t.Context(), lab.Patience)
 	t.Cleanup(cancel)
 	return ctx
@@ -43,7 +43,7 @@ func patient(t *testing.T) context.Context {
 
 func at(ip netip.Addr, port uint16) string { return netip.AddrPortFrom(ip, port).String() }
 
-func (h *host) listen(t *testing.T, address string) *verbs.Listener {
+func (h *host) listen(t testing.TB, address string) *verbs.Listener {
 	t.Helper()
 	l, err := h.node.Listen(patient(t), address)
 	lab.Check(t, err)

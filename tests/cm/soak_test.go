@@ -15,14 +15,15 @@ import (
 
 // The first period fills time-wait and the allocators. After it nothing may grow.
 func TestSoakChurn(t *testing.T) {
-	const periods, period, slack = 5, 5 * time.Second, 16 << 20
+	const periods, count, slack = 6, 4000, 16 << 20
 	a, b := pair(t)
 	var first [3]lab.Usage
 	for i := range periods {
 		began := time.Now()
-		done := churn(t, a, b, func(int) bool { return time.Since(began) < period })
+		churn(t, a, b, ownQueues, 16, count)
+		rate := count / time.Since(began).Seconds()
 		now := [3]lab.Usage{a.holdings(t), b.holdings(t), ownUsage(t)}
-		t.Logf("%.0f connections a second; the two daemons and the client hold %+v", float64(done)/period.Seconds(), now)
+		t.Logf("%.0f connections a second; the two daemons and the client hold %+v", rate, now)
 		if i == 0 {
 			first = now
 		}

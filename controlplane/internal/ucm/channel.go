@@ -125,6 +125,28 @@ func (ch *Channel) getEvent(*abi.ResponseCmd) (any, error) {
 	return &e.resp, nil
 }
 
+func (ch *Channel) getEventAhead(cmd *abi.ResponseCmd) (any, error) {
+	resp, err := ch.getEvent(cmd)
+	if err != nil {
+		return nil, err
+	}
+	e, parts := resp.(*abi.UCMEventResp), []any{resp}
+	id := ch.s.ids[e.ID]
+	switch {
+	case e.Type == abi.UCMAddrResolved && id.state == addrResolved:
+		id.state = routeResolved
+		parts = append(parts, id.route())
+	case (e.Type == abi.UCMConnectRequest || e.Type == abi.UCMConnectResponse) && id.state == connecting:
+		parts = append(parts, id.route())
+		rtr, rtrErr := id.qpAttr(abi.QPRTR)
+		rts, rtsErr := id.qpAttr(abi.QPRTS)
+		if rtrErr == nil && rtsErr == nil { // or else INIT_QP_ATTR will say why
+			parts = append(parts, rtr, rts)
+		}
+	}
+	return parts, nil
+}
+
 func (ch *Channel) migrateID(cmd *abi.UCMIDCmd) (any, error) {
 	from := ch.s.channels[cmd.Arg]
 	if from == nil || from.client.owner.UID != ch.client.owner.UID {

@@ -11,7 +11,8 @@ import (
 
 const headerBytes = 8
 
-// command is how one rdma_cm command is served. run gets the bytes after the header.
+// command is how one rdma_cm command is served. run gets the bytes after the header, and
+// returns a struct of package abi, a slice of them, or nil.
 type command struct {
 	run    func(ch *Channel, body []byte) (response any, err error)
 	minOut int // older libraries leave no room for the last fields of some responses
@@ -20,25 +21,26 @@ type command struct {
 // commands lacks those that take a sockaddr_storage. librdmacm tries one of
 // them at start, to see if there is AF_IB, and uses the ones here when it fails.
 var commands = map[abi.UCMCommand]command{
-	abi.UCMCreateID:     {decoded((*Channel).createID), 4},
-	abi.UCMDestroyID:    {decoded((*Channel).destroyID), 4},
-	abi.UCMMigrateID:    {decoded((*Channel).migrateID), 4},
-	abi.UCMGetEvent:     {decoded((*Channel).getEvent), binary.Size(abi.UCMEventResp{}) - 12},
-	abi.UCMWriteEvent:   {decoded((*Channel).writeEvent), 0},
-	abi.UCMSetOption:    {(*Channel).setOption, 0},
-	abi.UCMBindIP:       {decoded((*Channel).bindIP), 0},
-	abi.UCMResolveIP:    {decoded((*Channel).resolveIP), 0},
-	abi.UCMResolveRoute: {decoded((*Channel).resolveRoute), 0},
-	abi.UCMQueryRoute:   {decoded((*Channel).queryRoute), binary.Size(abi.UCMRouteResp{}) - 8},
-	abi.UCMInitQPAttr:   {decoded((*Channel).initQPAttr), binary.Size(abi.UCMQPAttrResp{})},
-	abi.UCMListen:       {decoded((*Channel).listen), 0},
-	abi.UCMConnect:      {optionalECE((*Channel).connect), 0},
-	abi.UCMAccept:       {optionalECE((*Channel).accept), 0},
-	abi.UCMReject:       {decoded((*Channel).reject), 0},
-	abi.UCMDisconnect:   {decoded((*Channel).disconnect), 0},
-	abi.UCMNotify:       {decoded((*Channel).notify), 0},
-	abi.UCMJoinIPMcast:  {decoded((*Channel).join), 4},
-	abi.UCMLeaveMcast:   {decoded((*Channel).leave), 4},
+	abi.UCMCreateID:      {decoded((*Channel).createID), 4},
+	abi.UCMDestroyID:     {decoded((*Channel).destroyID), 4},
+	abi.UCMMigrateID:     {decoded((*Channel).migrateID), 4},
+	abi.UCMGetEvent:      {decoded((*Channel).getEvent), binary.Size(abi.UCMEventResp{}) - 12},
+	abi.UCMGetEventAhead: {decoded((*Channel).getEventAhead), binary.Size(abi.UCMEventAheadResp{})},
+	abi.UCMWriteEvent:    {decoded((*Channel).writeEvent), 0},
+	abi.UCMSetOption:     {(*Channel).setOption, 0},
+	abi.UCMBindIP:        {decoded((*Channel).bindIP), 0},
+	abi.UCMResolveIP:     {decoded((*Channel).resolveIP), 0},
+	abi.UCMResolveRoute:  {decoded((*Channel).resolveRoute), 0},
+	abi.UCMQueryRoute:    {decoded((*Channel).queryRoute), binary.Size(abi.UCMRouteResp{}) - 8},
+	abi.UCMInitQPAttr:    {decoded((*Channel).initQPAttr), binary.Size(abi.UCMQPAttrResp{})},
+	abi.UCMListen:        {decoded((*Channel).listen), 0},
+	abi.UCMConnect:       {optionalECE((*Channel).connect), 0},
+	abi.UCMAccept:        {optionalECE((*Channel).accept), 0},
+	abi.UCMReject:        {decoded((*Channel).reject), 0},
+	abi.UCMDisconnect:    {decoded((*Channel).disconnect), 0},
+	abi.UCMNotify:        {decoded((*Channel).notify), 0},
+	abi.UCMJoinIPMcast:   {decoded((*Channel).join), 4},
+	abi.UCMLeaveMcast:    {decoded((*Channel).leave), 4},
 }
 
 func decoded[T any](serve func(*Channel, *T) (any, error)) func(*Channel, []byte) (any, error) {
@@ -78,7 +80,11 @@ func (ch *Channel) Command(msg []byte) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	b := abi.Marshal(response)
+	parts, ok := response.([]any)
+	if !ok {
+		parts = []any{response}
+	}
+	b := abi.Marshal(parts...)
 	return b[:min(len(b), int(h.Out))], nil
 }
 

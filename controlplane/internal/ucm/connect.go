@@ -209,8 +209,12 @@ func (ch *Channel) initQPAttr(cmd *abi.UCMIDCmd) (any, error) {
 	if id.link == nil || cmd.Arg > uint32(abi.QPError) {
 		return nil, id.wrongState("give QP attributes")
 	}
+	return id.qpAttr(abi.QPState(cmd.Arg))
+}
+
+func (id *id) qpAttr(state abi.QPState) (*abi.UCMQPAttrResp, error) {
 	const initMask = abi.AttrState | abi.AttrPKeyIndex | abi.AttrPort
-	attr := &abi.UCMQPAttrResp{State: cmd.Arg, Port: 1}
+	attr := &abi.UCMQPAttrResp{State: uint32(state), Port: 1}
 	switch {
 	case id.datagram():
 		attr.Mask, attr.QKey = initMask|abi.AttrQKey, abi.UCMQKey
@@ -218,7 +222,7 @@ func (ch *Channel) initQPAttr(cmd *abi.UCMIDCmd) (any, error) {
 		attr.Mask = initMask | abi.AttrAccess
 	case id.conn.State < cm.REQSent || id.conn.State > cm.Established:
 		return nil, id.wrongState("give QP attributes")
-	case abi.QPState(cmd.Arg) == abi.QPInit:
+	case state == abi.QPInit:
 		attr.Mask, attr.Access = initMask|abi.AttrAccess, abi.AccessRemoteWrite
 		if id.conn.QP.ResponderResources > 0 {
 			attr.Access |= abi.AccessRemoteRead | abi.AccessRemoteAtomic | abi.AccessFlushGlobal

@@ -58,8 +58,9 @@ type id struct {
 	local, remote netip.AddrPort // as the program sees them, without zones
 	holdsPort     bool
 	link          *Link
-	index         int        // the interface of service.Local
-	service       cm.Service // its Endpoints differ from local and remote only for loopback
+	index         int         // the interface of service.Local
+	service       cm.Service  // its Endpoints differ from local and remote only for loopback
+	resolution    *resolution // the latest
 	conn          *cm.Conn
 	groups        map[*group]struct{}
 

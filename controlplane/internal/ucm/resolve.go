@@ -52,7 +52,8 @@ func (ch *Channel) resolveIP(cmd *abi.UCMResolveCmd) (any, error) {
 	}
 	// The goroutine counts as an ID, or destroying IDs would let a client start any number.
 	id.client.objects++
-	go id.resolve(id.service.Local, remote.Addr(), cmp.Or(id.index, index), time.Duration(cmd.TimeoutMS)*time.Millisecond)
+	id.resolution = &resolution{id: id, src: id.service.Local, dst: remote.Addr(), index: cmp.Or(id.index, index)}
+	go id.resolution.run(max(time.Duration(cmd.TimeoutMS)*time.Millisecond, minReachTimeout))
 	return nil, nil
 }
 
@@ -108,18 +109,35 @@ func (s *Service) anyAddress() (link *Link, own Address) {
 	return link, own
 }
 
-// resolve finds the route and the next hop. It runs without the lock.
-func (id *id) resolve(src, dst netip.Addr, index int, timeout time.Duration) {
-	s := id.s
-	link, own, route, err := s.route(src, dst, index)
-	if err == nil && !dst.IsMulticast() {
-		err = link.reach(own.IP, dst, max(timeout, minReachTimeout))
+// resolution is one search for a route and a next hop.
+type resolution struct {
+	id       *id
+	src, dst netip.Addr
+	index    int
+}
+
+// run is called without the lock.
+func (r *resolution) run(timeout time.Duration) {
+	s := r.id.s
+	link, own, route, err := s.route(r.src, r.dst, r.index)
+	if err == nil && !r.dst.IsMulticast() {
+		timer := time.AfterFunc(timeout, func() {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			r.finish(link, own, route, abi.Errorf(unix.ETIMEDOUT, "the next hop did not answer in %v", timeout))
+		})
+		err = link.config.Reach(own.IP, r.dst)
+		timer.Stop()
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	id.client.objects--
-	switch {
-	case id.state != resolving:
+	r.id.client.objects--
+	r.finish(link, own, route, err)
+}
+
+func (r *resolution) finish(link *Link, own Address, route Route, err error) {
+	switch id := r.id; {
+	case id.state != resolving || id.resolution != r:
 	case err != nil:
 		if link != nil {
 			link.stats.unresolved++
@@ -128,7 +146,7 @@ func (id *id) resolve(src, dst netip.Addr, index int, timeout time.Duration) {
 	case link.removed:
 		id.unresolved(unix.ENODEV)
 	default:
-		id.resolved(link, own, dst, route.PathMTU)
+		id.resolved(link, own, r.dst, route.PathMTU)
 	}
 }
 
@@ -147,17 +165,6 @@ func (s *Service) route(src, dst netip.Addr, index int) (*Link, Address, Route, 
 		err = abi.Errorf(unix.ENODEV, "the route leaves from %v, which is on no interface of roced", route.Source)
 	}
 	return link, own, route, err
-}
-
-func (l *Link) reach(src, dst netip.Addr, timeout time.Duration) error {
-	result := make(chan error, 1)
-	go func() { result <- l.config.Reach(src, dst) }()
-	select {
-	case err := <-result:
-		return err
-	case <-time.After(timeout):
-		return abi.Errorf(unix.ETIMEDOUT, "the next hop did not answer in %v", timeout)
-	}
 }
 
 func (id *id) resolved(link *Link, own Address, peer netip.Addr, routeMTU int) {
@@ -224,10 +231,14 @@ func (ch *Channel) queryRoute(cmd *abi.UCMIDCmd) (any, error) {
 	if err != nil {
 		return nil, err
 	}
+	return id.route(), nil
+}
+
+func (id *id) route() *abi.UCMRouteResp {
 	const noDeviceIndex = 0xffffffff // librdmacm then goes by the GUID
 	resp := &abi.UCMRouteResp{Src: sockaddr(id.local, id.index), Dst: sockaddr(id.remote, id.index), DeviceIndex: noDeviceIndex}
 	if id.link == nil {
-		return resp, nil
+		return resp
 	}
 	binary.BigEndian.PutUint64(resp.NodeGUID[:], id.link.config.GUID)
 	resp.Port = 1
@@ -242,5 +253,5 @@ func (ch *Channel) queryRoute(cmd *abi.UCMIDCmd) (any, error) {
 		p.RateSelector, p.Rate = exactly, rate10G
 		p.PacketLifeTimeSelector, p.PacketLifeTime = exactly, max(service.ACKTimeout, 1)-1
 	}
-	return resp, nil
+	return resp
 }

@@ -1,6 +1,7 @@
 package soft
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -51,15 +52,20 @@ func (p *Provider) OpenCM() (backend.CMChannel, error) {
 
 // call runs a command. resp may be nil.
 func (ch *cmChannel) call(cmd abi.UCMCommand, req, resp any) error {
-	data, fds, err := ch.conn.Exchange(abi.MarshalUCM(cmd, req, resp))
-	abi.CloseFDs(fds)
-	if errors.Is(err, abi.ErrDisconnected) {
-		return fmt.Errorf("%w: roced has stopped", backend.ErrDeviceLost)
-	}
+	data, err := ch.exchange(abi.MarshalUCM(cmd, req, resp))
 	if err != nil || resp == nil {
 		return err
 	}
 	return abi.Unmarshal(data, resp)
+}
+
+func (ch *cmChannel) exchange(msg []byte) ([]byte, error) {
+	data, fds, err := ch.conn.Exchange(msg)
+	abi.CloseFDs(fds)
+	if errors.Is(err, abi.ErrDisconnected) {
+		return nil, fmt.Errorf("%w: roced has stopped", backend.ErrDeviceLost)
+	}
+	return data, err
 }
 
 func (ch *cmChannel) newID(datagram bool) *cmID {
@@ -95,7 +101,11 @@ func (ch *cmChannel) CreateID(datagram bool) (backend.CMID, error) {
 func (ch *cmChannel) Event() (backend.CMEvent, error) {
 	for {
 		var resp abi.UCMEventResp
-		if err := ch.next(&resp); err != nil {
+		data, err := ch.next()
+		if err == nil {
+			err = abi.Unmarshal(data, &resp)
+		}
+		if err != nil {
 			return backend.CMEvent{}, err
 		}
 		ch.mu.Lock()
@@ -103,30 +113,44 @@ func (ch *cmChannel) Event() (backend.CMEvent, error) {
 		ch.mu.Unlock()
 		switch {
 		case id != nil:
-			return id.event(&resp)
+			e, err := id.event(&resp)
+			readAhead(&e, data[binary.Size(&resp):])
+			return e, err
 		case resp.Type == abi.UCMConnectRequest: // its listener has just been destroyed
 			_ = (&cmID{ch: ch, handle: resp.ID}).Destroy()
 		}
 	}
 }
 
-func (ch *cmChannel) next(resp *abi.UCMEventResp) error {
+// readAhead takes what there is of an abi.UCMEventAheadResp after its event.
+func readAhead(e *backend.CMEvent, data []byte) {
+	var route abi.UCMRouteResp
+	var rtr, rts abi.UCMQPAttrResp
+	if len(data) == 0 || abi.Unmarshal(data, &route) != nil {
+		return
+	}
+	e.Route = new(cmRoute(&route))
+	if data = data[binary.Size(&route):]; len(data) > 0 && abi.Unmarshal(data, &rtr, &rts) == nil {
+		e.QPAttrs = []backend.CMQPAttr{cmQPAttr(&rtr), cmQPAttr(&rts)}
+	}
+}
+
+var getEvent = abi.MarshalUCM(abi.UCMGetEventAhead, abi.ResponseCmd{}, abi.UCMEventAheadResp{})
+
+func (ch *cmChannel) next() (data []byte, err error) {
 	raw, err := ch.ready.SyscallConn()
 	if err != nil {
-		return err
+		return nil, err
 	}
 	waitErr := raw.Read(func(fd uintptr) bool {
 		// Looking first saves a round trip. A descriptor that has hung up counts as ready.
 		if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0); n == 0 {
 			return false
 		}
-		err = ch.call(abi.UCMGetEvent, &abi.ResponseCmd{}, resp)
+		data, err = ch.exchange(getEvent)
 		return !errors.Is(err, unix.EAGAIN)
 	})
-	if waitErr != nil {
-		return waitErr
-	}
-	return err
+	return data, cmp.Or(waitErr, err)
 }
 
 func (id *cmID) event(resp *abi.UCMEventResp) (backend.CMEvent, error) {
@@ -183,18 +207,26 @@ func (id *cmID) ResolveRoute(timeout time.Duration) error {
 func (id *cmID) Route() (backend.CMRoute, error) {
 	var r abi.UCMRouteResp
 	err := id.ch.call(abi.UCMQueryRoute, &abi.UCMIDCmd{ID: id.handle}, &r)
-	return backend.CMRoute{Local: r.Src.AddrPort(), Remote: r.Dst.AddrPort(), GUID: binary.BigEndian.Uint64(r.NodeGUID[:]), Port: r.Port}, err
+	return cmRoute(&r), err
+}
+
+func cmRoute(r *abi.UCMRouteResp) backend.CMRoute {
+	return backend.CMRoute{Local: r.Src.AddrPort(), Remote: r.Dst.AddrPort(), GUID: binary.BigEndian.Uint64(r.NodeGUID[:]), Port: r.Port}
 }
 
 func (id *cmID) QPAttr(state uint32) (backend.CMQPAttr, error) {
 	var r abi.UCMQPAttrResp
 	err := id.ch.call(abi.UCMInitQPAttr, &abi.UCMIDCmd{ID: id.handle, Arg: state}, &r)
+	return cmQPAttr(&r), err
+}
+
+func cmQPAttr(r *abi.UCMQPAttrResp) backend.CMQPAttr {
 	return backend.CMQPAttr{
 		Mask: uint32(r.Mask), Access: uint32(r.Access), PathMTU: r.PathMTU,
 		QKey: r.QKey, DestQPN: r.DestQPN, RQPSN: r.RQPSN, SQPSN: r.SQPSN, Address: cmAddress(r.AH),
 		PKeyIndex: r.PKeyIndex, Port: r.Port, MaxRdAtomic: r.MaxRdAtomic, MaxDestRdAtomic: r.MaxDestRdAtomic,
 		MinRNRTimer: r.MinRNRTimer, Timeout: r.Timeout, RetryCount: r.RetryCount, RNRRetry: r.RNRRetry,
-	}, err
+	}
 }
 
 // privateData copies data to a command. Too much of it stays too much for the daemon, which names the limit.
