@@ -230,12 +230,13 @@ func (s *stream) Read(b []byte) (int, error) {
 			return 0, s.opError("read", net.ErrClosed)
 		case s.readDeadline.passed():
 			return 0, s.opError("read", os.ErrDeadlineExceeded)
-		case errors.Is(s.err, ErrClosed): // the node is closed, and the ring has lost its contents
-			return 0, s.opError("read", s.err)
 		case s.read < s.arrived || len(b) == 0:
 			b = b[:min(uint64(len(b)), s.arrived-s.read)]
 			n := copy(b, s.in.Bytes()[s.read%streamRing:])
 			copy(b[n:], s.in.Bytes())
+			if s.conn.dev.closed.Load() { // the ring has lost its contents, perhaps during the copy
+				return 0, s.opError("read", ErrClosed)
+			}
 			s.read += uint64(len(b))
 			s.flush()
 			return len(b), nil

@@ -157,6 +157,19 @@ func TestKernel(t *testing.T) {
 		_, err = h.node.Dial(patient(t), at(d.rxeAddr, d.port), verbs.ConnConfig{})
 		wantError(t, err, syscall.ECONNREFUSED, "reason 8")
 	})
+	d.run(t, "roced's link has the smaller MTU", func(d duel, t *testing.T) {
+		d.roced.Run("ip link set eth0 mtu 1000")
+		dev, err := h.node.Open("")
+		lab.Check(t, err)
+		lab.Eventually(t, "the new MTU", func() bool {
+			port, err := dev.Port()
+			return err == nil && port.MTU == 512
+		})
+		d.rpingFromRoced(t)
+		h.listen(t, fmt.Sprint(":", d.port))
+		d.rxe.Start("rping -c -C 1 -a", d.rocedAddr, "-p", d.port).Expect("RDMA_CM_EVENT_REJECTED, error 26")
+		h.daemon.Expect("theirs=1024 ours=512")
+	})
 	t.Run("VLAN", func(t *testing.T) { vlanInGuest(t, guest.In(t)) })
 }
 

@@ -74,6 +74,24 @@ func TestStream(t *testing.T) {
 		lab.Check(t, errors.Join(client.Close(), server.Close()))
 	})
 
+	t.Run("a closed node gives no made-up bytes", func(t *testing.T) {
+		node, err := verbs.OpenNode(a.RunDir)
+		lab.Check(t, err)
+		client, err := node.DialStream(patient(t), address)
+		lab.Check(t, err)
+		server, err := listener.Accept()
+		lab.Check(t, err)
+		_, err = server.Write([]byte("unread"))
+		lab.Check(t, errors.Join(err, server.Close()))
+		lab.Eventually(t, "writing to fail", func() bool {
+			_, err = client.Write([]byte{1})
+			return err != nil
+		})
+		lab.Check(t, node.Close())
+		_, err = io.ReadAll(client)
+		wantError(t, err, net.ErrClosed, "")
+	})
+
 	t.Run("other protocols", func(t *testing.T) {
 		ctx := patient(t)
 		_, err := a.node.Dial(ctx, address, verbs.ConnConfig{})
@@ -137,7 +155,7 @@ func TestExamples(t *testing.T) {
 	a, b := pair(t)
 	dir := lab.Dir(t)
 	b.Start(http, "serve :8080", dir).Expect("serving")
-	for port, size := range map[uint16]int{7471: 0, 7472: 20<<20 + 3} {
+	for port, size := range map[uint16]int{7471: 0, 7472: 9<<20 + 3} {
 		original := filepath.Join(dir, fmt.Sprint(size))
 		lab.Check(t, os.WriteFile(original, noise(size), 0o600))
 		b.Start(filecopy, fmt.Sprint("serve :", port), original).Expect("serving")

@@ -134,7 +134,7 @@ func (id *id) deliver(e cm.Event) {
 			typ = abi.UCMUnreachable
 		}
 	case cm.TimedOut:
-		id.s.config.Log.Info("rdma_cm peer did not answer; does it run RoCEv2, and does UDP port 4791 reach it?",
+		id.s.note("rdma_cm peer did not answer; does it run RoCEv2, and does UDP port 4791 reach it?",
 			"link", id.link.config.Name, "peer", id.remote, "pid", id.client.owner.PID)
 		typ, status = abi.UCMUnreachable, -int32(unix.ETIMEDOUT)
 	case cm.Disconnected:

@@ -75,6 +75,8 @@ func (l *Link) offer(r *request) {
 		r.refuse(&l.stats.noListener, cm.ReasonInvalidTransport)
 	case abi.MTU(service.MTU) > encodeMTU(own.PathMTU):
 		l.stats.badMTU++
+		l.s.note("rdma_cm rejected a request for its path MTU; unless the peer tries again with ours, lower its link's MTU",
+			"link", l.config.Name, "peer", service.Remote, "theirs", abi.MTU(service.MTU).Bytes(), "ours", own.PathMTU)
 		r.conn.RejectMTU(time.Now(), uint8(encodeMTU(own.PathMTU)))
 	default:
 		listener.admit(r, header, own)

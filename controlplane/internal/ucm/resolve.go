@@ -186,9 +186,8 @@ func (id *id) resolved(link *Link, own Address, peer netip.Addr, routeMTU int) {
 	id.postStatus(abi.UCMAddrResolved, 0)
 }
 
-// unresolved logs the cause, because the event has room only for an errno.
 func (id *id) unresolved(err error) {
-	id.s.config.Log.Info("rdma_cm could not resolve an address", "address", id.remote.Addr(), "pid", id.client.owner.PID, "err", err)
+	id.s.note("rdma_cm could not resolve an address", "address", id.remote.Addr(), "pid", id.client.owner.PID, "err", err)
 	errno := unix.EHOSTUNREACH
 	errors.As(err, &errno)
 	id.state, id.remote = bound, netip.AddrPort{}

@@ -13,6 +13,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -32,7 +33,9 @@ type Service struct {
 	ids      map[uint32]*id
 	groups   map[uint32]*group
 	ports    map[portKey]map[*id]struct{}
-	handle   uint32 // the last one given out
+	handle   uint32    // the last one given out
+	noted    time.Time // when notes was last reset
+	notes    int
 }
 
 // client is the account of one process, over all its channels.
@@ -82,6 +85,17 @@ func (s *Service) unlock() {
 		l.pump()
 	}
 	s.mu.Unlock()
+}
+
+// note logs a cause that an event has no room for, at a rate that clients and peers cannot raise.
+func (s *Service) note(msg string, args ...any) {
+	const perSecond = 10
+	if time.Since(s.noted) > time.Second {
+		s.noted, s.notes = time.Now(), 0
+	}
+	if s.notes++; s.notes <= perSecond {
+		s.config.Log.Info(msg, args...)
+	}
 }
 
 // Entries lists the IDs that have an address, in the order of their handles.
