@@ -192,7 +192,7 @@ func (h *Host) Capture(dev string) (stop func() string) {
 	h.t.Helper()
 	file := filepath.Join(Dir(h.t), "roce.pcap")
 	// Immediate mode would give each packet a slot of the full snap length, and overflow at once.
-	dump := h.Start("tcpdump -Z root -B 32768 -U -i", dev, "-w", file, "udp port 4791 or vlan")
+	dump := h.Start("nice -n -20 tcpdump -Z root -B 32768 -U -i", dev, "-w", file, "udp port 4791 or vlan")
 	dump.Expect("listening on")
 	return func() string {
 		h.t.Helper()

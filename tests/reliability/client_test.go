@@ -64,7 +64,13 @@ var clientProgram = lab.Program("client", func(args []string) error {
 	if err := json.Unmarshal([]byte(args[1]), &c.peer); err != nil {
 		return err
 	}
-	if err := c.qp.Connect(c.peer.Endpoint); err != nil {
+	// The test may be slow to connect its end. The kernel's QP waits anyway: to it, 7 retries mean any number.
+	patient := func(a *verbs.QPAttr) {
+		if !pd.Device().Info().Hardware {
+			a.Timeout = 20
+		}
+	}
+	if err := c.qp.Connect(c.peer.Endpoint, patient); err != nil {
 		return err
 	}
 	fmt.Printf("%s\n", must(json.Marshal(card{must(c.qp.Endpoint()), c.region.Remote(0)})))

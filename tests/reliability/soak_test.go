@@ -166,7 +166,7 @@ func TestSoakEndurance(t *testing.T) {
 	transfer := repeat(t, steady.stroll)
 
 	usage := make([][]lab.Usage, len(nodes))
-	for start := time.Now(); time.Since(start) < *length && !t.Failed(); {
+	for start := time.Now(); time.Since(start) < *length || len(usage[0]) < 8; {
 		if !lab.Within(func(t lab.T) { churn(t, a, b) }) {
 			t.FailNow()
 		}
