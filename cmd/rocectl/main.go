@@ -14,6 +14,7 @@ import (
 	"os"
 	"os/signal"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -122,9 +123,12 @@ It exits with 0 on success, 1 on failure and 2 on wrong usage.`,
 }
 
 // interruptible returns a context that ends on Ctrl-C, SIGTERM or SIGHUP, for
-// a command that has something to finish or to clean up.
+// a command that has something to finish or to clean up. Should that hang, as on
+// a full pipe, the signals end the process again after a while.
 func interruptible(cmd *cobra.Command) (context.Context, context.CancelFunc) {
-	return signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	context.AfterFunc(ctx, func() { time.AfterFunc(3*time.Second, stop) })
+	return ctx, stop
 }
 
 // printJSON writes v as one line of JSON.

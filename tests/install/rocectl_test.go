@@ -61,6 +61,10 @@ func TestWatchingAConnection(t *testing.T) {
 			t.Errorf("tshark sees these directions and QPs:\n%swant:\n%s", fields, want)
 		}
 	})
+	t.Run("decode splits the trains that tcpdump sees", func(t *testing.T) {
+		summary := a.In(t).Run("tcpdump -i any -Q out -c 20 -w - udp port 4791 2>/dev/null | gzip | rocectl decode - >/dev/null")
+		matches(t, summary, `^\d{3,} RoCE packets: 0 with a bad ICRC, 0 with the ICRC cut off; 0 other`)
+	})
 	t.Run("a stalled capture drops and counts", func(t *testing.T) {
 		a := a.In(t)
 		capture := a.Start("exec rocectl capture -w /dev/null")
