@@ -36,7 +36,7 @@ linters:
     revive:
       rules:
         - name: context-as-argument
-          arguments: [{allowTypesBefore: "*testing.T,testing.TB"}]
+          arguments: [{allowTypesBefore: "*testing.T,testing.TB,*admin.Client"}]
         - name: error-return
         - name: error-strings
         - name: exported

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -19,28 +20,22 @@ func init() {
 }
 
 func linkCommand(g *globals) *cobra.Command {
-	run := func(table func(io.Writer, []admin.Link) error) func(*cobra.Command, []string) error {
-		return func(cmd *cobra.Command, args []string) error {
-			links, err := ask(cmd.Context(), g, namedLinks, admin.Filter{Link: strings.Join(args, "")})
-			if err != nil {
-				return err
-			}
-			return list(cmd, g, links, table)
-		}
-	}
+	f := new(admin.Filter)
 	cmd := &cobra.Command{
 		Use:   "link",
 		Short: "List the RDMA devices",
 		Long:  "List the RDMA devices: state, RoCE MTU, back end and why, XDP mode, and addresses.\nIt fails until the node serves, so a script can wait on it.",
 		Args:  cobra.NoArgs,
-		RunE:  run(linkTable),
+		RunE:  listing(g, f, namedLinks, linkTable),
 	}
 	cmd.AddCommand(&cobra.Command{
-		Use:   "show [LINK]",
-		Short: "Show a link's details and its GID table",
-		Args:  cobra.MaximumNArgs(1),
-		RunE:  run(linkDetails),
+		Use:    "show [LINK]",
+		Short:  "Show a link's details and its GID table",
+		Args:   cobra.MaximumNArgs(1),
+		PreRun: func(_ *cobra.Command, args []string) { f.Link = cmp.Or(strings.Join(args, ""), f.Link) },
+		RunE:   listing(g, f, namedLinks, linkDetails),
 	})
+	addLinkFlag(cmd, f)
 	return cmd
 }
 
@@ -53,17 +48,11 @@ func reloadCommand(g *globals) *cobra.Command {
 		Short: "Make the daemon read its configuration again",
 		Long:  "Make the daemon read its configuration again, and list the links that result.\nAfter an error, the running configuration stays.",
 		Args:  cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			links, err := ask(cmd.Context(), g, reload, admin.Filter{})
-			if err != nil {
-				return err
-			}
-			return list(cmd, g, links, linkTable)
-		},
+		RunE:  listing(g, new(admin.Filter), reload, linkTable),
 	}
 }
 
-func namedLinks(c *admin.Client, ctx context.Context, f admin.Filter) ([]admin.Link, error) { //nolint:revive // the shape of a method of Client
+func namedLinks(c *admin.Client, ctx context.Context, f admin.Filter) ([]admin.Link, error) {
 	links, err := c.Links(ctx)
 	if err != nil || f.Link == "" {
 		return links, err

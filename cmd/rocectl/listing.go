@@ -37,22 +37,23 @@ func list[T any](cmd *cobra.Command, g *globals, rows []T, table func(io.Writer,
 	return table(cmd.OutOrStdout(), rows)
 }
 
-// listCommand makes a subcommand that prints the reply to one request.
-func listCommand[T any](g *globals, name, summary string, call request[[]T], table func(io.Writer, []T) error) *cobra.Command {
-	var f admin.Filter
-	cmd := &cobra.Command{
-		Use:   name,
-		Short: summary,
-		Args:  cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			rows, err := ask(cmd.Context(), g, call, f)
-			if err != nil {
-				return err
-			}
-			return list(cmd, g, rows, table)
-		},
+// listing makes a command that prints the reply to one request. It reads f
+// when it runs, after the flags and arguments have set it.
+func listing[T any](g *globals, f *admin.Filter, call request[[]T], table func(io.Writer, []T) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, _ []string) error {
+		rows, err := ask(cmd.Context(), g, call, *f)
+		if err != nil {
+			return err
+		}
+		return list(cmd, g, rows, table)
 	}
-	addLinkFlag(cmd, &f)
+}
+
+// listCommand makes a listing whose only option is --link.
+func listCommand[T any](g *globals, name, summary string, call request[[]T], table func(io.Writer, []T) error) *cobra.Command {
+	f := new(admin.Filter)
+	cmd := &cobra.Command{Use: name, Short: summary, Args: cobra.NoArgs, RunE: listing(g, f, call, table)}
+	addLinkFlag(cmd, f)
 	return cmd
 }
 

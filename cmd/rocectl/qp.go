@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"net/netip"
@@ -46,50 +47,40 @@ func (f *qpFilter) rejects(qp admin.QP) bool {
 		f.peer.IsValid() && (qp.Detail == nil || qp.Detail.Dst != f.peer.Unmap().WithZone(""))
 }
 
-func (f *qpFilter) fetch(cmd *cobra.Command, g *globals) ([]admin.QP, error) {
-	qps, err := ask(cmd.Context(), g, (*admin.Client).QPs, f.Filter)
-	if err == nil && f.QPN != 0 && len(qps) == 0 {
-		err = fmt.Errorf("there is no QP %d; rocectl qp lists them", f.QPN)
+func (f *qpFilter) fetch(c *admin.Client, ctx context.Context, base admin.Filter) ([]admin.QP, error) {
+	qps, err := c.QPs(ctx, base)
+	if err == nil && base.QPN != 0 && len(qps) == 0 {
+		err = fmt.Errorf("there is no QP %d; rocectl qp lists them", base.QPN)
 	}
 	return slices.DeleteFunc(qps, f.rejects), err
 }
 
+func killQP(c *admin.Client, ctx context.Context, f admin.Filter) ([]admin.QP, error) {
+	qp, err := c.KillQP(ctx, f)
+	return []admin.QP{qp}, err
+}
+
 func qpCommand(g *globals) *cobra.Command {
 	var f qpFilter
-	run := func(table func(io.Writer, []admin.QP) error) func(*cobra.Command, []string) error {
-		return func(cmd *cobra.Command, _ []string) error {
-			qps, err := f.fetch(cmd, g)
-			if err != nil {
-				return err
-			}
-			return list(cmd, g, qps, table)
-		}
-	}
 	cmd := &cobra.Command{
 		Use:     "qp",
 		Short:   "List the queue pairs",
 		Example: "  rocectl qp --state err\n  rocectl qp --link eth0 --peer 192.0.2.2",
 		Args:    cobra.NoArgs,
-		RunE:    run(qpTable),
+		RunE:    listing(g, &f.Filter, f.fetch, qpTable),
 	}
 	show := &cobra.Command{
 		Use:   "show [QPN]",
 		Short: "Show a QP's attributes, queues, counters and last error",
 		Args:  qpnArgument(&f.Filter, cobra.MaximumNArgs(1)),
-		RunE:  run(qpDetails),
+		RunE:  listing(g, &f.Filter, f.fetch, qpDetails),
 	}
 	kill := &cobra.Command{
 		Use:   "kill QPN",
 		Short: "Move a QP to the error state",
 		Long:  "Move a QP to the error state. Its work requests are flushed, and its program gets a fatal QP event.\nIt needs root or the daemon's admin-group.",
 		Args:  qpnArgument(&f.Filter, cobra.ExactArgs(1)),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			qp, err := ask(cmd.Context(), g, (*admin.Client).KillQP, f.Filter)
-			if err != nil {
-				return err
-			}
-			return list(cmd, g, []admin.QP{qp}, qpTable)
-		},
+		RunE:  listing(g, &f.Filter, killQP, qpTable),
 	}
 	addLinkFlag(cmd, &f.Filter)
 	f.addFlags(cmd)

@@ -81,7 +81,7 @@ with --json too, print all of them each time, an array per line.`,
 		Args:  qpnArgument(&f.Filter, cobra.MaximumNArgs(1)),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return showCounters(cmd, g, o, "LQPN", qpStats.counters, func() ([]qpStats, error) {
-				qps, err := f.fetch(cmd, g)
+				qps, err := ask(cmd.Context(), g, f.fetch, f.Filter)
 				var stats []qpStats
 				for _, qp := range qps {
 					if qp.Detail != nil {

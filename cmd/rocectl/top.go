@@ -44,7 +44,7 @@ With --count, or when the output is not a terminal, the samples follow one anoth
 				if err != nil {
 					return err
 				}
-				qps, err := f.fetch(cmd, g)
+				qps, err := ask(cmd.Context(), g, f.fetch, f.Filter)
 				if err != nil {
 					return err
 				}
