@@ -13,6 +13,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 
 	"github.com/roced/roced/controlplane"
 	"github.com/roced/roced/internal/backend"
@@ -34,6 +35,13 @@ func Start(config Config) (*verbs.Node, error) {
 	if len(config.Interfaces) == 0 {
 		return nil, errors.New("embedded: Config.Interfaces names no interface to serve")
 	}
+	if err := errors.Join(
+		oneOf("XDPMode", config.XDPMode, "auto", "native", "generic", "off"),
+		oneOf("Trains", config.Trains, "auto", "on", "off"),
+		oneOf("Offload", config.Offload, "auto", "require", "off"),
+	); err != nil {
+		return nil, err
+	}
 	settings := controlplane.DefaultConfig()
 	settings.Embedded, settings.Log = true, config.Log
 	for _, name := range config.Interfaces {
@@ -49,6 +57,13 @@ func Start(config Config) (*verbs.Node, error) {
 		return nil, fmt.Errorf("embedded: %w", err)
 	}
 	return backend.NewNode(&soft.Provider{Embedded: local{node}}, node.Close).(*verbs.Node), nil
+}
+
+func oneOf(field, value string, allowed ...string) error {
+	if value != "" && !slices.Contains(allowed, value) {
+		return fmt.Errorf("embedded: Config.%s is %q, and must be one of %q", field, value, allowed)
+	}
+	return nil
 }
 
 // local is a node as package soft wants it.
