@@ -97,7 +97,7 @@ func (cq *CQ) Wait(ctx context.Context, out []Completion) (int, error) {
 }
 
 // WaitSolicited is Wait, but once asleep it wakes only for a failed request or
-// for a message that was sent with [Solicited].
+// for a message that was sent with [Solicited]. Other waits on the CQ queue behind it.
 func (cq *CQ) WaitSolicited(ctx context.Context, out []Completion) (int, error) {
 	return cq.wait(ctx, out, true)
 }
