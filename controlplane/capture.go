@@ -100,8 +100,6 @@ func (s source) forward(ctx context.Context, frames chan<- admin.Frame) {
 			case <-ctx.Done():
 				return
 			}
-		case <-s.gone:
-			return
 		case <-ctx.Done():
 			return
 		}

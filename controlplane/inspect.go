@@ -76,7 +76,7 @@ func (n *Node) describe(l *link) admin.Link {
 	case s != nil:
 		port, info := s.port.Load(), s.device.Info()
 		d.State, d.ActiveMTU = states[port.active], port.mtu.Bytes()
-		d.Backend, d.XDPMode = info.Backend, string(info.XDPMode)
+		d.Backend, d.XDPMode = info.Backend, info.XDPMode
 		d.Trains, d.ZeroCopy, d.Queues, d.Workers = info.Trains, info.ZeroCopy, info.Queues, info.Workers
 		for index, gid := range port.gids {
 			if gid.Addr.IsValid() {

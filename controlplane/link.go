@@ -6,6 +6,7 @@ import (
 	"net"
 	"reflect"
 	"slices"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -108,7 +109,8 @@ func (n *Node) serveSoftware(l *link, state *netwatch.State, iface *netwatch.Int
 		return slices.ContainsFunc(n.links, func(other *link) bool { return state.ByName(other.config.Interface) == vlan })
 	})
 	if l.software != nil {
-		return l.software.update(iface, vlans)
+		l.software.update(iface, vlans)
+		return nil
 	}
 
 	if time.Now().Before(l.retryAt) {
@@ -125,6 +127,14 @@ func (n *Node) serveSoftware(l *link, state *netwatch.State, iface *netwatch.Int
 	n.log.Info("link served", "netdev", iface.Name, "device", s.name, "backend", info.Backend, "xdp_mode", info.XDPMode,
 		"trains", info.Trains, "queues", info.Queues, "workers", info.Workers, "reason", reason)
 	return nil
+}
+
+// named makes sure that an error begins with the link's interface.
+func (l *link) named(err error) error {
+	if strings.HasPrefix(err.Error(), l.config.Interface+": ") {
+		return err
+	}
+	return fmt.Errorf("%s: %w", l.config.Interface, err)
 }
 
 // sameEngine reports whether two configurations open the same engine.

@@ -248,7 +248,7 @@ func (n *Node) setLinks(configs []LinkConfig) (err error) {
 	n.publish(func() { n.links = slices.Concat(before, added) })
 	for _, l := range added {
 		if err := n.reconcile(l); err != nil && (n.embedded || !errors.Is(err, errAbsent)) {
-			return fmt.Errorf("%s: %w", l.config.Interface, err)
+			return l.named(err)
 		}
 	}
 	for l, config := range changes {
@@ -259,7 +259,7 @@ func (n *Node) setLinks(configs []LinkConfig) (err error) {
 		l.retryAt = time.Time{}
 		if err := n.reconcile(l); err != nil && served && !errors.Is(err, errAbsent) {
 			l.retryAt = time.Time{}
-			return fmt.Errorf("%s: %w", l.config.Interface, err)
+			return l.named(err)
 		}
 	}
 	clear(undo)

@@ -40,8 +40,9 @@ type software struct {
 	port atomic.Pointer[portState]
 
 	// Under Node.changing.
-	iface  *netwatch.Interface
-	remark string // what an operator should know of the port
+	iface      *netwatch.Interface
+	addressErr error  // of the last change of addresses
+	remark     string // what an operator should know of the port
 
 	// Under the lock that uverbs holds for Join and Leave.
 	groups map[netip.Addr]func()
@@ -103,8 +104,8 @@ func (n *Node) openSoftware(l *link, iface *netwatch.Interface, vlans []*netwatc
 	if info := s.device.Info(); info.Backend == admin.BackendXDP {
 		s.queues = max(info.Queues, queues)
 	}
-	if err := s.update(iface, vlans); err != nil {
-		return nil, err
+	if s.update(iface, vlans); s.addressErr != nil {
+		return nil, s.addressErr
 	}
 	s.verbs, err = n.verbs.AddLink(uverbs.LinkConfig{
 		Name: s.name, Netdev: iface.Name, GUID: guid, Device: s.device, MaxMessage: c.MaxMessage,
@@ -155,7 +156,7 @@ func (s *software) outgrown(iface *netwatch.Interface) bool {
 
 // update follows the interface. The engine learns first and clients last, so
 // that what an event announces already works.
-func (s *software) update(iface *netwatch.Interface, vlans []*netwatch.Interface) error {
+func (s *software) update(iface *netwatch.Interface, vlans []*netwatch.Interface) {
 	old := s.port.Load()
 	mtu := min(iface.MTU, s.device.Info().MaxMTU)
 	gids, omitted := old.gids.Update(iface, vlans)
@@ -168,18 +169,24 @@ func (s *software) update(iface *netwatch.Interface, vlans []*netwatch.Interface
 		s.remark = fmt.Sprintf("MTU %d is too small for RoCE; raise it", iface.MTU)
 	case s.outgrown(iface):
 		s.remark = fmt.Sprintf("MTU %d takes effect once no program has the device open", iface.MTU)
+	case s.addressErr != nil:
+		s.remark = s.addressErr.Error()
+	case iface.Master != 0 && len(gids) == 1:
+		s.remark = "the interface is a port of a bridge or a bond, and has no address; serve the one that has"
 	case omitted > 0:
 		s.remark = fmt.Sprintf("the GID table holds %d addresses, and %d are left out", netwatch.MaxGIDs, omitted)
 	}
 	if s.iface == iface && slices.Equal(old.gids, gids) {
-		return nil
+		return
 	}
 	s.iface = iface
 
 	s.port.Store(port)
 	if !slices.Equal(old.gids, gids) {
-		if err := s.device.SetAddresses(gids.Addrs()); err != nil {
-			return err
+		// The socket port opens a socket for each address.
+		s.addressErr = s.host.Do(func() error { return s.device.SetAddresses(gids.Addrs()) })
+		if s.addressErr != nil && s.verbs != nil {
+			s.log.Warn("an address cannot be served", "err", s.addressErr)
 		}
 		s.resolver.MarkStale() // a peer's address may have become ours, or ceased to be
 		s.log.Debug("addresses changed", "gids", gids.Addrs())
@@ -197,7 +204,7 @@ func (s *software) update(iface *netwatch.Interface, vlans []*netwatch.Interface
 	s.cm.SetAddresses(addresses)
 
 	if s.verbs == nil {
-		return nil
+		return
 	}
 	if old.active && !port.active {
 		s.device.LinkDown()
@@ -208,7 +215,6 @@ func (s *software) update(iface *netwatch.Interface, vlans []*netwatch.Interface
 	if err := s.verbs.Update(s.verbsPort()); err != nil {
 		s.log.Warn("publishing the port's state", "err", err)
 	}
-	return nil
 }
 
 func (s *software) verbsPort() uverbs.Port {

@@ -3,6 +3,8 @@ package admin
 import (
 	"context"
 	"encoding/gob"
+	"errors"
+	"fmt"
 	"io"
 	"net/http"
 	"time"
@@ -40,7 +42,9 @@ func (c *Client) Capture(ctx context.Context, f Filter) (*Capture, error) {
 func (c *Capture) Next() (Frame, error) {
 	for {
 		var f Frame
-		if err := c.records.Decode(&f); err != nil {
+		if err := c.records.Decode(&f); errors.Is(err, io.ErrUnexpectedEOF) {
+			return Frame{}, fmt.Errorf("roced stopped during the capture: %w", err)
+		} else if err != nil {
 			return Frame{}, err
 		}
 		c.dropped = f.Dropped

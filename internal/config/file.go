@@ -1,8 +1,6 @@
 package config
 
 import (
-	"bytes"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -13,8 +11,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/pelletier/go-toml/v2"
-	"github.com/spf13/viper"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 )
@@ -41,24 +37,6 @@ func readFile(path string) (map[string]any, error) {
 		return nil, errors.New("the name must end in .yaml, .yml, .toml or .json, which gives the format")
 	}
 	return decode(format, data)
-}
-
-func decode(format string, data []byte) (map[string]any, error) {
-	decoder, err := viper.NewCodecRegistry().Decoder(format)
-	if err != nil {
-		return nil, err
-	}
-	members := map[string]any{}
-	err = decoder.Decode(data, members)
-	// Unlike YAML's, these two errors leave the line out of their text.
-	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-		err = fmt.Errorf("json: line %d: %w", 1+bytes.Count(data[:syntax.Offset], []byte("\n")), err)
-	}
-	if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
-		line, _ := syntax.Position()
-		err = fmt.Errorf("line %d: %w", line, err)
-	}
-	return members, err
 }
 
 // normalKey makes XDP_MODE, xdp_mode and Xdp-Mode the key xdp-mode.
