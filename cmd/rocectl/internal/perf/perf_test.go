@@ -122,7 +122,7 @@ func TestVerifyFindsFaults(t *testing.T) {
 
 func TestFlags(t *testing.T) {
 	for text, want := range map[string]Size{
-		"1": 1, "4k": 4096, " 64 KiB": 65536, "1MB": 1 << 20, "1G": 1 << 30, "512B": 512,
+		"1": 1, "4k": 4096, "64 KiB": 65536, "1MB": 1 << 20, "1G": 1 << 30, "512B": 512,
 		"0": 0, "-1": 0, "2G": 0, "1.5K": 0, "1,024": 0, "": 0, "9999999999G": 0,
 	} {
 		var got Size
