@@ -3,6 +3,8 @@ package reliability_test
 import (
 	"bytes"
 	"errors"
+	"fmt"
+	"os"
 	"slices"
 	"syscall"
 	"testing"
@@ -71,16 +73,24 @@ func TestClientHarmsOnlyItself(t *testing.T) {
 	}
 }
 
-func TestDaemonStopsWhileACopyBlocks(t *testing.T) {
+// The kernel holds the blocked thread, and so the old process, until the FUSE server ends.
+// The interface and the run directory must be free before that.
+func TestDaemonRestartsWhileACopyBlocks(t *testing.T) {
 	a, b := lab.Pair(t, lab.Link{})
 	a.Roced()
 	node := b.Roced()
 	client, qp, region := startClient(t, b, "block", open(t, a))
 	lab.Check(t, qp.PostSend(verbs.SendWR{Op: verbs.OpWrite, Inline: []byte{1}, Remote: region}))
 	client.Expect("a reader waits")
-	node.Stop()
+	node.Signal(syscall.SIGTERM)
+	lab.Eventually(t, "the daemon to exit", func() bool {
+		stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", node.PID))
+		return err != nil || bytes.Contains(stat, []byte(") Z "))
+	})
+	b.Roced()
+	newFlow(t, a, b).run(t, 32)
 	if !client.Running() {
-		t.Error("the daemon stopped only when the client had ended")
+		t.Error("the daemon gave way only when the client had ended")
 	}
 }
 
