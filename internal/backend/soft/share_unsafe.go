@@ -48,7 +48,12 @@ func unshare(pages []byte) error {
 	return err
 }
 
+// mapOver cannot use unix.MmapPtr, whose result the race detector's pointer checks refuse in the heap.
 func mapOver(pages []byte, fd, flags int) error {
-	_, err := unix.MmapPtr(fd, 0, unsafe.Pointer(&pages[0]), uintptr(len(pages)), unix.PROT_READ|unix.PROT_WRITE, flags|unix.MAP_FIXED)
-	return os.NewSyscallError("mmap", err)
+	_, _, errno := unix.Syscall6(unix.SYS_MMAP, uintptr(unsafe.Pointer(&pages[0])), uintptr(len(pages)),
+		unix.PROT_READ|unix.PROT_WRITE, uintptr(flags|unix.MAP_FIXED), uintptr(fd), 0)
+	if errno != 0 {
+		return os.NewSyscallError("mmap", errno)
+	}
+	return nil
 }
