@@ -74,7 +74,7 @@ func (n *Node) describe(l *link) admin.Link {
 	states := map[bool]string{true: admin.StateActive, false: admin.StateDown}
 	switch s, h := l.software, l.hardware; {
 	case s != nil:
-		port, info := s.port.Load(), s.device.Info()
+		port, info := s.shown.Load(), s.device.Info()
 		d.State, d.ActiveMTU = states[port.active], port.mtu.Bytes()
 		d.Backend, d.XDPMode = info.Backend, info.XDPMode
 		d.Trains, d.ZeroCopy, d.Queues, d.Workers = info.Trains, info.ZeroCopy, info.Queues, info.Workers

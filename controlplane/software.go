@@ -37,7 +37,8 @@ type software struct {
 	gone     chan struct{}
 	running  sync.WaitGroup
 
-	port atomic.Pointer[portState]
+	// port changes at the start of an update, and shown, for the admin API, when all of it works.
+	port, shown atomic.Pointer[portState]
 
 	// Under Node.changing.
 	iface      *netwatch.Interface
@@ -182,6 +183,7 @@ func (s *software) update(iface *netwatch.Interface, vlans []*netwatch.Interface
 	s.iface = iface
 
 	s.port.Store(port)
+	defer s.shown.Store(port)
 	if !slices.Equal(old.gids, gids) {
 		// The socket port opens a socket for each address.
 		s.addressErr = s.host.Do(func() error { return s.device.SetAddresses(gids.Addrs()) })

@@ -15,7 +15,11 @@ import (
 
 func TestAddressesComeAndGo(t *testing.T) {
 	eachMode(t, func(t *testing.T, mode string) {
-		p := newPair(t, mode)
+		a, b := lab.Pair(t, lab.Link{})
+		for _, h := range []*lab.Host{a, b} {
+			h.Run("until ip -6 address show dev eth0 scope link | grep -q fe80; do sleep .02; done")
+		}
+		p := serve(t, a, b, mode)
 		first := p.connect4()
 		link := awaitState(t, p.nodeA, "eth0", admin.StateActive)
 		if !link.GIDs[0].Addr.IsLinkLocalUnicast() || gidIndex(link, p.a.Addr4) != 1 || gidIndex(link, p.a.Addr6) != 2 {

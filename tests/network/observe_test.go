@@ -35,7 +35,7 @@ func httpGet(t *testing.T, h *lab.Host, path string) string {
 func TestMetrics(t *testing.T) {
 	t.Parallel()
 	a, b := lab.Pair(t, lab.Link{})
-	p := pair{a: a, b: b, nodeA: a.Roced("--metrics-listen 127.0.0.1:9791 --pprof"), nodeB: b.Roced()}
+	p := pair{a: a, b: b, nodeA: a.Roced("--metrics-listen 127.0.0.1:9791 --pprof --workers 3"), nodeB: b.Roced()}
 	p.onA, p.onB = open(t, a, "eth0"), open(t, b, "eth0")
 	p.connect4().transfer()
 
@@ -44,6 +44,7 @@ func TestMetrics(t *testing.T) {
 	for _, line := range []string{"roced_link_up" + labels + " 1", "roced_queue_pairs" + labels + " 1", "roced_sent_pkts_total" + labels + ` \d\d`} {
 		expectMatch(t, metrics, "(?m)^"+line+"$")
 	}
+	expectMatch(t, metrics, `(?m)^go_sched_gomaxprocs_threads ([5-9]|\d\d+)$`) // the workers, and two more
 	manual, err := os.ReadFile(lab.Path(t, "docs/metrics.md"))
 	lab.Check(t, err)
 	for _, m := range regexp.MustCompile(`(?m)^# TYPE (roced_(\w+?)(?:_total)?) `).FindAllStringSubmatch(metrics, -1) {

@@ -94,21 +94,29 @@ func testReports(g guest) {
 		Type, State, Comm string
 		PID               int
 	}
-	var want []admin.QP
-	for _, qp := range query[kernelQP](g, "sleep .5; rdma -j resource show qp") {
-		want = append(want, admin.QP{
-			Link: "rxe0", Netdev: "eth0", LQPN: qp.LQPN, RQPN: qp.RQPN, SQPSN: qp.SQPSN, RQPSN: qp.RQPSN,
-			Type: qp.Type, State: qp.State, PID: qp.PID, Command: qp.Comm,
-		})
-	}
+	// The server may still finish a round, so roced is asked between two equal readings of the kernel.
+	const kernel = "rdma resource show qp; rdma statistic show"
+	var want, got []admin.QP
+	var kernelCounters, counters map[string]uint64
+	lab.Eventually(g, "the connection to be still", func() bool {
+		before := g.Host.Run(kernel)
+		want = nil
+		for _, qp := range query[kernelQP](g, "rdma -j resource show qp") {
+			want = append(want, admin.QP{
+				Link: "rxe0", Netdev: "eth0", LQPN: qp.LQPN, RQPN: qp.RQPN, SQPSN: qp.SQPSN, RQPSN: qp.RQPSN,
+				Type: qp.Type, State: qp.State, PID: qp.PID, Command: qp.Comm,
+			})
+		}
+		kernelCounters = query[admin.Stats](g, "rdma -j statistic show")[0].Counters
+		got, counters = query[admin.QP](g, "rocectl qp --json"), g.node.Counters()
+		return before == g.Host.Run(kernel)
+	})
 	slices.SortFunc(want, func(a, b admin.QP) int { return int(a.LQPN) - int(b.LQPN) })
-	if diff := cmp.Diff(want, query[admin.QP](g, "rocectl qp --json")); diff != "" || len(want) != 3 {
+	if diff := cmp.Diff(want, got); diff != "" || len(want) != 3 {
 		g.Fatalf("%d QPs (-rdma +rocectl):\n%s", len(want), diff)
 	}
-
-	kernelStats := query[admin.Stats](g, "rdma -j statistic show")[0].Counters
-	delete(kernelStats, "port")
-	if diff := cmp.Diff(kernelStats, g.node.Counters()); diff != "" || kernelStats["sent_pkts"] == 0 {
+	delete(kernelCounters, "port")
+	if diff := cmp.Diff(kernelCounters, counters); diff != "" || counters["sent_pkts"] == 0 {
 		g.Errorf("counters (-rdma +rocectl):\n%s", diff)
 	}
 
