@@ -17,6 +17,7 @@ import (
 )
 
 func TestConnect(t *testing.T) {
+	t.Parallel()
 	a, b := pair(t)
 	far, near := b.listen(t, ":7471"), a.listen(t, ":7471")
 	linkLocal := strings.Split(strings.Fields(b.Run("ip -6 -brief address show eth0 scope link"))[2], "/")[0]
@@ -119,6 +120,7 @@ func endpoint(t *testing.T, qp *verbs.QP) verbs.Endpoint {
 }
 
 func TestFailuresNameTheirCause(t *testing.T) {
+	t.Parallel()
 	a, b := pair(t)
 	ctx := patient(t)
 	a.Run("ip link add other up type veth peer name other1; ip link set other1 up; ip address add 198.51.100.1/24 dev other")
@@ -179,6 +181,7 @@ func TestMalformedMADsAreCounted(t *testing.T) {
 }
 
 func TestMTUs(t *testing.T) {
+	t.Parallel()
 	x, y := lab.Pair(t, lab.Link{MTU: 4200})
 	y.Run("ip link set eth0 mtu 1500")
 	a, b := start(t, x), start(t, y)
@@ -216,6 +219,7 @@ func TestUnusableGIDIsNamed(t *testing.T) {
 }
 
 func TestThroughARouterWithoutRTUs(t *testing.T) {
+	t.Parallel()
 	x, router, y := lab.Routed(t, lab.Link{})
 	a, b := start(t, x), start(t, y)
 	router.Run(`nft 'add table inet f; add chain inet f c { type filter hook forward priority 0; }; ` +

@@ -116,6 +116,7 @@ func (d duel) closedPorts(t *testing.T) {
 }
 
 func TestKernel(t *testing.T) {
+	t.Parallel()
 	lab.Product(t)
 	sw := lab.NewSwitch(t, lab.Link{Cut: true})
 	h := start(t, sw.AddHost())

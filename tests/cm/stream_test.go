@@ -133,6 +133,7 @@ var embeddedEcho = lab.Program("echo", func(args []string) error {
 })
 
 func TestStreamToAnEmbeddedNodeUnderLoss(t *testing.T) {
+	t.Parallel()
 	sw := lab.NewSwitch(t, lab.Link{Cut: true})
 	a, b := start(t, sw.AddHost()), sw.AddHost()
 	server := b.Start(embeddedEcho, ":7471")
@@ -151,6 +152,7 @@ func TestStreamToAnEmbeddedNodeUnderLoss(t *testing.T) {
 }
 
 func TestExamples(t *testing.T) {
+	t.Parallel()
 	filecopy, http := lab.Build(t, "examples/filecopy"), lab.Build(t, "examples/http")
 	a, b := pair(t)
 	dir := lab.Dir(t)
