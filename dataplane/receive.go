@@ -218,7 +218,11 @@ func (c *icrcChecker) check(d *port.Datagram, packet []byte) bool {
 			c.id, good = id, true
 		}
 	}
-	return good
+	if !good {
+		id, solved := c.seed.WithID(e.ID(), c.id).SolveRxeFlush(packet)
+		return solved && (id == 0 || d.UnknownID)
+	}
+	return true
 }
 
 // findMisfit explains a first packet that fails its ICRC by a sender with

@@ -86,6 +86,9 @@ func (s Seed) Encode(b []byte, p *Packet) {
 		copy(b[at+whole:], padded[:])
 		c = crc4(c, le.Uint32(padded[:]))
 	}
+	if p.RxeICRC {
+		c = crcShort(c, b[:at])
+	}
 	le.PutUint32(b[len(b)-ICRCLen:], ^c)
 }
 
@@ -123,4 +126,16 @@ func (s Seed) SolveID(packet []byte) (id uint16, ok bool) {
 	}
 	idAndFlags := multiply(diff, rewinders()[words])
 	return bits.ReverseBytes16(uint16(idAndFlags)), idAndFlags>>16 == 0
+}
+
+// SolveRxeFlush is SolveID for a FLUSH from Linux 6.12's rxe, which takes that
+// opcode's headers for its payload too, and so sums them twice. If the seed has
+// the packet's own ID, the result must be 0.
+func (s Seed) SolveRxeFlush(packet []byte) (id uint16, ok bool) {
+	headers := len(packet) - ICRCLen
+	if Opcode(packet[0]) != OpFlush || headers != OpFlush.Info().HeaderLen {
+		return 0, false
+	}
+	var twice [2*MaxHeaderLen + ICRCLen]byte
+	return s.SolveID(append(append(twice[:0], packet[:headers]...), packet...))
 }

@@ -31,6 +31,7 @@ type requester struct {
 	answers                int // READs and the like sent since the last rewind, and not yet answered in full
 	sinceAckReq            int
 	aborted                bool // the QP fails once what is acknowledged has completed
+	rxeFlush               bool // a FLUSH went unanswered, so each now goes with rxe's ICRC as well
 
 	recovery
 	window window
@@ -261,6 +262,11 @@ func (q *QP) askFor(t *Turn, index uint32, from seq, packets int) {
 		p.RKey, p.Length, p.Placement, p.Level = f.RKey, f.Length, f.Placement, f.Level
 		if f.Level == abi.FlushRegion {
 			p.Length = 0
+		}
+		// The peer drops one of the two, or takes it for a duplicate.
+		if q.req.rxeFlush = q.req.rxeFlush || from < q.req.high; q.req.rxeFlush {
+			q.send(t, p)
+			p.RxeICRC = true
 		}
 	case op.only == wire.OpCompareSwap:
 		p.RKey, p.Compare, p.SwapAdd = args.Atomic().RKey, args.Atomic().CompareAdd, args.Atomic().Swap

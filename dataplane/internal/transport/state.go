@@ -105,6 +105,10 @@ func (q *QP) Check(a Attr, mask abi.AttrMask) error {
 }
 
 func checkValues(a Attr, mask abi.AttrMask) error {
+	// With QP 1's Q_Key, a client could speak for the connection manager.
+	if mask&abi.AttrQKey != 0 && a.QKey&ownQKey != 0 {
+		return fmt.Errorf("Q_Key %#x is privileged; use one below %#x: %w", a.QKey, uint32(ownQKey), syscall.EPERM)
+	}
 	for _, c := range []struct {
 		attr             abi.AttrMask
 		value, low, high uint32
