@@ -23,7 +23,7 @@ CROSS_CC = $(if $(filter-out $(shell go env GOHOSTARCH),$(ARCH)),$(if $(filter a
 export PATH := $(PATH):/usr/local/go/bin:$(CURDIR)/build/tools
 
 .PHONY: build demo test soak bench lint generate install uninstall package clean help
-.PHONY: stage lab-setup test-setup lint-go lint-c vet check-generated check-arm64
+.PHONY: stage lab-setup test-setup soak-tests fuzz race lint-go lint-c vet check-generated check-arm64
 
 build: ## Build roced, rocectl and the preload library into bin/
 	@command -v $(firstword $(CC)) >/dev/null || scripts/install-packages build
@@ -40,9 +40,7 @@ test: test-setup ## Run the tests, as root, after installing the Debian packages
 	$(GO_TEST) ./...
 
 soak: test-setup ## Run the long tests, every fuzz target, and the tests under the race detector
-	$(GO_TEST) -tags soak -run '^TestSoak' -timeout 90m ./...
-	scripts/as-root scripts/fuzz $(FUZZTIME)
-	$(GO_TEST) -race -timeout 30m ./...
+	$(MAKE) --keep-going -j1 soak-tests fuzz race
 
 bench: lab-setup ## Measure roced beside TCP, raw AF_XDP and kernel rxe; takes BENCHFLAGS
 	scripts/as-root go run ./tests/bench $(BENCHFLAGS)
@@ -90,6 +88,15 @@ test-setup:
 	@scripts/unpack-promtool build/tools
 	@scripts/as-root $(NFPM) --version >/dev/null
 	@$(MAKE) --no-print-directory lab-setup
+
+soak-tests:
+	$(GO_TEST) -tags soak -run '^TestSoak' -timeout 90m ./...
+
+fuzz:
+	scripts/as-root scripts/fuzz $(FUZZTIME)
+
+race:
+	$(GO_TEST) -race -timeout 30m ./...
 
 lint-go:
 	$(GOLANGCI_LINT) run --allow-parallel-runners
