@@ -133,7 +133,11 @@ func testMutations(t *testing.T, mode string, packets int) {
 	transfer.stop()
 
 	counters := node.Counters()
-	t.Logf("%d mutated packets beside %d verified messages", packets, bystander.done.Load())
+	lost := int(counters["rx_ring_drops"] + counters["backlog_drops"])
+	t.Logf("%d mutated packets beside %d verified messages; %d frames met a full queue", packets, bystander.done.Load(), lost)
+	if lost > packets/2 {
+		t.Error("too few of the mutants arrived")
+	}
 	for _, name := range []string{"icrc_errors", "malformed_pkts", "wrong_source_pkts", "qp_errors", "duplicate_request", "out_of_seq_request", "cm_malformed"} {
 		if t.Log(name, counters[name]); counters[name] == 0 {
 			t.Errorf("no mutant reached %s", name)
@@ -144,4 +148,8 @@ func testMutations(t *testing.T, mode string, packets int) {
 	}
 }
 
-func TestMutations(t *testing.T) { testMutations(t, "auto", 20_000) }
+func TestMutations(t *testing.T) {
+	for _, mode := range []string{"native", "generic", "off"} {
+		t.Run(mode, func(t *testing.T) { testMutations(t, mode, 8000) })
+	}
+}

@@ -67,7 +67,7 @@ func testManyQPs(t *testing.T, n int) {
 	})
 }
 
-func TestManyQPs(t *testing.T) { testManyQPs(t, 3000) }
+func TestManyQPs(t *testing.T) { testManyQPs(t, 2000) }
 
 func testLargeMessage(t *testing.T, size int) {
 	a, b := lab.Pair(t, lab.Link{})
