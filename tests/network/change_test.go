@@ -76,8 +76,12 @@ func TestRouteChangesBehindARouter(t *testing.T) {
 
 func TestPeerChangesItsMAC(t *testing.T) {
 	eachMode(t, func(t *testing.T, mode string) {
-		p := newPair(t, mode)
+		sw := lab.NewSwitch(t, lab.Link{})
+		p := serve(t, sw.AddHost(), sw.AddHost(), mode)
 		sessions := []session{p.connect4(), p.connect6()}
+		// XDP on a veth takes a frame whatever its MAC addresses, so the switch must refuse the old one.
+		sw.Rule("ether daddr " + p.b.MAC.String() + " drop")
+		sw.Rule("ether saddr " + p.b.MAC.String() + " drop")
 		p.b.Run("ip link set eth0 address 02:00:00:00:00:77")
 		// The entry is only removed: roced must have the kernel find the new address.
 		p.a.Run("ip neigh flush dev eth0")
