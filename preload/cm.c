@@ -1,6 +1,7 @@
 // /dev/infiniband/rdma_cm. The program's descriptor is a socket that the daemon keeps readable
 // while an event waits, so poll and epoll need no help.
 
+#include <fcntl.h>
 #include <rdma/rdma_user_cm.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -72,6 +73,9 @@ ssize_t cm_write(struct connection *c, const void *command, size_t len)
 	memcpy(&header, command, sizeof(header));
 	for (;;) {
 		int result = relay(c, command, len);
+		// A waiter that raced with close sleeps on, like one that came before it.
+		while (c->closed && header.cmd == RDMA_USER_CM_CMD_GET_EVENT && !(REAL(fcntl)(c->twin, F_GETFL) & O_NONBLOCK))
+			pause();
 		if (result != -EAGAIN || header.cmd != RDMA_USER_CM_CMD_GET_EVENT)
 			return result < 0 ? result : (ssize_t)len;
 		// A peek waits as the kernel's command does: it honours O_NONBLOCK, SA_RESTART and cancellation.

@@ -215,6 +215,8 @@ void connection_end(struct connection *c)
 	c->closed = true;
 	c->lost = true;
 	pthread_mutex_unlock(&c->lock);
+	if (socket < 0)
+		return;
 
 	// The kernel has freed a file's ports and objects when close returns, and programs rely on it.
 	char byte;
@@ -222,7 +224,6 @@ void connection_end(struct connection *c)
 	TEMP_FAILURE_RETRY(recv(socket, &byte, 1, 0));
 	shutdown(socket, SHUT_RDWR);
 	verbs_release(c);
-	fd_close_private(c->twin);
 	fd_close_private(socket);
 }
 
@@ -230,6 +231,7 @@ void connection_put(struct connection *c)
 {
 	if (--c->refs > 0)
 		return;
+	fd_close_private(c->twin);
 	pthread_mutex_destroy(&c->lock);
 	free(c);
 }

@@ -187,10 +187,26 @@ void file_put(struct file *file)
 	errno = saved;
 }
 
+// Closing a channel waits for the daemon, which gives other threads far longer to find the
+// descriptor gone than the kernel does. So the wait comes while it is still there.
+static void end_early(int fd)
+{
+	struct file *file = file_get(fd);
+	if (!file)
+		return;
+	int cancel_state;
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+	if (file->kind == FILE_CM && file->refs == 2 && !file->connection->inherited) // the table's and ours
+		connection_end(file->connection);
+	pthread_setcancelstate(cancel_state, NULL);
+	file_put(file);
+}
+
 void file_replace(int fd, int from)
 {
 	if (fd < 0 || fd == from || (!peek(fd) && !peek(from)) || getpid() != owner)
 		return;
+	end_early(fd);
 	struct file *file = file_get(from);
 	if (!store(fd, file) && file)
 		file_put(file);
