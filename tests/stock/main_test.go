@@ -64,7 +64,6 @@ type pairing struct {
 	tcp            int    // the port on which the server listens; 0 if it does so through rdma_cm
 	serverSays     string // instead of either, what it prints once it is ready
 	want           string // in the client's output
-	serverStays    bool
 }
 
 // both is a program whose client is the server's command with the server's address added.
@@ -87,14 +86,24 @@ func (p pairing) run(t *testing.T, server, client end) {
 		default:
 			s.Until("an rdma_cm listener", func() bool { return server.hasCMListener(t) })
 		}
-		expectOutput(t, client.start(addresses.Replace(p.client)).Wait(), p.want)
-		if !p.serverStays {
-			s.Wait()
-		}
+		expectOutput(t, finish(t, client.start(addresses.Replace(p.client))), p.want)
+		finish(t, s)
 		if packets(server, client) == before {
 			t.Error("roced received no packet, so something else carried the data")
 		}
 	})
+}
+
+// finish waits for a program to succeed. When all is done, rping closes its
+// channel without stopping the thread that reads it, and on any device that
+// thread may then end the process with an error.
+func finish(t *testing.T, p *lab.Proc) string {
+	t.Helper()
+	output, status := p.Result()
+	if status != 0 && (status != 255 || !strings.Contains(output, "rdma_get_cm_event: Bad file descriptor")) {
+		t.Fatalf("exit status %d:\n%s", status, output)
+	}
+	return output
 }
 
 func packets(ends ...end) (sum uint64) {

@@ -81,12 +81,12 @@ func TestPostMakesNoSystemCall(t *testing.T) {
 
 func TestDaemonEnds(t *testing.T) {
 	check := buildCheck(t, "process")
-	for name, finish := range map[string]func(*lab.Node){"killed": (*lab.Node).Kill, "stopped": (*lab.Node).Stop} {
+	for name, stop := range map[string]func(*lab.Node){"killed": (*lab.Node).Kill, "stopped": (*lab.Node).Stop} {
 		t.Run(name, func(t *testing.T) {
 			a := rocedAlone(t)
 			p := a.start(check, "daemon-ends")
 			p.Expect("ready")
-			finish(a.node)
+			stop(a.node)
 			expectOutput(t, p.Wait(), "roced: the daemon has stopped", "ok daemon-ends")
 		})
 	}

@@ -51,7 +51,7 @@ func cmPrograms() []pairing {
 	const passed = "return status 0"
 	return []pairing{
 		rping,
-		{server: "rping -s -a SERVER6 -C 10 -S 60000 -V", client: "rping -c -a SERVER6 -C 10 -S 60000 -V -d", want: "rdma write completion|recv completion"},
+		{server: "rping -s -a SERVER6 -C 10 -S 60000 -V", client: "rping -c -a SERVER6 -C 10 -S 60000 -V -d", want: "(?s)(recv completion.*){20}"},
 		{server: "ucmatose -c 8", client: "ucmatose -c 8 -s SERVER", want: passed},
 		{server: "ucmatose -m", client: "ucmatose -m -s SERVER", want: passed},
 		{server: "udaddy", client: "udaddy -s SERVER", want: passed},
@@ -64,9 +64,10 @@ func cmPrograms() []pairing {
 	}
 }
 
+// fio allows no RNR retry, so its server has a receive ready for every block.
 func fio(verb string) pairing {
-	const job = "fio --name=job --ioengine=rdma --port=8998 --bs=64k --size=8m --iodepth=8 "
-	return pairing{server: job + "--rw=read", client: job + "--rw=write --hostname=SERVER --verb=" + verb, want: `io=8192KiB`}
+	const job = "fio --name=job --ioengine=rdma --port=8998 --bs=64k --size=8m "
+	return pairing{server: job + "--iodepth=128 --rw=read", client: job + "--iodepth=8 --rw=write --hostname=SERVER --verb=" + verb, want: `io=8192KiB`}
 }
 
 func qperf(tests string) pairing {
@@ -121,7 +122,7 @@ func TestPrograms(t *testing.T) {
 	runAll(t, a, b, cmPrograms()...)
 	runAll(t, a, b,
 		qperf("rc_bw rc_rdma_read_lat"),
-		fio("write"), fio("send"),
+		fio("write"),
 		libfabric("-p verbs -e msg -I 20 -S 65536"),
 		ucx("-t tag_bw -s 65536 -n 200 -w 10"),
 	)

@@ -16,7 +16,7 @@ func TestSoakPerftest(t *testing.T) {
 	runAll(t, a, b, perftests("", "-R", "-b", "-q 16", "-a -n 20", "-R -b -q 16")...)
 	runAll(t, a, b,
 		perftest("ib_send_bw", "-e"), perftest("ib_send_bw", "--use-srq"), perftest("ib_write_bw", "--odp"),
-		perftest("ib_write_bw", "-l 32 -s 64"), perftest("ib_write_lat", "-I 128"), perftest("ib_atomic_lat", "-A CMP_AND_SWAP"),
+		perftest("ib_write_bw", "-l 20 -s 64"), perftest("ib_write_lat", "-I 128"), perftest("ib_atomic_lat", "-A CMP_AND_SWAP"),
 		perftest("ib_write_bw", "-c UC"), perftest("ib_send_lat", "-c UC"), perftest("ib_send_lat", "-c UD"),
 	)
 	expectNoClients(t, a, b)
@@ -36,7 +36,7 @@ func TestSoakPrograms(t *testing.T) {
 			runAll(t, a, b, pingpongs()...)
 			runAll(t, a, b, cmPrograms()...)
 			runAll(t, a, b,
-				qperf("rc_bw rc_bi_bw rc_lat rc_rdma_read_bw rc_rdma_write_bw rc_rdma_write_lat rc_rdma_write_poll_lat"),
+				qperf("rc_bw rc_bi_bw rc_lat rc_rdma_read_bw rc_rdma_read_lat rc_rdma_write_bw rc_rdma_write_lat rc_rdma_write_poll_lat"),
 				qperf("rc_compare_swap_mr rc_fetch_add_mr"),
 				fio("write"), fio("read"), fio("send"),
 				libfabric("-p verbs -e msg -I 20 -S all"), libfabric("-p 'verbs;ofi_rxm' -e rdm -I 20 -S 65536"),

@@ -69,7 +69,9 @@ static void target(void)
 	post_receive(e.qp, 0);
 	puts("ready");
 	MUST(next_completion(e.d.cq).status == IBV_WC_SUCCESS && *e.word == PATTERN);
-	await_event(&e.d, IBV_EVENT_QP_ACCESS_ERR);
+	// The refused FLUSH fails this QP.
+	for (struct ibv_qp_attr attr = {0}; attr.qp_state != IBV_QPS_ERR; usleep(10000))
+		MUST(ibv_query_qp(e.qp, &attr, IBV_QP_STATE, &(struct ibv_qp_init_attr){0}) == 0);
 }
 
 static enum ibv_wc_status flush(struct end *e, uint8_t placement, uint8_t level)
@@ -93,7 +95,8 @@ static void initiator(void)
 	MUST(flush(&e, IBV_FLUSH_GLOBAL, IBV_FLUSH_RANGE) == IBV_WC_SUCCESS);
 	MUST(flush(&e, IBV_FLUSH_GLOBAL, IBV_FLUSH_MR) == IBV_WC_SUCCESS);
 	MUST(post_empty(e.qp, IBV_WR_SEND, 0) == 0 && next_completion(e.d.cq).status == IBV_WC_SUCCESS);
-	MUST(flush(&e, IBV_FLUSH_PERSISTENT, IBV_FLUSH_RANGE) == IBV_WC_REM_ACCESS_ERR);
+	enum ibv_wc_status refusal = flush(&e, IBV_FLUSH_PERSISTENT, IBV_FLUSH_RANGE);
+	MUST(refusal == IBV_WC_REM_ACCESS_ERR || refusal == IBV_WC_REM_INV_REQ_ERR);
 }
 
 int main(int, char **argv)

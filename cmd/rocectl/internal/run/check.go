@@ -72,7 +72,7 @@ func checkProgram(path, library string) error {
 	}
 	program, err := elf.Open(path)
 	if err != nil {
-		return nil //nolint:nilerr // a script, or unreadable: exec decides
+		return nil // a script, or unreadable: exec decides
 	}
 	defer program.Close()
 	// The loader itself has no interpreter either, but it has a name as a library.
