@@ -29,6 +29,7 @@ func expectFailure(t *testing.T, transfer *background, want ...error) {
 func TestDaemonKilled(t *testing.T) {
 	for victim, name := range []string{"requester", "responder"} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			a, b := lab.Pair(t, lab.Link{})
 			hosts, nodes := []*lab.Host{a, b}, []*lab.Node{a.Roced(), b.Roced()}
 			survivor := nodes[1-victim]

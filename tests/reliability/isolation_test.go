@@ -46,6 +46,7 @@ func TestClientHarmsOnlyItself(t *testing.T) {
 		{"never reads its socket", "deaf", nil},
 	} {
 		t.Run(tc.name, func(t *testing.T) {
+			t.Parallel()
 			a, b := lab.Pair(t, lab.Link{})
 			a.Roced()
 			node := b.Roced("--workers 1")
