@@ -90,7 +90,8 @@ func (s *session) openContext(device string, call *call) (file, error) {
 		return nil, abi.Errorf(unix.ENODEV, "%s has been removed", device)
 	}
 
-	config := dataplane.ClientConfig{Local: s.local, RingBytes: s.server.currentLimits().ClientRingBytes + ringSlack}
+	// A local client that sends its memory files asks to be reached through them.
+	config := dataplane.ClientConfig{Local: s.local && len(call.received) == 0, RingBytes: s.server.currentLimits().ClientRingBytes + ringSlack}
 	if len(call.received) > 0 {
 		config.Mem = os.NewFile(uintptr(call.received[0]), "client memory")
 		config.Maps = os.NewFile(uintptr(call.received[1]), "client maps")
