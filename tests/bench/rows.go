@@ -42,7 +42,8 @@ func allRows() []row {
 		{name: "embedded_lat", what: "write_lat, embedded, native XDP", value: perf{test: "write_lat", size: small, roced: native, embedded: true}.probe().in(micros), base: ceiling("frame_lat").in(micros), must: 1.7, aim: 1.2, lower: true},
 		{name: "ib_send_lat", what: "perftest, 64 B, median", value: sendLat.in(micros), base: tcpLat, must: 3, aim: 1.5, lower: true},
 		{name: "ib_send_lat_tail", what: "its 99th percentile", value: sendLat.in(tailMicros), base: sendLat.in(micros), must: 5, lower: true},
-		{name: "connect_rate", what: "connections set up and closed", value: connections.in(perSecond), must: 1000},
+		{name: "connect_rate", what: "connections set up and closed, 16 at once", value: connections(16).in(perSecond), must: 1000},
+		{name: "connect_serial", what: "the same, one after the other", value: connections(1).in(perSecond)},
 		{name: "train_ceiling", what: "raw trains into AF_XDP", value: ceiling("train_bw_1024").in(gbps), base: tcpBW},
 	}
 	for _, mode := range []string{"auto", "native", "off"} {
