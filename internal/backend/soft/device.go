@@ -48,7 +48,10 @@ func (p *Provider) Open(name string, onEvent func(backend.Event)) (backend.Devic
 	var files []*os.File
 	if p.Embedded != nil {
 		d.engine = p.Embedded.Engine(name)
-	} else {
+	}
+	// An embedded engine can use our addresses directly. But the race detector does not
+	// see the order that the rings give, and would report each access that it made.
+	if p.Embedded == nil || raceDetector {
 		files, d.noMemory = openSelf()
 	}
 	conn, fds, err := p.greet(abi.FileVerbs, name, files...)
