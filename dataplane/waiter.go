@@ -86,17 +86,29 @@ func (w *waiter) poll() []unix.EpollEvent {
 // would bring that work may be waiting for this very core. So spinning goes on
 // only while it mostly succeeds, and is otherwise just tried now and then.
 type spinPolicy struct {
+	limit     time.Duration
 	idleSince transport.Time // 0 while busy
 	score     int
 	sleeps    int // since the last trial
 }
 
 const (
-	spinTime     = 50 * time.Microsecond
 	spinTrial    = 256
 	spinTopScore = 32
 	spinPenalty  = 4
 )
+
+// spinLimit is about twice what sleeping and waking cost. That goes with the
+// cost of a system call, which is twenty times the usual in an emulated guest.
+func spinLimit(w *waiter) time.Duration {
+	call := time.Second
+	for range 16 {
+		start := time.Now()
+		w.poll()
+		call = min(call, time.Since(start))
+	}
+	return min(max(100*call, 50*time.Microsecond), time.Millisecond)
+}
 
 func (s *spinPolicy) worked() {
 	if s.idleSince != 0 {
@@ -111,7 +123,7 @@ func (s *spinPolicy) keepsSpinning(now transport.Time) bool {
 		}
 		s.idleSince, s.sleeps = now, 0
 	}
-	if now-s.idleSince < spinTime {
+	if now-s.idleSince < s.limit {
 		return true
 	}
 	s.idleSince, s.score = 0, max(s.score-spinPenalty, 0)

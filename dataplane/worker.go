@@ -80,6 +80,7 @@ func newWorker(d *Device, index int) (*worker, error) {
 	if err := w.waiter.open(); err != nil {
 		return w, err
 	}
+	w.spin.limit = spinLimit(&w.waiter)
 	w.receivers = []port.Receiver{&w.inbox}
 	for i, r := range d.port.Receivers() {
 		if i%d.cfg.Workers != index {
@@ -113,13 +114,23 @@ func (w *worker) stop() {
 	<-w.stopped
 }
 
+// The Go runtime preempts a goroutine after 10 ms. If it finds it in a system
+// call, its monitor thread then wakes every 20 µs for a while, on our cores.
+// Yielding sooner costs far less.
+const yieldEvery = 4 * time.Millisecond
+
 // loop is called with mu held.
 func (w *worker) loop() {
 	if cpus := w.dev.cfg.CPUs; len(cpus) > 0 {
 		w.pin(cpus[w.index%len(cpus)])
 	}
+	var yieldedAt transport.Time
 	for w.inLoop = true; !w.stopping; {
 		busy := w.step()
+		if w.turn.Now-yieldedAt > yieldEvery {
+			runtime.Gosched()
+			yieldedAt = w.turn.Now
+		}
 		switch {
 		case w.driven.Load():
 			w.standBy()
