@@ -130,6 +130,7 @@ struct connection {
 	unsigned workers;
 	_Atomic uint64_t *may_send; // a bit for each QP handle
 	void *objects; // see orphan.c
+	void *regions; // see share.c
 	pthread_t watcher;
 	bool watched;
 };

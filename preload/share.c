@@ -9,6 +9,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <rdma/ib_user_ioctl_verbs.h>
+#include <search.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,7 +19,10 @@
 
 #include "preload.h"
 
-enum { LEAST_SHARED_BYTES = 32 << 10 };
+enum {
+	LEAST_SHARED_BYTES = 32 << 10,
+	MOST_EXTENTS = 128, // each takes one of the program's descriptors
+};
 
 struct range {
 	uintptr_t start, end;
@@ -29,15 +33,15 @@ struct extent {
 	struct range pages;
 	int fd;
 	ino_t ino;
+	int users; // the regions that overlap it
 	struct extent *next;
 };
 
-// Every region of the process, shared or not.
+// Every region of the process, shared or not, is in one list and in its connection's tree.
 struct region {
-	struct connection *connection;
 	uint32_t handle;
 	struct range bytes;
-	struct region *next;
+	struct region *next, **link;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -55,12 +59,36 @@ static bool overlap(struct range a, struct range b)
 	return a.start < b.end && b.start < a.end;
 }
 
+static int compare(const void *left, const void *right)
+{
+	uint32_t a = ((const struct region *)left)->handle;
+	uint32_t b = ((const struct region *)right)->handle;
+	return (a > b) - (a < b);
+}
+
 static bool registered(struct range pages)
 {
 	const struct region *r = regions;
 	while (r && !overlap(r->bytes, pages))
 		r = r->next;
 	return r != NULL;
+}
+
+static void count_users(const struct region *r, int change)
+{
+	for (struct extent *e = extents; e; e = e->next)
+		if (overlap(e->pages, r->bytes))
+			e->users += change;
+}
+
+static void forget(void *region)
+{
+	struct region *r = region;
+	count_users(r, -1);
+	*r->link = r->next;
+	if (r->next)
+		r->next->link = r->link;
+	free(r);
 }
 
 static bool single_threaded(void)
@@ -160,7 +188,10 @@ static void follow_forks(void)
 
 static struct extent *new_extent(struct range pages)
 {
-	if (registered(pages) || !single_threaded() || !mapped_as(pages, NULL))
+	int count = 0;
+	for (const struct extent *e = extents; e; e = e->next)
+		count++;
+	if (count >= MOST_EXTENTS || !single_threaded() || registered(pages) || !mapped_as(pages, NULL))
 		return NULL;
 	struct extent *e = malloc(sizeof(*e));
 	int fd = e ? memfd_create("roced-pages", MFD_CLOEXEC | MFD_ALLOW_SEALING) : -1;
@@ -173,7 +204,7 @@ static struct extent *new_extent(struct range pages)
 		free(e);
 		return NULL;
 	}
-	*e = (struct extent){pages, fd, st.st_ino, extents};
+	*e = (struct extent){pages, fd, st.st_ino, 0, extents};
 	extents = e;
 	return e;
 }
@@ -194,9 +225,11 @@ static struct extent *share(struct range *pages)
 // Lets go of the extents that no region covers. One that cannot move back yet is kept for a later try.
 static void collect(void)
 {
+	if (!extents || !single_threaded())
+		return;
 	for (struct extent **link = &extents; *link;) {
 		struct extent *e = *link;
-		if (registered(e->pages) || (mapped_as(e->pages, e) && !(single_threaded() && move(e->pages, -1)))) {
+		if (e->users > 0 || (mapped_as(e->pages, e) && !move(e->pages, -1))) {
 			link = &e->next;
 			continue;
 		}
@@ -241,8 +274,12 @@ int share_register(struct connection *c, struct exchange *x, const struct ib_uve
 		       length(bytes), bytes.start);
 	int result = e ? register_shared(c, x, cmd, e, pages) : connection_exchange_locked(c, x);
 	if (result == 0) {
-		*region = (struct region){c, ((struct ib_uverbs_reg_mr_resp *)x->data)->mr_handle, bytes, regions};
+		*region = (struct region){((struct ib_uverbs_reg_mr_resp *)x->data)->mr_handle, bytes, regions, &regions};
+		if (regions)
+			regions->link = &region->next;
 		regions = region;
+		count_users(region, 1);
+		(void)tsearch(region, &c->regions, compare); // without memory, its pages stay shared for good
 	} else {
 		free(region);
 		collect();
@@ -251,31 +288,25 @@ int share_register(struct connection *c, struct exchange *x, const struct ib_uve
 	return result;
 }
 
-// Forgets one region of a connection, or with no handle, all of them.
-static void forget(const struct connection *c, const uint32_t *handle)
+void share_deregistered(struct connection *c, uint32_t handle)
 {
-	if (!sharing_pages())
+	struct region **node = tfind(&(struct region){.handle = handle}, &c->regions, compare);
+	if (!node)
 		return;
+	struct region *region = *node;
+	tdelete(region, &c->regions, compare);
 	pthread_mutex_lock(&lock);
-	for (struct region **link = &regions; *link;) {
-		struct region *r = *link;
-		if (r->connection == c && (!handle || r->handle == *handle)) {
-			*link = r->next;
-			free(r);
-		} else {
-			link = &r->next;
-		}
-	}
+	forget(region);
 	collect();
 	pthread_mutex_unlock(&lock);
 }
 
-void share_deregistered(struct connection *c, uint32_t handle)
-{
-	forget(c, &handle);
-}
-
 void share_release(struct connection *c)
 {
-	forget(c, NULL);
+	if (!c->regions)
+		return;
+	pthread_mutex_lock(&lock);
+	tdestroy(c->regions, forget);
+	collect();
+	pthread_mutex_unlock(&lock);
 }
