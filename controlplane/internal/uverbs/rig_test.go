@@ -41,14 +41,16 @@ func newRig(t testing.TB, config Config) *rig {
 	host.Do(func() {
 		netdev, err := net.InterfaceByName("eth0")
 		lab.Check(t, err)
+		// With XDP, all sockets are made here. Without, each multicast join would bind one outside the namespace.
 		device, err = dataplane.Open(dataplane.Config{
-			Interface: netdev.Name, Index: netdev.Index, MTU: netdev.MTU, Mode: dataplane.ModeOff, Workers: 2,
+			Interface: netdev.Name, Index: netdev.Index, MTU: netdev.MTU, Kind: "veth", MAC: [6]byte(netdev.HardwareAddr),
+			Mode: dataplane.ModeGeneric, Workers: 2,
 			Resolve: func(_, _ netip.Addr) (dataplane.NextHop, error) { return dataplane.NextHop{}, unix.ENETUNREACH },
 		})
 		lab.Check(t, err)
+		t.Cleanup(func() { lab.Check(t, device.Close()) })
+		lab.Check(t, device.SetAddresses([]netip.Addr{ownAddress}))
 	})
-	t.Cleanup(func() { lab.Check(t, device.Close()) })
-	lab.Check(t, device.SetAddresses([]netip.Addr{ownAddress}))
 
 	r := &rig{runDir: lab.Dir(t), joined: make(chan string, 16)}
 	config.RunDir = r.runDir
