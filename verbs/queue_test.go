@@ -82,7 +82,7 @@ func testNoAllocation(r *rig) {
 		errs[1] = a.PostSend(
 			verbs.SendWR{Op: verbs.OpWrite, Flags: verbs.Unsignaled, Inline: inline, Remote: there.Remote(0)},
 			verbs.SendWR{Local: here.SGE(0, 64)})
-		_, errs[2] = a.SendCQ().Wait(r.ctx, done[:])
+		_, errs[2] = a.SendCQ().Poll(done[:])
 		_, errs[3] = b.RecvCQ().Poll(done[:])
 	})
 	r.ok(errors.Join(errs[:]...))
