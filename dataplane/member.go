@@ -82,7 +82,11 @@ func (w *worker) watch(events []unix.EpollEvent) {
 func (w *worker) takeDoorbells() {
 	now := w.turn.Now
 	if now-w.polledAt > pollEvery && len(w.watched) < len(w.members) {
-		w.watch(w.waiter.poll())
+		events := w.waiter.poll()
+		w.watch(events)
+		if len(events) > 0 && !w.inLoop { // a caller of Drive has taken edges that the goroutine may be waiting for
+			w.waiter.wake()
+		}
 	}
 	for i := len(w.watched) - 1; i >= 0; i-- {
 		m := w.watched[i]
