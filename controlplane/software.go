@@ -94,8 +94,8 @@ func (n *Node) openSoftware(l *link, iface *netwatch.Interface, vlans []*netwatc
 			Interface: iface.Name, Index: iface.Index, Kind: iface.Kind, MTU: iface.MTU, MAC: iface.MAC,
 			Mode: mode, Trains: c.Trains, Workers: c.Workers, CPUs: c.CPUs, Driven: n.embedded,
 			DSCP: c.DSCP, ECN: c.ECN, MaxMessage: c.MaxMessage, MADRate: c.CMRate, Log: n.log,
-			Resolve: s.resolve,
-			OnMAD:   func(m dataplane.MAD) { s.cm.Receive(m.Src, m.Dst, m.Data) },
+			Resolve: s.resolve, InNamespace: n.host.Do,
+			OnMAD: func(m dataplane.MAD) { s.cm.Receive(m.Src, m.Dst, m.Data) },
 		})
 		return err
 	})
@@ -185,8 +185,7 @@ func (s *software) update(iface *netwatch.Interface, vlans []*netwatch.Interface
 	s.port.Store(port)
 	defer s.shown.Store(port)
 	if !slices.Equal(old.gids, gids) {
-		// The socket port opens a socket for each address.
-		s.addressErr = s.host.Do(func() error { return s.device.SetAddresses(gids.Addrs()) })
+		s.addressErr = s.device.SetAddresses(gids.Addrs())
 		if s.addressErr != nil && s.verbs != nil {
 			s.log.Warn("an address cannot be served", "err", s.addressErr)
 		}

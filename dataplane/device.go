@@ -68,6 +68,8 @@ type Config struct {
 	MaxMessage uint32 // 0 is 2 GiB
 	// Resolve finds a next hop, in bounded time. It is not asked for the link's own addresses.
 	Resolve func(src, dst netip.Addr) (NextHop, error)
+	// InNamespace, if set, runs a function in the link's network namespace.
+	InNamespace func(func() error) error
 	// OnMAD takes the packets for QP 1, on one goroutine off the workers.
 	OnMAD   func(MAD)
 	MADRate int // per second; 0 is 50,000

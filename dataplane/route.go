@@ -46,7 +46,13 @@ func (d *Device) SetAddresses(addrs []netip.Addr) error {
 
 // steerAddresses is called with mu held.
 func (d *Device) steerAddresses() error {
-	return d.port.SetAddresses(slices.AppendSeq(slices.Clone(d.addrs), maps.Keys(*d.groups.Load())))
+	steer := func() error {
+		return d.port.SetAddresses(slices.AppendSeq(slices.Clone(d.addrs), maps.Keys(*d.groups.Load())))
+	}
+	if d.cfg.InNamespace == nil {
+		return steer()
+	}
+	return d.cfg.InNamespace(steer) // the socket port opens a socket for each address
 }
 
 func (d *Device) isLocal(addr netip.Addr) bool {
