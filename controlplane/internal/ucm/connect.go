@@ -58,12 +58,16 @@ func (ch *Channel) connect(cmd *abi.UCMConnectCmd) (any, error) {
 	}
 	p := params(cmd)
 	p.PrivateData = append(cm.IPHeader{Source: id.local, Destination: id.remote.Addr()}.Bytes(), p.PrivateData...)
+	id.redial = id.newRedial(p)
+	return nil, id.explain(id.request(p), "connect", cm.REQDataSize-cm.IPHeaderSize, cm.SIDRREQDataSize-cm.IPHeaderSize)
+}
+
+func (id *id) request(p cm.Params) error {
 	conn, err := id.link.manager.Connect(time.Now(), id.path(), p)
-	if err != nil {
-		return nil, id.explain(err, "connect", cm.REQDataSize-cm.IPHeaderSize, cm.SIDRREQDataSize-cm.IPHeaderSize)
+	if err == nil {
+		id.state, id.conn, conn.Owner = connecting, conn, id
 	}
-	id.state, id.conn, conn.Owner = connecting, conn, id
-	return nil, nil
+	return err
 }
 
 // accept answers a request or, without parameters, confirms a reply.
@@ -73,7 +77,9 @@ func (ch *Channel) accept(cmd *abi.UCMAcceptCmd) (any, error) {
 		return nil, err
 	}
 	if cmd.Param.Valid == 0 {
-		err = id.conn.Confirm()
+		if err = id.conn.Confirm(); err == nil {
+			id.client.latest, id.redial = id.conn, nil
+		}
 	} else if err = id.conn.Accept(time.Now(), params(&cmd.UCMConnectCmd)); err == nil {
 		id.uid, id.unnamed = cmd.UID, false
 	}
@@ -130,6 +136,9 @@ func (id *id) deliver(e cm.Event) {
 	case cm.Connected:
 		typ = abi.UCMEstablished
 	case cm.Rejected:
+		if id.redials(e) {
+			return
+		}
 		if typ = abi.UCMRejected; id.datagram() {
 			typ = abi.UCMUnreachable
 		}

@@ -62,6 +62,7 @@ type id struct {
 	service       cm.Service  // its Endpoints differ from local and remote only for loopback
 	resolution    *resolution // the latest
 	conn          *cm.Conn
+	redial        *redial
 	groups        map[*group]struct{}
 
 	backlog, pending int

@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/cm"
 	"github.com/roced/roced/internal/abi"
 )
 
@@ -42,8 +43,9 @@ type Service struct {
 type client struct {
 	owner    Owner
 	channels int
-	objects  int // IDs, memberships and resolutions under way
-	events   int // unread
+	objects  int      // IDs, memberships and resolutions under way
+	events   int      // unread
+	latest   *cm.Conn // the last connection that it made
 }
 
 // New returns a Service with no links.
