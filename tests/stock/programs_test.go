@@ -47,18 +47,23 @@ func pingpongs() (all []pairing) {
 
 var rping = pairing{server: "rping -s -a SERVER -C 10 -V", client: "rping -c -a SERVER -C 10 -V -v", want: "rdma-ping-9: "}
 
+const passed = "return status 0"
+
+// mckey's receiver waits for five messages.
+func mckey(sent int) pairing {
+	return pairing{
+		server: "stdbuf -oL mckey -m 239.1.2.3 -b SERVER -C 5", client: fmt.Sprint("mckey -m 239.1.2.3 -b CLIENT -s -C ", sent),
+		serverSays: "joined dgid", want: passed,
+	}
+}
+
 func cmPrograms() []pairing {
-	const passed = "return status 0"
 	return []pairing{
 		rping,
 		{server: "rping -s -a SERVER6 -C 10 -S 60000 -V", client: "rping -c -a SERVER6 -C 10 -S 60000 -V -d", want: "(?s)(recv completion.*){20}"},
 		{server: "ucmatose -c 8", client: "ucmatose -c 8 -s SERVER", want: passed},
 		{server: "ucmatose -m", client: "ucmatose -m -s SERVER", want: passed},
 		{server: "udaddy", client: "udaddy -s SERVER", want: passed},
-		{
-			server: "stdbuf -oL mckey -m 239.1.2.3 -b SERVER -C 5", client: "mckey -m 239.1.2.3 -b CLIENT -C 5 -s",
-			serverSays: "joined dgid", want: passed,
-		},
 		{server: "rdma_server", client: "rdma_client -s SERVER", want: "rdma_client: end 0"},
 		{server: "rstream -S 65536 -C 20 -I 1 -T v", client: "rstream -S 65536 -C 20 -I 1 -T v -s SERVER", want: `custom\s+64k`},
 	}
@@ -121,6 +126,7 @@ func TestPrograms(t *testing.T) {
 	runAll(t, a, b, pingpongs()...)
 	runAll(t, a, b, cmPrograms()...)
 	runAll(t, a, b,
+		mckey(5),
 		qperf("rc_bw rc_rdma_read_lat"),
 		fio("write"),
 		libfabric("-p verbs -e msg -I 20 -S 65536"),
@@ -148,12 +154,15 @@ func rxePair(t *testing.T) (roced, rxe end) {
 	return roced, rxe
 }
 
+// An emulated guest can take longer to answer than perftest's default time-out allows.
+const patient = "-u 20 "
+
 func TestKernelRxeAsPeer(t *testing.T) {
 	roced, rxe := rxePair(t)
 	pairings := []pairing{
 		rping,
-		perftest("ib_write_bw", "-n 20"), perftest("ib_read_bw", "-n 20 -R"),
-		perftest("ib_send_lat", "-n 20"), perftest("ib_atomic_lat", "-n 20"),
+		perftest("ib_write_bw", patient+"-n 20"), perftest("ib_read_bw", patient+"-n 20 -s 4096 -R"),
+		perftest("ib_send_lat", patient+"-n 20"), perftest("ib_atomic_lat", patient+"-n 20"),
 	}
 	t.Run("roced serves", func(t *testing.T) { runAll(t, roced, rxe, pairings...) })
 	t.Run("rxe serves", func(t *testing.T) { runAll(t, rxe, roced, pairings...) })

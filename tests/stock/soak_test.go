@@ -37,6 +37,7 @@ func TestSoakPrograms(t *testing.T) {
 			runAll(t, a, b, cmPrograms()...)
 			runAll(t, a, b,
 				qperf("rc_bw rc_bi_bw rc_lat rc_rdma_read_bw rc_rdma_read_lat rc_rdma_write_bw rc_rdma_write_lat rc_rdma_write_poll_lat"),
+				mckey(5),
 				qperf("rc_compare_swap_mr rc_fetch_add_mr"),
 				fio("write"), fio("read"), fio("send"),
 				libfabric("-p verbs -e msg -I 20 -S all"), libfabric("-p 'verbs;ofi_rxm' -e rdm -I 20 -S 65536"),
@@ -53,7 +54,8 @@ func TestSoakOpenMPIOverLibfabric(t *testing.T) { runMPI(t, mpiOverLibfabric) }
 
 func TestSoakKernelRxeAsPeer(t *testing.T) {
 	roced, rxe := rxePair(t)
-	pairings := append(perftests("-n 100", "-R", "-b", "-q 16"), cmPrograms()...)
+	pairings := append(perftests(patient+"-n 100", "-R", "-b", "-q 16"), cmPrograms()...)
+	pairings = append(pairings, mckey(2000)) // rxe drops what is still queued when the sender exits
 	t.Run("roced serves", func(t *testing.T) { runAll(t, roced, rxe, pairings...) })
 	t.Run("rxe serves", func(t *testing.T) { runAll(t, rxe, roced, pairings...) })
 }
