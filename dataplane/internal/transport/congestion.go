@@ -22,6 +22,12 @@ func (e *rttEstimate) sample(rtt Time) {
 // queueing reports whether packets seem to wait in a queue, so that a loss is not by chance.
 func (e *rttEstimate) queueing() bool { return min(e.latest, e.smoothed) > 300*time.Microsecond }
 
+// bloated reports a queue so long that more in flight would only bring the ACK
+// timeout nearer. A slow software peer queues without ever dropping.
+func (e *rttEstimate) bloated() bool {
+	return e.latest > 4*time.Millisecond+min(e.least, 16*time.Millisecond)
+}
+
 // window limits the packets in flight where the network drops instead of marking.
 type window struct {
 	size, limit int

@@ -60,7 +60,9 @@ func (r *requester) progress(now Time, unacked seq) {
 		r.rtt.sample(now - r.timedAt)
 		r.timed, r.backoff = noSeq, 0
 	}
-	r.window.grow(int(unacked - r.unacked))
+	if !r.rtt.bloated() || r.window.size < initialWindow {
+		r.window.grow(int(unacked - r.unacked))
+	}
 	r.unacked, r.sendSeq = unacked, max(r.sendSeq, unacked)
 	r.waitingSince, r.quietSince = now, now
 	r.retries, r.rnrRetries, r.probesDue, r.probed, r.cautious = 0, 0, 0, false, false
