@@ -192,7 +192,9 @@ func (q *QP) sendProbes(t *Turn) Next {
 		case w.status != uint8(abi.WCSuccess), !newest && (s == r.sendSeq-1 || w.op().mask.Has(wire.Answered)):
 			continue
 		case w.op().mask.Has(wire.Answered):
-			q.askFor(t, index, s, 1)
+			// Once Linux has repeated the end of a READ, it ignores requests for what lies before that.
+			from := max(r.unacked, q.partStart(w, s))
+			q.askFor(t, index, from, int(s+1-from))
 		default:
 			if _, next := q.sendPackets(t, index, s, 1); next == NeedLoad {
 				return next

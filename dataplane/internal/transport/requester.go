@@ -222,11 +222,11 @@ const (
 	maxReadBytes   = 256 << 10
 )
 
-// partEnd returns the end of the request whose response includes packet s.
-func (q *QP) partEnd(w *sendWQE, s seq) seq {
-	part := seq(min(maxReadPackets, maxReadBytes>>(7+q.attr.PathMTU)))
-	return min(w.end, w.start+(s-w.start)&^(part-1)+part)
-}
+func (q *QP) partPackets() seq { return seq(min(maxReadPackets, maxReadBytes>>(7+q.attr.PathMTU))) }
+
+// partStart and partEnd bound the request whose response includes packet s.
+func (q *QP) partStart(w *sendWQE, s seq) seq { return w.start + (s-w.start)&^(q.partPackets()-1) }
+func (q *QP) partEnd(w *sendWQE, s seq) seq   { return min(w.end, q.partStart(w, s)+q.partPackets()) }
 
 // sendAnswered sends a request that has a response of its own.
 func (q *QP) sendAnswered(t *Turn, w *sendWQE) Next {

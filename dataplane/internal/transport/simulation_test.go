@@ -246,6 +246,27 @@ func (sim *simulation) run() (err error) {
 	return errors.Join(x.audit(), y.audit())
 }
 
+// Linux forgets the start of a READ when it repeats its end, so a requester must never go back within one.
+func TestRepeatedREADsOnlyMoveForward(t *testing.T) {
+	for seed := range uint64(200) {
+		sim := newSimulation(seed)
+		starts := map[wire.PSN]wire.PSN{} // by the PSN after the READ's last
+		sim.filter = func(from *end, p *wire.Packet) bool {
+			if from == sim.a && p.Opcode == wire.OpReadRequest {
+				end := p.PSN.Add(from.packetsFor(int(p.Length)))
+				if start, seen := starts[end]; seen && p.PSN.Sub(start) < 0 {
+					t.Fatalf("seed %d: a READ was asked for from PSN %#x, and later from %#x", seed, start, p.PSN)
+				}
+				starts[end] = p.PSN
+			}
+			return true
+		}
+		if err := sim.run(); err != nil {
+			t.Fatalf("seed %d: %v", seed, err)
+		}
+	}
+}
+
 func TestSimulationOfSeeds(t *testing.T) { simulateSeeds(t, 400) }
 
 func simulateSeeds(t *testing.T, runs uint64) {
