@@ -330,10 +330,10 @@ func (n *Node) reconcileAll() {
 	}
 }
 
-// makeRoomForWorkers keeps two Ps free of workers, which hold theirs while they
-// spin. An embedding program's setting is its own.
+// makeRoomForWorkers keeps two Ps free of workers and busy sessions, which hold
+// theirs while they wait. An embedding program's setting is its own.
 func (n *Node) makeRoomForWorkers() {
-	want := 2
+	want := 2 + uverbs.MaxAttended
 	n.eachSoftware(func(s *software) { want += s.device.Info().Workers })
 	if !n.embedded && runtime.GOMAXPROCS(0) < want {
 		runtime.GOMAXPROCS(want)

@@ -27,18 +27,28 @@ type ringFile struct {
 
 	mu   sync.Mutex
 	used int64
-	end  uint64              // of the space given out so far
-	free map[uint32][]uint64 // offsets by size; the sizes are few
+	end  uint64                // of the space given out so far
+	free map[uint32][]freeRing // by size; the sizes are few
+	kept int64                 // bytes of free rings that still have their pages
 
 	closing bool
 }
+
+type freeRing struct {
+	offset uint64
+	kept   int64
+}
+
+// maxKeptBytes of a client's freed rings keep their pages for its next ones,
+// which spares a program that opens and closes connections the page faults.
+const maxKeptBytes = 4 << 20
 
 func newRingFile(limit int64) (*ringFile, error) {
 	fd, err := unix.MemfdCreate("roced-rings", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
 		return nil, fmt.Errorf("make a ring file: %w", err)
 	}
-	f := &ringFile{file: os.NewFile(uintptr(fd), "roced-rings"), limit: limit, end: abi.DoorbellBytes, free: map[uint32][]uint64{}}
+	f := &ringFile{file: os.NewFile(uintptr(fd), "roced-rings"), limit: limit, end: abi.DoorbellBytes, free: map[uint32][]freeRing{}}
 	size := abi.DoorbellBytes + 4*limit // room for freed rings of other sizes
 	if err = unix.Ftruncate(fd, size); err == nil {
 		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
@@ -65,7 +75,8 @@ func (f *ringFile) alloc(depth, entryBytes int) (abi.Ring, Mapping, error) {
 		return abi.Ring{}, Mapping{}, fmt.Errorf("a ring of %d bytes on top of %d in use is past the client's ring memory limit of %d: %w",
 			size, f.used, f.limit, unix.ENOMEM)
 	case len(free) > 0:
-		m.Offset, f.free[m.Size] = free[len(free)-1], free[:len(free)-1]
+		last := free[len(free)-1]
+		m.Offset, f.kept, f.free[m.Size] = last.offset, f.kept-last.kept, free[:len(free)-1]
 	default:
 		f.end += uint64(size)
 	}
@@ -73,16 +84,20 @@ func (f *ringFile) alloc(depth, entryBytes int) (abi.Ring, Mapping, error) {
 	return abi.NewRing(f.mem[m.Offset:][:size], depth, entryBytes), m, nil
 }
 
-// release frees a ring's pages.
+// release frees a ring.
 func (f *ringFile) release(m Mapping) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if m.Size == 0 || f.closing {
 		return
 	}
-	_ = unix.Madvise(f.mem[m.Offset:][:m.Size], unix.MADV_REMOVE) // if it fails, the next ring has the pages
-	f.used -= int64(m.Size)
-	f.free[m.Size] = append(f.free[m.Size], m.Offset)
+	freed := freeRing{m.Offset, int64(m.Size)}
+	if f.kept+freed.kept > maxKeptBytes {
+		freed.kept = 0
+		_ = unix.Madvise(f.mem[m.Offset:][:m.Size], unix.MADV_REMOVE) // if it fails, the next ring has the pages
+	}
+	f.used, f.kept = f.used-int64(m.Size), f.kept+freed.kept
+	f.free[m.Size] = append(f.free[m.Size], freed)
 }
 
 func (f *ringFile) bytesUsed() int64 {

@@ -89,11 +89,11 @@ type spinPolicy struct {
 	limit     time.Duration
 	idleSince transport.Time // 0 while busy
 	score     int
-	sleeps    int // since the last trial
+	triedAt   transport.Time
 }
 
 const (
-	spinTrial    = 256
+	spinTrial    = 20 * time.Millisecond
 	spinTopScore = 32
 	spinPenalty  = 4
 )
@@ -118,10 +118,10 @@ func (s *spinPolicy) worked() {
 
 func (s *spinPolicy) keepsSpinning(now transport.Time) bool {
 	if s.idleSince == 0 {
-		if s.sleeps++; s.score == 0 && s.sleeps < spinTrial {
+		if s.score == 0 && now-s.triedAt < spinTrial {
 			return false
 		}
-		s.idleSince, s.sleeps = now, 0
+		s.idleSince, s.triedAt = now, now
 	}
 	if now-s.idleSince < s.limit {
 		return true

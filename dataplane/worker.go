@@ -117,7 +117,7 @@ func (w *worker) stop() {
 // The Go runtime preempts a goroutine after 10 ms. If it finds it in a system
 // call, its monitor thread then wakes every 20 µs for a while, on our cores.
 // Yielding sooner costs far less.
-const yieldEvery = 4 * time.Millisecond
+const yieldEvery = 8 * time.Millisecond
 
 // loop is called with mu held.
 func (w *worker) loop() {

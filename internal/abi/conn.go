@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"os"
 	"sync"
@@ -17,57 +16,11 @@ import (
 // ErrDisconnected is wrapped by the errors of a Conn whose other end has gone.
 var ErrDisconnected = Errorf(unix.EIO, "the connection to roced is lost")
 
-// WriteMessage sends one message with descriptors, which stay the caller's.
-func WriteMessage(c *net.UnixConn, b []byte, fds ...int) error {
-	var rights []byte
-	if len(fds) > 0 {
-		rights = unix.UnixRights(fds...)
-	}
-	_, _, err := c.WriteMsgUnix(b, rights, nil)
-	return err
-}
-
-// ReadMessage receives one message into buf. The caller owns the descriptors. A message that does
-// not fit, or whose descriptors do not, is consumed and gives an *Error.
-func ReadMessage(c *net.UnixConn, buf []byte) (msg []byte, fds []int, err error) {
-	oob := make([]byte, unix.CmsgSpace(4*MaxFiles))
-	n, oobn, flags, _, err := c.ReadMsgUnix(buf, oob)
-	if err != nil && oobn <= 0 {
-		return nil, nil, err
-	}
-	controls, err := unix.ParseSocketControlMessage(oob[:oobn])
-	for i := range controls {
-		if rights, err := unix.ParseUnixRights(&controls[i]); err == nil {
-			fds = append(fds, rights...)
-		}
-	}
-	switch {
-	case flags&unix.MSG_TRUNC != 0:
-		err = Errorf(unix.EMSGSIZE, "message longer than %d bytes", len(buf))
-	case flags&unix.MSG_CTRUNC != 0:
-		err = Errorf(unix.EMFILE, "no room for a message's descriptors; raise the limit on open files")
-	case n == 0:
-		err = io.EOF
-	}
-	if err != nil {
-		CloseFDs(fds)
-		return nil, nil, err
-	}
-	return buf[:n], fds, nil
-}
-
-// CloseFDs closes descriptors that came with a message.
-func CloseFDs(fds []int) {
-	for _, fd := range fds {
-		_ = unix.Close(fd)
-	}
-}
-
 // Conn is the client's end of a connection. Its methods are safe from any goroutine.
 type Conn struct {
 	Token uint32 // from the Welcome
 
-	sock *net.UnixConn
+	sock *Socket
 	mu   sync.Mutex // one command at a time
 	buf  []byte
 }
@@ -75,7 +28,7 @@ type Conn struct {
 // Greet opens a file on a connected socket ("unixpacket"), which it takes over, also on failure.
 // It returns the Welcome's descriptors. FileKind says what goes in files and what comes back.
 func Greet(sock *net.UnixConn, kind FileKind, device string, files ...*os.File) (*Conn, []int, error) {
-	c := &Conn{sock: sock, buf: make([]byte, MaxReplyBytes)}
+	c := &Conn{sock: NewSocket(sock), buf: make([]byte, MaxReplyBytes)}
 	hello := Hello{Magic: ProtocolMagic, Version: ProtocolVersion, Kind: kind, Device: DeviceName(device)}
 	var send []int
 	for _, f := range files {
@@ -94,6 +47,10 @@ func Greet(sock *net.UnixConn, kind FileKind, device string, files ...*os.File) 
 	c.Token = welcome.Token
 	return c, fds, nil
 }
+
+// WaitDirectly has commands wait for their replies on the caller's thread, which is
+// faster. Call it first, and only if the other end is in another process.
+func (c *Conn) WaitDirectly() error { return c.sock.SetDirect(true, unix.Timeval{}) }
 
 // Exchange sends a message as it is, and returns the reply's data and descriptors.
 func (c *Conn) Exchange(msg []byte, send ...int) (data []byte, fds []int, err error) {

@@ -155,6 +155,10 @@ func Marshal(parts ...any) []byte {
 		if part == nil {
 			continue
 		}
+		if flat := flatBytes(part); flat != nil {
+			b = append(b, flat...)
+			continue
+		}
 		var err error
 		if b, err = binary.Append(b, binary.NativeEndian, part); err != nil {
 			panic(err) // only a type with no fixed size does this, whatever the input
@@ -167,6 +171,10 @@ func Marshal(parts ...any) []byte {
 // kernel does, if b is too short.
 func Unmarshal(b []byte, parts ...any) error {
 	for _, part := range parts {
+		if flat := flatBytes(part); flat != nil && len(flat) <= len(b) {
+			b = b[copy(flat, b):]
+			continue
+		}
 		n, err := binary.Decode(b, binary.NativeEndian, part)
 		if err != nil {
 			return Errorf(unix.ENOSPC, "message too short: %T needs %d bytes and has %d", part, binary.Size(part), len(b))

@@ -17,6 +17,7 @@ import (
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -50,6 +51,7 @@ type Server struct {
 	config   Config
 	sysfs    *sysfs
 	refusals chan struct{}
+	attended atomic.Int32 // sessions that hold a thread
 	running  sync.WaitGroup
 
 	mu       sync.Mutex
@@ -82,8 +84,9 @@ type call struct {
 
 // session is one connection.
 type session struct {
-	server  *Server
-	sock    *net.UnixConn
+	server *Server
+	sock   *abi.Socket
+	pace
 	token   uint32
 	peer    Peer
 	local   bool
@@ -173,7 +176,7 @@ func (s *Server) Close() {
 }
 
 func (s *Server) admit(sock *net.UnixConn, local bool) {
-	session := &session{server: s, sock: sock, local: local}
+	session := &session{server: s, sock: abi.NewSocket(sock), local: local}
 	var err error
 	if session.peer, err = identify(sock); err != nil {
 		s.warn("cannot identify a client", "error", err)
@@ -187,8 +190,9 @@ func (s *Server) admit(sock *net.UnixConn, local bool) {
 	go func() {
 		defer s.running.Done()
 		session.run()
+		session.leave()
 		s.drop(session)
-		_ = sock.Close()
+		_ = session.sock.Close()
 	}()
 }
 
@@ -241,7 +245,7 @@ func (s *Server) refuse(session *session, cause error) {
 		return
 	}
 	go func() {
-		_ = session.sock.SetDeadline(time.Now().Add(refusalTimeout))
+		defer time.AfterFunc(refusalTimeout, session.interrupt).Stop()
 		session.exchange(make([]byte, abi.MaxCommandBytes), func(*call) ([]byte, error) { return nil, cause })
 		_ = session.sock.Close()
 		<-s.refusals
@@ -267,7 +271,7 @@ func (s *session) warn(msg string, err error) {
 }
 
 // interrupt makes run return, whether it waits for a command or for room for a reply.
-func (s *session) interrupt() { _ = s.sock.SetDeadline(time.Unix(1, 0)) }
+func (s *session) interrupt() { s.sock.Interrupt() }
 
 func (s *session) run() {
 	buf := make([]byte, abi.MaxCommandBytes)
@@ -287,6 +291,7 @@ func (s *session) run() {
 	}
 	defer f.close()
 	for alive {
+		s.attend()
 		alive = s.exchange(buf, f.command)
 	}
 }
@@ -298,7 +303,10 @@ func (s *session) exchange(buf []byte, handle func(*call) ([]byte, error)) bool 
 		data []byte
 		err  error
 	)
-	c.msg, c.received, err = abi.ReadMessage(s.sock, buf)
+	err = s.patiently(func() (err error) {
+		c.msg, c.received, err = abi.ReadMessage(s.sock, buf)
+		return err
+	})
 	if err == nil {
 		data, err = handle(&c)
 		abi.CloseFDs(c.received)
@@ -308,7 +316,8 @@ func (s *session) exchange(buf []byte, handle func(*call) ([]byte, error)) bool 
 	if err != nil {
 		c.sending = nil
 	}
-	return abi.WriteMessage(s.sock, abi.MarshalReply(data, err), c.sending...) == nil
+	reply := abi.MarshalReply(data, err)
+	return s.patiently(func() error { return abi.WriteMessage(s.sock, reply, c.sending...) }) == nil
 }
 
 func (s *session) greet(call *call) (file, error) {

@@ -27,6 +27,7 @@ type device struct {
 
 	ringFD    int
 	wakeFDs   []int
+	spares    spareMappings
 	bellPages []byte
 	bells     *abi.Doorbells
 	channel   int32 // the completion channel of every CQ
@@ -216,6 +217,7 @@ func (d *device) Close() error {
 		err = errors.Join(err, stream.Close())
 	}
 	d.readers.Wait()
+	d.spares.close()
 	if d.bellPages != nil {
 		unix.Munmap(d.bellPages)
 	}

@@ -53,7 +53,11 @@ func (p *Provider) greet(kind abi.FileKind, device string, files ...*os.File) (*
 	if err != nil {
 		return nil, nil, err
 	}
-	return abi.Greet(sock, kind, device, files...)
+	conn, fds, err := abi.Greet(sock, kind, device, files...)
+	if err == nil && p.Embedded == nil {
+		_ = conn.WaitDirectly() // or else through the poller
+	}
+	return conn, fds, err
 }
 
 // Devices lists the devices that the node itself drives.

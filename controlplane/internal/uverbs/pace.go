@@ -1,0 +1,71 @@
+package uverbs
+
+import (
+	"errors"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// MaxAttended is how many sessions at a time may wait for commands on threads of their own.
+const MaxAttended = 4
+
+const (
+	// A session is given a thread after this many commands in quick succession,
+	busyCommands = 32
+	// and gives it back after this long without one.
+	busyGap = 4 * time.Millisecond
+)
+
+// pace follows how busy a session is.
+type pace struct {
+	last     time.Time
+	commands int
+}
+
+// attend takes a busy session out of the runtime's poller, which halves the cost of a command.
+func (s *session) attend() {
+	now := time.Now()
+	if s.commands++; now.Sub(s.last) > busyGap {
+		s.commands = 0
+	}
+	s.last = now
+	if s.commands < busyCommands || s.local || s.sock.Direct() {
+		return
+	}
+	s.commands = 0
+	if s.server.attended.Add(1) <= MaxAttended {
+		_ = s.sock.SetDirect(true, unix.NsecToTimeval(int64(busyGap))) // or else it stays in the poller
+	}
+	if !s.sock.Direct() {
+		s.server.attended.Add(-1)
+	}
+}
+
+// rest puts the session back in the poller.
+func (s *session) rest() {
+	if s.sock.Direct() {
+		_ = s.sock.SetDirect(false, unix.Timeval{}) // out of descriptors, it keeps the thread and tries again
+		if !s.sock.Direct() {
+			s.server.attended.Add(-1)
+		}
+	}
+}
+
+// patiently runs a transfer, and goes on waiting in the poller if it outlasts the thread's patience.
+func (s *session) patiently(transfer func() error) error {
+	for {
+		err := transfer()
+		if !errors.Is(err, unix.EAGAIN) {
+			return err
+		}
+		s.rest()
+	}
+}
+
+// leave gives the thread's place back when the session ends.
+func (s *session) leave() {
+	if s.sock.Direct() {
+		s.server.attended.Add(-1)
+	}
+}
