@@ -132,7 +132,7 @@ func (s *spinPolicy) keepsSpinning(now transport.Time) bool {
 
 // raisePriority lets a worker that wakes take the core from a program that
 // spins on its CQ. It covers every thread, and so all later ones, because the
-// Go scheduler moves a worker between threads and needs others to do so.
+// Go scheduler needs other threads to run before it lets a worker go on.
 // Without CAP_SYS_NICE there is still the short time slice.
 var raisePriority = sync.OnceFunc(func() {
 	const slice = 100 * time.Microsecond

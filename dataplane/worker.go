@@ -121,6 +121,8 @@ const yieldEvery = 8 * time.Millisecond
 
 // loop is called with mu held.
 func (w *worker) loop() {
+	// A worker that keeps its thread is one steady load to the kernel's scheduler, which then spreads workers better.
+	runtime.LockOSThread()
 	if cpus := w.dev.cfg.CPUs; len(cpus) > 0 {
 		w.pin(cpus[w.index%len(cpus)])
 	}
@@ -146,9 +148,8 @@ func (w *worker) loop() {
 	close(w.stopped)
 }
 
-// pin keeps the goroutine's thread, which ends with it.
+// pin needs no undoing: the goroutine's thread ends with it.
 func (w *worker) pin(cpu int) {
-	runtime.LockOSThread()
 	var set unix.CPUSet
 	set.Set(cpu)
 	if err := unix.SchedSetaffinity(0, &set); err != nil {
