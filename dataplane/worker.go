@@ -44,6 +44,7 @@ type worker struct {
 	turn     *transport.Turn
 	counters transport.Counters
 	spin     spinPolicy
+	handled  uint64 // packets, as of the last sleep
 
 	receivers  []port.Receiver
 	batch      []port.Datagram
@@ -290,7 +291,7 @@ func (w *worker) sleep() {
 	w.asleep.Store(true)
 	if w.bellsSleep() && w.backlog.Load() == 0 && w.inbox.empty() {
 		w.counters[transport.Sleeps]++
-		w.waiter.arm(w.timers.next(), w.turn.Now)
+		w.waiter.arm(min(w.timers.next(), w.followUp()), w.turn.Now)
 		w.yield()
 		events := w.waiter.wait()
 		w.resume()
@@ -298,4 +299,18 @@ func (w *worker) sleep() {
 	}
 	w.asleep.Store(false)
 	w.bellsWake()
+}
+
+// followUp is when to wake once more after a few packets. Where two workers
+// share a core with a program that spins, the kernel now and then runs the
+// program although a worker is waiting, and thinks again only at its next tick,
+// milliseconds later, or at a wake-up. This is that wake-up.
+func (w *worker) followUp() transport.Time {
+	const few = 8
+	before := w.handled
+	w.handled = w.counters[transport.SentPackets] + w.counters[transport.ReceivedPackets]
+	if n := w.handled - before; n == 0 || n > few || w.spin.score > 0 {
+		return transport.Never
+	}
+	return w.turn.Now + 2*w.spin.limit
 }
