@@ -15,8 +15,11 @@ import (
 	"github.com/roced/roced/dataplane/internal/transport"
 )
 
-// waiter is what a worker sleeps on. All of it is edge-triggered, so no descriptor is ever read.
+// waiter is what a worker sleeps on. Its epoll set is edge-triggered, so no descriptor is ever read.
 type waiter struct {
+	// asleep is the epoll set and the RX queues. Those stay out of the set, where
+	// each frame would cost its sender a callback even while the worker is awake.
+	asleep              []unix.PollFd
 	epoll, event, timer int
 	armedAt             transport.Time
 	woken, polled       [32]unix.EpollEvent
@@ -30,6 +33,7 @@ func (w *waiter) open() error {
 	if err := cmp.Or(errs[:]...); err != nil {
 		return fmt.Errorf("make a worker's descriptors: %w", err)
 	}
+	w.addQueue(w.epoll)
 	return cmp.Or(w.add(w.event), w.add(w.timer))
 }
 
@@ -47,6 +51,10 @@ func (w *waiter) close() (err error) {
 func (w *waiter) add(fd int) error {
 	return os.NewSyscallError("epoll_ctl",
 		unix.EpollCtl(w.epoll, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLET, Fd: int32(fd)}))
+}
+
+func (w *waiter) addQueue(fd int) {
+	w.asleep = append(w.asleep, unix.PollFd{Fd: int32(fd), Events: unix.POLLIN})
 }
 
 // remove is needed before a close, because the client still has the descriptor.
@@ -72,7 +80,10 @@ func (w *waiter) arm(deadline, now transport.Time) {
 }
 
 func (w *waiter) wait() []unix.EpollEvent {
-	n, _ := unix.EpollWait(w.epoll, w.woken[:], -1) // -1 if interrupted
+	if _, err := unix.Ppoll(w.asleep, nil, nil); err != nil || w.asleep[0].Revents == 0 {
+		return nil
+	}
+	n, _ := unix.EpollWait(w.epoll, w.woken[:], 0) // -1 if interrupted
 	return w.woken[:max(n, 0)]
 }
 

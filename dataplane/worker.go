@@ -88,9 +88,7 @@ func newWorker(d *Device, index int) (*worker, error) {
 			continue
 		}
 		w.receivers = append(w.receivers, r)
-		if err := w.waiter.add(r.FD()); err != nil {
-			return w, err
-		}
+		w.waiter.addQueue(r.FD())
 	}
 	var err error
 	w.out = output{worker: w, loopback: port.NewLoopback(w.loopBack)}

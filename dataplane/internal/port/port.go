@@ -78,7 +78,7 @@ type Receiver interface {
 	// Their bytes are valid until the next call. A frame that is not a
 	// datagram is given with no envelope.
 	Receive([]Datagram) []Datagram
-	// FD becomes readable when more arrive after Receive found none.
+	// FD is readable when there are more, once Receive has found none.
 	FD() int
 }
 
