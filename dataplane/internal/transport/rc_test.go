@@ -276,7 +276,7 @@ func TestBlackHoleFailsNoSoonerThanTheTimeout(t *testing.T) {
 	n.run(2 * time.Millisecond)
 	wantStatuses(t, "the requests", &a.sendCQ, abi.WCRetryExceeded, abi.WCFlushed)
 	wantStatuses(t, "the receive", &a.recvCQ, abi.WCFlushed)
-	if a.stats.SentPackets > 50 || a.counters[Probes] == 0 {
+	if a.stats.SentPackets > 8*2*(probesInTimeout+1) || a.counters[Probes] == 0 {
 		t.Errorf("%d packets and %d probes went into the black hole", a.stats.SentPackets, a.counters[Probes])
 	}
 	a.postRecv(2)

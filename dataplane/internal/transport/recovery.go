@@ -18,9 +18,10 @@ const (
 	timeoutUnit    = 4096 * time.Nanosecond
 	retryForever   = 7 // as an RNR retry count
 
-	minProbeWait   = 2 * time.Millisecond
-	firstProbeWait = 100 * time.Millisecond // until a round trip has been measured
-	maxProbeWait   = 2 * time.Second
+	minProbeWait    = 2 * time.Millisecond
+	firstProbeWait  = 100 * time.Millisecond // until a round trip has been measured
+	maxProbeWait    = 2 * time.Second
+	probesInTimeout = 4
 )
 
 type recovery struct {
@@ -119,15 +120,19 @@ func (q *QP) timeoutAt() Time {
 	return q.req.waitingSince + timeoutUnit<<max(q.attr.Timeout, minTimeoutCode)
 }
 
-func (r *requester) probeAt() Time {
+// probeAt backs off, but leaves several probes in each timeout: on a very lossy
+// path, one try for each of eight timeouts would too often all be lost.
+func (q *QP) probeAt() Time {
+	r := &q.req
 	if r.sendSeq == r.unacked {
 		return Never
 	}
-	wait := firstProbeWait
+	longest := min(maxProbeWait, (q.timeoutAt()-r.waitingSince)/probesInTimeout)
+	wait := min(firstProbeWait, longest)
 	if r.rtt.smoothed != 0 {
 		wait = max(minProbeWait, 2*r.rtt.smoothed+4*r.rtt.deviation)
 	}
-	return r.quietSince + max(wait, min(wait<<r.backoff, maxProbeWait))
+	return r.quietSince + max(wait, min(wait<<r.backoff, longest))
 }
 
 func (q *QP) requestDeadline() Time {
@@ -137,7 +142,7 @@ func (q *QP) requestDeadline() Time {
 	case r.unacked == r.high:
 		return Never
 	default:
-		return min(q.timeoutAt(), r.probeAt())
+		return min(q.timeoutAt(), q.probeAt())
 	}
 }
 

@@ -269,6 +269,13 @@ func TestRepeatedREADsOnlyMoveForward(t *testing.T) {
 
 func TestSimulationOfSeeds(t *testing.T) { simulateSeeds(t, 400) }
 
+// In this run a fifth of the packets are lost, and one request is unanswered 15 times in a row.
+func TestSimulationOfALongUnluckyStreak(t *testing.T) {
+	if err := newSimulation(3624).run(); err != nil {
+		t.Fatal(err)
+	}
+}
+
 func simulateSeeds(t *testing.T, runs uint64) {
 	var total Counters
 	for seed := range runs {
