@@ -18,10 +18,7 @@ import (
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/admin"
-	"github.com/roced/roced/internal/wire"
 )
-
-const madHopLimit = 64
 
 // software is a link that roced's own engine serves.
 type software struct {
@@ -77,17 +74,7 @@ func (n *Node) openSoftware(l *link, iface *netwatch.Interface, vlans []*netwatc
 	}
 	// The CM sends nothing before update gives it addresses, and by then there is a device.
 	guid := nodeGUID(iface)
-	s.cm = n.cm.AddLink(ucm.LinkConfig{
-		Name: s.name, GUID: guid, MaxReadDepth: dataplane.MaxRdAtomic, Send: s.sendMAD,
-		Reach: func(src, dst netip.Addr) error {
-			_, err := s.resolve(src, dst)
-			return err
-		},
-		Received: func(qpn uint32) bool {
-			qp, ok := n.verbs.QP(s.name, wire.QPN(qpn))
-			return ok && qp.Status.Stats.RcvdPackets > 0
-		},
-	})
+	s.cm = n.cm.AddLink(s.cmConfig(guid, n.verbs))
 	queues := n.host.RXQueues(iface)
 	err = n.host.Do(func() (err error) {
 		s.device, err = dataplane.Open(dataplane.Config{
@@ -259,16 +246,6 @@ func (s *software) resolve(src, dst netip.Addr) (dataplane.NextHop, error) {
 	return dataplane.NextHop(hop), err
 }
 
-func (s *software) sendMAD(src, dst netip.Addr, mad []byte) (err error) {
-	var hop dataplane.NextHop
-	if s.port.Load().gids.Find(dst) < 0 {
-		if hop, err = s.resolve(src, dst); err != nil {
-			return err
-		}
-	}
-	return s.device.SendMAD(dataplane.Address{Src: src, Dst: dst, HopLimit: madHopLimit}, hop, mad)
-}
-
 // join enters a group on the link and on each VLAN that has an address, since
 // attaching a QP names no interface.
 func (s *software) join(group netip.Addr) error {
@@ -306,28 +283,4 @@ func (s *software) counters() []dataplane.Counter {
 		all = append(all, dataplane.Counter(c))
 	}
 	return all
-}
-
-// route tells the CM by which interface, and from which address, dst is reached.
-func (n *Node) route(src, dst netip.Addr, index int) (ucm.Route, error) {
-	state := n.host.State()
-	owner := state.ByIndex(index)
-	if owner == nil || !slices.Contains(owner.Addrs, dst) {
-		owner = state.Owner(dst)
-	}
-	if owner != nil {
-		return ucm.Route{Source: dst, Index: owner.Index}, nil
-	}
-	if bound := state.Owner(src); index == 0 && bound != nil {
-		index = bound.Index
-	}
-	found, err := n.host.Route(src, dst, index)
-	route := ucm.Route{Source: found.Src, Index: found.Index}
-	if src.IsValid() {
-		route.Source = src
-	}
-	if found.MTU != 0 {
-		route.PathMTU = max(dataplane.PathMTU(found.MTU), abi.MTU256).Bytes()
-	}
-	return route, err
 }

@@ -28,6 +28,7 @@ const (
 
 // receiveMAD hands a packet for QP 1 on, if the rate allows: a second's worth may come at once.
 func (w *worker) receiveMAD(e wire.Envelope, p *wire.Packet) {
+	w.mads++
 	switch {
 	case p.Opcode != wire.UD+wire.OpSendOnly || len(p.Payload) > wire.MaxPathMTU:
 		w.counters[transport.DroppedService]++
@@ -65,26 +66,30 @@ func (d *Device) deliverMADs() {
 	}
 }
 
-// SendMAD sends from QP 1 to QP 1, without blocking. The hop is ignored for the link's own addresses.
-func (d *Device) SendMAD(a Address, next NextHop, mad []byte) error {
+// SendMADs sends from QP 1 to QP 1, without blocking, and takes the slices over.
+// The hop is ignored for the link's own addresses.
+func (d *Device) SendMADs(a Address, next NextHop, mads [][]byte) error {
 	if err := checkAddress(a); err != nil {
 		return err
 	}
-	if len(mad) > wire.MaxPathMTU {
-		return fmt.Errorf("a MAD of %d bytes does not fit a packet: %w", len(mad), unix.EMSGSIZE)
-	}
-	to := newTemplate(d.flowOf(a, gsiSourcePort, false), &hop{next, d.isLocal(a.Dst)})
-	p := &wire.Packet{
-		Opcode: wire.UD + wire.OpSendOnly, PKey: wire.DefaultPKey, DestQP: wire.GSI, PSN: wire.PSN(d.madPSN.Add(1)),
-		QKey: wire.GSIQKey, SrcQP: wire.GSI, Payload: bytes.Clone(mad),
+	for _, mad := range mads {
+		if len(mad) > wire.MaxPathMTU {
+			return fmt.Errorf("a MAD of %d bytes does not fit a packet: %w", len(mad), unix.EMSGSIZE)
+		}
 	}
 	w := d.workers[0]
 	if w.backlog.Load() > madQueue {
 		return fmt.Errorf("the worker is too far behind to send a MAD: %w", unix.ENOBUFS)
 	}
+	to := newTemplate(d.flowOf(a, gsiSourcePort, false), &hop{next, d.isLocal(a.Dst)})
 	w.post(func() {
 		w.out.to, w.out.mtu = to, wire.MaxPathMTU
-		w.out.Send(p)
+		p := wire.Packet{Opcode: wire.UD + wire.OpSendOnly, PKey: wire.DefaultPKey, DestQP: wire.GSI, QKey: wire.GSIQKey, SrcQP: wire.GSI}
+		for _, p.Payload = range mads {
+			p.PSN = wire.PSN(d.madPSN.Add(1))
+			w.out.Send(&p)
+			w.mads++
+		}
 	})
 	return nil
 }

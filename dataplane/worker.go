@@ -44,7 +44,8 @@ type worker struct {
 	turn     *transport.Turn
 	counters transport.Counters
 	spin     spinPolicy
-	handled  uint64 // packets, as of the last sleep
+	handled  uint64 // packets of QPs, as of the last sleep
+	mads     uint64 // packets of QP 1
 
 	receivers  []port.Receiver
 	batch      []port.Datagram
@@ -306,7 +307,7 @@ func (w *worker) sleep() {
 func (w *worker) followUp() transport.Time {
 	const few = 8
 	before := w.handled
-	w.handled = w.counters[transport.SentPackets] + w.counters[transport.ReceivedPackets]
+	w.handled = w.counters[transport.SentPackets] + w.counters[transport.ReceivedPackets] - w.mads
 	if n := w.handled - before; n == 0 || n > few || w.spin.score > 0 {
 		return transport.Never
 	}

@@ -123,3 +123,25 @@ func testClosedQPLeavesNoCompletion(r *rig) {
 	r.inOrder(cq, 12, 4)
 	r.quiet("after the other QP's completions", cq)
 }
+
+// QPs that have the same two CQs the other way round are made and closed at once.
+func testConcurrentControl(r *rig) {
+	cqs := []*verbs.CQ{must(r.a.dev.CreateCQ(8))(r), must(r.a.dev.CreateCQ(8))(r)}
+	var users sync.WaitGroup
+	for i := range 8 {
+		pd := must(r.a.dev.AllocPD())(r)
+		users.Go(func() {
+			for range 10 {
+				qp, err := pd.CreateQP(verbs.QPConfig{SendCQ: cqs[i%2], RecvCQ: cqs[1-i%2]})
+				if err == nil {
+					err = errors.Join(qp.PostRecv(verbs.RecvWR{}), qp.Modify(verbs.QPAttr{State: verbs.StateReset}, verbs.AttrState), qp.Close())
+				}
+				if err != nil {
+					r.Error(err)
+				}
+			}
+		})
+	}
+	users.Wait()
+	r.ok(errors.Join(cqs[0].Close(), cqs[1].Close()))
+}

@@ -2,13 +2,11 @@ package verbs
 
 import (
 	"errors"
-	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
-	"syscall"
 
 	"github.com/roced/roced/internal/backend"
 )
@@ -23,8 +21,12 @@ type Device struct {
 	closed atomic.Bool
 	done   chan struct{} // closed with the device
 
-	// mu admits one control call at a time. It is taken before any queue's lock.
-	mu      sync.Mutex
+	// Close holds calls. A control call holds gate, which is calls for reading,
+	// or on hardware calls itself.
+	calls sync.RWMutex
+	gate  sync.Locker
+
+	mu      sync.Mutex // guards objects, and the regions of each PD
 	objects map[*object]struct{}
 
 	// handles is read-held by a post that names an AH, a window or a region by its
@@ -55,6 +57,9 @@ type Port struct {
 
 func openDevice(n *Node, o offer) (*Device, error) {
 	d := &Device{node: n, offer: o, done: make(chan struct{}), objects: map[*object]struct{}{}}
+	if d.gate = d.calls.RLocker(); o.Hardware {
+		d.gate = &d.calls
+	}
 	d.events.ready = make(chan struct{}, 1)
 	impl, err := o.provider.Open(o.Name, func(e backend.Event) { d.events.push(Event{Type: EventType(e)}) })
 	if err != nil {
@@ -100,8 +105,8 @@ func (d *Device) Close() error {
 		return failed("close device", ErrClosed)
 	}
 	close(d.done)
-	d.mu.Lock()
-	defer d.mu.Unlock()
+	d.calls.Lock()
+	defer d.calls.Unlock()
 	var errs []error
 	for _, o := range slices.SortedFunc(maps.Keys(d.objects), func(a, b *object) int { return int(a.kind - b.kind) }) {
 		errs = append(errs, o.release())
@@ -121,91 +126,4 @@ func (d *Device) usable() error {
 		return ErrClosed
 	}
 	return d.impl.Err()
-}
-
-// control runs a control call, provided that the objects it uses are open and d's.
-func (d *Device) control(op string, call func() error, uses ...*object) error {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	err := d.usable()
-	for _, o := range uses {
-		if err == nil {
-			err = o.usableOn(d)
-		}
-	}
-	if err == nil {
-		err = call()
-	}
-	return failed(op, err)
-}
-
-// A kind is a type of object. Each uses only kinds that come after it, so a
-// device closes them in this order.
-type kind int
-
-const (
-	kindQP kind = iota
-	kindWindow
-	kindAH
-	kindSRQ
-	kindRegion
-	kindCQ
-	kindPD
-)
-
-func (k kind) String() string {
-	return [...]string{"QP", "window", "address handle", "SRQ", "region", "CQ", "PD"}[k]
-}
-
-// An object is the part common to everything that a device holds.
-type object struct {
-	dev     *Device
-	kind    kind
-	destroy func() error
-	locks   []sync.Locker // what data calls on the object hold
-	closed  atomic.Bool   // set with dev.mu and locks held
-}
-
-// adopt enters a new object. It is called within a control call.
-func (d *Device) adopt(o *object, k kind, destroy func() error, locks ...sync.Locker) {
-	o.dev, o.kind, o.destroy, o.locks = d, k, destroy, locks
-	d.objects[o] = struct{}{}
-}
-
-func (o *object) usableOn(d *Device) error {
-	switch {
-	case o.closed.Load():
-		return ErrClosed
-	case o.dev != d:
-		return fmt.Errorf("the %v belongs to another Device: %w", o.kind, syscall.EINVAL)
-	}
-	return nil
-}
-
-// control runs a control call on o.
-func (o *object) control(op string, call func() error) error { return o.dev.control(op, call, o) }
-
-func (o *object) close() error {
-	o.dev.mu.Lock()
-	defer o.dev.mu.Unlock()
-	if o.closed.Load() {
-		return failed("close "+o.kind.String(), ErrClosed)
-	}
-	return o.release()
-}
-
-func (o *object) release() error {
-	for _, l := range o.locks {
-		l.Lock()
-		defer l.Unlock()
-	}
-	err := o.destroy()
-	if err == nil || o.dev.closed.Load() {
-		o.closed.Store(true)
-	}
-	if err == nil {
-		delete(o.dev.objects, o)
-		o.dev.events.withdraw(o)
-	}
-	return failed("close "+o.kind.String(), err)
 }

@@ -31,7 +31,7 @@ const (
 type PD struct {
 	obj     object
 	impl    backend.PD
-	regions map[*Region]struct{} // guarded by the device's lock
+	regions map[*Region]struct{} // guarded by the device's mu
 }
 
 // AllocPD makes a protection domain.
@@ -142,15 +142,20 @@ func (r *Region) adopt(pd *PD) {
 	}
 	r.addr = backend.AddressOf(r.mem)
 	r.lkey, r.rkey = r.impl.Keys()
-	pd.regions[r] = struct{}{}
-	pd.obj.dev.adopt(&r.obj, kindRegion, func() error {
+	dev := pd.obj.dev
+	dev.adopt(&r.obj, kindRegion, func() error {
 		err := r.impl.Close()
 		if err == nil {
 			r.pin.Unpin()
+			dev.mu.Lock()
+			defer dev.mu.Unlock()
 			delete(pd.regions, r)
 		}
 		return err
-	}, &pd.obj.dev.handles)
+	}, &dev.handles)
+	dev.mu.Lock()
+	defer dev.mu.Unlock()
+	pd.regions[r] = struct{}{}
 }
 
 // Bytes returns the region's memory. After Close it is safe to touch, but

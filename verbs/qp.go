@@ -66,7 +66,7 @@ type QP struct {
 	ownCQs         []*CQ
 	srq            *SRQ
 	firstPSN       uint32
-	groups         []backend.GID // guarded by the device's lock
+	groups         []backend.GID // guarded by obj.mu
 	send           sendQueue
 	recv           recvQueue
 }
@@ -123,7 +123,11 @@ func (qp *QP) create(config QPConfig) error {
 			return err
 		}
 		qp.caps, qp.recv.impl = QPCaps(qp.impl.Caps()), qp.impl
-		locks := slices.Compact([]sync.Locker{&qp.send.mu, &qp.recv.mu, &qp.sendCQ.mu, &qp.recvCQ.mu})
+		older, newer := qp.sendCQ, qp.recvCQ // another QP may have them the other way round
+		if byAge(&older.obj, &newer.obj) > 0 {
+			older, newer = newer, older
+		}
+		locks := slices.Compact([]sync.Locker{&qp.send.mu, &qp.recv.mu, &older.mu, &newer.mu})
 		dev.adopt(&qp.obj, kindQP, qp.destroy, locks...)
 		return nil
 	}, append(uses, &qp.sendCQ.obj, &qp.recvCQ.obj)...)

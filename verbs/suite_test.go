@@ -53,6 +53,7 @@ var suite = []struct {
 	{"Busy", testBusy},
 	{"UseAfterClose", testUseAfterClose},
 	{"CloseDuringUse", testCloseDuringUse},
+	{"ConcurrentControl", testConcurrentControl},
 	{"ClosedQPLeavesNoCompletion", testClosedQPLeavesNoCompletion},
 	{"Dial", testDial},
 	{"Stream", testStream},

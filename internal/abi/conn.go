@@ -20,9 +20,10 @@ var ErrDisconnected = Errorf(unix.EIO, "the connection to roced is lost")
 type Conn struct {
 	Token uint32 // from the Welcome
 
-	sock *Socket
-	mu   sync.Mutex // one command at a time
-	buf  []byte
+	sock  *Socket
+	queue combiner
+	mu    sync.Mutex // one message at a time
+	buf   []byte
 }
 
 // Greet opens a file on a connected socket ("unixpacket"), which it takes over, also on failure.
@@ -75,9 +76,11 @@ func (c *Conn) Exchange(msg []byte, send ...int) (data []byte, fds []int, err er
 // Call runs a verbs command. resp points to the kernel's response struct and then, where the
 // command has it, to rxe's.
 func (c *Conn) Call(cmd Command, req any, resp ...any) error {
-	fds, err := c.CallFDs(cmd, nil, req, resp...)
-	CloseFDs(fds)
-	return err
+	data, err := c.Do(MarshalCommand(cmd, req, resp...))
+	if err != nil {
+		return err
+	}
+	return Unmarshal(data, resp...)
 }
 
 // CallFDs is Call for the commands that send or return descriptors.

@@ -11,7 +11,7 @@ import (
 
 // The client protocol runs over a SOCK_SEQPACKET socket. One connection stands for one open file
 // of the kernel: a verbs context, an rdma_cm channel, or a device listing. The client sends a
-// Hello and then commands, one at a time; each message gets one reply. Numbers are in host order.
+// Hello and then messages, one at a time; each gets one reply. Numbers are in host order.
 // preload/protocol.h is the C side of this file.
 const (
 	SocketName    = "verbs.sock" // in the run directory
@@ -66,6 +66,8 @@ type ReplyHeader struct {
 	DataLen uint32
 }
 
+const replyHeaderBytes = 8
+
 // roced's own commands. They are framed like the kernel's plain ones.
 const (
 	// CmdListDevices replies with a JSON array of device names.
@@ -80,6 +82,8 @@ const (
 	// CmdLocateRange takes a LocateRangeCmd and replies with a LocateRangeResp. It is the daemon's
 	// half of a prefetch.
 	CmdLocateRange
+	// CmdBatch leads a batch (see Answer). It has no sizes after it.
+	CmdBatch
 )
 
 // LocateRangeCmd names a range of an on-demand region, which must allow Access.
@@ -186,13 +190,15 @@ func Unmarshal(b []byte, parts ...any) error {
 
 // MarshalReply makes the reply to a command. An error that wraps no errno is sent as EIO.
 func MarshalReply(data []byte, err error) []byte {
-	if err == nil {
-		return append(Marshal(ReplyHeader{DataLen: uint32(len(data))}), data...)
+	h := ReplyHeader{DataLen: uint32(len(data))}
+	if err != nil {
+		errno := unix.EIO
+		errors.As(err, &errno)
+		h, data = ReplyHeader{Errno: uint32(errno)}, []byte(err.Error())
+		data = data[:min(len(data), MaxReplyBytes-replyHeaderBytes)]
 	}
-	errno := unix.EIO
-	errors.As(err, &errno)
-	b := append(Marshal(ReplyHeader{Errno: uint32(errno)}), err.Error()...)
-	return b[:min(len(b), MaxReplyBytes)]
+	b := make([]byte, 0, replyHeaderBytes+len(data))
+	return append(binary.NativeEndian.AppendUint32(binary.NativeEndian.AppendUint32(b, h.Errno), h.DataLen), data...)
 }
 
 // ParseReply returns a reply's data, which aliases b, or its *Error.
@@ -201,7 +207,7 @@ func ParseReply(b []byte) ([]byte, error) {
 	if err := Unmarshal(b, &h); err != nil {
 		return nil, err
 	}
-	b = b[binary.Size(h):]
+	b = b[replyHeaderBytes:]
 	if uint64(h.DataLen) > uint64(len(b)) {
 		return nil, Errorf(unix.EPROTO, "reply announces %d bytes and has %d", h.DataLen, len(b))
 	}

@@ -5,8 +5,9 @@
 // every number is in host order.
 //
 // The caller, package verbs, does the locking. It makes one control call at a
-// time on a device, one data call at a time on a queue, and none on an object
-// that is closing or closed. Callbacks run on the back end's goroutine and must
+// time on an object, and on hardware one at a time on a device. It makes one
+// data call at a time on a queue, and none on an object that is closing or
+// closed. Callbacks run on the back end's goroutine and must
 // not block. Once a device is lost, Close on its objects succeeds.
 package backend
 

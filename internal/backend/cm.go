@@ -17,7 +17,7 @@ type CMChannel interface {
 	// CreateID makes an ID in the TCP port space, or in the UDP one for datagrams.
 	CreateID(datagram bool) (CMID, error)
 	// Event waits for the next event, which needs no acknowledgement. It fails
-	// once the channel is closed or its provider has gone.
+	// once the channel is closed or its provider has gone. One goroutine calls it.
 	Event() (CMEvent, error)
 	// Close destroys the remaining IDs and makes Event return.
 	Close() error

@@ -101,6 +101,18 @@ func (r *Resolver) Refresh(resolveAll func()) {
 	}
 }
 
+// Known is Resolve if that would need neither the kernel nor a wait.
+func (r *Resolver) Known(src GID, dst netip.Addr) (Hop, bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	p := r.pairs[pair{src, dst}]
+	if p == nil || !p.current {
+		return Hop{}, false
+	}
+	p.unused = 0
+	return p.hop, true
+}
+
 // Resolve returns the next hop from src to dst. It waits up to three seconds
 // for a neighbour that the kernel does not know yet. Its errors wrap an Errno.
 func (r *Resolver) Resolve(src GID, dst netip.Addr) (Hop, error) {

@@ -16,6 +16,8 @@ type Channel struct {
 	ready  func(bool)
 	ids    map[*id]struct{} // nil once closed
 	events list.List
+	// started are the resolutions that the present message began. They run once the lock is free.
+	started []*resolution
 }
 
 // event is in two lists, its channel's and its ID's, so that neither reading

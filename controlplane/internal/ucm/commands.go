@@ -61,22 +61,39 @@ func optionalECE[T any](serve func(*Channel, *T) (any, error)) func(*Channel, []
 	}
 }
 
-// Command serves what a client wrote to its rdma_cm file, and returns what
-// belongs at the command's response pointer. It never blocks: GET_EVENT fails
-// with EAGAIN when no event waits. Errors wrap a unix.Errno.
+// Command serves what a client wrote to its rdma_cm file, a command or a batch,
+// and returns what belongs at the command's response pointer. It waits for no
+// peer: GET_EVENT fails with EAGAIN when no event waits. Errors wrap a unix.Errno.
 func (ch *Channel) Command(msg []byte) ([]byte, error) {
+	ch.s.mu.Lock()
+	data, err := abi.Answer(msg, ch.run)
+	started := ch.started
+	ch.started = nil
+	ch.s.unlock() // which sends a batch's MADs together
+	for _, r := range started {
+		r.run()
+	}
+	return data, err
+}
+
+func (ch *Channel) run(msg []byte) ([]byte, error) {
 	var h abi.UCMHeader
 	if abi.Unmarshal(msg, &h) != nil || int(h.In) > len(msg)-headerBytes {
 		return nil, abi.Errorf(unix.EINVAL, "rdma_cm command of %d bytes is shorter than its header says", len(msg))
 	}
 	cmd, ok := commands[h.Command]
-	if !ok {
+	switch {
+	case !ok:
 		return nil, abi.Errorf(unix.ENOSYS, "rdma_cm command %d is not supported: roced has IP addresses only", h.Command)
-	}
-	if int(h.Out) < cmd.minOut {
+	case int(h.Out) < cmd.minOut:
 		return nil, abi.Errorf(unix.ENOSPC, "the response to rdma_cm command %d needs %d bytes and has %d", h.Command, cmd.minOut, h.Out)
+	case ch.ids == nil:
+		return nil, unix.EBADF
 	}
-	response, err := ch.run(cmd, msg[headerBytes:])
+	response, err := cmd.run(ch, msg[headerBytes:])
+	for _, l := range ch.s.links {
+		l.takeEvents()
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -86,13 +103,4 @@ func (ch *Channel) Command(msg []byte) ([]byte, error) {
 	}
 	b := abi.Marshal(parts...)
 	return b[:min(len(b), int(h.Out))], nil
-}
-
-func (ch *Channel) run(cmd command, body []byte) (any, error) {
-	ch.s.mu.Lock()
-	defer ch.s.unlock()
-	if ch.ids == nil {
-		return nil, unix.EBADF
-	}
-	return cmd.run(ch, body)
 }

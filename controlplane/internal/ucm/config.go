@@ -42,8 +42,8 @@ func (l Limits) withDefaults() Limits {
 	return Limits{cmp.Or(l.Backlog, d.Backlog), cmp.Or(l.HalfOpen, d.HalfOpen), cmp.Or(l.IDsPerClient, d.IDsPerClient), cmp.Or(l.IDs, d.IDs)}
 }
 
-// LinkConfig describes one verbs device. The Service calls its functions on
-// goroutines of its own, with no lock held.
+// LinkConfig describes one verbs device. The Service calls the functions that
+// may block on goroutines of its own, with no lock held.
 type LinkConfig struct {
 	Name string // the verbs device
 	GUID uint64 // the node GUID, as a number: librdmacm finds the device by it
@@ -52,9 +52,13 @@ type LinkConfig struct {
 	// Reach finds the next hop from src to dst, or fails within a bounded time
 	// with an error that wraps a unix.Errno. It is not called when dst is on this link.
 	Reach func(src, dst netip.Addr) error
-	// Send transmits a MAD to QP 1 of dst, which may be on this link. It may
+	// Reached reports, without blocking, that Reach would succeed at once.
+	Reached func(src, dst netip.Addr) bool
+	// Send transmits MADs to QP 1 of dst, which may be on this link. It may
 	// block as long as Reach does.
-	Send func(src, dst netip.Addr, mad []byte) error
+	Send func(src, dst netip.Addr, mads [][]byte) error
+	// SendNow is Send if that takes no wait, and otherwise reports false. It must not call the Service.
+	SendNow func(src, dst netip.Addr, mads [][]byte) bool
 	// Received reports whether the QP has had a packet from its peer, which
 	// makes good a lost RTU.
 	Received func(qpn uint32) bool

@@ -77,6 +77,8 @@ func (w *network) add(number byte, limits Limits) *node {
 	n.Service = New(Config{Limits: limits, Route: n.route})
 	n.link = n.AddLink(LinkConfig{
 		Name: "rxe_test", GUID: uint64(number), Reach: w.reach, Send: w.send,
+		Reached:  func(_, dst netip.Addr) bool { return dst.Is6() && w.owner(dst) != nil }, // IPv4 takes the other way
+		SendNow:  func(_, _ netip.Addr, _ [][]byte) bool { return false },
 		Received: func(uint32) bool { return n.received.Load() },
 	})
 	n.link.SetAddresses(n.addrs)
@@ -133,18 +135,23 @@ func (w *network) reach(_, dst netip.Addr) error {
 	return nil
 }
 
-func (w *network) send(src, dst netip.Addr, data []byte) error {
+func (w *network) send(src, dst netip.Addr, mads [][]byte) error {
 	if err := w.reach(src, dst); err != nil {
 		return err
 	}
-	mad, err := cm.Parse(data)
-	w.mu.Lock()
-	lost := w.drop != nil && w.drop(mad.Message)
-	w.mu.Unlock()
-	if !lost {
-		w.owner(dst).link.Receive(src, dst, data)
+	for _, data := range mads {
+		mad, err := cm.Parse(data)
+		if err != nil {
+			return err
+		}
+		w.mu.Lock()
+		lost := w.drop != nil && w.drop(mad.Message)
+		w.mu.Unlock()
+		if !lost {
+			w.owner(dst).link.Receive(src, dst, data)
+		}
 	}
-	return err
+	return nil
 }
 
 // program speaks the command set as librdmacm does.

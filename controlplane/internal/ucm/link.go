@@ -102,7 +102,7 @@ func (l *Link) expire() {
 }
 
 // Remove tells the peers and the IDs of the link that it has gone. After it
-// returns, LinkConfig.Send is not called again.
+// returns, no MAD is sent.
 func (l *Link) Remove() {
 	s := l.s
 	s.mu.Lock()
@@ -123,6 +123,23 @@ func (l *Link) Remove() {
 
 // pump acts on all that the Manager has to give.
 func (l *Link) pump() {
+	l.takeEvents()
+	for packets := l.manager.Packets(); len(packets) > 0; {
+		var mads [][]byte
+		peer := packets[0].Endpoints
+		for ; len(packets) > 0 && packets[0].Endpoints == peer; packets = packets[1:] {
+			mads = append(mads, packets[0].Data)
+		}
+		l.post(peer, mads)
+	}
+	// A timer that fires early only comes here again.
+	if next := l.manager.Deadline(); !next.IsZero() && (l.deadline.IsZero() || next.Before(l.deadline)) {
+		l.deadline = next
+		l.timer.Reset(time.Until(next))
+	}
+}
+
+func (l *Link) takeEvents() {
 	for events := l.manager.Events(); len(events) > 0; events = l.manager.Events() {
 		for _, e := range events {
 			if e.Kind == cm.Request {
@@ -132,28 +149,23 @@ func (l *Link) pump() {
 			}
 		}
 	}
-	for _, p := range l.manager.Packets() {
-		l.post(p)
-	}
-	// A timer that fires early only comes here again.
-	if next := l.manager.Deadline(); !next.IsZero() && (l.deadline.IsZero() || next.Before(l.deadline)) {
-		l.deadline = next
-		l.timer.Reset(time.Until(next))
-	}
 }
 
-// post queues a MAD. Each peer has its own sender, so that MADs stay in order
-// and a neighbour that does not answer holds up nobody else.
-func (l *Link) post(p cm.Packet) {
-	queue, running := l.outbox[p.Endpoints]
-	if l.waiting >= maxWaitingMADs || !running && len(l.outbox) >= maxWaitingPeers {
-		l.stats.sendErrors++
+// post sends MADs, or queues them if they must wait. Each peer then has its own
+// sender, so that MADs stay in order and a neighbour that does not answer holds up nobody else.
+func (l *Link) post(peer cm.Endpoints, mads [][]byte) {
+	queue, running := l.outbox[peer]
+	if !running && l.config.SendNow(peer.Local, peer.Remote, mads) {
 		return
 	}
-	l.outbox[p.Endpoints] = append(queue, p.Data)
-	l.waiting++
+	if l.waiting >= maxWaitingMADs || !running && len(l.outbox) >= maxWaitingPeers {
+		l.stats.sendErrors += uint64(len(mads))
+		return
+	}
+	l.outbox[peer] = append(queue, mads...)
+	l.waiting += len(mads)
 	if !running {
-		l.senders.Go(func() { l.sendAll(p.Endpoints) })
+		l.senders.Go(func() { l.sendAll(peer) })
 	}
 }
 
@@ -163,21 +175,13 @@ func (l *Link) sendAll(peer cm.Endpoints) {
 	for queue := l.outbox[peer]; len(queue) > 0; queue = l.outbox[peer] {
 		l.outbox[peer] = nil
 		l.s.mu.Unlock()
-		sent := l.send(peer, queue)
+		err := l.config.Send(peer.Local, peer.Remote, queue)
 		l.s.mu.Lock()
 		l.waiting -= len(queue)
-		l.stats.sendErrors += uint64(len(queue) - sent)
-	}
-	delete(l.outbox, peer)
-}
-
-// send stops at the first failure, which the rest would only wait to repeat.
-func (l *Link) send(peer cm.Endpoints, queue [][]byte) (sent int) {
-	for i, mad := range queue {
-		if err := l.config.Send(peer.Local, peer.Remote, mad); err != nil {
+		if err != nil {
+			l.stats.sendErrors += uint64(len(queue))
 			l.s.config.Log.Debug("could not send a MAD", "link", l.config.Name, "to", peer.Remote, "err", err)
-			return i
 		}
 	}
-	return len(queue)
+	delete(l.outbox, peer)
 }

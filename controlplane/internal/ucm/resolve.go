@@ -50,10 +50,13 @@ func (ch *Channel) resolveIP(cmd *abi.UCMResolveCmd) (any, error) {
 	if id.resolveLocally(index) {
 		return nil, nil
 	}
-	// The goroutine counts as an ID, or destroying IDs would let a client start any number.
+	// The resolution counts as an ID, or destroying IDs would let a client start any number.
 	id.client.objects++
-	id.resolution = &resolution{id: id, src: id.service.Local, dst: remote.Addr(), index: cmp.Or(id.index, index)}
-	go id.resolution.run(max(time.Duration(cmd.TimeoutMS)*time.Millisecond, minReachTimeout))
+	id.resolution = &resolution{
+		id: id, src: id.service.Local, dst: remote.Addr(), index: cmp.Or(id.index, index),
+		timeout: max(time.Duration(cmd.TimeoutMS)*time.Millisecond, minReachTimeout),
+	}
+	ch.started = append(ch.started, id.resolution)
 	return nil, nil
 }
 
@@ -114,25 +117,33 @@ type resolution struct {
 	id       *id
 	src, dst netip.Addr
 	index    int
+	timeout  time.Duration
 }
 
-// run is called without the lock.
-func (r *resolution) run(timeout time.Duration) {
+// run is called without the lock. It leaves a wait for the next hop to a goroutine.
+func (r *resolution) run() {
 	s := r.id.s
 	link, own, route, err := s.route(r.src, r.dst, r.index)
-	if err == nil && !r.dst.IsMulticast() {
-		timer := time.AfterFunc(timeout, func() {
-			s.mu.Lock()
-			defer s.mu.Unlock()
-			r.finish(link, own, route, abi.Errorf(unix.ETIMEDOUT, "the next hop did not answer in %v", timeout))
-		})
-		err = link.config.Reach(own.IP, r.dst)
-		timer.Stop()
+	end := func(err error) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		r.id.client.objects--
+		r.finish(link, own, route, err)
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	r.id.client.objects--
-	r.finish(link, own, route, err)
+	if err != nil || r.dst.IsMulticast() || link.config.Reached(own.IP, r.dst) {
+		end(err)
+		return
+	}
+	timer := time.AfterFunc(r.timeout, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		r.finish(link, own, route, abi.Errorf(unix.ETIMEDOUT, "the next hop did not answer in %v", r.timeout))
+	})
+	go func() {
+		err := link.config.Reach(own.IP, r.dst)
+		timer.Stop()
+		end(err)
+	}()
 }
 
 func (r *resolution) finish(link *Link, own Address, route Route, err error) {

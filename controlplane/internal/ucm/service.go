@@ -2,8 +2,8 @@
 // cm, and serves the kernel's rdma_cm command set to clients.
 //
 // One mutex guards a Service with all its links, channels and IDs. Nothing that
-// can block runs under it: routes and next hops are found, and MADs are sent,
-// on goroutines of their own.
+// can block runs under it: routes are looked up outside it, and what waits for a
+// next hop does so on a goroutine of its own.
 package ucm
 
 import (

@@ -193,19 +193,25 @@ var handlers = map[abi.Command]handler{
 	abi.CmdDetachMcast: silent((*context).detachMulticast),
 }
 
-func (c *context) command(call *call) ([]byte, error) {
-	req, err := abi.ParseCommand(call.msg)
+func (c *context) command(received *call) ([]byte, error) {
+	if c.call = received; abi.IsBatch(received.msg) {
+		c.call = new(call) // with no descriptors: a later command could close one that an earlier one returns
+	}
+	return abi.Answer(received.msg, c.run)
+}
+
+func (c *context) run(msg []byte) ([]byte, error) {
+	req, err := abi.ParseCommand(msg)
 	if err != nil {
 		return nil, err
 	}
 	run := handlers[req.Command]
 	if run == nil {
-		return listing{c.server}.command(call)
+		return listing{c.server}.run(msg)
 	}
 	if !c.started && req.Command != abi.CmdGetContext {
 		return nil, abi.Errorf(unix.EINVAL, "the first command must be GET_CONTEXT")
 	}
-	c.call = call
 	return run(c, req)
 }
 

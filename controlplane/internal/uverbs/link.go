@@ -238,8 +238,10 @@ type listing struct{ server *Server }
 
 func (listing) close() {}
 
-func (f listing) command(call *call) ([]byte, error) {
-	req, err := abi.ParseCommand(call.msg)
+func (f listing) command(call *call) ([]byte, error) { return f.run(call.msg) }
+
+func (f listing) run(msg []byte) ([]byte, error) {
+	req, err := abi.ParseCommand(msg)
 	if err != nil {
 		return nil, err
 	}

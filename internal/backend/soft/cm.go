@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"slices"
 	"sync"
 	"time"
 
@@ -19,6 +20,10 @@ import (
 type cmChannel struct {
 	conn  *abi.Conn
 	ready *os.File // readable while an event waits
+
+	// Only the one caller of Event uses these.
+	fetched   [][]byte
+	lastFetch int
 
 	mu      sync.Mutex
 	ids     map[uint64]*cmID // by the name that events carry
@@ -52,20 +57,18 @@ func (p *Provider) OpenCM() (backend.CMChannel, error) {
 
 // call runs a command. resp may be nil.
 func (ch *cmChannel) call(cmd abi.UCMCommand, req, resp any) error {
-	data, err := ch.exchange(abi.MarshalUCM(cmd, req, resp))
+	data, err := ch.conn.Do(abi.MarshalUCM(cmd, req, resp))
 	if err != nil || resp == nil {
-		return err
+		return explainLoss(err)
 	}
 	return abi.Unmarshal(data, resp)
 }
 
-func (ch *cmChannel) exchange(msg []byte) ([]byte, error) {
-	data, fds, err := ch.conn.Exchange(msg)
-	abi.CloseFDs(fds)
+func explainLoss(err error) error {
 	if errors.Is(err, abi.ErrDisconnected) {
-		return nil, fmt.Errorf("%w: roced has stopped", backend.ErrDeviceLost)
+		return fmt.Errorf("%w: roced has stopped", backend.ErrDeviceLost)
 	}
-	return data, err
+	return err
 }
 
 func (ch *cmChannel) newID(datagram bool) *cmID {
@@ -135,22 +138,49 @@ func readAhead(e *backend.CMEvent, data []byte) {
 	}
 }
 
-var getEvent = abi.MarshalUCM(abi.UCMGetEventAhead, abi.ResponseCmd{}, abi.UCMEventAheadResp{})
+var getEvents = slices.Repeat([][]byte{abi.MarshalUCM(abi.UCMGetEventAhead, abi.ResponseCmd{}, abi.UCMEventAheadResp{})}, abi.MaxBatch/2)
 
-func (ch *cmChannel) next() (data []byte, err error) {
+func (ch *cmChannel) next() ([]byte, error) {
+	if len(ch.fetched) == 0 {
+		if err := ch.await(); err != nil {
+			return nil, err
+		}
+	}
+	data := ch.fetched[0]
+	ch.fetched = ch.fetched[1:]
+	return data, nil
+}
+
+// await fetches at least one event.
+func (ch *cmChannel) await() error {
 	raw, err := ch.ready.SyscallConn()
 	if err != nil {
-		return nil, err
+		return err
 	}
 	waitErr := raw.Read(func(fd uintptr) bool {
 		// Looking first saves a round trip. A descriptor that has hung up counts as ready.
 		if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0); n == 0 {
 			return false
 		}
-		data, err = ch.exchange(getEvent)
-		return !errors.Is(err, unix.EAGAIN)
+		err = ch.fetch()
+		return err != nil || len(ch.fetched) > 0
 	})
-	return data, cmp.Or(waitErr, err)
+	return cmp.Or(waitErr, err)
+}
+
+// fetch asks for twice as many events as came the last time.
+func (ch *cmChannel) fetch() error {
+	replies, err := ch.conn.DoAll(getEvents[:min(max(2*ch.lastFetch, 1), len(getEvents))]...)
+	for _, reply := range replies {
+		data, err := abi.ParseReply(reply)
+		if err == nil {
+			ch.fetched = append(ch.fetched, data)
+		} else if !errors.Is(err, unix.EAGAIN) {
+			return err
+		}
+	}
+	ch.lastFetch = len(ch.fetched)
+	return explainLoss(err)
 }
 
 func (id *cmID) event(resp *abi.UCMEventResp) (backend.CMEvent, error) {

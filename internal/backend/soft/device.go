@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -27,7 +28,7 @@ type device struct {
 
 	ringFD    int
 	wakeFDs   []int
-	spares    spareMappings
+	mappings  mappings
 	bellPages []byte
 	bells     *abi.Doorbells
 	channel   int32 // the completion channel of every CQ
@@ -37,14 +38,14 @@ type device struct {
 	onEvent func(backend.Event)
 
 	listeners  backend.Listeners // by user handle
-	lastHandle uint64
+	lastHandle atomic.Uint64     // above firstListener
 }
 
 // Open opens a context on a device.
 func (p *Provider) Open(name string, onEvent func(backend.Event)) (backend.Device, error) {
 	d := &device{
 		Health: backend.NewHealth("roced has stopped, or no longer serves "+name, onEvent),
-		name:   name, onEvent: onEvent, lastHandle: firstListener,
+		name:   name, onEvent: onEvent, mappings: mappings{byRing: map[abi.MMInfo]*mapping{}},
 	}
 	var files []*os.File
 	if p.Embedded != nil {
@@ -155,9 +156,9 @@ func (d *device) dispatchCompletion(msg []byte) {
 
 // listen returns a user handle that was never used before.
 func (d *device) listen(onEvent func(backend.Event), onCompletion func()) uint64 {
-	d.lastHandle++
-	d.listeners.Add(d.lastHandle, onEvent, onCompletion)
-	return d.lastHandle
+	handle := firstListener + d.lastHandle.Add(1)
+	d.listeners.Add(handle, onEvent, onCompletion)
+	return handle
 }
 
 // checked turns the loss of the connection into the loss of the device.
@@ -217,7 +218,7 @@ func (d *device) Close() error {
 		err = errors.Join(err, stream.Close())
 	}
 	d.readers.Wait()
-	d.spares.close()
+	d.mappings.close()
 	if d.bellPages != nil {
 		unix.Munmap(d.bellPages)
 	}

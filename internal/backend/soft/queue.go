@@ -1,99 +1,13 @@
 package soft
 
 import (
-	"fmt"
 	"math"
-	"sync"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
 )
-
-func (d *device) mmap(at abi.MMInfo) ([]byte, error) {
-	mem, err := unix.Mmap(d.ringFD, int64(at.Offset), int(at.Size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
-	if err != nil {
-		return nil, fmt.Errorf("map a ring of %d bytes (see ulimit -v and vm.max_map_count): %w", at.Size, err)
-	}
-	return mem, nil
-}
-
-// spareMappings are those of closed rings. The daemon gives the same places out
-// again, and mapping and unmapping are much of what a short connection costs.
-type spareMappings struct {
-	mu     sync.Mutex
-	byRing map[abi.MMInfo][]byte
-	closed bool
-}
-
-const (
-	maxSpareMappings = 128
-	maxSpareBytes    = 256 << 10 // each
-)
-
-func (s *spareMappings) take(at abi.MMInfo) []byte {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	mem := s.byRing[at]
-	delete(s.byRing, at)
-	return mem
-}
-
-func (s *spareMappings) put(at abi.MMInfo, mem []byte) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.closed || len(mem) > maxSpareBytes || len(s.byRing) == maxSpareMappings || s.byRing[at] != nil {
-		unix.Munmap(mem)
-		return
-	}
-	if s.byRing == nil {
-		s.byRing = map[abi.MMInfo][]byte{}
-	}
-	s.byRing[at] = mem
-}
-
-func (s *spareMappings) close() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, mem := range s.byRing {
-		unix.Munmap(mem)
-	}
-	s.byRing, s.closed = nil, true
-}
-
-// A mappedRing is a ring and the mapping that holds it.
-type mappedRing struct {
-	abi.Ring
-	mem    []byte
-	at     abi.MMInfo
-	spares *spareMappings
-}
-
-// open maps a ring in place of the present one. On failure the present one stays.
-func (r *mappedRing) open(d *device, at abi.MMInfo) (err error) {
-	mem := d.spares.take(at)
-	if mem == nil {
-		if mem, err = d.mmap(at); err != nil {
-			return err
-		}
-	}
-	ring, err := abi.OpenRing(mem)
-	if err != nil {
-		unix.Munmap(mem)
-		return err
-	}
-	r.unmap()
-	*r = mappedRing{ring, mem, at, &d.spares}
-	return nil
-}
-
-func (r *mappedRing) unmap() {
-	if r.mem != nil {
-		r.spares.put(r.at, r.mem)
-		r.mem = nil
-	}
-}
 
 // A workQueue is the producer's side of a ring. A chain reads the indexes once
 // when it starts, and publishes the head once when it ends.

@@ -1,0 +1,61 @@
+package abi
+
+import (
+	"encoding/binary"
+
+	"golang.org/x/sys/unix"
+)
+
+// A batch is one message that holds several commands, of any kind of file. They
+// run in order, and the data of its reply holds their replies. Each part of
+// either is led by its length, in 32 bits. No descriptor travels with a batch.
+const (
+	// MaxBatch is how many commands a batch may hold.
+	MaxBatch = 32
+
+	lengthBytes       = 4
+	batchHeaderBytes  = 4 // CmdBatch
+	maxPartReplyBytes = (MaxReplyBytes-replyHeaderBytes)/MaxBatch - lengthBytes
+)
+
+func appendPart(b, part []byte) []byte {
+	return append(binary.NativeEndian.AppendUint32(b, uint32(len(part))), part...)
+}
+
+// splitParts returns slices of b.
+func splitParts(b []byte) (parts [][]byte, err error) {
+	for len(b) > 0 {
+		if len(parts) == MaxBatch {
+			return nil, Errorf(unix.E2BIG, "a batch holds at most %d commands", MaxBatch)
+		}
+		if len(b) < lengthBytes || uint64(binary.NativeEndian.Uint32(b)) > uint64(len(b)-lengthBytes) {
+			return nil, Errorf(unix.EINVAL, "part %d of a batch is cut short", len(parts))
+		}
+		end := lengthBytes + int(binary.NativeEndian.Uint32(b))
+		parts, b = append(parts, b[lengthBytes:end:end]), b[end:]
+	}
+	return parts, nil
+}
+
+// IsBatch reports whether a message is a batch.
+func IsBatch(msg []byte) bool {
+	return len(msg) >= batchHeaderBytes && Command(binary.NativeEndian.Uint32(msg)) == CmdBatch
+}
+
+// Answer runs the command that msg is, or each command of a batch, and returns the data of the reply.
+func Answer(msg []byte, run func(command []byte) ([]byte, error)) ([]byte, error) {
+	if !IsBatch(msg) {
+		return run(msg)
+	}
+	commands, err := splitParts(msg[batchHeaderBytes:])
+	var replies []byte
+	for _, command := range commands {
+		data, err := run(command)
+		if replyHeaderBytes+len(data) > maxPartReplyBytes {
+			err = Errorf(unix.EMSGSIZE, "a reply of %d bytes is too long for a batch; send its command alone", len(data))
+		}
+		reply := MarshalReply(data, err)
+		replies = appendPart(replies, reply[:min(len(reply), maxPartReplyBytes)]) // cuts only an error's text
+	}
+	return replies, err
+}

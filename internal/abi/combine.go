@@ -1,0 +1,109 @@
+package abi
+
+import (
+	"encoding/binary"
+	"runtime"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// A round trip costs far more than the command that it carries. So the commands
+// that goroutines give while one is under way go together, as a batch. One of
+// those goroutines sends it, and hands out the replies.
+
+// combiner is the queue of the commands that wait for the socket.
+type combiner struct {
+	mu      sync.Mutex
+	waiting []*pending
+	sending bool // someone is sending, or has been told to
+	crowded bool // the last batch served several goroutines
+}
+
+// pending is one goroutine's commands, which stay together.
+type pending struct {
+	commands [][]byte
+	replies  [][]byte
+	err      error
+	done     chan bool // false tells its goroutine to send the next batch
+}
+
+// Do runs a command that neither takes nor returns descriptors, and whose reply is short.
+func (c *Conn) Do(command []byte) ([]byte, error) {
+	replies, err := c.DoAll(command)
+	if err != nil {
+		return nil, err
+	}
+	return ParseReply(replies[0])
+}
+
+// DoAll is Do for commands that fit one batch. It returns their replies, for ParseReply.
+func (c *Conn) DoAll(commands ...[]byte) ([][]byte, error) {
+	q, p := &c.queue, &pending{commands: commands, done: make(chan bool, 1)}
+	q.mu.Lock()
+	q.waiting = append(q.waiting, p)
+	follows, crowded := q.sending, q.crowded
+	q.sending = true
+	q.mu.Unlock()
+	if follows && <-p.done {
+		return p.replies, p.err
+	}
+	if crowded {
+		runtime.Gosched() // those that the last batch served may have their next commands ready
+	}
+	batch, msg := q.take()
+	c.sendBatch(batch, msg)
+	for _, served := range batch[1:] {
+		served.done <- true
+	}
+	q.handOver()
+	return p.replies, p.err
+}
+
+// take removes as many as fit one message, and at least the first, which is the caller's.
+func (q *combiner) take() (batch []*pending, msg []byte) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	msg = binary.NativeEndian.AppendUint32(nil, uint32(CmdBatch))
+	n, count := 0, 0
+	for _, p := range q.waiting {
+		longer := msg
+		for _, command := range p.commands {
+			longer = appendPart(longer, command)
+		}
+		if count += len(p.commands); n > 0 && (count > MaxBatch || len(longer) > MaxCommandBytes) {
+			break
+		}
+		msg, n = longer, n+1
+	}
+	batch, q.waiting, q.crowded = q.waiting[:n:n], q.waiting[n:], n > 1
+	return batch, msg
+}
+
+func (q *combiner) handOver() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.sending = len(q.waiting) > 0; q.sending {
+		q.waiting[0].done <- false
+	} else {
+		q.waiting = nil
+	}
+}
+
+func (c *Conn) sendBatch(batch []*pending, msg []byte) {
+	data, fds, err := c.Exchange(msg)
+	CloseFDs(fds)
+	var replies [][]byte
+	if err == nil {
+		replies, err = splitParts(data)
+	}
+	for _, p := range batch {
+		n := len(p.commands)
+		if err == nil && len(replies) < n {
+			err = Errorf(unix.EPROTO, "a batch came back with too few replies")
+		}
+		if p.err = err; err == nil {
+			p.replies, replies = replies[:n], replies[n:]
+		}
+	}
+}
