@@ -80,6 +80,9 @@ struct {
 	__type(value, __u8);
 } roced_addresses SEC(".maps");
 
+/* One of those addresses, or 0. Most links have no other, and it spares their packets the hashing. */
+volatile __be32 first_ipv4;
+
 /* One bit for each QP number: 2 MiB, and a lookup that the kernel inlines. */
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
@@ -112,19 +115,32 @@ static __always_inline int qp_is_live(__u32 qpn)
 	return word && *word >> qpn % 64 & 1;
 }
 
-/* steer judges a datagram to the RoCE port. The IP header says that it is ip_payload bytes long. */
-static __always_inline int steer(struct xdp_md *ctx, const struct address *dst,
-				 __u32 udp_offset, int ip_payload, int udp_len)
+/* load_bth reports whether the frame is as long as its headers say, and holds a BTH. */
+static __always_inline int load_bth(struct xdp_md *ctx, const struct udphdr *udp, __u32 udp_offset,
+				    int ip_payload, struct bth *bth)
 {
+	void *end = (void *)(long)ctx->data_end;
+	const struct bth *direct = (void *)(udp + 1);
+
+	if (udp_offset + ip_payload > bpf_xdp_get_buff_len(ctx))
+		return 0;
+	/* A NIC that splits headers puts the BTH in a fragment, out of a pointer's reach. */
+	if ((void *)(direct + 1) > end)
+		return !bpf_xdp_load_bytes(ctx, udp_offset + sizeof(*udp), bth, sizeof(*bth));
+	bth->opcode = direct->opcode;
+	bth->dest_qp = direct->dest_qp;
+	return 1;
+}
+
+/* steer judges a datagram to our RoCE port. The IP header says that it is ip_payload bytes long. */
+static __always_inline int steer(struct xdp_md *ctx, const struct udphdr *udp, __u32 udp_offset,
+				 int ip_payload)
+{
+	int udp_len = bpf_ntohs(udp->len);
 	struct bth bth = {};
 
-	if (!bpf_map_lookup_elem(&roced_addresses, dst))
-		return finish(PASSED, XDP_PASS);
-
-	/* A NIC that splits headers puts the BTH in a fragment, out of a pointer's reach. */
-	if (udp_len > ip_payload || udp_offset + ip_payload > bpf_xdp_get_buff_len(ctx) ||
-	    udp_len < (int)(sizeof(struct udphdr) + sizeof(bth)) ||
-	    bpf_xdp_load_bytes(ctx, udp_offset + sizeof(struct udphdr), &bth, sizeof(bth)))
+	if (udp_len > ip_payload || udp_len < (int)(sizeof(*udp) + sizeof(bth)) ||
+	    !load_bth(ctx, udp, udp_offset, ip_payload, &bth))
 		return finish(DROP_TRUNCATED, XDP_DROP);
 
 	const volatile struct opcode *op = &opcodes[bth.opcode];
@@ -149,7 +165,6 @@ int roced_classify(struct xdp_md *ctx)
 	__u32 offset = ETH_HLEN;
 	struct address dst;
 	struct udphdr *udp;
-	int ip_payload;
 
 	if ((void *)eth + ETH_HLEN + VLAN_HLEN > end)
 		goto pass;
@@ -169,8 +184,9 @@ int roced_classify(struct xdp_md *ctx)
 		    ip->frag_off & bpf_htons(IP_FRAGMENT))
 			goto pass;
 		dst = (struct address){ { 0, 0, bpf_htonl(0xffff), ip->daddr } };
-		ip_payload = bpf_ntohs(ip->tot_len) - (int)sizeof(*ip);
-		return steer(ctx, &dst, offset + sizeof(*ip), ip_payload, bpf_ntohs(udp->len));
+		if ((!ip->daddr || ip->daddr != first_ipv4) && !bpf_map_lookup_elem(&roced_addresses, &dst))
+			goto pass;
+		return steer(ctx, udp, offset + sizeof(*ip), bpf_ntohs(ip->tot_len) - (int)sizeof(*ip));
 	}
 	if (eth->h_proto == bpf_htons(ETH_P_IPV6)) {
 		struct ipv6hdr *ip = (void *)(eth + 1);
@@ -183,8 +199,9 @@ int roced_classify(struct xdp_md *ctx)
 		/* An IPv4-mapped destination would pass for one of our IPv4 addresses. */
 		if (!dst.words[0] && !dst.words[1] && dst.words[2] == bpf_htonl(0xffff))
 			goto pass;
-		ip_payload = bpf_ntohs(ip->payload_len);
-		return steer(ctx, &dst, offset + sizeof(*ip), ip_payload, bpf_ntohs(udp->len));
+		if (!bpf_map_lookup_elem(&roced_addresses, &dst))
+			goto pass;
+		return steer(ctx, udp, offset + sizeof(*ip), bpf_ntohs(ip->payload_len));
 	}
 pass:
 	return finish(PASSED, XDP_PASS);

@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"sync"
 
 	"github.com/cilium/ebpf/link"
@@ -111,6 +112,13 @@ func (c *Classifier) SetAddresses(addrs []netip.Addr) error {
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	var first [4]byte
+	if i := slices.IndexFunc(addrs, netip.Addr.Is4); i >= 0 {
+		first = addrs[i].As4()
+	}
+	if err := c.objects.FirstIpv4.Set(first); err != nil {
+		return fmt.Errorf("steer %v: %w", netip.AddrFrom4(first), err)
+	}
 	for key := range c.addresses {
 		if want[key] {
 			continue

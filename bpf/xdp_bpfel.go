@@ -51,6 +51,7 @@ const (
 	xdpMapRocedQps       = "roced_qps"
 	xdpMapRocedSockets   = "roced_sockets"
 	xdpProgRocedClassify = "roced_classify"
+	xdpVarFirstIpv4      = "first_ipv4"
 	xdpVarOpcodes        = "opcodes"
 )
 
@@ -113,7 +114,8 @@ type xdpMapSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type xdpVariableSpecs struct {
-	Opcodes *ebpf.VariableSpec `ebpf:"opcodes"`
+	FirstIpv4 *ebpf.VariableSpec `ebpf:"first_ipv4"`
+	Opcodes   *ebpf.VariableSpec `ebpf:"opcodes"`
 }
 
 // xdpObjects contains all objects after they have been loaded into the kernel.
@@ -155,7 +157,8 @@ func (m *xdpMaps) Close() error {
 //
 // It can be passed to loadXdpObjects or ebpf.CollectionSpec.LoadAndAssign.
 type xdpVariables struct {
-	Opcodes *ebpf.Variable `ebpf:"opcodes"`
+	FirstIpv4 *ebpf.Variable `ebpf:"first_ipv4"`
+	Opcodes   *ebpf.Variable `ebpf:"opcodes"`
 }
 
 // xdpPrograms contains all programs after they have been loaded into the kernel.
