@@ -1,6 +1,8 @@
 package dataplane
 
 import (
+	"time"
+
 	"github.com/roced/roced/dataplane/internal/port"
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/abi"
@@ -17,6 +19,9 @@ func (w *worker) receive() (busy bool) {
 		w.continueBlocked(w.resumed.pop())
 		busy = true
 	}
+	if w.turn.Now < w.nextLook {
+		return true
+	}
 	for i, r := range w.receivers {
 		w.batch, w.delivered = r.Receive(w.batch[:0]), 0
 		if len(w.batch) == 0 {
@@ -27,9 +32,20 @@ func (w *worker) receive() (busy bool) {
 		}
 		w.deliverBatch()
 		busy = true
+		if len(w.batch) < fewFrames && !w.dev.info.Trains {
+			w.nextLook = w.turn.Now + min(transport.Time(w.inMessage), longestPause)
+		}
 	}
 	return busy
 }
+
+// A worker that takes each frame as it comes pulls the rings' cache lines away
+// from the core that fills them. So in the middle of a message it lets frames
+// gather, for a nanosecond for each byte that has come so far.
+const (
+	fewFrames    = 16
+	longestPause = 20 * time.Microsecond
+)
 
 // deliverBatch keeps its place in the worker, since another goroutine may have to go on from any settle.
 func (w *worker) deliverBatch() {
@@ -171,6 +187,9 @@ func (w *worker) deliver(q *QP, d *port.Datagram) {
 		default:
 			w.counters[transport.ReceivedPackets]++
 			w.counters[transport.ReceivedBytes] += uint64(len(p.Payload))
+			if w.inMessage += len(p.Payload); p.Mask().Has(wire.Last) {
+				w.inMessage = 0
+			}
 			if q == nil {
 				w.receiveMAD(e, p)
 			} else {

@@ -7,8 +7,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/roced/roced/dataplane/internal/port"
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/wire"
@@ -52,6 +50,8 @@ type worker struct {
 	delivered  int // of batch
 	unsettled  *QP
 	packet     wire.Packet
+	inMessage  int // bytes received since a message last ended
+	nextLook   transport.Time
 	madsPaidAt transport.Time
 
 	members   map[int32]*member // by eventfd
@@ -123,14 +123,14 @@ const yieldEvery = 8 * time.Millisecond
 func (w *worker) loop() {
 	// A worker that keeps its thread is one steady load to the kernel's scheduler, which then spreads workers better.
 	runtime.LockOSThread()
-	if cpus := w.dev.cfg.CPUs; len(cpus) > 0 {
-		w.pin(cpus[w.index%len(cpus)])
-	}
+	seat := takeSeat(w)
+	defer seat.close()
 	var yieldedAt transport.Time
 	for w.inLoop = true; !w.stopping; {
 		busy := w.step()
 		if w.turn.Now-yieldedAt > yieldEvery {
 			runtime.Gosched()
+			seat.review(w.turn.Now)
 			yieldedAt = w.turn.Now
 		}
 		switch {
@@ -146,15 +146,6 @@ func (w *worker) loop() {
 	w.flush()
 	w.serveRequests()
 	close(w.stopped)
-}
-
-// pin needs no undoing: the goroutine's thread ends with it.
-func (w *worker) pin(cpu int) {
-	var set unix.CPUSet
-	set.Set(cpu)
-	if err := unix.SchedSetaffinity(0, &set); err != nil {
-		w.dev.cfg.Log.Warn("worker runs unpinned", "worker", w.index, "cpu", cpu, "err", err)
-	}
 }
 
 func (w *worker) yield() {

@@ -8,13 +8,14 @@ import (
 	"github.com/roced/roced/internal/wire"
 )
 
-// txQueue is the sending half of an AF_XDP socket. Descriptor i always names
-// chunk i, so a chunk is free when its descriptor has completed.
+// txQueue is the sending half of an AF_XDP socket. Descriptors take the chunks
+// in turn, so a chunk is free when its descriptor has completed.
 type txQueue struct {
 	mu          sync.Mutex // where workers outnumber queues they share one, a batch at a time
 	tx          xskRing[unix.XDPDesc]
 	done        xskRing[uint64]
 	frames      []byte
+	base        uint32 // a descriptor that names the first chunk
 	multiBuffer bool
 	kick        func() unix.Errno
 }
@@ -26,6 +27,14 @@ type frameSender struct {
 	locked  bool
 	head    uint32 // valid while locked
 	waiting bool   // the kernel has not taken all that was published
+
+	// last is what the last frame had before its BTH, which the next one mostly has too.
+	last struct {
+		path   *Path
+		size   int
+		seed   wire.Seed
+		header [maxHeader]byte
+	}
 }
 
 // free returns how many chunks are not in use.
@@ -43,6 +52,9 @@ func (s *frameSender) lock() {
 	if !s.locked {
 		s.queue.mu.Lock()
 		s.locked, s.head = true, s.queue.tx.producer.Load()
+		if s.queue.free(s.head) == txChunks {
+			s.queue.base = s.head // the first chunks are still in the cache
+		}
 	}
 }
 
@@ -58,10 +70,14 @@ func (s *frameSender) Send(path *Path, p *wire.Packet, _ int) ([]byte, uint16) {
 		s.stats.Dropped++
 		return nil, 0
 	}
-	addr := uint64(s.head%txChunks) * chunkBytes
+	addr := uint64((s.head-q.base)%txChunks) * chunkBytes
 	frame := q.frames[addr:][:length]
 	packet := frame[len(path.header):]
-	path.stamp(frame, size).Seed(size).Encode(packet, p)
+	if last := &s.last; last.path != path || last.size != size {
+		last.path, last.size, last.seed = path, size, path.stamp(last.header[:], size).Seed(size)
+	}
+	copy(frame, s.last.header[:len(path.header)])
+	s.last.seed.Encode(packet, p)
 	for ; length > chunkBytes; length, addr = length-chunkBytes, addr+chunkBytes {
 		*q.tx.at(s.head) = unix.XDPDesc{Addr: addr, Len: chunkBytes, Options: unix.XDP_PKT_CONTD}
 		s.head++

@@ -12,6 +12,7 @@ import (
 
 const (
 	chunkBytes = 4096
+	cacheLine  = 64
 	// chunkData is what the kernel puts in a chunk, after its headroom.
 	chunkData = chunkBytes - unix.XDP_PACKET_HEADROOM
 	// txChunks is small, so that the buffers stay in the cache.
@@ -45,6 +46,7 @@ type xsk struct {
 	fill     xskRing[uint64]
 	held     uint32 // RX descriptors that the last Receive gave out
 	gathered []byte
+	touched  byte // keeps the loads that fetch ahead from being optimised away
 	txQueue
 }
 
@@ -169,7 +171,10 @@ func dataOf(d *unix.XDPDesc) int {
 func (s *xsk) refill() {
 	tail, head := s.rx.consumer.Load(), s.fill.producer.Load()
 	for n := range s.held {
-		*s.fill.at(head + n) = s.rx.at(tail+n).Addr & descAddrMask
+		// A slot mostly has this address already, and a store would take its cache line from the kernel's core.
+		if slot, addr := s.fill.at(head+n), s.rx.at(tail+n).Addr&descAddrMask; *slot != addr {
+			*slot = addr
+		}
 	}
 	s.rx.consumer.Store(tail + s.held)
 	s.fill.producer.Store(head + s.held)
@@ -185,6 +190,12 @@ func (s *xsk) Receive(out []Datagram) []Datagram {
 	}
 	tail := s.rx.consumer.Load()
 	ready := s.rx.producer.Load() - tail
+	if ready == 0 {
+		return out
+	}
+	// The fill ring tells where the first frame is, so its cache misses can overlap with the descriptor's.
+	first := s.umem[*s.fill.at(tail)&descAddrMask+unix.XDP_PACKET_HEADROOM:]
+	s.touched = first[0] + first[cacheLine] + first[2*cacheLine]
 	s.gathered = s.gathered[:0]
 	for s.held < min(ready, rxBatchChunks) {
 		first := tail + s.held

@@ -115,16 +115,22 @@ func (q *QP) sendResponses(t *Turn) Next {
 			}
 		}
 	}
-	q.Acknowledge(t)
+	q.sendOwed(t)
 	if r.fault != noFault {
 		q.failResponder(t)
 	}
 	return Idle
 }
 
-// Acknowledge sends the ACK or NAK that is owed, if it is next in order. Call
-// it before a QP is stopped, since the program may have seen the completion.
+// Acknowledge sends any ACK or NAK that is still to come. Call it before a QP
+// is stopped, since the program may have seen the completion.
 func (q *QP) Acknowledge(t *Turn) {
+	q.resp.oweAck()
+	q.sendOwed(t)
+}
+
+// sendOwed sends the ACK or NAK that is owed, if it is next in order.
+func (q *QP) sendOwed(t *Turn) {
 	r := &q.resp
 	if r.owed == 0 || r.answering() || !q.receiving() {
 		return
@@ -140,7 +146,7 @@ func (q *QP) Acknowledge(t *Turn) {
 	default:
 		q.stats.NAKsSent++
 	}
-	r.owed = 0
+	r.owed, r.ackAt = 0, 0
 	q.send(t, p)
 }
 

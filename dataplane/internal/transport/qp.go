@@ -234,14 +234,17 @@ func (q *QP) Deadline() Time {
 	case q.attr.State == abi.QPError:
 		return q.flushAt
 	case q.sending():
-		return min(q.rate.deadline(), q.requestDeadline())
+		return min(q.rate.deadline(), q.resp.deadline(), q.requestDeadline())
 	}
-	return q.rate.deadline()
+	return min(q.rate.deadline(), q.resp.deadline())
 }
 
 // Expire acts on the timers that are due. Give the QP a turn of sending afterwards.
 func (q *QP) Expire(t *Turn) {
 	q.rate.expire(t.Now)
+	if t.Now >= q.resp.deadline() {
+		q.resp.oweAck()
+	}
 	switch {
 	case q.attr.State == abi.QPError:
 		q.flushReceives(t)

@@ -27,6 +27,7 @@ const (
 type recovery struct {
 	waitingSince Time // the last progress or timeout
 	quietSince   Time // the last progress or packet sent
+	askUntil     Time // until then, every message asks for its ACK
 	rnrUntil     Time // 0 unless an RNR timer is running
 	retries      uint8
 	rnrRetries   uint8
@@ -156,6 +157,9 @@ func (q *QP) expireRequests(t *Turn) {
 		q.timedOut(t)
 	default:
 		t.Counters[Probes]++
+		if r.sinceAckReq > 0 {
+			r.askUntil = t.Now + askingTime
+		}
 		again := r.probed
 		r.quietSince, r.backoff, r.probed, r.timed = t.Now, min(r.backoff+1, 10), true, noSeq
 		r.lastGap, r.probesDue = noSeq, 2

@@ -26,6 +26,7 @@ type responder struct {
 	owed      wire.Syndrome // the ACK or NAK to send; 0 for none
 	silenced  wire.Syndrome // the NAK after which packets are ignored until the expected one; 0 for none
 	lastAhead wire.PSN      // the latest of those ignored
+	ackAt     Time          // when an ACK that nobody asked for is due; 0 for none
 
 	fault fault // the QP fails with this once earlier requests are answered
 	cause error
@@ -289,7 +290,7 @@ func (q *QP) accept(t *Turn, p *wire.Packet, m wire.Mask) {
 	r.expected, r.silenced = r.expected.Add(1), 0
 	switch {
 	case m.Has(wire.Answered):
-		r.expected, r.owed = p.PSN.Add(int(r.answers.newest().packets)), 0 // its response acknowledges all before it
+		r.expected, r.owed, r.ackAt = p.PSN.Add(int(r.answers.newest().packets)), 0, 0 // its response acknowledges all before it
 	case !q.reliable():
 	case r.owed != 0:
 		r.owed = wire.AckNoCredits
@@ -298,6 +299,8 @@ func (q *QP) accept(t *Turn, p *wire.Packet, m wire.Mask) {
 		}
 	case p.AckReq:
 		r.owed = wire.AckNoCredits
+	case m.Has(wire.Last):
+		r.ackLater(t.Now)
 	}
 }
 

@@ -20,7 +20,7 @@ func (q *QP) sendSmall(t *Turn) {
 	}
 	count := min(int(r.posted-r.fetched), t.Quota, t.Credit, r.room())
 	p, sent := q.newPacket(t), 0
-	p.AckReq = true
+	lone := r.posted-r.fetched == 1
 	for ; sent < count; sent++ {
 		if sent%prefetchRun == 1 {
 			q.prefetch(t, min(count-sent, prefetchRun))
@@ -41,13 +41,18 @@ func (q *QP) sendSmall(t *Turn) {
 		p.Opcode, p.PSN, p.Imm = operations[opcode].only, s.psn(), bits.ReverseBytes32(e.Imm)
 		p.Addr, p.RKey, p.Length = e.Args.RDMA().Addr, e.Args.RDMA().RKey, length
 		p.Solicited = flags&abi.SendSolicited != 0 && opcode != abi.WRWrite
+		p.AckReq = !lone || !q.needsNoAck(t, flags)
 		q.send(t, p)
 	}
-	if sent > 0 {
-		r.next, r.sinceAckReq = r.fetched, 0
-		r.startTiming(t.Now, r.sendSeq)
-		q.advance(t, sent)
+	if sent == 0 {
+		return
 	}
+	r.next = r.fetched
+	if r.sinceAckReq++; p.AckReq {
+		r.sinceAckReq = 0
+		r.startTiming(t.Now, r.sendSeq)
+	}
+	q.advance(t, sent)
 }
 
 // smallPayload returns a message that is inline, or is all of one SGE and at hand; else nil.
