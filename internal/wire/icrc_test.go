@@ -39,9 +39,11 @@ var testFlows = []Flow{
 
 func withEachCRC(t *testing.T, test func(*testing.T)) {
 	t.Run("best", test)
-	defer func(was bool) { haveFold = was }(haveFold)
-	haveFold = false
-	t.Run("portable", test)
+	defer func(fold, shifts bool) { haveFold, shiftsWin = fold, shifts }(haveFold, shiftsWin)
+	haveFold, shiftsWin = false, false
+	t.Run("library", test)
+	shiftsWin = true
+	t.Run("shifts", test)
 }
 
 func TestEncodeAtEveryLength(t *testing.T) {
@@ -109,6 +111,11 @@ func BenchmarkICRC(b *testing.B) {
 		b.Run(fmt.Sprint("check/", n), func(b *testing.B) {
 			for b.Loop() {
 				seed.Check(buf)
+			}
+		})
+		b.Run(fmt.Sprint("shifts/", n), func(b *testing.B) {
+			for b.Loop() {
+				crcShifted(0, buf)
 			}
 		})
 		b.Run(fmt.Sprint("stdlib/", n), func(b *testing.B) {
