@@ -20,7 +20,8 @@ import (
 // while its copies go to other goroutines from the start.
 
 const (
-	guardTick = 10 * time.Millisecond
+	// The watch looks every guardSpins spin limits: 10 ms, and longer where waking it costs more.
+	guardSpins = 200
 	// A copy that is this late is left behind even if no thread is seen to wait.
 	guardPatience = 100
 	suspectTime   = 10 * time.Second
@@ -70,7 +71,7 @@ func (w *worker) runStage(q *QP, sending bool) bool {
 	g.current = job{qp: q, turn: t, sending: sending}
 	n := g.copies.Add(1)
 	if !g.watching.Load() && !g.watching.Swap(true) {
-		go w.watchCopies()
+		go w.watchCopies(guardSpins * w.spin.limit)
 	}
 	t.Stage.Run()
 	if !g.copies.CompareAndSwap(n, n+1) {
@@ -97,9 +98,9 @@ func (w *worker) finish(j *job) {
 }
 
 // watchCopies runs for as long as the worker makes copies.
-func (w *worker) watchCopies() {
+func (w *worker) watchCopies(tick time.Duration) {
 	g := &w.guard
-	for last, late := uint64(0), 0; ; time.Sleep(guardTick) {
+	for last, late := uint64(0), 0; ; time.Sleep(tick) {
 		n := g.copies.Load()
 		switch {
 		case n != last:

@@ -3,7 +3,9 @@ package dataplane
 import (
 	"bytes"
 	"math/rand/v2"
+	"runtime"
 	"strconv"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -15,35 +17,59 @@ import (
 // taking turns on one core, while a program spins on the next. Therefore a busy
 // worker keeps to its core, leaves one on which it has to wait, and is free again once it has little to do.
 
-// seat is the place of a worker's thread among the cores. Only that thread uses it.
+// seat is the thread that a worker's goroutine holds, and that thread's place among the cores.
 type seat struct {
-	stats        int // its schedstat file, or -1 if it stays where the kernel or the operator puts it
-	at           transport.Time
-	ran, waited  transport.Time
-	allowed, own unix.CPUSet // own is empty while the thread is free
-	text         [64]byte
+	thread  int
+	allowed unix.CPUSet // the thread's cores when it is free
+	own     unix.CPUSet // empty while it is free
+	settled bool        // own does not change
+	tended  transport.Time
+
+	stats       int // the thread's schedstat file, or -1
+	reviewed    transport.Time
+	ran, waited transport.Time
+	text        [64]byte
 }
 
 const (
+	// The Go runtime preempts a goroutine after 10 ms, which takes several other
+	// threads to the worker's core. Yielding sooner takes none.
+	yieldEvery  = 4 * time.Millisecond
+	reviewEvery = 10 * time.Millisecond
 	// A worker is busy if it wants a core for 1/busyShare of the time,
 	busyShare = 3
 	// and crowded if it waits for one for 1/crowdedShare of the time.
 	crowdedShare = 5
 )
 
-// takeSeat pins the worker if it is told to. That needs no undoing: the goroutine's thread ends with it.
+// takeSeat needs no undoing but close: the thread ends with the goroutine.
 func takeSeat(w *worker) *seat {
-	s, cfg := &seat{stats: -1, at: w.dev.now()}, &w.dev.cfg
+	cfg := &w.dev.cfg
+	s := &seat{stats: -1, settled: cfg.Driven || len(cfg.CPUs) > 0}
+	s.hold(w.dev.now())
 	if len(cfg.CPUs) > 0 {
 		cpu := cfg.CPUs[w.index%len(cfg.CPUs)]
-		s.own.Set(cpu)
-		if err := unix.SchedSetaffinity(0, &s.own); err != nil {
+		if err := s.keepTo(only(cpu)); err != nil {
 			cfg.Log.Warn("worker runs unpinned", "worker", w.index, "cpu", cpu, "err", err)
 		}
-	} else if !cfg.Driven {
-		s.stats, _ = unix.Open("/proc/thread-self/schedstat", unix.O_RDONLY|unix.O_CLOEXEC, 0) // -1 if the kernel has none
 	}
 	return s
+}
+
+func only(cpu int) (set unix.CPUSet) {
+	set.Set(cpu)
+	return set
+}
+
+// hold locks the goroutine to the thread that it is on.
+func (s *seat) hold(now transport.Time) {
+	runtime.LockOSThread()
+	if thread := unix.Gettid(); thread != s.thread && !s.settled {
+		s.close()
+		s.thread = thread
+		s.stats, _ = unix.Open("/proc/thread-self/schedstat", unix.O_RDONLY|unix.O_CLOEXEC, 0) // without it, the worker stays free
+		s.sample(now)
+	}
 }
 
 func (s *seat) close() {
@@ -52,42 +78,73 @@ func (s *seat) close() {
 	}
 }
 
-// review looks back on the time since it was last called.
-func (s *seat) review(now transport.Time) {
-	n, _ := unix.Pread(s.stats, s.text[:], 0)
-	if n <= 0 {
-		return
+// keepTo confines a free thread.
+func (s *seat) keepTo(cores unix.CPUSet) error {
+	err := unix.SchedGetaffinity(0, &s.allowed)
+	if err == nil {
+		err = unix.SchedSetaffinity(0, &cores)
 	}
-	ranText, rest, _ := bytes.Cut(s.text[:n], []byte(" "))
-	waitedText, _, _ := bytes.Cut(rest, []byte(" "))
-	ran, _ := strconv.ParseInt(string(ranText), 10, 64)
-	waited, _ := strconv.ParseInt(string(waitedText), 10, 64)
-	s.choose(now-s.at, transport.Time(ran)-s.ran, transport.Time(waited)-s.waited)
-	s.at, s.ran, s.waited = now, transport.Time(ran), transport.Time(waited)
+	if err == nil {
+		s.own = cores
+	}
+	return err
 }
 
-func (s *seat) choose(period, ran, waited transport.Time) {
-	busy := ran+waited > period/busyShare
-	var present unix.CPUSet
-	if !busy && s.own.Count() == 0 || unix.SchedGetaffinity(0, &present) != nil {
+// free returns the cores that the thread kept to. If the operator has given it others meanwhile, those hold.
+func (s *seat) free() (had unix.CPUSet) {
+	if s.own.Count() > 0 && unix.SchedGetaffinity(0, &had) == nil && had == s.own {
+		_ = unix.SchedSetaffinity(0, &s.allowed) // they include the present ones
+	} else {
+		had.Zero()
+	}
+	s.own.Zero()
+	return had
+}
+
+// tend is called after each step. The thread is free while other goroutines can
+// have it, because the threads that they start would inherit its cores.
+func (s *seat) tend(now transport.Time) {
+	if now-s.tended < yieldEvery {
 		return
 	}
-	if present != s.own { // free so far, or moved by the operator
-		s.allowed = present
+	s.tended = now
+	cpu, cores := currentCPU(), s.free()
+	runtime.UnlockOSThread()
+	yieldInPlace()
+	s.hold(now)
+	if s.stats >= 0 && now-s.reviewed >= reviewEvery && unix.SchedGetaffinity(0, &s.allowed) == nil {
+		period, ran, waited := s.sample(now)
+		cores = chooseCores(s.allowed, cpu, period, ran, waited)
 	}
-	want := s.allowed
-	switch cpu := currentCPU(); {
-	case !busy:
-	case waited > period/crowdedShare && rand.N(2) == 0: // by chance, or both would leave
-		want.Clear(cpu)
-	default:
-		want.Zero()
-		want.Set(cpu)
+	if cores.Count() > 0 {
+		_ = s.keepTo(cores) // or else it stays free
 	}
-	if want != present && want.Count() > 0 && unix.SchedSetaffinity(0, &want) == nil {
-		present = want
+}
+
+// sample returns how long it is since the last, and for how much of that the thread ran, and waited for a core.
+func (s *seat) sample(now transport.Time) (period, ran, waited transport.Time) {
+	n, _ := unix.Pread(s.stats, s.text[:], 0)
+	rest := s.text[:max(n, 0)]
+	since := func(total *transport.Time) transport.Time {
+		var field []byte
+		field, rest, _ = bytes.Cut(rest, []byte(" "))
+		nanoseconds, _ := strconv.ParseInt(string(field), 10, 64) // 0 if unreadable, which counts as idle
+		before := *total
+		*total = transport.Time(nanoseconds)
+		return *total - before
 	}
-	if s.own = present; present == s.allowed {
-		s.own.Zero()
+	period, s.reviewed = now-s.reviewed, now
+	return period, since(&s.ran), since(&s.waited)
+}
+
+// chooseCores returns the cores for a worker that is now on cpu, or none if it is to be free.
+func chooseCores(allowed unix.CPUSet, cpu int, period, ran, waited transport.Time) unix.CPUSet {
+	switch {
+	case ran+waited < period/busyShare || allowed.Count() == 1 || !allowed.IsSet(cpu):
+		return unix.CPUSet{}
+	case waited > period/crowdedShare && rand.N(2) == 0: // by chance, or both workers would leave
+		allowed.Clear(cpu)
+		return allowed
 	}
+	return only(cpu)
 }

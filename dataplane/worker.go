@@ -2,7 +2,6 @@ package dataplane
 
 import (
 	"net/netip"
-	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -114,25 +113,13 @@ func (w *worker) stop() {
 	<-w.stopped
 }
 
-// The Go runtime preempts a goroutine after 10 ms. If it finds it in a system
-// call, its monitor thread then wakes every 20 µs for a while, on our cores.
-// Yielding sooner costs far less.
-const yieldEvery = 8 * time.Millisecond
-
 // loop is called with mu held.
 func (w *worker) loop() {
-	// A worker that keeps its thread is one steady load to the kernel's scheduler, which then spreads workers better.
-	runtime.LockOSThread()
 	seat := takeSeat(w)
 	defer seat.close()
-	var yieldedAt transport.Time
 	for w.inLoop = true; !w.stopping; {
 		busy := w.step()
-		if w.turn.Now-yieldedAt > yieldEvery {
-			runtime.Gosched()
-			seat.review(w.turn.Now)
-			yieldedAt = w.turn.Now
-		}
+		seat.tend(w.turn.Now)
 		switch {
 		case w.driven.Load():
 			w.standBy()
