@@ -63,12 +63,20 @@ linters:
             - "${base-path}/internal/admin/**"
             - "${base-path}/internal/version/**"
             - "${base-path}/dataplane/internal/ids/**"
-            - "${base-path}/controlplane/internal/netwatch/**"
+            - "${base-path}/internal/ethtool/**"
             - "${base-path}/controlplane/internal/offload/**"
             - "!$test"
           list-mode: lax
           deny: &module
             - {pkg: github.com/roced/roced, desc: the import table in docs/architecture.md does not allow it}
+        netwatch:
+          files:
+            - "${base-path}/controlplane/internal/netwatch/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/ethtool
         bpf:
           files:
             - "${base-path}/bpf/**"
@@ -105,6 +113,7 @@ linters:
           allow:
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/bpf
+            - github.com/roced/roced/internal/ethtool
         dataplane:
           files:
             - "${base-path}/dataplane/*.go"
@@ -195,6 +204,7 @@ linters:
             - github.com/roced/roced/internal/admin
             - github.com/roced/roced/internal/version
             - github.com/roced/roced/internal/wire
+            - github.com/roced/roced/internal/ethtool
             - github.com/roced/roced/cmd/rocectl/internal
         examples:
           files:

@@ -1,12 +1,13 @@
 package controlplane
 
 import (
-	"cmp"
 	"errors"
 	"net"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
 )
 
 // caller is the process at the other end of a Unix socket, as it was when it connected.
@@ -16,18 +17,15 @@ type caller struct {
 }
 
 func identify(conn net.Conn) (who caller, err error) {
-	raw, err := conn.(*net.UnixConn).SyscallConn()
-	if err != nil {
-		return who, err
-	}
-	controlErr := raw.Control(func(fd uintptr) {
-		var cred *unix.Ucred
-		if cred, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
+	err = abi.Control(conn.(*net.UnixConn), func(fd int) error {
+		cred, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+		if err == nil {
 			who.Ucred = *cred
-			who.groups, err = peerGroups(fd)
+			who.groups, err = peerGroups(uintptr(fd))
 		}
+		return err
 	})
-	return who, cmp.Or(controlErr, err)
+	return who, err
 }
 
 func peerGroups(fd uintptr) ([]uint32, error) {

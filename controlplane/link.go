@@ -97,7 +97,7 @@ func (n *Node) serveSoftware(l *link, state *netwatch.State, iface *netwatch.Int
 		n.closeBackend(l, reason)
 	case !sameEngine(s.config, l.config):
 		n.closeBackend(l, "the link's settings changed")
-	case s.queues > 0 && n.host.RXQueues(iface) > s.queues:
+	case s.queues > 0 && n.host.Driver(iface).RXQueues() > s.queues:
 		// Waiting would not spare the connections: their packets may now go to a queue with no socket.
 		n.closeBackend(l, "the interface has more receive queues")
 	case s.outgrown(iface) && !n.inUse(s):

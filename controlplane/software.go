@@ -75,7 +75,7 @@ func (n *Node) openSoftware(l *link, iface *netwatch.Interface, vlans []*netwatc
 	// The CM sends nothing before update gives it addresses, and by then there is a device.
 	guid := nodeGUID(iface)
 	s.cm = n.cm.AddLink(s.cmConfig(guid, n.verbs))
-	queues := n.host.RXQueues(iface)
+	queues := n.host.Driver(iface).RXQueues()
 	err = n.host.Do(func() (err error) {
 		s.device, err = dataplane.Open(dataplane.Config{
 			Interface: iface.Name, Index: iface.Index, Kind: iface.Kind, MTU: iface.MTU, MAC: iface.MAC,
@@ -207,7 +207,7 @@ func (s *software) update(iface *netwatch.Interface, vlans []*netwatch.Interface
 
 func (s *software) verbsPort() uverbs.Port {
 	state := s.port.Load()
-	port := uverbs.Port{Active: state.active, MTU: max(state.mtu, abi.MTU256), SpeedMbps: s.host.Speed(s.iface)}
+	port := uverbs.Port{Active: state.active, MTU: max(state.mtu, abi.MTU256), SpeedMbps: s.host.Driver(s.iface).Speed()}
 	for index, gid := range state.gids {
 		if gid.Addr.IsValid() {
 			port.GIDs = append(port.GIDs, abi.GID{Index: index, Addr: gid.Addr, Netdev: gid.Netdev, Ifindex: gid.Index})

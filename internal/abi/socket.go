@@ -47,7 +47,7 @@ func (s *Socket) SetDirect(direct bool, patience unix.Timeval) error {
 	}
 	// The runtime decides once for each descriptor, by whether it blocks.
 	old := s.conn
-	if err := control(old, func(fd int) error {
+	if err := Control(old, func(fd int) error {
 		twin, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
 		if err != nil {
 			return err
@@ -67,7 +67,8 @@ func (s *Socket) SetDirect(direct bool, patience unix.Timeval) error {
 	return old.Close()
 }
 
-func control(c syscall.Conn, f func(fd int) error) error {
+// Control calls f with the descriptor of a socket or a file.
+func Control(c syscall.Conn, f func(fd int) error) error {
 	raw, err := c.SyscallConn()
 	if err != nil {
 		return err
@@ -80,7 +81,7 @@ func control(c syscall.Conn, f func(fd int) error) error {
 func (s *Socket) Interrupt() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	_ = control(s.conn, func(fd int) error { return unix.Shutdown(fd, unix.SHUT_RDWR) }) // fails only once closed
+	_ = Control(s.conn, func(fd int) error { return unix.Shutdown(fd, unix.SHUT_RDWR) }) // fails only once closed
 }
 
 // Close is Interrupt, and frees the descriptor.

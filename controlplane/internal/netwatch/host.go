@@ -16,6 +16,8 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/ethtool"
 )
 
 // Host is one network namespace. Its methods are safe from any goroutine, in
@@ -98,6 +100,11 @@ func (h *Host) Changed() <-chan struct{} { return h.changed }
 
 // State returns the result of the last Scan.
 func (h *Host) State() *State { return h.state.Load() }
+
+// Driver is the way to what no netlink route message tells of an interface, nor announces a change of.
+func (h *Host) Driver(i *Interface) ethtool.Interface {
+	return ethtool.Interface{Name: i.Name, Socket: h.raw[unix.NETLINK_ROUTE].Socket.GetFd()}
+}
 
 const threadNamespace = "/proc/thread-self/ns/net"
 

@@ -2,13 +2,14 @@ package uverbs
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"net"
 	"os"
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
 )
 
 // Peer is the process at the other end of a connection.
@@ -20,15 +21,11 @@ type Peer struct {
 }
 
 func identify(sock *net.UnixConn) (Peer, error) {
-	raw, err := sock.SyscallConn()
-	if err != nil {
-		return Peer{}, err
-	}
 	var cred *unix.Ucred
-	controlErr := raw.Control(func(fd uintptr) {
-		cred, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
-	})
-	if err := errors.Join(controlErr, err); err != nil {
+	if err := abi.Control(sock, func(fd int) (err error) {
+		cred, err = unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+		return err
+	}); err != nil {
 		return Peer{}, err
 	}
 	p := Peer{PID: int(cred.Pid), UID: cred.Uid, GID: cred.Gid}

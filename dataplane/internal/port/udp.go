@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/bpf"
+	"github.com/roced/roced/internal/ethtool"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -46,7 +47,7 @@ func openUDP(cfg Config) (*udpPort, error) {
 		info: Info{Mode: Off, MaxMTU: anyMTU, SourcePort: wire.Port},
 	}
 	// Whether a NIC's own segmentation numbers the IP IDs as the ICRCs assume is not known.
-	p.info.Trains = cfg.Trains == "on" || cfg.Trains != "off" && (cfg.Kind == "veth" || cutsInSoftware(cfg.Interface))
+	p.info.Trains = cfg.Trains == "on" || cfg.Trains != "off" && (cfg.Kind == "veth" || ethtool.Interface{Name: cfg.Interface}.CutsInSoftware())
 	for i := range udpBatch {
 		p.messages.setData(i, p.buffers[i*maxDatagram:][:maxDatagram])
 	}

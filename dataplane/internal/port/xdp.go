@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/bpf"
+	"github.com/roced/roced/internal/ethtool"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -83,7 +84,7 @@ func (p *xdpPort) open(cfg Config, pl plan) (err error) {
 	if err = p.classifier.Attach(cfg.Index, mode); err != nil {
 		return err
 	}
-	channels := channelCount(cfg.Interface)
+	channels := max(ethtool.Interface{Name: cfg.Interface}.RXQueues(), 1) // an estimate, to share memory out among them
 	chunks := min(max(rxChunksInAll>>bits.Len(uint(channels-1)), rxChunksLeast), rxChunksMost)
 	// Only binding tells for certain how many queues there are.
 	for queue := 0; ; queue++ {

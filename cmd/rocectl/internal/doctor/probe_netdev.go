@@ -9,12 +9,13 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"unsafe"
 
 	"github.com/cilium/ebpf"
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/ethtool"
 )
 
 func ethernetInterfaces() (names []string) {
@@ -36,8 +37,8 @@ func probeNetdev(target Target) netdev {
 	}
 	attrs := link.Attrs()
 	d.ethernet, d.up, d.mtu = attrs.EncapType == "ether", attrs.Flags&net.FlagRunning != 0, attrs.MTU
-	d.driver, d.queues = driverAndQueues(attrs.Name)
-	d.driver, d.queues = cmp.Or(d.driver, link.Type()), cmp.Or(d.queues, attrs.NumRxQueues, 1)
+	driver := ethtool.Interface{Name: attrs.Name}
+	d.driver, d.queues = cmp.Or(driver.Driver(), link.Type()), cmp.Or(driver.RXQueues(), attrs.NumRxQueues, 1)
 	addresses, _ := netlink.AddrList(link, netlink.FAMILY_ALL)
 	for _, a := range addresses {
 		if !a.IP.IsLinkLocalUnicast() {
@@ -50,31 +51,6 @@ func probeNetdev(target Target) netdev {
 	}
 	d.rdmaDevices = rdmaDevices(attrs.Name)
 	return d
-}
-
-// driverAndQueues asks ethtool, and gives zero values where the driver does not say.
-func driverAndQueues(name string) (driver string, queues int) {
-	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return "", 0
-	}
-	defer unix.Close(fd)
-	if info, err := unix.IoctlGetEthtoolDrvinfo(fd, name); err == nil {
-		driver = unix.ByteSliceToString(info.Driver[:])
-	}
-	channels := struct { // struct ethtool_channels
-		cmd                     uint32
-		_                       [4]uint32
-		rx, _, _, combinedCount uint32
-	}{cmd: unix.ETHTOOL_GCHANNELS}
-	request := struct { // struct ifreq
-		name [unix.IFNAMSIZ]byte
-		data unsafe.Pointer
-		_    [16]byte
-	}{data: unsafe.Pointer(&channels)}
-	copy(request.name[:], name)
-	_, _, _ = unix.Syscall(unix.SYS_IOCTL, uintptr(fd), unix.SIOCETHTOOL, uintptr(unsafe.Pointer(&request)))
-	return driver, int(channels.rx + channels.combinedCount)
 }
 
 // xdpFeatures asks the "netdev" family of generic netlink, which Linux has from 6.3.
