@@ -82,7 +82,7 @@ func (n *Node) openSoftware(l *link, iface *netwatch.Interface, vlans []*netwatc
 			Mode: mode, Trains: c.Trains, Workers: c.Workers, CPUs: c.CPUs, Driven: n.embedded,
 			DSCP: c.DSCP, ECN: c.ECN, MaxMessage: c.MaxMessage, MADRate: c.CMRate, Log: n.log,
 			Resolve: s.resolve, InNamespace: n.host.Do,
-			OnMAD: func(m dataplane.MAD) { s.cm.Receive(m.Src, m.Dst, m.Data) },
+			OnMAD: func(m dataplane.MAD) { s.cm.Receive(m.Src, m.Dst, m.Data) }, OnFirstPacket: s.cm.FirstPacket,
 		})
 		return err
 	})

@@ -70,10 +70,12 @@ type Config struct {
 	Resolve func(src, dst netip.Addr) (NextHop, error)
 	// InNamespace, if set, runs a function in the link's network namespace.
 	InNamespace func(func() error) error
-	// OnMAD takes the packets for QP 1, on one goroutine off the workers.
-	OnMAD   func(MAD)
-	MADRate int // per second; 0 is 50,000
-	Log     *slog.Logger
+	// OnMAD, if set, takes the packets for QP 1, on one goroutine off the workers.
+	OnMAD func(MAD)
+	// OnFirstPacket goes with OnMAD, and is told when a connected QP first hears from its peer. In a flood it may not be.
+	OnFirstPacket func(wire.QPN)
+	MADRate       int // per second; 0 is 50,000
+	Log           *slog.Logger
 }
 
 // Info says how a link is served.
@@ -95,6 +97,7 @@ type Device struct {
 	pathMTU atomic.Int32
 	downs   atomic.Uint64
 	mads    chan MAD
+	heard   chan wire.QPN
 	madPSN  atomic.Uint32
 	notes   chan []any // QP failures, logged off the workers
 	closed  chan struct{}
@@ -129,7 +132,8 @@ func Open(cfg Config) (*Device, error) {
 	}
 	d := &Device{
 		cfg: cfg, port: p, info: p.Info(), started: time.Now(), qps: ids.New[*QP](), routes: map[routeKey]*route{},
-		mads: make(chan MAD, madQueue), notes: make(chan []any, 256), closed: make(chan struct{}),
+		mads: make(chan MAD, madQueue), heard: make(chan wire.QPN, madQueue),
+		notes: make(chan []any, 256), closed: make(chan struct{}),
 	}
 	d.groups.Store(&map[netip.Addr][]*QP{})
 	d.SetMTU(cfg.MTU)
@@ -148,7 +152,9 @@ func Open(cfg Config) (*Device, error) {
 	for _, w := range d.workers {
 		w.start()
 	}
-	d.helpers.Go(d.deliverMADs)
+	if cfg.OnMAD != nil {
+		d.helpers.Go(d.deliverMADs)
+	}
 	d.helpers.Go(d.logFailures)
 	return d, nil
 }

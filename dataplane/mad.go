@@ -53,13 +53,23 @@ func (w *worker) receiveMAD(e wire.Envelope, p *wire.Packet) {
 	w.counters[transport.DroppedMADs]++
 }
 
+func (d *Device) noteFirstPacket(qpn wire.QPN) {
+	select {
+	case d.heard <- qpn:
+	default:
+	}
+}
+
 func (d *Device) deliverMADs() {
 	for {
 		select {
 		case mad := <-d.mads:
-			if d.cfg.OnMAD != nil {
-				d.cfg.OnMAD(mad)
+			d.cfg.OnMAD(mad)
+		case qpn := <-d.heard:
+			for range len(d.mads) { // the RTU may be among them
+				d.cfg.OnMAD(<-d.mads)
 			}
+			d.cfg.OnFirstPacket(qpn)
 		case <-d.closed:
 			return
 		}

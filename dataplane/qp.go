@@ -102,8 +102,9 @@ func (c *Client) CreateQP(spec QPSpec) (*QP, error) {
 		Type: spec.Type, Number: q.number, PD: spec.PD, Memory: c.space, SQ: q.sq, RQ: rq,
 		SendCQ: spec.SendCQ.queue, RecvCQ: spec.RecvCQ.queue, MaxSendSGE: q.caps.MaxSendSGE, MaxInline: q.caps.MaxInline,
 		SignalAll: spec.SignalAll, MaxMessage: d.cfg.MaxMessage, MaxWindow: w.window, MaxWindowBytes: maxWindowBytes,
-		OnEvent:   orIgnore(spec.OnEvent),
-		OnFailure: func(cause string) { d.noteFailure("qpn", uint32(q.number), "cause", cause) },
+		OnEvent:       orIgnore(spec.OnEvent),
+		OnFirstPacket: func() { d.noteFirstPacket(q.number) },
+		OnFailure:     func(cause string) { d.noteFailure("qpn", uint32(q.number), "cause", cause) },
 	})
 	w.do(func() { q.member.seat(q.slot, q) })
 	d.mu.Lock()

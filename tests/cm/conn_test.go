@@ -230,13 +230,16 @@ func TestThroughARouterWithoutRTUs(t *testing.T) {
 		accepted := background(func() (*verbs.Conn, error) {
 			return listener.Accept(ctx, verbs.ConnConfig{Prepare: func(qp *verbs.QP) error { return qp.PostRecv(verbs.RecvWR{}) }})
 		})
-		retries := b.daemon.Counter("cm_retries")
+		retries := b.daemon.Counter("cm_retries") + 3 // after which the next is two seconds away
 		client, err := a.node.Dial(ctx, at(ip, 7471), verbs.ConnConfig{})
 		lab.Check(t, err)
-		lab.Eventually(t, "the REP to be repeated", func() bool { return b.daemon.Counter("cm_retries") > retries })
+		lab.Eventually(t, "the REP to be repeated", func() bool { return b.daemon.Counter("cm_retries") >= retries })
 		lab.Check(t, perform(ctx, client.QP(), verbs.SendWR{}))
 		_, err = accepted()
 		lab.Check(t, err)
+		if b.daemon.Counter("cm_retries") > retries {
+			t.Error("the connection was established only at the next retry")
+		}
 	}
 }
 

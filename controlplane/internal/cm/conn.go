@@ -349,6 +349,11 @@ func (c *Conn) enter(s State) {
 	if c.halfOpen() {
 		m.halfOpen++
 	}
+	if s == REPSent {
+		m.replied[c.QP.LocalQPN] = c
+	} else if m.replied[c.QP.LocalQPN] == c {
+		delete(m.replied, c.QP.LocalQPN)
+	}
 	if s == Established {
 		c.connected = true
 		m.Stats.Established++

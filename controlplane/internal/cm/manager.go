@@ -85,9 +85,10 @@ type Manager struct {
 	Stats Stats
 
 	config    Config
-	byID      map[uint32]*Conn  // every Conn, by local ID
-	byRequest map[peerKey]*Conn // passive Conns, to know a repeated request
-	byQP      map[qpKey]*Conn   // live Conns, to know a stale one
+	byID      map[uint32]*Conn   // every Conn, by local ID
+	byRequest map[peerKey]*Conn  // passive Conns, to know a repeated request
+	byQP      map[qpKey]*Conn    // live Conns, to know a stale one
+	replied   map[wire.QPN]*Conn // Conns that wait for an RTU, by local QP
 	halfOpen  int
 	timers    timers
 	events    []Event
@@ -96,7 +97,9 @@ type Manager struct {
 
 // NewManager returns a Manager with no connections.
 func NewManager(config Config) *Manager {
-	return &Manager{config: config, byID: map[uint32]*Conn{}, byRequest: map[peerKey]*Conn{}, byQP: map[qpKey]*Conn{}}
+	return &Manager{
+		config: config, byID: map[uint32]*Conn{}, byRequest: map[peerKey]*Conn{}, byQP: map[qpKey]*Conn{}, replied: map[wire.QPN]*Conn{},
+	}
 }
 
 // Events takes the events that have gathered, oldest first.
@@ -115,6 +118,9 @@ func (m *Manager) Packets() []Packet {
 
 // SetMaxHalfOpen changes Config.MaxHalfOpen for the requests to come.
 func (m *Manager) SetMaxHalfOpen(n int) { m.config.MaxHalfOpen = n }
+
+// AwaitingRTU returns the Conn that has offered a QP in its REP, and heard nothing since; or nil.
+func (m *Manager) AwaitingRTU(qpn wire.QPN) *Conn { return m.replied[qpn] }
 
 // Len is the number of Conns, those in time-wait included.
 func (m *Manager) Len() int { return len(m.byID) }

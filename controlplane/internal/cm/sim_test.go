@@ -280,7 +280,7 @@ func (s *sim) finish() {
 	}
 	s.run()
 	for _, h := range s.hosts {
-		if m := h.m; len(m.byID)+len(m.byRequest)+len(m.byQP)+len(m.timers) != 0 || m.halfOpen != 0 {
+		if m := h.m; len(m.byID)+len(m.byRequest)+len(m.byQP)+len(m.replied)+len(m.timers) != 0 || m.halfOpen != 0 {
 			s.t.Fatalf("left over: %d IDs, %d requests, %d QPs, %d timers, %d half-open", len(m.byID), len(m.byRequest), len(m.byQP), len(m.timers), m.halfOpen)
 		}
 	}

@@ -61,7 +61,7 @@ func TestResolve(t *testing.T) {
 			t.Errorf("to %s: got %s, %v; want %s, %v", c.dst, mac(hop.DstMAC), err, c.mac, c.err)
 		}
 	}
-	if speed := host.Speed(host.State().ByName("eth0")); fmt.Sprintln(speed) != a.Run("cat /sys/class/net/eth0/speed") {
+	if speed := host.Driver(host.State().ByName("eth0")).Speed(); fmt.Sprintln(speed) != a.Run("cat /sys/class/net/eth0/speed") {
 		t.Errorf("speed %d differs from the kernel's", speed)
 	}
 }

@@ -59,8 +59,8 @@ type LinkConfig struct {
 	Send func(src, dst netip.Addr, mads [][]byte) error
 	// SendNow is Send if that takes no wait, and otherwise reports false. It must not call the Service.
 	SendNow func(src, dst netip.Addr, mads [][]byte) bool
-	// Received reports whether the QP has had a packet from its peer, which
-	// makes good a lost RTU.
+	// Received reports whether the QP has had a packet from its peer, in case
+	// Link.FirstPacket was not called.
 	Received func(qpn uint32) bool
 }
 

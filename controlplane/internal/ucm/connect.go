@@ -156,8 +156,7 @@ func (id *id) deliver(e cm.Event) {
 	id.post(&event{resp: id.describe(typ, status, e.Params)})
 }
 
-// askQP establishes the connection if its QP has had a packet. Programs make
-// their QP ready to send before they accept, so no event of the QP tells of it.
+// askQP establishes the connection if its QP has had a packet.
 func (id *id) askQP(link *Link, qpn uint32) {
 	if link.config.Received(qpn) {
 		id.s.mu.Lock()

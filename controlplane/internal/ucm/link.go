@@ -10,6 +10,7 @@ import (
 
 	"github.com/roced/roced/controlplane/internal/cm"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/wire"
 )
 
 // What may wait for a next hop. More is dropped, as a full queue on the wire would.
@@ -89,6 +90,15 @@ func (l *Link) Receive(src, dst netip.Addr, mad []byte) {
 	}
 	if err := l.manager.Receive(time.Now(), cm.Endpoints{Local: dst, Remote: src}, mad); err != nil {
 		l.s.config.Log.Debug("dropped a MAD", "link", l.config.Name, "from", src, "err", err)
+	}
+}
+
+// FirstPacket says that a QP has heard from its peer, which makes good a lost RTU.
+func (l *Link) FirstPacket(qpn wire.QPN) {
+	l.s.mu.Lock()
+	defer l.s.unlock()
+	if conn := l.manager.AwaitingRTU(qpn); conn != nil && !l.removed {
+		_ = conn.DataArrived(time.Now()) // cannot fail in that state
 	}
 }
 

@@ -265,6 +265,7 @@ func TestDataMakesGoodALostRTU(t *testing.T) {
 			func(id uint32) {
 				server.do(abi.UCMNotify, abi.UCMArgCmd{ID: id, Arg: uint32(abi.EventEstablished)}, nil)
 			},
+			func(id uint32) { b.link.FirstPacket(b.ids[id].conn.QP.LocalQPN) },
 			func(uint32) { b.received.Store(true) },
 		} {
 			active := client.dial(tcp, "192.0.2.2:7471", "")

@@ -145,7 +145,7 @@ func (n *network) newEnd(s setup, qpn, dest wire.QPN) *end {
 		Type: s.Type, Number: qpn, PD: testPD, Memory: e.space, SQ: e.sq, RQ: NewRecvQueue(e.rq, testPD, testSGEs),
 		SendCQ: NewCQ(e.sendCQ, new(abi.Arm), nil, onEvent), RecvCQ: NewCQ(e.recvCQ, new(abi.Arm), nil, onEvent),
 		MaxSendSGE: testSGEs, MaxInline: testInline, MaxMessage: 1 << 31, MaxWindow: s.Window, MaxWindowBytes: 1 << 20,
-		OnEvent: onEvent, OnFailure: func(string) {},
+		OnEvent: onEvent, OnFirstPacket: func() {}, OnFailure: func(string) {},
 	})
 	a := Attr{
 		Access: allAccess, QKey: 0x1234, Port: 1, PathMTU: s.MTU, DestQP: dest, RQPSN: s.PSN, SQPSN: s.PSN, Timeout: 14,

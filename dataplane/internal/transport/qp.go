@@ -44,6 +44,8 @@ type Config struct {
 	// MaxWindow and MaxWindowBytes bound what is sent and not yet acknowledged.
 	MaxWindow, MaxWindowBytes int
 	OnEvent                   func(abi.EventType)
+	// OnFirstPacket is called when a connected QP first hears from its peer.
+	OnFirstPacket func()
 	// OnFailure is told why the QP, or its send queue, stopped.
 	OnFailure func(cause string)
 }
@@ -96,7 +98,7 @@ type QP struct {
 	resp    responder
 	rate    rateLimiter
 
-	established bool // a packet has arrived in RTR
+	established bool // a packet has arrived
 	draining    bool // in SQD, with requests outstanding
 	cnpDue      bool
 	cnpAt       Time
@@ -150,9 +152,12 @@ func (q *QP) Receive(t *Turn, p *wire.Packet, ipHeader []byte) {
 	}
 	q.stats.RcvdPackets++
 	q.stats.RcvdBytes += uint64(len(p.Payload))
-	if q.attr.State == abi.QPRTR && !q.established && q.service != wire.UD {
+	if !q.established && q.service != wire.UD {
 		q.established = true
-		q.cfg.OnEvent(abi.EventEstablished)
+		q.cfg.OnFirstPacket()
+		if q.attr.State == abi.QPRTR {
+			q.cfg.OnEvent(abi.EventEstablished)
+		}
 	}
 	switch {
 	case q.service == wire.UD:
