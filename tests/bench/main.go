@@ -22,6 +22,7 @@ var (
 	list     = flag.Bool("list", false, "list the rows, and exit")
 	repeats  = flag.Int("repeats", 3, "rounds")
 	duration = flag.Duration("duration", time.Second, "length of each run of rocectl perf")
+	patience = flag.Duration("patience", 5*time.Minute, "time to spend, in all, on repeating runs that other virtual machines disturbed")
 	out      = flag.String("out", "build/bench", "`folder` for bench.json and bench.svg")
 	extra    = flag.String("roced", "", "more `flags` for every roced")
 	pin      = flag.Bool("pin", false, "give each side one core, as the ceilings have, in place of two cores for both")
@@ -86,7 +87,7 @@ func measure(rows []row) (rounds []round, ok bool) {
 		for i, found := range rounds {
 			for _, p := range probes {
 				var got reading
-				if lab.Within(func(t lab.T) { got = run(t, p) }) {
+				if lab.Within(func(t lab.T) { got = undisturbed(t, func() reading { return run(t, p) }) }) {
 					found[p] = got
 					log.Printf("round %d: %s: %v", i+1, p.name, got)
 				} else {

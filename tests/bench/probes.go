@@ -23,6 +23,8 @@ const (
 	tailMicros = "us p99"
 	cpuPerGB   = "CPU s/GB"
 	perSecond  = "per s"
+
+	percentStolen = "% stolen"
 )
 
 // A reading is what one run found, by unit.
@@ -67,31 +69,6 @@ func number(t lab.T, pattern, text string) float64 {
 	value, err := strconv.ParseFloat(match[1], 64)
 	lab.Check(t, err)
 	return value
-}
-
-// busySeconds is the time that cores 0 and 1 have spent in programs, the kernel and interrupts.
-func busySeconds(t lab.T) (sum float64) {
-	const ticksPerSecond = 100 // USER_HZ
-	stat, err := os.ReadFile("/proc/stat")
-	lab.Check(t, err)
-	for _, line := range strings.Split(string(stat), "\n")[1:3] {
-		var name string
-		var user, nice, system, idle, iowait, irq, softirq float64
-		_, err := fmt.Sscan(line, &name, &user, &nice, &system, &idle, &iowait, &irq, &softirq)
-		lab.Check(t, err)
-		sum += (user + nice + system + irq + softirq) / ticksPerSecond
-	}
-	return sum
-}
-
-// withCPU adds the CPU time to the reading of a transfer that lasts for length.
-func withCPU(t lab.T, length time.Duration, run func() reading) reading {
-	before := busySeconds(t)
-	r := run()
-	if r[gbps] > 0 {
-		r[cpuPerGB] = (busySeconds(t) - before) / (r[gbps] / 8 * length.Seconds())
-	}
-	return r
 }
 
 func ceiling(name string) *probe {

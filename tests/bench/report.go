@@ -50,18 +50,19 @@ func short(v float64) string {
 }
 
 type result struct {
-	Name     string  `json:"name"`
-	What     string  `json:"what"`
-	Size     int     `json:"size,omitempty"`
-	Unit     string  `json:"unit"`
-	Value    *spread `json:"value"`
-	BaseName string  `json:"base_name,omitempty"`
-	Base     *spread `json:"base,omitempty"`
-	Ratio    *spread `json:"ratio,omitempty"`
-	Must     float64 `json:"must,omitempty"`
-	Aim      float64 `json:"aim,omitempty"`
-	Lower    bool    `json:"lower_is_better"`
-	Verdict  string  `json:"verdict,omitempty"` // aim, must, MISS or FAILED
+	Name      string  `json:"name"`
+	What      string  `json:"what"`
+	Size      int     `json:"size,omitempty"`
+	Unit      string  `json:"unit"`
+	Value     *spread `json:"value"`
+	BaseName  string  `json:"base_name,omitempty"`
+	Base      *spread `json:"base,omitempty"`
+	Ratio     *spread `json:"ratio,omitempty"`
+	Must      float64 `json:"must,omitempty"`
+	Aim       float64 `json:"aim,omitempty"`
+	Lower     bool    `json:"lower_is_better"`
+	Disturbed int     `json:"disturbed_rounds"`  // in which other machines took time from either figure
+	Verdict   string  `json:"verdict,omitempty"` // aim, must, MISS or FAILED
 }
 
 type report struct {
@@ -86,7 +87,11 @@ func summarize(rows []row, rounds []round) report {
 	rep := report{Time: time.Now().UTC().Truncate(time.Second), Machine: machine(), Rounds: len(rounds)}
 	for _, r := range rows {
 		var values, bases, ratios []float64
+		disturbed := 0
 		for _, found := range rounds {
+			if max(found[r.value.probe][percentStolen], found[r.base.probe][percentStolen]) > maxStolen {
+				disturbed++
+			}
 			value, hasValue := found[r.value.probe][r.value.unit]
 			base := found[r.base.probe][r.base.unit]
 			if hasValue {
@@ -101,7 +106,7 @@ func summarize(rows []row, rounds []round) report {
 		}
 		res := result{
 			Name: r.name, What: r.what, Size: r.size, Unit: r.value.unit, Must: r.must, Aim: r.aim, Lower: r.lower,
-			Value: spreadOf(values), Base: spreadOf(bases), Ratio: spreadOf(ratios),
+			Value: spreadOf(values), Base: spreadOf(bases), Ratio: spreadOf(ratios), Disturbed: disturbed,
 		}
 		judged := res.Value
 		if r.base.probe != nil {
@@ -133,7 +138,7 @@ func (r row) verdict(s *spread, rounds int) string {
 func (rep report) print(w io.Writer) {
 	_, _ = fmt.Fprintf(w, "\n%s. Median (range) of %d rounds.\n\n", rep.Machine, rep.Rounds)
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	_, _ = fmt.Fprintln(table, "ROW\tVALUE\tUNIT\tAGAINST\tITS VALUE\tRATIO\tMUST\tAIM\tMEETS")
+	_, _ = fmt.Fprintln(table, "ROW\tVALUE\tUNIT\tAGAINST\tITS VALUE\tRATIO\tMUST\tAIM\tMEETS\tDISTURBED")
 	for _, r := range rep.Rows {
 		target := func(v float64) string {
 			switch {
@@ -144,8 +149,8 @@ func (rep report) print(w io.Writer) {
 			}
 			return short(v)
 		}
-		_, _ = fmt.Fprintf(table, "%s\t%v\t%s\t%s\t%v\t%v\t%s\t%s\t%s\n",
-			r.Name, r.Value, r.Unit, cmp.Or(r.BaseName, "-"), r.Base, r.Ratio, target(r.Must), target(r.Aim), cmp.Or(r.Verdict, "-"))
+		_, _ = fmt.Fprintf(table, "%s\t%v\t%s\t%s\t%v\t%v\t%s\t%s\t%s\t%d\n",
+			r.Name, r.Value, r.Unit, cmp.Or(r.BaseName, "-"), r.Base, r.Ratio, target(r.Must), target(r.Aim), cmp.Or(r.Verdict, "-"), r.Disturbed)
 	}
 	_ = table.Flush()
 }
