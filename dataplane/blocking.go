@@ -2,8 +2,8 @@ package dataplane
 
 import (
 	"bytes"
+	"fmt"
 	"os"
-	"path/filepath"
 	"runtime"
 	"sync/atomic"
 	"time"
@@ -22,7 +22,7 @@ import (
 const (
 	// The watch looks every guardSpins spin limits: 10 ms, and longer where waking it costs more.
 	guardSpins = 200
-	// A copy that is this late is left behind even if no thread is seen to wait.
+	// A copy that is this late is left behind even if its thread is not seen to wait.
 	guardPatience = 100
 	suspectTime   = 10 * time.Second
 )
@@ -47,6 +47,7 @@ type blocking struct {
 // guard watches a worker's copies.
 type guard struct {
 	copies   atomic.Uint64 // odd during a copy; whoever makes it even again is the worker
+	thread   atomic.Int32  // that makes them
 	watching atomic.Bool
 	current  job // valid while copies is odd
 	left     chan *job
@@ -111,22 +112,17 @@ func (w *worker) watchCopies(tick time.Duration) {
 				return
 			}
 		default:
-			if late++; (late >= guardPatience || anyThreadWaits()) && g.copies.CompareAndSwap(n, n+1) {
+			if late++; (late >= guardPatience || waitsForPage(g.thread.Load())) && g.copies.CompareAndSwap(n, n+1) {
 				w.takeOver()
 			}
 		}
 	}
 }
 
-// anyThreadWaits tells a copy that waits for a page from one that waits for a CPU.
-func anyThreadWaits() bool {
-	threads, _ := filepath.Glob("/proc/self/task/*/stat") // the pattern is valid
-	for _, name := range threads {
-		if stat, err := os.ReadFile(name); err == nil && bytes.Contains(stat, []byte(") D ")) {
-			return true
-		}
-	}
-	return false
+// waitsForPage tells a thread that waits for a page from one that waits for a CPU.
+func waitsForPage(thread int32) bool {
+	stat, _ := os.ReadFile(fmt.Sprintf("/proc/self/task/%d/stat", thread)) // without it, patience decides
+	return bytes.Contains(stat, []byte(") D "))
 }
 
 // takeOver inherits mu from the goroutine that is blocked.

@@ -23,6 +23,7 @@ type member struct {
 	qps     []*QP // by slot
 	watched bool
 	rangAt  transport.Time
+	moderation
 	blocking
 }
 
@@ -102,6 +103,7 @@ func (w *worker) takeDoorbells() {
 		for _, slot := range w.rung {
 			if int(slot) < len(m.qps) && m.qps[slot] != nil {
 				w.counters[transport.Doorbells]++
+				m.noteRing(m.qps[slot], now)
 				w.schedule(m.qps[slot])
 			}
 		}
@@ -111,7 +113,9 @@ func (w *worker) takeDoorbells() {
 // bellsSleep asks the watched clients for a wake-up, and reports false if one has rung already.
 func (w *worker) bellsSleep() bool {
 	for _, m := range w.watched {
-		if !m.bell.Sleep() {
+		if m.moderated(w.turn.Now) {
+			w.bellsDue = w.turn.Now + moderationSpins*w.spin.limit
+		} else if !m.bell.Sleep() {
 			return false
 		}
 	}
@@ -119,6 +123,7 @@ func (w *worker) bellsSleep() bool {
 }
 
 func (w *worker) bellsWake() {
+	w.bellsDue = transport.Never
 	for _, m := range w.watched {
 		m.bell.Wake()
 	}

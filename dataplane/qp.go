@@ -57,6 +57,7 @@ type QP struct {
 	to        *destination // nil until a connected QP has an address
 	mtu       int
 	gone      bool
+	rungAt    uint32 // the send queue's producer index at the last doorbell
 	scheduling
 }
 

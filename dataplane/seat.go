@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"runtime"
 	"strconv"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -19,10 +20,10 @@ import (
 
 // seat is the thread that a worker's goroutine holds, and that thread's place among the cores.
 type seat struct {
-	thread  int
-	allowed unix.CPUSet // the thread's cores when it is free
-	own     unix.CPUSet // empty while it is free
-	settled bool        // own does not change
+	thread  *atomic.Int32 // its ID, which the guard reads
+	allowed unix.CPUSet   // the thread's cores when it is free
+	own     unix.CPUSet   // empty while it is free
+	settled bool          // own does not change
 	tended  transport.Time
 
 	stats       int // the thread's schedstat file, or -1
@@ -34,8 +35,7 @@ type seat struct {
 const (
 	// The Go runtime preempts a goroutine after 10 ms, which takes several other
 	// threads to the worker's core. Yielding sooner takes none.
-	yieldEvery  = 4 * time.Millisecond
-	reviewEvery = 10 * time.Millisecond
+	yieldEvery = 8 * time.Millisecond
 	// A worker is busy if it wants a core for 1/busyShare of the time,
 	busyShare = 3
 	// and crowded if it waits for one for 1/crowdedShare of the time.
@@ -45,7 +45,7 @@ const (
 // takeSeat needs no undoing but close: the thread ends with the goroutine.
 func takeSeat(w *worker) *seat {
 	cfg := &w.dev.cfg
-	s := &seat{stats: -1, settled: cfg.Driven || len(cfg.CPUs) > 0}
+	s := &seat{thread: &w.guard.thread, stats: -1, settled: cfg.Driven || len(cfg.CPUs) > 0}
 	s.hold(w.dev.now())
 	if len(cfg.CPUs) > 0 {
 		cpu := cfg.CPUs[w.index%len(cfg.CPUs)]
@@ -64,9 +64,8 @@ func only(cpu int) (set unix.CPUSet) {
 // hold locks the goroutine to the thread that it is on.
 func (s *seat) hold(now transport.Time) {
 	runtime.LockOSThread()
-	if thread := unix.Gettid(); thread != s.thread && !s.settled {
+	if thread := int32(unix.Gettid()); s.thread.Swap(thread) != thread && !s.settled {
 		s.close()
-		s.thread = thread
 		s.stats, _ = unix.Open("/proc/thread-self/schedstat", unix.O_RDONLY|unix.O_CLOEXEC, 0) // without it, the worker stays free
 		s.sample(now)
 	}
@@ -112,7 +111,7 @@ func (s *seat) tend(now transport.Time) {
 	runtime.UnlockOSThread()
 	yieldInPlace()
 	s.hold(now)
-	if s.stats >= 0 && now-s.reviewed >= reviewEvery && unix.SchedGetaffinity(0, &s.allowed) == nil {
+	if s.stats >= 0 && now > s.reviewed && unix.SchedGetaffinity(0, &s.allowed) == nil {
 		period, ran, waited := s.sample(now)
 		cores = chooseCores(s.allowed, cpu, period, ran, waited)
 	}

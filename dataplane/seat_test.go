@@ -59,14 +59,14 @@ func TestBusyWorkerKeepsToACoreUntilItRests(t *testing.T) {
 	s := takeSeat(&worker{dev: d})
 	defer s.close()
 	tendUntil(t, d, s, 0, "kept to a core", func(set unix.CPUSet) bool { return set.Count() == 1 })
-	tendUntil(t, d, s, reviewEvery, "free again", func(set unix.CPUSet) bool { return set == all })
+	tendUntil(t, d, s, yieldEvery, "free again", func(set unix.CPUSet) bool { return set == all })
 }
 
 func TestPinnedWorkerStays(t *testing.T) {
 	d := &Device{started: time.Now(), cfg: Config{CPUs: []int{currentCPU()}}}
 	s := takeSeat(&worker{dev: d})
 	for range 5 {
-		time.Sleep(reviewEvery)
+		time.Sleep(yieldEvery)
 		if s.tend(d.now()); ownCores() != only(d.cfg.CPUs[0]) {
 			t.Fatalf("the worker has the cores %x", ownCores()[0])
 		}

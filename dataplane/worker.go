@@ -57,6 +57,7 @@ type worker struct {
 	watched   []*member         // those whose doorbells are polled
 	rung      []uint16
 	polledAt  transport.Time
+	bellsDue  transport.Time // when a sleep must end, for the doorbells that will not end it
 	resumed   queue[*member]
 	ready     queue[*QP]
 	timers    timers
@@ -71,7 +72,7 @@ type worker struct {
 func newWorker(d *Device, index int) (*worker, error) {
 	w := &worker{
 		dev: d, index: index, released: make(chan struct{}, 1), stopped: make(chan struct{}),
-		members: map[int32]*member{}, peers: map[netip.Addr]*peer{}, flushed: true,
+		members: map[int32]*member{}, peers: map[netip.Addr]*peer{}, flushed: true, bellsDue: transport.Never,
 		quantum: frameQuantum, window: min(frameWindow, d.info.Backlog/4),
 	}
 	if d.info.Trains {
@@ -219,7 +220,7 @@ func (w *worker) serveRequests() {
 		stopped := w.stopping
 		if !stopped {
 			w.flush()
-			w.waiter.arm(w.timers.next(), w.turn.Now)
+			w.waiter.arm(min(w.timers.next(), w.bellsDue), w.turn.Now)
 		}
 		more := w.ready.len() > 0 || w.resumed.len() > 0 || !w.flushed
 		w.mu.Unlock()
@@ -268,7 +269,7 @@ func (w *worker) sleep() {
 	w.asleep.Store(true)
 	if w.bellsSleep() && w.backlog.Load() == 0 && w.inbox.empty() {
 		w.counters[transport.Sleeps]++
-		w.waiter.arm(min(w.timers.next(), w.followUp()), w.turn.Now)
+		w.waiter.arm(min(w.timers.next(), w.followUp(), w.bellsDue), w.turn.Now)
 		w.yield()
 		events := w.waiter.wait()
 		w.resume()
