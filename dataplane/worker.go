@@ -236,6 +236,13 @@ func (w *worker) serveRequests() {
 
 // do is post, and waits until f has run.
 func (w *worker) do(f func()) {
+	if w.mu.TryLock() {
+		w.turn.Now = w.dev.now()
+		w.runRequests()
+		f()
+		w.serveRequests()
+		return
+	}
 	done := make(chan struct{})
 	w.post(func() {
 		f()

@@ -22,8 +22,8 @@ func appendPart(b, part []byte) []byte {
 	return append(binary.NativeEndian.AppendUint32(b, uint32(len(part))), part...)
 }
 
-// splitParts returns slices of b.
-func splitParts(b []byte) (parts [][]byte, err error) {
+// splitParts appends slices of b to parts.
+func splitParts(parts [][]byte, b []byte) ([][]byte, error) {
 	for len(b) > 0 {
 		if len(parts) == MaxBatch {
 			return nil, Errorf(unix.E2BIG, "a batch holds at most %d commands", MaxBatch)
@@ -47,15 +47,20 @@ func Answer(msg []byte, run func(command []byte) ([]byte, error)) ([]byte, error
 	if !IsBatch(msg) {
 		return run(msg)
 	}
-	commands, err := splitParts(msg[batchHeaderBytes:])
-	var replies []byte
-	for _, command := range commands {
+	commands, err := splitParts(make([][]byte, 0, MaxBatch), msg[batchHeaderBytes:])
+	var headers [MaxBatch]ReplyHeader
+	bodies, size := commands, 0 // each takes its command's place
+	for i, command := range commands {
 		data, err := run(command)
 		if replyHeaderBytes+len(data) > maxPartReplyBytes {
 			err = Errorf(unix.EMSGSIZE, "a reply of %d bytes is too long for a batch; send its command alone", len(data))
 		}
-		reply := MarshalReply(data, err)
-		replies = appendPart(replies, reply[:min(len(reply), maxPartReplyBytes)]) // cuts only an error's text
+		headers[i], bodies[i] = replyOf(data, err, maxPartReplyBytes)
+		size += lengthBytes + replyHeaderBytes + len(bodies[i])
+	}
+	replies := make([]byte, 0, size)
+	for i, body := range bodies {
+		replies = append(headers[i].append(binary.NativeEndian.AppendUint32(replies, uint32(replyHeaderBytes+len(body)))), body...)
 	}
 	return replies, err
 }

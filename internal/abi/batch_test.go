@@ -36,7 +36,7 @@ func echo(command []byte) ([]byte, error) {
 
 func TestBatchAnswersEachCommand(t *testing.T) {
 	data, err := Answer(batchOf([]byte("one"), []byte("no"), []byte("long"), nil, []byte("two")), echo)
-	replies, splitErr := splitParts(data)
+	replies, splitErr := splitParts(nil, data)
 	if err != nil || splitErr != nil || len(replies) != 5 {
 		t.Fatalf("%d replies: %v, %v", len(replies), err, splitErr)
 	}
@@ -108,7 +108,7 @@ func TestCommandsCombine(t *testing.T) {
 				return command, nil
 			})
 			c.queue.awaitLength(callers - served)
-			if err := WriteMessage(server, MarshalReply(data, err)); err != nil {
+			if err := WriteMessage(server, AppendReply(nil, data, err)); err != nil {
 				t.Fatal(err)
 			}
 		}

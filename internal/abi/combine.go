@@ -16,8 +16,9 @@ import (
 type combiner struct {
 	mu      sync.Mutex
 	waiting []*pending
-	sending bool // someone is sending, or has been told to
-	crowded bool // the last batch served several goroutines
+	room    []byte // for the batch that is being sent
+	sending bool   // someone is sending, or has been told to
+	crowded bool   // the last batch served several goroutines
 }
 
 // pending is one goroutine's commands, which stay together.
@@ -64,7 +65,7 @@ func (c *Conn) DoAll(commands ...[]byte) ([][]byte, error) {
 func (q *combiner) take() (batch []*pending, msg []byte) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	msg = binary.NativeEndian.AppendUint32(nil, uint32(CmdBatch))
+	msg = binary.NativeEndian.AppendUint32(q.room[:0], uint32(CmdBatch))
 	n, count := 0, 0
 	for _, p := range q.waiting {
 		longer := msg
@@ -76,7 +77,7 @@ func (q *combiner) take() (batch []*pending, msg []byte) {
 		}
 		msg, n = longer, n+1
 	}
-	batch, q.waiting, q.crowded = q.waiting[:n:n], q.waiting[n:], n > 1
+	batch, q.waiting, q.crowded, q.room = q.waiting[:n:n], q.waiting[n:], n > 1, msg
 	return batch, msg
 }
 
@@ -95,7 +96,7 @@ func (c *Conn) sendBatch(batch []*pending, msg []byte) {
 	CloseFDs(fds)
 	var replies [][]byte
 	if err == nil {
-		replies, err = splitParts(data)
+		replies, err = splitParts(make([][]byte, 0, 2*len(batch)), data)
 	}
 	for _, p := range batch {
 		n := len(p.commands)

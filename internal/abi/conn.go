@@ -61,7 +61,7 @@ func (c *Conn) Exchange(msg []byte, send ...int) (data []byte, fds []int, err er
 	if err == nil {
 		msg, fds, err = ReadMessage(c.sock, c.buf)
 	}
-	if refused := new(Error); errors.As(err, &refused) {
+	if _, refused := errors.AsType[*Error](err); refused {
 		return nil, nil, err
 	} else if err != nil {
 		return nil, nil, fmt.Errorf("%w: %w", ErrDisconnected, err)
@@ -136,17 +136,20 @@ func (c *Conn) Close() error { return c.sock.Close() }
 
 // MarshalCommand frames a verbs command as libibverbs does. Only the sizes of resp are used.
 func MarshalCommand(cmd Command, req any, resp ...any) []byte {
-	body := Marshal(req)
+	body := 0
+	if req != nil {
+		body = binary.Size(req)
+	}
 	var out [2]int // the kernel's part, and the driver's
 	for i, part := range resp {
 		out[min(i, 1)] += binary.Size(part)
 	}
 	if cmd&CmdExtended == 0 {
-		h := CommandHeader{cmd, uint16((commandHeaderBytes + len(body)) / 4), uint16((out[0] + out[1]) / 4)}
-		return append(Marshal(h), body...)
+		h := CommandHeader{cmd, uint16((commandHeaderBytes + body) / 4), uint16((out[0] + out[1]) / 4)}
+		return Marshal(h, req)
 	}
-	h := CommandHeader{cmd, uint16(len(body) / 8), uint16(out[0] / 8)}
-	return append(Marshal(h, ExCommandHeader{ProviderOutWords: uint16(out[1] / 8)}), body...)
+	h := CommandHeader{cmd, uint16(body / 8), uint16(out[0] / 8)}
+	return Marshal(h, ExCommandHeader{ProviderOutWords: uint16(out[1] / 8)}, req)
 }
 
 // Request is a verbs command as the daemon sees it.

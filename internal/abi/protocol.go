@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -154,21 +155,18 @@ func DeviceName(name string) (padded [64]byte) {
 
 // Marshal lays structs of this package end to end, as C does. Nil parts are left out.
 func Marshal(parts ...any) []byte {
-	var b []byte
+	pieces := make([][]byte, 0, 4)
 	for _, part := range parts {
-		if part == nil {
-			continue
+		piece := flatBytes(part)
+		if piece == nil && part != nil {
+			var err error
+			if piece, err = binary.Append(nil, binary.NativeEndian, part); err != nil {
+				panic(err) // only a type with no fixed size does this, whatever the input
+			}
 		}
-		if flat := flatBytes(part); flat != nil {
-			b = append(b, flat...)
-			continue
-		}
-		var err error
-		if b, err = binary.Append(b, binary.NativeEndian, part); err != nil {
-			panic(err) // only a type with no fixed size does this, whatever the input
-		}
+		pieces = append(pieces, piece)
 	}
-	return b
+	return slices.Concat(pieces...)
 }
 
 // Unmarshal fills the structs that parts point to from the start of b. It fails with ENOSPC, as the
@@ -188,25 +186,32 @@ func Unmarshal(b []byte, parts ...any) error {
 	return nil
 }
 
-// MarshalReply makes the reply to a command. An error that wraps no errno is sent as EIO.
-func MarshalReply(data []byte, err error) []byte {
-	h := ReplyHeader{DataLen: uint32(len(data))}
-	if err != nil {
-		errno := unix.EIO
-		errors.As(err, &errno)
-		h, data = ReplyHeader{Errno: uint32(errno)}, []byte(err.Error())
-		data = data[:min(len(data), MaxReplyBytes-replyHeaderBytes)]
+// replyOf returns a reply's header and the rest. It cuts an error's text to fit the room.
+func replyOf(data []byte, err error, room int) (ReplyHeader, []byte) {
+	if err == nil {
+		return ReplyHeader{DataLen: uint32(len(data))}, data
 	}
-	b := make([]byte, 0, replyHeaderBytes+len(data))
-	return append(binary.NativeEndian.AppendUint32(binary.NativeEndian.AppendUint32(b, h.Errno), h.DataLen), data...)
+	errno, text := unix.EIO, err.Error()
+	errors.As(err, &errno)
+	return ReplyHeader{Errno: uint32(errno)}, []byte(text[:min(len(text), room-replyHeaderBytes)])
+}
+
+func (h ReplyHeader) append(b []byte) []byte {
+	return binary.NativeEndian.AppendUint32(binary.NativeEndian.AppendUint32(b, h.Errno), h.DataLen)
+}
+
+// AppendReply adds the reply to a command. An error that wraps no errno is sent as EIO.
+func AppendReply(b, data []byte, err error) []byte {
+	h, rest := replyOf(data, err, MaxReplyBytes)
+	return append(h.append(b), rest...)
 }
 
 // ParseReply returns a reply's data, which aliases b, or its *Error.
 func ParseReply(b []byte) ([]byte, error) {
-	var h ReplyHeader
-	if err := Unmarshal(b, &h); err != nil {
-		return nil, err
+	if len(b) < replyHeaderBytes {
+		return nil, Errorf(unix.EPROTO, "a reply of %d bytes has no room for its header", len(b))
 	}
+	h := ReplyHeader{binary.NativeEndian.Uint32(b), binary.NativeEndian.Uint32(b[4:])}
 	b = b[replyHeaderBytes:]
 	if uint64(h.DataLen) > uint64(len(b)) {
 		return nil, Errorf(unix.EPROTO, "reply announces %d bytes and has %d", h.DataLen, len(b))

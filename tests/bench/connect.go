@@ -63,15 +63,21 @@ var dialer = lab.Program("dial", func(args []string) error {
 	if err != nil {
 		return err
 	}
+	once := func() error {
+		conn, err := verbs.Dial(context.Background(), args[0], verbs.ConnConfig{})
+		if err != nil {
+			return err
+		}
+		return conn.Close()
+	}
+	if err := once(); err != nil { // which opens the devices
+		return err
+	}
 	var count atomic.Int64
 	start := time.Now()
 	err = together(args[1], func() error {
 		for ; time.Since(start) < length; count.Add(1) {
-			conn, err := verbs.Dial(context.Background(), args[0], verbs.ConnConfig{})
-			if err != nil {
-				return err
-			}
-			if err := conn.Close(); err != nil {
+			if err := once(); err != nil {
 				return err
 			}
 		}

@@ -167,16 +167,17 @@ func perftest(t lab.T, program string, size int, client, server side, address an
 	return reading{gbps: field(5) * float64(size) * 8 / 1e3, mpps: field(5)} // the rate has more digits
 }
 
-func throughRoced(t lab.T, program string, size int, a, b *lab.Host) reading {
-	const run = " rocectl run --"
+// throughRoced takes the flags of rocectl run.
+func throughRoced(t lab.T, program string, size int, a, b *lab.Host, flags string) reading {
+	run := fmt.Sprint(" rocectl run ", flags, " --")
 	return perftest(t, program, size, side{host: a, prefix: cores(0) + run}, side{host: b, prefix: cores(1) + run}, b.Addr4)
 }
 
-func stock(program string, size int) *probe {
-	return &probe{name: program + " " + sizeName(size), host: func(t lab.T) reading {
+func stock(program string, size int, flags string) *probe {
+	return &probe{name: strings.TrimSpace(fmt.Sprint(program, " ", sizeName(size), " ", flags)), host: func(t lab.T) reading {
 		a, b := lab.Pair(t, lab.Link{})
 		startNodes(a, b, "")
-		return throughRoced(t, program, size, a, b)
+		return throughRoced(t, program, size, a, b, flags)
 	}}
 }
 
@@ -200,8 +201,8 @@ func rxeInGuest(size int) *probe {
 	}}
 }
 
-func rocedInGuest(size int) *probe {
-	return &probe{name: "roced in the guest " + sizeName(size), guest: func(t lab.T, g *guest) reading {
-		return throughRoced(t, "ib_write_bw", size, g.a, g.b)
+func rocedInGuest(size int, flags string) *probe {
+	return &probe{name: strings.TrimSpace(fmt.Sprint("roced in the guest ", sizeName(size), " ", flags)), guest: func(t lab.T, g *guest) reading {
+		return throughRoced(t, "ib_write_bw", size, g.a, g.b, flags)
 	}}
 }

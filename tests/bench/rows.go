@@ -20,13 +20,14 @@ type figure struct {
 func (p *probe) in(unit string) figure { return figure{p, unit} }
 
 func allRows() []row {
-	const bulk, small, native = 64 << 10, 64, "--xdp-mode native"
+	const bulk, small, native, shared = 64 << 10, 64, "--xdp-mode native", "--share-pages"
 	var (
 		tcpBW, tcpLat = ceiling("tcp_bw").in(gbps), ceiling("tcp_lat").in(micros)
 		frame1024     = ceiling("frame_bw_1024").in(gbps)
 		frame4096     = ceiling("frame_bw_4096").in(gbps)
 		write         = perf{test: "write_bw", size: bulk}.probe()
-		sendLat       = stock("ib_send_lat", small)
+		sendLat       = stock("ib_send_lat", small, "")
+		rxeBW         = rxeInGuest(bulk).in(gbps)
 	)
 	rows := []row{
 		{name: "write_bw", what: "rocectl perf, 64 KiB", value: write.in(gbps), base: tcpBW, must: 0.65, aim: 1},
@@ -34,8 +35,9 @@ func allRows() []row {
 		{name: "read_bw", what: "rocectl perf, 64 KiB", value: perf{test: "read_bw", size: bulk}.probe().in(gbps), base: tcpBW},
 		{name: "many_qps", what: "write_bw on 1,000 QPs", value: perf{test: "write_bw", size: bulk, qps: 1000}.probe().in(gbps), base: write.in(gbps), must: 0.8, aim: 0.95},
 		{name: "socket_bw", what: "write_bw, XDP off", value: perf{test: "write_bw", size: bulk, roced: "--xdp-mode off"}.probe().in(gbps), base: tcpBW},
-		{name: "ib_write_bw", what: "perftest, 64 KiB", value: stock("ib_write_bw", bulk).in(gbps), base: tcpBW, must: 0.35, aim: 0.7},
-		{name: "ib_read_bw", what: "perftest, 64 KiB", value: stock("ib_read_bw", bulk).in(gbps), base: tcpBW, must: 0.35, aim: 0.7},
+		{name: "ib_write_bw", what: "perftest, 64 KiB", value: stock("ib_write_bw", bulk, "").in(gbps), base: tcpBW, must: 0.35, aim: 0.7},
+		{name: "ib_read_bw", what: "perftest, 64 KiB", value: stock("ib_read_bw", bulk, "").in(gbps), base: tcpBW, must: 0.35, aim: 0.7},
+		{name: "ib_write_bw_shared", what: "perftest, 64 KiB, shared pages", value: stock("ib_write_bw", bulk, shared).in(gbps), base: tcpBW},
 		{name: "write_rate", what: "write_bw, 64 B", value: perf{test: "write_bw", size: small}.probe().in(mpps), base: ceiling("frame_rate").in(mpps), must: 4, aim: 10},
 		{name: "native_1024", what: "write_bw, native XDP", value: perf{test: "write_bw", size: bulk, roced: native}.probe().in(gbps), base: frame1024, must: 0.8, aim: 0.95},
 		{name: "native_4096", what: "the same, MTU 4200", value: perf{test: "write_bw", size: bulk, roced: native, mtu: 4200}.probe().in(gbps), base: frame4096, must: 0.8, aim: 0.95},
@@ -62,8 +64,9 @@ func allRows() []row {
 		})
 	}
 	return append(rows,
-		row{name: "guest_bw", what: "ib_write_bw, 64 KiB, emulated", value: rocedInGuest(bulk).in(gbps), base: rxeInGuest(bulk).in(gbps), must: 3, aim: 8},
-		row{name: "guest_rate", what: "ib_write_bw, 64 B, emulated", value: rocedInGuest(small).in(mpps), base: rxeInGuest(small).in(mpps), must: 1.5, aim: 4})
+		row{name: "guest_bw", what: "ib_write_bw, 64 KiB, emulated", value: rocedInGuest(bulk, "").in(gbps), base: rxeBW, must: 3, aim: 8},
+		row{name: "guest_bw_shared", what: "the same, shared pages", value: rocedInGuest(bulk, shared).in(gbps), base: rxeBW},
+		row{name: "guest_rate", what: "ib_write_bw, 64 B, emulated", value: rocedInGuest(small, "").in(mpps), base: rxeInGuest(small).in(mpps), must: 1.5, aim: 4})
 }
 
 func sizeName(bytes int) string {

@@ -316,7 +316,7 @@ func (s *session) exchange(buf []byte, handle func(*call) ([]byte, error)) bool 
 	if err != nil {
 		c.sending = nil
 	}
-	reply := abi.MarshalReply(data, err)
+	reply := abi.AppendReply(buf[len(c.msg):len(c.msg)], data, err) // behind the message, which data may point into
 	return s.patiently(func() error { return abi.WriteMessage(s.sock, reply, c.sending...) }) == nil
 }
 
