@@ -64,6 +64,7 @@ linters:
             - "${base-path}/internal/version/**"
             - "${base-path}/dataplane/internal/ids/**"
             - "${base-path}/internal/ethtool/**"
+            - "${base-path}/internal/yield/**"
             - "${base-path}/controlplane/internal/offload/**"
             - "!$test"
           list-mode: lax
@@ -124,6 +125,7 @@ linters:
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/bpf
+            - github.com/roced/roced/internal/yield
             - github.com/roced/roced/dataplane/internal
         cm:
           files:
@@ -143,6 +145,7 @@ linters:
           allow:
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/yield
             - github.com/roced/roced/dataplane
             - github.com/roced/roced/controlplane/internal
         controlplane:

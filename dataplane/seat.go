@@ -6,11 +6,11 @@ import (
 	"runtime"
 	"strconv"
 	"sync/atomic"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/dataplane/internal/transport"
+	"github.com/roced/roced/internal/yield"
 )
 
 // The kernel wakes a socket's reader on the core of whoever made it readable,
@@ -33,9 +33,6 @@ type seat struct {
 }
 
 const (
-	// The Go runtime preempts a goroutine after 10 ms, which takes several other
-	// threads to the worker's core. Yielding sooner takes none.
-	yieldEvery = 8 * time.Millisecond
 	// A worker is busy if it wants a core for 1/busyShare of the time,
 	busyShare = 3
 	// and crowded if it waits for one for 1/crowdedShare of the time.
@@ -103,13 +100,13 @@ func (s *seat) free() (had unix.CPUSet) {
 // tend is called after each step. The thread is free while other goroutines can
 // have it, because the threads that they start would inherit its cores.
 func (s *seat) tend(now transport.Time) {
-	if now-s.tended < yieldEvery {
+	if now-s.tended < yield.Every {
 		return
 	}
 	s.tended = now
 	cpu, cores := currentCPU(), s.free()
 	runtime.UnlockOSThread()
-	yieldInPlace()
+	yield.InPlace()
 	s.hold(now)
 	if s.stats >= 0 && now > s.reviewed && unix.SchedGetaffinity(0, &s.allowed) == nil {
 		period, ran, waited := s.sample(now)

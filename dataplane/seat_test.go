@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/yield"
 )
 
 func TestChooseCores(t *testing.T) {
@@ -59,14 +61,14 @@ func TestBusyWorkerKeepsToACoreUntilItRests(t *testing.T) {
 	s := takeSeat(&worker{dev: d})
 	defer s.close()
 	tendUntil(t, d, s, 0, "kept to a core", func(set unix.CPUSet) bool { return set.Count() == 1 })
-	tendUntil(t, d, s, yieldEvery, "free again", func(set unix.CPUSet) bool { return set == all })
+	tendUntil(t, d, s, yield.Every, "free again", func(set unix.CPUSet) bool { return set == all })
 }
 
 func TestPinnedWorkerStays(t *testing.T) {
 	d := &Device{started: time.Now(), cfg: Config{CPUs: []int{currentCPU()}}}
 	s := takeSeat(&worker{dev: d})
 	for range 5 {
-		time.Sleep(yieldEvery)
+		time.Sleep(yield.Every)
 		if s.tend(d.now()); ownCores() != only(d.cfg.CPUs[0]) {
 			t.Fatalf("the worker has the cores %x", ownCores()[0])
 		}

@@ -11,8 +11,3 @@ func currentCPU() int {
 	_, _, _ = unix.RawSyscall(unix.SYS_GETCPU, uintptr(unsafe.Pointer(&cpu)), 0, 0) // fails only for a bad pointer
 	return int(cpu)
 }
-
-// yieldInPlace is runtime.Gosched, but it wakes no other thread. The runtime keeps it for outside use (go.dev/issue/67401).
-//
-//go:linkname yieldInPlace runtime.goyield
-func yieldInPlace()

@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/yield"
 )
 
 // MaxAttended is how many sessions at a time may wait for commands on threads of their own.
@@ -12,9 +14,9 @@ const MaxAttended = 4
 
 const (
 	// A session is given a thread after this many commands in quick succession,
-	busyCommands = 32
+	busyCommands = 8
 	// and gives it back after this long without one.
-	busyGap = 4 * time.Millisecond
+	busyGap = 25 * time.Millisecond
 )
 
 // pace follows how busy a session is.
@@ -29,8 +31,11 @@ func (s *session) attend() {
 	if s.commands++; now.Sub(s.last) > busyGap {
 		s.commands = 0
 	}
-	s.last = now
-	if s.commands < busyCommands || s.local || s.sock.Direct() {
+	if s.last = now; s.sock.Direct() {
+		yield.InPlace()
+		return
+	}
+	if s.commands < busyCommands || s.local {
 		return
 	}
 	s.commands = 0
