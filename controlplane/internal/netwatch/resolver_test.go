@@ -139,3 +139,31 @@ func TestJoin(t *testing.T) {
 	}
 	lab.Eventually(t, "the kernel to leave the groups", func() bool { return count() == 0 })
 }
+
+func TestRecentRouteIsSharedUntilAChange(t *testing.T) {
+	t.Parallel()
+	a, b := lab.Pair(t, lab.Link{})
+	host, _, _ := watch(t, a)
+	mtu := func(dst netip.Addr) int {
+		route, err := host.RecentRoute(netip.Addr{}, dst, 0)
+		lab.Check(t, err)
+		return route.MTU
+	}
+	// remember plants an answer that the kernel would not give.
+	remember := func(age time.Duration) {
+		host.recent.Store(&recentRoute{Route: Route{MTU: 1}, dst: b.Addr4, changes: host.changes.Load(), at: time.Now().Add(-age)})
+	}
+	lab.Eventually(t, "a repeated answer", func() bool {
+		remember(0)
+		return mtu(b.Addr4) == 1
+	})
+	if remember(recentRouteTime); mtu(b.Addr4) != 0 {
+		t.Error("an old answer was repeated")
+	}
+	if remember(-time.Hour); mtu(b.Addr6) != 0 {
+		t.Error("another destination's answer was repeated")
+	}
+	remember(-time.Hour)
+	a.Run("ip route add", b.Addr4, "dev eth0 mtu 1300")
+	lab.Eventually(t, "the new route", func() bool { return mtu(b.Addr4) == 1300 })
+}
