@@ -89,7 +89,8 @@ func (s *seat) keepTo(cores unix.CPUSet) error {
 // free returns the cores that the thread kept to. If the operator has given it others meanwhile, those hold.
 func (s *seat) free() (had unix.CPUSet) {
 	if s.own.Count() > 0 && unix.SchedGetaffinity(0, &had) == nil && had == s.own {
-		_ = unix.SchedSetaffinity(0, &s.allowed) // they include the present ones
+		s.allowed.Set(currentCPU())              // an isolated core is not among them, and the thread must not leave it
+		_ = unix.SchedSetaffinity(0, &s.allowed) // cannot fail with that one
 	} else {
 		had.Zero()
 	}
