@@ -16,7 +16,7 @@ const (
 	quickRun    = 100 * time.Microsecond
 	maxUnasked  = 15
 	lazyAckWait = 500 * time.Microsecond // well below minProbeWait
-	askingTime  = time.Second
+	askingTime  = 20 * time.Millisecond  // short, since a peer of ours that stalls draws a probe too
 )
 
 // needsNoAck reports whether the one message that is waiting, of one packet, can go without asking.
