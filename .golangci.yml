@@ -59,7 +59,6 @@ linters:
         leaves:
           files:
             - "${base-path}/internal/wire/**"
-            - "${base-path}/internal/abi/**"
             - "${base-path}/internal/admin/**"
             - "${base-path}/internal/version/**"
             - "${base-path}/dataplane/internal/ids/**"
@@ -70,6 +69,16 @@ linters:
           list-mode: lax
           deny: &module
             - {pkg: github.com/roced/roced, desc: the import table in docs/architecture.md does not allow it}
+        types:
+          files:
+            - "${base-path}/internal/rdma/**"
+            - "${base-path}/internal/abi/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/wire
+            - github.com/roced/roced/internal/rdma
         netwatch:
           files:
             - "${base-path}/controlplane/internal/netwatch/**"
@@ -95,6 +104,7 @@ linters:
           allow:
             - github.com/roced/roced/dataplane/internal/ids
             - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/rdma
         transport:
           files:
             - "${base-path}/dataplane/internal/transport/**"
@@ -104,6 +114,7 @@ linters:
           allow:
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/rdma
             - github.com/roced/roced/dataplane/internal/memory
         port:
           files:
@@ -124,6 +135,7 @@ linters:
           allow:
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/rdma
             - github.com/roced/roced/bpf
             - github.com/roced/roced/internal/yield
             - github.com/roced/roced/dataplane/internal
@@ -145,6 +157,7 @@ linters:
           allow:
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/rdma
             - github.com/roced/roced/internal/yield
             - github.com/roced/roced/dataplane
             - github.com/roced/roced/controlplane/internal
@@ -157,6 +170,7 @@ linters:
           allow:
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/rdma
             - github.com/roced/roced/internal/admin
             - github.com/roced/roced/internal/config
             - github.com/roced/roced/internal/version
@@ -170,6 +184,7 @@ linters:
           deny: *module
           allow:
             - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/rdma
             - github.com/roced/roced/internal/admin
             - github.com/roced/roced/internal/backend
         verbs:
@@ -180,6 +195,7 @@ linters:
           deny: *module
           allow:
             - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/rdma
             - github.com/roced/roced/internal/backend
         embedded:
           files:
@@ -204,6 +220,7 @@ linters:
             - github.com/roced/roced/verbs
             - github.com/roced/roced/embedded
             - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/rdma
             - github.com/roced/roced/internal/admin
             - github.com/roced/roced/internal/version
             - github.com/roced/roced/internal/wire

@@ -7,7 +7,7 @@ import (
 	"github.com/roced/roced/controlplane/internal/ucm"
 	"github.com/roced/roced/controlplane/internal/uverbs"
 	"github.com/roced/roced/dataplane"
-	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -43,8 +43,8 @@ func (s *software) knownHop(src, dst netip.Addr) (dataplane.NextHop, bool) {
 	return dataplane.NextHop(hop), known
 }
 
-func madAddress(src, dst netip.Addr) dataplane.Address {
-	return dataplane.Address{Src: src, Dst: dst, HopLimit: madHopLimit}
+func madAddress(src, dst netip.Addr) rdma.Address {
+	return rdma.Address{Src: src, Dst: dst, HopLimit: madHopLimit}
 }
 
 func (s *software) sendMADs(src, dst netip.Addr, mads [][]byte) (err error) {
@@ -81,7 +81,7 @@ func (n *Node) route(src, dst netip.Addr, index int) (ucm.Route, error) {
 		route.Source = src
 	}
 	if found.MTU != 0 {
-		route.PathMTU = max(dataplane.PathMTU(found.MTU), abi.MTU256).Bytes()
+		route.PathMTU = max(dataplane.PathMTU(found.MTU), rdma.MTU256).Bytes()
 	}
 	return route, err
 }

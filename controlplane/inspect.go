@@ -11,8 +11,8 @@ import (
 	"github.com/roced/roced/controlplane/internal/offload"
 	"github.com/roced/roced/controlplane/internal/uverbs"
 	"github.com/roced/roced/dataplane"
-	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/admin"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -143,9 +143,9 @@ func describeQP(l *link, qp uverbs.QPInfo) admin.QP {
 	status, attr := qp.Status, qp.Status.Attr
 	access := []string{}
 	for _, right := range []struct {
-		bit  abi.Access
+		bit  rdma.Access
 		name string
-	}{{abi.AccessRemoteWrite, "remote_write"}, {abi.AccessRemoteRead, "remote_read"}, {abi.AccessRemoteAtomic, "remote_atomic"}} {
+	}{{rdma.AccessRemoteWrite, "remote_write"}, {rdma.AccessRemoteRead, "remote_read"}, {rdma.AccessRemoteAtomic, "remote_atomic"}} {
 		if attr.Access&right.bit != 0 {
 			access = append(access, right.name)
 		}
@@ -187,7 +187,7 @@ func (n *Node) killQP(f admin.Filter, by caller) (admin.QP, error) {
 		return admin.QP{}, refuse(http.StatusNotFound, "%v", err)
 	}
 	// Its owner may destroy it at once, so it is not looked up again.
-	qp.State, qp.Detail.LastError = abi.QPError.String(), cause
+	qp.State, qp.Detail.LastError = rdma.QPError.String(), cause
 	return qp, nil
 }
 

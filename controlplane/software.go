@@ -18,6 +18,7 @@ import (
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/admin"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // software is a link that roced's own engine serves.
@@ -49,7 +50,7 @@ type software struct {
 // portState is what the host's network makes of the port. It is never changed.
 type portState struct {
 	active bool
-	mtu    abi.MTU
+	mtu    rdma.MTU
 	gids   netwatch.GIDTable
 }
 
@@ -185,7 +186,7 @@ func (s *software) update(iface *netwatch.Interface, vlans []*netwatch.Interface
 	var addresses []ucm.Address
 	for index, gid := range gids {
 		if owner := s.host.State().ByIndex(gid.Index); owner != nil && !gid.Derived {
-			pathMTU := max(dataplane.PathMTU(min(mtu, owner.MTU)), abi.MTU256)
+			pathMTU := max(dataplane.PathMTU(min(mtu, owner.MTU)), rdma.MTU256)
 			addresses = append(addresses, ucm.Address{IP: gid.Addr, Index: gid.Index, GIDIndex: index, PathMTU: pathMTU.Bytes()})
 		}
 	}
@@ -207,7 +208,7 @@ func (s *software) update(iface *netwatch.Interface, vlans []*netwatch.Interface
 
 func (s *software) verbsPort() uverbs.Port {
 	state := s.port.Load()
-	port := uverbs.Port{Active: state.active, MTU: max(state.mtu, abi.MTU256), SpeedMbps: s.host.Driver(s.iface).Speed()}
+	port := uverbs.Port{Active: state.active, MTU: max(state.mtu, rdma.MTU256), SpeedMbps: s.host.Driver(s.iface).Speed()}
 	for index, gid := range state.gids {
 		if gid.Addr.IsValid() {
 			port.GIDs = append(port.GIDs, abi.GID{Index: index, Addr: gid.Addr, Netdev: gid.Netdev, Ifindex: gid.Index})
@@ -277,10 +278,10 @@ func (s *software) leave(group netip.Addr) error {
 }
 
 // counters returns the engine's counters and the CM's.
-func (s *software) counters() []dataplane.Counter {
+func (s *software) counters() []rdma.Counter {
 	all := s.device.Counters()
 	for _, c := range s.cm.Counters() {
-		all = append(all, dataplane.Counter(c))
+		all = append(all, rdma.Counter(c))
 	}
 	return all
 }

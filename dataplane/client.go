@@ -27,8 +27,14 @@ type ClientConfig struct {
 	// Mem and Maps are the client's /proc/self/mem and /proc/self/maps, which
 	// NewClient takes over. Without them it can register only shared memory.
 	Mem, Maps *os.File
-	Local     bool  // the client is this process
-	RingBytes int64 // the limit; 0 is 4 GiB
+	Local     bool // the client is this process
+	// PID and Witness let the engine copy with process_vm_readv and process_vm_writev. Set them only
+	// for a client that could itself reach every process that the daemon can.
+	PID     int
+	Witness uint64
+	// CopiedPayloads is abi.FeatureCopiedPayloads.
+	CopiedPayloads bool
+	RingBytes      int64 // the limit; 0 is 4 GiB
 }
 
 // Client is one open context of a device. Protection domains are numbers that
@@ -220,9 +226,9 @@ func (c *Client) AllocWindow(pd uint32, typ int) (*Window, error) {
 func (w *Window) Key() uint32 { return w.window.Key() }
 
 // Dealloc frees the window, and waits for the accesses through it.
-func (w *Window) Dealloc() {
+func (w *Window) Dealloc() error {
 	w.window.Revoke()
-	_ = w.client.afterAccesses(blockedWait, func() {}) // the region's deregistration reports a blocked one
+	return w.client.afterAccesses(blockedWait, func() {})
 }
 
 var errDestroyed = fmt.Errorf("the object is destroyed: %w", unix.EINVAL)

@@ -24,6 +24,7 @@ import (
 	"github.com/roced/roced/dataplane/internal/port"
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -190,10 +191,10 @@ func (d *Device) Info() Info {
 }
 
 // PathMTU is the largest path MTU that fits a link MTU, or 0 if none does.
-func PathMTU(linkMTU int) abi.MTU {
+func PathMTU(linkMTU int) rdma.MTU {
 	// The longest headers before a full payload are those of a WRITE ONLY with immediate data, over IPv6.
 	overhead := wire.IPv6Len + wire.UDPLen + wire.OpWriteOnlyImm.Info().HeaderLen + wire.ICRCLen
-	mtu := abi.MTU4096
+	mtu := rdma.MTU4096
 	for mtu > 0 && mtu.Bytes()+overhead > linkMTU {
 		mtu--
 	}
@@ -202,7 +203,7 @@ func PathMTU(linkMTU int) abi.MTU {
 
 // SetMTU follows a change of the link's MTU.
 func (d *Device) SetMTU(linkMTU int) {
-	d.pathMTU.Store(int32(max(PathMTU(min(linkMTU, d.info.MaxMTU)), abi.MTU256).Bytes()))
+	d.pathMTU.Store(int32(max(PathMTU(min(linkMTU, d.info.MaxMTU)), rdma.MTU256).Bytes()))
 }
 
 // LinkDown counts a loss of the link's carrier.
@@ -232,14 +233,8 @@ func (d *Device) Release() {
 // now is never 0, which the transport takes for no time at all.
 func (d *Device) now() transport.Time { return time.Since(d.started) + time.Second }
 
-// Counter is one of a link's counters.
-type Counter struct {
-	Name, Help string
-	Value      uint64
-}
-
 // Counters returns all counters, always in the same order.
-func (d *Device) Counters() []Counter {
+func (d *Device) Counters() []rdma.Counter {
 	var sum transport.Counters
 	for _, w := range d.workers {
 		w.do(func() {
@@ -253,12 +248,12 @@ func (d *Device) Counters() []Counter {
 	}
 	classifier, ringDrops := d.port.Counters()
 	sum[transport.RingDrops], sum[transport.LinkDowned] = ringDrops, d.downs.Load()
-	counters := make([]Counter, 0, len(sum)+len(classifier))
+	counters := make([]rdma.Counter, 0, len(sum)+len(classifier))
 	for i, v := range sum {
-		counters = append(counters, Counter{transport.CounterInfo[i].Name, transport.CounterInfo[i].Help, v})
+		counters = append(counters, rdma.Counter{Name: transport.CounterInfo[i].Name, Help: transport.CounterInfo[i].Help, Value: v})
 	}
 	for _, c := range classifier {
-		counters = append(counters, Counter(c))
+		counters = append(counters, rdma.Counter(c))
 	}
 	return counters
 }

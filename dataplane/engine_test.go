@@ -17,6 +17,7 @@ import (
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -33,7 +34,7 @@ func check(err error) { must(0, err) }
 
 const (
 	testDepth  = 1023
-	testAccess = abi.AccessLocalWrite | abi.AccessRemoteWrite | abi.AccessRemoteRead
+	testAccess = rdma.AccessLocalWrite | rdma.AccessRemoteWrite | rdma.AccessRemoteRead
 )
 
 // end is a client with one RC QP, which works its rings as a provider does.
@@ -63,7 +64,7 @@ func newEnd(t testing.TB, dev *Device, addr netip.Addr, mapped bool) *end {
 	})
 	e.key = must(e.client.Register(RegionSpec{Addr: e.start(), IOVA: e.start(), Length: uint64(len(e.buf)), Access: testAccess})).Key()
 	cq := must(e.client.CreateCQ(CQSpec{Depth: 2 * testDepth}))
-	e.qp = must(e.client.CreateQP(QPSpec{Type: abi.QPTypeRC, SendCQ: cq, RecvCQ: cq, Caps: QPCaps{MaxSendWR: testDepth, MaxRecvWR: testDepth, MaxRecvSGE: 1}}))
+	e.qp = must(e.client.CreateQP(QPSpec{Type: rdma.QPTypeRC, SendCQ: cq, RecvCQ: cq, Caps: rdma.QPCaps{MaxSendWR: testDepth, MaxRecvWR: testDepth, MaxRecvSGE: 1}}))
 	open := func(m Mapping) abi.Ring { return must(abi.OpenRing(e.client.rings.mem[m.Offset:][:m.Size])) }
 	e.rq, e.cq = open(e.qp.RecvMapping()), open(cq.Mapping())
 	return e
@@ -71,15 +72,15 @@ func newEnd(t testing.TB, dev *Device, addr netip.Addr, mapped bool) *end {
 
 func (e *end) connect(peer *end) {
 	e.peer = peer
-	a := QPAttr{
-		State: abi.QPInit, Port: 1, Access: testAccess, Address: Address{Src: e.addr, Dst: peer.addr}, PathMTU: abi.MTU1024,
+	a := rdma.QPAttr{
+		State: rdma.QPInit, Port: 1, Access: testAccess, Address: rdma.Address{Src: e.addr, Dst: peer.addr}, PathMTU: rdma.MTU1024,
 		DestQP: peer.qp.Number(), Timeout: 18, RetryCount: 7, RNRRetry: 7, MinRNRTimer: 1, MaxRdAtomic: 16, MaxDestRdAtomic: 16,
 	}
-	check(e.qp.Modify(a, abi.AttrState|abi.AttrPKeyIndex|abi.AttrPort|abi.AttrAccess))
-	a.State = abi.QPRTR
-	check(e.qp.Modify(a, abi.AttrState|abi.AttrAV|abi.AttrPathMTU|abi.AttrDestQP|abi.AttrRQPSN|abi.AttrMaxDestRdAtomic|abi.AttrMinRNRTimer))
-	a.State = abi.QPRTS
-	check(e.qp.Modify(a, abi.AttrState|abi.AttrSQPSN|abi.AttrTimeout|abi.AttrRetryCount|abi.AttrRNRRetry|abi.AttrMaxRdAtomic))
+	check(e.qp.Modify(a, rdma.AttrState|rdma.AttrPKeyIndex|rdma.AttrPort|rdma.AttrAccess))
+	a.State = rdma.QPRTR
+	check(e.qp.Modify(a, rdma.AttrState|rdma.AttrAV|rdma.AttrPathMTU|rdma.AttrDestQP|rdma.AttrRQPSN|rdma.AttrMaxDestRdAtomic|rdma.AttrMinRNRTimer))
+	a.State = rdma.QPRTS
+	check(e.qp.Modify(a, rdma.AttrState|rdma.AttrSQPSN|rdma.AttrTimeout|rdma.AttrRetryCount|rdma.AttrRNRRetry|rdma.AttrMaxRdAtomic))
 }
 
 // linkedPair connects two devices across a veth pair. They are Driven only so that the test keeps its priority.
@@ -107,14 +108,14 @@ func linkedPair(t testing.TB, mode Mode, workers int, mapped bool) (a, b *end) {
 }
 
 // post publishes count requests with one doorbell. The last may be signalled.
-func (e *end) post(op abi.WROpcode, size, count int, last abi.SendFlags) {
+func (e *end) post(op rdma.WROpcode, size, count int, last rdma.SendFlags) {
 	head, _ := e.qp.sq.Reserve()
 	for n := range uint32(count) {
 		slot := e.qp.sq.Slot(head + n)
 		w := slot.Send()
 		w.Opcode, w.Flags, w.Length, w.NumSGE = op, 0, uint32(size), 1
 		*w.Args.RDMA() = abi.RDMAArgs{Addr: e.peer.start(), RKey: e.peer.key}
-		slot.SendSGEs()[0] = abi.SGE{Addr: e.start(), Length: uint32(size), LKey: e.key}
+		slot.SendSGEs()[0] = rdma.SGE{Addr: e.start(), Length: uint32(size), LKey: e.key}
 	}
 	e.qp.sq.Slot(head + uint32(count-1)).Send().Flags = last
 	e.qp.sq.SetProducer(head + uint32(count))
@@ -127,7 +128,7 @@ func (e *end) postRecvs() {
 	head, free := e.rq.Reserve()
 	for n := range uint32(free) {
 		slot := e.rq.Slot(head + n)
-		slot.Recv().NumSGE, slot.RecvSGEs()[0] = 1, abi.SGE{Addr: e.start(), Length: uint32(len(e.buf)), LKey: e.key}
+		slot.Recv().NumSGE, slot.RecvSGEs()[0] = 1, rdma.SGE{Addr: e.start(), Length: uint32(len(e.buf)), LKey: e.key}
 	}
 	e.rq.SetProducer(head + uint32(free))
 }
@@ -142,7 +143,7 @@ func (e *end) await(t testing.TB, count int, idle func()) {
 			}
 			continue
 		}
-		if wc := e.cq.Slot(tail).WC(); wc.Status != abi.WCSuccess {
+		if wc := e.cq.Slot(tail).WC(); wc.Status != rdma.WCSuccess {
 			t.Fatalf("%v: %s", wc.Status, e.qp.Status().LastError)
 		}
 		e.cq.SetConsumer(tail + 1)
@@ -163,9 +164,9 @@ func TestNoAllocationPerPacket(t *testing.T) {
 				traffic := func(rounds int) {
 					for range rounds {
 						b.postRecvs()
-						a.post(abi.WRSend, 64, 500, 0)
-						a.post(abi.WRWrite, len(a.buf), 8, 0)
-						a.post(abi.WRRead, len(a.buf), 8, abi.SendSignaled)
+						a.post(rdma.WRSend, 64, 500, 0)
+						a.post(rdma.WRWrite, len(a.buf), 8, 0)
+						a.post(rdma.WRRead, len(a.buf), 8, rdma.SendSignaled)
 						a.await(t, 1, nap)
 						b.await(t, 500, nap)
 					}
@@ -204,11 +205,11 @@ func BenchmarkDoorbell(b *testing.B) {
 				}
 				for b.Loop() {
 					for left := 32 - batch; left >= 0; left -= batch {
-						last := abi.SendFlags(0)
+						last := rdma.SendFlags(0)
 						if left == 0 {
-							last = abi.SendSignaled
+							last = rdma.SendSignaled
 						}
-						x.post(abi.WRWrite, 64, batch, last)
+						x.post(rdma.WRWrite, 64, batch, last)
 						x.dev.Drive()
 					}
 					x.await(b, 1, drive)

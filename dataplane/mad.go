@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/dataplane/internal/transport"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -78,7 +79,7 @@ func (d *Device) deliverMADs() {
 
 // SendMADs sends from QP 1 to QP 1, without blocking, and takes the slices over.
 // The hop is ignored for the link's own addresses.
-func (d *Device) SendMADs(a Address, next NextHop, mads [][]byte) error {
+func (d *Device) SendMADs(a rdma.Address, next NextHop, mads [][]byte) error {
 	if err := checkAddress(a); err != nil {
 		return err
 	}

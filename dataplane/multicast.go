@@ -8,12 +8,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // Attach delivers a group's datagrams to a UD QP. The caller has the kernel join the group.
 func (q *QP) Attach(group netip.Addr) error {
-	if q.kind != abi.QPTypeUD || !group.IsMulticast() {
+	if q.kind != rdma.QPTypeUD || !group.IsMulticast() {
 		return fmt.Errorf("attaching needs a UD QP and a multicast address, not %v and %v: %w", q.kind, group, unix.EINVAL)
 	}
 	d := q.member.client.dev
@@ -48,7 +48,7 @@ func (d *Device) detach(q *QP, group netip.Addr) error {
 }
 
 func (d *Device) detachAll(q *QP) {
-	if q.kind != abi.QPTypeUD {
+	if q.kind != rdma.QPTypeUD {
 		return
 	}
 	d.mu.Lock()

@@ -12,11 +12,9 @@ import (
 
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
-
-// QPAttr holds the attributes that Modify sets.
-type QPAttr = transport.Attr
 
 // QPStatus is a snapshot of a QP.
 type QPStatus = transport.Status
@@ -24,18 +22,15 @@ type QPStatus = transport.Status
 // QPStats are a QP's counters.
 type QPStats = transport.Stats
 
-// QPCaps are the sizes of a QP's queues.
-type QPCaps struct{ MaxSendWR, MaxRecvWR, MaxSendSGE, MaxRecvSGE, MaxInline int }
-
 // QPSpec describes a queue pair.
 type QPSpec struct {
-	Type           abi.QPType
+	Type           rdma.QPType
 	PD             uint32
 	SendCQ, RecvCQ *CQ
 	SRQ            *SRQ
-	Caps           QPCaps
+	Caps           rdma.QPCaps
 	SignalAll      bool
-	OnEvent        func(abi.EventType)
+	OnEvent        func(rdma.EventType)
 }
 
 // QP is a queue pair.
@@ -43,9 +38,9 @@ type QP struct {
 	member           *member
 	number           wire.QPN
 	slot             int
-	kind             abi.QPType
+	kind             rdma.QPType
 	pd               uint32
-	caps             QPCaps
+	caps             rdma.QPCaps
 	sq               abi.Ring
 	sendMap, recvMap Mapping
 
@@ -62,7 +57,7 @@ type QP struct {
 }
 
 func (spec *QPSpec) check() error {
-	if spec.Type != abi.QPTypeRC && spec.Type != abi.QPTypeUC && spec.Type != abi.QPTypeUD {
+	if spec.Type != rdma.QPTypeRC && spec.Type != rdma.QPTypeUC && spec.Type != rdma.QPTypeUD {
 		return fmt.Errorf("QP type %v is none of RC, UC and UD: %w", spec.Type, unix.EOPNOTSUPP)
 	}
 	if spec.SendCQ == nil || spec.RecvCQ == nil {
@@ -111,7 +106,7 @@ func (c *Client) CreateQP(spec QPSpec) (*QP, error) {
 	d.mu.Lock()
 	d.qps.Set(uint32(q.number), q)
 	d.mu.Unlock()
-	if q.kind == abi.QPTypeUD {
+	if q.kind == rdma.QPTypeUD {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		c.datagramQPs[q] = struct{}{}
@@ -187,7 +182,7 @@ func (q *QP) Number() wire.QPN { return q.number }
 func (q *QP) Handle() uint32 { return abi.QPHandle(q.member.worker.index, q.slot) }
 
 // Caps returns the real sizes, which may be larger than those asked for.
-func (q *QP) Caps() QPCaps { return q.caps }
+func (q *QP) Caps() rdma.QPCaps { return q.caps }
 
 // SendMapping is where the send queue is.
 func (q *QP) SendMapping() Mapping { return q.sendMap }
@@ -209,14 +204,14 @@ func (q *QP) onWorker(f func(*transport.Turn)) (ran bool) {
 }
 
 // Modify changes the attributes in mask, or none.
-func (q *QP) Modify(a QPAttr, mask abi.AttrMask) error {
+func (q *QP) Modify(a rdma.QPAttr, mask rdma.AttrMask) error {
 	q.control.Lock()
 	defer q.control.Unlock()
 	d, w := q.member.client.dev, q.member.worker
 	var spare *route // the one to drop in the end
 	defer func() { d.dropRoute(spare) }()
 	var err error
-	if mask&abi.AttrAV != 0 {
+	if mask&rdma.AttrAV != 0 {
 		// Resolving may take long, so see first that the rest is in order.
 		if q.onWorker(func(*transport.Turn) { err = q.transport.Check(a, mask) }); err != nil {
 			return err
@@ -224,7 +219,7 @@ func (q *QP) Modify(a QPAttr, mask abi.AttrMask) error {
 		if spare, err = d.useRoute(a.Address); err != nil {
 			return err
 		}
-		if mtu := int(d.pathMTU.Load()); mask&abi.AttrPathMTU != 0 && a.PathMTU.Bytes() > mtu && !spare.hop.Load().local {
+		if mtu := int(d.pathMTU.Load()); mask&rdma.AttrPathMTU != 0 && a.PathMTU.Bytes() > mtu && !spare.hop.Load().local {
 			return fmt.Errorf("path MTU %d does not fit the link, whose largest is %d; raise the MTU of %s, or choose a smaller path MTU: %w",
 				a.PathMTU.Bytes(), mtu, d.cfg.Interface, unix.EINVAL)
 		}
@@ -236,7 +231,7 @@ func (q *QP) Modify(a QPAttr, mask abi.AttrMask) error {
 			return
 		}
 		now := q.transport.Status()
-		if q.mtu = now.Attr.PathMTU.Bytes(); spare != nil || now.Attr.State == abi.QPReset {
+		if q.mtu = now.Attr.PathMTU.Bytes(); spare != nil || now.Attr.State == rdma.QPReset {
 			spare = q.connect(spare, now.Attr)
 		}
 		if now.SendQueued > 0 {
@@ -247,7 +242,7 @@ func (q *QP) Modify(a QPAttr, mask abi.AttrMask) error {
 }
 
 // connect points the QP along a route, or none, and returns the one that it had.
-func (q *QP) connect(r *route, a QPAttr) (old *route) {
+func (q *QP) connect(r *route, a rdma.QPAttr) (old *route) {
 	w := q.member.worker
 	if q.to != nil {
 		old = q.to.route
@@ -264,7 +259,7 @@ func (q *QP) connect(r *route, a QPAttr) (old *route) {
 
 // Status returns a snapshot. That of a destroyed QP is in the error state.
 func (q *QP) Status() QPStatus {
-	s := QPStatus{Attr: QPAttr{State: abi.QPError, CurState: abi.QPError}}
+	s := QPStatus{Attr: rdma.QPAttr{State: rdma.QPError, CurState: rdma.QPError}}
 	q.onWorker(func(*transport.Turn) { s = q.transport.Status() })
 	s.Worker = q.member.worker.index
 	return s
@@ -279,11 +274,13 @@ func (q *QP) Fail(cause string) {
 }
 
 // Destroy frees the QP, after the UD or UC sends that were posted before have left.
-func (q *QP) Destroy() {
-	if q.kind != abi.QPTypeRC {
+// It fails with ETIMEDOUT, and leaves the QP as it was, if a copy stays blocked on the program's pages.
+func (q *QP) Destroy() error {
+	if q.kind != rdma.QPTypeRC {
 		drain(q)
 	}
 	q.destroy()
+	return nil
 }
 
 func (c *Client) drainDatagrams() {
@@ -311,7 +308,7 @@ func drain(qps ...*QP) {
 					left, at = s.SendQueued, now
 				}
 				left, at = max(left-q.sq.Distance(at, now), 0), now
-				if s.Attr.State != abi.QPRTS {
+				if s.Attr.State != rdma.QPRTS {
 					left = 0
 				}
 				if left > 0 {
@@ -337,7 +334,7 @@ func (q *QP) destroy() {
 	w.do(func() {
 		w.out.serve(q)
 		q.transport.Acknowledge(w.turn)
-		old, q.gone = q.connect(nil, QPAttr{}), true
+		old, q.gone = q.connect(nil, rdma.QPAttr{}), true
 		w.timers.remove(q)
 		q.member.seat(q.slot, nil)
 	})

@@ -9,6 +9,7 @@ import (
 
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // resizable is the ring of a CQ or an SRQ.
@@ -69,9 +70,9 @@ func (r *resizable) free() bool {
 	return m.Size != 0
 }
 
-func orIgnore(onEvent func(abi.EventType)) func(abi.EventType) {
+func orIgnore(onEvent func(rdma.EventType)) func(rdma.EventType) {
 	if onEvent == nil {
-		return func(abi.EventType) {}
+		return func(rdma.EventType) {}
 	}
 	return onEvent
 }
@@ -80,7 +81,7 @@ func orIgnore(onEvent func(abi.EventType)) func(abi.EventType) {
 type CQSpec struct {
 	Depth        int
 	OnCompletion func() // a completion has fired the armed CQ
-	OnEvent      func(abi.EventType)
+	OnEvent      func(rdma.EventType)
 }
 
 // CQ is a completion queue.
@@ -144,11 +145,8 @@ func (cq *CQ) Destroy() {
 type SRQSpec struct {
 	PD                   uint32
 	MaxWR, MaxSGE, Limit int
-	OnEvent              func(abi.EventType)
+	OnEvent              func(rdma.EventType)
 }
-
-// SRQAttr holds the sizes and the limit of an SRQ.
-type SRQAttr struct{ MaxWR, MaxSGE, Limit int }
 
 // SRQ is a shared receive queue.
 type SRQ struct {
@@ -179,7 +177,9 @@ func (c *Client) CreateSRQ(spec SRQSpec) (*SRQ, error) {
 }
 
 // Attr returns the present attributes.
-func (s *SRQ) Attr() SRQAttr { return SRQAttr{s.Depth(), s.maxSGE, s.queue.Limit()} }
+func (s *SRQ) Attr() rdma.SRQAttr {
+	return rdma.SRQAttr{MaxWR: s.Depth(), MaxSGE: s.maxSGE, Limit: s.queue.Limit()}
+}
 
 // Resize moves the SRQ to a new Mapping. The client must not post meanwhile.
 func (s *SRQ) Resize(maxWR int) error {

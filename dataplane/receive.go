@@ -5,7 +5,7 @@ import (
 
 	"github.com/roced/roced/dataplane/internal/port"
 	"github.com/roced/roced/dataplane/internal/transport"
-	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -249,9 +249,9 @@ func (c *icrcChecker) check(d *port.Datagram, packet []byte) bool {
 // returns has a length that the transport refuses, and names; so although this
 // searches for a boundary, a forged one can deliver nothing.
 func findMisfit(d *port.Datagram) []byte {
-	for mtu := abi.MTU256; mtu <= abi.MTU4096+1; mtu++ {
+	for mtu := rdma.MTU256; mtu <= rdma.MTU4096+1; mtu++ {
 		size := len(d.Payload)
-		if mtu <= abi.MTU4096 {
+		if mtu <= rdma.MTU4096 {
 			size = wire.SegmentSize(d.Payload, mtu.Bytes())
 		}
 		if size > 0 && size <= len(d.Payload) && d.Envelope.Seed(size).Check(d.Payload[:size]) {

@@ -10,15 +10,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/dataplane/internal/port"
-	"github.com/roced/roced/dataplane/internal/transport"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
 // NextHop is the link layer of a path.
 type NextHop = port.NextHop
-
-// Address is the two ends of a path.
-type Address = transport.Address
 
 const defaultHopLimit = 64
 
@@ -69,7 +66,7 @@ func (d *Device) resolve(key routeKey) (*hop, error) {
 	return &hop{NextHop: next}, err
 }
 
-func checkAddress(a Address) error {
+func checkAddress(a rdma.Address) error {
 	if !a.Src.IsValid() || !a.Dst.IsValid() || a.Src.Is4() != a.Dst.Is4() {
 		return fmt.Errorf("source GID %v cannot reach %v, which is of another IP version; choose another GID index: %w", a.Src, a.Dst, unix.EINVAL)
 	}
@@ -77,7 +74,7 @@ func checkAddress(a Address) error {
 }
 
 // useRoute resolves a pair of addresses, and keeps it current until dropRoute.
-func (d *Device) useRoute(a Address) (*route, error) {
+func (d *Device) useRoute(a rdma.Address) (*route, error) {
 	key := routeKey{a.Src, a.Dst}
 	h, err := d.resolve(key)
 	if err == nil {
@@ -128,7 +125,7 @@ func (d *Device) Refresh() {
 }
 
 // flowOf applies the link's defaults to an address. Only traffic that answers congestion marks asks for them.
-func (d *Device) flowOf(a Address, sourcePort uint16, reactsToCNP bool) wire.Flow {
+func (d *Device) flowOf(a rdma.Address, sourcePort uint16, reactsToCNP bool) wire.Flow {
 	f := wire.Flow{Src: a.Src, Dst: a.Dst, SrcPort: sourcePort, TrafficClass: a.TrafficClass, HopLimit: a.HopLimit, FlowLabel: a.FlowLabel}
 	if f.TrafficClass&^wire.ECNMask == 0 {
 		f.TrafficClass |= d.cfg.DSCP << 2
@@ -182,7 +179,7 @@ type AH struct {
 }
 
 // CreateAH resolves an address.
-func (c *Client) CreateAH(pd uint32, a Address) (*AH, error) {
+func (c *Client) CreateAH(pd uint32, a rdma.Address) (*AH, error) {
 	r, err := c.dev.useRoute(a)
 	if err != nil {
 		return nil, err

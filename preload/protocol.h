@@ -35,13 +35,13 @@ struct hello {
 	uint32_t magic;
 	uint32_t version;
 	uint32_t kind;
-	uint32_t reserved;
+	uint32_t features;
 	char device[64];
 };
 
 struct welcome {
 	uint32_t token;
-	uint32_t reserved;
+	uint32_t features;
 };
 
 // Data follows, and then the error's text.
@@ -69,6 +69,7 @@ struct shared_pages {
 struct doorbells {
 	struct bell {
 		_Atomic uint32_t asleep;
+		_Atomic uint32_t yields;
 		_Alignas(0x80) _Atomic uint64_t summary;
 		_Alignas(0x1000) _Atomic uint64_t rung[QP_SLOTS / 64];
 	} workers[MAX_WORKERS];

@@ -31,7 +31,8 @@ type Doorbells struct {
 // Bell is the part of the doorbell area that one worker reads.
 type Bell struct {
 	asleep  atomic.Uint32 // set by the worker; cleared by whoever wakes it
-	_       [0x80 - 4]byte
+	yields  atomic.Uint32 // set by the worker while it gives its core to programs, which should then do the same
+	_       [0x80 - 8]byte
 	summary atomic.Uint64 // a bit for each cache line of rung; set by the client
 	_       [0x1000 - 0x88]byte
 	rung    [QPSlots / 64]atomic.Uint64 // a bit for each QP; set by the client
@@ -119,3 +120,12 @@ func (b *Bell) Sleep() bool {
 
 // Wake tells the client that the worker is watching the bell.
 func (b *Bell) Wake() { b.asleep.Store(0) }
+
+// SetYields tells the client whether the worker takes turns with programs by sched_yield.
+func (b *Bell) SetYields(yields bool) {
+	var word uint32
+	if yields {
+		word = 1
+	}
+	b.yields.Store(word)
+}

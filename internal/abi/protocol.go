@@ -46,18 +46,33 @@ const (
 
 // Hello opens a connection.
 type Hello struct {
-	Magic   uint32
-	Version uint32
-	Kind    FileKind
-	_       uint32
-	Device  [64]byte // FileVerbs only; padded with zeros
+	Magic    uint32
+	Version  uint32
+	Kind     FileKind
+	Features Features // those that the client asks for
+	Device   [64]byte // FileVerbs only; padded with zeros
 }
+
+// HelloWitness follows a Hello that asks for FeatureWitness.
+type HelloWitness struct{ Addr uint64 }
+
+// Features are the optional parts of the protocol. Either side passes over those that it does not know.
+type Features uint32
+
+const (
+	// FeatureCopiedPayloads gives each send queue entry room for a copy of a short payload: see SendCopied.
+	FeatureCopiedPayloads Features = 1 << iota
+	// FeatureWitness says that the client has mapped a private, writable page at a random address,
+	// which it never uses and a forked child does not inherit. The daemon tells that address space
+	// from any other by the page, and can then copy by PID.
+	FeatureWitness
+)
 
 // Welcome is the data of the reply to a Hello.
 type Welcome struct {
 	// Token names this connection. MIGRATE_ID takes the old channel's token in its fd field.
-	Token uint32
-	_     uint32
+	Token    uint32
+	Features Features // those of the Hello that the daemon has
 }
 
 // ReplyHeader leads every reply. Data follows it, and the rest of the message is the error's text.

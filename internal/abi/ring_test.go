@@ -6,6 +6,8 @@ import (
 	"sync"
 	"testing"
 	"unsafe"
+
+	"github.com/roced/roced/internal/rdma"
 )
 
 func TestRingEntriesMatchTheCHeaders(t *testing.T) {
@@ -29,21 +31,21 @@ func TestRingEntriesMatchTheCHeaders(t *testing.T) {
 		"status": "Status", "opcode": "Opcode", "byte_len": "Length", "ex": "Imm", "qp_num": "QPN", "src_qp": "SrcQP",
 		"wc_flags": "Flags", "sl": "SL", "port_num": "Port",
 	} {
-		same("offsetof(struct ib_uverbs_wc, "+member+")", offsetIn[WC](field))
+		same("offsetof(struct ib_uverbs_wc, "+member+")", offsetIn[rdma.WC](field))
 	}
 	for c, value := range map[string]any{
-		"sizeof(struct ib_uverbs_wc)": unsafe.Sizeof(WC{}), "sizeof(struct ibv_wc)": WCBytes, "sizeof(struct rxe_sge)": SGEBytes,
+		"sizeof(struct ib_uverbs_wc)": unsafe.Sizeof(rdma.WC{}), "sizeof(struct ibv_wc)": WCBytes, "sizeof(struct rxe_sge)": SGEBytes,
 		"offsetof(struct rxe_recv_wqe, dma.num_sge)": offsetIn[RecvWQE]("NumSGE"), "sizeof(struct rxe_recv_wqe)": RecvWQEBytes,
 		"offsetof(struct rxe_queue_buf, producer_index)": offsetIn[ringHeader]("producer"),
 		"offsetof(struct rxe_queue_buf, consumer_index)": offsetIn[ringHeader]("consumer"),
 		"offsetof(struct rxe_queue_buf, data)":           RingHeaderBytes,
 
-		"IBV_QPT_UD": QPTypeUD, "IBV_QPS_ERR": QPError, "IBV_QP_DEST_QPN": AttrDestQP, "IBV_QP_AV": AttrAV, "IBV_MTU_4096": MTU4096,
-		"IBV_ACCESS_HUGETLB": AccessHugeTLB, "IBV_WR_SEND_WITH_INV": WRSendInv, "IBV_WR_ATOMIC_WRITE": WRAtomicWrite,
-		"IBV_SEND_INLINE": SendInline, "IBV_WC_MW_BIND_ERR": WCBindError, "IBV_WC_RNR_RETRY_EXC_ERR": WCRNRRetryExceeded,
-		"IBV_WC_GENERAL_ERR": WCGeneral, "IBV_WC_ATOMIC_WRITE": WCAtomicWrite, "IBV_WC_RECV_RDMA_WITH_IMM": WCRecvImm,
-		"IBV_WC_WITH_INV": WCWithInv, "IBV_EVENT_SQ_DRAINED": EventSQDrained, "IBV_EVENT_QP_LAST_WQE_REACHED": EventLastWQEReached,
-		"IBV_EVENT_GID_CHANGE": EventGIDChange,
+		"IBV_QPT_UD": rdma.QPTypeUD, "IBV_QPS_ERR": rdma.QPError, "IBV_QP_DEST_QPN": rdma.AttrDestQP, "IBV_QP_AV": rdma.AttrAV, "IBV_MTU_4096": rdma.MTU4096,
+		"IBV_ACCESS_HUGETLB": rdma.AccessHugeTLB, "IBV_WR_SEND_WITH_INV": rdma.WRSendInv, "IBV_WR_ATOMIC_WRITE": rdma.WRAtomicWrite,
+		"IBV_SEND_INLINE": rdma.SendInline, "IBV_WC_MW_BIND_ERR": rdma.WCBindError, "IBV_WC_RNR_RETRY_EXC_ERR": rdma.WCRNRRetryExceeded,
+		"IBV_WC_GENERAL_ERR": rdma.WCGeneral, "IBV_WC_ATOMIC_WRITE": rdma.WCAtomicWrite, "IBV_WC_RECV_RDMA_WITH_IMM": rdma.WCRecvImm,
+		"IBV_WC_WITH_INV": rdma.WCWithInv, "IBV_EVENT_SQ_DRAINED": rdma.EventSQDrained, "IBV_EVENT_QP_LAST_WQE_REACHED": rdma.EventLastWQEReached,
+		"IBV_EVENT_GID_CHANGE": rdma.EventGIDChange,
 	} {
 		same(c, value)
 	}

@@ -3,6 +3,8 @@ package abi
 import (
 	"sync/atomic"
 	"unsafe"
+
+	"github.com/roced/roced/internal/rdma"
 )
 
 // view gives a typed view of shared memory, which must be long enough and aligned.
@@ -37,19 +39,19 @@ func (s Slot) Send() *SendWQE { return view[SendWQE](s) }
 func (s Slot) Inline() []byte { return s[SendWQEBytes:] }
 
 // SendSGEs returns the same room as a gather list, as long as fits.
-func (s Slot) SendSGEs() []SGE { return sges(s[SendWQEBytes:]) }
+func (s Slot) SendSGEs() []rdma.SGE { return sges(s[SendWQEBytes:]) }
 
 // Recv views the slot as a receive queue entry.
 func (s Slot) Recv() *RecvWQE { return view[RecvWQE](s) }
 
 // RecvSGEs returns a receive queue entry's scatter list, as long as fits.
-func (s Slot) RecvSGEs() []SGE { return sges(s[RecvWQEBytes:]) }
+func (s Slot) RecvSGEs() []rdma.SGE { return sges(s[RecvWQEBytes:]) }
 
 // WC views the slot as a completion.
-func (s Slot) WC() *WC { return view[WC](s) }
+func (s Slot) WC() *rdma.WC { return view[rdma.WC](s) }
 
-func sges(b []byte) []SGE {
-	return unsafe.Slice((*SGE)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/SGEBytes)
+func sges(b []byte) []rdma.SGE {
+	return unsafe.Slice((*rdma.SGE)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/SGEBytes)
 }
 
 // ringHeader is struct rxe_queue_buf. Indexes are always stored masked.

@@ -6,6 +6,8 @@ import (
 	"strconv"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/rdma"
 )
 
 // This file is the kernel's rdma_user_cm.h, as far as librdmacm uses it for IP addresses.
@@ -139,7 +141,7 @@ func (s UCMSockaddr) AddrPort() netip.AddrPort {
 type UCMCreateIDCmd struct {
 	UID, Response uint64
 	Space         uint16
-	QPType        QPType
+	QPType        rdma.QPType
 	_             [5]byte
 }
 
@@ -245,10 +247,10 @@ type UCMRejectCmd struct {
 
 // UCMQPAttrResp is ib_uverbs_qp_attr.
 type UCMQPAttrResp struct {
-	Mask                                                    AttrMask
+	Mask                                                    rdma.AttrMask
 	State, CurState, PathMTU, PathMigState                  uint32
 	QKey, RQPSN, SQPSN, DestQPN                             uint32
-	Access                                                  Access
+	Access                                                  rdma.Access
 	AH, AltAH                                               UCMAHAttr
 	Caps                                                    QPSizes
 	PKeyIndex, AltPKeyIndex                                 uint16

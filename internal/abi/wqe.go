@@ -1,21 +1,16 @@
 package abi
 
-// The entries of the shared rings, as rdma/rdma_user_rxe.h lays them out.
+import "github.com/roced/roced/internal/rdma"
 
-// SGE is one piece of a gather or scatter list.
-type SGE struct {
-	Addr   uint64
-	Length uint32
-	LKey   uint32
-}
+// The entries of the shared rings, as rdma/rdma_user_rxe.h lays them out.
 
 // SendWQE is the fixed part of a send queue entry. Its SGEs follow it, or its
 // inline data, or the eight bytes of an ATOMIC_WRITE.
 type SendWQE struct {
 	ID     uint64
 	_      uint32
-	Opcode WROpcode
-	Flags  SendFlags
+	Opcode rdma.WROpcode
+	Flags  rdma.SendFlags
 	// Imm is immediate data in network order, or the key to invalidate in host order.
 	Imm uint32
 	// Args is a union: see the methods RDMA, Atomic, UD, Bind and Flush.
@@ -27,6 +22,11 @@ type SendWQE struct {
 	NumSGE uint32
 	_      [2]uint32
 }
+
+// SendCopied in the flags of a SEND or WRITE with one SGE says that a copy of the payload follows
+// that SGE, so that the engine checks the key but need not reach for the memory. It needs
+// FeatureCopiedPayloads, and an entry that has room for both.
+const SendCopied rdma.SendFlags = 1 << 30
 
 // WQEArgs holds the arguments that depend on the operation.
 type WQEArgs [4]uint64
@@ -60,7 +60,7 @@ type BindArgs struct {
 	RegionKey uint32
 	WindowKey uint32
 	NewKey    uint32
-	Access    Access
+	Access    rdma.Access
 }
 
 // FlushArgs are the arguments of FLUSH.
@@ -80,26 +80,6 @@ type RecvWQE struct {
 	_      [2]uint32
 	NumSGE uint32
 	_      [2]uint32
-}
-
-// WC is a completion queue entry.
-type WC struct {
-	ID        uint64
-	Status    WCStatus
-	Opcode    WCOpcode
-	VendorErr uint32
-	Length    uint32
-	// Imm is immediate data in network order, or the invalidated key in host order.
-	Imm          uint32
-	QPN          uint32
-	SrcQP        uint32
-	Flags        WCFlags
-	PKeyIndex    uint16
-	SLID         uint16
-	SL           uint8
-	DLIDPathBits uint8
-	Port         uint8
-	_            uint8
 }
 
 // The sizes of the fixed parts.

@@ -5,7 +5,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // Health gives a back end the methods Lost and Err of a Device.
@@ -25,7 +25,7 @@ func NewHealth(cause string, onEvent func(Event)) *Health {
 // Fail marks the device as lost. The event goes out before anyone can see the failure.
 func (h *Health) Fail() {
 	h.once.Do(func() {
-		h.onEvent(Event(abi.EventDeviceFatal))
+		h.onEvent(Event(rdma.EventDeviceFatal))
 		h.failed.Store(true)
 		close(h.lost)
 	})

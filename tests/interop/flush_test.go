@@ -12,6 +12,7 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/verbs"
 )
 
@@ -79,13 +80,13 @@ var flushPeer = lab.Program("flush-peer", func([]string) error {
 	fmt.Printf("word %#x\n", binary.NativeEndian.Uint64(mem.Bytes()[8:]))
 	flush := func(placement, level uint8) func(*abi.SendWQE) {
 		return func(wqe *abi.SendWQE) {
-			wqe.Opcode = abi.WRFlush
+			wqe.Opcode = rdma.WRFlush
 			*wqe.Args.Flush() = abi.FlushArgs{Addr: remote.Addr + 8, Length: 8, RKey: remote.Key, Placement: placement, Level: level}
 		}
 	}
 	edits := []func(*abi.SendWQE){
-		func(wqe *abi.SendWQE) { wqe.Opcode = abi.WRAtomicWrite },
-		flush(abi.FlushGlobal, abi.FlushRange), flush(abi.FlushGlobal, abi.FlushRegion), flush(abi.FlushPersistent, abi.FlushRange),
+		func(wqe *abi.SendWQE) { wqe.Opcode = rdma.WRAtomicWrite },
+		flush(rdma.FlushGlobal, rdma.FlushRange), flush(rdma.FlushGlobal, rdma.FlushRegion), flush(rdma.FlushPersistent, rdma.FlushRange),
 	}
 	if err := postEdited(qp, remote.Add(8), edits); err != nil {
 		return err
@@ -116,7 +117,7 @@ func postEdited(qp *verbs.QP, remote verbs.Remote, edits []func(*abi.SendWQE)) e
 		if err != nil {
 			return err
 		}
-		wqe.Flags &^= abi.SendInline
+		wqe.Flags &^= rdma.SendInline
 		edit(wqe)
 	}
 	if err := qp.Modify(verbs.QPAttr{State: verbs.StateRTS}, verbs.AttrState); err != nil {

@@ -6,6 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // Channel is one open rdma_cm file: some IDs, and the queue of their events.
@@ -140,8 +141,8 @@ func (ch *Channel) getEventAhead(cmd *abi.ResponseCmd) (any, error) {
 		parts = append(parts, id.route())
 	case (e.Type == abi.UCMConnectRequest || e.Type == abi.UCMConnectResponse) && id.state == connecting:
 		parts = append(parts, id.route())
-		rtr, rtrErr := id.qpAttr(abi.QPRTR)
-		rts, rtsErr := id.qpAttr(abi.QPRTS)
+		rtr, rtrErr := id.qpAttr(rdma.QPRTR)
+		rts, rtsErr := id.qpAttr(rdma.QPRTS)
 		if rtrErr == nil && rtsErr == nil { // or else INIT_QP_ATTR will say why
 			parts = append(parts, rtr, rts)
 		}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/roced/roced/controlplane/internal/cm"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -115,7 +116,7 @@ func (ch *Channel) notify(cmd *abi.UCMArgCmd) (any, error) {
 	switch {
 	case err != nil:
 		return nil, err
-	case abi.EventType(cmd.Arg) != abi.EventEstablished:
+	case rdma.EventType(cmd.Arg) != rdma.EventEstablished:
 		return nil, abi.Errorf(unix.EINVAL, "rdma_cm has no use for event %d", cmd.Arg)
 	case id.conn.State == cm.Established:
 		return nil, unix.EISCONN
@@ -214,26 +215,26 @@ func (ch *Channel) initQPAttr(cmd *abi.UCMIDCmd) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	if id.link == nil || cmd.Arg > uint32(abi.QPError) {
+	if id.link == nil || cmd.Arg > uint32(rdma.QPError) {
 		return nil, id.wrongState("give QP attributes")
 	}
-	return id.qpAttr(abi.QPState(cmd.Arg))
+	return id.qpAttr(rdma.QPState(cmd.Arg))
 }
 
-func (id *id) qpAttr(state abi.QPState) (*abi.UCMQPAttrResp, error) {
-	const initMask = abi.AttrState | abi.AttrPKeyIndex | abi.AttrPort
+func (id *id) qpAttr(state rdma.QPState) (*abi.UCMQPAttrResp, error) {
+	const initMask = rdma.AttrState | rdma.AttrPKeyIndex | rdma.AttrPort
 	attr := &abi.UCMQPAttrResp{State: uint32(state), Port: 1}
 	switch {
 	case id.datagram():
-		attr.Mask, attr.QKey = initMask|abi.AttrQKey, abi.UCMQKey
+		attr.Mask, attr.QKey = initMask|rdma.AttrQKey, abi.UCMQKey
 	case id.conn == nil:
-		attr.Mask = initMask | abi.AttrAccess
+		attr.Mask = initMask | rdma.AttrAccess
 	case id.conn.State < cm.REQSent || id.conn.State > cm.Established:
 		return nil, id.wrongState("give QP attributes")
-	case state == abi.QPInit:
-		attr.Mask, attr.Access = initMask|abi.AttrAccess, abi.AccessRemoteWrite
+	case state == rdma.QPInit:
+		attr.Mask, attr.Access = initMask|rdma.AttrAccess, rdma.AccessRemoteWrite
 		if id.conn.QP.ResponderResources > 0 {
-			attr.Access |= abi.AccessRemoteRead | abi.AccessRemoteAtomic | abi.AccessFlushGlobal
+			attr.Access |= rdma.AccessRemoteRead | rdma.AccessRemoteAtomic | rdma.AccessFlushGlobal
 		}
 	default:
 		return attr, id.connectedAttr(attr)
@@ -242,24 +243,24 @@ func (id *id) qpAttr(state abi.QPState) (*abi.UCMQPAttrResp, error) {
 }
 
 func (id *id) connectedAttr(attr *abi.UCMQPAttrResp) (err error) {
-	qp, path, state := id.conn.QP, id.path(), abi.QPState(attr.State)
-	var rcMask abi.AttrMask
+	qp, path, state := id.conn.QP, id.path(), rdma.QPState(attr.State)
+	var rcMask rdma.AttrMask
 	switch {
-	case id.conn.State == cm.REQSent || state != abi.QPRTR && state != abi.QPRTS:
+	case id.conn.State == cm.REQSent || state != rdma.QPRTR && state != rdma.QPRTS:
 		return id.wrongState("give QP attributes for " + state.String())
-	case state == abi.QPRTR:
-		attr.Mask = abi.AttrState | abi.AttrAV | abi.AttrPathMTU | abi.AttrDestQP | abi.AttrRQPSN
+	case state == rdma.QPRTR:
+		attr.Mask = rdma.AttrState | rdma.AttrAV | rdma.AttrPathMTU | rdma.AttrDestQP | rdma.AttrRQPSN
 		attr.PathMTU, attr.DestQPN, attr.RQPSN = uint32(path.MTU), uint32(qp.RemoteQPN), uint32(qp.ReceivePSN)
 		attr.AH, err = id.addressVector(path.Remote)
 		// The RNR timer stays 0, the longest, as in Linux: programs with few RNR retries count on it.
-		rcMask, attr.MaxDestRdAtomic = abi.AttrMaxDestRdAtomic|abi.AttrMinRNRTimer, qp.ResponderResources
+		rcMask, attr.MaxDestRdAtomic = rdma.AttrMaxDestRdAtomic|rdma.AttrMinRNRTimer, qp.ResponderResources
 	default:
-		attr.Mask, attr.SQPSN = abi.AttrState|abi.AttrSQPSN, uint32(qp.SendPSN)
-		rcMask = abi.AttrTimeout | abi.AttrRetryCount | abi.AttrRNRRetry | abi.AttrMaxRdAtomic
+		attr.Mask, attr.SQPSN = rdma.AttrState|rdma.AttrSQPSN, uint32(qp.SendPSN)
+		rcMask = rdma.AttrTimeout | rdma.AttrRetryCount | rdma.AttrRNRRetry | rdma.AttrMaxRdAtomic
 		attr.Timeout, attr.RetryCount, attr.RNRRetry = path.ACKTimeout, qp.RetryCount, qp.RNRRetryCount
 		attr.MaxRdAtomic = qp.InitiatorDepth
 	}
-	if id.qpType == abi.QPTypeRC {
+	if id.qpType == rdma.QPTypeRC {
 		attr.Mask |= rcMask
 	}
 	return err

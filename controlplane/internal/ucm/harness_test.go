@@ -13,6 +13,7 @@ import (
 
 	"github.com/roced/roced/controlplane/internal/cm"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // network is a LAN of nodes in memory. Tests run it in a synctest bubble, where timeouts take no time.
@@ -307,7 +308,7 @@ func (p *program) route(id uint32) (r abi.UCMRouteResp) {
 	return r
 }
 
-func (p *program) qpAttr(id uint32, state abi.QPState) (a abi.UCMQPAttrResp) {
+func (p *program) qpAttr(id uint32, state rdma.QPState) (a abi.UCMQPAttrResp) {
 	p.t.Helper()
 	p.do(abi.UCMInitQPAttr, abi.UCMIDCmd{ID: id, Arg: uint32(state)}, &a)
 	return a

@@ -10,6 +10,7 @@ import (
 
 	"github.com/roced/roced/controlplane/internal/cm"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 )
 
 type state uint8
@@ -48,7 +49,7 @@ type id struct {
 	uid     uint64 // the library's name for it
 	unnamed bool   // passive, and not yet accepted
 	space   uint16
-	qpType  abi.QPType
+	qpType  rdma.QPType
 	state   state
 	options
 
@@ -69,7 +70,7 @@ type id struct {
 	held             map[*request]struct{} // requests that came between bind and listen
 }
 
-func (id *id) datagram() bool { return id.qpType == abi.QPTypeUD }
+func (id *id) datagram() bool { return id.qpType == rdma.QPTypeUD }
 
 func (id *id) stateName() string {
 	if id.state == connecting {
@@ -96,7 +97,7 @@ func (id *id) entry() Entry {
 	return e
 }
 
-func (s *Service) newID(c *client, space uint16, qpType abi.QPType) (*id, error) {
+func (s *Service) newID(c *client, space uint16, qpType rdma.QPType) (*id, error) {
 	handle, err := s.allot(c)
 	if err != nil {
 		return nil, err
@@ -110,11 +111,11 @@ func (ch *Channel) createID(cmd *abi.UCMCreateIDCmd) (any, error) {
 	qpType := cmd.QPType
 	switch cmd.Space {
 	case abi.UCMSpaceTCP:
-		qpType = abi.QPTypeRC
+		qpType = rdma.QPTypeRC
 	case abi.UCMSpaceUDP, abi.UCMSpaceIPoIB:
-		qpType = abi.QPTypeUD
+		qpType = rdma.QPTypeUD
 	}
-	if spaceNames[cmd.Space] == "" || qpType < abi.QPTypeRC || qpType > abi.QPTypeUD {
+	if spaceNames[cmd.Space] == "" || qpType < rdma.QPTypeRC || qpType > rdma.QPTypeUD {
 		return nil, abi.Errorf(unix.EINVAL, "port space %#x with QP type %v is not supported", cmd.Space, qpType)
 	}
 	id, err := ch.s.newID(ch.client, cmd.Space, qpType)
@@ -211,7 +212,7 @@ func (ch *Channel) setOption(body []byte) (any, error) {
 	case abi.UCMOptionTOS:
 		id.tos, id.hasTOS = value[0], true
 	case abi.UCMOptionACKTimeout:
-		if id.qpType != abi.QPTypeRC || value[0] > 31 {
+		if id.qpType != rdma.QPTypeRC || value[0] > 31 {
 			return nil, abi.Errorf(unix.EINVAL, "an ACK timeout is 0 to 31, and for RC only")
 		}
 		id.ackTimeout, id.hasACKTimeout = value[0], true

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/roced/roced/controlplane/internal/cm"
-	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -77,8 +77,8 @@ func (s *Service) findAddress(ip netip.Addr, index int) (*Link, Address) {
 }
 
 // encodeMTU gives the largest path MTU that is no more than the given bytes, but at least 256.
-func encodeMTU(bytes int) abi.MTU {
-	return abi.MTU(bits.Len(uint(min(max(bytes, 256), 4096))) - 8)
+func encodeMTU(bytes int) rdma.MTU {
+	return rdma.MTU(bits.Len(uint(min(max(bytes, 256), 4096))) - 8)
 }
 
 // Receive takes a MAD that arrived on QP 1.

@@ -6,6 +6,7 @@ import (
 
 	"github.com/roced/roced/controlplane/internal/cm"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // holdTime is how long a request waits at a port that is bound but not yet
@@ -71,12 +72,12 @@ func (l *Link) offer(r *request) {
 		r.refuse(&l.stats.noListener, cm.ReasonInvalidServiceID)
 	case listener.state == bound:
 		listener.hold(r)
-	case !service.Datagram && (service.Transport == cm.UC) != (listener.qpType == abi.QPTypeUC):
+	case !service.Datagram && (service.Transport == cm.UC) != (listener.qpType == rdma.QPTypeUC):
 		r.refuse(&l.stats.noListener, cm.ReasonInvalidTransport)
-	case abi.MTU(service.MTU) > encodeMTU(own.PathMTU):
+	case rdma.MTU(service.MTU) > encodeMTU(own.PathMTU):
 		l.stats.badMTU++
 		l.s.note("rdma_cm rejected a request for its path MTU; unless the peer tries again with ours, lower its link's MTU",
-			"link", l.config.Name, "peer", service.Remote, "theirs", abi.MTU(service.MTU).Bytes(), "ours", own.PathMTU)
+			"link", l.config.Name, "peer", service.Remote, "theirs", rdma.MTU(service.MTU).Bytes(), "ours", own.PathMTU)
 		r.conn.RejectMTU(time.Now(), uint8(encodeMTU(own.PathMTU)))
 	default:
 		listener.admit(r, header, own)

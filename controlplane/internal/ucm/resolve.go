@@ -11,6 +11,7 @@ import (
 
 	"github.com/roced/roced/controlplane/internal/cm"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // minReachTimeout keeps a timeout of a few milliseconds from failing on a busy
@@ -191,7 +192,7 @@ func (id *id) resolved(link *Link, own Address, peer netip.Addr, routeMTU int) {
 		// The UDP source port comes from the flow label, so this spreads connections over paths and queues.
 		FlowLabel: 1 + id.s.rand.Uint32N(1<<20-1),
 	}
-	if id.qpType == abi.QPTypeUC {
+	if id.qpType == rdma.QPTypeUC {
 		id.service.Transport = cm.UC
 	}
 	id.postStatus(abi.UCMAddrResolved, 0)

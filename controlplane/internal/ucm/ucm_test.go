@@ -12,6 +12,7 @@ import (
 
 	"github.com/roced/roced/controlplane/internal/cm"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 )
 
 const (
@@ -49,8 +50,8 @@ func TestConnection(t *testing.T) {
 			}
 			server.expect(abi.UCMEstablished, 0)
 
-			cr, cs := client.qpAttr(active, abi.QPRTR), client.qpAttr(active, abi.QPRTS)
-			sr, ss := server.qpAttr(passive, abi.QPRTR), server.qpAttr(passive, abi.QPRTS)
+			cr, cs := client.qpAttr(active, rdma.QPRTR), client.qpAttr(active, rdma.QPRTS)
+			sr, ss := server.qpAttr(passive, rdma.QPRTR), server.qpAttr(passive, rdma.QPRTS)
 			if cr.RQPSN != ss.SQPSN || sr.RQPSN != cs.SQPSN || cr.DestQPN != 100+passive || cr.AH.FlowLabel != sr.AH.FlowLabel {
 				t.Errorf("the QPs do not match: %+v %+v %+v %+v", cr, cs, sr, ss)
 			}
@@ -87,7 +88,7 @@ func TestEventAhead(t *testing.T) {
 		var got abi.UCMEventAheadResp
 		server.do(abi.UCMGetEventAhead, abi.ResponseCmd{}, &got)
 		id := got.Event.ID
-		if got.Route != server.route(id) || got.ToRTR != server.qpAttr(id, abi.QPRTR) || got.ToRTS != server.qpAttr(id, abi.QPRTS) {
+		if got.Route != server.route(id) || got.ToRTR != server.qpAttr(id, rdma.QPRTR) || got.ToRTS != server.qpAttr(id, rdma.QPRTS) {
 			t.Errorf("got %+v", got)
 		}
 	})
@@ -116,7 +117,7 @@ func TestMTUSettles(t *testing.T) {
 			client, server := a.open(user), b.open(user)
 			server.listen(tcp, "0.0.0.0:7471", 0)
 			active, passive := client.connect(server, "192.0.2.2:7471")
-			if c, s := client.qpAttr(active, abi.QPRTR).PathMTU, server.qpAttr(passive, abi.QPRTR).PathMTU; c != 3 || s != 3 {
+			if c, s := client.qpAttr(active, rdma.QPRTR).PathMTU, server.qpAttr(passive, rdma.QPRTR).PathMTU; c != 3 || s != 3 {
 				t.Errorf("links of %v gave the MTU codes %d and %d", mtus, c, s)
 			}
 		})
@@ -263,7 +264,7 @@ func TestDataMakesGoodALostRTU(t *testing.T) {
 		a.net.setDrop(func(m cm.Message) bool { _, ok := m.(*cm.RTU); return ok })
 		for _, dataArrives := range []func(id uint32){
 			func(id uint32) {
-				server.do(abi.UCMNotify, abi.UCMArgCmd{ID: id, Arg: uint32(abi.EventEstablished)}, nil)
+				server.do(abi.UCMNotify, abi.UCMArgCmd{ID: id, Arg: uint32(rdma.EventEstablished)}, nil)
 			},
 			func(id uint32) { b.link.FirstPacket(b.ids[id].conn.QP.LocalQPN) },
 			func(uint32) { b.received.Store(true) },

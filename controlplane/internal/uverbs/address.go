@@ -10,6 +10,7 @@ import (
 
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 )
 
 const flowLabelMask = 1<<20 - 1
@@ -22,7 +23,7 @@ type addressHandle struct {
 // useAddress turns an address vector into IP addresses and gives them to use.
 // A wrong GID index is the commonest mistake with RoCE, and programs print
 // nothing of the cause, so every failure is logged with the GIDs to choose from.
-func (c *context) useAddress(dest abi.QPDest, use func(dataplane.Address) error) error {
+func (c *context) useAddress(dest abi.QPDest, use func(rdma.Address) error) error {
 	gids := c.link.currentPort().GIDs
 	address, err := resolveGIDs(dest, gids)
 	if err == nil {
@@ -37,7 +38,7 @@ func (c *context) useAddress(dest abi.QPDest, use func(dataplane.Address) error)
 	return err
 }
 
-func resolveGIDs(dest abi.QPDest, gids []abi.GID) (a dataplane.Address, err error) {
+func resolveGIDs(dest abi.QPDest, gids []abi.GID) (a rdma.Address, err error) {
 	if err := checkPort(dest.PortNum); err != nil {
 		return a, err
 	}
@@ -48,7 +49,7 @@ func resolveGIDs(dest abi.QPDest, gids []abi.GID) (a dataplane.Address, err erro
 	if i < 0 {
 		return a, abi.Errorf(unix.ENODATA, "GID index %d is not in use", dest.SGIDIndex)
 	}
-	a = dataplane.Address{
+	a = rdma.Address{
 		Src: gids[i].Addr, Dst: netip.AddrFrom16(dest.DGID).Unmap(),
 		TrafficClass: dest.TrafficClass, HopLimit: dest.HopLimit, FlowLabel: dest.FlowLabel & flowLabelMask,
 	}
@@ -83,7 +84,7 @@ func (c *context) createAH(cmd abi.CreateAHCmd) (resp both[abi.HandleResp, abi.R
 		TrafficClass: cmd.TrafficClass, IsGlobal: cmd.IsGlobal, PortNum: cmd.PortNum,
 	}
 	ah.AH, err = create(c, addressHandles, func() (made *dataplane.AH, err error) {
-		err = c.useAddress(dest, func(a dataplane.Address) error {
+		err = c.useAddress(dest, func(a rdma.Address) error {
 			made, err = c.client.CreateAH(cmd.PDHandle, a)
 			return err
 		})
@@ -116,7 +117,7 @@ func (c *context) attachMulticast(cmd abi.McastCmd) error {
 	switch {
 	case err != nil:
 		return err
-	case abi.QPType(qp.params.QPType) != abi.QPTypeUD:
+	case rdma.QPType(qp.params.QPType) != rdma.QPTypeUD:
 		return abi.Errorf(unix.EINVAL, "only a UD QP can join a multicast group")
 	case !group.IsMulticast():
 		return abi.Errorf(unix.EINVAL, "%s is not a multicast address", group)

@@ -8,6 +8,7 @@ import (
 
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // ringSlack is how far the dataplane's limit on rings lies above ours, so that
@@ -299,7 +300,7 @@ type eventSource struct {
 	count   eventCount
 }
 
-func (s *eventSource) raise(kind abi.EventType) {
+func (s *eventSource) raise(kind rdma.EventType) {
 	s.queue.post(event{element: s.element, kind: kind}, &s.count)
 }
 

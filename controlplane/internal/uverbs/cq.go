@@ -74,7 +74,7 @@ func (c *context) newCQ(p abi.CQParams) (resp both[abi.CreateCQResp, abi.MMInfo]
 		cq.completions = eventSource{queue: cq.channel.events, element: p.UserHandle}
 		spec.OnCompletion = func() { cq.completions.raise(0) }
 	}
-	cq.CQ, err = createRings(c, completionQueues, func() (*dataplane.CQ, error) { return c.client.CreateCQ(spec) })
+	cq.CQ, err = createRings(c, completionQueues, func() (*dataplane.CQ, error) { return c.client.CreateCQ(spec) }, (*dataplane.CQ).Destroy)
 	if err != nil {
 		return resp, err
 	}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // Device capabilities, as in ib_user_verbs.h.
@@ -150,7 +151,7 @@ func (c *context) queryPort(cmd abi.QueryPortCmd) (abi.QueryPortResp, error) {
 	resp := abi.QueryPortResp{
 		State: abi.PortStateDown, PhysState: physicalDisabled, LinkLayer: linkLayerEthernet,
 		PortCapFlags: portCapCM | portCapIPBasedGID, Flags: portGRHRequired,
-		MaxMTU: uint8(abi.MTU4096), ActiveMTU: uint8(max(port.MTU, abi.MTU256)), MaxMsgSz: c.link.config.MaxMessage,
+		MaxMTU: uint8(rdma.MTU4096), ActiveMTU: uint8(max(port.MTU, rdma.MTU256)), MaxMsgSz: c.link.config.MaxMessage,
 		GIDTblLen: GIDTableLen, PKeyTblLen: 1, MaxVLNum: 1, ActiveWidth: speed.width, ActiveSpeed: speed.lane,
 	}
 	if port.Active {

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // notifier is a socket pair of which a client gets one end. The daemon keeps
@@ -44,7 +45,7 @@ func (n notifier) close() {
 // event is a completion event, which has only an element, or an asynchronous one.
 type event struct {
 	element uint64 // the client's name for the object
-	kind    abi.EventType
+	kind    rdma.EventType
 	port    bool // of the port or the device, not of an object
 }
 
@@ -184,9 +185,9 @@ func (q *eventQueue) takeAll() (unread []event) {
 	for buf := make([]byte, 16); q.takeBack(buf); {
 		var desc abi.AsyncEventDesc // a completion event is its first field
 		_ = abi.Unmarshal(buf, &desc)
-		e := event{element: desc.Element, kind: abi.EventType(desc.EventType)}
+		e := event{element: desc.Element, kind: rdma.EventType(desc.EventType)}
 		switch e.kind {
-		case abi.EventDeviceFatal, abi.EventPortActive, abi.EventPortError, abi.EventGIDChange:
+		case rdma.EventDeviceFatal, rdma.EventPortActive, rdma.EventPortError, rdma.EventGIDChange:
 			e.port = true
 		}
 		unread = append(unread, e)

@@ -8,6 +8,7 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // FuzzCommands runs commands on a context that has one of each object. Each
@@ -18,7 +19,7 @@ func FuzzCommands(f *testing.F) {
 	room := new([64]uint64)
 	srq := abi.CreateSRQCmd{PDHandle: 1, MaxWR: 4, MaxSGE: 1}
 	dest := abi.QPDest{DGID: ownAddress.As16(), SGIDIndex: 1, IsGlobal: 1, PortNum: 1}
-	qp := (&client{pd: 1}).qpParams(abi.QPTypeUC)
+	qp := (&client{pd: 1}).qpParams(rdma.QPTypeUC)
 	group := abi.McastCmd{GID: netip.MustParseAddr("ff0e::1").As16()}
 	requests := map[abi.Command]any{
 		abi.CmdQueryPort: abi.QueryPortCmd{PortNum: 1}, abi.CmdExQueryDevice: abi.ExQueryDeviceCmd{},
@@ -31,8 +32,8 @@ func FuzzCommands(f *testing.F) {
 		abi.CmdModifySRQ: abi.ModifySRQCmd{SRQHandle: 1, AttrMask: abi.SRQAttrMaxWR | abi.SRQAttrLimit, MaxWR: 40, SRQLimit: 2},
 		abi.CmdQuerySRQ:  abi.ObjectCmd{Handle: 1}, abi.CmdDestroySRQ: abi.ObjectCmd{Handle: 1},
 		abi.CmdCreateQP: abi.CreateQPCmd{QPParams: qp}, abi.CmdExCreateQP: abi.ExCreateQPCmd{QPParams: qp},
-		abi.CmdModifyQP:    abi.ModifyQPCmd{Dest: dest, QPState: 1, PortNum: 1, AttrMask: uint32(abi.AttrState | abi.AttrPort | abi.AttrPKeyIndex | abi.AttrQKey)},
-		abi.CmdExModifyQP:  abi.ExModifyQPCmd{ModifyQPCmd: abi.ModifyQPCmd{Dest: dest, AttrMask: uint32(abi.AttrAV)}},
+		abi.CmdModifyQP:    abi.ModifyQPCmd{Dest: dest, QPState: 1, PortNum: 1, AttrMask: uint32(rdma.AttrState | rdma.AttrPort | rdma.AttrPKeyIndex | rdma.AttrQKey)},
+		abi.CmdExModifyQP:  abi.ExModifyQPCmd{ModifyQPCmd: abi.ModifyQPCmd{Dest: dest, AttrMask: uint32(rdma.AttrAV)}},
 		abi.CmdCreateAH:    abi.CreateAHCmd{PDHandle: 1, DGID: dest.DGID, SGIDIndex: 1, IsGlobal: 1, PortNum: 1},
 		abi.CmdAttachMcast: group, abi.CmdDetachMcast: group,
 	}
@@ -48,7 +49,7 @@ func FuzzCommands(f *testing.F) {
 	r := newRig(f, Config{Limits: Limits{ClientRingBytes: 16 << 20}})
 	f.Fuzz(func(t *testing.T, commands []byte) {
 		c := r.open(t)
-		c.mustCreateQP(abi.QPTypeUD)
+		c.mustCreateQP(rdma.QPTypeUD)
 		c.must(abi.CmdCreateSRQ, srq, new(abi.CreateSRQResp), new(abi.RxeCreateSRQResp))
 		c.must(abi.CmdCreateCompChannel, abi.ResponseCmd{}, new(abi.HandleResp))
 		for msg := range bytes.SplitSeq(commands, separator) {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -17,9 +18,9 @@ type QPInfo struct {
 	Link   string
 	Owner  Peer
 	Number wire.QPN
-	Type   abi.QPType
+	Type   rdma.QPType
 	PD     uint32
-	Caps   dataplane.QPCaps
+	Caps   rdma.QPCaps
 	SRQ    bool
 	Status dataplane.QPStatus
 }
@@ -84,7 +85,7 @@ func (s *Server) QPs() []QPInfo {
 func (s *Server) QP(link string, qpn wire.QPN) (info QPInfo, ok bool) {
 	ok = s.inspect(link, qpn, func(qp *queuePair) {
 		info = QPInfo{
-			Link: link, Owner: qp.owner.peer, Number: qpn, Type: abi.QPType(qp.params.QPType), PD: qp.params.PDHandle,
+			Link: link, Owner: qp.owner.peer, Number: qpn, Type: rdma.QPType(qp.params.QPType), PD: qp.params.PDHandle,
 			Caps: qp.Caps(), SRQ: qp.srq != nil, Status: qp.Status(),
 		}
 	})

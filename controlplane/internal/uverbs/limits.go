@@ -162,14 +162,14 @@ func create[T any](c *context, r resource, build func() (T, error)) (object T, e
 }
 
 // createRings is create for an object with rings, whose size only the dataplane knows.
-func createRings[T interface{ Destroy() }](c *context, r resource, build func() (T, error)) (T, error) {
+func createRings[T any](c *context, r resource, build func() (T, error), destroy func(T)) (T, error) {
 	return create(c, r, func() (T, error) {
 		object, err := build()
 		if err != nil {
 			return object, err
 		}
 		if err = c.charge(ringBytes, c.unchargedRings()); err != nil {
-			object.Destroy()
+			destroy(object)
 		}
 		return object, err
 	})

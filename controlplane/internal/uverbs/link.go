@@ -14,6 +14,7 @@ import (
 
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -42,7 +43,7 @@ type LinkConfig struct {
 // Port is the part of a link that changes.
 type Port struct {
 	Active    bool
-	MTU       abi.MTU
+	MTU       rdma.MTU
 	SpeedMbps int       // 0 if unknown
 	GIDs      []abi.GID // the entries in use
 }
@@ -126,13 +127,13 @@ func (l *Link) Update(port Port) error {
 	old := l.port
 	l.port = port
 	if !slices.Equal(old.GIDs, port.GIDs) {
-		l.broadcast(abi.EventGIDChange)
+		l.broadcast(rdma.EventGIDChange)
 	}
 	switch {
 	case port.Active && !old.Active:
-		l.broadcast(abi.EventPortActive)
+		l.broadcast(rdma.EventPortActive)
 	case old.Active && !port.Active:
-		l.broadcast(abi.EventPortError)
+		l.broadcast(rdma.EventPortError)
 	}
 	return err
 }
@@ -153,7 +154,7 @@ func (l *Link) Remove(cause string) {
 	s.mu.Lock()
 	l.removed = true
 	delete(s.links, l.config.Name)
-	l.broadcast(abi.EventDeviceFatal)
+	l.broadcast(rdma.EventDeviceFatal)
 	ended := len(l.contexts)
 	for c := range l.contexts {
 		c.interrupt()
@@ -166,9 +167,9 @@ func (l *Link) Remove(cause string) {
 	l.open.Wait()
 }
 
-func (l *Link) broadcast(kind abi.EventType) {
+func (l *Link) broadcast(kind rdma.EventType) {
 	e := event{element: portNumber, kind: kind, port: true}
-	if kind == abi.EventDeviceFatal {
+	if kind == rdma.EventDeviceFatal {
 		e.element = 0
 	}
 	for c := range l.contexts {

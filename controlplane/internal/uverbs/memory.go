@@ -8,6 +8,7 @@ import (
 
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // domain is a protection domain. The dataplane knows it by its handle.
@@ -60,7 +61,7 @@ func (c *context) regSharedMR(cmd abi.RegSharedMRCmd) (abi.RegMRResp, error) {
 
 func (c *context) register(cmd abi.RegMRCmd, shared *dataplane.SharedPages) (resp abi.RegMRResp, err error) {
 	mr := &region{spec: dataplane.RegionSpec{
-		PD: cmd.PDHandle, Addr: cmd.Start, Length: cmd.Length, IOVA: cmd.HCAVA, Access: abi.Access(cmd.AccessFlags), Shared: shared,
+		PD: cmd.PDHandle, Addr: cmd.Start, Length: cmd.Length, IOVA: cmd.HCAVA, Access: rdma.Access(cmd.AccessFlags), Shared: shared,
 	}}
 	if mr.pd, err = c.pds.get(cmd.PDHandle); err != nil {
 		return resp, err
@@ -82,7 +83,7 @@ func (c *context) register(cmd abi.RegMRCmd, shared *dataplane.SharedPages) (res
 // size is what a region adds to its owner's registered memory. An on-demand
 // region may name far more than exists, and adds nothing.
 func (mr *region) size() int64 {
-	if mr.spec.Access&abi.AccessOnDemand != 0 {
+	if mr.spec.Access&rdma.AccessOnDemand != 0 {
 		return 0
 	}
 	return int64(min(mr.spec.Length, math.MaxInt64))
@@ -112,12 +113,12 @@ func (c *context) locateRange(cmd abi.LocateRangeCmd) (resp abi.LocateRangeResp,
 	if mr == nil {
 		return resp, abi.Errorf(unix.ENOENT, "no memory region has L_Key %#x", cmd.LKey)
 	}
-	spec, access := mr.spec, abi.Access(cmd.Access)
+	spec, access := mr.spec, rdma.Access(cmd.Access)
 	offset := cmd.Addr - spec.IOVA
 	switch {
 	case spec.PD != cmd.PDHandle:
 		return resp, abi.Errorf(unix.EPERM, "L_Key %#x belongs to another PD", cmd.LKey)
-	case spec.Access&abi.AccessOnDemand == 0:
+	case spec.Access&rdma.AccessOnDemand == 0:
 		return resp, abi.Errorf(unix.EINVAL, "L_Key %#x is not of an on-demand region", cmd.LKey)
 	case spec.Access&access != access:
 		return resp, abi.Errorf(unix.EPERM, "the region of L_Key %#x lacks %v access", cmd.LKey, access)
@@ -146,7 +147,9 @@ func (c *context) deallocMW(cmd abi.HandleCmd) error {
 	if err != nil {
 		return err
 	}
-	mw.Dealloc()
+	if err := mw.Dealloc(); err != nil {
+		return err
+	}
 	mw.pd.users--
 	c.windows.remove(cmd.Handle)
 	c.adjust(memoryKeys, -1)

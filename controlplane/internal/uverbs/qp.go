@@ -8,6 +8,7 @@ import (
 
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -50,7 +51,8 @@ func (c *context) newQP(p abi.QPParams) (resp both[abi.CreateQPResp, abi.RxeCrea
 	if err != nil {
 		return resp, err
 	}
-	qp.QP, err = createRings(c, queuePairs, func() (*dataplane.QP, error) { return c.client.CreateQP(spec) })
+	qp.QP, err = createRings(c, queuePairs, func() (*dataplane.QP, error) { return c.client.CreateQP(spec) },
+		func(made *dataplane.QP) { _ = made.Destroy() }) // a new QP has no copy to wait for
 	if err != nil {
 		return resp, err
 	}
@@ -66,13 +68,13 @@ func (c *context) newQP(p abi.QPParams) (resp both[abi.CreateQPResp, abi.RxeCrea
 func (c *context) specify(qp *queuePair) (spec dataplane.QPSpec, err error) {
 	p := qp.params
 	spec = dataplane.QPSpec{
-		Type: abi.QPType(p.QPType), PD: p.PDHandle, SignalAll: p.SQSigAll != 0, OnEvent: qp.async.raise,
-		Caps: dataplane.QPCaps{
+		Type: rdma.QPType(p.QPType), PD: p.PDHandle, SignalAll: p.SQSigAll != 0, OnEvent: qp.async.raise,
+		Caps: rdma.QPCaps{
 			MaxSendWR: int(p.MaxSendWR), MaxRecvWR: int(p.MaxRecvWR),
 			MaxSendSGE: int(p.MaxSendSGE), MaxRecvSGE: int(p.MaxRecvSGE), MaxInline: int(p.MaxInlineData),
 		},
 	}
-	if spec.Type != abi.QPTypeRC && spec.Type != abi.QPTypeUC && spec.Type != abi.QPTypeUD {
+	if spec.Type != rdma.QPTypeRC && spec.Type != rdma.QPTypeUC && spec.Type != rdma.QPTypeUD {
 		return spec, abi.Errorf(unix.EOPNOTSUPP, "QP type %d is not supported; roced has RC, UC and UD", p.QPType)
 	}
 	if qp.pd, err = c.pds.get(p.PDHandle); err != nil {
@@ -117,23 +119,23 @@ func (c *context) modifyQP(cmd abi.ModifyQPCmd) error {
 	if err != nil {
 		return err
 	}
-	mask := abi.AttrMask(cmd.AttrMask)
-	if mask&abi.AttrDestQP != 0 && cmd.DestQPNum > mask24 {
+	mask := rdma.AttrMask(cmd.AttrMask)
+	if mask&rdma.AttrDestQP != 0 && cmd.DestQPNum > mask24 {
 		return abi.Errorf(unix.EINVAL, "destination QP number %#x has more than 24 bits", cmd.DestQPNum)
 	}
-	attr := dataplane.QPAttr{
-		State: abi.QPState(cmd.QPState), CurState: abi.QPState(cmd.CurQPState), NotifyDrained: cmd.EnSQDAsyncNotify != 0,
-		Access: abi.Access(cmd.QPAccessFlags), QKey: cmd.QKey, PKeyIndex: cmd.PKeyIndex, Port: cmd.PortNum,
-		PathMTU: abi.MTU(cmd.PathMTU), DestQP: wire.QPN(cmd.DestQPNum & mask24),
+	attr := rdma.QPAttr{
+		State: rdma.QPState(cmd.QPState), CurState: rdma.QPState(cmd.CurQPState), NotifyDrained: cmd.EnSQDAsyncNotify != 0,
+		Access: rdma.Access(cmd.QPAccessFlags), QKey: cmd.QKey, PKeyIndex: cmd.PKeyIndex, Port: cmd.PortNum,
+		PathMTU: rdma.MTU(cmd.PathMTU), DestQP: wire.QPN(cmd.DestQPNum & mask24),
 		// Programs pass 32 random bits, and the kernel keeps 24.
 		RQPSN: wire.PSN(cmd.RQPSN & mask24), SQPSN: wire.PSN(cmd.SQPSN & mask24),
 		Timeout: cmd.Timeout, RetryCount: cmd.RetryCnt, RNRRetry: cmd.RNRRetry, MinRNRTimer: cmd.MinRNRTimer,
 		MaxRdAtomic: cmd.MaxRdAtomic, MaxDestRdAtomic: cmd.MaxDestRdAtomic,
 	}
-	if mask&abi.AttrAV == 0 {
+	if mask&rdma.AttrAV == 0 {
 		return qp.Modify(attr, mask)
 	}
-	err = c.useAddress(cmd.Dest, func(a dataplane.Address) error {
+	err = c.useAddress(cmd.Dest, func(a rdma.Address) error {
 		attr.Address = a
 		return qp.Modify(attr, mask)
 	})
@@ -180,8 +182,10 @@ func (c *context) destroyQP(cmd abi.ObjectCmd) (resp abi.DestroyResp, err error)
 	if n := len(qp.groups); n > 0 {
 		return resp, abi.Errorf(unix.EBUSY, "the QP is attached to %d multicast groups; detach it first", n)
 	}
+	if err := qp.Destroy(); err != nil {
+		return resp, err
+	}
 	c.unlist(qp)
-	qp.Destroy()
 	qp.holdParts(-1)
 	c.qps.remove(cmd.Handle)
 	c.adjust(queuePairs, -1)

@@ -13,6 +13,7 @@ import (
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/internal/rdma"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }
@@ -22,7 +23,7 @@ const deviceName = "rxe_test"
 var (
 	ownAddress = netip.MustParseAddr("192.0.2.1")
 	linkLocal  = netip.MustParseAddr("fe80::1")
-	testPort   = Port{Active: true, MTU: abi.MTU1024, GIDs: []abi.GID{
+	testPort   = Port{Active: true, MTU: rdma.MTU1024, GIDs: []abi.GID{
 		{Index: 0, Addr: linkLocal, Netdev: "eth0"}, {Index: 1, Addr: ownAddress, Netdev: "eth0"},
 	}}
 )
@@ -139,30 +140,30 @@ func (c *client) createCQ(depth uint32) (uint32, error) {
 	return resp.CQHandle, err
 }
 
-func (c *client) qpParams(kind abi.QPType) abi.QPParams {
+func (c *client) qpParams(kind rdma.QPType) abi.QPParams {
 	return abi.QPParams{
 		UserHandle: 77, PDHandle: c.pd, SendCQHandle: c.cq, RecvCQHandle: c.cq, QPType: uint8(kind),
 		QPSizes: abi.QPSizes{MaxSendWR: 4, MaxRecvWR: 4, MaxSendSGE: 1, MaxRecvSGE: 1},
 	}
 }
 
-func (c *client) createQP(kind abi.QPType) (resp abi.CreateQPResp, err error) {
+func (c *client) createQP(kind rdma.QPType) (resp abi.CreateQPResp, err error) {
 	err = c.Call(abi.CmdCreateQP, abi.CreateQPCmd{QPParams: c.qpParams(kind)}, &resp, new(abi.RxeCreateQPResp))
 	return resp, err
 }
 
-func (c *client) mustCreateQP(kind abi.QPType) abi.CreateQPResp {
+func (c *client) mustCreateQP(kind rdma.QPType) abi.CreateQPResp {
 	c.t.Helper()
 	qp, err := c.createQP(kind)
 	lab.Check(c.t, err)
 	return qp
 }
 
-func (c *client) expectEvent(kind abi.EventType, element uint64) {
+func (c *client) expectEvent(kind rdma.EventType, element uint64) {
 	c.t.Helper()
 	var got abi.AsyncEventDesc
 	lab.Check(c.t, abi.Unmarshal(receive(c.t, c.async), &got))
-	if abi.EventType(got.EventType) != kind || got.Element != element {
+	if rdma.EventType(got.EventType) != kind || got.Element != element {
 		c.t.Fatalf("event %+v, want %d for %d", got, kind, element)
 	}
 }

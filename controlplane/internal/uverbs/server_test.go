@@ -13,6 +13,7 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -50,7 +51,7 @@ func TestGreetingsThatAreRefused(t *testing.T) {
 func TestCommandsThatAreRefused(t *testing.T) {
 	r := newRig(t, Config{})
 	c, other := r.open(t), r.open(t)
-	qp := c.mustCreateQP(abi.QPTypeRC)
+	qp := c.mustCreateQP(rdma.QPTypeRC)
 	_, rawErr := c.createQP(8)
 	ah := func(edit func(*abi.CreateAHCmd)) error {
 		cmd := abi.CreateAHCmd{PDHandle: c.pd, DGID: ownAddress.As16(), SGIDIndex: 1, IsGlobal: 1, PortNum: 1}
@@ -86,8 +87,8 @@ func TestCommandsThatAreRefused(t *testing.T) {
 func TestLimits(t *testing.T) {
 	r := newRig(t, Config{})
 	a, b := r.open(t), r.open(t) // one process, so they share its limits
-	a.mustCreateQP(abi.QPTypeRC)
-	qp := func() error { _, err := b.createQP(abi.QPTypeRC); return err }
+	a.mustCreateQP(rdma.QPTypeRC)
+	qp := func() error { _, err := b.createQP(rdma.QPTypeRC); return err }
 	bigCQ := func() error { _, err := b.createCQ(16000); return err }
 	window := func() error {
 		return b.Call(abi.CmdAllocMW, abi.AllocMWCmd{PDHandle: b.pd, MWType: 1}, new(abi.AllocMWResp))
@@ -157,13 +158,13 @@ func TestKilledQPAndItsEvents(t *testing.T) {
 	r := newRig(t, Config{})
 	c := r.open(t)
 	for _, read := range []uint32{0, 1} {
-		qp := c.mustCreateQP(abi.QPTypeRC)
+		qp := c.mustCreateQP(rdma.QPTypeRC)
 		lab.Check(t, r.KillQP(deviceName, wire.QPN(qp.QPN), "test"))
-		if all := r.QPs(); len(all) != 1 || all[0].Status.Attr.State != abi.QPError || all[0].Number != wire.QPN(qp.QPN) {
+		if all := r.QPs(); len(all) != 1 || all[0].Status.Attr.State != rdma.QPError || all[0].Number != wire.QPN(qp.QPN) {
 			t.Errorf("listed %+v", all)
 		}
 		if read > 0 {
-			c.expectEvent(abi.EventQPFatal, 77)
+			c.expectEvent(rdma.EventQPFatal, 77)
 		}
 		var resp abi.DestroyResp
 		c.must(abi.CmdDestroyQP, abi.ObjectCmd{Handle: qp.QPHandle}, &resp)
@@ -177,8 +178,8 @@ func TestKilledQPAndItsEvents(t *testing.T) {
 func TestMulticastMembershipFollowsAttachments(t *testing.T) {
 	r := newRig(t, Config{})
 	c := r.open(t)
-	first := abi.McastCmd{GID: netip.MustParseAddr("239.1.2.3").As16(), QPHandle: c.mustCreateQP(abi.QPTypeUD).QPHandle}
-	second := abi.McastCmd{GID: first.GID, QPHandle: c.mustCreateQP(abi.QPTypeUD).QPHandle}
+	first := abi.McastCmd{GID: netip.MustParseAddr("239.1.2.3").As16(), QPHandle: c.mustCreateQP(rdma.QPTypeUD).QPHandle}
+	second := abi.McastCmd{GID: first.GID, QPHandle: c.mustCreateQP(rdma.QPTypeUD).QPHandle}
 	for _, cmd := range []abi.McastCmd{first, first, second} {
 		c.must(abi.CmdAttachMcast, cmd)
 	}
@@ -216,11 +217,11 @@ func TestLinkChanges(t *testing.T) {
 		return err
 	}))
 
-	down := Port{MTU: abi.MTU1024, GIDs: testPort.GIDs[:1]}
+	down := Port{MTU: rdma.MTU1024, GIDs: testPort.GIDs[:1]}
 	lab.Check(t, r.link.Update(down))
 	lab.Check(t, r.link.Update(down))
-	c.expectEvent(abi.EventGIDChange, 1)
-	c.expectEvent(abi.EventPortError, 1)
+	c.expectEvent(rdma.EventGIDChange, 1)
+	c.expectEvent(rdma.EventPortError, 1)
 	expectFile("ports/1/gids/1", "0000:0000:0000:0000:0000:0000:0000:0000\n")
 	expectFile("ports/1/gid_attrs/ndevs/1", "")
 	expectFile("ports/1/state", "1: DOWN\n")
@@ -229,10 +230,10 @@ func TestLinkChanges(t *testing.T) {
 	}
 	down.Active = true
 	lab.Check(t, r.link.Update(down))
-	c.expectEvent(abi.EventPortActive, 1)
+	c.expectEvent(rdma.EventPortActive, 1)
 
 	r.link.Remove("test")
-	c.expectEvent(abi.EventDeviceFatal, 0)
+	c.expectEvent(rdma.EventDeviceFatal, 0)
 	if rest := receive(t, c.async); len(rest) > 0 {
 		t.Errorf("%x follows the fatal event", rest)
 	}
@@ -254,7 +255,7 @@ func TestClientThatNeverReadsHoldsUpNobody(t *testing.T) {
 		lab.Check(t, sock.SetWriteDeadline(time.Now().Add(200*time.Millisecond)))
 		err = abi.WriteMessage(sock, command)
 	}
-	r.open(t).mustCreateQP(abi.QPTypeRC)
+	r.open(t).mustCreateQP(rdma.QPTypeRC)
 	r.link.Remove("test")
 	r.awaitEmpty(t)
 }

@@ -27,7 +27,7 @@ func (c *context) createSRQ(cmd abi.CreateSRQCmd) (resp createSRQResp, err error
 		return c.client.CreateSRQ(dataplane.SRQSpec{
 			PD: cmd.PDHandle, MaxWR: int(cmd.MaxWR), MaxSGE: int(cmd.MaxSGE), Limit: int(cmd.SRQLimit), OnEvent: srq.async.raise,
 		})
-	})
+	}, (*dataplane.SRQ).Destroy)
 	if err != nil {
 		return resp, err
 	}

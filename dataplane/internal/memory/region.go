@@ -8,12 +8,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 )
 
 const (
-	remoteChanges = abi.AccessRemoteWrite | abi.AccessRemoteAtomic
-	knownAccess   = abi.AccessFlushPersistent<<1 - 1 | abi.AccessOptional
+	remoteChanges = rdma.AccessRemoteWrite | rdma.AccessRemoteAtomic
+	knownAccess   = rdma.AccessFlushPersistent<<1 - 1 | rdma.AccessOptional
 )
 
 // RegionSpec describes memory to register. An implicit on-demand region, which
@@ -21,7 +21,7 @@ const (
 type RegionSpec struct {
 	PD                 uint32
 	Addr, Length, IOVA uint64
-	Access             abi.Access
+	Access             rdma.Access
 	Shared             *SharedPages
 }
 
@@ -48,12 +48,12 @@ func (s *Space) Register(spec RegionSpec) (*Region, error) {
 	if err := s.checkSpec(spec); err != nil {
 		return nil, err
 	}
-	r := &Region{space: s, onDemand: spec.Access&abi.AccessOnDemand != 0}
+	r := &Region{space: s, onDemand: spec.Access&rdma.AccessOnDemand != 0}
 	if err := r.reach(spec); err != nil {
 		r.Release()
 		return nil, err
 	}
-	if spec.Access&abi.AccessZeroBased != 0 {
+	if spec.Access&rdma.AccessZeroBased != 0 {
 		spec.IOVA = 0
 	}
 	s.mu.Lock()
@@ -74,11 +74,11 @@ func (s *Space) checkSpec(spec RegionSpec) error {
 	switch a := spec.Access; {
 	case a&^knownAccess != 0:
 		return fmt.Errorf("unknown access flags %v: %w", a&^knownAccess, unix.EINVAL)
-	case a&remoteChanges != 0 && a&abi.AccessLocalWrite == 0:
+	case a&remoteChanges != 0 && a&rdma.AccessLocalWrite == 0:
 		return fmt.Errorf("remote write and atomic access need local write access: %w", unix.EINVAL)
-	case a&abi.AccessFlushPersistent != 0:
-		return fmt.Errorf("roced cannot make memory persistent, so it refuses %v: %w", abi.AccessFlushPersistent, unix.EOPNOTSUPP)
-	case a&abi.AccessOnDemand != 0 && !s.OnDemand():
+	case a&rdma.AccessFlushPersistent != 0:
+		return fmt.Errorf("roced cannot make memory persistent, so it refuses %v: %w", rdma.AccessFlushPersistent, unix.EOPNOTSUPP)
+	case a&rdma.AccessOnDemand != 0 && !s.OnDemand():
 		return fmt.Errorf("on-demand paging needs Linux 6.11 and a client in another process: %w", unix.EOPNOTSUPP)
 	case spec.Length > math.MaxUint64-max(spec.Addr, spec.IOVA):
 		return fmt.Errorf("%d bytes at %#x wrap around the address space: %w", spec.Length, max(spec.Addr, spec.IOVA), unix.EINVAL)
@@ -106,7 +106,7 @@ func (r *Region) reach(spec RegionSpec) error {
 	if s.process == nil || r.onDemand {
 		return nil
 	}
-	return s.process.checkMapped(spec.Addr, spec.Length, spec.Access&abi.AccessLocalWrite != 0)
+	return s.process.checkMapped(spec.Addr, spec.Length, spec.Access&rdma.AccessLocalWrite != 0)
 }
 
 // share maps a client's file, once sure that touching it can neither fault nor block.

@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/dataplane/internal/ids"
-	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // Why an access is refused.
@@ -37,7 +37,7 @@ type grant struct {
 	key    uint32
 	pd     uint32
 	qpn    uint32 // the only QP that may use a type 2 window
-	access abi.Access
+	access rdma.Access
 	iova   uint64 // the first address, as work requests and packets name it
 	length uint64
 	addr   uint64  // the same byte in the client's address space
@@ -103,7 +103,7 @@ type Span struct {
 }
 
 // Local checks an L_Key. Reading needs no access flag.
-func (s *Space) Local(pd, key uint32, addr uint64, length int, need abi.Access) (Span, error) {
+func (s *Space) Local(pd, key uint32, addr uint64, length int, need rdma.Access) (Span, error) {
 	g := s.keys.Get(key >> tagBits)
 	if g == nil || g.window != nil {
 		return Span{}, ErrKey
@@ -112,7 +112,7 @@ func (s *Space) Local(pd, key uint32, addr uint64, length int, need abi.Access) 
 }
 
 // Remote checks an R_Key that arrived on a QP.
-func (s *Space) Remote(pd, qpn, key uint32, addr uint64, length int, need abi.Access) (Span, error) {
+func (s *Space) Remote(pd, qpn, key uint32, addr uint64, length int, need rdma.Access) (Span, error) {
 	g := s.keys.Get(key >> tagBits)
 	switch {
 	case g == nil:
@@ -131,7 +131,7 @@ func (s *Space) Start(key uint32) uint64 {
 	return 0
 }
 
-func (g *grant) span(pd, key uint32, addr uint64, length int, need abi.Access) (Span, error) {
+func (g *grant) span(pd, key uint32, addr uint64, length int, need rdma.Access) (Span, error) {
 	switch {
 	case g.key != key || g.region == nil:
 		return Span{}, ErrKey

@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // Why a bind or an invalidation is refused.
@@ -70,7 +71,7 @@ func (s *Space) Bind(pd, qpn uint32, args abi.BindArgs) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	old := s.keys.Get(args.WindowKey >> tagBits)
-	zeroBased := args.Access&abi.AccessZeroBased != 0
+	zeroBased := args.Access&rdma.AccessZeroBased != 0
 	switch {
 	case old == nil || old.window == nil:
 		return ErrKey
@@ -83,16 +84,16 @@ func (s *Space) Bind(pd, qpn uint32, args abi.BindArgs) error {
 	}
 	next := grant{key: old.window.Key() | args.NewKey&tagMask}
 	if args.Length > 0 {
-		need := abi.AccessMWBind
+		need := rdma.AccessMWBind
 		if args.Access&remoteChanges != 0 {
-			need |= abi.AccessLocalWrite
+			need |= rdma.AccessLocalWrite
 		}
 		span, err := s.Local(pd, args.RegionKey, args.Addr, int(args.Length), need)
 		if err != nil {
 			return err
 		}
 		next.region, next.addr, next.length = span.grant.region, span.addr, args.Length
-		next.access = args.Access & (remoteChanges | abi.AccessRemoteRead | abi.AccessFlushGlobal)
+		next.access = args.Access & (remoteChanges | rdma.AccessRemoteRead | rdma.AccessFlushGlobal)
 		if !zeroBased {
 			next.iova = args.Addr
 		}

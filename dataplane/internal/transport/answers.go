@@ -3,7 +3,7 @@ package transport
 import (
 	"fmt"
 
-	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -162,7 +162,7 @@ func (q *QP) sendAnswer(t *Turn, a *answer) Next {
 	}
 	var data []byte
 	if a.length > 0 {
-		span, err := q.cfg.Memory.Remote(q.cfg.PD, uint32(q.cfg.Number), a.rkey, a.addr, min(int(a.length), count*q.mtu), abi.AccessRemoteRead)
+		span, err := q.cfg.Memory.Remote(q.cfg.PD, uint32(q.cfg.Number), a.rkey, a.addr, min(int(a.length), count*q.mtu), rdma.AccessRemoteRead)
 		if err == nil {
 			data, err = view(t, span, min(span.Len, q.mtu), false)
 		}

@@ -4,7 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 
-	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -67,7 +67,7 @@ func (q *QP) receiveAnswer(t *Turn, p *wire.Packet, s seq) {
 	}
 	// The position in the opcode is not checked: Linux replays a READ from a MIDDLE packet.
 	if !op.mask.Has(wire.Answered) || op.mask.Has(wire.Atomic) != p.Mask().Has(wire.Atomic) || len(data) != want {
-		q.abort(t, r.acking, abi.WCBadResponse,
+		q.abort(t, r.acking, rdma.WCBadResponse,
 			fmt.Errorf("%v of %d bytes does not answer this %s%s", p.Opcode, len(data), op.name, q.mtuHint(p)))
 		return
 	}
@@ -75,7 +75,7 @@ func (q *QP) receiveAnswer(t *Turn, p *wire.Packet, s seq) {
 		data = binary.NativeEndian.AppendUint64(t.gathered[:0], p.Original)
 	}
 	if err := q.scatter(t, q.cfg.PD, q.cfg.SQ.Slot(r.acking).SendSGEs()[:w.sges], offset, data, t.tag(p.PSN, tagResponse)); err != nil {
-		q.abort(t, r.acking, abi.WCLocalProtection, err)
+		q.abort(t, r.acking, rdma.WCLocalProtection, err)
 		return
 	}
 	if s < r.sendSeq && s+1 == q.partEnd(w, s) {
@@ -94,10 +94,10 @@ func (q *QP) mtuHint(p *wire.Packet) string {
 	return ""
 }
 
-var nakStatus = map[wire.Syndrome]abi.WCStatus{
-	wire.NAKInvalidRequest:  abi.WCRemoteInvalid,
-	wire.NAKRemoteAccess:    abi.WCRemoteAccess,
-	wire.NAKRemoteOperation: abi.WCRemoteOp,
+var nakStatus = map[wire.Syndrome]rdma.WCStatus{
+	wire.NAKInvalidRequest:  rdma.WCRemoteInvalid,
+	wire.NAKRemoteAccess:    rdma.WCRemoteAccess,
+	wire.NAKRemoteOperation: rdma.WCRemoteOp,
 }
 
 func (q *QP) receiveNAK(t *Turn, syndrome wire.Syndrome, s seq) {
@@ -116,7 +116,7 @@ func (q *QP) receiveNAK(t *Turn, syndrome wire.Syndrome, s seq) {
 }
 
 // abort fails a request and the QP, without waiting for the requests before it.
-func (q *QP) abort(t *Turn, index uint32, status abi.WCStatus, cause error) {
+func (q *QP) abort(t *Turn, index uint32, status rdma.WCStatus, cause error) {
 	q.failSend(t, index, status, cause)
 	q.req.aborted = true
 }

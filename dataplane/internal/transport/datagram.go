@@ -1,7 +1,7 @@
 package transport
 
 import (
-	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -29,7 +29,7 @@ func (q *QP) receiveDatagram(t *Turn, p *wire.Packet, ipHeader []byte) {
 	if length > r.recv.room {
 		// Anyone can send a datagram, so this costs a receive but not the QP.
 		t.Counters[DroppedUnreliable]++
-		q.failReceive(t, abi.WCLocalLength)
+		q.failReceive(t, rdma.WCLocalLength)
 		return
 	}
 	grh, is4 := t.gathered[:wire.GRHLen], wire.Envelope(ipHeader).Is4()
@@ -48,7 +48,7 @@ func (q *QP) receiveDatagram(t *Turn, p *wire.Packet, ipHeader []byte) {
 		return
 	}
 	wc := q.finishReceive(t, p, length)
-	wc.Flags |= abi.WCGRH
+	wc.Flags |= rdma.WCGRH
 	wc.SrcQP = uint32(p.SrcQP)
 	if is4 {
 		wc.SL = slIPv4

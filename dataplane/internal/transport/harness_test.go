@@ -13,6 +13,7 @@ import (
 
 	"github.com/roced/roced/dataplane/internal/memory"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -21,8 +22,8 @@ const (
 	testSGEs   = 4
 	testInline = testSGEs * abi.SGEBytes
 	arenaBytes = 4 << 20
-	allAccess  = abi.AccessLocalWrite | abi.AccessRemoteWrite | abi.AccessRemoteRead | abi.AccessRemoteAtomic |
-		abi.AccessMWBind | abi.AccessFlushGlobal
+	allAccess  = rdma.AccessLocalWrite | rdma.AccessRemoteWrite | rdma.AccessRemoteRead | rdma.AccessRemoteAtomic |
+		rdma.AccessMWBind | rdma.AccessFlushGlobal
 )
 
 func must[T any](v T, err error) T {
@@ -36,8 +37,8 @@ func check(err error) { must(0, err) }
 
 // setup is what a test chooses about a pair of QPs.
 type setup struct {
-	Type      abi.QPType
-	MTU       abi.MTU
+	Type      rdma.QPType
+	MTU       rdma.MTU
 	PSN       wire.PSN
 	Depth     int
 	Window    int
@@ -45,10 +46,10 @@ type setup struct {
 	Quota     int
 	Unmapped  bool // reach the memory through /proc/self/mem
 	RingStart uint32
-	tweak     func(*Attr)
+	tweak     func(*rdma.QPAttr)
 }
 
-var plain = setup{Type: abi.QPTypeRC, MTU: abi.MTU1024, PSN: 100, Depth: 15, Window: 64, RdAtomic: 4, Quota: 32}
+var plain = setup{Type: rdma.QPTypeRC, MTU: rdma.MTU1024, PSN: 100, Depth: 15, Window: 64, RdAtomic: 4, Quota: 32}
 
 // end is one QP with its client's memory and queues.
 type end struct {
@@ -64,7 +65,7 @@ type end struct {
 	used           int
 	sq, rq         abi.Ring
 	sendCQ, recvCQ abi.Ring
-	events         []abi.EventType
+	events         []rdma.EventType
 	inbox          [][]byte
 }
 
@@ -140,23 +141,23 @@ func (n *network) newEnd(s setup, qpn, dest wire.QPN) *end {
 	e.turn = Turn{Out: e, Counters: &e.counters, Now: n.now}
 	e.sq.SetProducer(s.RingStart)
 	e.rq.SetProducer(s.RingStart)
-	onEvent := func(event abi.EventType) { e.events = append(e.events, event) }
+	onEvent := func(event rdma.EventType) { e.events = append(e.events, event) }
 	e.QP = New(Config{
 		Type: s.Type, Number: qpn, PD: testPD, Memory: e.space, SQ: e.sq, RQ: NewRecvQueue(e.rq, testPD, testSGEs),
 		SendCQ: NewCQ(e.sendCQ, new(abi.Arm), nil, onEvent), RecvCQ: NewCQ(e.recvCQ, new(abi.Arm), nil, onEvent),
 		MaxSendSGE: testSGEs, MaxInline: testInline, MaxMessage: 1 << 31, MaxWindow: s.Window, MaxWindowBytes: 1 << 20,
 		OnEvent: onEvent, OnFirstPacket: func() {}, OnFailure: func(string) {},
 	})
-	a := Attr{
+	a := rdma.QPAttr{
 		Access: allAccess, QKey: 0x1234, Port: 1, PathMTU: s.MTU, DestQP: dest, RQPSN: s.PSN, SQPSN: s.PSN, Timeout: 14,
 		RetryCount: 7, RNRRetry: 7, MinRNRTimer: 8, MaxRdAtomic: s.RdAtomic, MaxDestRdAtomic: s.RdAtomic,
 	}
 	if s.tweak != nil {
 		s.tweak(&a)
 	}
-	has := map[abi.QPType]abi.AttrMask{abi.QPTypeRC: reliableAttrs, abi.QPTypeUC: connectedAttrs, abi.QPTypeUD: datagramAttrs}[s.Type]
-	for a.State = abi.QPInit; a.State <= abi.QPRTS; a.State++ {
-		check(e.Modify(&e.turn, a, abi.AttrState|has&transitions[[2]abi.QPState{a.State - 1, a.State}].required))
+	has := map[rdma.QPType]rdma.AttrMask{rdma.QPTypeRC: reliableAttrs, rdma.QPTypeUC: connectedAttrs, rdma.QPTypeUD: datagramAttrs}[s.Type]
+	for a.State = rdma.QPInit; a.State <= rdma.QPRTS; a.State++ {
+		check(e.Modify(&e.turn, a, rdma.AttrState|has&transitions[[2]rdma.QPState{a.State - 1, a.State}].required))
 	}
 	e.resp.msn = wire.Mask24 - 2
 	return e
@@ -164,7 +165,7 @@ func (n *network) newEnd(s setup, qpn, dest wire.QPN) *end {
 
 func addrOf(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(b)))) }
 
-func (e *end) register(b []byte, pd uint32, access abi.Access) *memory.Region {
+func (e *end) register(b []byte, pd uint32, access rdma.Access) *memory.Region {
 	return must(e.space.Register(memory.RegionSpec{PD: pd, Addr: addrOf(b), IOVA: addrOf(b), Length: uint64(len(b)), Access: access}))
 }
 
@@ -187,8 +188,8 @@ func (e *end) filled(n int) []byte {
 // request is a send work request.
 type request struct {
 	id     uint64
-	opcode abi.WROpcode
-	flags  abi.SendFlags
+	opcode rdma.WROpcode
+	flags  rdma.SendFlags
 	imm    uint32
 	args   abi.WQEArgs
 	pieces [][]byte
@@ -200,12 +201,12 @@ func (e *end) to(remote []byte) (args abi.WQEArgs) {
 	return args
 }
 
-func (e *end) fillList(sges []abi.SGE, pieces [][]byte, key uint32) {
+func (e *end) fillList(sges []rdma.SGE, pieces [][]byte, key uint32) {
 	if key == 0 {
 		key = e.region.Key()
 	}
 	for i, piece := range pieces {
-		sges[i] = abi.SGE{Addr: addrOf(piece), Length: uint32(len(piece)), LKey: key}
+		sges[i] = rdma.SGE{Addr: addrOf(piece), Length: uint32(len(piece)), LKey: key}
 	}
 }
 
@@ -216,7 +217,7 @@ func (e *end) post(r request) bool {
 	}
 	slot, data := e.sq.Slot(head), bytes.Join(r.pieces, nil)
 	*slot.Send() = abi.SendWQE{ID: r.id, Opcode: r.opcode, Flags: r.flags, Imm: r.imm, Args: r.args, Length: uint32(len(data)), NumSGE: uint32(len(r.pieces))}
-	if r.flags&abi.SendInline != 0 || r.opcode == abi.WRAtomicWrite {
+	if r.flags&rdma.SendInline != 0 || r.opcode == rdma.WRAtomicWrite {
 		copy(slot.Inline(), data)
 	} else {
 		e.fillList(slot.SendSGEs(), r.pieces, r.key)
@@ -237,7 +238,7 @@ func (e *end) postRecv(id uint64, pieces ...[]byte) bool {
 	return true
 }
 
-func poll(cq *abi.Ring) (wcs []abi.WC) {
+func poll(cq *abi.Ring) (wcs []rdma.WC) {
 	tail, ready := cq.Peek()
 	for n := range uint32(ready) {
 		wcs = append(wcs, *cq.Slot(tail + n).WC())

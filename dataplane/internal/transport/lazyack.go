@@ -3,7 +3,7 @@ package transport
 import (
 	"time"
 
-	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -20,9 +20,9 @@ const (
 )
 
 // needsNoAck reports whether the one message that is waiting, of one packet, can go without asking.
-func (q *QP) needsNoAck(t *Turn, flags abi.SendFlags) bool {
+func (q *QP) needsNoAck(t *Turn, flags rdma.SendFlags) bool {
 	r := &q.req
-	return flags&abi.SendSignaled == 0 && !q.cfg.SignalAll && t.Now-r.quietSince < quickRun && t.Now >= r.askUntil &&
+	return flags&rdma.SendSignaled == 0 && !q.cfg.SignalAll && t.Now-r.quietSince < quickRun && t.Now >= r.askUntil &&
 		r.sinceAckReq < maxUnasked && 2*int(r.posted-r.head) < q.cfg.SQ.Cap() && r.room() > 1 && t.Credit > 1
 }
 

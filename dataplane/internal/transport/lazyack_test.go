@@ -4,12 +4,12 @@ import (
 	"testing"
 	"time"
 
-	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
 // quickWrites posts one WRITE every 30 µs, and returns how many asked for an ACK.
-func quickWrites(n *network, count int, flags abi.SendFlags) (asked int) {
+func quickWrites(n *network, count int, flags rdma.SendFlags) (asked int) {
 	inner := n.filter
 	defer func() { n.filter = inner }()
 	n.filter = func(from *end, p *wire.Packet) bool {
@@ -19,7 +19,7 @@ func quickWrites(n *network, count int, flags abi.SendFlags) (asked int) {
 		return inner == nil || inner(from, p)
 	}
 	for range count {
-		n.a.post(request{opcode: abi.WRWrite, pieces: one(n.a.filled(8)), args: n.a.to(n.b.alloc(8)), flags: flags})
+		n.a.post(request{opcode: rdma.WRWrite, pieces: one(n.a.filled(8)), args: n.a.to(n.b.alloc(8)), flags: flags})
 		n.run(30 * time.Microsecond)
 	}
 	return asked
@@ -29,7 +29,7 @@ func TestUnsignalledRunsShareACKs(t *testing.T) {
 	s := plain
 	s.Depth = 63
 	n, a, b := pair(t, s)
-	if asked := quickWrites(n, 20, abi.SendSignaled); asked != 20 {
+	if asked := quickWrites(n, 20, rdma.SendSignaled); asked != 20 {
 		t.Errorf("%d of 20 signalled WRITEs asked for an ACK", asked)
 	}
 	if asked := quickWrites(n, 40, 0); asked != 2 {
@@ -45,9 +45,9 @@ func TestUnsignalledRunsShareACKs(t *testing.T) {
 
 	quickWrites(n, 3, 0)
 	b.Acknowledge(&b.turn)
-	check(b.Modify(&b.turn, Attr{State: abi.QPError}, abi.AttrState))
+	check(b.Modify(&b.turn, rdma.QPAttr{State: rdma.QPError}, rdma.AttrState))
 	n.run(time.Second)
-	if st := a.Status(); st.SendQueued != 0 || st.Attr.State != abi.QPRTS {
+	if st := a.Status(); st.SendQueued != 0 || st.Attr.State != rdma.QPRTS {
 		t.Errorf("after the responder stopped: %+v", st)
 	}
 }

@@ -19,6 +19,7 @@ import (
 
 	"github.com/roced/roced/dataplane/internal/memory"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -30,7 +31,7 @@ const Never Time = math.MaxInt64
 
 // Config is what a QP is created with.
 type Config struct {
-	Type           abi.QPType
+	Type           rdma.QPType
 	Number         wire.QPN
 	PD             uint32
 	Memory         *memory.Space
@@ -43,7 +44,7 @@ type Config struct {
 	MaxMessage     uint32
 	// MaxWindow and MaxWindowBytes bound what is sent and not yet acknowledged.
 	MaxWindow, MaxWindowBytes int
-	OnEvent                   func(abi.EventType)
+	OnEvent                   func(rdma.EventType)
 	// OnFirstPacket is called when a connected QP first hears from its peer.
 	OnFirstPacket func()
 	// OnFailure is told why the QP, or its send queue, stopped.
@@ -71,9 +72,9 @@ type Turn struct {
 
 	packet    wire.Packet
 	gathered  [wire.MaxPathMTU]byte
-	received  []abi.WC // receive completions that wait for the stage
+	received  []rdma.WC // receive completions that wait for the stage
 	solicited bool
-	sent      []abi.WC
+	sent      []rdma.WC
 	touched   uint32 // keeps the loads of prefetch from being optimised away
 }
 
@@ -92,7 +93,7 @@ const (
 type QP struct {
 	cfg     Config
 	service wire.Opcode
-	attr    Attr
+	attr    rdma.QPAttr
 	mtu     int
 	req     requester
 	resp    responder
@@ -113,9 +114,9 @@ type QP struct {
 func New(cfg Config) *QP {
 	q := &QP{cfg: cfg}
 	switch cfg.Type {
-	case abi.QPTypeUC:
+	case rdma.QPTypeUC:
 		q.service = wire.UC
-	case abi.QPTypeUD:
+	case rdma.QPTypeUD:
 		q.service = wire.UD
 	default:
 		q.service = wire.RC
@@ -126,9 +127,9 @@ func New(cfg Config) *QP {
 
 func (q *QP) reliable() bool { return q.service == wire.RC }
 
-func (q *QP) receiving() bool { return q.attr.State >= abi.QPRTR && q.attr.State < abi.QPError }
+func (q *QP) receiving() bool { return q.attr.State >= rdma.QPRTR && q.attr.State < rdma.QPError }
 
-func (q *QP) sending() bool { return q.attr.State == abi.QPRTS || q.attr.State == abi.QPSQD }
+func (q *QP) sending() bool { return q.attr.State == rdma.QPRTS || q.attr.State == rdma.QPSQD }
 
 // Receive takes one packet with a good ICRC, under the IP header of its datagram.
 // The driver has checked that a connected QP's packet is from its peer.
@@ -155,8 +156,8 @@ func (q *QP) Receive(t *Turn, p *wire.Packet, ipHeader []byte) {
 	if !q.established && q.service != wire.UD {
 		q.established = true
 		q.cfg.OnFirstPacket()
-		if q.attr.State == abi.QPRTR {
-			q.cfg.OnEvent(abi.EventEstablished)
+		if q.attr.State == rdma.QPRTR {
+			q.cfg.OnEvent(rdma.EventEstablished)
 		}
 	}
 	switch {
@@ -195,7 +196,7 @@ func (q *QP) Begin(t *Turn) {
 // Transmit sends what the QP may. Requests go before responses, so that a
 // reply does not wait behind the ACK of what it answers.
 func (q *QP) Transmit(t *Turn) Next {
-	if q.attr.State == abi.QPError || q.attr.State == abi.QPSQE {
+	if q.attr.State == rdma.QPError || q.attr.State == rdma.QPSQE {
 		q.flushSends(t)
 	}
 	next := Idle
@@ -236,7 +237,7 @@ func (q *QP) newPacket(t *Turn) *wire.Packet {
 // Deadline is when Expire is next due.
 func (q *QP) Deadline() Time {
 	switch {
-	case q.attr.State == abi.QPError:
+	case q.attr.State == rdma.QPError:
 		return q.flushAt
 	case q.sending():
 		return min(q.rate.deadline(), q.resp.deadline(), q.requestDeadline())
@@ -251,7 +252,7 @@ func (q *QP) Expire(t *Turn) {
 		q.resp.oweAck()
 	}
 	switch {
-	case q.attr.State == abi.QPError:
+	case q.attr.State == rdma.QPError:
 		q.flushReceives(t)
 	case q.sending():
 		q.expireRequests(t)
@@ -269,10 +270,10 @@ func (q *QP) InFlight() int {
 
 // Fail puts the QP in the error state for a cause outside the protocol.
 func (q *QP) Fail(t *Turn, cause string) {
-	if q.attr.State != abi.QPError {
+	if q.attr.State != rdma.QPError {
 		q.report(t, "%s", cause)
 		q.enterError(t)
-		q.cfg.OnEvent(abi.EventQPFatal)
+		q.cfg.OnEvent(rdma.EventQPFatal)
 	}
 }
 
@@ -284,7 +285,7 @@ func (q *QP) report(t *Turn, format string, args ...any) {
 
 // Status is a snapshot of a QP.
 type Status struct {
-	Attr                   Attr // with the current PSNs
+	Attr                   rdma.QPAttr // with the current PSNs
 	Draining               bool
 	SendQueued, RecvQueued int
 	Stats                  Stats

@@ -4,13 +4,14 @@ import (
 	"sync"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // CQ is the engine's end of a completion queue. Workers share it.
 type CQ struct {
 	arm          *abi.Arm
 	onCompletion func()
-	onEvent      func(abi.EventType)
+	onEvent      func(rdma.EventType)
 
 	mu         sync.Mutex
 	ring       abi.Ring
@@ -19,17 +20,17 @@ type CQ struct {
 }
 
 // NewCQ serves an empty ring.
-func NewCQ(ring abi.Ring, arm *abi.Arm, onCompletion func(), onEvent func(abi.EventType)) *CQ {
+func NewCQ(ring abi.Ring, arm *abi.Arm, onCompletion func(), onEvent func(rdma.EventType)) *CQ {
 	return &CQ{ring: ring, arm: arm, onCompletion: onCompletion, onEvent: onEvent}
 }
 
 // push publishes completions with one store, and reports whether all fitted.
-func (cq *CQ) push(wcs []abi.WC, solicited bool) bool {
+func (cq *CQ) push(wcs []rdma.WC, solicited bool) bool {
 	cq.mu.Lock()
 	n := min(len(wcs), cq.ring.Cap()-cq.ring.Distance(cq.ring.Consumer(), cq.head))
 	for i := range n {
 		*cq.ring.Slot(cq.head + uint32(i)).WC() = wcs[i]
-		solicited = solicited || wcs[i].Status != abi.WCSuccess
+		solicited = solicited || wcs[i].Status != rdma.WCSuccess
 	}
 	cq.head += uint32(n)
 	cq.ring.SetProducer(cq.head)
@@ -41,7 +42,7 @@ func (cq *CQ) push(wcs []abi.WC, solicited bool) bool {
 		cq.onCompletion()
 	}
 	if firstOverflow {
-		cq.onEvent(abi.EventCQError)
+		cq.onEvent(rdma.EventCQError)
 	}
 	return n == len(wcs)
 }
@@ -72,7 +73,7 @@ type RecvQueue struct {
 	pd      uint32
 	maxSGE  int
 	shared  bool
-	onEvent func(abi.EventType)
+	onEvent func(rdma.EventType)
 
 	mu    sync.Mutex // held only if shared
 	ring  abi.Ring
@@ -87,7 +88,7 @@ func NewRecvQueue(ring abi.Ring, pd uint32, maxSGE int) *RecvQueue {
 }
 
 // NewSRQ serves the empty ring of a shared receive queue.
-func NewSRQ(ring abi.Ring, pd uint32, maxSGE int, onEvent func(abi.EventType)) *RecvQueue {
+func NewSRQ(ring abi.Ring, pd uint32, maxSGE int, onEvent func(rdma.EventType)) *RecvQueue {
 	return &RecvQueue{ring: ring, pd: pd, maxSGE: maxSGE, shared: true, onEvent: onEvent}
 }
 
@@ -108,7 +109,7 @@ type recvWQE struct {
 	held      bool
 	malformed bool
 	id        uint64
-	sges      []abi.SGE
+	sges      []rdma.SGE
 	room      int
 }
 
@@ -133,7 +134,7 @@ func (rq *RecvQueue) take(w *recvWQE) bool {
 	rq.tail++
 	if rq.ready--; rq.ready < rq.limit {
 		rq.limit = 0
-		rq.onEvent(abi.EventSRQLimit)
+		rq.onEvent(rdma.EventSRQLimit)
 	}
 	return true
 }

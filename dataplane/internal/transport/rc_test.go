@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -22,10 +23,10 @@ func pair(t testing.TB, s setup) (n *network, a, b *end) {
 
 func one(b []byte) [][]byte { return [][]byte{b} }
 
-func wantStatuses(t *testing.T, what string, cq *abi.Ring, want ...abi.WCStatus) []abi.WC {
+func wantStatuses(t *testing.T, what string, cq *abi.Ring, want ...rdma.WCStatus) []rdma.WC {
 	t.Helper()
 	wcs := poll(cq)
-	var got []abi.WCStatus
+	var got []rdma.WCStatus
 	for _, wc := range wcs {
 		got = append(got, wc.Status)
 	}
@@ -49,19 +50,19 @@ func (n *network) record(of *end) *[]wire.Packet {
 
 func TestEverySizeAtEveryMTU(t *testing.T) {
 	s := plain
-	for s.MTU = abi.MTU256; s.MTU <= abi.MTU4096; s.MTU++ {
+	for s.MTU = rdma.MTU256; s.MTU <= rdma.MTU4096; s.MTU++ {
 		for _, s.Unmapped = range []bool{false, true} {
 			n, a, b := pair(t, s)
 			mtu := s.MTU.Bytes()
 			for _, size := range []int{0, 1, 2, 3, 5, mtu - 1, mtu, mtu + 1, 2 * mtu, 70<<10 + 1} {
 				data, sent, written, read := a.filled(size), b.alloc(size), b.alloc(size), a.alloc(size)
 				b.postRecv(1, sent)
-				a.post(request{opcode: abi.WRSend, pieces: one(data)})
-				a.post(request{opcode: abi.WRWrite, pieces: one(data), args: a.to(written)})
-				a.post(request{opcode: abi.WRRead, pieces: one(read), args: a.to(written), flags: abi.SendSignaled})
+				a.post(request{opcode: rdma.WRSend, pieces: one(data)})
+				a.post(request{opcode: rdma.WRWrite, pieces: one(data), args: a.to(written)})
+				a.post(request{opcode: rdma.WRRead, pieces: one(read), args: a.to(written), flags: rdma.SendSignaled})
 				n.run(time.Millisecond)
-				wantStatuses(t, "READ", &a.sendCQ, abi.WCSuccess)
-				wantStatuses(t, "receive", &b.recvCQ, abi.WCSuccess)
+				wantStatuses(t, "READ", &a.sendCQ, rdma.WCSuccess)
+				wantStatuses(t, "receive", &b.recvCQ, rdma.WCSuccess)
 				for _, got := range [][]byte{sent, written, read} {
 					if !bytes.Equal(got, data) || got[:size+1][size] != 0 {
 						t.Fatalf("%d bytes at MTU %d (unmapped: %v) did not arrive as they were", size, mtu, s.Unmapped)
@@ -75,13 +76,13 @@ func TestEverySizeAtEveryMTU(t *testing.T) {
 func TestSendSkipsTheKeyCheck(t *testing.T) {
 	n, a, b := pair(t, plain)
 	b.postRecv(1, b.alloc(3000))
-	a.post(request{opcode: abi.WRSendImm, pieces: one(a.filled(3000))})
+	a.post(request{opcode: rdma.WRSendImm, pieces: one(a.filled(3000))})
 	n.run(time.Millisecond)
-	wantStatuses(t, "receive", &b.recvCQ, abi.WCSuccess)
+	wantStatuses(t, "receive", &b.recvCQ, rdma.WCSuccess)
 	if checks := b.counters[KeyChecks]; checks != 0 {
 		t.Errorf("a SEND entered the key check %d times", checks)
 	}
-	a.post(request{opcode: abi.WRWrite, pieces: one(a.filled(3000)), args: a.to(b.alloc(3000))})
+	a.post(request{opcode: rdma.WRWrite, pieces: one(a.filled(3000)), args: a.to(b.alloc(3000))})
 	n.run(time.Millisecond)
 	if checks := b.counters[KeyChecks]; checks != 3 {
 		t.Errorf("the 3 packets of a WRITE entered the key check %d times", checks)
@@ -92,7 +93,7 @@ func TestAcksAreCoalesced(t *testing.T) {
 	n, a, b := pair(t, plain)
 	acks := n.record(b)
 	for range 10 {
-		a.post(request{opcode: abi.WRWrite, pieces: one(a.filled(8)), args: a.to(b.alloc(8))})
+		a.post(request{opcode: rdma.WRWrite, pieces: one(a.filled(8)), args: a.to(b.alloc(8))})
 	}
 	n.run(time.Millisecond)
 	if len(*acks) != 1 || (*acks)[0].PSN != plain.PSN+9 || (*acks)[0].MSN&wire.Mask24 != 7 {
@@ -102,38 +103,38 @@ func TestAcksAreCoalesced(t *testing.T) {
 
 func TestRemoteFaults(t *testing.T) {
 	write := func(a, b *end, key uint32, target []byte) request {
-		r := request{opcode: abi.WRWrite, pieces: one(a.filled(len(target))), args: a.to(target)}
+		r := request{opcode: rdma.WRWrite, pieces: one(a.filled(len(target))), args: a.to(target)}
 		r.args.RDMA().RKey = key
 		return r
 	}
 	for name, c := range map[string]struct {
 		request  func(a, b *end) request
 		nak      wire.Syndrome
-		status   abi.WCStatus
-		receive  abi.WCStatus
-		event    abi.EventType
+		status   rdma.WCStatus
+		receive  rdma.WCStatus
+		event    rdma.EventType
 		contains string
 	}{
 		"wrong key": {
 			func(a, b *end) request { return write(a, b, b.region.Key()^1, b.alloc(8)) },
-			wire.NAKRemoteAccess, abi.WCRemoteAccess, abi.WCFlushed, abi.EventQPAccessError, "no such key",
+			wire.NAKRemoteAccess, rdma.WCRemoteAccess, rdma.WCFlushed, rdma.EventQPAccessError, "no such key",
 		},
 		"other PD": {
 			func(a, b *end) request { return write(a, b, b.register(b.mem, testPD+1, allAccess).Key(), b.alloc(8)) },
-			wire.NAKRemoteAccess, abi.WCRemoteAccess, abi.WCFlushed, abi.EventQPAccessError, "protection domain",
+			wire.NAKRemoteAccess, rdma.WCRemoteAccess, rdma.WCFlushed, rdma.EventQPAccessError, "protection domain",
 		},
 		"no right": {
 			func(a, b *end) request {
-				return write(a, b, b.register(b.mem, testPD, abi.AccessRemoteRead).Key(), b.alloc(8))
+				return write(a, b, b.register(b.mem, testPD, rdma.AccessRemoteRead).Key(), b.alloc(8))
 			},
-			wire.NAKRemoteAccess, abi.WCRemoteAccess, abi.WCFlushed, abi.EventQPAccessError, "does not allow",
+			wire.NAKRemoteAccess, rdma.WCRemoteAccess, rdma.WCFlushed, rdma.EventQPAccessError, "does not allow",
 		},
 		"last packet is out of range": {
 			func(a, b *end) request {
 				target := b.alloc(3000)
 				return write(a, b, b.register(target[:2999], testPD, allAccess).Key(), target)
 			},
-			wire.NAKRemoteAccess, abi.WCRemoteAccess, abi.WCFlushed, abi.EventQPAccessError, "outside",
+			wire.NAKRemoteAccess, rdma.WCRemoteAccess, rdma.WCFlushed, rdma.EventQPAccessError, "outside",
 		},
 		"page turned read-only": {
 			func(a, b *end) request {
@@ -144,40 +145,40 @@ func TestRemoteFaults(t *testing.T) {
 				}
 				return write(a, b, b.region.Key(), page[:8])
 			},
-			wire.NAKRemoteAccess, abi.WCRemoteAccess, abi.WCFlushed, abi.EventQPAccessError, "read-only",
+			wire.NAKRemoteAccess, rdma.WCRemoteAccess, rdma.WCFlushed, rdma.EventQPAccessError, "read-only",
 		},
 		"QP has no right": {
 			func(a, b *end) request {
-				check(b.Modify(&b.turn, Attr{}, abi.AttrAccess))
+				check(b.Modify(&b.turn, rdma.QPAttr{}, rdma.AttrAccess))
 				return write(a, b, b.region.Key(), b.alloc(8))
 			},
-			wire.NAKInvalidRequest, abi.WCRemoteInvalid, abi.WCFlushed, abi.EventQPRequestError, "REMOTE_WRITE",
+			wire.NAKInvalidRequest, rdma.WCRemoteInvalid, rdma.WCFlushed, rdma.EventQPRequestError, "REMOTE_WRITE",
 		},
 		"misaligned atomic": {
 			func(a, b *end) request {
-				r := request{opcode: abi.WRFetchAdd, pieces: one(a.alloc(8))}
+				r := request{opcode: rdma.WRFetchAdd, pieces: one(a.alloc(8))}
 				*r.args.Atomic() = abi.AtomicArgs{Addr: addrOf(b.alloc(16)) + 4, RKey: b.region.Key(), CompareAdd: 1}
 				return r
 			},
-			wire.NAKInvalidRequest, abi.WCRemoteInvalid, abi.WCFlushed, abi.EventQPRequestError, "aligned",
+			wire.NAKInvalidRequest, rdma.WCRemoteInvalid, rdma.WCFlushed, rdma.EventQPRequestError, "aligned",
 		},
 		"MTU mismatch": {
 			func(a, b *end) request {
 				b.mtu = 256
 				return write(a, b, b.region.Key(), b.alloc(3000))
 			},
-			wire.NAKInvalidRequest, abi.WCRemoteInvalid, abi.WCFlushed, abi.EventQPRequestError, "has 256 and its peer sent 1024",
+			wire.NAKInvalidRequest, rdma.WCRemoteInvalid, rdma.WCFlushed, rdma.EventQPRequestError, "has 256 and its peer sent 1024",
 		},
 		"receive too short": {
-			func(a, _ *end) request { return request{opcode: abi.WRSend, pieces: one(a.filled(65))} },
-			wire.NAKInvalidRequest, abi.WCRemoteInvalid, abi.WCLocalLength, 0, "64 bytes",
+			func(a, _ *end) request { return request{opcode: rdma.WRSend, pieces: one(a.filled(65))} },
+			wire.NAKInvalidRequest, rdma.WCRemoteInvalid, rdma.WCLocalLength, 0, "64 bytes",
 		},
 		"receive deregistered": {
 			func(a, b *end) request {
 				check(b.region.Revoke())
-				return request{opcode: abi.WRSend, pieces: one(a.filled(8))}
+				return request{opcode: rdma.WRSend, pieces: one(a.filled(8))}
 			},
-			wire.NAKRemoteOperation, abi.WCRemoteOp, abi.WCLocalProtection, 0, "L_Key",
+			wire.NAKRemoteOperation, rdma.WCRemoteOp, rdma.WCLocalProtection, 0, "L_Key",
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -186,21 +187,21 @@ func TestRemoteFaults(t *testing.T) {
 			n, a, b := pair(t, s)
 			b.postRecv(1, b.alloc(64))
 			// What comes before the fault completes; what comes after is flushed.
-			a.post(request{opcode: abi.WRRead, flags: abi.SendSignaled})
+			a.post(request{opcode: rdma.WRRead, flags: rdma.SendSignaled})
 			n.run(time.Millisecond)
 			answers := n.record(b)
 			a.post(c.request(a, b))
-			a.post(request{opcode: abi.WRWrite})
+			a.post(request{opcode: rdma.WRWrite})
 			n.run(time.Millisecond)
-			wantStatuses(t, "the requests", &a.sendCQ, abi.WCSuccess, c.status, abi.WCFlushed)
+			wantStatuses(t, "the requests", &a.sendCQ, rdma.WCSuccess, c.status, rdma.WCFlushed)
 			wantStatuses(t, "the receive", &b.recvCQ, c.receive)
 			if len(*answers) != 1 || (*answers)[0].Syndrome != c.nak || (*answers)[0].PSN != plain.PSN+1 {
 				t.Errorf("answered with %+v, want one %v", *answers, c.nak)
 			}
-			if a.attr.State != abi.QPError || b.attr.State != abi.QPError || !strings.Contains(b.lastError, c.contains) {
+			if a.attr.State != rdma.QPError || b.attr.State != rdma.QPError || !strings.Contains(b.lastError, c.contains) {
 				t.Errorf("states %v and %v, cause %q; want ERR and %q", a.attr.State, b.attr.State, b.lastError, c.contains)
 			}
-			if want := slices.DeleteFunc([]abi.EventType{c.event}, func(e abi.EventType) bool { return e == 0 }); !slices.Equal(b.events, want) {
+			if want := slices.DeleteFunc([]rdma.EventType{c.event}, func(e rdma.EventType) bool { return e == 0 }); !slices.Equal(b.events, want) {
 				t.Errorf("events %v, want %v", b.events, want)
 			}
 			if used := b.mem[:b.used]; bytes.Count(used, []byte{0}) != len(used) {
@@ -213,25 +214,25 @@ func TestRemoteFaults(t *testing.T) {
 func TestLocalFaultsSendNothing(t *testing.T) {
 	for name, c := range map[string]struct {
 		change func(*end, *request)
-		status abi.WCStatus
+		status rdma.WCStatus
 	}{
-		"unknown opcode": {func(_ *end, r *request) { r.opcode = 12 }, abi.WCLocalQPOp},
-		"huge opcode":    {func(_ *end, r *request) { r.opcode = 1 << 31 }, abi.WCLocalQPOp},
-		"wrong key":      {func(_ *end, r *request) { r.key = 5 }, abi.WCLocalProtection},
-		"long inline":    {func(_ *end, r *request) { r.flags = abi.SendInline }, abi.WCLocalLength},
+		"unknown opcode": {func(_ *end, r *request) { r.opcode = 12 }, rdma.WCLocalQPOp},
+		"huge opcode":    {func(_ *end, r *request) { r.opcode = 1 << 31 }, rdma.WCLocalQPOp},
+		"wrong key":      {func(_ *end, r *request) { r.key = 5 }, rdma.WCLocalProtection},
+		"long inline":    {func(_ *end, r *request) { r.flags = rdma.SendInline }, rdma.WCLocalLength},
 		"READ into memory without local write": {func(a *end, r *request) {
-			r.opcode, r.key = abi.WRRead, a.register(a.mem, testPD, 0).Key()
-		}, abi.WCLocalProtection},
+			r.opcode, r.key = rdma.WRRead, a.register(a.mem, testPD, 0).Key()
+		}, rdma.WCLocalProtection},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n, a, b := pair(t, plain)
-			r := request{opcode: abi.WRWrite, pieces: one(a.filled(100)), args: a.to(b.alloc(100))}
+			r := request{opcode: rdma.WRWrite, pieces: one(a.filled(100)), args: a.to(b.alloc(100))}
 			c.change(a, &r)
-			a.post(request{opcode: abi.WRWrite, flags: abi.SendSignaled})
+			a.post(request{opcode: rdma.WRWrite, flags: rdma.SendSignaled})
 			a.post(r)
 			n.run(time.Millisecond)
-			wantStatuses(t, "the requests", &a.sendCQ, abi.WCSuccess, c.status)
-			if a.stats.SentPackets != 1 || a.attr.State != abi.QPError || b.attr.State != abi.QPRTS {
+			wantStatuses(t, "the requests", &a.sendCQ, rdma.WCSuccess, c.status)
+			if a.stats.SentPackets != 1 || a.attr.State != rdma.QPError || b.attr.State != rdma.QPRTS {
 				t.Errorf("%d packets sent, states %v and %v", a.stats.SentPackets, a.attr.State, b.attr.State)
 			}
 		})
@@ -240,7 +241,7 @@ func TestLocalFaultsSendNothing(t *testing.T) {
 
 func TestRNRWaitsForItsTimerAndGivesUp(t *testing.T) {
 	s := plain
-	s.tweak = func(a *Attr) { a.RNRRetry, a.MinRNRTimer = 2, 22 }
+	s.tweak = func(a *rdma.QPAttr) { a.RNRRetry, a.MinRNRTimer = 2, 22 }
 	n, a, _ := pair(t, s)
 	var sentAt []Time
 	n.filter = func(from *end, _ *wire.Packet) bool {
@@ -249,9 +250,9 @@ func TestRNRWaitsForItsTimerAndGivesUp(t *testing.T) {
 		}
 		return true
 	}
-	a.post(request{opcode: abi.WRSend})
+	a.post(request{opcode: rdma.WRSend})
 	n.run(time.Second)
-	wantStatuses(t, "the SEND", &a.sendCQ, abi.WCRNRRetryExceeded)
+	wantStatuses(t, "the SEND", &a.sendCQ, rdma.WCRNRRetryExceeded)
 	if len(sentAt) != 3 {
 		t.Fatalf("sent %d times, want 3", len(sentAt))
 	}
@@ -264,46 +265,46 @@ func TestRNRWaitsForItsTimerAndGivesUp(t *testing.T) {
 
 func TestBlackHoleFailsNoSoonerThanTheTimeout(t *testing.T) {
 	n, a, b := pair(t, plain)
-	a.post(request{opcode: abi.WRWrite}) // measures the round trip, so that probes start early
+	a.post(request{opcode: rdma.WRWrite}) // measures the round trip, so that probes start early
 	n.run(time.Millisecond)
 	n.loss = 1
-	a.post(request{opcode: abi.WRWrite, pieces: one(a.filled(5000)), args: a.to(b.alloc(5000))})
-	a.post(request{opcode: abi.WRWrite})
+	a.post(request{opcode: rdma.WRWrite, pieces: one(a.filled(5000)), args: a.to(b.alloc(5000))})
+	a.post(request{opcode: rdma.WRWrite})
 	a.postRecv(1)
 	limit := 8 * timeoutUnit << 14
 	n.run(limit - time.Millisecond)
 	wantStatuses(t, "before the last timeout, the requests", &a.sendCQ)
 	n.run(2 * time.Millisecond)
-	wantStatuses(t, "the requests", &a.sendCQ, abi.WCRetryExceeded, abi.WCFlushed)
-	wantStatuses(t, "the receive", &a.recvCQ, abi.WCFlushed)
+	wantStatuses(t, "the requests", &a.sendCQ, rdma.WCRetryExceeded, rdma.WCFlushed)
+	wantStatuses(t, "the receive", &a.recvCQ, rdma.WCFlushed)
 	if a.stats.SentPackets > 8*2*(probesInTimeout+1) || a.counters[Probes] == 0 {
 		t.Errorf("%d packets and %d probes went into the black hole", a.stats.SentPackets, a.counters[Probes])
 	}
 	a.postRecv(2)
-	a.post(request{opcode: abi.WRSend})
+	a.post(request{opcode: rdma.WRSend})
 	n.run(lastFlush + time.Millisecond)
-	wantStatuses(t, "a later request", &a.sendCQ, abi.WCFlushed)
-	wantStatuses(t, "a later receive", &a.recvCQ, abi.WCFlushed)
+	wantStatuses(t, "a later request", &a.sendCQ, rdma.WCFlushed)
+	wantStatuses(t, "a later receive", &a.recvCQ, rdma.WCFlushed)
 }
 
 func TestEachSingleLossIsRepairedWithoutATimeout(t *testing.T) {
-	for _, opcode := range []abi.WROpcode{abi.WRWrite, abi.WRRead, abi.WRFetchAdd} {
+	for _, opcode := range []rdma.WROpcode{rdma.WRWrite, rdma.WRRead, rdma.WRFetchAdd} {
 		for lost := 1; lost <= 7; lost++ {
 			t.Run(fmt.Sprint(operations[opcode].name, "/", lost), func(t *testing.T) {
 				n, a, b := pair(t, plain)
-				a.post(request{opcode: abi.WRWrite})
+				a.post(request{opcode: rdma.WRWrite})
 				n.run(time.Millisecond)
 				seen := 0
 				n.filter = func(*end, *wire.Packet) bool { seen++; return seen != lost }
 				remote := b.alloc(6000)
-				r := request{opcode: opcode, pieces: one(a.filled(6000)), args: a.to(remote), flags: abi.SendSignaled}
-				if opcode == abi.WRFetchAdd {
+				r := request{opcode: opcode, pieces: one(a.filled(6000)), args: a.to(remote), flags: rdma.SendSignaled}
+				if opcode == rdma.WRFetchAdd {
 					*r.args.Atomic() = abi.AtomicArgs{Addr: addrOf(remote), RKey: b.region.Key(), CompareAdd: 1}
 				}
 				a.post(r)
 				n.run(2 * minProbeWait)
-				wantStatuses(t, "the request", &a.sendCQ, abi.WCSuccess)
-				if opcode == abi.WRFetchAdd && remote[0] != 1 || opcode != abi.WRFetchAdd && !bytes.Equal(remote, r.pieces[0]) {
+				wantStatuses(t, "the request", &a.sendCQ, rdma.WCSuccess)
+				if opcode == rdma.WRFetchAdd && remote[0] != 1 || opcode != rdma.WRFetchAdd && !bytes.Equal(remote, r.pieces[0]) {
 					t.Error("wrong data")
 				}
 			})
@@ -318,7 +319,7 @@ func TestCNPsCutTheRateAndItRecovers(t *testing.T) {
 	bytesIn := func(d time.Duration, marked bool) uint64 {
 		before := a.stats.SentBytes
 		for end := n.now + d; n.now < end; n.run(100 * time.Microsecond) {
-			for a.post(request{opcode: abi.WRWrite, pieces: one(data), args: a.to(target)}) {
+			for a.post(request{opcode: rdma.WRWrite, pieces: one(data), args: a.to(target)}) {
 				continue
 			}
 			if marked {
@@ -348,7 +349,7 @@ func BenchmarkResponder(b *testing.B) {
 	for _, name := range []string{"SEND_MIDDLE", "key check"} {
 		b.Run(name, func(b *testing.B) {
 			s := plain
-			s.MTU = abi.MTU256
+			s.MTU = rdma.MTU256
 			_, _, e := pair(b, s)
 			buf := e.alloc(512)
 			e.postRecv(1, buf)

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -105,7 +105,7 @@ func (q *QP) notReady(t *Turn, syndrome wire.Syndrome, s seq) {
 	if q.attr.RNRRetry != retryForever {
 		if r.rnrRetries >= q.attr.RNRRetry {
 			t.Counters[RNRRetriesExceeded]++
-			q.abort(t, r.indexOf(s), abi.WCRNRRetryExceeded, fmt.Errorf("the peer had no receive posted, %d times", r.rnrRetries+1))
+			q.abort(t, r.indexOf(s), rdma.WCRNRRetryExceeded, fmt.Errorf("the peer had no receive posted, %d times", r.rnrRetries+1))
 			return
 		}
 		r.rnrRetries++
@@ -175,7 +175,7 @@ func (q *QP) timedOut(t *Turn) {
 	t.Counters[Timeouts]++
 	if r.retries >= q.attr.RetryCount {
 		t.Counters[RetriesExceeded]++
-		q.abort(t, r.indexOf(r.unacked), abi.WCRetryExceeded, fmt.Errorf("QP %#x at %v did not acknowledge PSN %#x in %d tries",
+		q.abort(t, r.indexOf(r.unacked), rdma.WCRetryExceeded, fmt.Errorf("QP %#x at %v did not acknowledge PSN %#x in %d tries",
 			q.attr.DestQP, q.attr.Address.Dst, r.unacked.psn(), r.retries+1))
 		q.completeSends(t)
 		return
@@ -198,7 +198,7 @@ func (q *QP) sendProbes(t *Turn) Next {
 		}
 		index := r.indexOf(s)
 		switch w := r.at(index); {
-		case w.status != uint8(abi.WCSuccess), !newest && (s == r.sendSeq-1 || w.op().mask.Has(wire.Answered)):
+		case w.status != uint8(rdma.WCSuccess), !newest && (s == r.sendSeq-1 || w.op().mask.Has(wire.Answered)):
 			continue
 		case w.op().mask.Has(wire.Answered):
 			// Once Linux has repeated the end of a READ, it ignores requests for what lies before that.

@@ -5,7 +5,7 @@ import (
 	"math"
 	"math/bits"
 
-	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -84,19 +84,19 @@ func (q *QP) sendRequests(t *Turn) Next {
 		if r.next == r.fetched && r.sendSeq == r.high {
 			q.sendSmall(t)
 		}
-		if r.next == r.fetched && (r.fetched == r.posted || q.attr.State != abi.QPRTS || !q.fetch(t)) {
+		if r.next == r.fetched && (r.fetched == r.posted || q.attr.State != rdma.QPRTS || !q.fetch(t)) {
 			return Idle
 		}
 		w := r.at(r.next)
 		next := progressed
 		switch {
-		case w.status != uint8(abi.WCSuccess):
+		case w.status != uint8(rdma.WCSuccess):
 			return Idle
 		case r.sendSeq >= w.end:
 			r.next++
 		case t.Quota <= 0:
 			return NeedTurn
-		case w.has(abi.SendFence) && r.answers > 0 && r.sendSeq == w.start:
+		case w.has(rdma.SendFence) && r.answers > 0 && r.sendSeq == w.start:
 			return Idle
 		case q.service == wire.UD:
 			next = q.sendDatagram(t, w)
@@ -166,7 +166,7 @@ func (q *QP) sendPackets(t *Turn, index uint32, from seq, count int) (sent int, 
 		last := s+1 == w.end
 		p.Opcode, p.PSN = q.service+op.position(s == w.start, last), s.psn()
 		p.Payload, data, offset = data[:n], data[n:], offset+n
-		p.Solicited = last && w.has(abi.SendSolicited) && p.Mask().Has(wire.Send|wire.HasImm)
+		p.Solicited = last && w.has(rdma.SendSolicited) && p.Mask().Has(wire.Send|wire.HasImm)
 		r.sinceAckReq++
 		p.AckReq = q.reliable() && (sent+1 == count || r.sinceAckReq >= r.window.ackEvery())
 		if p.AckReq {
@@ -181,12 +181,12 @@ func (q *QP) sendPackets(t *Turn, index uint32, from seq, count int) (sent int, 
 // payload returns between need and want bytes of a request, or nil and what to do instead.
 func (q *QP) payload(t *Turn, index uint32, offset, need, want int) ([]byte, Next) {
 	w, slot := q.req.at(index), q.cfg.SQ.Slot(index)
-	if w.has(abi.SendInline) {
+	if w.has(rdma.SendInline) {
 		return slot.Inline()[offset:w.length], progressed
 	}
 	data, err := q.gather(t, slot.SendSGEs()[:w.sges], offset, need, want)
 	if err != nil {
-		q.failSend(t, index, abi.WCLocalProtection, err)
+		q.failSend(t, index, rdma.WCLocalProtection, err)
 		return nil, Idle
 	}
 	return data, NeedLoad
@@ -260,7 +260,7 @@ func (q *QP) askFor(t *Turn, index uint32, from seq, packets int) {
 	case op.mask.Has(wire.Flush):
 		f := *args.Flush()
 		p.RKey, p.Length, p.Placement, p.Level = f.RKey, f.Length, f.Placement, f.Level
-		if f.Level == abi.FlushRegion {
+		if f.Level == rdma.FlushRegion {
 			p.Length = 0
 		}
 		// The peer drops one of the two, or takes it for a duplicate.
@@ -285,10 +285,10 @@ func (q *QP) sendDatagram(t *Turn, w *sendWQE) Next {
 	to, length := *e.Args.UD(), int(w.length)
 	switch mtu := t.Out.Address(to.AH); {
 	case mtu == 0:
-		q.failSend(t, r.next, abi.WCLocalQPOp, fmt.Errorf("the QP's protection domain has no address handle %#x", to.AH))
+		q.failSend(t, r.next, rdma.WCLocalQPOp, fmt.Errorf("the QP's protection domain has no address handle %#x", to.AH))
 		return Idle
 	case length > mtu:
-		q.failSend(t, r.next, abi.WCLocalLength, fmt.Errorf("a datagram of %d bytes does not fit the MTU of %d", length, mtu))
+		q.failSend(t, r.next, rdma.WCLocalLength, fmt.Errorf("a datagram of %d bytes does not fit the MTU of %d", length, mtu))
 		return Idle
 	}
 	p := q.newPacket(t)
@@ -299,7 +299,7 @@ func (q *QP) sendDatagram(t *Turn, w *sendWQE) Next {
 		}
 		p.Payload = data[:length]
 	}
-	p.Opcode, p.PSN, p.Solicited = wire.UD+w.op().only, r.sendSeq.psn(), w.has(abi.SendSolicited)
+	p.Opcode, p.PSN, p.Solicited = wire.UD+w.op().only, r.sendSeq.psn(), w.has(rdma.SendSolicited)
 	p.DestQP, p.SrcQP, p.QKey, p.Imm = wire.QPN(to.QPN&wire.Mask24), q.cfg.Number, to.QKey, bits.ReverseBytes32(e.Imm)
 	if to.QKey&ownQKey != 0 {
 		p.QKey = q.attr.QKey

@@ -6,7 +6,7 @@ import (
 	"math/bits"
 
 	"github.com/roced/roced/dataplane/internal/memory"
-	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -51,15 +51,15 @@ const (
 // and the event that is raised if there is none to carry the news.
 var faults = [...]struct {
 	nak    wire.Syndrome
-	status abi.WCStatus
-	event  abi.EventType
+	status rdma.WCStatus
+	event  rdma.EventType
 	ours   bool // the fault is the receiver's, so it stops a UC QP too
 }{
-	faultInvalid:          {wire.NAKInvalidRequest, abi.WCRemoteInvalid, abi.EventQPRequestError, false},
-	faultRemoteAccess:     {wire.NAKRemoteAccess, abi.WCLocalAccess, abi.EventQPAccessError, false},
-	faultReceiveLength:    {wire.NAKInvalidRequest, abi.WCLocalLength, abi.EventQPRequestError, true},
-	faultReceiveMalformed: {wire.NAKRemoteOperation, abi.WCLocalQPOp, abi.EventQPFatal, true},
-	faultReceiveMemory:    {wire.NAKRemoteOperation, abi.WCLocalProtection, abi.EventQPFatal, true},
+	faultInvalid:          {wire.NAKInvalidRequest, rdma.WCRemoteInvalid, rdma.EventQPRequestError, false},
+	faultRemoteAccess:     {wire.NAKRemoteAccess, rdma.WCLocalAccess, rdma.EventQPAccessError, false},
+	faultReceiveLength:    {wire.NAKInvalidRequest, rdma.WCLocalLength, rdma.EventQPRequestError, true},
+	faultReceiveMalformed: {wire.NAKRemoteOperation, rdma.WCLocalQPOp, rdma.EventQPFatal, true},
+	faultReceiveMemory:    {wire.NAKRemoteOperation, rdma.WCLocalProtection, rdma.EventQPFatal, true},
 }
 
 // refuse records the cause of a fault. Only an RC QP, which fails once, has a use for the text.
@@ -139,23 +139,23 @@ func (q *QP) checkSequence(p *wire.Packet, m wire.Mask) fault {
 }
 
 // accessFor is the right that a request needs, of the QP and of its key.
-func accessFor(p *wire.Packet, m wire.Mask) abi.Access {
+func accessFor(p *wire.Packet, m wire.Mask) rdma.Access {
 	switch {
 	case m.Has(wire.Write | wire.AtomicWrite):
-		return abi.AccessRemoteWrite
+		return rdma.AccessRemoteWrite
 	case m.Has(wire.Read):
-		return abi.AccessRemoteRead
+		return rdma.AccessRemoteRead
 	case m.Has(wire.Atomic):
-		return abi.AccessRemoteAtomic
+		return rdma.AccessRemoteAtomic
 	case m.Has(wire.Flush):
 		// The placement types are in the order of their access flags.
-		return abi.Access(p.Placement) * abi.AccessFlushGlobal
+		return rdma.Access(p.Placement) * rdma.AccessFlushGlobal
 	}
 	return 0
 }
 
 func (q *QP) checkOperation(p *wire.Packet, m wire.Mask) fault {
-	if m.Has(wire.Flush) && (p.Placement == 0 || p.Placement > abi.FlushGlobal|abi.FlushPersistent || p.Level > abi.FlushRegion) {
+	if m.Has(wire.Flush) && (p.Placement == 0 || p.Placement > rdma.FlushGlobal|rdma.FlushPersistent || p.Level > rdma.FlushRegion) {
 		return q.refuse(faultInvalid, func() error {
 			return fmt.Errorf("FLUSH has placement type %d and selectivity level %d", p.Placement, p.Level)
 		})
@@ -225,7 +225,7 @@ func (q *QP) checkKey(t *Turn, p *wire.Packet, m wire.Mask) (memory.Span, fault)
 	r := &q.resp
 	t.Counters[KeyChecks]++
 	addr, length := r.addr+uint64(r.offset), r.length-r.offset
-	if m.Has(wire.Flush) && p.Level == abi.FlushRegion {
+	if m.Has(wire.Flush) && p.Level == rdma.FlushRegion {
 		addr, length = q.cfg.Memory.Start(r.rkey), 0
 	} else if length == 0 && !m.Has(wire.Flush) {
 		return memory.Span{}, noFault // no memory is touched, so no key is needed
@@ -341,16 +341,16 @@ func (q *QP) failResponder(t *Turn) {
 }
 
 // finishReceive completes the held receive with success, and returns the completion for additions.
-func (q *QP) finishReceive(t *Turn, p *wire.Packet, length int) *abi.WC {
+func (q *QP) finishReceive(t *Turn, p *wire.Packet, length int) *rdma.WC {
 	m := p.Mask()
-	wc := abi.WC{ID: q.resp.recv.id, Opcode: abi.WCRecv, Length: uint32(length), QPN: uint32(q.cfg.Number), Port: 1}
+	wc := rdma.WC{ID: q.resp.recv.id, Opcode: rdma.WCRecv, Length: uint32(length), QPN: uint32(q.cfg.Number), Port: 1}
 	if m.Has(wire.Write) {
-		wc.Opcode = abi.WCRecvImm
+		wc.Opcode = rdma.WCRecvImm
 	}
 	if m.Has(wire.HasImm) {
-		wc.Flags, wc.Imm = abi.WCWithImm, bits.ReverseBytes32(p.Imm)
+		wc.Flags, wc.Imm = rdma.WCWithImm, bits.ReverseBytes32(p.Imm)
 	} else if m.Has(wire.HasIETH) {
-		wc.Flags, wc.Imm = abi.WCWithInv, p.InvalidateKey
+		wc.Flags, wc.Imm = rdma.WCWithInv, p.InvalidateKey
 	}
 	q.resp.recv.held = false
 	t.Counters[RDMARecvs]++
@@ -360,13 +360,13 @@ func (q *QP) finishReceive(t *Turn, p *wire.Packet, length int) *abi.WC {
 }
 
 // failReceive completes the held receive with an error, and reports whether there was one.
-func (q *QP) failReceive(t *Turn, status abi.WCStatus) bool {
+func (q *QP) failReceive(t *Turn, status rdma.WCStatus) bool {
 	w := &q.resp.recv
 	if !w.held {
 		return false
 	}
 	w.held = false
-	t.received = append(t.received, abi.WC{ID: w.id, Status: status, Opcode: abi.WCRecv, QPN: uint32(q.cfg.Number), Port: 1})
+	t.received = append(t.received, rdma.WC{ID: w.id, Status: status, Opcode: rdma.WCRecv, QPN: uint32(q.cfg.Number), Port: 1})
 	return true
 }
 

@@ -5,35 +5,35 @@ import (
 	"fmt"
 
 	"github.com/roced/roced/dataplane/internal/memory"
-	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
 var errShortList = errors.New("the SGEs hold less than the message")
 
-func keyError(sge abi.SGE, err error) error {
+func keyError(sge rdma.SGE, err error) error {
 	return fmt.Errorf("%d bytes at %#x with L_Key %#x: %w", sge.Length, sge.Addr, sge.LKey, err)
 }
 
 // checkList checks that a list holds length bytes of registered memory.
-func (q *QP) checkList(sges []abi.SGE, length int, write bool) (abi.WCStatus, error) {
-	var need abi.Access
+func (q *QP) checkList(sges []rdma.SGE, length int, write bool) (rdma.WCStatus, error) {
+	var need rdma.Access
 	if write {
-		need = abi.AccessLocalWrite
+		need = rdma.AccessLocalWrite
 	}
 	for _, sge := range sges {
 		if sge.Length == 0 {
 			continue
 		}
 		if _, err := q.cfg.Memory.Local(q.cfg.PD, sge.LKey, sge.Addr, int(sge.Length), need); err != nil {
-			return abi.WCLocalProtection, keyError(sge, err)
+			return rdma.WCLocalProtection, keyError(sge, err)
 		}
 		length -= int(sge.Length)
 	}
 	if length > 0 {
-		return abi.WCLocalLength, errShortList
+		return rdma.WCLocalLength, errShortList
 	}
-	return abi.WCSuccess, nil
+	return rdma.WCSuccess, nil
 }
 
 // view is Stage.View, with a failed load as an error.
@@ -48,7 +48,7 @@ func view(t *Turn, span memory.Span, need int, keep bool) ([]byte, error) {
 
 // gather returns at least need bytes from an offset of a list, and up to want
 // if they lie together. It returns nil, without an error, if the stage must run first.
-func (q *QP) gather(t *Turn, sges []abi.SGE, offset, need, want int) ([]byte, error) {
+func (q *QP) gather(t *Turn, sges []rdma.SGE, offset, need, want int) ([]byte, error) {
 	pieces := t.gathered[:0]
 	for _, sge := range sges {
 		if offset >= int(sge.Length) {
@@ -76,7 +76,7 @@ func (q *QP) gather(t *Turn, sges []abi.SGE, offset, need, want int) ([]byte, er
 }
 
 // scatter stores data at an offset of a list.
-func (q *QP) scatter(t *Turn, pd uint32, sges []abi.SGE, offset int, data []byte, tag storeTag) error {
+func (q *QP) scatter(t *Turn, pd uint32, sges []rdma.SGE, offset int, data []byte, tag storeTag) error {
 	for _, sge := range sges {
 		if len(data) == 0 {
 			break
@@ -86,7 +86,7 @@ func (q *QP) scatter(t *Turn, pd uint32, sges []abi.SGE, offset int, data []byte
 			continue
 		}
 		n := min(int(sge.Length)-offset, len(data))
-		span, err := q.cfg.Memory.Local(pd, sge.LKey, sge.Addr+uint64(offset), n, abi.AccessLocalWrite)
+		span, err := q.cfg.Memory.Local(pd, sge.LKey, sge.Addr+uint64(offset), n, rdma.AccessLocalWrite)
 		if err != nil {
 			return keyError(sge, err)
 		}
@@ -118,7 +118,7 @@ func (tag storeTag) received() int { return int(tag >> 32) }
 func (q *QP) storeFailed(t *Turn, tag storeTag) {
 	late := t.received[tag.received():]
 	for i := range late {
-		late[i].Status = abi.WCFlushed
+		late[i].Status = rdma.WCFlushed
 	}
 	if !q.receiving() {
 		return
@@ -126,7 +126,7 @@ func (q *QP) storeFailed(t *Turn, tag storeTag) {
 	// No later response can be trusted to be in memory either.
 	q.req.distrustResponses()
 	if tag&tagResponse != 0 {
-		q.abort(t, q.req.indexOf(q.req.seqOf(tag.psn())), abi.WCLocalProtection, memory.ErrUnreached)
+		q.abort(t, q.req.indexOf(q.req.seqOf(tag.psn())), rdma.WCLocalProtection, memory.ErrUnreached)
 		return
 	}
 	f := faultRemoteAccess
@@ -134,7 +134,7 @@ func (q *QP) storeFailed(t *Turn, tag storeTag) {
 		f = faultReceiveMemory
 		if len(late) > 0 {
 			late[0].Status = faults[f].status
-			q.failReceive(t, abi.WCFlushed)
+			q.failReceive(t, rdma.WCFlushed)
 		}
 	}
 	q.resp.expected, q.resp.fault = tag.psn(), noFault

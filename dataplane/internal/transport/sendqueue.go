@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -13,22 +14,22 @@ type operation struct {
 	name                      string
 	mask                      wire.Mask // 0 for a local operation
 	first, middle, last, only wire.Opcode
-	completion                abi.WCOpcode
+	completion                rdma.WCOpcode
 }
 
 var operations = [...]operation{
-	abi.WRSend:        {"SEND", wire.Send, wire.OpSendFirst, wire.OpSendMiddle, wire.OpSendLast, wire.OpSendOnly, abi.WCSend},
-	abi.WRSendImm:     {"SEND", wire.Send, wire.OpSendFirst, wire.OpSendMiddle, wire.OpSendLastImm, wire.OpSendOnlyImm, abi.WCSend},
-	abi.WRSendInv:     {"SEND with invalidate", wire.Send, wire.OpSendFirst, wire.OpSendMiddle, wire.OpSendLastInv, wire.OpSendOnlyInv, abi.WCSend},
-	abi.WRWrite:       {"WRITE", wire.Write, wire.OpWriteFirst, wire.OpWriteMiddle, wire.OpWriteLast, wire.OpWriteOnly, abi.WCWrite},
-	abi.WRWriteImm:    {"WRITE", wire.Write, wire.OpWriteFirst, wire.OpWriteMiddle, wire.OpWriteLastImm, wire.OpWriteOnlyImm, abi.WCWrite},
-	abi.WRRead:        {name: "READ", mask: wire.Read, only: wire.OpReadRequest, completion: abi.WCRead},
-	abi.WRCompareSwap: {name: "compare-swap", mask: wire.Atomic, only: wire.OpCompareSwap, completion: abi.WCCompareSwap},
-	abi.WRFetchAdd:    {name: "fetch-add", mask: wire.Atomic, only: wire.OpFetchAdd, completion: abi.WCFetchAdd},
-	abi.WRAtomicWrite: {name: "ATOMIC_WRITE", mask: wire.AtomicWrite, only: wire.OpAtomicWrite, completion: abi.WCAtomicWrite},
-	abi.WRFlush:       {name: "FLUSH", mask: wire.Flush, only: wire.OpFlush, completion: abi.WCFlush},
-	abi.WRLocalInv:    {name: "local invalidate", completion: abi.WCLocalInv},
-	abi.WRBindMW:      {name: "window bind", completion: abi.WCBindMW},
+	rdma.WRSend:        {"SEND", wire.Send, wire.OpSendFirst, wire.OpSendMiddle, wire.OpSendLast, wire.OpSendOnly, rdma.WCSend},
+	rdma.WRSendImm:     {"SEND", wire.Send, wire.OpSendFirst, wire.OpSendMiddle, wire.OpSendLastImm, wire.OpSendOnlyImm, rdma.WCSend},
+	rdma.WRSendInv:     {"SEND with invalidate", wire.Send, wire.OpSendFirst, wire.OpSendMiddle, wire.OpSendLastInv, wire.OpSendOnlyInv, rdma.WCSend},
+	rdma.WRWrite:       {"WRITE", wire.Write, wire.OpWriteFirst, wire.OpWriteMiddle, wire.OpWriteLast, wire.OpWriteOnly, rdma.WCWrite},
+	rdma.WRWriteImm:    {"WRITE", wire.Write, wire.OpWriteFirst, wire.OpWriteMiddle, wire.OpWriteLastImm, wire.OpWriteOnlyImm, rdma.WCWrite},
+	rdma.WRRead:        {name: "READ", mask: wire.Read, only: wire.OpReadRequest, completion: rdma.WCRead},
+	rdma.WRCompareSwap: {name: "compare-swap", mask: wire.Atomic, only: wire.OpCompareSwap, completion: rdma.WCCompareSwap},
+	rdma.WRFetchAdd:    {name: "fetch-add", mask: wire.Atomic, only: wire.OpFetchAdd, completion: rdma.WCFetchAdd},
+	rdma.WRAtomicWrite: {name: "ATOMIC_WRITE", mask: wire.AtomicWrite, only: wire.OpAtomicWrite, completion: rdma.WCAtomicWrite},
+	rdma.WRFlush:       {name: "FLUSH", mask: wire.Flush, only: wire.OpFlush, completion: rdma.WCFlush},
+	rdma.WRLocalInv:    {name: "local invalidate", completion: rdma.WCLocalInv},
+	rdma.WRBindMW:      {name: "window bind", completion: rdma.WCBindMW},
 }
 
 // position picks the opcode of a packet within its message.
@@ -54,11 +55,11 @@ type sendWQE struct {
 	opcode     uint8
 	flags      uint8
 	sges       uint8
-	status     uint8 // an abi.WCStatus; if not success, the send queue stops here
+	status     uint8 // an rdma.WCStatus; if not success, the send queue stops here
 }
 
-func (w *sendWQE) op() *operation           { return &operations[w.opcode] }
-func (w *sendWQE) has(f abi.SendFlags) bool { return abi.SendFlags(w.flags)&f != 0 }
+func (w *sendWQE) op() *operation            { return &operations[w.opcode] }
+func (w *sendWQE) has(f rdma.SendFlags) bool { return rdma.SendFlags(w.flags)&f != 0 }
 
 // at returns a fetched entry.
 func (r *requester) at(index uint32) *sendWQE { return &r.wqes[int(index)&(len(r.wqes)-1)] }
@@ -82,8 +83,8 @@ func (q *QP) fetch(t *Turn) bool {
 	slot := q.cfg.SQ.Slot(r.fetched)
 	e := slot.Send()
 	opcode, flags, length, sges := e.Opcode, e.Flags, e.Length, e.NumSGE
-	local := opcode == abi.WRLocalInv || opcode == abi.WRBindMW
-	if local && flags&abi.SendFence != 0 && r.unacked != r.sendSeq {
+	local := opcode == rdma.WRLocalInv || opcode == rdma.WRBindMW
+	if local && flags&rdma.SendFence != 0 && r.unacked != r.sendSeq {
 		return false
 	}
 	r.makeRoom()
@@ -92,11 +93,11 @@ func (q *QP) fetch(t *Turn) bool {
 	*w = sendWQE{start: r.sendSeq, end: r.sendSeq, flags: uint8(flags), length: length}
 	r.fetched++
 	if int(opcode) >= len(operations) || operations[opcode].name == "" {
-		q.failSend(t, index, abi.WCLocalQPOp, fmt.Errorf("unknown opcode %d", opcode))
+		q.failSend(t, index, rdma.WCLocalQPOp, fmt.Errorf("unknown opcode %d", opcode))
 		return true
 	}
 	w.opcode = uint8(opcode)
-	var status abi.WCStatus
+	var status rdma.WCStatus
 	var err error
 	if local {
 		status, err = q.runLocal(e, w)
@@ -111,47 +112,47 @@ func (q *QP) fetch(t *Turn) bool {
 
 var errService = errors.New("this type of QP does not have the operation")
 
-func (q *QP) runLocal(e *abi.SendWQE, w *sendWQE) (abi.WCStatus, error) {
+func (q *QP) runLocal(e *abi.SendWQE, w *sendWQE) (rdma.WCStatus, error) {
 	w.length = 0
 	switch {
 	case q.service == wire.UD:
-		return abi.WCLocalQPOp, errService
-	case abi.WROpcode(w.opcode) == abi.WRBindMW:
-		return abi.WCBindError, q.cfg.Memory.Bind(q.cfg.PD, uint32(q.cfg.Number), *e.Args.Bind())
+		return rdma.WCLocalQPOp, errService
+	case rdma.WROpcode(w.opcode) == rdma.WRBindMW:
+		return rdma.WCBindError, q.cfg.Memory.Bind(q.cfg.PD, uint32(q.cfg.Number), *e.Args.Bind())
 	}
-	return abi.WCBindError, q.cfg.Memory.Invalidate(q.cfg.PD, 0, e.Imm)
+	return rdma.WCBindError, q.cfg.Memory.Invalidate(q.cfg.PD, 0, e.Imm)
 }
 
 // checkSend refuses a request before any of it is sent.
-func (q *QP) checkSend(slot abi.Slot, w *sendWQE, sges uint32) (abi.WCStatus, error) {
+func (q *QP) checkSend(slot abi.Slot, w *sendWQE, sges uint32) (rdma.WCStatus, error) {
 	op := w.op()
 	packets := 1
 	switch {
 	case (q.service + op.only).Info().Mask == 0:
-		return abi.WCLocalQPOp, errService
+		return rdma.WCLocalQPOp, errService
 	case op.mask.Has(wire.Flush):
 		w.end++
-		return abi.WCSuccess, nil
+		return rdma.WCSuccess, nil
 	case w.length > q.cfg.MaxMessage:
-		return abi.WCLocalLength, fmt.Errorf("%d bytes are past the message size limit of %d", w.length, q.cfg.MaxMessage)
+		return rdma.WCLocalLength, fmt.Errorf("%d bytes are past the message size limit of %d", w.length, q.cfg.MaxMessage)
 	case op.mask.Has(wire.AtomicWrite) && w.length != atomicBytes, op.mask.Has(wire.Atomic) && w.length < atomicBytes:
-		return abi.WCLocalLength, fmt.Errorf("an atomic operation takes %d bytes, not %d", atomicBytes, w.length)
+		return rdma.WCLocalLength, fmt.Errorf("an atomic operation takes %d bytes, not %d", atomicBytes, w.length)
 	case op.mask.Has(wire.AtomicWrite):
 		w.end++
-		return abi.WCSuccess, nil
+		return rdma.WCSuccess, nil
 	case op.mask.Has(wire.Atomic):
 		w.length = atomicBytes
 	case q.service != wire.UD:
 		packets = q.packetsFor(int(w.length))
 	}
 	switch {
-	case w.has(abi.SendInline) && op.mask.Has(wire.Answered):
-		return abi.WCLocalQPOp, errors.New("only SEND and WRITE can be inline")
-	case w.has(abi.SendInline) && int(w.length) > q.cfg.MaxInline:
-		return abi.WCLocalLength, fmt.Errorf("%d inline bytes are more than the QP's %d", w.length, q.cfg.MaxInline)
-	case w.has(abi.SendInline):
+	case w.has(rdma.SendInline) && op.mask.Has(wire.Answered):
+		return rdma.WCLocalQPOp, errors.New("only SEND and WRITE can be inline")
+	case w.has(rdma.SendInline) && int(w.length) > q.cfg.MaxInline:
+		return rdma.WCLocalLength, fmt.Errorf("%d inline bytes are more than the QP's %d", w.length, q.cfg.MaxInline)
+	case w.has(rdma.SendInline):
 	case int(sges) > q.cfg.MaxSendSGE:
-		return abi.WCLocalQPOp, fmt.Errorf("%d SGEs are more than the QP's %d", sges, q.cfg.MaxSendSGE)
+		return rdma.WCLocalQPOp, fmt.Errorf("%d SGEs are more than the QP's %d", sges, q.cfg.MaxSendSGE)
 	default:
 		w.sges = uint8(sges)
 		if status, err := q.checkList(slot.SendSGEs()[:sges], int(w.length), op.mask.Has(wire.Answered)); err != nil {
@@ -159,7 +160,7 @@ func (q *QP) checkSend(slot abi.Slot, w *sendWQE, sges uint32) (abi.WCStatus, er
 		}
 	}
 	w.end += seq(packets)
-	return abi.WCSuccess, nil
+	return rdma.WCSuccess, nil
 }
 
 // packetsFor is how many packets carry a message. An empty one takes one too.
@@ -168,16 +169,16 @@ func (q *QP) packetsFor(length int) int {
 }
 
 // failSend stops the send queue at an entry. Those before it may still complete.
-func (q *QP) failSend(t *Turn, index uint32, status abi.WCStatus, cause error) {
+func (q *QP) failSend(t *Turn, index uint32, status rdma.WCStatus, cause error) {
 	w := q.req.at(index)
-	if w.status == uint8(abi.WCSuccess) {
+	if w.status == uint8(rdma.WCSuccess) {
 		w.status = uint8(status)
 		q.report(t, "work request %#x ended with %v: %v", q.cfg.SQ.Slot(index).Send().ID, status, cause)
 	}
 }
 
-func (q *QP) sendCompletion(index uint32, w *sendWQE, status abi.WCStatus) abi.WC {
-	return abi.WC{
+func (q *QP) sendCompletion(index uint32, w *sendWQE, status rdma.WCStatus) rdma.WC {
+	return rdma.WC{
 		ID: q.cfg.SQ.Slot(index).Send().ID, Status: status, Opcode: w.op().completion,
 		Length: w.length, QPN: uint32(q.cfg.Number), Port: 1,
 	}
@@ -192,14 +193,14 @@ func (q *QP) completeSends(t *Turn) {
 	from, failed := r.head, false
 	for ; r.head != r.fetched; r.head++ {
 		w := r.at(r.head)
-		if failed = w.status != uint8(abi.WCSuccess); failed || w.end > r.unacked {
+		if failed = w.status != uint8(rdma.WCSuccess); failed || w.end > r.unacked {
 			break
 		}
 		if w.op().mask.Has(wire.Send) {
 			t.Counters[RDMASends]++
 		}
-		if q.cfg.SignalAll || w.has(abi.SendSignaled) {
-			t.sent = append(t.sent, q.sendCompletion(r.head, w, abi.WCSuccess))
+		if q.cfg.SignalAll || w.has(rdma.SendSignaled) {
+			t.sent = append(t.sent, q.sendCompletion(r.head, w, rdma.WCSuccess))
 		}
 	}
 	if r.head != from {
@@ -211,12 +212,12 @@ func (q *QP) completeSends(t *Turn) {
 	case r.aborted || failed && q.reliable():
 		q.enterError(t)
 	case failed:
-		q.attr.State, q.draining = abi.QPSQE, false
+		q.attr.State, q.draining = rdma.QPSQE, false
 		q.flushSends(t)
 	case q.draining && r.head == r.fetched:
 		q.draining = false
 		if q.attr.NotifyDrained {
-			q.cfg.OnEvent(abi.EventSQDrained)
+			q.cfg.OnEvent(rdma.EventSQDrained)
 		}
 	}
 }
@@ -230,9 +231,9 @@ func (q *QP) flushSends(t *Turn) {
 		if i < fetched {
 			w = *r.at(r.head)
 		}
-		status := abi.WCStatus(w.status)
-		if status == abi.WCSuccess {
-			status = abi.WCFlushed
+		status := rdma.WCStatus(w.status)
+		if status == rdma.WCSuccess {
+			status = rdma.WCFlushed
 		}
 		t.sent = append(t.sent, q.sendCompletion(r.head, &w, status))
 		r.head++

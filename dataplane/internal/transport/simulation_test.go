@@ -14,6 +14,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -50,7 +51,7 @@ func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choic
 func newSimulation(seed uint64) *simulation {
 	r := rand.New(rand.NewPCG(seed, 0))
 	s := setup{
-		Type: abi.QPTypeRC, MTU: abi.MTU256 + abi.MTU(r.IntN(5)), PSN: pick(r, wire.PSN(r.Uint32()&wire.Mask24), wire.PSN(0).Add(-r.IntN(50))),
+		Type: rdma.QPTypeRC, MTU: rdma.MTU256 + rdma.MTU(r.IntN(5)), PSN: pick(r, wire.PSN(r.Uint32()&wire.Mask24), wire.PSN(0).Add(-r.IntN(50))),
 		Depth: pick(r, 1, 3, 15, 63), Window: pick(r, 2, 16, 1024), RdAtomic: pick[uint8](r, 1, 4, 128), Quota: pick(r, 1, 5, 128),
 		Unmapped: r.IntN(4) == 0, RingStart: r.Uint32(),
 	}
@@ -62,7 +63,7 @@ func newSimulation(seed uint64) *simulation {
 		for range 1 + r.IntN(30) {
 			st.add(r, s.MTU.Bytes())
 		}
-		st.messages[len(st.messages)-1].flags |= abi.SendSignaled
+		st.messages[len(st.messages)-1].flags |= rdma.SendSignaled
 		sim.streams[i] = st
 	}
 	return sim
@@ -79,7 +80,7 @@ func cut(r *rand.Rand, n int, alloc func(int) []byte) (pieces [][]byte) {
 
 func (st *stream) append(r *rand.Rand, m *message) {
 	m.id, m.imm, m.length = uint64(len(st.messages)), r.Uint32(), len(m.want)
-	m.flags |= pick(r, 0, abi.SendSignaled) | pick(r, 0, 0, 0, abi.SendFence) | pick(r, 0, abi.SendSolicited)
+	m.flags |= pick(r, 0, rdma.SendSignaled) | pick(r, 0, 0, 0, rdma.SendFence) | pick(r, 0, rdma.SendSolicited)
 	st.messages = append(st.messages, m)
 	if m.received {
 		st.receives = append(st.receives, m)
@@ -92,10 +93,10 @@ func (st *stream) add(r *rand.Rand, mtu int) {
 	if mtu == 256 && r.IntN(30) == 0 {
 		n = (maxReadPackets + r.IntN(20)) * mtu
 	}
-	m := &message{request: request{opcode: pick(r, abi.WRSend, abi.WRSendImm, abi.WRWrite, abi.WRWriteImm, abi.WRRead, abi.WRRead,
-		abi.WRFetchAdd, abi.WRCompareSwap, abi.WRAtomicWrite, abi.WRFlush)}}
+	m := &message{request: request{opcode: pick(r, rdma.WRSend, rdma.WRSendImm, rdma.WRWrite, rdma.WRWriteImm, rdma.WRRead, rdma.WRRead,
+		rdma.WRFetchAdd, rdma.WRCompareSwap, rdma.WRAtomicWrite, rdma.WRFlush)}}
 	switch m.opcode {
-	case abi.WRRead:
+	case rdma.WRRead:
 		m.want = e.peer.filled(n)
 		m.args, m.pieces = e.to(m.want), cut(r, n, e.alloc)
 		m.target = m.pieces
@@ -103,29 +104,29 @@ func (st *stream) add(r *rand.Rand, mtu int) {
 			// A fenced SEND of what the READ brings: the only check of both.
 			st.append(r, &message{request: m.request})
 			st.messages[len(st.messages)-1].length = n
-			m = &message{request: request{opcode: abi.WRSend, flags: abi.SendFence, pieces: m.pieces}, want: m.want, received: true}
+			m = &message{request: request{opcode: rdma.WRSend, flags: rdma.SendFence, pieces: m.pieces}, want: m.want, received: true}
 			m.target = cut(r, n, e.peer.alloc)
 		}
-	case abi.WRFetchAdd, abi.WRCompareSwap:
+	case rdma.WRFetchAdd, rdma.WRCompareSwap:
 		*m.args.Atomic() = abi.AtomicArgs{Addr: addrOf(st.counter), RKey: e.peer.region.Key(), CompareAdd: 1}
-		if m.opcode == abi.WRCompareSwap {
+		if m.opcode == rdma.WRCompareSwap {
 			m.args.Atomic().CompareAdd, m.args.Atomic().Swap = st.atomics, st.atomics+1
 		}
 		m.want, m.pieces = binary.NativeEndian.AppendUint64(nil, st.atomics), cut(r, 8, e.filled)
 		m.target = m.pieces
 		st.atomics++
-	case abi.WRFlush:
-		*m.args.Flush() = abi.FlushArgs{Addr: addrOf(st.counter), Length: 8, RKey: e.peer.region.Key(), Placement: abi.FlushGlobal, Level: uint8(r.IntN(2))}
+	case rdma.WRFlush:
+		*m.args.Flush() = abi.FlushArgs{Addr: addrOf(st.counter), Length: 8, RKey: e.peer.region.Key(), Placement: rdma.FlushGlobal, Level: uint8(r.IntN(2))}
 	default:
-		if m.opcode == abi.WRAtomicWrite {
+		if m.opcode == rdma.WRAtomicWrite {
 			n = 8
 		} else if n <= testInline {
-			m.flags = pick(r, 0, abi.SendInline)
+			m.flags = pick(r, 0, rdma.SendInline)
 		}
 		m.pieces = cut(r, n, e.filled)
 		m.want, m.target = bytes.Join(m.pieces, nil), [][]byte{e.peer.alloc(n)}
-		m.args, m.received = e.to(m.target[0]), m.opcode != abi.WRWrite && m.opcode != abi.WRAtomicWrite
-		if m.opcode == abi.WRSend || m.opcode == abi.WRSendImm {
+		m.args, m.received = e.to(m.target[0]), m.opcode != rdma.WRWrite && m.opcode != rdma.WRAtomicWrite
+		if m.opcode == rdma.WRSend || m.opcode == rdma.WRSendImm {
 			m.target = cut(r, n, e.peer.alloc)
 		}
 	}
@@ -155,7 +156,7 @@ func (st *stream) post(r *rand.Rand, now Time) {
 	for now >= st.recvAt && st.recvPosted < len(st.receives) {
 		m := st.receives[st.recvPosted]
 		pieces := m.target
-		if m.opcode == abi.WRWriteImm {
+		if m.opcode == rdma.WRWriteImm {
 			pieces = nil
 		}
 		if !st.from.peer.postRecv(m.id, pieces...) {
@@ -174,8 +175,8 @@ func (st *stream) reap() error {
 		}
 		m := st.receives[st.recvCompleted]
 		st.recvCompleted++
-		withImm := m.opcode != abi.WRSend
-		if wc.ID != m.id || wc.Status != abi.WCSuccess || int(wc.Length) != m.length || (wc.Flags == abi.WCWithImm) != withImm || withImm && wc.Imm != m.imm {
+		withImm := m.opcode != rdma.WRSend
+		if wc.ID != m.id || wc.Status != rdma.WCSuccess || int(wc.Length) != m.length || (wc.Flags == rdma.WCWithImm) != withImm || withImm && wc.Imm != m.imm {
 			return fmt.Errorf("message %d of %d bytes was received as %+v", m.id, m.length, wc)
 		}
 		if err := m.verify(); err != nil {
@@ -188,8 +189,8 @@ func (st *stream) reap() error {
 				return fmt.Errorf("send completion %+v is one too many", wc)
 			}
 			m := st.messages[st.completed]
-			signalled = m.flags&abi.SendSignaled != 0
-			if wc.Status != abi.WCSuccess || signalled && (wc.ID != m.id || wc.Opcode != operations[m.opcode].completion) {
+			signalled = m.flags&rdma.SendSignaled != 0
+			if wc.Status != rdma.WCSuccess || signalled && (wc.ID != m.id || wc.Opcode != operations[m.opcode].completion) {
 				return fmt.Errorf("message %d completed as %+v", m.id, wc)
 			}
 			if m.received && !slices.Contains(st.receives[:st.recvCompleted], m) {
@@ -214,7 +215,7 @@ func (st *stream) audit() error {
 			return fmt.Errorf("message %d was placed again", m.id)
 		}
 	}
-	if s := st.from.Status(); s.Attr.State != abi.QPRTS || s.SendQueued != 0 || st.from.Deadline() != Never {
+	if s := st.from.Status(); s.Attr.State != rdma.QPRTS || s.SendQueued != 0 || st.from.Deadline() != Never {
 		return fmt.Errorf("the QP is not at rest: %+v", s)
 	}
 	return st.reap()

@@ -4,6 +4,7 @@ import (
 	"math/bits"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -15,7 +16,7 @@ const prefetchRun = 16
 // and at anything wrong, it leaves the entry untouched for the general way.
 func (q *QP) sendSmall(t *Turn) {
 	r := &q.req
-	if q.service != wire.RC || q.attr.State != abi.QPRTS || q.rate.rate != 0 {
+	if q.service != wire.RC || q.attr.State != rdma.QPRTS || q.rate.rate != 0 {
 		return
 	}
 	count := min(int(r.posted-r.fetched), t.Quota, t.Credit, r.room())
@@ -28,7 +29,7 @@ func (q *QP) sendSmall(t *Turn) {
 		slot := q.cfg.SQ.Slot(r.fetched)
 		e := slot.Send()
 		opcode, flags, length := e.Opcode, e.Flags, e.Length
-		if opcode > abi.WRSendImm || flags&abi.SendFence != 0 || length > min(uint32(q.mtu), q.cfg.MaxMessage) {
+		if opcode > rdma.WRSendImm || flags&rdma.SendFence != 0 || length > min(uint32(q.mtu), q.cfg.MaxMessage) {
 			break
 		}
 		if p.Payload = q.smallPayload(t, slot, flags, int(length)); p.Payload == nil {
@@ -40,7 +41,7 @@ func (q *QP) sendSmall(t *Turn) {
 		r.fetched++
 		p.Opcode, p.PSN, p.Imm = operations[opcode].only, s.psn(), bits.ReverseBytes32(e.Imm)
 		p.Addr, p.RKey, p.Length = e.Args.RDMA().Addr, e.Args.RDMA().RKey, length
-		p.Solicited = flags&abi.SendSolicited != 0 && opcode != abi.WRWrite
+		p.Solicited = flags&rdma.SendSolicited != 0 && opcode != rdma.WRWrite
 		p.AckReq = !lone || !q.needsNoAck(t, flags)
 		q.send(t, p)
 	}
@@ -56,8 +57,8 @@ func (q *QP) sendSmall(t *Turn) {
 }
 
 // smallPayload returns a message that is inline, or is all of one SGE and at hand; else nil.
-func (q *QP) smallPayload(t *Turn, slot abi.Slot, flags abi.SendFlags, length int) []byte {
-	if flags&abi.SendInline != 0 {
+func (q *QP) smallPayload(t *Turn, slot abi.Slot, flags rdma.SendFlags, length int) []byte {
+	if flags&rdma.SendInline != 0 {
 		if length > q.cfg.MaxInline {
 			return nil
 		}

@@ -10,26 +10,27 @@ import (
 	"time"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
 func TestModifyNamesWhatIsWrong(t *testing.T) {
 	_, a, _ := pair(t, plain)
-	check(a.Modify(&a.turn, Attr{State: abi.QPReset}, abi.AttrState))
-	toInit := abi.AttrState | abi.AttrPKeyIndex | abi.AttrPort | abi.AttrAccess
+	check(a.Modify(&a.turn, rdma.QPAttr{State: rdma.QPReset}, rdma.AttrState))
+	toInit := rdma.AttrState | rdma.AttrPKeyIndex | rdma.AttrPort | rdma.AttrAccess
 	for _, c := range []struct {
-		attr Attr
-		mask abi.AttrMask
+		attr rdma.QPAttr
+		mask rdma.AttrMask
 		want string
 	}{
-		{Attr{State: abi.QPRTS}, abi.AttrState, "from RESET to RTS"},
-		{Attr{State: 99}, abi.AttrState, "from RESET to 99"},
-		{Attr{State: abi.QPInit, Port: 1}, toInit &^ abi.AttrAccess, "needs the attributes ACCESS_FLAGS"},
-		{Attr{State: abi.QPInit, Port: 1}, toInit | abi.AttrQKey, "does not take the attributes QKEY"},
-		{Attr{State: abi.QPInit, Port: 2}, toInit, "PORT is 2"},
+		{rdma.QPAttr{State: rdma.QPRTS}, rdma.AttrState, "from RESET to RTS"},
+		{rdma.QPAttr{State: 99}, rdma.AttrState, "from RESET to 99"},
+		{rdma.QPAttr{State: rdma.QPInit, Port: 1}, toInit &^ rdma.AttrAccess, "needs the attributes ACCESS_FLAGS"},
+		{rdma.QPAttr{State: rdma.QPInit, Port: 1}, toInit | rdma.AttrQKey, "does not take the attributes QKEY"},
+		{rdma.QPAttr{State: rdma.QPInit, Port: 2}, toInit, "PORT is 2"},
 	} {
 		err := a.Modify(&a.turn, c.attr, c.mask)
-		if !errors.Is(err, syscall.EINVAL) || !strings.Contains(err.Error(), c.want) || a.attr.State != abi.QPReset {
+		if !errors.Is(err, syscall.EINVAL) || !strings.Contains(err.Error(), c.want) || a.attr.State != rdma.QPReset {
 			t.Errorf("got %v in state %v, want EINVAL with %q", err, a.attr.State, c.want)
 		}
 	}
@@ -37,60 +38,60 @@ func TestModifyNamesWhatIsWrong(t *testing.T) {
 
 func TestSQDFinishesWhatHasStartedAndHoldsTheRest(t *testing.T) {
 	n, a, b := pair(t, plain)
-	write := request{opcode: abi.WRWrite, pieces: one(a.filled(200_000)), args: a.to(b.alloc(200_000)), flags: abi.SendSignaled}
+	write := request{opcode: rdma.WRWrite, pieces: one(a.filled(200_000)), args: a.to(b.alloc(200_000)), flags: rdma.SendSignaled}
 	a.post(write)
 	a.post(write)
 	a.step()
-	check(a.Modify(&a.turn, Attr{State: abi.QPSQD, NotifyDrained: true}, abi.AttrState|abi.AttrNotifyDrained))
+	check(a.Modify(&a.turn, rdma.QPAttr{State: rdma.QPSQD, NotifyDrained: true}, rdma.AttrState|rdma.AttrNotifyDrained))
 	if !a.Status().Draining || len(a.events) != 0 {
 		t.Fatalf("not draining, or drained early: %v", a.events)
 	}
 	n.run(time.Second)
-	wantStatuses(t, "in SQD, the requests", &a.sendCQ, abi.WCSuccess)
-	if !slices.Equal(a.events, []abi.EventType{abi.EventSQDrained}) {
+	wantStatuses(t, "in SQD, the requests", &a.sendCQ, rdma.WCSuccess)
+	if !slices.Equal(a.events, []rdma.EventType{rdma.EventSQDrained}) {
 		t.Errorf("events %v", a.events)
 	}
-	check(a.Modify(&a.turn, Attr{State: abi.QPRTS}, abi.AttrState))
+	check(a.Modify(&a.turn, rdma.QPAttr{State: rdma.QPRTS}, rdma.AttrState))
 	n.run(time.Second)
-	wantStatuses(t, "back in RTS, the requests", &a.sendCQ, abi.WCSuccess)
+	wantStatuses(t, "back in RTS, the requests", &a.sendCQ, rdma.WCSuccess)
 }
 
 func TestUCDropsAMessageWithAGap(t *testing.T) {
 	s := plain
-	s.Type = abi.QPTypeUC
+	s.Type = rdma.QPTypeUC
 	n, a, b := pair(t, s)
 	n.filter = func(_ *end, p *wire.Packet) bool { return p.PSN != s.PSN+1 }
 	second, got := a.filled(2500), b.alloc(3000)
 	b.postRecv(1, got)
-	a.post(request{opcode: abi.WRSend, pieces: one(a.filled(3000)), flags: abi.SendSignaled})
-	a.post(request{opcode: abi.WRSend, pieces: one(second), flags: abi.SendSignaled})
-	a.post(request{opcode: abi.WRRead})
+	a.post(request{opcode: rdma.WRSend, pieces: one(a.filled(3000)), flags: rdma.SendSignaled})
+	a.post(request{opcode: rdma.WRSend, pieces: one(second), flags: rdma.SendSignaled})
+	a.post(request{opcode: rdma.WRRead})
 	n.run(time.Second)
-	wantStatuses(t, "the requests", &a.sendCQ, abi.WCSuccess, abi.WCSuccess, abi.WCLocalQPOp)
-	if wc := wantStatuses(t, "the receive", &b.recvCQ, abi.WCSuccess)[0]; !bytes.Equal(got[:wc.Length], second) || b.stats.SentPackets != 0 {
+	wantStatuses(t, "the requests", &a.sendCQ, rdma.WCSuccess, rdma.WCSuccess, rdma.WCLocalQPOp)
+	if wc := wantStatuses(t, "the receive", &b.recvCQ, rdma.WCSuccess)[0]; !bytes.Equal(got[:wc.Length], second) || b.stats.SentPackets != 0 {
 		t.Errorf("received %d bytes and sent %d packets, want the second message and silence", wc.Length, b.stats.SentPackets)
 	}
-	if a.attr.State != abi.QPSQE {
+	if a.attr.State != rdma.QPSQE {
 		t.Errorf("state %v after a send error, want SQE", a.attr.State)
 	}
 }
 
 func TestUDChecksTheQKeyAndGivesTheGRH(t *testing.T) {
 	s := plain
-	s.Type, s.Unmapped = abi.QPTypeUD, true
+	s.Type, s.Unmapped = rdma.QPTypeUD, true
 	n, a, b := pair(t, s)
 	data, got := a.filled(100), bytes.Repeat([]byte{0xff}, 140)
 	got = append(b.alloc(140)[:0], got...)
 	b.postRecv(1, b.alloc(139))
 	b.postRecv(2, got)
 	for _, qkey := range []uint32{0x4321, 0x1234, ownQKey} {
-		r := request{opcode: abi.WRSend, pieces: one(data)}
+		r := request{opcode: rdma.WRSend, pieces: one(data)}
 		*r.args.UD() = abi.UDArgs{QPN: uint32(b.cfg.Number), QKey: qkey, AH: testAH}
 		a.post(r)
 	}
 	n.run(time.Millisecond)
-	wc := wantStatuses(t, "the receives", &b.recvCQ, abi.WCLocalLength, abi.WCSuccess)[1]
-	if wc.Length != 140 || wc.Flags != abi.WCGRH || wc.SrcQP != uint32(a.cfg.Number) || wc.SL != 2 || b.counters[BadQKey] != 1 {
+	wc := wantStatuses(t, "the receives", &b.recvCQ, rdma.WCLocalLength, rdma.WCSuccess)[1]
+	if wc.Length != 140 || wc.Flags != rdma.WCGRH || wc.SrcQP != uint32(a.cfg.Number) || wc.SL != 2 || b.counters[BadQKey] != 1 {
 		t.Errorf("completion %+v, %d wrong Q_Keys", wc, b.counters[BadQKey])
 	}
 	if want := slices.Concat(make([]byte, 20), n.envelope.IP(), data); !bytes.Equal(got, want) {
@@ -102,27 +103,27 @@ func TestType2WindowEndsWithSendInvalidate(t *testing.T) {
 	n, a, b := pair(t, plain)
 	target := b.alloc(64)
 	window := must(b.space.AllocWindow(testPD, 2))
-	bind := request{opcode: abi.WRBindMW, flags: abi.SendSignaled}
+	bind := request{opcode: rdma.WRBindMW, flags: rdma.SendSignaled}
 	key := window.Key() + 1
 	*bind.args.Bind() = abi.BindArgs{
 		Addr: addrOf(target), Length: 64, RegionKey: b.region.Key(), WindowKey: window.Key(), NewKey: key,
-		Access: abi.AccessRemoteWrite | abi.AccessZeroBased,
+		Access: rdma.AccessRemoteWrite | rdma.AccessZeroBased,
 	}
 	b.post(bind)
 	b.postRecv(1)
 	n.run(time.Millisecond)
-	wantStatuses(t, "the bind", &b.sendCQ, abi.WCSuccess)
+	wantStatuses(t, "the bind", &b.sendCQ, rdma.WCSuccess)
 	if err := b.region.Revoke(); !errors.Is(err, syscall.EBUSY) {
 		t.Fatalf("revoking a region with a window: %v", err)
 	}
-	write := request{opcode: abi.WRWrite, pieces: one(a.filled(8)), flags: abi.SendSignaled}
+	write := request{opcode: rdma.WRWrite, pieces: one(a.filled(8)), flags: rdma.SendSignaled}
 	*write.args.RDMA() = abi.RDMAArgs{Addr: 56, RKey: key}
 	a.post(write)
-	a.post(request{opcode: abi.WRSendInv, imm: key})
+	a.post(request{opcode: rdma.WRSendInv, imm: key})
 	a.post(write)
 	n.run(time.Millisecond)
-	wantStatuses(t, "the WRITEs", &a.sendCQ, abi.WCSuccess, abi.WCRemoteAccess)
-	if wc := wantStatuses(t, "the receive", &b.recvCQ, abi.WCSuccess)[0]; wc.Flags != abi.WCWithInv || wc.Imm != key {
+	wantStatuses(t, "the WRITEs", &a.sendCQ, rdma.WCSuccess, rdma.WCRemoteAccess)
+	if wc := wantStatuses(t, "the receive", &b.recvCQ, rdma.WCSuccess)[0]; wc.Flags != rdma.WCWithInv || wc.Imm != key {
 		t.Errorf("completion %+v", wc)
 	}
 	if !bytes.Equal(target[56:], write.pieces[0]) {
@@ -136,12 +137,12 @@ func TestFullCQFailsTheQPAndAcknowledgesNothing(t *testing.T) {
 	for range b.recvCQ.Cap() + 1 {
 		wantStatuses(t, "the SENDs", &a.sendCQ)
 		b.postRecv(1)
-		a.post(request{opcode: abi.WRSend})
+		a.post(request{opcode: rdma.WRSend})
 		n.run(time.Millisecond)
 	}
 	n.run(time.Second)
-	wantStatuses(t, "the SEND whose completion was lost", &a.sendCQ, abi.WCRetryExceeded)
-	if !slices.Equal(b.events, []abi.EventType{abi.EventCQError, abi.EventQPFatal}) {
+	wantStatuses(t, "the SEND whose completion was lost", &a.sendCQ, rdma.WCRetryExceeded)
+	if !slices.Equal(b.events, []rdma.EventType{rdma.EventCQError, rdma.EventQPFatal}) {
 		t.Errorf("events %v", b.events)
 	}
 }
@@ -161,7 +162,7 @@ func FuzzRingEntries(f *testing.F) {
 		check(b.region.Revoke())
 		b.region = b.register(b.mem[4096:], testPD, allAccess)
 		b.used = 4096
-		for _, opcode := range []abi.WROpcode{abi.WRSend, abi.WRRead, abi.WRWriteImm, abi.WRSend} {
+		for _, opcode := range []rdma.WROpcode{rdma.WRSend, rdma.WRRead, rdma.WRWriteImm, rdma.WRSend} {
 			a.post(request{opcode: opcode, pieces: [][]byte{a.filled(50_000), a.filled(100)}, args: a.to(b.alloc(50_100))})
 			b.postRecv(1, b.alloc(50_100))
 		}
@@ -191,8 +192,8 @@ func FuzzPackets(f *testing.F) {
 		n, a, b := pair(t, plain)
 		n.loss = 1
 		a.postRecv(1, a.alloc(100))
-		for _, opcode := range []abi.WROpcode{abi.WRWrite, abi.WRRead, abi.WRSend} {
-			a.post(request{opcode: opcode, pieces: one(a.alloc(1500)), args: a.to(b.alloc(1500)), flags: abi.SendSignaled})
+		for _, opcode := range []rdma.WROpcode{rdma.WRWrite, rdma.WRRead, rdma.WRSend} {
+			a.post(request{opcode: opcode, pieces: one(a.alloc(1500)), args: a.to(b.alloc(1500)), flags: rdma.SendSignaled})
 		}
 		a.step()
 		var p wire.Packet

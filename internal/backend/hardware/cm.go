@@ -18,7 +18,7 @@ import (
 	"github.com/roced/roced/internal/backend"
 )
 
-var rdma struct {
+var rdmacm struct {
 	createChannel, destroyChannel, getEvent, ackEvent, createID, destroyID function
 	bind, listen, resolveAddr, resolveRoute, initQPAttr                    function
 	connect, accept, establish, reject, disconnect                         function
@@ -26,13 +26,13 @@ var rdma struct {
 
 var loadCM = sync.OnceValue(func() error {
 	return load("librdmacm.so.1", map[string]*function{
-		"rdma_create_event_channel": &rdma.createChannel, "rdma_destroy_event_channel": &rdma.destroyChannel,
-		"rdma_get_cm_event": &rdma.getEvent, "rdma_ack_cm_event": &rdma.ackEvent,
-		"rdma_create_id": &rdma.createID, "rdma_destroy_id": &rdma.destroyID,
-		"rdma_bind_addr": &rdma.bind, "rdma_listen": &rdma.listen,
-		"rdma_resolve_addr": &rdma.resolveAddr, "rdma_resolve_route": &rdma.resolveRoute,
-		"rdma_init_qp_attr": &rdma.initQPAttr, "rdma_connect": &rdma.connect, "rdma_accept": &rdma.accept,
-		"rdma_establish": &rdma.establish, "rdma_reject": &rdma.reject, "rdma_disconnect": &rdma.disconnect,
+		"rdma_create_event_channel": &rdmacm.createChannel, "rdma_destroy_event_channel": &rdmacm.destroyChannel,
+		"rdma_get_cm_event": &rdmacm.getEvent, "rdma_ack_cm_event": &rdmacm.ackEvent,
+		"rdma_create_id": &rdmacm.createID, "rdma_destroy_id": &rdmacm.destroyID,
+		"rdma_bind_addr": &rdmacm.bind, "rdma_listen": &rdmacm.listen,
+		"rdma_resolve_addr": &rdmacm.resolveAddr, "rdma_resolve_route": &rdmacm.resolveRoute,
+		"rdma_init_qp_attr": &rdmacm.initQPAttr, "rdma_connect": &rdmacm.connect, "rdma_accept": &rdmacm.accept,
+		"rdma_establish": &rdmacm.establish, "rdma_reject": &rdmacm.reject, "rdma_disconnect": &rdmacm.disconnect,
 	})
 })
 
@@ -66,13 +66,13 @@ func (p Provider) OpenCM() (backend.CMChannel, error) {
 	if err := loadCM(); err != nil {
 		return nil, err
 	}
-	ptr, err := rdma.createChannel.create()
+	ptr, err := rdmacm.createChannel.create()
 	if err != nil {
 		return nil, fmt.Errorf("open the kernel's connection manager (is rdma_ucm loaded?): %w", err)
 	}
 	file, err := watch(*at[int32](ptr)) // the struct holds only the descriptor
 	if err != nil {
-		rdma.destroyChannel.value(ptr)
+		rdmacm.destroyChannel.value(ptr)
 		return nil, err
 	}
 	return &cmChannel{file: file, ptr: ptr, ids: map[uintptr]*cmID{}}, nil
@@ -88,7 +88,7 @@ func (c *cmChannel) CreateID(datagram bool) (backend.CMID, error) {
 	if datagram {
 		space = portSpaceUDP
 	}
-	if err := rdma.createID.do(c.ptr, uintptr(unsafe.Pointer(&ptr)), 0, space); err != nil {
+	if err := rdmacm.createID.do(c.ptr, uintptr(unsafe.Pointer(&ptr)), 0, space); err != nil {
 		return nil, err
 	}
 	c.ids[ptr] = &cmID{c, ptr, datagram}
@@ -100,11 +100,11 @@ func (c *cmChannel) Event() (event backend.CMEvent, err error) {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		var ptr uintptr
-		if err := rdma.getEvent.do(c.ptr, uintptr(unsafe.Pointer(&ptr))); err != nil {
+		if err := rdmacm.getEvent.do(c.ptr, uintptr(unsafe.Pointer(&ptr))); err != nil {
 			return err
 		}
 		event = c.translate(at[cCMEvent](ptr))
-		return rdma.ackEvent.do(ptr)
+		return rdmacm.ackEvent.do(ptr)
 	})
 	return event, err
 }
@@ -149,7 +149,7 @@ func (c *cmChannel) Close() error {
 	for _, id := range c.ids {
 		errs = append(errs, id.destroy())
 	}
-	rdma.destroyChannel.value(c.ptr)
+	rdmacm.destroyChannel.value(c.ptr)
 	c.ptr = 0
 	return errors.Join(errs...)
 }
@@ -174,22 +174,22 @@ func sockaddr(a netip.AddrPort) *abi.UCMSockaddr {
 
 func (id *cmID) Bind(local netip.AddrPort) error {
 	sa := sockaddr(local)
-	return id.with(func() error { return rdma.bind.do(id.ptr, uintptr(unsafe.Pointer(sa))) })
+	return id.with(func() error { return rdmacm.bind.do(id.ptr, uintptr(unsafe.Pointer(sa))) })
 }
 
 func (id *cmID) Listen(backlog int) error {
-	return id.with(func() error { return rdma.listen.do(id.ptr, uintptr(backlog)) })
+	return id.with(func() error { return rdmacm.listen.do(id.ptr, uintptr(backlog)) })
 }
 
 func (id *cmID) ResolveAddr(src, dst netip.AddrPort, timeout time.Duration) error {
 	from, to := sockaddr(src), sockaddr(dst)
 	return id.with(func() error {
-		return rdma.resolveAddr.do(id.ptr, uintptr(unsafe.Pointer(from)), uintptr(unsafe.Pointer(to)), uintptr(timeout.Milliseconds()))
+		return rdmacm.resolveAddr.do(id.ptr, uintptr(unsafe.Pointer(from)), uintptr(unsafe.Pointer(to)), uintptr(timeout.Milliseconds()))
 	})
 }
 
 func (id *cmID) ResolveRoute(timeout time.Duration) error {
-	return id.with(func() error { return rdma.resolveRoute.do(id.ptr, uintptr(timeout.Milliseconds())) })
+	return id.with(func() error { return rdmacm.resolveRoute.do(id.ptr, uintptr(timeout.Milliseconds())) })
 }
 
 func (id *cmID) Route() (route backend.CMRoute, err error) {
@@ -209,7 +209,7 @@ func (id *cmID) Route() (route backend.CMRoute, err error) {
 func (id *cmID) QPAttr(state uint32) (backend.CMQPAttr, error) {
 	a, mask := cQPAttr{state: state}, uint32(0)
 	err := id.with(func() error {
-		return rdma.initQPAttr.do(id.ptr, uintptr(unsafe.Pointer(&a)), uintptr(unsafe.Pointer(&mask)))
+		return rdmacm.initQPAttr.do(id.ptr, uintptr(unsafe.Pointer(&a)), uintptr(unsafe.Pointer(&mask)))
 	})
 	return backend.CMQPAttr{
 		Mask: mask, Access: a.access, PathMTU: a.pathMTU, QKey: a.qkey, DestQPN: a.destQP, RQPSN: a.recvPSN, SQPSN: a.sendPSN,
@@ -241,20 +241,20 @@ func (id *cmID) offer(call function, p backend.CMParams) error {
 	})
 }
 
-func (id *cmID) Connect(p backend.CMParams) error { return id.offer(rdma.connect, p) }
+func (id *cmID) Connect(p backend.CMParams) error { return id.offer(rdmacm.connect, p) }
 
-func (id *cmID) Accept(p backend.CMParams) error { return id.offer(rdma.accept, p) }
+func (id *cmID) Accept(p backend.CMParams) error { return id.offer(rdmacm.accept, p) }
 
 func (id *cmID) Reject(privateData []byte) error {
-	return id.send(privateData, func(data uintptr) error { return rdma.reject.do(id.ptr, data, uintptr(len(privateData))) })
+	return id.send(privateData, func(data uintptr) error { return rdmacm.reject.do(id.ptr, data, uintptr(len(privateData))) })
 }
 
 func (id *cmID) Establish() error {
-	return id.with(func() error { return rdma.establish.do(id.ptr) })
+	return id.with(func() error { return rdmacm.establish.do(id.ptr) })
 }
 
 func (id *cmID) Disconnect() error {
-	return id.with(func() error { return rdma.disconnect.do(id.ptr) })
+	return id.with(func() error { return rdmacm.disconnect.do(id.ptr) })
 }
 
 func (id *cmID) Destroy() error { return id.with(id.destroy) }
@@ -263,5 +263,5 @@ func (id *cmID) destroy() error {
 	ptr := id.ptr
 	id.ptr = 0
 	delete(id.channel.ids, ptr)
-	return rdma.destroyID.do(ptr)
+	return rdmacm.destroyID.do(ptr)
 }

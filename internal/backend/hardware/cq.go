@@ -5,8 +5,8 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 type cq struct {
@@ -52,7 +52,7 @@ func (c *cq) take(out []backend.Completion) (int, error) {
 			ID: wc.id, Status: wc.status, Opcode: wc.opcode, Flags: wc.flags,
 			Length: wc.length, Imm: wc.imm, QP: wc.qp, SourceQP: wc.sourceQP,
 		}
-		if abi.WCFlags(wc.flags)&abi.WCWithImm != 0 {
+		if rdma.WCFlags(wc.flags)&rdma.WCWithImm != 0 {
 			out[i].Imm = backend.NetworkOrder(wc.imm)
 		}
 	}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 const gidTypeRoCEv2 = 2
@@ -97,10 +98,10 @@ func (d *device) takeEvent() error {
 		return err
 	}
 	defer func() { ibv.ackAsyncEvent.value(uintptr(unsafe.Pointer(&e))) }()
-	switch abi.EventType(e.typ) {
-	case abi.EventDeviceFatal:
+	switch rdma.EventType(e.typ) {
+	case rdma.EventDeviceFatal:
 		d.Fail()
-	case abi.EventPortActive, abi.EventPortError, abi.EventGIDChange:
+	case rdma.EventPortActive, rdma.EventPortError, rdma.EventGIDChange:
 		if int32(e.element) == port {
 			d.onEvent(backend.Event(e.typ))
 		}
@@ -157,7 +158,7 @@ func (d *device) queryPort() (cPortAttr, []cGIDEntry, error) {
 
 func (d *device) Port() (backend.Port, error) {
 	a, rows, err := d.queryPort()
-	p := backend.Port{Active: a.state == abi.PortStateActive, MTU: abi.MTU(a.activeMTU).Bytes(), MaxMessage: a.maxMessage}
+	p := backend.Port{Active: a.state == abi.PortStateActive, MTU: rdma.MTU(a.activeMTU).Bytes(), MaxMessage: a.maxMessage}
 	for _, row := range rows {
 		p.GIDs = append(p.GIDs, backend.GIDEntry{Index: uint8(row.index), Addr: backend.GID(row.gid).Addr()})
 	}

@@ -4,8 +4,8 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 type qp struct {
@@ -26,7 +26,7 @@ type qp struct {
 
 func (p *pd) CreateQP(spec backend.QPSpec) (backend.QP, error) {
 	d, caps := p.dev, spec.Caps
-	q := &qp{sendCQ: spec.SendCQ.(*cq), recvCQ: spec.RecvCQ.(*cq), datagram: abi.QPType(spec.Type) == abi.QPTypeUD}
+	q := &qp{sendCQ: spec.SendCQ.(*cq), recvCQ: spec.RecvCQ.(*cq), datagram: rdma.QPType(spec.Type) == rdma.QPTypeUD}
 	init := cQPInit{
 		sendCQ: q.sendCQ.ptr, recvCQ: q.recvCQ.ptr, typ: uint32(spec.Type),
 		maxSendWR: uint32(caps.MaxSendWR), maxRecvWR: uint32(caps.MaxRecvWR),
@@ -61,11 +61,11 @@ func (q *qp) Modify(a *backend.QPAttr, mask uint32) error {
 		timeout: a.Timeout, retryCount: a.RetryCount, rnrRetry: a.RNRRetry, minRNRTimer: a.MinRNRTimer,
 		maxReads: a.MaxRdAtomic, maxPeerReads: a.MaxDestRdAtomic,
 	}
-	if err := ibv.modifyQP.do(q.ptr, uintptr(unsafe.Pointer(&c)), uintptr(mask)); err != nil || abi.AttrMask(mask)&abi.AttrState == 0 {
+	if err := ibv.modifyQP.do(q.ptr, uintptr(unsafe.Pointer(&c)), uintptr(mask)); err != nil || rdma.AttrMask(mask)&rdma.AttrState == 0 {
 		return err
 	}
-	q.ready.Store(abi.QPState(a.State) >= abi.QPRTS)
-	if abi.QPState(a.State) == abi.QPReset {
+	q.ready.Store(rdma.QPState(a.State) >= rdma.QPRTS)
+	if rdma.QPState(a.State) == rdma.QPReset {
 		q.purge()
 	}
 	return nil
@@ -76,7 +76,7 @@ func (q *qp) Query() (backend.QPAttr, error) {
 		c    cQPAttr
 		init cQPInit
 	)
-	err := ibv.queryQP.do(q.ptr, uintptr(unsafe.Pointer(&c)), uintptr(abi.AttrDestQP<<1-1), uintptr(unsafe.Pointer(&init)))
+	err := ibv.queryQP.do(q.ptr, uintptr(unsafe.Pointer(&c)), uintptr(rdma.AttrDestQP<<1-1), uintptr(unsafe.Pointer(&init)))
 	return backend.QPAttr{
 		State: uint8(c.state), Draining: c.draining, Access: c.access, QKey: c.qkey, Address: c.address.address(),
 		PathMTU: uint8(c.pathMTU), DestQP: c.destQP, RecvPSN: c.recvPSN, SendPSN: c.sendPSN,

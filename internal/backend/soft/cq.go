@@ -5,6 +5,7 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 type cq struct {
@@ -54,7 +55,7 @@ func (c *cq) Poll(out []backend.Completion) (int, error) {
 			ID: wc.ID, Status: uint32(wc.Status), Opcode: uint32(wc.Opcode), Flags: uint32(wc.Flags),
 			Length: wc.Length, Imm: wc.Imm, QP: wc.QPN, SourceQP: wc.SrcQP,
 		}
-		if wc.Flags&abi.WCWithImm != 0 {
+		if wc.Flags&rdma.WCWithImm != 0 {
 			out[i].Imm = backend.NetworkOrder(wc.Imm)
 		}
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // firstListener is above every port number, which is what a port's event carries
@@ -140,7 +141,7 @@ func (d *device) openStream(cmd abi.Command, resp any, dispatch func([]byte)) er
 func (d *device) dispatchEvent(msg []byte) {
 	element, event := binary.NativeEndian.Uint64(msg), binary.NativeEndian.Uint32(msg[8:])
 	switch {
-	case abi.EventType(event) == abi.EventDeviceFatal:
+	case rdma.EventType(event) == rdma.EventDeviceFatal:
 		d.Fail()
 	case element < firstListener:
 		d.onEvent(backend.Event(event))

@@ -7,6 +7,7 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 type qp struct {
@@ -23,7 +24,7 @@ type qp struct {
 func (p *pd) CreateQP(spec backend.QPSpec) (backend.QP, error) {
 	d := p.dev
 	q := &qp{
-		sendCQ: spec.SendCQ.(*cq), recvCQ: spec.RecvCQ.(*cq), datagram: abi.QPType(spec.Type) == abi.QPTypeUD,
+		sendCQ: spec.SendCQ.(*cq), recvCQ: spec.RecvCQ.(*cq), datagram: rdma.QPType(spec.Type) == rdma.QPTypeUD,
 		userHandle: d.listen(spec.OnEvent, nil),
 	}
 	q.dev, q.sq.dev = d, d
@@ -73,7 +74,7 @@ func (q *qp) StageSend(wr *backend.SendWR) error {
 		return err
 	}
 	wqe := slot.Send()
-	wqe.ID, wqe.Opcode, wqe.Flags, wqe.Imm = wr.ID, abi.WROpcode(wr.Opcode), abi.SendFlags(wr.Flags), wr.Imm
+	wqe.ID, wqe.Opcode, wqe.Flags, wqe.Imm = wr.ID, rdma.WROpcode(wr.Opcode), rdma.SendFlags(wr.Flags), wr.Imm
 	wqe.NumSGE = uint32(len(wr.SGL))
 	if wr.Flags&backend.SendInline != 0 {
 		wqe.Length = uint32(copy(slot.Inline(), wr.Inline))
@@ -82,20 +83,20 @@ func (q *qp) StageSend(wr *backend.SendWR) error {
 	}
 	*wqe.Args.RDMA() = abi.RDMAArgs{Addr: wr.RemoteAddr, RKey: wr.RKey}
 	switch wqe.Opcode {
-	case abi.WRSendImm, abi.WRWriteImm:
+	case rdma.WRSendImm, rdma.WRWriteImm:
 		wqe.Imm = backend.NetworkOrder(wr.Imm)
-	case abi.WRCompareSwap, abi.WRFetchAdd:
+	case rdma.WRCompareSwap, rdma.WRFetchAdd:
 		*wqe.Args.Atomic() = abi.AtomicArgs{Addr: wr.RemoteAddr, CompareAdd: wr.CompareAdd, Swap: wr.Swap, RKey: wr.RKey}
-	case abi.WRAtomicWrite:
+	case rdma.WRAtomicWrite:
 		binary.NativeEndian.PutUint64(slot.Inline(), wr.Swap)
 		wqe.Length = 8
-	case abi.WRFlush:
+	case rdma.WRFlush:
 		*wqe.Args.Flush() = abi.FlushArgs{Addr: wr.RemoteAddr, Length: wr.Flush.Length, RKey: wr.RKey, Placement: wr.Flush.Type, Level: wr.Flush.Level}
 		wqe.Length = wr.Flush.Length
-	case abi.WRBindMW:
+	case rdma.WRBindMW:
 		b := &wr.Bind
 		lkey, _ := b.Region.Keys()
-		*wqe.Args.Bind() = abi.BindArgs{Addr: b.Addr, Length: b.Length, RegionKey: lkey, WindowKey: b.Key, NewKey: wr.RKey, Access: abi.Access(b.Access)}
+		*wqe.Args.Bind() = abi.BindArgs{Addr: b.Addr, Length: b.Length, RegionKey: lkey, WindowKey: b.Key, NewKey: wr.RKey, Access: rdma.Access(b.Access)}
 	}
 	if q.datagram {
 		*wqe.Args.UD() = abi.UDArgs{QPN: wr.DestQP, QKey: wr.QKey, AH: wr.AH.(*ah).number}
@@ -126,11 +127,11 @@ func (q *qp) Modify(a *backend.QPAttr, mask uint32) error {
 	if a.NotifyDrained {
 		cmd.EnSQDAsyncNotify = 1
 	}
-	if err := q.dev.call(abi.CmdModifyQP, cmd); err != nil || abi.AttrMask(mask)&abi.AttrState == 0 {
+	if err := q.dev.call(abi.CmdModifyQP, cmd); err != nil || rdma.AttrMask(mask)&rdma.AttrState == 0 {
 		return err
 	}
-	q.sends.Store(abi.QPState(a.State) >= abi.QPRTS)
-	if abi.QPState(a.State) == abi.QPReset {
+	q.sends.Store(rdma.QPState(a.State) >= rdma.QPRTS)
+	if rdma.QPState(a.State) == rdma.QPReset {
 		q.purge()
 	}
 	return nil
@@ -138,7 +139,7 @@ func (q *qp) Modify(a *backend.QPAttr, mask uint32) error {
 
 func (q *qp) Query() (backend.QPAttr, error) {
 	var r abi.QueryQPResp
-	err := q.dev.call(abi.CmdQueryQP, abi.QueryQPCmd{QPHandle: q.handle, AttrMask: uint32(abi.AttrDestQP<<1 - 1)}, &r)
+	err := q.dev.call(abi.CmdQueryQP, abi.QueryQPCmd{QPHandle: q.handle, AttrMask: uint32(rdma.AttrDestQP<<1 - 1)}, &r)
 	return backend.QPAttr{
 		State: r.QPState, Draining: r.SQDraining != 0, Access: r.QPAccessFlags, QKey: r.QKey,
 		PathMTU: r.PathMTU, DestQP: r.DestQPNum, RecvPSN: r.RQPSN, SendPSN: r.SQPSN,

@@ -7,6 +7,7 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // A workQueue is the producer's side of a ring. A chain reads the indexes once
@@ -43,10 +44,10 @@ func (q *workQueue) publish() int {
 }
 
 // copySpans fills a request's list and returns its length in bytes.
-func copySpans(to []abi.SGE, from []backend.SGE) uint32 {
+func copySpans(to []rdma.SGE, from []backend.SGE) uint32 {
 	var total uint64
 	for i, s := range from {
-		to[i] = abi.SGE{Addr: s.Addr, Length: s.Length, LKey: s.Key}
+		to[i] = rdma.SGE{Addr: s.Addr, Length: s.Length, LKey: s.Key}
 		total += uint64(s.Length)
 	}
 	return uint32(min(total, math.MaxUint32))
