@@ -79,6 +79,14 @@ linters:
           allow:
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/rdma
+        ipc:
+          files:
+            - "${base-path}/internal/ipc/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/abi
         netwatch:
           files:
             - "${base-path}/controlplane/internal/netwatch/**"
@@ -155,6 +163,7 @@ linters:
           list-mode: lax
           deny: *module
           allow:
+            - github.com/roced/roced/internal/ipc
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/rdma
@@ -168,6 +177,7 @@ linters:
           list-mode: lax
           deny: *module
           allow:
+            - github.com/roced/roced/internal/ipc
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/rdma
@@ -183,6 +193,7 @@ linters:
           list-mode: lax
           deny: *module
           allow:
+            - github.com/roced/roced/internal/ipc
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/rdma
             - github.com/roced/roced/internal/admin

@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/ipc"
 )
 
 // caller is the process at the other end of a Unix socket, as it was when it connected.
@@ -17,7 +17,7 @@ type caller struct {
 }
 
 func identify(conn net.Conn) (who caller, err error) {
-	err = abi.Control(conn.(*net.UnixConn), func(fd int) error {
+	err = ipc.Control(conn.(*net.UnixConn), func(fd int) error {
 		cred, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
 		if err == nil {
 			who.Ucred = *cred

@@ -2,7 +2,6 @@ package abi
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -72,7 +71,7 @@ const (
 type Welcome struct {
 	// Token names this connection. MIGRATE_ID takes the old channel's token in its fd field.
 	Token    uint32
-	Features Features // those of the Hello that the daemon has
+	Features Features // those of the Hello that the daemon has accepted
 }
 
 // ReplyHeader leads every reply. Data follows it, and the rest of the message is the error's text.
@@ -81,8 +80,6 @@ type ReplyHeader struct {
 	Errno   uint32
 	DataLen uint32
 }
-
-const replyHeaderBytes = 8
 
 // roced's own commands. They are framed like the kernel's plain ones.
 const (
@@ -98,7 +95,7 @@ const (
 	// CmdLocateRange takes a LocateRangeCmd and replies with a LocateRangeResp. It is the daemon's
 	// half of a prefetch.
 	CmdLocateRange
-	// CmdBatch leads a batch (see Answer). It has no sizes after it.
+	// CmdBatch leads a batch (see package ipc). It has no sizes after it.
 	CmdBatch
 )
 
@@ -199,40 +196,4 @@ func Unmarshal(b []byte, parts ...any) error {
 		b = b[n:]
 	}
 	return nil
-}
-
-// replyOf returns a reply's header and the rest. It cuts an error's text to fit the room.
-func replyOf(data []byte, err error, room int) (ReplyHeader, []byte) {
-	if err == nil {
-		return ReplyHeader{DataLen: uint32(len(data))}, data
-	}
-	errno, text := unix.EIO, err.Error()
-	errors.As(err, &errno)
-	return ReplyHeader{Errno: uint32(errno)}, []byte(text[:min(len(text), room-replyHeaderBytes)])
-}
-
-func (h ReplyHeader) append(b []byte) []byte {
-	return binary.NativeEndian.AppendUint32(binary.NativeEndian.AppendUint32(b, h.Errno), h.DataLen)
-}
-
-// AppendReply adds the reply to a command. An error that wraps no errno is sent as EIO.
-func AppendReply(b, data []byte, err error) []byte {
-	h, rest := replyOf(data, err, MaxReplyBytes)
-	return append(h.append(b), rest...)
-}
-
-// ParseReply returns a reply's data, which aliases b, or its *Error.
-func ParseReply(b []byte) ([]byte, error) {
-	if len(b) < replyHeaderBytes {
-		return nil, Errorf(unix.EPROTO, "a reply of %d bytes has no room for its header", len(b))
-	}
-	h := ReplyHeader{binary.NativeEndian.Uint32(b), binary.NativeEndian.Uint32(b[4:])}
-	b = b[replyHeaderBytes:]
-	if uint64(h.DataLen) > uint64(len(b)) {
-		return nil, Errorf(unix.EPROTO, "reply announces %d bytes and has %d", h.DataLen, len(b))
-	}
-	if h.Errno != 0 {
-		return nil, &Error{Errno: unix.Errno(h.Errno), Text: string(b[h.DataLen:])}
-	}
-	return b[:h.DataLen], nil
 }

@@ -1,9 +1,7 @@
 package abi
 
 import (
-	"bytes"
 	"errors"
-	"fmt"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -29,25 +27,4 @@ func TestCommandFraming(t *testing.T) {
 			}
 		}
 	}
-}
-
-func TestReplyCarriesErrnoAndCause(t *testing.T) {
-	_, err := ParseReply(AppendReply(nil, nil, fmt.Errorf("QP 7: %w", Errorf(unix.EBUSY, "in use"))))
-	if !errors.Is(err, unix.EBUSY) || err.Error() != "QP 7: in use" {
-		t.Errorf("got %v", err)
-	}
-	if _, err := ParseReply(AppendReply(nil, nil, errors.New("no errno"))); !errors.Is(err, unix.EIO) {
-		t.Errorf("got %v, want EIO", err)
-	}
-}
-
-func FuzzParseReply(f *testing.F) {
-	f.Add(AppendReply(nil, []byte("data"), nil))
-	f.Add(AppendReply(nil, nil, Errorf(unix.EINVAL, "cause")))
-	f.Add(Marshal(ReplyHeader{DataLen: 1 << 31}))
-	f.Fuzz(func(t *testing.T, reply []byte) {
-		if data, err := ParseReply(reply); err == nil && !bytes.HasPrefix(reply, AppendReply(nil, data, nil)) {
-			t.Errorf("%x gave %x", reply, data)
-		}
-	})
 }

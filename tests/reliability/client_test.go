@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/ipc"
 	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/verbs"
 )
@@ -170,12 +171,12 @@ func (*client) neverRead() error {
 	address := &net.UnixAddr{Name: filepath.Join(os.Getenv(abi.RunDirEnv), abi.SocketName)}
 	for range 8 {
 		socket := must(net.DialUnix("unixpacket", nil, address))
-		if _, _, err := abi.Greet(socket, abi.FileList, ""); err != nil {
+		if _, _, err := ipc.Greet(socket, ipc.Greeting{Kind: abi.FileList}); err != nil {
 			return err
 		}
 		err := socket.SetWriteDeadline(time.Now().Add(50 * time.Millisecond))
 		for err == nil {
-			err = abi.WriteMessage(socket, abi.MarshalCommand(abi.CmdListDevices, nil))
+			err = ipc.WriteMessage(socket, abi.MarshalCommand(abi.CmdListDevices, nil))
 		}
 		deafSockets = append(deafSockets, socket)
 	}

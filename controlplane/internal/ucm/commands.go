@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/ipc"
 )
 
 const headerBytes = 8
@@ -66,7 +67,7 @@ func optionalECE[T any](serve func(*Channel, *T) (any, error)) func(*Channel, []
 // peer: GET_EVENT fails with EAGAIN when no event waits. Errors wrap a unix.Errno.
 func (ch *Channel) Command(msg []byte) ([]byte, error) {
 	ch.s.mu.Lock()
-	data, err := abi.Answer(msg, ch.run)
+	data, err := ipc.Answer(msg, ch.run)
 	started := ch.started
 	ch.started = nil
 	ch.s.unlock() // which sends a batch's MADs together

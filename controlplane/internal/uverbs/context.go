@@ -8,6 +8,7 @@ import (
 
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/ipc"
 	"github.com/roced/roced/internal/rdma"
 )
 
@@ -69,7 +70,8 @@ func (t *table[T]) add(object *T) uint32 {
 
 func (t *table[T]) remove(handle uint32) { delete(t.objects, handle) }
 
-func (s *session) openContext(device string, call *call) (file, error) {
+func (s *session) openContext(hello abi.Hello, witness uint64, call *call) (file, error) {
+	device := unix.ByteSliceToString(hello.Device[:])
 	link, err := s.server.findLink(device)
 	if err != nil {
 		return nil, err
@@ -97,7 +99,13 @@ func (s *session) openContext(device string, call *call) (file, error) {
 		config.Mem = os.NewFile(uintptr(call.received[0]), "client memory")
 		config.Maps = os.NewFile(uintptr(call.received[1]), "client maps")
 		call.received = nil
+		if witness != 0 && s.peer.MayCopyByPID(config.Mem, witness) {
+			config.PID, config.Witness = s.peer.PID, witness
+			s.features |= abi.FeatureWitness
+		}
 	}
+	config.CopiedPayloads = hello.Features&abi.FeatureCopiedPayloads != 0
+	s.features |= hello.Features & abi.FeatureCopiedPayloads
 	if c.client, err = link.config.Device.NewClient(config); err != nil {
 		c.leave()
 		return nil, err
@@ -195,10 +203,10 @@ var handlers = map[abi.Command]handler{
 }
 
 func (c *context) command(received *call) ([]byte, error) {
-	if c.call = received; abi.IsBatch(received.msg) {
+	if c.call = received; ipc.IsBatch(received.msg) {
 		c.call = new(call) // with no descriptors: a later command could close one that an earlier one returns
 	}
-	return abi.Answer(received.msg, c.run)
+	return ipc.Answer(received.msg, c.run)
 }
 
 func (c *context) run(msg []byte) ([]byte, error) {

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/ipc"
 	"github.com/roced/roced/internal/rdma"
 )
 
@@ -39,7 +40,7 @@ func (n notifier) takeBack(buf []byte) bool {
 
 func (n notifier) close() {
 	_ = unix.Shutdown(n.ours, unix.SHUT_RDWR) // wakes whoever waits on a duplicate of ours
-	abi.CloseFDs([]int{n.ours, n.theirs})
+	ipc.CloseFDs([]int{n.ours, n.theirs})
 }
 
 // event is a completion event, which has only an element, or an asynchronous one.

@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/ipc"
 	"github.com/roced/roced/internal/lab"
 )
 
@@ -59,7 +60,7 @@ func TestBatchSendsNoDescriptor(t *testing.T) {
 	create := abi.MarshalCommand(abi.CmdCreateCompChannel, abi.ResponseCmd{}, new(abi.HandleResp))
 	batch = append(binary.NativeEndian.AppendUint32(batch, uint32(len(create))), create...)
 	_, fds, err := c.Exchange(batch)
-	if abi.CloseFDs(fds); err != nil || len(fds) > 0 {
+	if ipc.CloseFDs(fds); err != nil || len(fds) > 0 {
 		t.Fatalf("%d descriptors, %v", len(fds), err)
 	}
 	c.must(abi.CmdDestroyCompChannel, abi.HandleCmd{Handle: 1})

@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/ipc"
 	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/internal/rdma"
 )
@@ -57,8 +58,8 @@ func FuzzCommands(f *testing.F) {
 				continue
 			}
 			_, fds, err := c.Exchange(msg)
-			abi.CloseFDs(fds)
-			if refusal := new(abi.Error); errors.Is(err, abi.ErrDisconnected) || errors.As(err, &refusal) && refusal.Text == "" {
+			ipc.CloseFDs(fds)
+			if refusal := new(abi.Error); errors.Is(err, ipc.ErrDisconnected) || errors.As(err, &refusal) && refusal.Text == "" {
 				t.Fatalf("command %x: %v", msg, err)
 			}
 		}

@@ -31,7 +31,7 @@ func (s *session) attend() {
 	if s.commands++; now.Sub(s.last) > busyGap {
 		s.commands = 0
 	}
-	if s.last = now; s.sock.Direct() {
+	if s.last = now; s.sock.Blocking() {
 		yield.InPlace()
 		return
 	}
@@ -40,18 +40,18 @@ func (s *session) attend() {
 	}
 	s.commands = 0
 	if s.server.attended.Add(1) <= MaxAttended {
-		_ = s.sock.SetDirect(true, unix.NsecToTimeval(int64(busyGap))) // or else it stays in the poller
+		_ = s.sock.SetBlocking(true, unix.NsecToTimeval(int64(busyGap))) // or else it stays in the poller
 	}
-	if !s.sock.Direct() {
+	if !s.sock.Blocking() {
 		s.server.attended.Add(-1)
 	}
 }
 
 // rest puts the session back in the poller.
 func (s *session) rest() {
-	if s.sock.Direct() {
-		_ = s.sock.SetDirect(false, unix.Timeval{}) // out of descriptors, it keeps the thread and tries again
-		if !s.sock.Direct() {
+	if s.sock.Blocking() {
+		_ = s.sock.SetBlocking(false, unix.Timeval{}) // out of descriptors, it keeps the thread and tries again
+		if !s.sock.Blocking() {
 			s.server.attended.Add(-1)
 		}
 	}
@@ -70,7 +70,7 @@ func (s *session) patiently(transfer func() error) error {
 
 // leave gives the thread's place back when the session ends.
 func (s *session) leave() {
-	if s.sock.Direct() {
+	if s.sock.Blocking() {
 		s.server.attended.Add(-1)
 	}
 }

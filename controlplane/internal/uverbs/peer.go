@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/ipc"
 )
 
 // Peer is the process at the other end of a connection.
@@ -22,7 +22,7 @@ type Peer struct {
 
 func identify(sock *net.UnixConn) (Peer, error) {
 	var cred *unix.Ucred
-	if err := abi.Control(sock, func(fd int) (err error) {
+	if err := ipc.Control(sock, func(fd int) (err error) {
 		cred, err = unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
 		return err
 	}); err != nil {

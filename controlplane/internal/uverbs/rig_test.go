@@ -12,6 +12,7 @@ import (
 
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/ipc"
 	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/internal/rdma"
 )
@@ -92,9 +93,9 @@ func (r *rig) dial(t testing.TB) *net.UnixConn {
 	return sock
 }
 
-func (r *rig) greet(t testing.TB, kind abi.FileKind) (*abi.Conn, []int, error) {
-	conn, fds, err := abi.Greet(r.dial(t), kind, deviceName)
-	t.Cleanup(func() { abi.CloseFDs(fds) })
+func (r *rig) greet(t testing.TB, kind abi.FileKind) (*ipc.Conn, []int, error) {
+	conn, fds, err := ipc.Greet(r.dial(t), ipc.Greeting{Kind: kind, Device: deviceName})
+	t.Cleanup(func() { ipc.CloseFDs(fds) })
 	return conn, fds, err
 }
 
@@ -110,7 +111,7 @@ func (r *rig) awaitEmpty(t testing.TB) {
 
 // client is a context that has a PD and a CQ.
 type client struct {
-	*abi.Conn
+	*ipc.Conn
 	t      testing.TB
 	async  int
 	pd, cq uint32
@@ -121,7 +122,7 @@ func (r *rig) open(t testing.TB) *client {
 	lab.Check(t, err)
 	fds, err := conn.CallFDs(abi.CmdGetContext, nil, abi.ResponseCmd{}, new(abi.GetContextResp))
 	lab.Check(t, err)
-	t.Cleanup(func() { abi.CloseFDs(fds) })
+	t.Cleanup(func() { ipc.CloseFDs(fds) })
 	c := &client{Conn: conn, t: t, async: fds[0]}
 	c.must(abi.CmdAllocPD, abi.ResponseCmd{}, &c.pd)
 	c.cq, err = c.createCQ(16)

@@ -23,6 +23,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/ipc"
 )
 
 const (
@@ -85,13 +86,14 @@ type call struct {
 // session is one connection.
 type session struct {
 	server *Server
-	sock   *abi.Socket
+	sock   *ipc.Socket
 	pace
-	token   uint32
-	peer    Peer
-	local   bool
-	account *account
-	used    usage // under Server.mu
+	token    uint32
+	peer     Peer
+	local    bool
+	features abi.Features // those that were accepted
+	account  *account
+	used     usage // under Server.mu
 }
 
 // New returns a Server with no links.
@@ -176,7 +178,7 @@ func (s *Server) Close() {
 }
 
 func (s *Server) admit(sock *net.UnixConn, local bool) {
-	session := &session{server: s, sock: abi.NewSocket(sock), local: local}
+	session := &session{server: s, sock: ipc.NewSocket(sock), local: local}
 	var err error
 	if session.peer, err = identify(sock); err != nil {
 		s.warn("cannot identify a client", "error", err)
@@ -283,7 +285,7 @@ func (s *session) run() {
 			s.warn("refused a connection", err)
 			return nil, err
 		}
-		return abi.Marshal(abi.Welcome{Token: s.token}), nil
+		return abi.Marshal(abi.Welcome{Token: s.token, Features: s.features}), nil
 	})
 	timer.Stop()
 	if f == nil {
@@ -304,20 +306,20 @@ func (s *session) exchange(buf []byte, handle func(*call) ([]byte, error)) bool 
 		err  error
 	)
 	err = s.patiently(func() (err error) {
-		c.msg, c.received, err = abi.ReadMessage(s.sock, buf)
+		c.msg, c.received, err = ipc.ReadMessage(s.sock, buf)
 		return err
 	})
 	if err == nil {
 		data, err = handle(&c)
-		abi.CloseFDs(c.received)
+		ipc.CloseFDs(c.received)
 	} else if !errors.As(err, new(*abi.Error)) {
 		return false
 	}
 	if err != nil {
 		c.sending = nil
 	}
-	reply := abi.AppendReply(buf[len(c.msg):len(c.msg)], data, err) // behind the message, which data may point into
-	return s.patiently(func() error { return abi.WriteMessage(s.sock, reply, c.sending...) }) == nil
+	reply := ipc.AppendReply(buf[len(c.msg):len(c.msg)], data, err) // behind the message, which data may point into
+	return s.patiently(func() error { return ipc.WriteMessage(s.sock, reply, c.sending...) }) == nil
 }
 
 func (s *session) greet(call *call) (file, error) {
@@ -328,7 +330,7 @@ func (s *session) greet(call *call) (file, error) {
 	}
 	if start.Version != abi.ProtocolVersion {
 		return nil, abi.Errorf(unix.EPROTONOSUPPORT,
-			"the client speaks protocol %d and roced speaks %d; use a client and a daemon of the same release",
+			"the client speaks protocol %d and roced speaks %d; update the one with the lower number",
 			start.Version, abi.ProtocolVersion)
 	}
 	var hello abi.Hello
@@ -337,7 +339,13 @@ func (s *session) greet(call *call) (file, error) {
 	}
 	switch hello.Kind {
 	case abi.FileVerbs:
-		return s.openContext(unix.ByteSliceToString(hello.Device[:]), call)
+		var witness abi.HelloWitness
+		if hello.Features&abi.FeatureWitness != 0 {
+			if err := abi.Unmarshal(call.msg, &hello, &witness); err != nil {
+				return nil, err
+			}
+		}
+		return s.openContext(hello, witness.Addr, call)
 	case abi.FileCM:
 		return s.openCM(call)
 	case abi.FileList:

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/ipc"
 	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
@@ -39,10 +40,10 @@ func TestGreetingsThatAreRefused(t *testing.T) {
 		{make([]byte, abi.MaxCommandBytes+1), nil, unix.EMSGSIZE, "longer than"},
 	} {
 		sock := r.dial(t)
-		lab.Check(t, abi.WriteMessage(sock, c.hello, c.fds...))
-		reply, _, err := abi.ReadMessage(sock, make([]byte, abi.MaxReplyBytes))
+		lab.Check(t, ipc.WriteMessage(sock, c.hello, c.fds...))
+		reply, _, err := ipc.ReadMessage(sock, make([]byte, abi.MaxReplyBytes))
 		lab.Check(t, err)
-		_, err = abi.ParseReply(reply)
+		_, err = ipc.ParseReply(reply)
 		expectError(t, err, c.errno, c.text)
 	}
 	r.awaitEmpty(t)
@@ -245,15 +246,15 @@ func TestLinkChanges(t *testing.T) {
 func TestClientThatNeverReadsHoldsUpNobody(t *testing.T) {
 	r := newRig(t, Config{})
 	sock := r.dial(t)
-	conn, fds, err := abi.Greet(sock, abi.FileVerbs, deviceName)
+	conn, fds, err := ipc.Greet(sock, ipc.Greeting{Kind: abi.FileVerbs, Device: deviceName})
 	lab.Check(t, err)
-	defer abi.CloseFDs(fds)
+	defer ipc.CloseFDs(fds)
 	lab.Check(t, conn.Call(abi.CmdGetContext, abi.ResponseCmd{}, new(abi.GetContextResp)))
 	// Commands until the replies fill the socket, and then until the commands do.
 	command := abi.MarshalCommand(abi.CmdQueryDevice, abi.ResponseCmd{}, new(abi.QueryDeviceResp))
 	for err == nil {
 		lab.Check(t, sock.SetWriteDeadline(time.Now().Add(200*time.Millisecond)))
-		err = abi.WriteMessage(sock, command)
+		err = ipc.WriteMessage(sock, command)
 	}
 	r.open(t).mustCreateQP(rdma.QPTypeRC)
 	r.link.Remove("test")

@@ -15,10 +15,11 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/ipc"
 )
 
 type cmChannel struct {
-	conn  *abi.Conn
+	conn  *ipc.Conn
 	ready *os.File // readable while an event waits
 
 	// Only the one caller of Event uses these.
@@ -39,7 +40,7 @@ type cmID struct {
 
 // OpenCM opens an rdma_cm channel on the node.
 func (p *Provider) OpenCM() (backend.CMChannel, error) {
-	conn, fds, err := p.greet(abi.FileCM, "")
+	conn, fds, err := p.greet(ipc.Greeting{Kind: abi.FileCM})
 	if err != nil {
 		return nil, err
 	}
@@ -49,7 +50,7 @@ func (p *Provider) OpenCM() (backend.CMChannel, error) {
 		err = unix.SetNonblock(fds[0], true)
 	}
 	if err != nil {
-		abi.CloseFDs(fds)
+		ipc.CloseFDs(fds)
 		return nil, errors.Join(err, conn.Close())
 	}
 	return &cmChannel{conn: conn, ready: os.NewFile(uintptr(fds[0]), "roced rdma_cm"), ids: map[uint64]*cmID{}}, nil
@@ -65,7 +66,7 @@ func (ch *cmChannel) call(cmd abi.UCMCommand, req, resp any) error {
 }
 
 func explainLoss(err error) error {
-	if errors.Is(err, abi.ErrDisconnected) {
+	if errors.Is(err, ipc.ErrDisconnected) {
 		return fmt.Errorf("%w: roced has stopped", backend.ErrDeviceLost)
 	}
 	return err
@@ -138,7 +139,7 @@ func readAhead(e *backend.CMEvent, data []byte) {
 	}
 }
 
-var getEvents = slices.Repeat([][]byte{abi.MarshalUCM(abi.UCMGetEventAhead, abi.ResponseCmd{}, abi.UCMEventAheadResp{})}, abi.MaxBatch/2)
+var getEvents = slices.Repeat([][]byte{abi.MarshalUCM(abi.UCMGetEventAhead, abi.ResponseCmd{}, abi.UCMEventAheadResp{})}, ipc.MaxBatch/2)
 
 func (ch *cmChannel) next() ([]byte, error) {
 	if len(ch.fetched) == 0 {
@@ -172,11 +173,10 @@ func (ch *cmChannel) await() error {
 func (ch *cmChannel) fetch() error {
 	replies, err := ch.conn.DoAll(getEvents[:min(max(2*ch.lastFetch, 1), len(getEvents))]...)
 	for _, reply := range replies {
-		data, err := abi.ParseReply(reply)
-		if err == nil {
-			ch.fetched = append(ch.fetched, data)
-		} else if !errors.Is(err, unix.EAGAIN) {
-			return err
+		if reply.Err == nil {
+			ch.fetched = append(ch.fetched, reply.Data)
+		} else if !errors.Is(reply.Err, unix.EAGAIN) {
+			return explainLoss(reply.Err)
 		}
 	}
 	ch.lastFetch = len(ch.fetched)

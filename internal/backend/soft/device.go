@@ -11,6 +11,7 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/ipc"
 	"github.com/roced/roced/internal/rdma"
 )
 
@@ -22,7 +23,7 @@ const firstListener = 256
 type device struct {
 	*backend.Health
 	name       string
-	conn       *abi.Conn
+	conn       *ipc.Conn
 	engine     Engine // nil with a daemon
 	noMemory   error  // why the daemon cannot reach memory that it does not share
 	maxMessage uint32
@@ -48,24 +49,30 @@ func (p *Provider) Open(name string, onEvent func(backend.Event)) (backend.Devic
 		Health: backend.NewHealth("roced has stopped, or no longer serves "+name, onEvent),
 		name:   name, onEvent: onEvent, mappings: mappings{byRing: map[abi.MMInfo]*mapping{}},
 	}
-	var files []*os.File
+	g := ipc.Greeting{Kind: abi.FileVerbs, Device: name}
 	if p.Embedded != nil {
 		d.engine = p.Embedded.Engine(name)
 	}
 	// An embedded engine can use our addresses directly. But the race detector does not
 	// see the order that the rings give, and would report each access that it made.
 	if p.Embedded == nil || raceDetector {
-		files, d.noMemory = openSelf()
+		g.Files, d.noMemory = openSelf()
 	}
-	conn, fds, err := p.greet(abi.FileVerbs, name, files...)
-	for _, f := range files {
+	if p.Embedded == nil && d.noMemory == nil {
+		g.Witness = witnessPage()
+	}
+	if g.Witness != 0 {
+		g.Features = abi.FeatureWitness
+	}
+	conn, fds, err := p.greet(g)
+	for _, f := range g.Files {
 		_ = f.Close()
 	}
 	if err != nil {
 		return nil, err
 	}
 	if len(fds) < 2 {
-		abi.CloseFDs(fds)
+		ipc.CloseFDs(fds)
 		return nil, errors.Join(abi.Errorf(unix.EPROTO, "roced sent no ring file"), conn.Close())
 	}
 	d.conn, d.ringFD, d.wakeFDs = conn, fds[0], fds[1:]
@@ -119,7 +126,7 @@ func (d *device) openStream(cmd abi.Command, resp any, dispatch func([]byte)) er
 		err = unix.SetNonblock(fds[0], true)
 	}
 	if err != nil {
-		abi.CloseFDs(fds)
+		ipc.CloseFDs(fds)
 		return err
 	}
 	stream := os.NewFile(uintptr(fds[0]), "roced events")
@@ -164,7 +171,7 @@ func (d *device) listen(onEvent func(backend.Event), onCompletion func()) uint64
 
 // checked turns the loss of the connection into the loss of the device.
 func (d *device) checked(err error) error {
-	if errors.Is(err, abi.ErrDisconnected) {
+	if errors.Is(err, ipc.ErrDisconnected) {
 		d.Fail()
 		return d.Err()
 	}
@@ -223,6 +230,6 @@ func (d *device) Close() error {
 	if d.bellPages != nil {
 		unix.Munmap(d.bellPages)
 	}
-	abi.CloseFDs(append(d.wakeFDs, d.ringFD))
+	ipc.CloseFDs(append(d.wakeFDs, d.ringFD))
 	return err
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/ipc"
 )
 
 // A Provider reaches the daemon that serves RunDir, or else an embedded node.
@@ -48,21 +49,21 @@ func (p *Provider) dial() (*net.UnixConn, error) {
 }
 
 // greet opens one file of the client protocol.
-func (p *Provider) greet(kind abi.FileKind, device string, files ...*os.File) (*abi.Conn, []int, error) {
+func (p *Provider) greet(g ipc.Greeting) (*ipc.Conn, []int, error) {
 	sock, err := p.dial()
 	if err != nil {
 		return nil, nil, err
 	}
-	conn, fds, err := abi.Greet(sock, kind, device, files...)
+	conn, fds, err := ipc.Greet(sock, g)
 	if err == nil && p.Embedded == nil {
-		_ = conn.WaitDirectly() // or else through the poller
+		_ = conn.UseBlockingIO() // or else through the poller
 	}
 	return conn, fds, err
 }
 
 // Devices lists the devices that the node itself drives.
 func (p *Provider) Devices() ([]backend.DeviceInfo, error) {
-	conn, _, err := p.greet(abi.FileList, "")
+	conn, _, err := p.greet(ipc.Greeting{Kind: abi.FileList})
 	if err != nil {
 		return nil, err
 	}

@@ -1,4 +1,4 @@
-package abi
+package ipc
 
 import (
 	"bytes"
@@ -13,10 +13,12 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
 )
 
 func batchOf(commands ...[]byte) []byte {
-	msg := binary.NativeEndian.AppendUint32(nil, uint32(CmdBatch))
+	msg := binary.NativeEndian.AppendUint32(nil, uint32(abi.CmdBatch))
 	for _, command := range commands {
 		msg = appendPart(msg, command)
 	}
@@ -27,7 +29,7 @@ func batchOf(commands ...[]byte) []byte {
 func echo(command []byte) ([]byte, error) {
 	switch {
 	case bytes.HasPrefix(command, []byte("no")):
-		return nil, Errorf(unix.EPERM, "%s", strings.Repeat(string(command), 1000))
+		return nil, abi.Errorf(unix.EPERM, "%s", strings.Repeat(string(command), 1000))
 	case string(command) == "long":
 		return make([]byte, maxPartReplyBytes), nil
 	}
@@ -72,7 +74,7 @@ func FuzzBatch(f *testing.F) {
 	f.Add(batchOf(slices.Repeat([][]byte{[]byte("no")}, MaxBatch)...))
 	f.Add(batchOf(batchOf([]byte("long"))))
 	f.Fuzz(func(t *testing.T, msg []byte) {
-		if data, _ := Answer(msg, echo); IsBatch(msg) && replyHeaderBytes+len(data) > MaxReplyBytes {
+		if data, _ := Answer(msg, echo); IsBatch(msg) && replyHeaderBytes+len(data) > abi.MaxReplyBytes {
 			t.Fatalf("a reply of %d bytes", len(data))
 		}
 	})
@@ -87,7 +89,7 @@ func TestCommandsCombine(t *testing.T) {
 			t.Fatal(err)
 		}
 		server := os.NewFile(uintptr(pair[0]), "server")
-		c := &Conn{sock: NewSocket(os.NewFile(uintptr(pair[1]), "client")), buf: make([]byte, MaxReplyBytes)}
+		c := &Conn{sock: NewSocket(os.NewFile(uintptr(pair[1]), "client")), buf: make([]byte, abi.MaxReplyBytes)}
 		var group sync.WaitGroup
 		for i := range callers {
 			group.Go(func() {
@@ -99,14 +101,18 @@ func TestCommandsCombine(t *testing.T) {
 		}
 		messages := 0
 		for served := 0; served < callers; messages++ {
-			msg, _, err := ReadMessage(server, make([]byte, MaxCommandBytes))
+			msg, _, err := ReadMessage(server, make([]byte, abi.MaxCommandBytes))
 			if err != nil {
 				t.Fatal(err)
 			}
+			before := served
 			data, err := Answer(msg, func(command []byte) ([]byte, error) {
 				served++
 				return command, nil
 			})
+			if IsBatch(msg) && served == before+1 {
+				t.Error("a lone command came in a batch")
+			}
 			c.queue.awaitLength(callers - served)
 			if err := WriteMessage(server, AppendReply(nil, data, err)); err != nil {
 				t.Fatal(err)

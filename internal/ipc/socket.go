@@ -1,4 +1,4 @@
-package abi
+package ipc
 
 import (
 	"cmp"
@@ -9,6 +9,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
 )
 
 // Socket is a connection that can leave the Go runtime's poller. Waiting for a
@@ -17,10 +19,11 @@ import (
 //
 // One goroutine at a time uses a Socket. Any may call Close.
 type Socket struct {
-	mu     sync.Mutex
-	conn   socketConn
-	direct bool
-	closed bool
+	mu       sync.Mutex
+	conn     socketConn
+	raw      syscall.RawConn // of conn, once asked for
+	blocking bool
+	closed   bool
 }
 
 type socketConn interface {
@@ -32,14 +35,19 @@ type socketConn interface {
 func NewSocket(conn socketConn) *Socket { return &Socket{conn: conn} }
 
 // SyscallConn is for ReadMessage and WriteMessage.
-func (s *Socket) SyscallConn() (syscall.RawConn, error) { return s.conn.SyscallConn() }
+func (s *Socket) SyscallConn() (raw syscall.RawConn, err error) {
+	if s.raw == nil {
+		s.raw, err = s.conn.SyscallConn()
+	}
+	return s.raw, err
+}
 
-// Direct reports whether the socket is out of the poller.
-func (s *Socket) Direct() bool { return s.direct }
+// Blocking reports whether the socket is out of the poller.
+func (s *Socket) Blocking() bool { return s.blocking }
 
-// SetDirect moves the socket out of the poller, or back in. Outside, a wait that
-// lasts longer than patience, if that is not 0, ends with EAGAIN.
-func (s *Socket) SetDirect(direct bool, patience unix.Timeval) error {
+// SetBlocking moves the socket out of the poller, or back in. Outside, a wait that
+// lasts longer than timeout, if that is not 0, ends with EAGAIN.
+func (s *Socket) SetBlocking(blocking bool, timeout unix.Timeval) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed {
@@ -53,13 +61,13 @@ func (s *Socket) SetDirect(direct bool, patience unix.Timeval) error {
 			return err
 		}
 		if err := cmp.Or(
-			unix.SetsockoptTimeval(twin, unix.SOL_SOCKET, unix.SO_RCVTIMEO, &patience),
-			unix.SetsockoptTimeval(twin, unix.SOL_SOCKET, unix.SO_SNDTIMEO, &patience),
-			unix.SetNonblock(twin, !direct),
+			unix.SetsockoptTimeval(twin, unix.SOL_SOCKET, unix.SO_RCVTIMEO, &timeout),
+			unix.SetsockoptTimeval(twin, unix.SOL_SOCKET, unix.SO_SNDTIMEO, &timeout),
+			unix.SetNonblock(twin, !blocking),
 		); err != nil {
 			return errors.Join(err, unix.Close(twin))
 		}
-		s.conn, s.direct = os.NewFile(uintptr(twin), "roced socket"), direct
+		s.conn, s.raw, s.blocking = os.NewFile(uintptr(twin), "roced socket"), nil, blocking
 		return nil
 	}); err != nil {
 		return err
@@ -104,7 +112,7 @@ func transfer(c syscall.Conn, wait func(syscall.RawConn, func(uintptr) bool) err
 		for err = unix.EINTR; errors.Is(err, unix.EINTR); {
 			err = call(int(fd))
 		}
-		return !errors.Is(err, unix.EAGAIN) || s != nil && s.direct
+		return !errors.Is(err, unix.EAGAIN) || s != nil && s.blocking
 	})
 	return cmp.Or(waitErr, err)
 }
@@ -121,7 +129,7 @@ func WriteMessage(c syscall.Conn, b []byte, fds ...int) error {
 // ReadMessage receives one message into buf. The caller owns the descriptors. A message that does
 // not fit, or whose descriptors do not, is consumed and gives an *Error.
 func ReadMessage(c syscall.Conn, buf []byte) (msg []byte, fds []int, err error) {
-	oob := make([]byte, unix.CmsgSpace(4*MaxFiles))
+	oob := make([]byte, unix.CmsgSpace(4*abi.MaxFiles))
 	var n, oobn, flags int
 	if err := transfer(c, syscall.RawConn.Read, func(fd int) (err error) {
 		n, oobn, flags, _, err = syscall.Recvmsg(fd, buf, oob, unix.MSG_CMSG_CLOEXEC)
@@ -137,9 +145,9 @@ func ReadMessage(c syscall.Conn, buf []byte) (msg []byte, fds []int, err error) 
 	}
 	switch {
 	case flags&unix.MSG_TRUNC != 0:
-		err = Errorf(unix.EMSGSIZE, "message longer than %d bytes", len(buf))
+		err = abi.Errorf(unix.EMSGSIZE, "message longer than %d bytes", len(buf))
 	case flags&unix.MSG_CTRUNC != 0:
-		err = Errorf(unix.EMFILE, "no room for a message's descriptors; raise the limit on open files")
+		err = abi.Errorf(unix.EMFILE, "no room for a message's descriptors; raise the limit on open files")
 	case n == 0:
 		err = io.EOF
 	}

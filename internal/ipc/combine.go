@@ -1,4 +1,4 @@
-package abi
+package ipc
 
 import (
 	"encoding/binary"
@@ -6,6 +6,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
 )
 
 // A round trip costs far more than the command that it carries. So the commands
@@ -21,10 +23,16 @@ type combiner struct {
 	crowded bool   // the last batch served several goroutines
 }
 
+// A Reply is the outcome of one command.
+type Reply struct {
+	Data []byte
+	Err  error
+}
+
 // pending is one goroutine's commands, which stay together.
 type pending struct {
 	commands [][]byte
-	replies  [][]byte
+	replies  []Reply
 	err      error
 	done     chan bool // false tells its goroutine to send the next batch
 }
@@ -35,11 +43,11 @@ func (c *Conn) Do(command []byte) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	return ParseReply(replies[0])
+	return replies[0].Data, replies[0].Err
 }
 
-// DoAll is Do for commands that fit one batch. It returns their replies, for ParseReply.
-func (c *Conn) DoAll(commands ...[]byte) ([][]byte, error) {
+// DoAll is Do for commands that fit one batch. Its error is that of the batch as a whole.
+func (c *Conn) DoAll(commands ...[]byte) ([]Reply, error) {
 	q, p := &c.queue, &pending{commands: commands, done: make(chan bool, 1)}
 	q.mu.Lock()
 	q.waiting = append(q.waiting, p)
@@ -65,14 +73,15 @@ func (c *Conn) DoAll(commands ...[]byte) ([][]byte, error) {
 func (q *combiner) take() (batch []*pending, msg []byte) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	msg = binary.NativeEndian.AppendUint32(q.room[:0], uint32(CmdBatch))
+	msg = binary.NativeEndian.AppendUint32(q.room[:0], uint32(abi.CmdBatch))
 	n, count := 0, 0
 	for _, p := range q.waiting {
 		longer := msg
 		for _, command := range p.commands {
 			longer = appendPart(longer, command)
 		}
-		if count += len(p.commands); n > 0 && (count > MaxBatch || len(longer) > MaxCommandBytes) {
+		count += len(p.commands)
+		if n > 0 && (count > MaxBatch || len(longer) > abi.MaxCommandBytes) {
 			break
 		}
 		msg, n = longer, n+1
@@ -84,7 +93,8 @@ func (q *combiner) take() (batch []*pending, msg []byte) {
 func (q *combiner) handOver() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.sending = len(q.waiting) > 0; q.sending {
+	q.sending = len(q.waiting) > 0
+	if q.sending {
 		q.waiting[0].done <- false
 	} else {
 		q.waiting = nil
@@ -92,6 +102,12 @@ func (q *combiner) handOver() {
 }
 
 func (c *Conn) sendBatch(batch []*pending, msg []byte) {
+	if p := batch[0]; len(batch) == 1 && len(p.commands) == 1 {
+		data, fds, err := c.Exchange(p.commands[0])
+		CloseFDs(fds)
+		p.replies = []Reply{{data, err}}
+		return
+	}
 	data, fds, err := c.Exchange(msg)
 	CloseFDs(fds)
 	var replies [][]byte
@@ -101,10 +117,16 @@ func (c *Conn) sendBatch(batch []*pending, msg []byte) {
 	for _, p := range batch {
 		n := len(p.commands)
 		if err == nil && len(replies) < n {
-			err = Errorf(unix.EPROTO, "a batch came back with too few replies")
+			err = abi.Errorf(unix.EPROTO, "a batch came back with too few replies")
 		}
-		if p.err = err; err == nil {
-			p.replies, replies = replies[:n], replies[n:]
+		p.err = err
+		if err != nil {
+			continue
 		}
+		p.replies = make([]Reply, n)
+		for i := range n {
+			p.replies[i].Data, p.replies[i].Err = ParseReply(replies[i])
+		}
+		replies = replies[n:]
 	}
 }

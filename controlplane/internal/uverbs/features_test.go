@@ -1,0 +1,45 @@
+package uverbs
+
+import (
+	"os"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/ipc"
+	"github.com/roced/roced/internal/lab"
+)
+
+func TestWelcomeNamesTheAcceptedFeatures(t *testing.T) {
+	r := newRig(t, Config{})
+	page, err := unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	lab.Check(t, err)
+	defer unix.Munmap(page)
+	var self []*os.File
+	for i, name := range []string{"mem", "maps"} {
+		f, err := os.OpenFile("/proc/self/"+name, []int{os.O_RDWR, os.O_RDONLY}[i], 0)
+		lab.Check(t, err)
+		defer f.Close()
+		self = append(self, f)
+	}
+	const known, unknown = abi.FeatureCopiedPayloads | abi.FeatureWitness, 1 << 31
+	for name, c := range map[string]struct {
+		greeting ipc.Greeting
+		want     abi.Features
+	}{
+		"none":                {ipc.Greeting{Files: self}, 0},
+		"all":                 {ipc.Greeting{Files: self, Features: known | unknown, Witness: backend.AddressOf(page)}, known},
+		"no memory files":     {ipc.Greeting{Features: known, Witness: backend.AddressOf(page)}, abi.FeatureCopiedPayloads},
+		"an unmapped witness": {ipc.Greeting{Files: self, Features: abi.FeatureWitness, Witness: 1}, 0},
+	} {
+		c.greeting.Kind, c.greeting.Device = abi.FileVerbs, deviceName
+		conn, fds, err := ipc.Greet(r.dial(t), c.greeting)
+		lab.Check(t, err)
+		ipc.CloseFDs(fds)
+		if conn.Features != c.want {
+			t.Errorf("%s: the features are %#x, want %#x", name, conn.Features, c.want)
+		}
+	}
+}
