@@ -43,6 +43,7 @@ soak: test-setup ## Run the long tests, every fuzz target, and the tests under t
 	$(MAKE) --keep-going -j1 soak-tests fuzz race
 
 bench: lab-setup ## Measure roced beside TCP, raw AF_XDP and kernel rxe; takes BENCHFLAGS
+	@scripts/install-packages test
 	scripts/as-root go run ./tests/bench $(BENCHFLAGS)
 
 lint: lint-go vet lint-c check-generated check-arm64 ## Run the static checks

@@ -41,7 +41,13 @@ var built sync.Map
 // which no later build can change and any user can reach. build returns their folder.
 func build(t T, name, script string) string {
 	t.Helper()
-	root, bin := Path(t, "."), filepath.Join(scratchDir(t), "bin")
+	return buildInto(t, "bin", name, script)
+}
+
+// buildInto is build with the name of the folder for the copies.
+func buildInto(t T, folder, name, script string) string {
+	t.Helper()
+	root, bin := Path(t, "."), filepath.Join(scratchDir(t), folder)
 	once, _ := built.LoadOrStore(name, sync.OnceValue(func() error {
 		out := filepath.Join(root, "build", "lab", name)
 		if Race {
@@ -89,6 +95,12 @@ func BuildC(t T, file string, flags ...string) string {
 	name := strings.TrimSuffix(path.Base(file), ".c")
 	script := fmt.Sprintf(`cc -O2 -Wall -Wextra -Werror -o "$out"/%s %s %s`, name, Quote(file), strings.Join(flags, " "))
 	return filepath.Join(build(t, name, script), name)
+}
+
+// BuildMPI does the same for a C file that uses MPI.
+func BuildMPI(t T, file string) string {
+	t.Helper()
+	return BuildC(t, file, "$(mpicc --showme:compile) $(mpicc --showme:link)")
 }
 
 // RxePeer builds tests/lab/rxe-peer, and returns its path.

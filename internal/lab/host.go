@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -31,7 +32,8 @@ type Host struct {
 
 	t      T
 	guest  *guest
-	nested bool // a namespace inside the guest
+	nested bool     // a namespace inside the guest
+	first  []string // folders that lead the PATH
 }
 
 var hostCount atomic.Int32
@@ -70,11 +72,17 @@ func (h *Host) In(t T) *Host {
 	return &sub
 }
 
+// Using returns the same host with a folder first on its PATH. With a folder from [Commit],
+// its daemon, rocectl and preload library are that commit's.
+func (h *Host) Using(folder string) *Host {
+	sub := *h
+	sub.first = append([]string{folder}, h.first...)
+	return &sub
+}
+
 func (h *Host) env() []string {
-	return []string{
-		"ROCED_RUN_DIR=" + h.RunDir,
-		"PATH=" + filepath.Join(scratchDir(h.t), "bin") + ":" + os.Getenv("PATH") + ":/usr/sbin:/sbin",
-	}
+	path := slices.Concat(h.first, []string{filepath.Join(scratchDir(h.t), "bin"), os.Getenv("PATH"), "/usr/sbin", "/sbin"})
+	return []string{"ROCED_RUN_DIR=" + h.RunDir, "PATH=" + strings.Join(path, ":")}
 }
 
 // Command prepares a program to run in a namespace, for a test that needs its pipes or credentials.
@@ -91,6 +99,12 @@ func Quote(s string) string { return "'" + strings.ReplaceAll(s, "'", `'\''`) + 
 // that stops at its first failing command.
 func (h *Host) Start(words ...any) *Proc {
 	h.t.Helper()
+	return h.start(&syscall.SysProcAttr{Setpgid: true}, words...)
+}
+
+// start takes attributes that make the script lead a process group.
+func (h *Host) start(attr *syscall.SysProcAttr, words ...any) *Proc {
+	h.t.Helper()
 	script := strings.TrimSpace(fmt.Sprintln(words...))
 	p := &Proc{t: h.t, name: h.Name + "$ " + script, outcome: &outcome{done: make(chan struct{})}}
 	script = "set -e; " + script
@@ -104,7 +118,7 @@ func (h *Host) Start(words ...any) *Proc {
 	}
 	cmd := h.Command("bash", "-c", script)
 	cmd.Stdout, cmd.Stderr = &p.output, &p.output
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	cmd.SysProcAttr = attr
 	cmd.WaitDelay = time.Second // a child left in the background keeps the pipe open
 	Check(h.t, cmd.Start())
 	p.PID = cmd.Process.Pid

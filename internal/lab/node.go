@@ -3,6 +3,8 @@ package lab
 import (
 	"context"
 	"encoding/json"
+	"fmt"
+	"os"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -30,13 +32,39 @@ func (h *Host) Roced(args ...string) *Node {
 // RocedUnder is [Host.Roced] behind a command that execs it, such as "taskset -c 1".
 func (h *Host) RocedUnder(wrapper string, args ...string) *Node {
 	h.t.Helper()
+	return h.roced(&syscall.SysProcAttr{Setpgid: true}, wrapper, args)
+}
+
+// AsNobody starts a command as an ordinary user, who may use a daemon from [Host.RocedAsService].
+const AsNobody = "setpriv --reuid nobody --regid nogroup --clear-groups"
+
+// RocedAsService is [Host.RocedUnder] as systemd would do it: in a session of its own, as a user
+// of its own, and with only the capabilities of deploy/roced.service. It does not work in a guest.
+func (h *Host) RocedAsService(wrapper string, args ...string) *Node {
+	h.t.Helper()
+	unit, err := os.ReadFile(Path(h.t, "deploy/roced.service"))
+	Check(h.t, err)
+	_, rest, found := strings.Cut(string(unit), "\nAmbientCapabilities=")
+	if !found {
+		h.t.Fatalf("deploy/roced.service has no AmbientCapabilities")
+	}
+	names, _, _ := strings.Cut(rest, "\n")
+	caps := "-all," + strings.NewReplacer("cap_", "+", " ", ",").Replace(strings.ToLower(names))
+	h.Run("chown daemon:nogroup", h.RunDir)
+	wrapper += fmt.Sprintf(" setpriv --reuid daemon --regid nogroup --clear-groups --no-new-privs"+
+		" --bounding-set=%s --inh-caps=%[1]s --ambient-caps=%[1]s", caps)
+	return h.roced(&syscall.SysProcAttr{Setsid: true}, wrapper, args)
+}
+
+func (h *Host) roced(attr *syscall.SysProcAttr, wrapper string, args []string) *Node {
+	h.t.Helper()
 	Product(h.t)
 	line := strings.Join(args, " ")
 	if !strings.Contains(line, "--interface") && !strings.Contains(line, "--config") {
 		// An empty file keeps the machine's own configuration out.
 		line = "--config " + filepath.Join(scratchDir(h.t), emptyConfig) + " --interface eth0 " + line
 	}
-	n := &Node{Proc: h.Start("exec", wrapper, "roced", line), host: h}
+	n := &Node{Proc: h.start(attr, "exec", wrapper, "roced", line), host: h}
 	if h.guest == nil {
 		n.Admin = admin.NewClient(h.RunDir)
 	}
@@ -78,6 +106,12 @@ func (n *Node) Kill() {
 	}
 	n.ended = true
 	n.Proc.Kill()
+}
+
+// AwaitListener waits until a program listens through the node's connection manager.
+func (n *Node) AwaitListener(program *Proc) {
+	n.t.Helper()
+	program.Until("an rdma_cm listener", func() bool { return strings.Contains(n.host.Run("rocectl cm"), "LISTEN") })
 }
 
 // Counters returns the counters of rocectl stat, summed over the links.

@@ -29,12 +29,34 @@ func coreSeconds(t lab.T) (busy, stolen float64) {
 
 // withCPU adds the CPU time to the reading of a transfer that lasts for length.
 func withCPU(t lab.T, length time.Duration, run func() reading) reading {
-	before, _ := coreSeconds(t)
+	used := func() float64 {
+		busy, _ := coreSeconds(t)
+		for _, p := range spinners {
+			busy -= p.Usage().CPU.Seconds()
+		}
+		return busy
+	}
+	before := used()
 	r := run()
-	if after, _ := coreSeconds(t); r[gbps] > 0 {
-		r[cpuPerGB] = (after - before) / (r[gbps] / 8 * length.Seconds())
+	if r[gbps] > 0 {
+		r[cpuPerGB] = (used() - before) / (r[gbps] / 8 * length.Seconds())
 	}
 	return r
+}
+
+// spinners are the processes of -load in the current run.
+var spinners []*lab.Proc
+
+// startLoad starts the processes of -load. They end with t.
+func startLoad(t lab.T) {
+	t.Cleanup(func() { spinners = nil })
+	if *load == 0 {
+		return
+	}
+	h := lab.NewHost(t)
+	for range *load {
+		spinners = append(spinners, h.Start("exec taskset -c 0,1 bash -c 'while ((SECONDS < 600)); do :; done'"))
+	}
 }
 
 // maxStolen is the share of the cores' time, in percent, that other machines may take from a run.

@@ -24,6 +24,9 @@ const (
 	cpuPerGB   = "CPU s/GB"
 	perSecond  = "per s"
 
+	percentCPU   = "% of a core"
+	reduceMicros = "us each"
+
 	percentStolen = "% stolen"
 )
 
@@ -41,9 +44,10 @@ func (r reading) String() string {
 // A probe is a run, either on this machine or in the guest. On this machine each has a new link
 // and new daemons, because attaching XDP changes a veth for good.
 type probe struct {
-	name  string
-	host  func(lab.T) reading
-	guest func(lab.T, *guest) reading
+	name      string
+	usesRoced bool
+	host      func(lab.T, version) reading
+	guest     func(lab.T, version, *guest) reading
 }
 
 // cores returns the command prefix for the side that sends (0) or receives (1).
@@ -55,9 +59,10 @@ func cores(side int) string {
 	return "taskset -c 0,1"
 }
 
-func startNodes(a, b *lab.Host, flags string) {
+// startNodes returns the node of b.
+func startNodes(a, b *lab.Host, flags string) *lab.Node {
 	a.RocedUnder(cores(0), flags, *extra)
-	b.RocedUnder(cores(1), flags, *extra)
+	return b.RocedUnder(cores(1), flags, *extra)
 }
 
 // number returns the first submatch of pattern in text.
@@ -72,7 +77,7 @@ func number(t lab.T, pattern, text string) float64 {
 }
 
 func ceiling(name string) *probe {
-	return &probe{name: name, host: func(t lab.T) reading {
+	return &probe{name: name, host: func(t lab.T, _ version) reading {
 		limits := exec.Command(lab.Path(t, "tests/lab/link-limits"), name)
 		limits.Env, limits.Stderr = append(os.Environ(), "CEILING="+lab.Build(t, "tests/lab/ceiling")), os.Stderr
 		out, err := limits.Output()
@@ -83,15 +88,17 @@ func ceiling(name string) *probe {
 	}}
 }
 
+const qperfPort = 19765
+
 // tcp runs qperf as link-limits does, at any size, and beside roced if that has flags.
 func tcp(test string, size int, roced string) *probe {
-	return &probe{name: strings.TrimSpace(fmt.Sprint("qperf ", test, " ", sizeName(size), " ", roced)), host: func(t lab.T) reading {
-		a, b := lab.Pair(t, lab.Link{})
+	return &probe{name: strings.TrimSpace(fmt.Sprint("qperf ", test, " ", sizeName(size), " ", roced)), usesRoced: roced != "", host: func(t lab.T, v version) reading {
+		a, b := v.pair(t, lab.Link{})
 		if roced != "" {
 			startNodes(a, b, roced)
 		}
 		b.Start("taskset -c 1 qperf")
-		b.AwaitTCP(19765)
+		b.AwaitTCP(qperfPort)
 		return withCPU(t, time.Second, func() reading {
 			text := a.Run("taskset -c 0 qperf", b.Addr4, "-t 1 -uu -e 6 -m", size, test)
 			if test == "tcp_lat" {
@@ -115,8 +122,8 @@ func (p perf) probe() *probe {
 	if p.qps > 1 {
 		name += fmt.Sprint(" --qps ", p.qps)
 	}
-	return &probe{name: name, host: func(t lab.T) reading {
-		a, b := lab.Pair(t, lab.Link{MTU: p.mtu})
+	return &probe{name: name, usesRoced: true, host: func(t lab.T, v version) reading {
+		a, b := v.pair(t, lab.Link{MTU: p.mtu})
 		command := "rocectl perf " + p.test
 		if p.embedded {
 			command += " --embedded eth0 " + p.roced
@@ -141,68 +148,31 @@ func (p perf) probe() *probe {
 	}}
 }
 
-// A side is where one end of a stock program runs, and what precedes and follows its command.
-type side struct {
-	host          *lab.Host
-	prefix, flags string
-}
-
-func perftest(t lab.T, program string, size int, client, server side, address any) reading {
-	const column = `\s+\S+`
-	flags := "-D 3 -f 1 --report_gbits" // measures the middle second of three
-	if strings.HasSuffix(program, "_lat") {
-		flags = "-n 20000"
-	}
-	flags += fmt.Sprint(" -F -x 1 -s ", size)
-	serving := server.host.In(t).Start(server.prefix, program, flags, server.flags)
-	server.host.In(t).AwaitTCP(18515)
-	text := client.host.In(t).Run(client.prefix, program, flags, client.flags, address)
-	serving.Wait()
-	field := func(n int) float64 {
-		return number(t, fmt.Sprintf(`(?m)^ *%d%s\s+(\S+)`, size, strings.Repeat(column, n-2)), text)
-	}
-	if strings.HasSuffix(program, "_lat") {
-		return reading{micros: field(5), tailMicros: field(8)}
-	}
-	return reading{gbps: field(5) * float64(size) * 8 / 1e3, mpps: field(5)} // the rate has more digits
-}
-
-// throughRoced takes the flags of rocectl run.
-func throughRoced(t lab.T, program string, size int, a, b *lab.Host, flags string) reading {
-	run := fmt.Sprint(" rocectl run ", flags, " --")
-	return perftest(t, program, size, side{host: a, prefix: cores(0) + run}, side{host: b, prefix: cores(1) + run}, b.Addr4)
-}
-
-func stock(program string, size int, flags string) *probe {
-	return &probe{name: strings.TrimSpace(fmt.Sprint(program, " ", sizeName(size), " ", flags)), host: func(t lab.T) reading {
-		a, b := lab.Pair(t, lab.Link{})
+// connections sets connections up and closes them, that many at a time.
+func connections(atOnce int) *probe {
+	return &probe{name: fmt.Sprint("Dial and Close, ", atOnce, " at once"), usesRoced: true, host: func(t lab.T, v version) reading {
+		a, b := v.pair(t, lab.Link{})
 		startNodes(a, b, "")
-		return throughRoced(t, program, size, a, b, flags)
+		address := fmt.Sprint(b.Addr4, ":7471")
+		b.Start(cores(1), "connect-rate -listen -parallel", atOnce, address).Expect("listening")
+		text := a.Run(cores(0), "connect-rate -parallel", atOnce, "-duration", *duration, address)
+		return reading{perSecond: number(t, `(\S+) per second`, text)}
 	}}
 }
 
-// A guest has two cores and two veth pairs: one between rxe0 and rxe1, and one between two roced.
-type guest struct{ kernel, a, b *lab.Host }
-
-func bootGuest(t lab.T) *guest {
-	g := &guest{kernel: lab.NewGuest(t, lab.VM{CPUs: 2, MemoryMiB: 2048}, lab.Link{})}
-	// rxe receives only in the first namespace, so both of its ends are there.
-	g.kernel.Run(`echo 1 >/proc/sys/net/ipv4/conf/all/accept_local
-		ip address add 192.0.2.2/24 dev eth1
-		rdma link add rxe1 type rxe netdev eth1`)
-	g.a, g.b = lab.PairIn(g.kernel, lab.Link{})
-	startNodes(g.a, g.b, "")
-	return g
-}
-
-func rxeInGuest(size int) *probe {
-	return &probe{name: "kernel rxe " + sizeName(size), guest: func(t lab.T, g *guest) reading {
-		return perftest(t, "ib_write_bw", size, side{g.kernel, cores(0), "-d rxe0"}, side{g.kernel, cores(1), "-d rxe1"}, "127.0.0.1")
-	}}
-}
-
-func rocedInGuest(size int, flags string) *probe {
-	return &probe{name: strings.TrimSpace(fmt.Sprint("roced in the guest ", sizeName(size), " ", flags)), guest: func(t lab.T, g *guest) reading {
-		return throughRoced(t, "ib_write_bw", size, g.a, g.b, flags)
+// idle measures a daemon that has carried traffic, and whose client now waits for a connection.
+func idle() *probe {
+	return &probe{name: "idle", usesRoced: true, host: func(t lab.T, v version) reading {
+		a, b := v.pair(t, lab.Link{})
+		node := startNodes(a, b, "")
+		b.Start("rocectl perf send_lat --port 7471").Expect("(?i)listening|waiting")
+		server := b.Start("rocectl perf send_lat")
+		server.Expect("(?i)listening|waiting")
+		a.Run("rocectl perf send_lat --duration 20ms", b.Addr4)
+		server.Wait()
+		time.Sleep(100 * time.Millisecond)
+		before, start := node.Usage().CPU, time.Now()
+		time.Sleep(2 * *duration)
+		return reading{percentCPU: 100 * (node.Usage().CPU - before).Seconds() / time.Since(start).Seconds()}
 	}}
 }

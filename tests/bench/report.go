@@ -59,16 +59,23 @@ type result struct {
 	Base      *spread `json:"base,omitempty"`
 	Ratio     *spread `json:"ratio,omitempty"`
 	Must      float64 `json:"must,omitempty"`
-	Aim       float64 `json:"aim,omitempty"`
+	Goal      float64 `json:"goal,omitempty"`
 	Lower     bool    `json:"lower_is_better"`
 	Disturbed int     `json:"disturbed_rounds"`  // in which other machines took time from either figure
-	Verdict   string  `json:"verdict,omitempty"` // aim, must, MISS or FAILED
+	Verdict   string  `json:"verdict,omitempty"` // goal, must, MISS or FAILED
+
+	// With -against:
+	Old    *spread `json:"old,omitempty"`
+	Gain   *spread `json:"gain,omitempty"` // over Old; above 1 is better
+	Slower bool    `json:"slower,omitempty"`
 }
 
 type report struct {
 	Time    time.Time `json:"time"`
 	Machine string    `json:"machine"`
 	Rounds  int       `json:"rounds"`
+	Against string    `json:"against,omitempty"`
+	Load    int       `json:"load,omitempty"`
 	Rows    []result  `json:"rows"`
 }
 
@@ -83,17 +90,17 @@ func machine() string {
 	return fmt.Sprintf("%s, %d cores, Linux %s", cpu, runtime.NumCPU(), unix.ByteSliceToString(name.Release[:]))
 }
 
-func summarize(rows []row, rounds []round) report {
-	rep := report{Time: time.Now().UTC().Truncate(time.Second), Machine: machine(), Rounds: len(rounds)}
+func summarize(rows []row, rounds []round, old string) report {
+	rep := report{Time: time.Now().UTC().Truncate(time.Second), Machine: machine(), Rounds: len(rounds), Against: old, Load: *load}
 	for _, r := range rows {
 		var values, bases, ratios []float64
 		disturbed := 0
 		for _, found := range rounds {
-			if max(found[r.value.probe][percentStolen], found[r.base.probe][percentStolen]) > maxStolen {
+			if max(found[r.value.run][percentStolen], found[r.base.run][percentStolen]) > maxStolen {
 				disturbed++
 			}
-			value, hasValue := found[r.value.probe][r.value.unit]
-			base := found[r.base.probe][r.base.unit]
+			value, hasValue := found[r.value.run][r.value.unit]
+			base := found[r.base.run][r.base.unit]
 			if hasValue {
 				values = append(values, value)
 			}
@@ -105,17 +112,45 @@ func summarize(rows []row, rounds []round) report {
 			}
 		}
 		res := result{
-			Name: r.name, What: r.what, Size: r.size, Unit: r.value.unit, Must: r.must, Aim: r.aim, Lower: r.lower,
+			Name: r.name, What: r.what, Size: r.size, Unit: r.value.unit, Must: r.must, Goal: r.goal, Lower: r.lower,
 			Value: spreadOf(values), Base: spreadOf(bases), Ratio: spreadOf(ratios), Disturbed: disturbed,
 		}
 		judged := res.Value
 		if r.base.probe != nil {
-			res.BaseName, judged = r.base.probe.name, res.Ratio
+			res.BaseName, judged = r.base.String(), res.Ratio
 		}
 		res.Verdict = r.verdict(judged, len(rounds))
+		if old != "" && r.value.usesRoced {
+			res.Old, res.Gain = r.compare(rounds, old)
+			res.Slower = res.Gain != nil && res.Gain.Median < leastGain
+		}
 		rep.Rows = append(rep.Rows, res)
 	}
 	return rep
+}
+
+// leastGain is the gain below which a row counts as slower.
+const leastGain = 0.9
+
+// compare returns the row's value on another version, and how many times better this one is.
+func (r row) compare(rounds []round, version string) (old, gain *spread) {
+	var olds, gains []float64
+	for _, found := range rounds {
+		ours, hasOurs := found[r.value.run][r.value.unit]
+		theirs, hasTheirs := found[run{r.value.probe, version}][r.value.unit]
+		if !hasTheirs {
+			continue
+		}
+		olds = append(olds, theirs)
+		ours, theirs = max(ours, r.negligible), max(theirs, r.negligible)
+		if r.lower {
+			ours, theirs = theirs, ours
+		}
+		if hasOurs && theirs > 0 {
+			gains = append(gains, ours/theirs)
+		}
+	}
+	return spreadOf(olds), spreadOf(gains)
 }
 
 func (r row) verdict(s *spread, rounds int) string {
@@ -125,8 +160,8 @@ func (r row) verdict(s *spread, rounds int) string {
 	switch {
 	case s == nil || len(s.Samples) < rounds:
 		return "FAILED"
-	case meets(r.aim):
-		return "aim"
+	case meets(r.goal):
+		return "goal"
 	case meets(r.must):
 		return "must"
 	case r.must > 0:
@@ -136,9 +171,9 @@ func (r row) verdict(s *spread, rounds int) string {
 }
 
 func (rep report) print(w io.Writer) {
-	_, _ = fmt.Fprintf(w, "\n%s. Median (range) of %d rounds.\n\n", rep.Machine, rep.Rounds)
+	_, _ = fmt.Fprintf(w, "\n%s. Median (range) of %d rounds, beside %d spinning processes.\n\n", rep.Machine, rep.Rounds, rep.Load)
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	_, _ = fmt.Fprintln(table, "ROW\tVALUE\tUNIT\tAGAINST\tITS VALUE\tRATIO\tMUST\tAIM\tMEETS\tDISTURBED")
+	_, _ = fmt.Fprintln(table, "ROW\tVALUE\tUNIT\tAGAINST\tITS VALUE\tRATIO\tMUST\tGOAL\tMEETS\tDISTURBED")
 	for _, r := range rep.Rows {
 		target := func(v float64) string {
 			switch {
@@ -150,7 +185,26 @@ func (rep report) print(w io.Writer) {
 			return short(v)
 		}
 		_, _ = fmt.Fprintf(table, "%s\t%v\t%s\t%s\t%v\t%v\t%s\t%s\t%s\t%d\n",
-			r.Name, r.Value, r.Unit, cmp.Or(r.BaseName, "-"), r.Base, r.Ratio, target(r.Must), target(r.Aim), cmp.Or(r.Verdict, "-"), r.Disturbed)
+			r.Name, r.Value, r.Unit, cmp.Or(r.BaseName, "-"), r.Base, r.Ratio, target(r.Must), target(r.Goal), cmp.Or(r.Verdict, "-"), r.Disturbed)
+	}
+	_ = table.Flush()
+	if rep.Against != "" {
+		rep.printGains(w)
+	}
+}
+
+func (rep report) printGains(w io.Writer) {
+	_, _ = fmt.Fprintf(w, "\nAgainst %s. A gain above 1 is better.\n\n", rep.Against)
+	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	_, _ = fmt.Fprintln(table, "ROW\tNEW\tOLD\tUNIT\tGAIN\t")
+	for _, r := range rep.Rows {
+		remark := ""
+		if r.Slower {
+			remark = "SLOWER"
+		}
+		if r.Old != nil {
+			_, _ = fmt.Fprintf(table, "%s\t%v\t%v\t%s\t%v\t%s\n", r.Name, r.Value, r.Old, r.Unit, r.Gain, remark)
+		}
 	}
 	_ = table.Flush()
 }
