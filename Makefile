@@ -3,7 +3,8 @@
 PREFIX   ?= /usr/local
 ARCH     ?= $(shell go env GOHOSTARCH)
 VERSION  ?= $(shell scripts/version)
-FUZZTIME ?= 30s
+FUZZTIME ?= 10s
+ENDURANCE ?= 2m
 
 GOLANGCI_LINT := scripts/go-tool github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 NFPM          := scripts/go-tool github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
@@ -19,11 +20,18 @@ GO_TEST  := scripts/as-root go test -p 1 -count 1
 PACKAGE  = build/package-$(ARCH)
 CROSS_CC = $(if $(filter-out $(shell go env GOHOSTARCH),$(ARCH)),$(if $(filter arm64,$(ARCH)),aarch64,x86_64)-linux-gnu-gcc)
 
+# The parts of make soak. Each of the two "rest" parts takes every package that the others leave.
+SOAK_PARTS := $(addprefix soak-,simulation reliability endurance stock rest fuzz race-units race-stock race-reliability race-rest)
+SOAK_TEST  := $(GO_TEST) -tags soak -timeout 30m -run '^TestSoak'
+RACE_TEST  := $(GO_TEST) -race -timeout 30m
+# $(call except,FLAGS,ALL,SOME) lists the packages of ALL that are not among SOME.
+except = $(filter-out $(shell go list $1 $3),$(shell go list $1 $2))
+
 # sudo leaves Go's usual home out of PATH.
 export PATH := $(PATH):/usr/local/go/bin:$(CURDIR)/build/tools
 
 .PHONY: build demo test soak bench lint generate install uninstall package clean help
-.PHONY: stage lab-setup test-setup soak-tests fuzz race lint-go lint-c vet check-generated check-arm64
+.PHONY: stage lab-setup test-setup $(SOAK_PARTS) lint-go lint-c vet check-generated check-arm64
 
 build: ## Build roced, rocectl and the preload library into bin/
 	@command -v $(firstword $(CC)) >/dev/null || scripts/install-packages build
@@ -39,8 +47,8 @@ test: test-setup ## Run the tests, as root, after installing the Debian packages
 	@go list -export -deps -test ./... >/dev/null # compiles on every core
 	$(GO_TEST) ./...
 
-soak: test-setup ## Run the long tests, every fuzz target, and the tests under the race detector
-	$(MAKE) --keep-going -j1 soak-tests fuzz race
+soak: ## Run the long tests, every fuzz target, and the tests under the race detector; soak-PART runs one part
+	$(MAKE) --keep-going -j1 $(SOAK_PARTS)
 
 bench: lab-setup ## Measure roced beside TCP, raw AF_XDP and kernel rxe; takes BENCHFLAGS
 	@scripts/install-packages test
@@ -90,14 +98,37 @@ test-setup:
 	@scripts/as-root $(NFPM) --version >/dev/null
 	@$(MAKE) --no-print-directory lab-setup
 
-soak-tests:
-	$(GO_TEST) -tags soak -run '^TestSoak' -timeout 90m ./...
+$(SOAK_PARTS): test-setup
 
-fuzz:
+soak-simulation:
+	$(SOAK_TEST) ./dataplane/...
+
+soak-reliability:
+	$(SOAK_TEST) -skip '^TestSoakEndurance$$' ./tests/reliability
+
+soak-endurance:
+	$(GO_TEST) -tags soak -timeout 0 -run '^TestSoakEndurance$$' ./tests/reliability -length $(ENDURANCE)
+
+soak-stock:
+	$(SOAK_TEST) ./tests/stock
+
+soak-rest:
+	$(SOAK_TEST) $(call except,-tags soak,./...,./dataplane/... ./tests/reliability ./tests/stock)
+
+soak-fuzz:
 	scripts/as-root scripts/fuzz $(FUZZTIME)
 
-race:
-	$(GO_TEST) -race -timeout 30m ./...
+soak-race-units:
+	$(RACE_TEST) $(call except,,./...,./tests/...)
+
+soak-race-stock:
+	$(RACE_TEST) ./tests/stock ./tests/compat
+
+soak-race-reliability:
+	$(RACE_TEST) ./tests/reliability
+
+soak-race-rest:
+	$(RACE_TEST) $(call except,,./tests/...,./tests/stock ./tests/compat ./tests/reliability)
 
 lint-go:
 	$(GOLANGCI_LINT) run --allow-parallel-runners

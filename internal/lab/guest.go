@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net"
+	"os/exec"
 	"path/filepath"
 	"sync"
 	"syscall"
@@ -20,6 +21,9 @@ import (
 type VM struct {
 	CPUs      int
 	MemoryMiB int
+	// NIC names a NIC to emulate on a switch, such as igb. Such a guest runs Debian's newest
+	// kernel, and has no rxe0.
+	NIC string
 }
 
 // NewGuest boots a guest with no network outside. Its eth0 is 192.0.2.1 and 2001:db8::1, and one
@@ -63,12 +67,21 @@ func (h *Host) boot(outside *Host, vm VM, l Link, tap string) {
 	agent := goBuild(t, "tests/lab/guest-agent", false)
 	h.Name, h.RunDir, h.Share = "guest", "/run/roced", Dir(t)
 
+	launcher := Path(t, "tests/lab/rxe-vm")
+	if vm.NIC != "" {
+		launcher, tap = Path(t, "tests/lab/nic-vm"), tap+" -n "+vm.NIC
+		// The first call downloads packages, which it could not do in the namespace.
+		if out, err := exec.Command(launcher, "-p").CombinedOutput(); err != nil {
+			t.Fatalf("nic-vm -p: %v\n%s", err, out)
+		}
+	}
+
 	socket := filepath.Join(Dir(t), "control")
 	listener, err := net.Listen("unix", socket)
 	Check(t, err)
 	defer listener.Close()
 	// The time limit is only a backstop: the guest ends with the test, or with the janitor.
-	qemu := outside.Start("cd /; exec", Quote(Path(t, "tests/lab/rxe-vm")), tap, "-k", socket, "-s", h.Share,
+	qemu := outside.Start("cd /; exec", Quote(launcher), tap, "-k", socket, "-s", h.Share,
 		fmt.Sprintf("-a %v/24 -a %v/64 -e %v -m %d", h.Addr4, h.Addr6, h.MAC, l.mtu()),
 		"-c", max(vm.CPUs, 1), "-M", cmp.Or(vm.MemoryMiB, 1024), "-T 3600",
 		Quote("echo ready; "+agent+" /dev/vport*p2"))

@@ -45,11 +45,12 @@ func testNewOperations(n network) {
 
 // swapRegions tells each end of a region of the other's, and leaves one receive posted.
 func swapRegions(ctx context.Context, qp *verbs.QP) (mem *verbs.Region, theirs verbs.Remote, err error) {
-	if mem, err = qp.PD().Alloc(64, verbs.AccessLocalWrite|verbs.AccessRemoteWrite|verbs.AccessFlushGlobal); err != nil {
+	mem, err = qp.PD().Alloc(64, verbs.AccessLocalWrite|verbs.AccessRemoteWrite|verbs.AccessFlushGlobal)
+	if err != nil {
 		return nil, theirs, err
 	}
 	ours, err := binary.Append(nil, binary.BigEndian, mem.Remote(0))
-	if err = errors.Join(err, qp.PostRecv(verbs.RecvWR{Local: mem.SGE(32, 32)}, verbs.RecvWR{}), qp.PostSend(verbs.SendWR{Inline: ours})); err != nil {
+	if err := errors.Join(err, qp.PostRecv(verbs.RecvWR{Local: mem.SGE(32, 32)}, verbs.RecvWR{}), qp.PostSend(verbs.SendWR{Inline: ours})); err != nil {
 		return nil, theirs, err
 	}
 	_, sent := qp.SendCQ().Next(ctx)

@@ -67,7 +67,8 @@ func (o operation) finalWord() uint64 {
 func (o operation) contents(requester bool) []byte {
 	b := make([]byte, o.size)
 	for i := range b {
-		if b[i] = byte(i % 251); !requester {
+		b[i] = byte(i % 251)
+		if !requester {
 			b[i] = 255 - b[i]
 		}
 	}
@@ -194,7 +195,8 @@ func (o operation) fromRxe(n network) {
 			want.Flags, want.Imm = verbs.HasImm, peerImm
 		}
 		got := n.next(s.qp.RecvCQ())
-		if got.SourceQP = 0; got != want {
+		got.SourceQP = 0
+		if got != want {
 			n.Errorf("got %+v, want %+v", got, want)
 		}
 	}

@@ -144,7 +144,8 @@ func (f *flow) message(id uint64) message {
 		wr:  verbs.SendWR{ID: id, Imm: uint32(id), Local: f.fromSource.SGE(at, size), Remote: f.toSlots.Remote(slot)},
 		got: f.toSlots.Bytes()[slot:][:size], want: flowSource[at:][:size],
 	}
-	switch m.wr.Op = []verbs.Op{verbs.OpSendImm, verbs.OpWriteImm, verbs.OpWrite, verbs.OpRead, verbs.OpFetchAdd}[f.rng.IntN(5)]; m.wr.Op {
+	m.wr.Op = []verbs.Op{verbs.OpSendImm, verbs.OpWriteImm, verbs.OpWrite, verbs.OpRead, verbs.OpFetchAdd}[f.rng.IntN(5)]
+	switch m.wr.Op {
 	case verbs.OpRead:
 		m.wr.Local, m.wr.Remote, m.got = f.fromSlots.SGE(slot, size), f.toSource.Remote(at), f.fromSlots.Bytes()[slot:][:size]
 	case verbs.OpFetchAdd:
@@ -185,7 +186,8 @@ func (f *flow) step(ctx context.Context) error {
 		if !m.received {
 			continue
 		}
-		if c, err = f.to.RecvCQ().Next(ctx); err != nil {
+		c, err = f.to.RecvCQ().Next(ctx)
+		if err != nil {
 			return err
 		}
 		if c.ID != m.wr.ID || c.Imm != m.wr.Imm || c.Length != len(m.want) {
@@ -225,7 +227,8 @@ func repeat(t *testing.T, step func(context.Context) error) *background {
 	go func() {
 		defer close(b.ended)
 		for b.err == nil {
-			if b.err = step(ctx); b.err == nil {
+			b.err = step(ctx)
+			if b.err == nil {
 				b.steps.Add(1)
 				b.err = ctx.Err()
 			}

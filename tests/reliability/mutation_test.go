@@ -124,7 +124,8 @@ func testMutations(t *testing.T, mode string, packets int) {
 				sent++
 			}
 		}
-		if victims = append(victims, qp); len(victims) > 64 {
+		victims = append(victims, qp)
+		if len(victims) > 64 {
 			lab.Check(t, victims[0].Close())
 			victims = victims[1:]
 		}

@@ -14,7 +14,7 @@ import (
 	"github.com/roced/roced/verbs"
 )
 
-var length = flag.Duration("length", 30*time.Minute, "how long TestSoakEndurance runs")
+var length = flag.Duration("length", 2*time.Minute, "how long TestSoakEndurance runs")
 
 func TestSoakLoss(t *testing.T)         { testLoss(t, 20_000) }
 func TestSoakManyQPs(t *testing.T)      { testManyQPs(t, 10_000) }

@@ -52,7 +52,8 @@ func (r *rig) runCases(t *testing.T) {
 		}
 		r.ipv6 = false
 		t.Run(c.name, func(t *testing.T) { c.run(r.open(t)) })
-		if r.ipv6 = c.ipv6; r.ipv6 {
+		if c.ipv6 {
+			r.ipv6 = true
 			t.Run(c.name+"IPv6", func(t *testing.T) { c.run(r.open(t)) })
 		}
 	}

@@ -72,7 +72,8 @@ func TestIdle(t *testing.T) {
 			for range 5 {
 				before := r.node.Usage().CPU
 				time.Sleep(time.Second)
-				if used = r.node.Usage().CPU - before; used < time.Second/100 {
+				used = r.node.Usage().CPU - before
+				if used < time.Second/100 {
 					break
 				}
 			}
