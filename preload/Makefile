@@ -13,15 +13,25 @@ ifdef SANITIZE
 INSTRUMENT := -fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer
 endif
 
-.PHONY: build tidy
+.PHONY: build headers objects tidy
 
 build: $(LIBRARY)
 
 # -Bsymbolic: one hook calls another directly. Through an earlier interposer, it could come back to itself.
-$(LIBRARY): $(SOURCES) $(wildcard *.h) Makefile
+$(LIBRARY): $(SOURCES) $(wildcard *.h) versions.map Makefile | headers
 	@mkdir -p $(OUT)
 	$(CC) $(CPPFLAGS) $(CFLAGS) $(LANGUAGE) $(WARNINGS) $(INSTRUMENT) -fPIC -fvisibility=hidden \
-		-shared -Wl,-Bsymbolic,-z,now,-z,relro,-z,nodelete $(LDFLAGS) -o $@ $(SOURCES)
+		-shared -Wl,-Bsymbolic,-z,now,-z,relro,-z,nodelete,--version-script=versions.map $(LDFLAGS) -o $@ $(SOURCES)
 
-tidy:
+# Only libibverbs's header is needed. The library does not link with it.
+headers:
+	@echo | $(CC) $(CPPFLAGS) -E -include infiniband/verbs.h - >/dev/null 2>&1 || ../scripts/install-packages build
+
+# One object for each source file, whose symbols show which parts need which.
+objects: $(SOURCES:%.c=$(OUT)/%.o)
+
+$(OUT)/%.o: %.c $(wildcard *.h) | headers
+	$(CC) $(CPPFLAGS) $(LANGUAGE) $(WARNINGS) -c -o $@ $<
+
+tidy: headers
 	clang-tidy --quiet $(SOURCES) -- $(LANGUAGE) $(WARNINGS)

@@ -1,22 +1,19 @@
 // /dev/infiniband/rdma_cm. The program's descriptor is a socket that the daemon keeps readable
 // while an event waits, so poll and epoll need no help.
 
+#include "cm.h"
+
 #include <fcntl.h>
 #include <rdma/rdma_user_cm.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 
-#include "preload.h"
+#include "connection.h"
+#include "files.h"
+#include "process.h"
 
-int cm_open(void)
-{
-	struct exchange x = {0};
-	struct connection *c;
-	int result = connection_open(HELLO_CM, "", &x, &c);
-	if (result < 0)
-		return result;
-	return connection_install(c, &x, FILE_CM, 0);
-}
+static const struct file_ops channel_ops;
 
 // Puts a channel's token in the place of its descriptor.
 static int name_channel(uint32_t *field)
@@ -24,8 +21,9 @@ static int name_channel(uint32_t *field)
 	struct file *file = file_get((int)*field);
 	if (!file)
 		return -ENOENT;
-	int result = file->kind == FILE_CM ? 0 : -EINVAL;
-	*field = file->connection->token;
+	int result = file->ops == &channel_ops ? 0 : -EINVAL;
+	if (result == 0)
+		*field = ((struct connection *)file->object)->welcome.token;
 	file_put(file);
 	return result;
 }
@@ -65,8 +63,9 @@ static int relay(struct connection *c, const void *command, size_t len)
 	return result;
 }
 
-ssize_t cm_write(struct connection *c, const void *command, size_t len)
+static ssize_t write_command(void *channel, const void *command, size_t len)
 {
+	struct connection *c = channel;
 	struct rdma_ucm_cmd_hdr header;
 	if (len < sizeof(header) || len > MAX_COMMAND_BYTES)
 		return -EINVAL;
@@ -83,4 +82,39 @@ ssize_t cm_write(struct connection *c, const void *command, size_t len)
 		if (recv(c->twin, &byte, 1, MSG_PEEK) < 0)
 			return -errno;
 	}
+}
+
+// Closing a channel waits for the daemon, which gives other threads far longer to find the
+// descriptor gone than the kernel does. So the wait comes while it is still there.
+static void end(void *channel)
+{
+	connection_end(channel);
+}
+
+static void release(void *channel)
+{
+	connection_end(channel);
+	connection_release(channel);
+	free(channel);
+}
+
+static const struct file_ops channel_ops = {.device_node = true, .write = write_command, .closing = end, .release = release};
+
+int cm_open(void)
+{
+	struct connection *c = malloc(sizeof(*c));
+	if (!c)
+		return -ENOMEM;
+	struct exchange x = {0};
+	int result = connection_open(c, &(struct greeting){.kind = HELLO_CM, .device = ""}, &x);
+	if (result < 0) {
+		free(c);
+		return result;
+	}
+	x.receiving--;
+	result = file_install(x.received[x.receiving], &channel_ops, c);
+	close_received(&x);
+	if (result < 0)
+		release(c);
+	return result;
 }

@@ -1,13 +1,14 @@
 // A connection to the daemon: the greeting, and one reply for each command.
 
+#include "connection.h"
+
 #include <fcntl.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#include "preload.h"
+#include "process.h"
 
 union rights {
 	struct cmsghdr header;
@@ -109,27 +110,20 @@ void close_received(struct exchange *x)
 		REAL(close)(x->received[--x->receiving]);
 }
 
-static int refuse_child(void)
+int connection_refuse_child(void)
 {
 	notice("a forked child cannot use its parent's RDMA objects; open the device again after the fork");
 	return -EACCES;
 }
 
-int connection_check(struct connection *c)
-{
-	if (c->inherited)
-		return refuse_child();
-	return c->lost ? -EIO : 0;
-}
-
 int connection_lock(struct connection *c, int *cancel_state)
 {
-	int result = c->pid == getpid() ? connection_check(c) : refuse_child();
+	int result = c->pid == getpid() ? connection_check(c) : connection_refuse_child();
 	if (result < 0)
 		return result;
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, cancel_state);
 	pthread_mutex_lock(&c->lock);
-	if (c->socket >= 0)
+	if (!c->closed)
 		return 0;
 	connection_unlock(c, *cancel_state);
 	return -EIO;
@@ -152,52 +146,38 @@ int connection_exchange(struct connection *c, struct exchange *x)
 	return result;
 }
 
-int connection_open(uint32_t kind, const char *device, struct exchange *x, struct connection **out)
+int connection_open(struct connection *c, const struct greeting *greeting, struct exchange *x)
 {
 	int socket = dial();
 	if (socket < 0)
 		return socket;
-	struct connection *c = malloc(sizeof(*c));
-	if (!c) {
-		fd_close_private(socket);
-		return -ENOMEM;
-	}
 	*c = (struct connection){
-		.refs = 1, .pid = getpid(), .lock = PTHREAD_MUTEX_INITIALIZER, .socket = socket, .twin = -1};
+		.pid = getpid(), .fork_depth = fork_depth, .lock = PTHREAD_MUTEX_INITIALIZER, .socket = socket, .twin = -1};
 
-	struct hello hello = {.magic = PROTOCOL_MAGIC, .version = PROTOCOL_VERSION, .kind = kind};
-	memcpy(hello.device, device, strnlen(device, sizeof(hello.device)));
-	x->command = &hello;
-	x->command_len = sizeof(hello);
+	struct {
+		struct hello hello;
+		struct hello_witness witness;
+	} message = {{PROTOCOL_MAGIC, PROTOCOL_VERSION, greeting->kind, greeting->features, ""}, {greeting->witness}};
+	memcpy(message.hello.device, greeting->device, strnlen(greeting->device, sizeof(message.hello.device)));
+	x->command = &message;
+	x->command_len = greeting->features & FEATURE_WITNESS ? sizeof(message) : sizeof(message.hello);
 	x->explain = true;
 	int result = connection_exchange_locked(c, x);
 	x->command = NULL;
-	if (result == 0 && (x->data_len < sizeof(struct welcome) || x->receiving == 0))
+	if (result == 0 && (x->data_len < sizeof(c->welcome) || x->receiving == 0))
 		result = -EPROTO;
 	if (result == 0) {
 		int twin = REAL(fcntl)(x->received[0], F_DUPFD_CLOEXEC, 0);
-		result = c->twin = twin < 0 ? -errno : fd_make_private(twin);
+		result = twin < 0 ? -errno : fd_make_private(twin);
 	}
 	if (result < 0) {
 		close_received(x);
 		fd_close_private(socket);
-		free(c);
 		return result;
 	}
-	memcpy(&c->token, x->data + offsetof(struct welcome, token), sizeof(c->token));
-	*out = c;
+	c->twin = result;
+	memcpy(&c->welcome, x->data, sizeof(c->welcome));
 	return 0;
-}
-
-int connection_install(struct connection *c, struct exchange *x, enum file_kind kind, int result)
-{
-	if (result == 0)
-		result = file_install(x->received[--x->receiving], kind, c, 0);
-	close_received(x);
-	if (result < 0)
-		connection_end(c);
-	connection_put(c);
-	return result;
 }
 
 void connection_lose(struct connection *c)
@@ -210,28 +190,22 @@ void connection_lose(struct connection *c)
 void connection_end(struct connection *c)
 {
 	pthread_mutex_lock(&c->lock);
-	int socket = c->socket;
-	c->socket = -1;
-	c->closed = true;
+	bool ended = atomic_exchange(&c->closed, true);
 	c->lost = true;
 	pthread_mutex_unlock(&c->lock);
-	if (socket < 0)
+	if (ended)
 		return;
 
 	// The kernel has freed a file's ports and objects when close returns, and programs rely on it.
 	char byte;
-	shutdown(socket, SHUT_WR);
-	TEMP_FAILURE_RETRY(recv(socket, &byte, 1, 0));
-	shutdown(socket, SHUT_RDWR);
-	verbs_release(c);
-	fd_close_private(socket);
+	shutdown(c->socket, SHUT_WR);
+	TEMP_FAILURE_RETRY(recv(c->socket, &byte, 1, 0));
+	shutdown(c->socket, SHUT_RDWR);
 }
 
-void connection_put(struct connection *c)
+void connection_release(struct connection *c)
 {
-	if (--c->refs > 0)
-		return;
+	fd_close_private(c->socket);
 	fd_close_private(c->twin);
 	pthread_mutex_destroy(&c->lock);
-	free(c);
 }

@@ -4,12 +4,15 @@
 // neither the table's pages nor a struct file are ever freed: a file is only used again, and
 // file_get looks a second time once it holds a reference.
 
+#include "files.h"
+
 #include <fcntl.h>
 #include <limits.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 
-#include "preload.h"
+#include "process.h"
 
 enum {
 	PAGE_SLOTS = 1 << 15,
@@ -30,6 +33,8 @@ static struct file *free_files;
 // The process that the table describes. A child of vfork shares the table but not the
 // descriptors, and must leave it alone.
 static _Atomic pid_t owner;
+
+unsigned fork_depth;
 
 static slot *find_slot(int fd)
 {
@@ -60,13 +65,10 @@ static void in_child(void)
 {
 	pthread_mutex_unlock(&lock);
 	owner = getpid();
-	for (int fd = fd_next_known(0, INT_MAX); fd >= 0; fd = fd_next_known(fd + 1U, INT_MAX)) {
-		struct file *file = peek(fd);
-		if (file == &private_marker)
+	fork_depth++;
+	for (int fd = fd_next_known(0, INT_MAX); fd >= 0; fd = fd_next_known(fd + 1U, INT_MAX))
+		if (peek(fd) == &private_marker)
 			fd_close_private(fd);
-		else if (file)
-			file->connection->inherited = true;
-	}
 }
 
 static void start(void)
@@ -116,27 +118,30 @@ static void recycle(struct file *file)
 	pthread_mutex_unlock(&lock);
 }
 
-int file_install(int fd, enum file_kind kind, struct connection *connection, uint32_t handle)
+int file_install(int fd, const struct file_ops *ops, void *object)
 {
 	struct stat st;
 	struct file *file = REAL(fstat)(fd, &st) == 0 ? allocate() : NULL;
 	if (file) {
-		file->kind = kind;
-		file->connection = connection;
-		file->handle = handle;
-		file->fatal_seen = false;
+		file->ops = ops;
+		file->object = object;
+		file->fork_depth = fork_depth;
 		file->dev = st.st_dev;
 		file->ino = st.st_ino;
-		connection->refs++;
 		file->refs = 1;
 		if (store(fd, file))
 			return fd;
 		file->refs = 0;
-		connection->refs--;
 		recycle(file);
 	}
 	REAL(close)(fd);
 	return -ENOMEM;
+}
+
+void *file_object(int fd, const struct file_ops *ops)
+{
+	const struct file *file = peek(fd);
+	return file && file->ops == ops ? file->object : NULL;
 }
 
 struct file *file_get(int fd)
@@ -154,50 +159,49 @@ struct file *file_get(int fd)
 	}
 }
 
+bool file_replaced(int fd, struct file *file)
+{
+	struct stat st;
+	if (REAL(fstat)(fd, &st) == 0 && st.st_dev == file->dev && st.st_ino == file->ino)
+		return false;
+	struct file *expected = file;
+	if (getpid() == owner && atomic_compare_exchange_strong(find_slot(fd), &expected, NULL))
+		file->refs--; // the table's; the caller's is still held
+	return true;
+}
+
 struct file *file_get_checked(int fd)
 {
 	struct file *file = file_get(fd);
-	struct stat st;
-	if (!file || (REAL(fstat)(fd, &st) == 0 && st.st_dev == file->dev && st.st_ino == file->ino))
+	if (!file || !file_replaced(fd, file))
 		return file;
-	struct file *expected = file;
-	if (getpid() == owner && atomic_compare_exchange_strong(find_slot(fd), &expected, NULL))
-		file->refs--; // the table's; ours is still held
 	file_put(file);
 	return NULL;
 }
 
 void file_put(struct file *file)
 {
-	if (--file->refs > 0)
+	if (atomic_fetch_sub(&file->refs, 1) > 1)
 		return;
 	int saved = errno;
 	int cancel_state;
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-	struct connection *c = file->connection;
-	if (!c->inherited) { // else its locks and its thread are the parent's
-		if (file->kind == FILE_CHANNEL)
-			verbs_close_channel(file);
-		else if (file->kind != FILE_ASYNC)
-			connection_end(c);
-		connection_put(c);
-	}
+	if (file->fork_depth == fork_depth) // else the object's locks and threads are the parent's
+		file->ops->release(file->object);
 	recycle(file);
 	pthread_setcancelstate(cancel_state, NULL);
 	errno = saved;
 }
 
-// Closing a channel waits for the daemon, which gives other threads far longer to find the
-// descriptor gone than the kernel does. So the wait comes while it is still there.
-static void end_early(int fd)
+static void announce_close(int fd)
 {
 	struct file *file = file_get(fd);
 	if (!file)
 		return;
 	int cancel_state;
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-	if (file->kind == FILE_CM && file->refs == 2 && !file->connection->inherited) // the table's and ours
-		connection_end(file->connection);
+	if (file->ops->closing && file->refs == 2 && file->fork_depth == fork_depth) // the table's and ours
+		file->ops->closing(file->object);
 	pthread_setcancelstate(cancel_state, NULL);
 	file_put(file);
 }
@@ -206,7 +210,7 @@ void file_replace(int fd, int from)
 {
 	if (fd < 0 || fd == from || (!peek(fd) && !peek(from)) || getpid() != owner)
 		return;
-	end_early(fd);
+	announce_close(fd);
 	struct file *file = file_get(from);
 	if (!store(fd, file) && file)
 		file_put(file);

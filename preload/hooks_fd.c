@@ -2,11 +2,13 @@
 
 #include <fcntl.h>
 #include <limits.h>
+#include <pthread.h>
 #include <rdma/rdma_user_ioctl_cmds.h>
 #include <stdarg.h>
 #include <sys/ioctl.h>
 
-#include "preload.h"
+#include "files.h"
+#include "process.h"
 
 void __chk_fail(void) __attribute__((noreturn));
 
@@ -21,43 +23,47 @@ static ssize_t write_file(struct file *file, const void *buffer, size_t len)
 {
 	volatile ssize_t result = -EINVAL;
 	pthread_cleanup_push(put, file);
-	if (file->kind == FILE_VERBS)
-		result = verbs_write(file->connection, buffer, len);
-	else if (file->kind == FILE_CM)
-		result = cm_write(file->connection, buffer, len);
+	if (file->ops->write)
+		result = file->ops->write(file->object, buffer, len);
 	pthread_cleanup_pop(true);
 	return libc_result(result);
 }
 
-static ssize_t read_file(int fd, struct file *file, void *buffer, size_t len)
+static ssize_t read_events(int fd, struct file *file, void *buffer, size_t len)
 {
-	volatile ssize_t result = -EINVAL;
+	volatile ssize_t result;
 	pthread_cleanup_push(put, file);
-	if (file->kind == FILE_ASYNC || file->kind == FILE_CHANNEL) {
-		ssize_t got = REAL(read)(fd, buffer, len);
-		result = got < 0 ? -errno : verbs_events_read(file, buffer, len, got);
-	}
+	result = REAL(read)(fd, buffer, len);
+	// An event passes unchanged, so only the end of the file is worth the system call that
+	// tells whether the descriptor is still this file's.
+	if (result > 0 || (result == 0 && !file_replaced(fd, file)))
+		result = libc_result(file->ops->after_read(file->object, buffer, len, result));
 	pthread_cleanup_pop(true);
-	return libc_result(result);
+	return result;
 }
 
 HOOK ssize_t write(int fd, const void *buffer, size_t len)
 {
 	struct file *file = file_get(fd);
-	if (file) {
-		ssize_t result = file->kind == FILE_VERBS ? verbs_doorbell(file->connection, buffer, len) : 0;
-		file_put(file);
-		if (result != 0)
-			return libc_result(result);
-		file = file_get_checked(fd);
-	}
-	return file ? write_file(file, buffer, len) : REAL(write)(fd, buffer, len);
+	if (!file)
+		return REAL(write)(fd, buffer, len);
+	ssize_t result = file->ops->doorbell ? file->ops->doorbell(file->object, buffer, len) : 0;
+	if (result == 0 && !file_replaced(fd, file))
+		return write_file(file, buffer, len);
+	file_put(file);
+	return result != 0 ? libc_result(result) : REAL(write)(fd, buffer, len);
 }
 
 HOOK ssize_t read(int fd, void *buffer, size_t len)
 {
-	struct file *file = len > 0 ? file_get_checked(fd) : NULL;
-	return file ? read_file(fd, file, buffer, len) : REAL(read)(fd, buffer, len);
+	struct file *file = len > 0 ? file_get(fd) : NULL;
+	if (!file)
+		return REAL(read)(fd, buffer, len);
+	if (file->ops->after_read)
+		return read_events(fd, file, buffer, len);
+	bool replaced = file_replaced(fd, file);
+	file_put(file);
+	return replaced ? REAL(read)(fd, buffer, len) : libc_result(-EINVAL);
 }
 
 HOOK ssize_t __read_chk(int fd, void *buffer, size_t len, size_t room)
@@ -76,7 +82,7 @@ HOOK int ioctl(int fd, unsigned long request, ...)
 	struct file *file = request == RDMA_VERBS_IOCTL ? file_get_checked(fd) : NULL;
 	if (!file)
 		return REAL(ioctl)(fd, request, argument);
-	int result = file->kind == FILE_VERBS ? prefetch_ioctl(file->connection, argument) : -ENOTTY;
+	int result = file->ops->ioctl ? file->ops->ioctl(file->object, argument) : -ENOTTY;
 	file_put(file);
 	return (int)libc_result(result);
 }
@@ -88,7 +94,7 @@ HOOK int fstat(int fd, struct stat *st)
 	struct file *file = result == 0 ? file_get_checked(fd) : NULL;
 	if (!file)
 		return result;
-	if (file->kind == FILE_VERBS || file->kind == FILE_CM) {
+	if (file->ops->device_node) {
 		st->st_mode = S_IFCHR | 0666;
 		st->st_size = 0;
 	}

@@ -8,7 +8,9 @@
 #include <stdio.h>
 #include <sys/socket.h>
 
-#include "preload.h"
+#include "nodes.h"
+#include "paths.h"
+#include "process.h"
 
 // The buffer lives until the hook returns.
 #define REDIRECTED(name) redirect(name, alloca(sizeof(struct path)))
@@ -25,7 +27,7 @@ HOOK int open(const char *path, int flags, ...)
 	mode_t mode = takes_mode(flags) ? va_arg(args, mode_t) : 0;
 	va_end(args);
 	const char *node = device_node(path);
-	return node ? (int)libc_result(open_device(node, flags)) : REAL(open)(REDIRECTED(path), flags, mode);
+	return node ? (int)libc_result(node_open(node, flags)) : REAL(open)(REDIRECTED(path), flags, mode);
 }
 TWIN(open64, open);
 
@@ -36,7 +38,7 @@ HOOK int openat(int dir, const char *path, int flags, ...)
 	mode_t mode = takes_mode(flags) ? va_arg(args, mode_t) : 0;
 	va_end(args);
 	const char *node = device_node(path);
-	return node ? (int)libc_result(open_device(node, flags)) : REAL(openat)(dir, REDIRECTED(path), flags, mode);
+	return node ? (int)libc_result(node_open(node, flags)) : REAL(openat)(dir, REDIRECTED(path), flags, mode);
 }
 TWIN(openat64, openat);
 

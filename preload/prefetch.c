@@ -1,13 +1,15 @@
 // ibv_advise_mr. The daemon reads and writes a region through the process's page tables, so to
 // prefetch is to fill those.
 
+#include "prefetch.h"
+
 #include <rdma/ib_user_ioctl_cmds.h>
 #include <rdma/ib_user_ioctl_verbs.h>
 #include <rdma/rdma_user_ioctl_cmds.h>
 #include <string.h>
 #include <sys/mman.h>
 
-#include "preload.h"
+#include "process.h"
 
 struct advice {
 	uint32_t pd_handle;

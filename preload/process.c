@@ -1,11 +1,15 @@
 // What the library takes from its process: libc's calls, the environment and standard error.
 
+#include "process.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "preload.h"
+#include "protocol.h"
 
 enum { MAX_NOTICES = 10 };
 
@@ -76,7 +80,7 @@ __attribute__((constructor)) static void load(void)
 void notice(const char *format, ...)
 {
 	static _Atomic unsigned printed;
-	if (!debugging() && (printed >= MAX_NOTICES || printed++ >= MAX_NOTICES))
+	if (!debugging() && (printed >= MAX_NOTICES || atomic_fetch_add(&printed, 1) >= MAX_NOTICES))
 		return;
 
 	int saved = errno;

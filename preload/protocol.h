@@ -26,6 +26,11 @@ enum {
 	HELLO_VERBS = 1,
 	HELLO_CM = 2,
 
+	FEATURE_COPIED_PAYLOADS = 1,
+	FEATURE_WITNESS = 2,
+
+	SEND_COPIED = 1 << 30, // a send flag: a copy of the payload follows the one SGE
+
 	CMD_REG_SHARED_MR = 0xc2,
 	CMD_DESTROY_COMP_CHANNEL = 0xc3,
 	CMD_LOCATE_RANGE = 0xc4,
@@ -37,6 +42,11 @@ struct hello {
 	uint32_t kind;
 	uint32_t features;
 	char device[64];
+};
+
+// Follows a hello that asks for FEATURE_WITNESS.
+struct hello_witness {
+	uint64_t addr;
 };
 
 struct welcome {

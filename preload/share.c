@@ -6,6 +6,8 @@
 // them goes, if the same holds; a forked child always gets private copies. Whatever cannot be
 // shared stays on /proc/PID/mem, which reaches the same pages.
 
+#include "share.h"
+
 #include <fcntl.h>
 #include <inttypes.h>
 #include <rdma/ib_user_ioctl_verbs.h>
@@ -17,7 +19,9 @@
 #include <sys/mman.h>
 #include <sys/param.h>
 
-#include "preload.h"
+#include "files.h"
+#include "orphan.h"
+#include "process.h"
 
 enum {
 	LEAST_SHARED_BYTES = 32 << 10,
@@ -37,7 +41,7 @@ struct extent {
 	struct extent *next;
 };
 
-// Every region of the process, shared or not, is in one list and in its connection's tree.
+// Every region of the process, shared or not, is in one list and in its context's tree.
 struct region {
 	uint32_t handle;
 	struct range bytes;
@@ -253,7 +257,7 @@ static int register_shared(struct connection *c, struct exchange *x, const struc
 	return result;
 }
 
-int share_register(struct connection *c, struct exchange *x, const struct ib_uverbs_reg_mr *cmd)
+int share_register(struct shares *shares, struct connection *c, struct exchange *x, const struct ib_uverbs_reg_mr *cmd)
 {
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
 	pthread_once(&once, follow_forks);
@@ -279,7 +283,7 @@ int share_register(struct connection *c, struct exchange *x, const struct ib_uve
 			regions->link = &region->next;
 		regions = region;
 		count_users(region, 1);
-		(void)tsearch(region, &c->regions, compare); // without memory, its pages stay shared for good
+		(void)tsearch(region, &shares->tree, compare); // without memory, its pages stay shared for good
 	} else {
 		free(region);
 		collect();
@@ -288,25 +292,25 @@ int share_register(struct connection *c, struct exchange *x, const struct ib_uve
 	return result;
 }
 
-void share_deregistered(struct connection *c, uint32_t handle)
+void share_deregistered(struct shares *shares, uint32_t handle)
 {
-	struct region **node = tfind(&(struct region){.handle = handle}, &c->regions, compare);
+	struct region **node = tfind(&(struct region){.handle = handle}, &shares->tree, compare);
 	if (!node)
 		return;
 	struct region *region = *node;
-	tdelete(region, &c->regions, compare);
+	tdelete(region, &shares->tree, compare);
 	pthread_mutex_lock(&lock);
 	forget(region);
 	collect();
 	pthread_mutex_unlock(&lock);
 }
 
-void share_release(struct connection *c)
+void share_release(struct shares *shares)
 {
-	if (!c->regions)
+	if (!shares->tree)
 		return;
 	pthread_mutex_lock(&lock);
-	tdestroy(c->regions, forget);
+	tdestroy(shares->tree, forget);
 	collect();
 	pthread_mutex_unlock(&lock);
 }

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <stdbool.h>
+
+#include "protocol.h"
+
+// A context's way to its workers.
+struct bells {
+	struct doorbells *shared;
+	int wake[MAX_WORKERS]; // eventfds
+	unsigned workers;
+};
+
+// Takes over the eventfds. Whatever the result, bells_release must follow.
+int bells_open(struct bells *bells, int ring_file, const int *eventfds, unsigned workers);
+void bells_release(struct bells *bells);
+// Announces new work on a send queue. Only the first ring after a worker fell asleep makes a system call.
+void bells_ring(struct bells *bells, uint32_t qp_handle);
+void bells_arm(struct bells *bells, uint32_t cq_handle, bool solicited_only);

@@ -1,0 +1,45 @@
+// What every part of the library takes from its process. README.md says how the parts fit together.
+#pragma once
+
+#include <errno.h>
+#include <stdbool.h>
+#include <sys/stat.h>
+#include <sys/types.h>
+#include <unistd.h>
+
+_Static_assert(sizeof(void *) == 8, "the hooks take each 64-bit call for its plain twin");
+
+#define HOOK __attribute__((visibility("default")))
+// Exports a hook under a second name, such as the one that programs built with large-file
+// support call. The assembler does it, because the C types of the two differ.
+#define TWIN(name, hook) __asm__(".globl " #name "\n.type " #name ", %function\n.set " #name ", " #hook)
+#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
+// The library is loaded with the program, so a thread reaches its variables without a call.
+#define PER_THREAD _Thread_local __attribute__((tls_model("initial-exec")))
+
+// The calls that the hooks pass on to. They are looked up when the library loads, since dlsym is
+// not safe everywhere that they are; REAL covers a call that comes even earlier. The library makes
+// and closes its own descriptors through them alone, so that a sanitizer sees both or neither.
+#define REAL_CALLS(X)                                                                              \
+	X(open) X(openat) X(fopen) X(opendir) X(scandir) X(access) X(faccessat) X(readlink)        \
+	X(stat) X(lstat) X(fstat) X(fstatat) X(statx) X(socket) X(read) X(write) X(ioctl)          \
+	X(close) X(close_range) X(closefrom) X(dup) X(dup2) X(dup3) X(fcntl) X(connect) X(recvmsg)
+#define REAL_ENUM(name) REAL_##name,
+enum real_call { REAL_CALLS(REAL_ENUM) REAL_COUNT };
+void *real_call(enum real_call call);
+#define REAL(name) ((__typeof__(&(name)))real_call(REAL_##name))
+
+// Gives a result the form that libc's callers expect.
+static inline ssize_t libc_result(ssize_t result)
+{
+	if (result >= 0)
+		return result;
+	errno = (int)-result;
+	return -1;
+}
+
+const char *run_dir(void);
+bool debugging(void);
+bool sharing_pages(void);
+// Tells the user what an errno cannot. Only the first few lines of a process are printed.
+__attribute__((format(printf, 1, 2))) void notice(const char *format, ...);

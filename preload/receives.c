@@ -1,0 +1,59 @@
+// Posting receives. They ring no doorbell: a worker looks for one when a message needs it.
+
+#include "receives.h"
+
+#include "entries.h"
+#include "verbs.h"
+#include "yield.h"
+
+// Posts from *wr on, and leaves it at the first request that is refused.
+static int post_locked(const struct queue *queue, struct ibv_recv_wr **wr)
+{
+	const struct ring *ring = &queue->ring;
+	if (!ring->shared)
+		return -EINVAL;
+	uint32_t index = ring_producer(ring);
+	int result = 0;
+	for (; *wr; *wr = (*wr)->next) {
+		if ((uint32_t)(*wr)->num_sge > queue->max_sge)
+			result = -EINVAL;
+		else if (ring_full_at(ring, index))
+			result = -ENOMEM;
+		if (result < 0)
+			break;
+		struct rxe_recv_wqe *entry = ring_slot(ring, index);
+		entry->wr_id = (*wr)->wr_id;
+		entry_set_list(&entry->dma, (*wr)->sg_list, (*wr)->num_sge);
+		index = ring_next(ring, index);
+	}
+	ring_set_producer(ring, index);
+	return result;
+}
+
+// A queue of NULL refuses all. Receives are taken after the daemon has gone, and are then flushed.
+static int post(const struct context *context, struct queue *queue, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
+{
+	int result = queue ? connection_check_owner(&context->connection) : -EINVAL;
+	if (result == 0) {
+		pthread_mutex_lock(&queue->lock);
+		result = post_locked(queue, &wr);
+		pthread_mutex_unlock(&queue->lock);
+		yield_note_progress();
+	}
+	if (bad_wr)
+		*bad_wr = wr;
+	return verbs_result(result);
+}
+
+int post_recv(struct ibv_qp *ibqp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
+{
+	struct context *context = verbs_context_of(ibqp->context);
+	struct qp *qp = context ? table_get(&context->objects.qps, ibqp->handle) : NULL;
+	return post(context, qp && qp->state != IBV_QPS_RESET ? &qp->recv : NULL, wr, bad_wr);
+}
+
+int post_srq_recv(struct ibv_srq *ibsrq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
+{
+	struct context *context = verbs_context_of(ibsrq->context);
+	return post(context, context ? table_get(&context->objects.srqs, ibsrq->handle) : NULL, wr, bad_wr);
+}

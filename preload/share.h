@@ -1,0 +1,13 @@
+#pragma once
+
+#include "connection.h"
+
+// A context's regions, by handle. Its connection's lock guards them.
+struct shares {
+	void *tree;
+};
+
+// Runs the REG_MR in x, with the region's whole pages shared if they can be.
+int share_register(struct shares *shares, struct connection *c, struct exchange *x, const struct ib_uverbs_reg_mr *cmd);
+void share_deregistered(struct shares *shares, uint32_t handle);
+void share_release(struct shares *shares);
