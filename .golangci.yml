@@ -64,7 +64,6 @@ linters:
             - "${base-path}/dataplane/internal/ids/**"
             - "${base-path}/internal/ethtool/**"
             - "${base-path}/internal/yield/**"
-            - "${base-path}/controlplane/internal/offload/**"
             - "!$test"
           list-mode: lax
           deny: &module
@@ -155,21 +154,84 @@ linters:
           deny: *module
           allow:
             - github.com/roced/roced/internal/wire
+        settings:
+          files:
+            - "${base-path}/internal/settings/**"
+            - "${base-path}/controlplane/internal/sysfs/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/abi
+        config:
+          files:
+            - "${base-path}/internal/config/**"
+            - "${base-path}/controlplane/internal/offload/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/settings
+        quota:
+          files:
+            - "${base-path}/controlplane/internal/quota/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/settings
+        session:
+          files:
+            - "${base-path}/controlplane/internal/session/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/ipc
+            - github.com/roced/roced/controlplane/internal/quota
         uverbs:
           files:
             - "${base-path}/controlplane/internal/uverbs/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/wire
+            - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/ipc
+            - github.com/roced/roced/internal/rdma
+            - github.com/roced/roced/dataplane
+            - github.com/roced/roced/controlplane/internal/quota
+            - github.com/roced/roced/controlplane/internal/session
+            - github.com/roced/roced/controlplane/internal/sysfs
+        ucm:
+          files:
             - "${base-path}/controlplane/internal/ucm/**"
             - "!$test"
           list-mode: lax
           deny: *module
           allow:
-            - github.com/roced/roced/internal/ipc
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/ipc
             - github.com/roced/roced/internal/rdma
-            - github.com/roced/roced/internal/yield
+            - github.com/roced/roced/internal/settings
+            - github.com/roced/roced/controlplane/internal/cm
+            - github.com/roced/roced/controlplane/internal/session
+        adminapi:
+          files:
+            - "${base-path}/controlplane/internal/adminapi/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/admin
+            - github.com/roced/roced/internal/ipc
+            - github.com/roced/roced/internal/settings
+            - github.com/roced/roced/internal/version
             - github.com/roced/roced/dataplane
-            - github.com/roced/roced/controlplane/internal
         controlplane:
           files:
             - "${base-path}/controlplane/*.go"
@@ -177,12 +239,11 @@ linters:
           list-mode: lax
           deny: *module
           allow:
-            - github.com/roced/roced/internal/ipc
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/rdma
             - github.com/roced/roced/internal/admin
-            - github.com/roced/roced/internal/config
+            - github.com/roced/roced/internal/settings
             - github.com/roced/roced/internal/version
             - github.com/roced/roced/dataplane
             - github.com/roced/roced/controlplane/internal
@@ -193,10 +254,10 @@ linters:
           list-mode: lax
           deny: *module
           allow:
-            - github.com/roced/roced/internal/ipc
+            - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/ipc
             - github.com/roced/roced/internal/rdma
-            - github.com/roced/roced/internal/admin
             - github.com/roced/roced/internal/backend
         verbs:
           files:
@@ -205,6 +266,7 @@ linters:
           list-mode: lax
           deny: *module
           allow:
+            - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/rdma
             - github.com/roced/roced/internal/backend
@@ -218,7 +280,17 @@ linters:
             - github.com/roced/roced/verbs
             - github.com/roced/roced/controlplane
             - github.com/roced/roced/internal/backend
+            - github.com/roced/roced/internal/settings
+        roced:
+          files:
+            - "${base-path}/cmd/roced/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/controlplane
             - github.com/roced/roced/internal/config
+            - github.com/roced/roced/internal/version
         rocectl:
           files:
             - "${base-path}/cmd/rocectl/**"
@@ -227,15 +299,16 @@ linters:
           deny: *module
           allow:
             - github.com/roced/roced/bpf
-            - github.com/roced/roced/internal/config
             - github.com/roced/roced/verbs
             - github.com/roced/roced/embedded
             - github.com/roced/roced/internal/abi
-            - github.com/roced/roced/internal/rdma
             - github.com/roced/roced/internal/admin
+            - github.com/roced/roced/internal/config
+            - github.com/roced/roced/internal/ethtool
+            - github.com/roced/roced/internal/rdma
+            - github.com/roced/roced/internal/settings
             - github.com/roced/roced/internal/version
             - github.com/roced/roced/internal/wire
-            - github.com/roced/roced/internal/ethtool
             - github.com/roced/roced/cmd/rocectl/internal
         examples:
           files:

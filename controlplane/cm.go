@@ -4,6 +4,10 @@ import (
 	"net/netip"
 	"slices"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/controlplane/internal/cm"
+	"github.com/roced/roced/controlplane/internal/session"
 	"github.com/roced/roced/controlplane/internal/ucm"
 	"github.com/roced/roced/controlplane/internal/uverbs"
 	"github.com/roced/roced/dataplane"
@@ -11,22 +15,13 @@ import (
 	"github.com/roced/roced/internal/wire"
 )
 
-const madHopLimit = 64
-
 // cmConfig gives the connection manager its ways to the link and to the host's network.
 func (s *software) cmConfig(guid uint64, verbs *uverbs.Server) ucm.LinkConfig {
 	return ucm.LinkConfig{
-		Name: s.name, GUID: guid, MaxReadDepth: dataplane.MaxRdAtomic, Send: s.sendMADs, SendNow: s.sendMADsNow,
-		Reach: func(src, dst netip.Addr) error {
-			_, err := s.resolve(src, dst)
-			return err
-		},
-		Reached: func(src, dst netip.Addr) bool {
-			_, known := s.knownHop(src, dst)
-			return known
-		},
-		Received: func(qpn uint32) bool {
-			qp, ok := verbs.QP(s.name, wire.QPN(qpn))
+		Name: s.name, GUID: guid, MaxReadDepth: dataplane.MaxRdAtomic, NextHop: s.madSender,
+		QPOwner: func(qpn wire.QPN) (ucm.Owner, bool) { return verbs.QPOwner(s.name, qpn) },
+		Received: func(qpn wire.QPN) bool {
+			qp, ok := verbs.QP(s.name, qpn)
 			return ok && qp.Status.Stats.RcvdPackets > 0
 		},
 	}
@@ -43,23 +38,25 @@ func (s *software) knownHop(src, dst netip.Addr) (dataplane.NextHop, bool) {
 	return dataplane.NextHop(hop), known
 }
 
-func madAddress(src, dst netip.Addr) rdma.Address {
-	return rdma.Address{Src: src, Dst: dst, HopLimit: madHopLimit}
-}
-
-func (s *software) sendMADs(src, dst netip.Addr, mads [][]byte) (err error) {
+// madSender is ucm.LinkConfig.NextHop.
+func (s *software) madSender(src, dst netip.Addr, wait bool) (_ ucm.Sender, err error) {
 	hop, known := s.knownHop(src, dst)
+	if !known && !wait {
+		return nil, unix.EAGAIN
+	}
 	if !known {
 		if hop, err = s.resolve(src, dst); err != nil {
-			return err
+			return nil, err
 		}
 	}
-	return s.device.SendMADs(madAddress(src, dst), hop, mads)
+	return func(mads [][]byte) error {
+		return s.device.SendMADs(rdma.Address{Src: src, Dst: dst, HopLimit: cm.HopLimit}, hop, mads)
+	}, nil
 }
 
-func (s *software) sendMADsNow(src, dst netip.Addr, mads [][]byte) bool {
-	hop, known := s.knownHop(src, dst)
-	return known && s.device.SendMADs(madAddress(src, dst), hop, mads) == nil
+// openCM is the session.Opener for abi.FileCM.
+func (n *Node) openCM(s *session.Session, hello *session.Call) (session.File, error) {
+	return session.OpenChannel(hello, func(ready func(bool)) session.Channel { return n.cm.Open(s.Peer.Process, s.Token, ready) })
 }
 
 // route tells the CM by which interface, and from which address, dst is reached.

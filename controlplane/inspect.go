@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/roced/roced/controlplane/internal/adminapi"
 	"github.com/roced/roced/controlplane/internal/offload"
 	"github.com/roced/roced/controlplane/internal/uverbs"
 	"github.com/roced/roced/dataplane"
@@ -15,10 +16,6 @@ import (
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
-
-func refuse(status int, format string, args ...any) error {
-	return &admin.Error{Status: status, Message: fmt.Sprintf(format, args...)}
-}
 
 // device is the name under which programs find the link.
 func (l *link) device() string {
@@ -57,7 +54,7 @@ func collect[T any](n *Node, f admin.Filter, list func(*link) ([]T, error)) ([]T
 		all, found = append(all, items...), true
 	}
 	if !found {
-		return nil, refuse(http.StatusNotFound, "no link is named %q; there are %s", f.Link, strings.Join(names, ", "))
+		return nil, adminapi.Refuse(http.StatusNotFound, "no link is named %q; there are %s", f.Link, strings.Join(names, ", "))
 	}
 	return all, nil
 }
@@ -166,25 +163,25 @@ func describeQP(l *link, qp uverbs.QPInfo) admin.QP {
 	}
 }
 
-func (n *Node) killQP(f admin.Filter, by caller) (admin.QP, error) {
+func (n *Node) killQP(f admin.Filter, byUID uint32) (admin.QP, error) {
 	if f.QPN == 0 {
-		return admin.QP{}, refuse(http.StatusBadRequest, "give the number of the QP to kill")
+		return admin.QP{}, adminapi.Refuse(http.StatusBadRequest, "give the number of the QP to kill")
 	}
 	qps, err := n.qps(f)
 	switch {
 	case err != nil:
 		return admin.QP{}, err
 	case len(qps) == 0:
-		return admin.QP{}, refuse(http.StatusNotFound, "no QP has the number %d", f.QPN)
+		return admin.QP{}, adminapi.Refuse(http.StatusNotFound, "no QP has the number %d", f.QPN)
 	case len(qps) > 1:
-		return admin.QP{}, refuse(http.StatusConflict, "%s and %s both have a QP %d; name the link", qps[0].Link, qps[1].Link, f.QPN)
+		return admin.QP{}, adminapi.Refuse(http.StatusConflict, "%s and %s both have a QP %d; name the link", qps[0].Link, qps[1].Link, f.QPN)
 	case qps[0].Detail == nil:
-		return admin.QP{}, refuse(http.StatusConflict, "QP %d belongs to the kernel device %s, which lets only its owner change it; end process %d", f.QPN, qps[0].Link, qps[0].PID)
+		return admin.QP{}, adminapi.Refuse(http.StatusConflict, "QP %d belongs to the kernel device %s, which lets only its owner change it; end process %d", f.QPN, qps[0].Link, qps[0].PID)
 	}
 	qp := qps[0]
-	cause := fmt.Sprintf("killed through the admin API by uid %d", by.Uid)
+	cause := fmt.Sprintf("killed through the admin API by uid %d", byUID)
 	if err := n.verbs.KillQP(qp.Link, wire.QPN(f.QPN), cause); err != nil {
-		return admin.QP{}, refuse(http.StatusNotFound, "%v", err)
+		return admin.QP{}, adminapi.Refuse(http.StatusNotFound, "%v", err)
 	}
 	// Its owner may destroy it at once, so it is not looked up again.
 	qp.State, qp.Detail.LastError = rdma.QPError.String(), cause
@@ -254,5 +251,25 @@ func (n *Node) resources(f admin.Filter) ([]admin.Resources, error) {
 		}
 		slices.SortFunc(list, func(a, b admin.Resources) int { return cmp.Or(a.PID-b.PID, cmp.Compare(a.Command, b.Command)) })
 		return list, err
+	})
+}
+
+func (n *Node) openTaps(f admin.Filter) ([]adminapi.Source, error) {
+	sources, err := collect(n, f, func(l *link) ([]adminapi.Source, error) {
+		if l.software == nil {
+			return nil, nil
+		}
+		return []adminapi.Source{{Link: l.name, Netdev: l.config.Interface, Tap: l.software.device.Tap(wire.QPN(f.QPN))}}, nil
+	})
+	if err == nil && len(sources) == 0 {
+		err = adminapi.Refuse(http.StatusConflict, "no packets pass through roced there: the link is hardware or not served; see 'rocectl link'")
+	}
+	return sources, err
+}
+
+func (n *Node) newAPI() *adminapi.API {
+	return adminapi.New(adminapi.Node{
+		Config: n.currentConfig, Links: n.selectLinks, QPs: n.qps, Stats: n.Stats, CMIDs: n.cmIDs, Resources: n.resources,
+		KillQP: n.killQP, OpenTaps: n.openTaps, Metrics: metricsHandler(n), Log: n.log,
 	})
 }

@@ -11,9 +11,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/adminapi"
 	"github.com/roced/roced/controlplane/internal/netwatch"
 	"github.com/roced/roced/controlplane/internal/offload"
 	"github.com/roced/roced/controlplane/internal/uverbs"
+	"github.com/roced/roced/internal/settings"
 )
 
 // retryInterval spaces attempts to open an engine, which load an XDP program.
@@ -26,7 +28,7 @@ type link struct {
 	name string // of its software device
 
 	// Under Node.mu.
-	config   LinkConfig
+	config   settings.Link
 	iface    *netwatch.Interface // nil while absent
 	software *software
 	hardware *hardware
@@ -122,7 +124,7 @@ func (n *Node) serveSoftware(l *link, state *netwatch.State, iface *netwatch.Int
 		return err
 	}
 	n.publish(func() { l.software, l.iface = s, iface })
-	n.makeRoomForWorkers()
+	n.reportThreads()
 	info := s.device.Info()
 	n.log.Info("link served", "netdev", iface.Name, "device", s.name, "backend", info.Backend, "xdp_mode", info.XDPMode,
 		"trains", info.Trains, "queues", info.Queues, "workers", info.Workers, "reason", reason)
@@ -138,7 +140,7 @@ func (l *link) named(err error) error {
 }
 
 // sameEngine reports whether two configurations open the same engine.
-func sameEngine(a, b LinkConfig) bool {
+func sameEngine(a, b settings.Link) bool {
 	a.Offload, a.OffloadDrivers = b.Offload, b.OffloadDrivers
 	return reflect.DeepEqual(a, b)
 }
@@ -183,7 +185,7 @@ func claimInterface(index int) (net.Listener, error) {
 	holder := ""
 	if conn, err := net.Dial("unix", name); err == nil {
 		defer conn.Close()
-		if who, err := identify(conn); err == nil && who.Pid != 0 {
+		if who, err := adminapi.Identify(conn); err == nil && who.Pid != 0 {
 			holder = fmt.Sprintf(" (pid %d)", who.Pid)
 		}
 	}

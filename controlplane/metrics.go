@@ -47,7 +47,7 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	const gauge, counter = prometheus.GaugeValue, prometheus.CounterValue
 	n := c.node
 	emit(gauge, "build_info", "The version of roced, as a label.", 1, "version", version.String())
-	emit(gauge, "client_connections", "Open connections of clients.", float64(n.verbs.Connections()))
+	emit(gauge, "client_connections", "Open connections of clients.", float64(n.sessions.Connections()))
 
 	contexts := n.verbs.Resources()
 	n.mu.RLock()

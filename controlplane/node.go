@@ -12,15 +12,19 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
-	"runtime"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/roced/roced/controlplane/internal/netwatch"
 	"github.com/roced/roced/controlplane/internal/offload"
+	"github.com/roced/roced/controlplane/internal/quota"
+	"github.com/roced/roced/controlplane/internal/session"
+	"github.com/roced/roced/controlplane/internal/sysfs"
 	"github.com/roced/roced/controlplane/internal/ucm"
 	"github.com/roced/roced/controlplane/internal/uverbs"
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/settings"
 )
 
 const (
@@ -33,16 +37,19 @@ const (
 
 // Node is a running node. Its methods are safe from any goroutine.
 type Node struct {
-	log      *slog.Logger
-	embedded bool
-	host     *netwatch.Host
-	kernel   offload.Kernel
-	verbs    *uverbs.Server
-	cm       *ucm.Service
-	doors    *doors // nil if embedded
-	closed   chan struct{}
-	running  sync.WaitGroup
-	close    func() error
+	log       *slog.Logger
+	embedded  bool
+	host      *netwatch.Host
+	kernel    offload.Kernel
+	tree      *sysfs.Tree // nil if embedded
+	ledger    *quota.Ledger
+	sessions  *session.Server
+	verbs     *uverbs.Server
+	cm        *ucm.Service
+	listeners *listeners // nil if embedded
+	closed    chan struct{}
+	running   sync.WaitGroup
+	close     func() error
 
 	changing sync.Mutex
 	ports    []offload.Port
@@ -51,7 +58,7 @@ type Node struct {
 	// mu guards what readers see, and is written with changing held too. A back
 	// end is taken off its link before it is closed, so a reader may use it.
 	mu     sync.RWMutex
-	config Config
+	config settings.Node
 	links  []*link
 }
 
@@ -65,7 +72,7 @@ type Engine interface {
 
 // Start opens the links and begins to serve. It fails if an interface exists
 // and cannot be served. A daemon waits for one that does not exist yet.
-func Start(config Config) (*Node, error) {
+func Start(config settings.Node) (*Node, error) {
 	n := &Node{log: config.Log, embedded: config.Embedded, config: config, kernel: offload.System(), closed: make(chan struct{})}
 	if n.log == nil {
 		n.log = slog.New(slog.DiscardHandler)
@@ -82,27 +89,26 @@ func (n *Node) start() (err error) {
 	runDir := ""
 	if !n.embedded {
 		runDir = n.config.RunDir
-		if n.doors, err = lockRunDir(runDir); err != nil {
+		if n.listeners, err = lockRunDir(runDir); err != nil {
 			return err
 		}
 	}
 	if n.host, err = netwatch.Open(n.log); err != nil {
 		return err
 	}
-	n.cm = ucm.New(ucm.Config{Route: n.route, Limits: n.config.Limits.cm(), Log: n.log})
-	n.verbs, err = uverbs.New(uverbs.Config{
-		Limits: n.config.Limits.verbs(), RunDir: runDir, Log: n.log,
-		OpenChannel: func(peer uverbs.Peer, token uint32, ready func(bool)) (uverbs.Channel, error) {
-			return n.cm.Open(ucm.Owner{PID: peer.PID, UID: peer.UID, Privileged: peer.Privileged}, token, ready), nil
-		},
-	})
-	if err != nil {
+	if n.tree, err = sysfs.New(runDir); err != nil {
 		return err
 	}
+	n.ledger = quota.NewLedger(n.config.Limits, quota.SystemRoom())
+	n.cm = ucm.New(ucm.Config{Route: n.route, Limits: n.config.Limits, Log: n.log})
+	n.verbs = uverbs.New(uverbs.Config{Ledger: n.ledger, Tree: n.tree, Log: n.log})
+	n.sessions = session.New(session.Config{Ledger: n.ledger, Log: n.log, Openers: map[abi.FileKind]session.Opener{
+		abi.FileVerbs: n.verbs.OpenContext, abi.FileList: n.verbs.OpenListing, abi.FileCM: n.openCM,
+	}})
 	if err := n.setLinks(n.config.Links); err != nil || n.embedded {
 		return err
 	}
-	return n.doors.open(n)
+	return n.listeners.open(n)
 }
 
 // Close ends every client and frees the links.
@@ -110,8 +116,8 @@ func (n *Node) Close() error { return n.close() }
 
 func (n *Node) stop() error {
 	close(n.closed)
-	if n.doors != nil {
-		n.doors.shut()
+	if n.listeners != nil {
+		n.listeners.stop()
 	}
 	n.running.Wait()
 	n.changing.Lock()
@@ -119,24 +125,26 @@ func (n *Node) stop() error {
 	for _, l := range n.links {
 		n.vacate(l, "roced is stopping")
 	}
-	if n.verbs != nil {
+	if n.sessions != nil {
 		n.verbs.Close()
-	}
-	if n.cm != nil {
+		n.sessions.Close()
 		n.cm.Close()
+	}
+	if err := n.tree.Remove(); err != nil {
+		n.log.Warn("cannot remove the device tree", "error", err)
 	}
 	if n.host != nil {
 		n.host.Close()
 	}
-	if n.doors != nil {
-		return n.doors.unlock()
+	if n.listeners != nil {
+		return n.listeners.unlock()
 	}
 	return nil
 }
 
 // Connect returns an in-process connection that is served as one to verbs.sock
 // is. Its contexts use this process's addresses directly.
-func (n *Node) Connect() (*net.UnixConn, error) { return n.verbs.ConnectLocal() }
+func (n *Node) Connect() (*net.UnixConn, error) { return n.sessions.ConnectLocal() }
 
 // Engine returns the engine of the verbs device of that name, or nil.
 func (n *Node) Engine(device string) (engine Engine) {
@@ -173,7 +181,7 @@ func (n *Node) publish(change func()) {
 	change()
 }
 
-func (n *Node) currentConfig() Config {
+func (n *Node) currentConfig() settings.Node {
 	n.mu.RLock()
 	defer n.mu.RUnlock()
 	return n.config
@@ -181,7 +189,7 @@ func (n *Node) currentConfig() Config {
 
 // Reconfigure applies a new configuration. Links whose settings are the same
 // are not disturbed. After an error the old configuration is in force.
-func (n *Node) Reconfigure(config Config) error {
+func (n *Node) Reconfigure(config settings.Node) error {
 	n.changing.Lock()
 	defer n.changing.Unlock()
 	old := n.config
@@ -193,16 +201,16 @@ func (n *Node) Reconfigure(config Config) error {
 	case config.MetricsListen != old.MetricsListen:
 		return errors.New("metrics-listen cannot change in a reload; restart roced")
 	}
-	err := n.doors.admit(config)
+	err := n.listeners.setAccess(config)
 	if err == nil {
 		err = n.setLinks(config.Links)
 	}
 	if err != nil {
-		return errors.Join(err, n.doors.admit(old))
+		return errors.Join(err, n.listeners.setAccess(old))
 	}
-	n.verbs.SetLimits(config.Limits.verbs())
-	n.cm.SetLimits(config.Limits.cm())
-	config.Reload, config.Profiles = old.Reload, old.Profiles
+	n.ledger.SetLimits(config.Limits)
+	n.cm.SetLimits(config.Limits)
+	config.Reload, config.Profiles, config.OnThreads = old.Reload, old.Profiles, old.OnThreads
 	n.publish(func() { n.config = config })
 	return nil
 }
@@ -210,11 +218,11 @@ func (n *Node) Reconfigure(config Config) error {
 // setLinks makes the links those of configs, or leaves them as they were. New
 // links are tried first and old ones removed last, so that a failure costs no
 // connection but those on a link that had to be reopened.
-func (n *Node) setLinks(configs []LinkConfig) (err error) {
+func (n *Node) setLinks(configs []settings.Link) (err error) {
 	n.scan(true)
 	before := n.links
 	var after, added []*link
-	changes := map[*link]LinkConfig{}
+	changes := map[*link]settings.Link{}
 	for _, config := range configs {
 		i := slices.IndexFunc(before, func(l *link) bool { return l.config.Interface == config.Interface })
 		if i >= 0 {
@@ -226,7 +234,7 @@ func (n *Node) setLinks(configs []LinkConfig) (err error) {
 		after, added = append(after, l), append(added, l)
 	}
 
-	final, undo := after, map[*link]LinkConfig{}
+	final, undo := after, map[*link]settings.Link{}
 	defer func() {
 		if err != nil {
 			final = before
@@ -330,13 +338,12 @@ func (n *Node) reconcileAll() {
 	}
 }
 
-// makeRoomForWorkers keeps two Ps free of workers and busy sessions, which hold
-// theirs while they wait. An embedding program's setting is its own.
-func (n *Node) makeRoomForWorkers() {
-	want := 2 + uverbs.MaxAttended
-	n.eachSoftware(func(s *software) { want += s.device.Info().Workers })
-	if !n.embedded && runtime.GOMAXPROCS(0) < want {
-		runtime.GOMAXPROCS(want)
+// reportThreads tells the daemon how many goroutines may now keep a P for long: the workers, and busy sessions.
+func (n *Node) reportThreads() {
+	threads := session.MaxBlocking
+	n.eachSoftware(func(s *software) { threads += s.device.Info().Workers })
+	if report := n.config.OnThreads; report != nil {
+		report(threads)
 	}
 }
 

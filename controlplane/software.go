@@ -19,12 +19,13 @@ import (
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/internal/settings"
 )
 
 // software is a link that roced's own engine serves.
 type software struct {
 	name     string
-	config   LinkConfig
+	config   settings.Link
 	log      *slog.Logger
 	host     *netwatch.Host
 	resolver *netwatch.Resolver
@@ -98,7 +99,7 @@ func (n *Node) openSoftware(l *link, iface *netwatch.Interface, vlans []*netwatc
 	}
 	s.verbs, err = n.verbs.AddLink(uverbs.LinkConfig{
 		Name: s.name, Netdev: iface.Name, GUID: guid, Device: s.device, MaxMessage: c.MaxMessage,
-		Join: s.join, Leave: s.leave, Port: s.verbsPort(),
+		Join: s.join, Leave: s.leave, Reserved: s.cm.Reserved, Port: s.verbsPort(),
 	})
 	if err != nil {
 		return nil, err
@@ -278,10 +279,4 @@ func (s *software) leave(group netip.Addr) error {
 }
 
 // counters returns the engine's counters and the CM's.
-func (s *software) counters() []rdma.Counter {
-	all := s.device.Counters()
-	for _, c := range s.cm.Counters() {
-		all = append(all, rdma.Counter(c))
-	}
-	return all
-}
+func (s *software) counters() []rdma.Counter { return append(s.device.Counters(), s.cm.Counters()...) }

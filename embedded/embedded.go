@@ -18,6 +18,7 @@ import (
 	"github.com/roced/roced/controlplane"
 	"github.com/roced/roced/internal/backend"
 	"github.com/roced/roced/internal/backend/soft"
+	"github.com/roced/roced/internal/settings"
 	"github.com/roced/roced/verbs"
 )
 
@@ -42,17 +43,17 @@ func Start(config Config) (*verbs.Node, error) {
 	); err != nil {
 		return nil, err
 	}
-	settings := controlplane.DefaultConfig()
-	settings.Embedded, settings.Log = true, config.Log
+	wanted := settings.DefaultNode()
+	wanted.Embedded, wanted.Log = true, config.Log
 	for _, name := range config.Interfaces {
-		link := controlplane.DefaultLink(name)
+		link := settings.DefaultLink(name)
 		link.XDPMode = cmp.Or(config.XDPMode, link.XDPMode)
 		link.Trains = cmp.Or(config.Trains, link.Trains)
 		link.Offload = cmp.Or(config.Offload, link.Offload)
 		link.Workers = 1 // the caller is the worker
-		settings.Links = append(settings.Links, link)
+		wanted.Links = append(wanted.Links, link)
 	}
-	node, err := controlplane.Start(settings)
+	node, err := controlplane.Start(wanted)
 	if err != nil {
 		return nil, fmt.Errorf("embedded: %w", err)
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/roced/roced/internal/backend"
 	"github.com/roced/roced/internal/backend/soft"
 	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/internal/settings"
 	"github.com/roced/roced/verbs"
 )
 
@@ -133,8 +134,8 @@ func (c *countingNode) Drive() {
 
 func TestChainRingsOneDoorbell(t *testing.T) {
 	host, _ := lab.Pair(t, lab.Link{})
-	config := controlplane.DefaultConfig()
-	config.Embedded, config.Links = true, []controlplane.LinkConfig{controlplane.DefaultLink("eth0")}
+	config := settings.DefaultNode()
+	config.Embedded, config.Links = true, []settings.Link{settings.DefaultLink("eth0")}
 	counter := new(countingNode)
 	host.Do(func() { counter.Node = must(controlplane.Start(config))(t) })
 	counter.engine = counter.Node.Engine("rxe_roced0")

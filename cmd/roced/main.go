@@ -25,18 +25,22 @@ It exits with 2 for bad usage or configuration, and 1 for any other failure.`
 type failure struct{ error }
 
 func main() {
-	err := command().Execute()
+	stderr := newLogQueue(os.Stderr)
+	err := command(stderr).Execute()
+	if err != nil {
+		_, _ = fmt.Fprintln(stderr, "roced:", err)
+	}
+	stderr.flush()
 	if err == nil {
 		return
 	}
-	fmt.Fprintln(os.Stderr, "roced:", err)
 	if errors.As(err, new(failure)) {
 		os.Exit(1)
 	}
 	os.Exit(2)
 }
 
-func command() *cobra.Command {
+func command(stderr *logQueue) *cobra.Command {
 	var check bool
 	cmd := &cobra.Command{
 		Use:           "roced",
@@ -69,7 +73,7 @@ func command() *cobra.Command {
 			if check {
 				return settings.Print(cmd.OutOrStdout())
 			}
-			if err := serve(settings, load); err != nil {
+			if err := serve(settings, load, stderr); err != nil {
 				return failure{err}
 			}
 			return nil

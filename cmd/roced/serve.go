@@ -29,7 +29,7 @@ type service struct {
 }
 
 // serve runs a node until a signal stops it.
-func serve(settings *config.Settings, load func() (*config.Settings, error)) error {
+func serve(settings *config.Settings, load func() (*config.Settings, error), stderr *logQueue) error {
 	stop, hangup := make(chan os.Signal, 1), make(chan os.Signal, 1)
 	signal.Notify(stop, syscall.SIGINT, syscall.SIGTERM)
 	signal.Notify(hangup, syscall.SIGHUP)
@@ -37,10 +37,11 @@ func serve(settings *config.Settings, load func() (*config.Settings, error)) err
 
 	s := &service{format: settings.LogFormat, load: load}
 	options := &slog.HandlerOptions{Level: &s.level}
-	s.log = slog.New(slog.NewTextHandler(os.Stderr, options))
+	s.log = slog.New(slog.NewTextHandler(stderr, options))
 	if s.format == "json" {
-		s.log = slog.New(slog.NewJSONHandler(os.Stderr, options))
+		s.log = slog.New(slog.NewJSONHandler(stderr, options))
 	}
+	stderr.log.Store(s.log)
 	if err := s.level.UnmarshalText([]byte(settings.LogLevel)); err != nil {
 		return err
 	}
@@ -57,6 +58,8 @@ func serve(settings *config.Settings, load func() (*config.Settings, error)) err
 			return errors.New("roced is stopping")
 		}
 	}
+	settings.Node.OnThreads = makeRoomFor
+	raisePriority()
 	var err error
 	if s.node, err = controlplane.Start(settings.Node); err != nil {
 		return err

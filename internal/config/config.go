@@ -14,7 +14,7 @@ import (
 	"github.com/spf13/pflag"
 	"github.com/spf13/viper"
 
-	"github.com/roced/roced/controlplane"
+	"github.com/roced/roced/internal/settings"
 )
 
 // DefaultFile is read when neither a file nor an interface is named.
@@ -22,15 +22,15 @@ const DefaultFile = "/etc/roced/roced.yaml"
 
 // Settings are the result of Load.
 type Settings struct {
-	Node                controlplane.Config
+	Node                settings.Node
 	LogLevel, LogFormat string
 
 	interfaces []string
-	link       controlplane.LinkConfig // what links have unless they override it
+	link       settings.Link // what links have unless they override it
 }
 
 func defaults() *Settings {
-	return &Settings{Node: controlplane.DefaultConfig(), LogLevel: "info", LogFormat: "text", link: controlplane.DefaultLink("")}
+	return &Settings{Node: settings.DefaultNode(), LogLevel: "info", LogFormat: "text", link: settings.DefaultLink("")}
 }
 
 // flagValue keeps a flag's text for Load, which parses it like any other source's.
@@ -161,7 +161,7 @@ func (s *Settings) setLinks(raw any, listIsFixed bool) error {
 	return nil
 }
 
-func (s *Settings) linkEntry(entry any) (controlplane.LinkConfig, error) {
+func (s *Settings) linkEntry(entry any) (settings.Link, error) {
 	link := s.link
 	var names []string
 	members, _ := entry.(map[string]any)

@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/text/encoding/unicode"
 
-	"github.com/roced/roced/controlplane"
+	"github.com/roced/roced/internal/settings"
 )
 
 // load reads a file of that name and content, with the given flags.
@@ -44,11 +44,11 @@ links:
     xdp-mode: "off"
 `
 
-func cleanConfig() controlplane.Config {
-	c := controlplane.DefaultConfig()
+func cleanConfig() settings.Node {
+	c := settings.DefaultNode()
 	c.Limits.QPs, c.Limits.RingBytes = 2000000, 8<<30
 	for _, name := range []string{"eth0", "eth0.100", "Eth1"} {
-		l := controlplane.DefaultLink(name)
+		l := settings.DefaultLink(name)
 		l.DSCP, l.ECN, l.CPUs = 26, false, []int{2, 3, 4}
 		c.Links = append(c.Links, l)
 	}

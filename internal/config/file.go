@@ -58,18 +58,18 @@ func normalize(members map[string]any) (map[string]any, error) {
 }
 
 // apply sets each member, and refuses one that is neither a setting nor in extra.
-func apply(members map[string]any, settings []setting, extra ...string) error {
+func apply(members map[string]any, known []setting, extra ...string) error {
 	for _, key := range slices.Sorted(maps.Keys(members)) {
-		i := slices.IndexFunc(settings, func(s setting) bool { return s.key == key })
+		i := slices.IndexFunc(known, func(s setting) bool { return s.key == key })
 		switch {
 		case i >= 0 && members[key] == nil: // a key with no value keeps its default
 		case i >= 0:
-			if err := settings[i].assign(members[key]); err != nil {
+			if err := known[i].assign(members[key]); err != nil {
 				return fmt.Errorf("%s: %w", key, err)
 			}
 		case !slices.Contains(extra, key):
 			keys := slices.Clone(extra)
-			for _, s := range settings {
+			for _, s := range known {
 				keys = append(keys, s.key)
 			}
 			slices.Sort(keys)

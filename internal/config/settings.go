@@ -3,7 +3,7 @@ package config
 import (
 	"math"
 
-	"github.com/roced/roced/controlplane"
+	"github.com/roced/roced/internal/settings"
 )
 
 // A setting is one key of the file, one flag and one ROCED_* variable.
@@ -19,9 +19,9 @@ const (
 )
 
 // linkSettings are the settings that an entry of "links" can override.
-func linkSettings(l *controlplane.LinkConfig) []setting {
+func linkSettings(l *settings.Link) []setting {
 	driver := func(s string) (name string, err error) {
-		err = oneOf(&name, controlplane.OffloadDrivers()...).set(s)
+		err = oneOf(&name, settings.OffloadDrivers()...).set(s)
 		return name, err
 	}
 	return []setting{
@@ -70,6 +70,6 @@ func (s *Settings) settings() []setting {
 }
 
 func checkGroup(name string) error {
-	_, err := controlplane.GroupID(name)
+	_, err := settings.GroupID(name)
 	return err
 }

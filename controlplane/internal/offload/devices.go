@@ -6,21 +6,13 @@ import (
 	"io/fs"
 	"net/netip"
 	"os"
-	"slices"
 	"strings"
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/settings"
 )
-
-// drivers names the values of enum rdma_driver_id.
-var drivers = []string{
-	"unknown", "mlx5", "mlx4", "cxgb3", "cxgb4", "mthca", "bnxt_re", "ocrdma", "nes", "irdma", "vmw_pvrdma",
-	"qedr", "hns", "usnic", "rxe", "hfi1", "qib", "efa", "siw", "erdma", "mana",
-}
-
-// Drivers returns the driver names that a policy may list.
-func Drivers() []string { return slices.Sorted(slices.Values(drivers[1:])) }
 
 // Kernel is the kernel's RDMA subsystem, as seen from the network namespace of
 // the thread that calls its methods.
@@ -78,7 +70,7 @@ func (k Kernel) devicePorts(device attrs) ([]Port, error) {
 		Index:    uint32(device.uint(nl.RDMA_NLDEV_ATTR_DEV_INDEX)),
 		GUID:     device.uint(nl.RDMA_NLDEV_ATTR_NODE_GUID),
 		Protocol: device.text(attrProtocol),
-		Driver:   drivers[0],
+		Driver:   settings.KernelDrivers[0],
 	}
 	// ENOENT means that programs cannot open the device, so its driver does not matter.
 	chardev, err := k.execute(request{command: cmdGetChardev, device: &p.Index})
@@ -86,7 +78,7 @@ func (k Kernel) devicePorts(device attrs) ([]Port, error) {
 		return nil, err
 	}
 	for _, m := range chardev {
-		p.Driver = nameOf(drivers, parse(m).uint(attrDriverID))
+		p.Driver = nameOf(settings.KernelDrivers, parse(m).uint(attrDriverID))
 	}
 	messages, err := k.execute(request{command: cmdPortGet, dump: true, device: &p.Index})
 	if err != nil {

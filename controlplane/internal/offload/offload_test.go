@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/internal/settings"
 )
 
 // The driver IDs, from enum rdma_driver_id.
@@ -98,7 +99,7 @@ func TestBondPrefersItsActivePort(t *testing.T) {
 func TestDriverNamesMatchTheKernelHeader(t *testing.T) {
 	var source strings.Builder
 	source.WriteString("#include <rdma/ib_user_ioctl_verbs.h>\n")
-	for id, name := range drivers[:idSIW+1] { // later ones need newer headers
+	for id, name := range settings.KernelDrivers[:idSIW+1] { // later ones need newer headers
 		fmt.Fprintf(&source, "_Static_assert(RDMA_DRIVER_%s == %d, %q);\n", strings.ToUpper(name), id, name)
 	}
 	file := filepath.Join(t.TempDir(), "ids.c")

@@ -152,7 +152,7 @@ func (ch *Channel) getEventAhead(cmd *abi.ResponseCmd) (any, error) {
 
 func (ch *Channel) migrateID(cmd *abi.UCMIDCmd) (any, error) {
 	from := ch.s.channels[cmd.Arg]
-	if from == nil || from.client.owner.UID != ch.client.owner.UID {
+	if from == nil || !from.client.owner.SameUser(ch.client.owner) {
 		return nil, abi.Errorf(unix.EINVAL, "the ID's present channel is not one of this user's")
 	}
 	id, err := from.find(cmd.ID)

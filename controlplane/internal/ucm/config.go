@@ -1,9 +1,12 @@
 package ucm
 
 import (
-	"cmp"
 	"log/slog"
 	"net/netip"
+
+	"github.com/roced/roced/controlplane/internal/session"
+	"github.com/roced/roced/internal/settings"
+	"github.com/roced/roced/internal/wire"
 )
 
 // Config is what a Service needs from its node.
@@ -14,7 +17,7 @@ type Config struct {
 	// address and the interface that has it. It may block briefly, and its
 	// errors wrap a unix.Errno.
 	Route  func(src, dst netip.Addr, index int) (Route, error)
-	Limits Limits
+	Limits settings.Limits
 	Log    *slog.Logger
 }
 
@@ -25,44 +28,25 @@ type Route struct {
 	PathMTU int // the largest RoCE payload on the route, if it has an MTU of its own
 }
 
-// Limits bounds what clients and peers can make a Service hold. A zero field
-// takes its value from DefaultLimits.
-type Limits struct {
-	Backlog      int // requests that a listener has not yet read
-	HalfOpen     int // incoming connections on a link that are not yet established
-	IDsPerClient int // rdma_cm IDs and multicast memberships of one process
-	IDs          int // the same for the whole node
-}
-
-// DefaultLimits lie well above what real programs use.
-var DefaultLimits = Limits{Backlog: 1024, HalfOpen: 16384, IDsPerClient: 65536, IDs: 262144}
-
-func (l Limits) withDefaults() Limits {
-	d := DefaultLimits
-	return Limits{cmp.Or(l.Backlog, d.Backlog), cmp.Or(l.HalfOpen, d.HalfOpen), cmp.Or(l.IDsPerClient, d.IDsPerClient), cmp.Or(l.IDs, d.IDs)}
-}
-
-// LinkConfig describes one verbs device. The Service calls the functions that
-// may block on goroutines of its own, with no lock held.
+// LinkConfig describes one verbs device. The Service calls NextHop and Received with no lock held.
 type LinkConfig struct {
 	Name string // the verbs device
 	GUID uint64 // the node GUID, as a number: librdmacm finds the device by it
 	// MaxReadDepth is how many READs and atomics a QP may have in flight; 0 means 128.
 	MaxReadDepth uint8
-	// Reach finds the next hop from src to dst, or fails within a bounded time
-	// with an error that wraps a unix.Errno. It is not called when dst is on this link.
-	Reach func(src, dst netip.Addr) error
-	// Reached reports, without blocking, that Reach would succeed at once.
-	Reached func(src, dst netip.Addr) bool
-	// Send transmits MADs to QP 1 of dst, which may be on this link. It may
-	// block as long as Reach does.
-	Send func(src, dst netip.Addr, mads [][]byte) error
-	// SendNow is Send if that takes no wait, and otherwise reports false. It must not call the Service.
-	SendNow func(src, dst netip.Addr, mads [][]byte) bool
+	// NextHop finds the way from src to dst, which may be on this link. With wait it takes a
+	// bounded time; without, it fails at once unless the way is known. Errors wrap a unix.Errno.
+	NextHop func(src, dst netip.Addr, wait bool) (Sender, error)
+	// QPOwner returns the process that has a QP of the link, if the QP exists. It is
+	// called with the Service's lock held, and must neither block nor call the Service.
+	QPOwner func(wire.QPN) (owner Owner, exists bool)
 	// Received reports whether the QP has had a packet from its peer, in case
 	// Link.FirstPacket was not called.
-	Received func(qpn uint32) bool
+	Received func(wire.QPN) bool
 }
+
+// A Sender transmits MADs to QP 1 of a peer, without blocking.
+type Sender func(mads [][]byte) error
 
 // Address is an entry of a link's GID table.
 type Address struct {
@@ -73,11 +57,7 @@ type Address struct {
 }
 
 // Owner identifies the process behind a channel.
-type Owner struct {
-	PID        int
-	UID        uint32
-	Privileged bool // it may bind ports below 1024
-}
+type Owner = session.Process
 
 // Entry describes an rdma_cm ID for the admin API.
 type Entry struct {
@@ -90,10 +70,4 @@ type Entry struct {
 	RemoteQPN     uint32
 	Pending       int // a listener's unread requests
 	Owner         Owner
-}
-
-// Counter is a named count of events.
-type Counter struct {
-	Name, Help string
-	Value      uint64
 }

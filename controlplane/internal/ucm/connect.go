@@ -59,8 +59,16 @@ func (ch *Channel) connect(cmd *abi.UCMConnectCmd) (any, error) {
 	}
 	p := params(cmd)
 	p.PrivateData = append(cm.IPHeader{Source: id.local, Destination: id.remote.Addr()}.Bytes(), p.PrivateData...)
-	id.redial = id.newRedial(p)
-	return nil, id.explain(id.request(p), "connect", cm.REQDataSize-cm.IPHeaderSize, cm.SIDRREQDataSize-cm.IPHeaderSize)
+	if !id.datagram() { // a lookup names no QP
+		if p.QPN, err = id.claimQP(ch.client.owner, p.QPN); err != nil {
+			return nil, err
+		}
+	}
+	id.repeat = id.newRepeat(p)
+	if err = id.request(p); err != nil {
+		id.releaseQP()
+	}
+	return nil, id.explain(err, "connect", cm.REQDataSize-cm.IPHeaderSize, cm.SIDRREQDataSize-cm.IPHeaderSize)
 }
 
 func (id *id) request(p cm.Params) error {
@@ -79,10 +87,21 @@ func (ch *Channel) accept(cmd *abi.UCMAcceptCmd) (any, error) {
 	}
 	if cmd.Param.Valid == 0 {
 		if err = id.conn.Confirm(); err == nil {
-			id.client.latest, id.redial = id.conn, nil
+			id.client.latest, id.repeat = id.conn, nil
 		}
-	} else if err = id.conn.Accept(time.Now(), params(&cmd.UCMConnectCmd)); err == nil {
+		return nil, id.explain(err, "accept", 0, 0)
+	}
+	if id.conn.State != cm.REQReceived {
+		return nil, id.wrongState("accept")
+	}
+	p := params(&cmd.UCMConnectCmd)
+	if p.QPN, err = id.claimQP(ch.client.owner, p.QPN); err != nil {
+		return nil, err
+	}
+	if err = id.conn.Accept(time.Now(), p); err == nil {
 		id.uid, id.unnamed = cmd.UID, false
+	} else {
+		id.releaseQP()
 	}
 	return nil, id.explain(err, "accept", cm.REPDataSize, cm.SIDRREPDataSize)
 }
@@ -130,14 +149,14 @@ func (id *id) deliver(e cm.Event) {
 	status := int32(e.Status)
 	switch e.Kind {
 	case cm.RTUOverdue:
-		go id.askQP(id.link, uint32(id.conn.QP.LocalQPN))
+		go id.askQP(id.link, id.conn.QP.LocalQPN)
 		return
 	case cm.Reply:
 		typ = abi.UCMConnectResponse
 	case cm.Connected:
 		typ = abi.UCMEstablished
 	case cm.Rejected:
-		if id.redials(e) {
+		if id.repeatLater(e) {
 			return
 		}
 		if typ = abi.UCMRejected; id.datagram() {
@@ -158,7 +177,7 @@ func (id *id) deliver(e cm.Event) {
 }
 
 // askQP establishes the connection if its QP has had a packet.
-func (id *id) askQP(link *Link, qpn uint32) {
+func (id *id) askQP(link *Link, qpn wire.QPN) {
 	if link.config.Received(qpn) {
 		id.s.mu.Lock()
 		defer id.s.unlock()

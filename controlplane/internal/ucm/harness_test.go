@@ -14,6 +14,8 @@ import (
 	"github.com/roced/roced/controlplane/internal/cm"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/internal/settings"
+	"github.com/roced/roced/internal/wire"
 )
 
 // network is a LAN of nodes in memory. Tests run it in a synctest bubble, where timeouts take no time.
@@ -32,11 +34,12 @@ type node struct {
 	net      *network
 	link     *Link
 	addrs    []Address
+	qps      map[wire.QPN]Owner
 	received atomic.Bool // whether its QPs have had a packet
 }
 
 // onNetwork runs a test with two nodes, and checks that closing its channels leaves nothing behind.
-func onNetwork(t *testing.T, limits Limits, test func(a, b *node)) {
+func onNetwork(t *testing.T, limits settings.Limits, test func(a, b *node)) {
 	synctest.Test(t, func(t *testing.T) {
 		w := &network{t: t}
 		test(w.add(1, limits), w.add(2, limits))
@@ -49,7 +52,7 @@ func onNetwork(t *testing.T, limits Limits, test func(a, b *node)) {
 		time.Sleep(5 * time.Minute)
 		synctest.Wait()
 		for _, n := range w.nodes {
-			left := len(n.ids) + len(n.groups) + len(n.ports) + len(n.clients) + len(n.link.outbox) + n.link.waiting
+			left := len(n.ids) + len(n.groups) + len(n.ports) + len(n.clients) + len(n.link.claims) + len(n.link.outbox) + n.link.waiting
 			if !n.link.removed {
 				left += n.link.manager.Len()
 			}
@@ -66,8 +69,8 @@ func (w *network) setDrop(drop func(cm.Message) bool) {
 	w.drop = drop
 }
 
-func (w *network) add(number byte, limits Limits) *node {
-	n := &node{net: w}
+func (w *network) add(number byte, limits settings.Limits) *node {
+	n := &node{net: w, qps: map[wire.QPN]Owner{}}
 	for i, ip := range []netip.Addr{
 		netip.AddrFrom16([16]byte{0xfe, 0x80, 15: number}),
 		netip.AddrFrom4([4]byte{192, 0, 2, number}),
@@ -77,10 +80,12 @@ func (w *network) add(number byte, limits Limits) *node {
 	}
 	n.Service = New(Config{Limits: limits, Route: n.route})
 	n.link = n.AddLink(LinkConfig{
-		Name: "rxe_test", GUID: uint64(number), Reach: w.reach, Send: w.send,
-		Reached:  func(_, dst netip.Addr) bool { return dst.Is6() && w.owner(dst) != nil }, // IPv4 takes the other way
-		SendNow:  func(_, _ netip.Addr, _ [][]byte) bool { return false },
-		Received: func(uint32) bool { return n.received.Load() },
+		Name: "rxe_test", GUID: uint64(number), NextHop: w.nextHop,
+		QPOwner: func(qpn wire.QPN) (Owner, bool) {
+			owner, exists := n.qps[qpn]
+			return owner, exists
+		},
+		Received: func(wire.QPN) bool { return n.received.Load() },
 	})
 	n.link.SetAddresses(n.addrs)
 	w.nodes = append(w.nodes, n)
@@ -128,18 +133,19 @@ func (w *network) owner(ip netip.Addr) *node {
 	return nil
 }
 
-func (w *network) reach(_, dst netip.Addr) error {
+// nextHop knows IPv6 neighbours at once, and IPv4 ones only if it may wait, so that both ways are tested.
+func (w *network) nextHop(src, dst netip.Addr, wait bool) (Sender, error) {
+	if !wait && (dst.Is4() || w.owner(dst) == nil) {
+		return nil, unix.EAGAIN
+	}
 	if w.owner(dst) == nil {
 		time.Sleep(3 * time.Second)
-		return unix.EHOSTUNREACH
+		return nil, unix.EHOSTUNREACH
 	}
-	return nil
+	return func(mads [][]byte) error { return w.send(src, dst, mads) }, nil
 }
 
 func (w *network) send(src, dst netip.Addr, mads [][]byte) error {
-	if err := w.reach(src, dst); err != nil {
-		return err
-	}
 	for _, data := range mads {
 		mad, err := cm.Parse(data)
 		if err != nil {

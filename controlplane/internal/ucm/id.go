@@ -63,7 +63,8 @@ type id struct {
 	service       cm.Service  // its Endpoints differ from local and remote only for loopback
 	resolution    *resolution // the latest
 	conn          *cm.Conn
-	redial        *redial
+	claim         *claim // the QP number in conn
+	repeat        *repeat
 	groups        map[*group]struct{}
 
 	backlog, pending int
@@ -161,6 +162,7 @@ func (id *id) detach() {
 	if id.conn != nil && id.state != deviceGone {
 		id.conn.Release(time.Now())
 	}
+	id.releaseQP()
 	id.releasePort()
 	id.offerHeld()
 }

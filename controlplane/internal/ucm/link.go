@@ -13,25 +13,20 @@ import (
 	"github.com/roced/roced/internal/wire"
 )
 
-// What may wait for a next hop. More is dropped, as a full queue on the wire would.
-const (
-	maxWaitingPeers = 4096
-	maxWaitingMADs  = 65536
-)
-
 // Link is a device of a Service.
 type Link struct {
 	s       *Service
 	config  LinkConfig
-	senders sync.WaitGroup
+	senders sync.WaitGroup // counts the outboxes
 
 	manager   *cm.Manager
 	addresses []Address
 	timer     *time.Timer
 	deadline  time.Time // of timer; zero while it is stopped
 	removed   bool
-	outbox    map[cm.Endpoints][][]byte // a peer has an entry while its sender runs
-	waiting   int                       // MADs in the outbox
+	claims    map[wire.QPN]*claim
+	outbox    map[cm.Endpoints]*outbox
+	waiting   int // MADs in the outbox
 	stats     linkStats
 }
 
@@ -39,9 +34,9 @@ type Link struct {
 func (s *Service) AddLink(config LinkConfig) *Link {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	l := &Link{s: s, config: config, outbox: map[cm.Endpoints][][]byte{}}
+	l := &Link{s: s, config: config, claims: map[wire.QPN]*claim{}, outbox: map[cm.Endpoints]*outbox{}}
 	l.manager = cm.NewManager(cm.Config{
-		GUID: config.GUID, MaxReadDepth: cmp.Or(config.MaxReadDepth, 128), MaxHalfOpen: s.config.Limits.HalfOpen, Rand: s.rand,
+		GUID: config.GUID, MaxReadDepth: cmp.Or(config.MaxReadDepth, 128), MaxHalfOpen: s.config.Limits.CMHalfOpen, Rand: s.rand,
 	})
 	l.timer = time.AfterFunc(time.Hour, l.expire)
 	l.timer.Stop()
@@ -134,13 +129,8 @@ func (l *Link) Remove() {
 // pump acts on all that the Manager has to give.
 func (l *Link) pump() {
 	l.takeEvents()
-	for packets := l.manager.Packets(); len(packets) > 0; {
-		var mads [][]byte
-		peer := packets[0].Endpoints
-		for ; len(packets) > 0 && packets[0].Endpoints == peer; packets = packets[1:] {
-			mads = append(mads, packets[0].Data)
-		}
-		l.post(peer, mads)
+	for _, p := range l.manager.Packets() {
+		l.enqueue(p)
 	}
 	// A timer that fires early only comes here again.
 	if next := l.manager.Deadline(); !next.IsZero() && (l.deadline.IsZero() || next.Before(l.deadline)) {
@@ -159,39 +149,4 @@ func (l *Link) takeEvents() {
 			}
 		}
 	}
-}
-
-// post sends MADs, or queues them if they must wait. Each peer then has its own
-// sender, so that MADs stay in order and a neighbour that does not answer holds up nobody else.
-func (l *Link) post(peer cm.Endpoints, mads [][]byte) {
-	queue, running := l.outbox[peer]
-	if !running && l.config.SendNow(peer.Local, peer.Remote, mads) {
-		return
-	}
-	if l.waiting >= maxWaitingMADs || !running && len(l.outbox) >= maxWaitingPeers {
-		l.stats.sendErrors += uint64(len(mads))
-		return
-	}
-	l.outbox[peer] = append(queue, mads...)
-	l.waiting += len(mads)
-	if !running {
-		l.senders.Go(func() { l.sendAll(peer) })
-	}
-}
-
-func (l *Link) sendAll(peer cm.Endpoints) {
-	l.s.mu.Lock()
-	defer l.s.mu.Unlock()
-	for queue := l.outbox[peer]; len(queue) > 0; queue = l.outbox[peer] {
-		l.outbox[peer] = nil
-		l.s.mu.Unlock()
-		err := l.config.Send(peer.Local, peer.Remote, queue)
-		l.s.mu.Lock()
-		l.waiting -= len(queue)
-		if err != nil {
-			l.stats.sendErrors += uint64(len(queue))
-			l.s.config.Log.Debug("could not send a MAD", "link", l.config.Name, "to", peer.Remote, "err", err)
-		}
-	}
-	delete(l.outbox, peer)
 }

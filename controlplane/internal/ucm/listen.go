@@ -9,10 +9,6 @@ import (
 	"github.com/roced/roced/internal/rdma"
 )
 
-// holdTime is how long a request waits at a port that is bound but not yet
-// listening. qperf tells its peer the port between the two calls.
-const holdTime = time.Second
-
 // request is an incoming request on its way to a listener.
 type request struct {
 	link   *Link
@@ -37,7 +33,7 @@ func (ch *Channel) listen(cmd *abi.UCMArgCmd) (any, error) {
 	if err := id.checkPort(id.local, false); err != nil {
 		return nil, err
 	}
-	id.state, id.backlog = listening, ch.s.config.Limits.Backlog
+	id.state, id.backlog = listening, ch.s.config.Limits.CMBacklog
 	if n := int(int32(cmd.Arg)); n > 0 {
 		id.backlog = min(id.backlog, n)
 	}
@@ -105,29 +101,6 @@ func (r *request) refuse(counter *uint64, reason cm.Reason) {
 	_ = r.conn.Reject(time.Now(), reason, nil) // cannot fail for a fresh request
 	// Anyone can send such requests, so they leave nothing behind.
 	r.conn.Forget()
-}
-
-func (id *id) hold(r *request) {
-	if id.held == nil {
-		id.held = map[*request]struct{}{}
-	}
-	id.held[r], r.waited = struct{}{}, true
-	time.AfterFunc(holdTime, func() {
-		id.s.mu.Lock()
-		defer id.s.unlock()
-		if _, held := id.held[r]; held {
-			delete(id.held, r)
-			r.link.offer(r)
-		}
-	})
-}
-
-func (id *id) offerHeld() {
-	held := id.held
-	id.held = nil
-	for r := range held {
-		r.link.offer(r)
-	}
 }
 
 // admit makes the passive ID and tells the listener. With no room it drops the

@@ -121,6 +121,11 @@ type resolution struct {
 	timeout  time.Duration
 }
 
+func (l *Link) knowsNextHop(src, dst netip.Addr) bool {
+	_, err := l.config.NextHop(src, dst, false)
+	return err == nil
+}
+
 // run is called without the lock. It leaves a wait for the next hop to a goroutine.
 func (r *resolution) run() {
 	s := r.id.s
@@ -131,7 +136,7 @@ func (r *resolution) run() {
 		r.id.client.objects--
 		r.finish(link, own, route, err)
 	}
-	if err != nil || r.dst.IsMulticast() || link.config.Reached(own.IP, r.dst) {
+	if err != nil || r.dst.IsMulticast() || link.knowsNextHop(own.IP, r.dst) {
 		end(err)
 		return
 	}
@@ -141,7 +146,7 @@ func (r *resolution) run() {
 		r.finish(link, own, route, abi.Errorf(unix.ETIMEDOUT, "the next hop did not answer in %v", r.timeout))
 	})
 	go func() {
-		err := link.config.Reach(own.IP, r.dst)
+		_, err := link.config.NextHop(own.IP, r.dst, true)
 		timer.Stop()
 		end(err)
 	}()

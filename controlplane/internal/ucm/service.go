@@ -2,8 +2,8 @@
 // cm, and serves the kernel's rdma_cm command set to clients.
 //
 // One mutex guards a Service with all its links, channels and IDs. Nothing that
-// can block runs under it: routes are looked up outside it, and what waits for a
-// next hop does so on a goroutine of its own.
+// can block runs under it: routes are looked up and MADs are sent outside it,
+// and what waits for a next hop does so on a goroutine of its own.
 package ucm
 
 import (
@@ -19,6 +19,7 @@ import (
 
 	"github.com/roced/roced/controlplane/internal/cm"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/settings"
 )
 
 // Service is the rdma_cm of one node. Its methods, and those of its links and
@@ -26,17 +27,18 @@ import (
 type Service struct {
 	config Config
 
-	mu       sync.Mutex
-	rand     *rand.Rand
-	links    []*Link
-	channels map[uint32]*Channel // by token
-	clients  map[Owner]*client
-	ids      map[uint32]*id
-	groups   map[uint32]*group
-	ports    map[portKey]map[*id]struct{}
-	handle   uint32    // the last one given out
-	noted    time.Time // when notes was last reset
-	notes    int
+	mu        sync.Mutex
+	rand      *rand.Rand
+	links     []*Link
+	channels  map[uint32]*Channel // by token
+	clients   map[Owner]*client
+	ids       map[uint32]*id
+	groups    map[uint32]*group
+	ports     map[portKey]map[*id]struct{}
+	undrained []*outbox // made in this critical section
+	handle    uint32    // the last one given out
+	noted     time.Time // when notes was last reset
+	notes     int
 }
 
 // client is the account of one process, over all its channels.
@@ -50,7 +52,7 @@ type client struct {
 
 // New returns a Service with no links.
 func New(config Config) *Service {
-	config.Limits = config.Limits.withDefaults()
+	config.Limits = config.Limits.WithDefaults()
 	config.Log = cmp.Or(config.Log, slog.New(slog.DiscardHandler))
 	var seed [32]byte
 	_, _ = cryptorand.Read(seed[:]) // never fails
@@ -62,12 +64,12 @@ func New(config Config) *Service {
 }
 
 // SetLimits changes the limits. What is already above them stays.
-func (s *Service) SetLimits(limits Limits) {
+func (s *Service) SetLimits(limits settings.Limits) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.config.Limits = limits.withDefaults()
+	s.config.Limits = limits.WithDefaults()
 	for _, l := range s.links {
-		l.manager.SetMaxHalfOpen(s.config.Limits.HalfOpen)
+		l.manager.SetMaxHalfOpen(s.config.Limits.CMHalfOpen)
 	}
 }
 
@@ -81,12 +83,17 @@ func (s *Service) Close() {
 	}
 }
 
-// unlock ends a critical section that may have given a Manager work.
+// unlock ends a critical section that may have given a Manager work, and then sends the MADs that came of it.
 func (s *Service) unlock() {
 	for _, l := range s.links {
 		l.pump()
 	}
+	boxes := s.undrained
+	s.undrained = nil
 	s.mu.Unlock()
+	for _, box := range boxes {
+		box.drain(false)
+	}
 }
 
 // note logs a cause that an event has no room for, at a rate that clients and peers cannot raise.
@@ -117,10 +124,10 @@ func (s *Service) Entries() []Entry {
 // allot charges c for one more ID or membership, and gives it a handle.
 func (s *Service) allot(c *client) (uint32, error) {
 	limits := s.config.Limits
-	if c.objects >= limits.IDsPerClient {
+	if c.objects >= limits.ClientCMIDs {
 		return 0, abi.Errorf(unix.ENOMEM, "this process has %d rdma_cm IDs; destroy some, or raise max-client-cm-ids", c.objects)
 	}
-	if n := len(s.ids) + len(s.groups); n >= limits.IDs {
+	if n := len(s.ids) + len(s.groups); n >= limits.CMIDs {
 		return 0, abi.Errorf(unix.ENOMEM, "this node has %d rdma_cm IDs; destroy some, or raise max-cm-ids", n)
 	}
 	c.objects++
@@ -134,7 +141,7 @@ func (s *Service) allot(c *client) (uint32, error) {
 
 // roomForEvents guards the commands that a client could repeat to make events without end.
 func (s *Service) roomForEvents(c *client) error {
-	if c.events >= 4*s.config.Limits.IDsPerClient {
+	if c.events >= 4*s.config.Limits.ClientCMIDs {
 		return abi.Errorf(unix.ENOBUFS, "this process has %d unread rdma_cm events; read them, or raise max-client-cm-ids", c.events)
 	}
 	return nil

@@ -13,6 +13,7 @@ import (
 	"github.com/roced/roced/controlplane/internal/cm"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/internal/settings"
 )
 
 const (
@@ -24,7 +25,7 @@ var user = Owner{PID: 10, UID: 1000}
 
 func TestConnection(t *testing.T) {
 	for gidIndex, address := range []string{"[fe80::2%2]:7471", "192.0.2.2:7471", "[2001:db8::2]:7471"} {
-		onNetwork(t, Limits{}, func(a, b *node) {
+		onNetwork(t, settings.Limits{}, func(a, b *node) {
 			client, server := a.open(user), b.open(user)
 			server.listen(tcp, "[::]:7471", 0)
 			active := client.routed(tcp, address)
@@ -80,7 +81,7 @@ func TestConnection(t *testing.T) {
 
 // GET_EVENT_AHEAD must say what the commands that it saves would say.
 func TestEventAhead(t *testing.T) {
-	onNetwork(t, Limits{}, func(a, b *node) {
+	onNetwork(t, settings.Limits{}, func(a, b *node) {
 		client, server := a.open(user), b.open(user)
 		server.listen(tcp, "0.0.0.0:7471", 0)
 		client.dial(tcp, "192.0.2.2:7471", "")
@@ -95,7 +96,7 @@ func TestEventAhead(t *testing.T) {
 }
 
 func TestOwnAddresses(t *testing.T) {
-	onNetwork(t, Limits{}, func(a, b *node) {
+	onNetwork(t, settings.Limits{}, func(a, b *node) {
 		client, server := a.open(user), a.open(user)
 		server.listen(tcp, "[::]:7471", 0)
 		for _, address := range []string{"192.0.2.1:7471", "[2001:db8::1]:7471", "127.0.0.1:7471", "[::1]:7471", "0.0.0.0:7471"} {
@@ -111,7 +112,7 @@ func TestOwnAddresses(t *testing.T) {
 
 func TestMTUSettles(t *testing.T) {
 	for _, mtus := range [][2]int{{4096, 1024}, {1024, 4096}} {
-		onNetwork(t, Limits{}, func(a, b *node) {
+		onNetwork(t, settings.Limits{}, func(a, b *node) {
 			a.setMTU(mtus[0])
 			b.setMTU(mtus[1])
 			client, server := a.open(user), b.open(user)
@@ -125,7 +126,7 @@ func TestMTUSettles(t *testing.T) {
 }
 
 func TestBind(t *testing.T) {
-	onNetwork(t, Limits{}, func(a, _ *node) {
+	onNetwork(t, settings.Limits{}, func(a, _ *node) {
 		p := a.open(user)
 		for _, c := range []struct {
 			space   uint16
@@ -163,7 +164,7 @@ func TestBind(t *testing.T) {
 }
 
 func TestFailuresEndInBoundedTime(t *testing.T) {
-	onNetwork(t, Limits{}, func(a, b *node) {
+	onNetwork(t, settings.Limits{}, func(a, b *node) {
 		p := a.open(user)
 		for address, errno := range map[string]unix.Errno{"192.0.2.9:1": unix.ETIMEDOUT, "203.0.113.1:1": unix.ENETUNREACH, "198.51.100.1:1": unix.ENODEV} {
 			p.resolve(tcp, address)
@@ -197,7 +198,7 @@ func TestForgedIPHeader(t *testing.T) {
 		func(data []byte) { data[35]++ },
 		func(data []byte) { copy(data[32:], []byte{127, 0, 0, 1}) },
 	} {
-		onNetwork(t, Limits{}, func(a, b *node) {
+		onNetwork(t, settings.Limits{}, func(a, b *node) {
 			client, server := a.open(user), b.open(user)
 			server.listen(tcp, "0.0.0.0:7471", 0)
 			a.net.setDrop(func(m cm.Message) bool {
@@ -216,14 +217,14 @@ func TestForgedIPHeader(t *testing.T) {
 }
 
 func TestRequestWaitsAtABoundPort(t *testing.T) {
-	onNetwork(t, Limits{}, func(a, b *node) {
+	onNetwork(t, settings.Limits{}, func(a, b *node) {
 		client, server := a.open(user), b.open(user)
 		id := server.create(tcp)
 		server.want(0, server.bind(id, "0.0.0.0:7471"))
 		client.dial(tcp, "192.0.2.2:7471", "")
 		client.expect(abi.UCMRejected, 8)
 		client.dial(tcp, "192.0.2.2:7471", "")
-		time.Sleep(holdTime / 2)
+		time.Sleep(listenGrace / 2)
 		server.do(abi.UCMListen, abi.UCMArgCmd{ID: id}, nil)
 		reject := abi.UCMRejectCmd{ID: server.expect(abi.UCMConnectRequest, 0).ID, PrivateDataLen: 1, PrivateData: [256]byte{42}}
 		server.do(abi.UCMReject, reject, nil)
@@ -234,7 +235,7 @@ func TestRequestWaitsAtABoundPort(t *testing.T) {
 }
 
 func TestBacklog(t *testing.T) {
-	onNetwork(t, Limits{}, func(a, b *node) {
+	onNetwork(t, settings.Limits{}, func(a, b *node) {
 		client, server := a.open(user), b.open(user)
 		listener := server.listen(tcp, "0.0.0.0:7471", 2)
 		for range 5 {
@@ -258,7 +259,7 @@ func TestBacklog(t *testing.T) {
 }
 
 func TestDataMakesGoodALostRTU(t *testing.T) {
-	onNetwork(t, Limits{}, func(a, b *node) {
+	onNetwork(t, settings.Limits{}, func(a, b *node) {
 		client, server := a.open(user), b.open(user)
 		server.listen(tcp, "0.0.0.0:7471", 0)
 		a.net.setDrop(func(m cm.Message) bool { _, ok := m.(*cm.RTU); return ok })
@@ -282,7 +283,7 @@ func TestDataMakesGoodALostRTU(t *testing.T) {
 }
 
 func TestDatagramsAndMulticast(t *testing.T) {
-	onNetwork(t, Limits{}, func(a, b *node) {
+	onNetwork(t, settings.Limits{}, func(a, b *node) {
 		client, server := a.open(user), b.open(user)
 		server.listen(udp, "192.0.2.2:7471", 0)
 		client.dial(udp, "192.0.2.2:7471", "who")
@@ -316,7 +317,7 @@ func TestDatagramsAndMulticast(t *testing.T) {
 }
 
 func TestMigrationAndIsolation(t *testing.T) {
-	onNetwork(t, Limits{}, func(a, b *node) {
+	onNetwork(t, settings.Limits{}, func(a, b *node) {
 		client, first, second, stranger := a.open(user), b.open(user), b.open(user), b.open(Owner{PID: 11, UID: 1001})
 		listener := first.listen(tcp, "0.0.0.0:7471", 0)
 		client.dial(tcp, "192.0.2.2:7471", "")
@@ -332,7 +333,7 @@ func TestMigrationAndIsolation(t *testing.T) {
 }
 
 func TestExitAndRemovalTellThePeer(t *testing.T) {
-	onNetwork(t, Limits{}, func(a, b *node) {
+	onNetwork(t, settings.Limits{}, func(a, b *node) {
 		client, server := a.open(user), b.open(user)
 		server.listen(tcp, "0.0.0.0:7471", 0)
 		_, passive := client.connect(server, "192.0.2.2:7471")
@@ -351,7 +352,7 @@ func TestExitAndRemovalTellThePeer(t *testing.T) {
 }
 
 func TestLimitsAreNamed(t *testing.T) {
-	onNetwork(t, Limits{IDsPerClient: 2, IDs: 3}, func(a, _ *node) {
+	onNetwork(t, settings.Limits{ClientCMIDs: 2, CMIDs: 3}, func(a, _ *node) {
 		refused := func(p *program, key string) {
 			err := p.try(abi.UCMCreateID, abi.UCMCreateIDCmd{Space: tcp}, new(abi.HandleResp))
 			if !errors.Is(err, unix.ENOMEM) || !strings.Contains(err.Error(), key) {
@@ -390,7 +391,7 @@ func FuzzCommands(f *testing.F) {
 			abi.MarshalUCM(abi.UCMSetOption, abi.UCMOptionCmd{ID: id, Length: 1}, nil))
 	}
 	f.Fuzz(func(t *testing.T, first, second []byte) {
-		onNetwork(t, Limits{}, func(a, _ *node) {
+		onNetwork(t, settings.Limits{}, func(a, _ *node) {
 			p := a.open(user)
 			p.listen(tcp, "0.0.0.0:7471", 0)
 			p.create(udp)

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/quota"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/rdma"
@@ -33,7 +34,7 @@ func (c *context) useAddress(dest abi.QPDest, use func(rdma.Address) error) erro
 	}
 	if err != nil {
 		err = fmt.Errorf("%w; the GIDs of %s are %s", err, c.link.config.Name, listGIDs(gids))
-		c.warn("a client's address is unusable", err)
+		c.Warn("a client's address is unusable", err)
 	}
 	return err
 }
@@ -83,7 +84,7 @@ func (c *context) createAH(cmd abi.CreateAHCmd) (resp both[abi.HandleResp, abi.R
 		DGID: cmd.DGID, FlowLabel: cmd.FlowLabel, SGIDIndex: cmd.SGIDIndex, HopLimit: cmd.HopLimit,
 		TrafficClass: cmd.TrafficClass, IsGlobal: cmd.IsGlobal, PortNum: cmd.PortNum,
 	}
-	ah.AH, err = create(c, addressHandles, func() (made *dataplane.AH, err error) {
+	ah.AH, err = create(c, quota.AddressHandles, func() (made *dataplane.AH, err error) {
 		err = c.useAddress(dest, func(a rdma.Address) error {
 			made, err = c.client.CreateAH(cmd.PDHandle, a)
 			return err
@@ -107,7 +108,7 @@ func (c *context) destroyAH(cmd abi.HandleCmd) error {
 	ah.Destroy()
 	ah.pd.users--
 	c.ahs.remove(cmd.Handle)
-	c.adjust(addressHandles, -1)
+	c.Account.Adjust(quota.AddressHandles, -1)
 	return nil
 }
 
@@ -127,7 +128,7 @@ func (c *context) attachMulticast(cmd abi.McastCmd) error {
 	if qp.groups == nil {
 		qp.groups = map[netip.Addr]bool{}
 	}
-	_, err = create(c, attachments, func() (none struct{}, err error) {
+	_, err = create(c, quota.Attachments, func() (none struct{}, err error) {
 		if err := c.link.join(group); err != nil {
 			return none, err
 		}
@@ -155,6 +156,6 @@ func (c *context) detachMulticast(cmd abi.McastCmd) error {
 	}
 	delete(qp.groups, group)
 	c.link.leave(group)
-	c.adjust(attachments, -1)
+	c.Account.Adjust(quota.Attachments, -1)
 	return nil
 }

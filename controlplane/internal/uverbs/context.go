@@ -1,14 +1,14 @@
 package uverbs
 
 import (
-	"encoding/binary"
 	"os"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/quota"
+	"github.com/roced/roced/controlplane/internal/session"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
-	"github.com/roced/roced/internal/ipc"
 	"github.com/roced/roced/internal/rdma"
 )
 
@@ -18,12 +18,13 @@ const ringSlack = 2<<30 + 1<<20 // the two rings of the largest QP
 
 // context is a connection that has opened a device, and the objects it owns.
 type context struct {
-	*session
+	*session.Session
+	server  *Server
 	link    *Link
 	client  *dataplane.Client
 	async   *eventQueue
-	started bool  // GET_CONTEXT has run
-	call    *call // the command in progress
+	started bool          // GET_CONTEXT has run
+	call    *session.Call // the command in progress
 
 	pds      table[domain]
 	regions  table[region]
@@ -70,53 +71,54 @@ func (t *table[T]) add(object *T) uint32 {
 
 func (t *table[T]) remove(handle uint32) { delete(t.objects, handle) }
 
-func (s *session) openContext(hello abi.Hello, witness uint64, call *call) (file, error) {
-	device := unix.ByteSliceToString(hello.Device[:])
-	link, err := s.server.findLink(device)
+// OpenContext is the session.Opener for abi.FileVerbs.
+func (s *Server) OpenContext(conn *session.Session, call *session.Call) (session.File, error) {
+	device := unix.ByteSliceToString(conn.Hello.Device[:])
+	link, err := s.findLink(device)
 	if err != nil {
 		return nil, err
 	}
 	if link.config.Device == nil {
 		return nil, abi.Errorf(unix.ENODEV, "%s is a hardware device; open it through the system's libibverbs", device)
 	}
-	if n := len(call.received); n != 0 && n != 2 {
+	if n := len(call.Received); n != 0 && n != 2 {
 		return nil, abi.Errorf(unix.EINVAL, "a greeting carries the client's mem and maps files or none, not %d", n)
 	}
-	c := &context{session: s, link: link, byKey: map[uint32]*region{}}
+	c := &context{Session: conn, server: s, link: link, byKey: map[uint32]*region{}}
 	c.pds.noun, c.regions.noun, c.windows.noun, c.channels.noun = "PD", "memory region", "memory window", "completion channel"
 	c.cqs.noun, c.srqs.noun, c.qps.noun, c.ahs.noun = "CQ", "SRQ", "QP", "address handle"
 	if c.async, err = newEventQueue(true); err != nil {
 		return nil, err
 	}
 	if !c.enter() {
-		c.async.close()
+		c.async.Close()
 		return nil, abi.Errorf(unix.ENODEV, "%s has been removed", device)
 	}
 
 	// A local client that sends its memory files asks to be reached through them.
-	config := dataplane.ClientConfig{Local: s.local && len(call.received) == 0, RingBytes: s.server.currentLimits().ClientRingBytes + ringSlack}
-	if len(call.received) > 0 {
-		config.Mem = os.NewFile(uintptr(call.received[0]), "client memory")
-		config.Maps = os.NewFile(uintptr(call.received[1]), "client maps")
-		call.received = nil
-		if witness != 0 && s.peer.MayCopyByPID(config.Mem, witness) {
-			config.PID, config.Witness = s.peer.PID, witness
-			s.features |= abi.FeatureWitness
+	config := dataplane.ClientConfig{Local: conn.Local && len(call.Received) == 0, RingBytes: s.config.Ledger.Limits().ClientRingBytes + ringSlack}
+	if len(call.Received) > 0 {
+		config.Mem = os.NewFile(uintptr(call.Received[0]), "client memory")
+		config.Maps = os.NewFile(uintptr(call.Received[1]), "client maps")
+		call.Received = nil
+		if conn.Witness != 0 && conn.Peer.MayCopyByPID(config.Mem, conn.Witness) {
+			config.PID, config.Witness = conn.Peer.PID, conn.Witness
+			conn.Accepted |= abi.FeatureWitness
 		}
 	}
-	config.CopiedPayloads = hello.Features&abi.FeatureCopiedPayloads != 0
-	s.features |= hello.Features & abi.FeatureCopiedPayloads
+	config.CopiedPayloads = conn.Hello.Features&abi.FeatureCopiedPayloads != 0
+	conn.Accepted |= conn.Hello.Features & abi.FeatureCopiedPayloads
 	if c.client, err = link.config.Device.NewClient(config); err != nil {
 		c.leave()
 		return nil, err
 	}
-	call.sending = append([]int{int(c.client.RingFile().Fd())}, c.client.WakeFDs()...)
+	call.Sending = append([]int{int(c.client.RingFile().Fd())}, c.client.WakeFDs()...)
 	info, err := c.client.RingFile().Stat()
 	if err == nil {
-		err = c.occupy(footprint{descriptors: int64(len(call.sending)) + 2, mappings: 1, bytes: info.Size()})
+		err = c.Account.Occupy(quota.Footprint{Descriptors: int64(len(call.Sending)) + 2, Mappings: 1, Bytes: info.Size()})
 	}
 	if err != nil {
-		c.close()
+		c.Close()
 		return nil, err
 	}
 	return c, nil
@@ -138,13 +140,13 @@ func (c *context) leave() {
 	c.server.mu.Lock()
 	delete(c.link.contexts, c)
 	c.server.mu.Unlock()
-	c.async.close()
+	c.async.Close()
 	c.link.open.Done()
 }
 
-// close frees everything. The client's descriptors end only afterwards, when
+// Close frees everything. The client's descriptors end only afterwards, when
 // the engine has let go of its rings, so that the client may then flush them.
-func (c *context) close() {
+func (c *context) Close() {
 	for _, qp := range c.qps.objects {
 		c.unlist(qp)
 		for group := range qp.groups {
@@ -156,145 +158,6 @@ func (c *context) close() {
 		channel.events.close()
 	}
 	c.leave()
-}
-
-// handler runs one command, and returns what belongs at its response pointer.
-type handler func(*context, abi.Request) ([]byte, error)
-
-var handlers = map[abi.Command]handler{
-	abi.CmdGetContext:    plain((*context).getContext),
-	abi.CmdQueryDevice:   plain((*context).queryDevice),
-	abi.CmdExQueryDevice: (*context).queryDeviceEx,
-	abi.CmdQueryPort:     plain((*context).queryPort),
-
-	abi.CmdAllocPD:     plain((*context).allocPD),
-	abi.CmdDeallocPD:   silent((*context).deallocPD),
-	abi.CmdRegMR:       plain((*context).regMR),
-	abi.CmdRegSharedMR: plain((*context).regSharedMR),
-	abi.CmdDeregMR:     silent((*context).deregMR),
-	abi.CmdLocateRange: plain((*context).locateRange),
-	abi.CmdAllocMW:     plain((*context).allocMW),
-	abi.CmdDeallocMW:   silent((*context).deallocMW),
-
-	abi.CmdCreateCompChannel:  plain((*context).createChannel),
-	abi.CmdDestroyCompChannel: silent((*context).destroyChannel),
-	abi.CmdCreateCQ:           plain((*context).createCQ),
-	abi.CmdExCreateCQ:         extended((*context).createCQEx),
-	abi.CmdResizeCQ:           plain((*context).resizeCQ),
-	abi.CmdDestroyCQ:          plain((*context).destroyCQ),
-
-	abi.CmdCreateSRQ:  plain((*context).createSRQ),
-	abi.CmdCreateXSRQ: plain((*context).createXSRQ),
-	abi.CmdModifySRQ:  (*context).modifySRQ,
-	abi.CmdQuerySRQ:   plain((*context).querySRQ),
-	abi.CmdDestroySRQ: plain((*context).destroySRQ),
-
-	abi.CmdCreateQP:   plain((*context).createQP),
-	abi.CmdExCreateQP: extended((*context).createQPEx),
-	abi.CmdModifyQP:   silent((*context).modifyQP),
-	abi.CmdExModifyQP: extended((*context).modifyQPEx),
-	abi.CmdQueryQP:    plain((*context).queryQP),
-	abi.CmdDestroyQP:  plain((*context).destroyQP),
-
-	abi.CmdCreateAH:    plain((*context).createAH),
-	abi.CmdDestroyAH:   silent((*context).destroyAH),
-	abi.CmdAttachMcast: silent((*context).attachMulticast),
-	abi.CmdDetachMcast: silent((*context).detachMulticast),
-}
-
-func (c *context) command(received *call) ([]byte, error) {
-	if c.call = received; ipc.IsBatch(received.msg) {
-		c.call = new(call) // with no descriptors: a later command could close one that an earlier one returns
-	}
-	return ipc.Answer(received.msg, c.run)
-}
-
-func (c *context) run(msg []byte) ([]byte, error) {
-	req, err := abi.ParseCommand(msg)
-	if err != nil {
-		return nil, err
-	}
-	run := handlers[req.Command]
-	if run == nil {
-		return listing{c.server}.run(msg)
-	}
-	if !c.started && req.Command != abi.CmdGetContext {
-		return nil, abi.Errorf(unix.EINVAL, "the first command must be GET_CONTEXT")
-	}
-	return run(c, req)
-}
-
-// both is a response of the kernel's followed by one of the driver's.
-type both[Core, Driver any] struct {
-	Core   Core
-	Driver Driver
-}
-
-// plain adapts a command with a response. The room for the response is checked
-// first, so that no object is made of which the client never learns.
-func plain[Req, Resp any](run func(*context, Req) (Resp, error)) handler {
-	size := binary.Size(new(Resp))
-	return func(c *context, r abi.Request) ([]byte, error) {
-		var req Req
-		if err := abi.Unmarshal(r.Body, &req); err != nil {
-			return nil, err
-		}
-		if r.Out < size {
-			return nil, errNoRoom(size, r.Out)
-		}
-		resp, err := run(c, req)
-		if err != nil {
-			return nil, err
-		}
-		return abi.Marshal(resp), nil
-	}
-}
-
-// silent adapts a command with no response.
-func silent[Req any](run func(*context, Req) error) handler {
-	return plain(func(c *context, req Req) (struct{}, error) { return struct{}{}, run(c, req) })
-}
-
-// extended adapts an extended command. A newer library may leave more room for
-// the kernel's response than we fill; the driver's follows that room.
-func extended[Req, Core, Driver any](run func(*context, Req) (both[Core, Driver], error)) handler {
-	coreSize, driverSize := binary.Size(new(Core)), binary.Size(new(Driver))
-	return func(c *context, r abi.Request) ([]byte, error) {
-		var req Req
-		if err := unmarshalExtended(r.Body, &req); err != nil {
-			return nil, err
-		}
-		if r.Out < coreSize || r.DriverOut < driverSize {
-			return nil, errNoRoom(coreSize+driverSize, r.Out+r.DriverOut)
-		}
-		if r.Out > abi.MaxCommandBytes {
-			return nil, abi.Errorf(unix.EINVAL, "no response is %d bytes long", r.Out)
-		}
-		resp, err := run(c, req)
-		if err != nil {
-			return nil, err
-		}
-		return abi.Marshal(resp.Core, make([]byte, r.Out-coreSize), resp.Driver), nil
-	}
-}
-
-// unmarshalExtended reads a request of any library's version: fields that it
-// lacks are zero, and fields that we lack must be.
-func unmarshalExtended(body []byte, req any) error {
-	padded := make([]byte, binary.Size(req))
-	for _, b := range body[copy(padded, body):] {
-		if b != 0 {
-			return abi.Errorf(unix.EOPNOTSUPP, "the command sets fields that roced does not know")
-		}
-	}
-	return abi.Unmarshal(padded, req)
-}
-
-// exResp ends the response to an extended command, which has type T.
-func exResp[T any]() abi.ExResp { return abi.ExResp{ResponseLength: uint32(binary.Size(new(T)))} }
-
-func errNoRoom(need, have int) error {
-	return abi.Errorf(unix.ENOSPC, "the response needs %d bytes and the command leaves %d", need, have)
 }
 
 func errBusy(noun string, users int) error {

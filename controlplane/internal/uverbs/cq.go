@@ -3,6 +3,7 @@ package uverbs
 import (
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/quota"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
 )
@@ -21,11 +22,11 @@ type completionQueue struct {
 }
 
 func (c *context) createChannel(abi.ResponseCmd) (abi.HandleResp, error) {
-	events, err := createOccupying(c, channels, channelFootprint, func() (*eventQueue, error) { return newEventQueue(false) })
+	events, err := createOccupying(c, quota.Channels, channelFootprint, func() (*eventQueue, error) { return newEventQueue(false) })
 	if err != nil {
 		return abi.HandleResp{}, err
 	}
-	c.call.sending = []int{events.theirs}
+	c.call.Sending = []int{events.Theirs}
 	return abi.HandleResp{Handle: c.channels.add(&completionChannel{events: events})}, nil
 }
 
@@ -39,8 +40,8 @@ func (c *context) destroyChannel(cmd abi.HandleCmd) error {
 	}
 	channel.events.close()
 	c.channels.remove(cmd.Handle)
-	c.adjust(channels, -1)
-	c.vacate(channelFootprint)
+	c.Account.Adjust(quota.Channels, -1)
+	c.Account.Vacate(channelFootprint)
 	return nil
 }
 
@@ -74,7 +75,7 @@ func (c *context) newCQ(p abi.CQParams) (resp both[abi.CreateCQResp, abi.MMInfo]
 		cq.completions = eventSource{queue: cq.channel.events, element: p.UserHandle}
 		spec.OnCompletion = func() { cq.completions.raise(0) }
 	}
-	cq.CQ, err = createRings(c, completionQueues, func() (*dataplane.CQ, error) { return c.client.CreateCQ(spec) }, (*dataplane.CQ).Destroy)
+	cq.CQ, err = createRings(c, quota.CompletionQueues, func() (*dataplane.CQ, error) { return c.client.CreateCQ(spec) }, (*dataplane.CQ).Destroy)
 	if err != nil {
 		return resp, err
 	}
@@ -111,7 +112,7 @@ func (c *context) destroyCQ(cmd abi.ObjectCmd) (resp abi.DestroyCQResp, err erro
 	}
 	cq.Destroy()
 	c.cqs.remove(cmd.Handle)
-	c.adjust(completionQueues, -1)
+	c.Account.Adjust(quota.CompletionQueues, -1)
 	c.settleRings()
 	if cq.channel != nil {
 		cq.channel.users--

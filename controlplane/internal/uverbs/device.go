@@ -96,12 +96,12 @@ func (c *context) getContext(abi.ResponseCmd) (abi.GetContextResp, error) {
 		return abi.GetContextResp{}, abi.Errorf(unix.EINVAL, "the connection has a context already")
 	}
 	c.started = true
-	c.call.sending = []int{c.async.theirs}
+	c.call.Sending = []int{c.async.Theirs}
 	return abi.GetContextResp{NumCompVectors: compVectors}, nil
 }
 
 func (c *context) queryDevice(abi.ResponseCmd) (abi.QueryDeviceResp, error) {
-	limits := c.server.currentLimits()
+	limits := c.server.config.Ledger.Limits()
 	// Programs read these into an int.
 	clamp := func(n int) uint32 { return uint32(min(n, math.MaxInt32)) }
 	qps, keys := clamp(min(limits.ClientQPs, limits.QPs)), clamp(min(limits.ClientRegions, limits.Regions))

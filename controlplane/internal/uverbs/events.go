@@ -8,40 +8,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/session"
 	"github.com/roced/roced/internal/abi"
-	"github.com/roced/roced/internal/ipc"
 	"github.com/roced/roced/internal/rdma"
 )
-
-// notifier is a socket pair of which a client gets one end. The daemon keeps
-// both, to take messages back. It is a socket because MSG_DONTWAIT works
-// whatever flags the client sets, and because the client sees the daemon go.
-type notifier struct{ ours, theirs int }
-
-func newNotifier() (notifier, error) {
-	pair, err := socketPair()
-	if err != nil {
-		return notifier{}, err
-	}
-	_ = unix.Shutdown(pair[0], unix.SHUT_RD) // cannot fail on a new pair
-	return notifier{pair[0], pair[1]}, nil
-}
-
-func (n notifier) send(msg []byte) error {
-	return unix.Sendto(n.ours, msg, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, nil)
-}
-
-// takeBack removes the oldest unread message. It waits for a client that is in
-// the middle of a read, and a client can stay there: hold no lock that others need.
-func (n notifier) takeBack(buf []byte) bool {
-	got, _, err := unix.Recvfrom(n.theirs, buf, unix.MSG_DONTWAIT)
-	return err == nil && got > 0
-}
-
-func (n notifier) close() {
-	_ = unix.Shutdown(n.ours, unix.SHUT_RDWR) // wakes whoever waits on a duplicate of ours
-	ipc.CloseFDs([]int{n.ours, n.theirs})
-}
 
 // event is a completion event, which has only an element, or an asynchronous one.
 type event struct {
@@ -55,7 +25,7 @@ type event struct {
 // Events that the socket has no room for wait in a backlog. That holds each
 // distinct event once, so a client that never reads costs a bounded amount.
 type eventQueue struct {
-	notifier
+	session.Notifier
 	async bool
 
 	mu       sync.Mutex
@@ -74,11 +44,11 @@ type eventCount struct {
 }
 
 func newEventQueue(async bool) (*eventQueue, error) {
-	n, err := newNotifier()
+	n, err := session.NewNotifier()
 	if err != nil {
 		return nil, err
 	}
-	return &eventQueue{notifier: n, async: async}, nil
+	return &eventQueue{Notifier: n, async: async}, nil
 }
 
 func (q *eventQueue) encode(e event) []byte {
@@ -112,7 +82,7 @@ func (q *eventQueue) post(e event, count *eventCount) {
 // deliver reports false if the socket is full. An event for a client that has
 // shut its end down is lost, and counts as delivered.
 func (q *eventQueue) deliver(e event) bool {
-	return !errors.Is(q.send(q.encode(e)), unix.EAGAIN)
+	return !errors.Is(q.Send(q.encode(e)), unix.EAGAIN)
 }
 
 // flush sends what fits of the backlog, and reports whether it is done.
@@ -133,7 +103,7 @@ func (q *eventQueue) flushLater() {
 	if q.flushing || q.paused {
 		return
 	}
-	fd, err := unix.FcntlInt(uintptr(q.ours), unix.F_DUPFD_CLOEXEC, 0)
+	fd, err := unix.FcntlInt(uintptr(q.Ours), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return // the next event tries again
 	}
@@ -183,7 +153,7 @@ func (q *eventQueue) withdraw(element uint64, count *eventCount) uint32 {
 }
 
 func (q *eventQueue) takeAll() (unread []event) {
-	for buf := make([]byte, 16); q.takeBack(buf); {
+	for buf := make([]byte, 16); q.TakeBack(buf); {
 		var desc abi.AsyncEventDesc // a completion event is its first field
 		_ = abi.Unmarshal(buf, &desc)
 		e := event{element: desc.Element, kind: rdma.EventType(desc.EventType)}
@@ -201,5 +171,5 @@ func (q *eventQueue) close() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.closed = true
-	q.notifier.close()
+	q.Notifier.Close()
 }

@@ -29,7 +29,7 @@ func TestEventsBeyondTheSocket(t *testing.T) {
 	q.mu.Unlock()
 
 	next := func() (element uint64) {
-		lab.Check(t, abi.Unmarshal(receive(t, q.theirs), &element))
+		lab.Check(t, abi.Unmarshal(receive(t, q.Theirs), &element))
 		return element
 	}
 	next()
@@ -48,14 +48,14 @@ func TestEventsBeyondTheSocket(t *testing.T) {
 			t.Fatalf("event of object %d, want %d", got, want)
 		}
 	}
-	if readable(q.theirs) {
+	if readable(q.Theirs) {
 		t.Error("an event is left over")
 	}
 }
 
 // By the time of the reply, the descriptor's number could be another client's.
 func TestBatchSendsNoDescriptor(t *testing.T) {
-	c := newRig(t, Config{}).open(t)
+	c := newRig(t, rigConfig{}).open(t)
 	batch := binary.NativeEndian.AppendUint32(nil, uint32(abi.CmdBatch))
 	create := abi.MarshalCommand(abi.CmdCreateCompChannel, abi.ResponseCmd{}, new(abi.HandleResp))
 	batch = append(binary.NativeEndian.AppendUint32(batch, uint32(len(create))), create...)

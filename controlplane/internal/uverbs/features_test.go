@@ -13,7 +13,7 @@ import (
 )
 
 func TestWelcomeNamesTheAcceptedFeatures(t *testing.T) {
-	r := newRig(t, Config{})
+	r := newRig(t, rigConfig{})
 	page, err := unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	lab.Check(t, err)
 	defer unix.Munmap(page)

@@ -10,6 +10,7 @@ import (
 	"github.com/roced/roced/internal/ipc"
 	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/internal/settings"
 )
 
 // FuzzCommands runs commands on a context that has one of each object. Each
@@ -47,7 +48,7 @@ func FuzzCommands(f *testing.F) {
 		f.Add(bytes.Join([][]byte{msg, msg}, separator))
 	}
 
-	r := newRig(f, Config{Limits: Limits{ClientRingBytes: 16 << 20}})
+	r := newRig(f, rigConfig{Limits: settings.Limits{ClientRingBytes: 16 << 20}})
 	f.Fuzz(func(t *testing.T, commands []byte) {
 		c := r.open(t)
 		c.mustCreateQP(rdma.QPTypeUD)

@@ -7,6 +7,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/quota"
+	"github.com/roced/roced/controlplane/internal/session"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/rdma"
@@ -16,7 +18,7 @@ import (
 // QPInfo describes a client's QP.
 type QPInfo struct {
 	Link   string
-	Owner  Peer
+	Owner  session.Peer
 	Number wire.QPN
 	Type   rdma.QPType
 	PD     uint32
@@ -28,17 +30,10 @@ type QPInfo struct {
 // Resources is what one verbs context holds.
 type Resources struct {
 	Link                                                 string
-	Owner                                                Peer
+	Owner                                                session.Peer
 	PDs, CQs, QPs, SRQs, Regions, Windows, AHs, Channels int
 	RegionBytes                                          uint64 // without on-demand regions
 	RingBytes                                            int64
-}
-
-// Connections counts the open connections, of every kind.
-func (s *Server) Connections() int {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return len(s.sessions)
 }
 
 // Resources lists the verbs contexts, by link and process.
@@ -47,13 +42,13 @@ func (s *Server) Resources() []Resources {
 	s.mu.Lock()
 	for name, link := range s.links {
 		for c := range link.contexts {
-			u := c.used
+			u := c.Account.Used()
 			all = append(all, Resources{
-				Link: name, Owner: c.peer,
-				PDs: int(u[domains]), CQs: int(u[completionQueues]), QPs: int(u[queuePairs]), SRQs: int(u[sharedQueues]),
-				Regions: int(max(u[memoryKeys]-u[windows], 0)), Windows: int(u[windows]),
-				AHs: int(u[addressHandles]), Channels: int(u[channels]),
-				RegionBytes: uint64(u[regionBytes]), RingBytes: u[ringBytes],
+				Link: name, Owner: c.Peer,
+				PDs: int(u[quota.Domains]), CQs: int(u[quota.CompletionQueues]), QPs: int(u[quota.QueuePairs]), SRQs: int(u[quota.SharedQueues]),
+				Regions: int(max(u[quota.MemoryKeys]-u[quota.Windows], 0)), Windows: int(u[quota.Windows]),
+				AHs: int(u[quota.AddressHandles]), Channels: int(u[quota.Channels]),
+				RegionBytes: uint64(u[quota.RegionBytes]), RingBytes: u[quota.RingBytes],
 			})
 		}
 	}
@@ -85,7 +80,7 @@ func (s *Server) QPs() []QPInfo {
 func (s *Server) QP(link string, qpn wire.QPN) (info QPInfo, ok bool) {
 	ok = s.inspect(link, qpn, func(qp *queuePair) {
 		info = QPInfo{
-			Link: link, Owner: qp.owner.peer, Number: qpn, Type: rdma.QPType(qp.params.QPType), PD: qp.params.PDHandle,
+			Link: link, Owner: qp.owner.Peer, Number: qpn, Type: rdma.QPType(qp.params.QPType), PD: qp.params.PDHandle,
 			Caps: qp.Caps(), SRQ: qp.srq != nil, Status: qp.Status(),
 		}
 	})
@@ -120,13 +115,16 @@ func (s *Server) inspect(link string, qpn wire.QPN, use func(*queuePair)) bool {
 }
 
 func (c *context) list(qp *queuePair) {
+	qp.inspecting.Lock()
 	qp.listed = true
+	qp.inspecting.Unlock()
 	c.server.mu.Lock()
 	defer c.server.mu.Unlock()
 	c.link.qps[qp.Number()] = qp
 }
 
 func (c *context) unlist(qp *queuePair) {
+	c.link.removeTarget(qp, qp.target)
 	c.server.mu.Lock()
 	delete(c.link.qps, qp.Number())
 	c.server.mu.Unlock()

@@ -2,7 +2,6 @@ package uverbs
 
 import (
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -12,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/sysfs"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/rdma"
@@ -37,7 +37,9 @@ type LinkConfig struct {
 	// Join and Leave change the kernel's membership of a multicast group, at
 	// the link's first attachment and its last detachment.
 	Join, Leave func(group netip.Addr) error
-	Port        Port
+	// Reserved, if set, reports a QP number that a new QP must not get.
+	Reserved func(wire.QPN) bool
+	Port     Port
 }
 
 // Port is the part of a link that changes.
@@ -52,17 +54,19 @@ type Port struct {
 type Link struct {
 	server *Server
 	config LinkConfig
-	number int // the N of uverbsN
 	open   sync.WaitGroup
 
 	updating sync.Mutex // orders Update and Remove; taken before Server.mu
-	files    fileSet
+	files    sysfs.Device
 
 	// Under Server.mu.
 	removed  bool
 	port     Port // replaced, never changed in place
 	contexts map[*context]bool
 	qps      map[wire.QPN]*queuePair
+
+	targetsMu sync.Mutex
+	targets   map[target]map[*queuePair]bool
 
 	groupsMu sync.Mutex
 	groups   map[netip.Addr]int
@@ -81,6 +85,10 @@ func (s *Server) AddLink(config LinkConfig) (*Link, error) {
 	l := &Link{
 		server: s, config: config,
 		contexts: map[*context]bool{}, qps: map[wire.QPN]*queuePair{}, groups: map[netip.Addr]int{},
+		targets: map[target]map[*queuePair]bool{},
+	}
+	if config.Device != nil {
+		l.files = sysfs.Device{Tree: s.config.Tree, Name: name, Netdev: config.Netdev, GUID: config.GUID}
 	}
 	if err := s.insert(l); err != nil {
 		return nil, err
@@ -100,10 +108,10 @@ func (s *Server) insert(l *Link) error {
 	}
 	taken := map[int]bool{}
 	for _, other := range s.links {
-		taken[other.number] = true
+		taken[other.files.Number] = true
 	}
-	for taken[l.number] {
-		l.number++
+	for taken[l.files.Number] {
+		l.files.Number++
 	}
 	s.links[l.config.Name] = l
 	return nil
@@ -120,7 +128,7 @@ func (l *Link) Update(port Port) error {
 	if l.removed {
 		return nil
 	}
-	err := l.publish(l.describeFiles(port))
+	err := l.files.Publish(sysfs.Port{Active: port.Active, Rate: linkSpeed(port.SpeedMbps).name, GIDTableLen: GIDTableLen, GIDs: port.GIDs})
 
 	l.server.mu.Lock()
 	defer l.server.mu.Unlock()
@@ -147,7 +155,7 @@ func (l *Link) Remove(cause string) {
 	if l.removed {
 		return
 	}
-	if err := l.publish(nil); err != nil {
+	if err := l.files.Remove(); err != nil {
 		s.config.Log.Warn("cannot remove a device from the tree", "device", l.config.Name, "error", err)
 	}
 
@@ -157,7 +165,7 @@ func (l *Link) Remove(cause string) {
 	l.broadcast(rdma.EventDeviceFatal)
 	ended := len(l.contexts)
 	for c := range l.contexts {
-		c.interrupt()
+		c.Interrupt()
 	}
 	s.mu.Unlock()
 
@@ -232,37 +240,4 @@ func (s *Server) findLink(name string) (*Link, error) {
 		return nil, abi.Errorf(unix.ENODEV, "roced has no device %q; it has %q", name, s.linkNames())
 	}
 	return l, nil
-}
-
-// listing is a connection that only asks about devices.
-type listing struct{ server *Server }
-
-func (listing) close() {}
-
-func (f listing) command(call *call) ([]byte, error) { return f.run(call.msg) }
-
-func (f listing) run(msg []byte) ([]byte, error) {
-	req, err := abi.ParseCommand(msg)
-	if err != nil {
-		return nil, err
-	}
-	switch req.Command {
-	case abi.CmdListDevices:
-		return json.Marshal(f.server.linkNames())
-	case abi.CmdDescribeDevice:
-		var cmd abi.DescribeDeviceCmd
-		if err := abi.Unmarshal(req.Body, &cmd); err != nil {
-			return nil, err
-		}
-		l, err := f.server.findLink(unix.ByteSliceToString(cmd.Device[:]))
-		if err != nil {
-			return nil, err
-		}
-		port := l.currentPort()
-		return json.Marshal(abi.DeviceInfo{
-			Name: l.config.Name, Netdev: l.config.Netdev, Hardware: l.config.Device == nil, GUID: l.config.GUID,
-			Active: port.Active, MTU: port.MTU.Bytes(), GIDs: port.GIDs,
-		})
-	}
-	return nil, abi.Errorf(unix.EOPNOTSUPP, "roced does not support command %#x", uint32(req.Command))
 }

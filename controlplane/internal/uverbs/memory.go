@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/quota"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/rdma"
@@ -18,7 +19,7 @@ type region struct {
 	*dataplane.Region
 	pd        *domain
 	spec      dataplane.RegionSpec
-	footprint footprint
+	footprint quota.Footprint
 }
 
 type window struct {
@@ -27,7 +28,7 @@ type window struct {
 }
 
 func (c *context) allocPD(abi.ResponseCmd) (abi.HandleResp, error) {
-	return create(c, domains, func() (abi.HandleResp, error) {
+	return create(c, quota.Domains, func() (abi.HandleResp, error) {
 		return abi.HandleResp{Handle: c.pds.add(new(domain))}, nil
 	})
 }
@@ -41,18 +42,18 @@ func (c *context) deallocPD(cmd abi.HandleCmd) error {
 		return errBusy("PD", pd.users)
 	}
 	c.pds.remove(cmd.Handle)
-	c.adjust(domains, -1)
+	c.Account.Adjust(quota.Domains, -1)
 	return nil
 }
 
 func (c *context) regMR(cmd abi.RegMRCmd) (abi.RegMRResp, error) { return c.register(cmd, nil) }
 
 func (c *context) regSharedMR(cmd abi.RegSharedMRCmd) (abi.RegMRResp, error) {
-	if n := len(c.call.received); n != 1 {
+	if n := len(c.call.Received); n != 1 {
 		return abi.RegMRResp{}, abi.Errorf(unix.EBADF, "a shared region comes with one memfd, not %d", n)
 	}
-	f := os.NewFile(uintptr(c.call.received[0]), "shared region")
-	c.call.received = nil
+	f := os.NewFile(uintptr(c.call.Received[0]), "shared region")
+	c.call.Received = nil
 	defer f.Close()
 	return c.register(cmd.RegMRCmd, &dataplane.SharedPages{
 		File: f, Offset: cmd.SharedOffset, Addr: cmd.SharedAddr, Length: cmd.SharedLength,
@@ -67,16 +68,16 @@ func (c *context) register(cmd abi.RegMRCmd, shared *dataplane.SharedPages) (res
 		return resp, err
 	}
 	if shared != nil {
-		mr.footprint = footprint{mappings: 1, bytes: int64(min(shared.Length, addressSpace))}
+		mr.footprint = quota.Footprint{Mappings: 1, Bytes: int64(min(shared.Length, quota.AddressSpace))}
 	}
-	mr.Region, err = createOccupying(c, memoryKeys, mr.footprint, func() (*dataplane.Region, error) { return c.client.Register(mr.spec) })
+	mr.Region, err = createOccupying(c, quota.MemoryKeys, mr.footprint, func() (*dataplane.Region, error) { return c.client.Register(mr.spec) })
 	if err != nil {
 		return resp, err
 	}
 	mr.spec.Shared = nil
 	mr.pd.users++
 	c.byKey[mr.Key()] = mr
-	c.adjust(regionBytes, mr.size())
+	c.Account.Adjust(quota.RegionBytes, mr.size())
 	return abi.RegMRResp{MRHandle: c.regions.add(mr), LKey: mr.Key(), RKey: mr.Key()}, nil
 }
 
@@ -101,9 +102,9 @@ func (c *context) deregMR(cmd abi.HandleCmd) error {
 	mr.pd.users--
 	delete(c.byKey, key)
 	c.regions.remove(cmd.Handle)
-	c.adjust(memoryKeys, -1)
-	c.adjust(regionBytes, -mr.size())
-	c.vacate(mr.footprint)
+	c.Account.Adjust(quota.MemoryKeys, -1)
+	c.Account.Adjust(quota.RegionBytes, -mr.size())
+	c.Account.Vacate(mr.footprint)
 	return nil
 }
 
@@ -133,12 +134,12 @@ func (c *context) allocMW(cmd abi.AllocMWCmd) (resp abi.AllocMWResp, err error) 
 	if mw.pd, err = c.pds.get(cmd.PDHandle); err != nil {
 		return resp, err
 	}
-	mw.Window, err = create(c, memoryKeys, func() (*dataplane.Window, error) { return c.client.AllocWindow(cmd.PDHandle, int(cmd.MWType)) })
+	mw.Window, err = create(c, quota.MemoryKeys, func() (*dataplane.Window, error) { return c.client.AllocWindow(cmd.PDHandle, int(cmd.MWType)) })
 	if err != nil {
 		return resp, err
 	}
 	mw.pd.users++
-	c.adjust(windows, 1)
+	c.Account.Adjust(quota.Windows, 1)
 	return abi.AllocMWResp{MWHandle: c.windows.add(mw), RKey: mw.Key()}, nil
 }
 
@@ -152,7 +153,7 @@ func (c *context) deallocMW(cmd abi.HandleCmd) error {
 	}
 	mw.pd.users--
 	c.windows.remove(cmd.Handle)
-	c.adjust(memoryKeys, -1)
-	c.adjust(windows, -1)
+	c.Account.Adjust(quota.MemoryKeys, -1)
+	c.Account.Adjust(quota.Windows, -1)
 	return nil
 }

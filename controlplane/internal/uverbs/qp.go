@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/quota"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/rdma"
@@ -24,6 +25,7 @@ type queuePair struct {
 	sendCQ, recvCQ *completionQueue
 	srq            *sharedQueue // nil if it has none
 	dest           abi.QPDest   // as the client gave it
+	target         target
 	groups         map[netip.Addr]bool
 
 	// The admin API holds inspecting while it uses a listed QP from another goroutine.
@@ -51,14 +53,13 @@ func (c *context) newQP(p abi.QPParams) (resp both[abi.CreateQPResp, abi.RxeCrea
 	if err != nil {
 		return resp, err
 	}
-	qp.QP, err = createRings(c, queuePairs, func() (*dataplane.QP, error) { return c.client.CreateQP(spec) },
-		func(made *dataplane.QP) { _ = made.Destroy() }) // a new QP has no copy to wait for
+	_, err = createRings(c, quota.QueuePairs, func() (*dataplane.QP, error) { return c.createListed(qp, spec) },
+		func(*dataplane.QP) { c.discard(qp) })
 	if err != nil {
 		return resp, err
 	}
 	qp.holdParts(1)
 	c.qps.set(qp.Handle(), qp)
-	c.list(qp)
 	resp.Core = abi.CreateQPResp{QPHandle: qp.Handle(), QPN: uint32(qp.Number()), QPSizes: qp.sizes()}
 	resp.Driver = abi.RxeCreateQPResp{RQ: mmInfo(qp.RecvMapping()), SQ: mmInfo(qp.SendMapping())}
 	return resp, nil
@@ -133,11 +134,11 @@ func (c *context) modifyQP(cmd abi.ModifyQPCmd) error {
 		MaxRdAtomic: cmd.MaxRdAtomic, MaxDestRdAtomic: cmd.MaxDestRdAtomic,
 	}
 	if mask&rdma.AttrAV == 0 {
-		return qp.Modify(attr, mask)
+		return qp.modify(attr, mask)
 	}
 	err = c.useAddress(cmd.Dest, func(a rdma.Address) error {
 		attr.Address = a
-		return qp.Modify(attr, mask)
+		return qp.modify(attr, mask)
 	})
 	if err == nil {
 		qp.dest = cmd.Dest
@@ -188,7 +189,7 @@ func (c *context) destroyQP(cmd abi.ObjectCmd) (resp abi.DestroyResp, err error)
 	c.unlist(qp)
 	qp.holdParts(-1)
 	c.qps.remove(cmd.Handle)
-	c.adjust(queuePairs, -1)
+	c.Account.Adjust(quota.QueuePairs, -1)
 	c.settleRings()
 	return abi.DestroyResp{EventsReported: qp.async.withdraw()}, nil
 }

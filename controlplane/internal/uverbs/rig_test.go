@@ -1,7 +1,9 @@
 package uverbs
 
 import (
+	"cmp"
 	"errors"
+	"log/slog"
 	"net"
 	"net/netip"
 	"path/filepath"
@@ -10,11 +12,16 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/quota"
+	"github.com/roced/roced/controlplane/internal/session"
+	"github.com/roced/roced/controlplane/internal/sysfs"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/ipc"
 	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/internal/settings"
+	"github.com/roced/roced/internal/wire"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }
@@ -32,12 +39,22 @@ var (
 // rig is a server with one link, on a real engine that reaches only its own address.
 type rig struct {
 	*Server
-	link   *Link
-	runDir string
-	joined chan string // "+group" and "-group"
+	sessions *session.Server
+	ledger   *quota.Ledger
+	link     *Link
+	runDir   string
+	joined   chan string // "+group" and "-group"
 }
 
-func newRig(t testing.TB, config Config) *rig {
+// rigConfig is what a test may choose. The zero value gives the defaults.
+type rigConfig struct {
+	Limits   settings.Limits
+	Room     quota.Footprint
+	OpenCM   session.Opener
+	Reserved func(wire.QPN) bool
+}
+
+func newRig(t testing.TB, config rigConfig) *rig {
 	host, _ := lab.Pair(t, lab.Link{})
 	var device *dataplane.Device
 	host.Do(func() {
@@ -55,10 +72,15 @@ func newRig(t testing.TB, config Config) *rig {
 	})
 
 	r := &rig{runDir: lab.Dir(t), joined: make(chan string, 16)}
-	config.RunDir = r.runDir
-	var err error
-	r.Server, err = New(config)
+	tree, err := sysfs.New(r.runDir)
 	lab.Check(t, err)
+	log := slog.New(slog.DiscardHandler)
+	r.ledger = quota.NewLedger(config.Limits, cmp.Or(config.Room, quota.SystemRoom()))
+	r.Server = New(Config{Ledger: r.ledger, Tree: tree, Log: log})
+	r.sessions = session.New(session.Config{Ledger: r.ledger, Log: log, Openers: map[abi.FileKind]session.Opener{
+		abi.FileVerbs: r.OpenContext, abi.FileList: r.OpenListing, abi.FileCM: config.OpenCM,
+	}})
+	t.Cleanup(r.sessions.Close)
 	t.Cleanup(r.Close)
 	note := func(sign string) func(netip.Addr) error {
 		return func(group netip.Addr) error {
@@ -71,13 +93,14 @@ func newRig(t testing.TB, config Config) *rig {
 	}
 	r.link, err = r.AddLink(LinkConfig{
 		Name: deviceName, Netdev: "eth0", GUID: 0x0200_00ff_fe00_0001, Device: device, Port: testPort, Join: note("+"), Leave: note("-"),
+		Reserved: config.Reserved,
 	})
 	lab.Check(t, err)
 
 	listener, err := net.ListenUnix("unixpacket", r.address())
 	lab.Check(t, err)
 	served := make(chan error, 1)
-	go func() { served <- r.Serve(listener) }()
+	go func() { served <- r.sessions.Serve(listener) }()
 	t.Cleanup(func() { lab.Check(t, errors.Join(listener.Close(), <-served)) })
 	return r
 }
@@ -101,11 +124,11 @@ func (r *rig) greet(t testing.TB, kind abi.FileKind) (*ipc.Conn, []int, error) {
 
 // awaitEmpty waits until nothing is held or charged.
 func (r *rig) awaitEmpty(t testing.TB) {
-	lab.Eventually(t, "all connections to end", func() bool { return r.Connections() == 0 })
+	lab.Eventually(t, "all connections to end", func() bool { return r.sessions.Connections() == 0 })
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.used != (usage{}) || len(r.accounts)+len(r.link.contexts)+len(r.link.qps)+len(r.link.groups) > 0 {
-		t.Fatalf("left over: usage %v, accounts %v, contexts %v, QPs %v, groups %v", r.used, r.accounts, r.link.contexts, r.link.qps, r.link.groups)
+	if r.ledger.Used() != (quota.Usage{}) || len(r.link.targets)+len(r.link.contexts)+len(r.link.qps)+len(r.link.groups) > 0 {
+		t.Fatalf("left over: usage %v, targets %v, contexts %v, QPs %v, groups %v", r.ledger.Used(), r.link.targets, r.link.contexts, r.link.qps, r.link.groups)
 	}
 }
 

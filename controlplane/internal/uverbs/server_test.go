@@ -11,15 +11,18 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/quota"
+	"github.com/roced/roced/controlplane/internal/session"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/ipc"
 	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/internal/settings"
 	"github.com/roced/roced/internal/wire"
 )
 
 func TestGreetingsThatAreRefused(t *testing.T) {
-	r := newRig(t, Config{})
+	r := newRig(t, rigConfig{})
 	good := abi.Hello{Magic: abi.ProtocolMagic, Version: abi.ProtocolVersion, Kind: abi.FileVerbs, Device: abi.DeviceName(deviceName)}
 	change := func(edit func(*abi.Hello)) []byte {
 		hello := good
@@ -50,7 +53,7 @@ func TestGreetingsThatAreRefused(t *testing.T) {
 }
 
 func TestCommandsThatAreRefused(t *testing.T) {
-	r := newRig(t, Config{})
+	r := newRig(t, rigConfig{})
 	c, other := r.open(t), r.open(t)
 	qp := c.mustCreateQP(rdma.QPTypeRC)
 	_, rawErr := c.createQP(8)
@@ -86,7 +89,7 @@ func TestCommandsThatAreRefused(t *testing.T) {
 }
 
 func TestLimits(t *testing.T) {
-	r := newRig(t, Config{})
+	r := newRig(t, rigConfig{})
 	a, b := r.open(t), r.open(t) // one process, so they share its limits
 	a.mustCreateQP(rdma.QPTypeRC)
 	qp := func() error { _, err := b.createQP(rdma.QPTypeRC); return err }
@@ -97,51 +100,48 @@ func TestLimits(t *testing.T) {
 	connect := func() error { _, _, err := r.greet(t, abi.FileList); return err }
 	lab.Check(t, window())
 	for _, c := range []struct {
-		limits  Limits
+		limits  settings.Limits
 		attempt func() error
 		setting string
 	}{
-		{Limits{ClientQPs: 1}, qp, "max-client-qps"},
-		{Limits{QPs: 1}, qp, "max-qps"},
-		{Limits{ClientRegions: 1}, window, "max-client-regions"},
-		{Limits{Regions: 1}, window, "max-regions"},
-		{Limits{ClientObjects: 2}, bigCQ, "max-client-objects"},
-		{Limits{ClientRingBytes: 512 << 10}, bigCQ, "max-client-ring-memory"},
-		{Limits{RingBytes: 512 << 10}, func() error {
+		{settings.Limits{ClientQPs: 1}, qp, "max-client-qps"},
+		{settings.Limits{QPs: 1}, qp, "max-qps"},
+		{settings.Limits{ClientRegions: 1}, window, "max-client-regions"},
+		{settings.Limits{Regions: 1}, window, "max-regions"},
+		{settings.Limits{ClientObjects: 2}, bigCQ, "max-client-objects"},
+		{settings.Limits{ClientRingBytes: 512 << 10}, bigCQ, "max-client-ring-memory"},
+		{settings.Limits{RingBytes: 512 << 10}, func() error {
 			return b.Call(abi.CmdResizeCQ, abi.ResizeCQCmd{CQHandle: b.cq, CQE: 16000}, new(abi.ResizeCQResp), new(abi.MMInfo))
 		}, "max-ring-memory"},
-		{Limits{ClientConnections: 2}, connect, "max-client-connections"},
-		{Limits{Connections: 2}, connect, "max-connections"},
+		{settings.Limits{ClientConnections: 2}, connect, "max-client-connections"},
+		{settings.Limits{Connections: 2}, connect, "max-connections"},
 	} {
-		before := r.charged()
-		r.SetLimits(c.limits)
+		before := r.ledger.Used()
+		r.ledger.SetLimits(c.limits)
 		expectError(t, c.attempt(), unix.ENOMEM, "raise roced's "+c.setting)
-		if after := r.charged(); after != before {
+		if after := r.ledger.Used(); after != before {
 			t.Errorf("%s: the refusal changed the usage from %v to %v", c.setting, before, after)
 		}
-		r.SetLimits(Limits{})
+		r.ledger.SetLimits(settings.Limits{})
 		lab.Check(t, c.attempt())
 	}
 }
 
 func TestDaemonKeepsRoomForItself(t *testing.T) {
-	r := newRig(t, Config{})
-	c, plenty := r.open(t), r.room
-	limit := func(room footprint) {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		r.room = room
-	}
-	limit(footprint{descriptors: 8, mappings: plenty.mappings, bytes: plenty.bytes})
+	plenty := quota.SystemRoom()
+	r := newRig(t, rigConfig{Room: quota.Footprint{Descriptors: 14, Mappings: plenty.Mappings, Bytes: plenty.Bytes}})
+	c := r.open(t)
 	expectError(t, c.Call(abi.CmdCreateCompChannel, abi.ResponseCmd{}, new(abi.HandleResp)), unix.EMFILE, "LimitNOFILE")
 	_, _, err := r.greet(t, abi.FileList)
 	expectError(t, err, unix.EMFILE, "LimitNOFILE")
 
-	limit(footprint{descriptors: plenty.descriptors, mappings: 2, bytes: plenty.bytes})
+	r = newRig(t, rigConfig{Room: quota.Footprint{Descriptors: plenty.Descriptors, Mappings: 2, Bytes: plenty.Bytes}})
+	r.open(t)
 	_, _, err = r.greet(t, abi.FileVerbs)
 	expectError(t, err, unix.ENOMEM, "vm.max_map_count")
 
-	limit(plenty)
+	r = newRig(t, rigConfig{})
+	c = r.open(t)
 	huge := abi.RegSharedMRCmd{RegMRCmd: abi.RegMRCmd{PDHandle: c.pd}, SharedLength: 1 << 63}
 	_, err = c.CallFDs(abi.CmdRegSharedMR, []int{0}, huge, new(abi.RegMRResp))
 	expectError(t, err, unix.ENOMEM, "address space")
@@ -149,14 +149,8 @@ func TestDaemonKeepsRoomForItself(t *testing.T) {
 	r.awaitEmpty(t)
 }
 
-func (r *rig) charged() usage {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.used
-}
-
 func TestKilledQPAndItsEvents(t *testing.T) {
-	r := newRig(t, Config{})
+	r := newRig(t, rigConfig{})
 	c := r.open(t)
 	for _, read := range []uint32{0, 1} {
 		qp := c.mustCreateQP(rdma.QPTypeRC)
@@ -177,7 +171,7 @@ func TestKilledQPAndItsEvents(t *testing.T) {
 }
 
 func TestMulticastMembershipFollowsAttachments(t *testing.T) {
-	r := newRig(t, Config{})
+	r := newRig(t, rigConfig{})
 	c := r.open(t)
 	first := abi.McastCmd{GID: netip.MustParseAddr("239.1.2.3").As16(), QPHandle: c.mustCreateQP(rdma.QPTypeUD).QPHandle}
 	second := abi.McastCmd{GID: first.GID, QPHandle: c.mustCreateQP(rdma.QPTypeUD).QPHandle}
@@ -199,7 +193,7 @@ func TestMulticastMembershipFollowsAttachments(t *testing.T) {
 
 func TestLinkChanges(t *testing.T) {
 	defer unix.Umask(unix.Umask(0o077))
-	r := newRig(t, Config{})
+	r := newRig(t, rigConfig{})
 	c := r.open(t)
 	tree := filepath.Join(r.runDir, abi.SysfsName)
 	expectFile := func(name, want string) {
@@ -244,7 +238,7 @@ func TestLinkChanges(t *testing.T) {
 }
 
 func TestClientThatNeverReadsHoldsUpNobody(t *testing.T) {
-	r := newRig(t, Config{})
+	r := newRig(t, rigConfig{})
 	sock := r.dial(t)
 	conn, fds, err := ipc.Greet(sock, ipc.Greeting{Kind: abi.FileVerbs, Device: deviceName})
 	lab.Check(t, err)
@@ -276,10 +270,12 @@ func (c *echoChannel) Close() { close(c.closed) }
 
 func TestCMDescriptorShowsWaitingEvents(t *testing.T) {
 	opened := make(chan *echoChannel, 1)
-	r := newRig(t, Config{OpenChannel: func(_ Peer, _ uint32, ready func(bool)) (Channel, error) {
-		channel := &echoChannel{ready, make(chan struct{})}
-		opened <- channel
-		return channel, nil
+	r := newRig(t, rigConfig{OpenCM: func(_ *session.Session, hello *session.Call) (session.File, error) {
+		return session.OpenChannel(hello, func(ready func(bool)) session.Channel {
+			channel := &echoChannel{ready, make(chan struct{})}
+			opened <- channel
+			return channel
+		})
 	}})
 	conn, fds, err := r.greet(t, abi.FileCM)
 	lab.Check(t, err)
@@ -299,4 +295,19 @@ func TestCMDescriptorShowsWaitingEvents(t *testing.T) {
 	if rest := receive(t, fds[0]); len(rest) > 0 {
 		t.Error("a closed channel signalled")
 	}
+}
+
+func TestNewQPsPassOverReservedNumbers(t *testing.T) {
+	asked := make(chan wire.QPN, 3)
+	r := newRig(t, rigConfig{Reserved: func(qpn wire.QPN) bool {
+		asked <- qpn
+		return len(asked) < cap(asked)
+	}})
+	c := r.open(t)
+	qpn := wire.QPN(c.mustCreateQP(rdma.QPTypeRC).QPN)
+	if first, second, third := <-asked, <-asked, <-asked; qpn == first || qpn == second || qpn != third || len(r.QPs()) != 1 {
+		t.Errorf("got QP %d of %d, %d and %d, and %d QPs are listed", qpn, first, second, third, len(r.QPs()))
+	}
+	_ = c.Close()
+	r.awaitEmpty(t)
 }

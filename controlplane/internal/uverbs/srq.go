@@ -3,6 +3,7 @@ package uverbs
 import (
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/quota"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
 )
@@ -23,7 +24,7 @@ func (c *context) createSRQ(cmd abi.CreateSRQCmd) (resp createSRQResp, err error
 	if srq.pd, err = c.pds.get(cmd.PDHandle); err != nil {
 		return resp, err
 	}
-	srq.SRQ, err = createRings(c, sharedQueues, func() (*dataplane.SRQ, error) {
+	srq.SRQ, err = createRings(c, quota.SharedQueues, func() (*dataplane.SRQ, error) {
 		return c.client.CreateSRQ(dataplane.SRQSpec{
 			PD: cmd.PDHandle, MaxWR: int(cmd.MaxWR), MaxSGE: int(cmd.MaxSGE), Limit: int(cmd.SRQLimit), OnEvent: srq.async.raise,
 		})
@@ -103,7 +104,7 @@ func (c *context) destroySRQ(cmd abi.ObjectCmd) (resp abi.DestroyResp, err error
 	srq.Destroy()
 	srq.pd.users--
 	c.srqs.remove(cmd.Handle)
-	c.adjust(sharedQueues, -1)
+	c.Account.Adjust(quota.SharedQueues, -1)
 	c.settleRings()
 	return abi.DestroyResp{EventsReported: srq.async.withdraw()}, nil
 }

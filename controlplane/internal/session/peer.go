@@ -1,4 +1,4 @@
-package uverbs
+package session
 
 import (
 	"bytes"
@@ -14,21 +14,43 @@ import (
 
 // Peer is the process at the other end of a connection.
 type Peer struct {
-	PID        int // 0 if it is outside the daemon's PID namespace
-	UID, GID   uint32
-	Comm       string // chosen by the process: escape it for display
-	Privileged bool   // may bind ports below 1024
+	Process
+	GID  uint32
+	Comm string // chosen by the process: escape it for display
 }
+
+// Process identifies a client as it was when it connected.
+type Process struct {
+	PID int // 0 if it is outside the daemon's PID namespace
+	UID uint32
+	// Instance tells apart the processes that have had one PID. It is the inode
+	// of a pidfd, which is the same for all before Linux 6.9.
+	Instance   uint64
+	Privileged bool // may bind ports below 1024
+}
+
+// Is reports whether both are one process, which may have changed its user in between.
+func (p Process) Is(other Process) bool {
+	return p.PID == other.PID && p.Instance == other.Instance && (p.PID != 0 || p.UID == other.UID)
+}
+
+// SameUser reports whether both belong to one user, or are one process.
+func (p Process) SameUser(other Process) bool { return p.UID == other.UID || p.Is(other) }
 
 func identify(sock *net.UnixConn) (Peer, error) {
 	var cred *unix.Ucred
+	var instance unix.Stat_t
 	if err := ipc.Control(sock, func(fd int) (err error) {
+		if pidfd, err := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_PEERPIDFD); err == nil {
+			_ = unix.Fstat(pidfd, &instance) // cannot fail
+			unix.Close(pidfd)
+		}
 		cred, err = unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
 		return err
 	}); err != nil {
 		return Peer{}, err
 	}
-	p := Peer{PID: int(cred.Pid), UID: cred.Uid, GID: cred.Gid}
+	p := Peer{Process: Process{PID: int(cred.Pid), UID: cred.Uid, Instance: instance.Ino}, GID: cred.Gid}
 	comm, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", p.PID)) // a hidden process has no name
 	p.Comm = strings.TrimSuffix(string(comm), "\n")
 	p.Privileged = p.UID == 0 || mayBindLowPorts(cred.Pid)

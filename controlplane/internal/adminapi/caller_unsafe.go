@@ -1,4 +1,4 @@
-package controlplane
+package adminapi
 
 import (
 	"errors"
@@ -10,13 +10,14 @@ import (
 	"github.com/roced/roced/internal/ipc"
 )
 
-// caller is the process at the other end of a Unix socket, as it was when it connected.
-type caller struct {
+// Caller is the process at the other end of a Unix socket, as it was when it connected.
+type Caller struct {
 	unix.Ucred
 	groups []uint32 // supplementary
 }
 
-func identify(conn net.Conn) (who caller, err error) {
+// Identify asks the kernel who is at the other end of a Unix socket.
+func Identify(conn net.Conn) (who Caller, err error) {
 	err = ipc.Control(conn.(*net.UnixConn), func(fd int) error {
 		cred, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
 		if err == nil {

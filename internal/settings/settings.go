@@ -1,27 +1,28 @@
-package controlplane
+// Package settings declares what a node can be told, and the defaults. Package
+// config reads these from flags and files, and package controlplane acts on them.
+package settings
 
 import (
+	"cmp"
 	"fmt"
 	"log/slog"
 	"net/http"
 	"os/user"
+	"slices"
 	"strconv"
 
-	"github.com/roced/roced/controlplane/internal/offload"
-	"github.com/roced/roced/controlplane/internal/ucm"
-	"github.com/roced/roced/controlplane/internal/uverbs"
-	"github.com/roced/roced/internal/admin"
+	"github.com/roced/roced/internal/abi"
 )
 
-// Config is everything that a node can be told. Start from DefaultConfig.
-type Config struct {
-	Links  []LinkConfig
+// Node is everything that a node can be told. Start from DefaultNode.
+type Node struct {
+	Links  []Link
 	Limits Limits
 
 	// Embedded makes a node for the calling process alone: nothing on disk, no
 	// admin API, and engines that run on their callers' polling. It must be
 	// started in its links' network namespace. The fields from RunDir to
-	// Reload are then unused.
+	// OnThreads are then unused.
 	Embedded bool
 
 	RunDir        string
@@ -29,17 +30,20 @@ type Config struct {
 	AdminGroup    string // may capture and make changes, beside root and the node's user
 	MetricsListen string // TCP address for metrics; "": none
 	Pprof         bool
-	// Profiles serves /debug/pprof/ while Pprof is set. This package does not import
+	// Profiles serves /debug/pprof/ while Pprof is set. The node does not import
 	// net/http/pprof, which would add itself to an embedding program's default mux.
 	Profiles http.Handler
 	File     string       // where this came from, for the admin API
-	Reload   func() error // reads the configuration again and calls Node.Reconfigure
+	Reload   func() error // reads the configuration again and applies it
+	// OnThreads, if set, is told how many goroutines may keep a P of the Go scheduler
+	// for long, each time that a link begins to be served.
+	OnThreads func(int)
 
 	Log *slog.Logger // nil: discard
 }
 
-// LinkConfig is what can differ between links. Start from DefaultLink.
-type LinkConfig struct {
+// Link is what can differ between links. Start from DefaultLink.
+type Link struct {
 	Interface      string
 	XDPMode        string // auto, native, generic, off
 	Trains         string // auto, on, off
@@ -66,40 +70,28 @@ type Limits struct {
 	CMHalfOpen                     int // incoming connections being set up, on one link
 }
 
-func (l Limits) verbs() uverbs.Limits {
-	return uverbs.Limits{
-		Connections: l.Connections, ClientConnections: l.ClientConnections,
-		QPs: l.QPs, ClientQPs: l.ClientQPs,
-		Regions: l.Regions, ClientRegions: l.ClientRegions, ClientObjects: l.ClientObjects,
-		RingBytes: l.RingBytes, ClientRingBytes: l.ClientRingBytes,
+// DefaultNode returns the defaults, with no link.
+func DefaultNode() Node { return Node{RunDir: abi.DefaultRunDir, Limits: Limits{}.WithDefaults()} }
+
+// WithDefaults gives each zero field its default, which lies well above what real programs use.
+func (l Limits) WithDefaults() Limits {
+	return Limits{
+		Connections: cmp.Or(l.Connections, 32768), ClientConnections: cmp.Or(l.ClientConnections, 16384),
+		QPs: cmp.Or(l.QPs, 131072), ClientQPs: cmp.Or(l.ClientQPs, 32768),
+		Regions: cmp.Or(l.Regions, 1<<20), ClientRegions: cmp.Or(l.ClientRegions, 1<<18),
+		ClientObjects: cmp.Or(l.ClientObjects, 65536),
+		RingBytes:     cmp.Or(l.RingBytes, 16<<30), ClientRingBytes: cmp.Or(l.ClientRingBytes, 4<<30),
+		CMIDs: cmp.Or(l.CMIDs, 262144), ClientCMIDs: cmp.Or(l.ClientCMIDs, 65536),
+		CMBacklog: cmp.Or(l.CMBacklog, 1024), CMHalfOpen: cmp.Or(l.CMHalfOpen, 16384),
 	}
 }
 
-func (l Limits) cm() ucm.Limits {
-	return ucm.Limits{IDs: l.CMIDs, IDsPerClient: l.ClientCMIDs, Backlog: l.CMBacklog, HalfOpen: l.CMHalfOpen}
-}
-
-// DefaultConfig returns the defaults, with no link.
-func DefaultConfig() Config {
-	v, cm := uverbs.DefaultLimits(), ucm.DefaultLimits
-	return Config{
-		RunDir: admin.DefaultRunDir,
-		Limits: Limits{
-			Connections: v.Connections, ClientConnections: v.ClientConnections,
-			QPs: v.QPs, ClientQPs: v.ClientQPs,
-			Regions: v.Regions, ClientRegions: v.ClientRegions, ClientObjects: v.ClientObjects,
-			RingBytes: v.RingBytes, ClientRingBytes: v.ClientRingBytes,
-			CMIDs: cm.IDs, ClientCMIDs: cm.IDsPerClient, CMBacklog: cm.Backlog, CMHalfOpen: cm.HalfOpen,
-		},
-	}
-}
-
-// OffloadDrivers returns the names that LinkConfig.OffloadDrivers may hold.
-func OffloadDrivers() []string { return offload.Drivers() }
+// OffloadDrivers returns the names that Link.OffloadDrivers may hold.
+func OffloadDrivers() []string { return slices.Sorted(slices.Values(KernelDrivers[1:])) }
 
 // DefaultLink returns the default settings for an interface.
-func DefaultLink(name string) LinkConfig {
-	return LinkConfig{
+func DefaultLink(name string) Link {
+	return Link{
 		Interface: name, XDPMode: "auto", Trains: "auto",
 		Offload: "auto", OffloadDrivers: []string{"mlx5", "hns"},
 		ECN: true, MaxMessage: 1 << 31, CMRate: 50000,
@@ -119,4 +111,10 @@ func GroupID(name string) (int, error) {
 		return 0, fmt.Errorf("%w; create it with groupadd, or give a group's number", err)
 	}
 	return strconv.Atoi(group.Gid)
+}
+
+// KernelDrivers are the names of the kernel's RDMA drivers, indexed by enum rdma_driver_id.
+var KernelDrivers = []string{
+	"unknown", "mlx5", "mlx4", "cxgb3", "cxgb4", "mthca", "bnxt_re", "ocrdma", "nes", "irdma", "vmw_pvrdma",
+	"qedr", "hns", "usnic", "rxe", "hfi1", "qib", "efa", "siw", "erdma", "mana",
 }

@@ -1,12 +1,6 @@
-package uverbs
+package session
 
-import (
-	"sync"
-
-	"golang.org/x/sys/unix"
-
-	"github.com/roced/roced/internal/abi"
-)
+import "sync"
 
 // Channel is an open rdma_cm channel. Its calls come one at a time.
 type Channel interface {
@@ -19,10 +13,10 @@ type Channel interface {
 // cmFile relays a connection's commands to a Channel, and keeps the client's
 // descriptor readable while the channel has an event.
 type cmFile struct {
-	notifier
+	Notifier
 	channel Channel
 
-	clearing sync.Mutex // held across takeBack, which mu must never be
+	clearing sync.Mutex // held across TakeBack, which mu must never be
 
 	mu        sync.Mutex
 	ready     bool
@@ -31,31 +25,26 @@ type cmFile struct {
 	closed    bool
 }
 
-func (s *session) openCM(call *call) (file, error) {
-	open := s.server.config.OpenChannel
-	if open == nil {
-		return nil, abi.Errorf(unix.ENODEV, "this node has no connection manager")
-	}
-	n, err := newNotifier()
+// OpenChannel makes the File of an rdma_cm channel. The channel that open starts
+// calls ready when its event queue fills or empties; ready never blocks.
+func OpenChannel(call *Call, open func(ready func(bool)) Channel) (File, error) {
+	n, err := NewNotifier()
 	if err != nil {
 		return nil, err
 	}
-	f := &cmFile{notifier: n}
-	if f.channel, err = open(s.peer, s.token, f.setReady); err != nil {
-		n.close()
-		return nil, err
-	}
-	call.sending = []int{n.theirs}
+	f := &cmFile{Notifier: n}
+	f.channel = open(f.setReady)
+	call.Sending = []int{n.Theirs}
 	return f, nil
 }
 
-func (f *cmFile) command(call *call) ([]byte, error) {
+func (f *cmFile) Command(call *Call) ([]byte, error) {
 	f.mu.Lock()
 	f.inCommand = true
 	f.mu.Unlock()
 	// A client that has read the last event must find its descriptor idle, so this precedes the reply.
 	defer f.clear(true)
-	return f.channel.Command(call.msg)
+	return f.channel.Command(call.Msg)
 }
 
 func (f *cmFile) setReady(ready bool) {
@@ -77,7 +66,7 @@ func (f *cmFile) setReady(ready bool) {
 }
 
 // signal makes the descriptor readable. If it fails, the descriptor is so already, or shut down.
-func (f *cmFile) signal() { _ = f.send([]byte{1}) }
+func (f *cmFile) signal() { _ = f.Send([]byte{1}) }
 
 func (f *cmFile) clear(endOfCommand bool) {
 	f.clearing.Lock()
@@ -90,7 +79,7 @@ func (f *cmFile) clear(endOfCommand bool) {
 		f.stale = false
 		f.mu.Unlock()
 		for buf, more := make([]byte, 1), true; more; {
-			more = f.takeBack(buf)
+			more = f.TakeBack(buf)
 		}
 		f.mu.Lock()
 		if f.ready {
@@ -102,12 +91,12 @@ func (f *cmFile) clear(endOfCommand bool) {
 	}
 }
 
-func (f *cmFile) close() {
+func (f *cmFile) Close() {
 	f.channel.Close()
 	f.clearing.Lock()
 	defer f.clearing.Unlock()
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.closed = true
-	f.notifier.close()
+	f.Notifier.Close()
 }

@@ -6,10 +6,11 @@ import (
 
 	"github.com/roced/roced/controlplane/internal/cm"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/settings"
 )
 
 func TestServerThatListensAgainLate(t *testing.T) {
-	onNetwork(t, Limits{}, func(a, b *node) {
+	onNetwork(t, settings.Limits{}, func(a, b *node) {
 		const address = "192.0.2.2:18515"
 		client, server := a.open(Owner{PID: 1}), b.open(Owner{PID: 2})
 		first := server.listen(abi.UCMSpaceTCP, address, 1)
@@ -21,18 +22,18 @@ func TestServerThatListensAgainLate(t *testing.T) {
 			p.expect(abi.UCMRejected, int32(cm.ReasonInvalidServiceID))
 			return time.Since(start)
 		}
-		if took := max(rejectedAfter(client, "192.0.2.2:18516"), rejectedAfter(a.open(Owner{PID: 3}), address)); took >= redialEvery {
+		if took := max(rejectedAfter(client, "192.0.2.2:18516"), rejectedAfter(a.open(Owner{PID: 3}), address)); took >= repeatInterval {
 			t.Errorf("another port or process was rejected after %v, want at once", took)
 		}
-		if took := rejectedAfter(client, address); took < redialFor || took > 2*redialFor {
-			t.Errorf("rejected after %v, want about %v", took, redialFor)
+		if took := rejectedAfter(client, address); took < listenGrace || took > 2*listenGrace {
+			t.Errorf("rejected after %v, want about %v", took, listenGrace)
 		}
 		abandoned := client.dial(abi.UCMSpaceTCP, address, "")
-		time.Sleep(redialEvery / 2)
+		time.Sleep(repeatInterval / 2)
 		client.destroy(abandoned)
 
 		id := client.dial(abi.UCMSpaceTCP, address, "")
-		time.Sleep(redialFor / 2)
+		time.Sleep(listenGrace / 2)
 		server.listen(abi.UCMSpaceTCP, address, 1)
 		server.accept(server.expect(abi.UCMConnectRequest, 0).ID, "")
 		client.confirm(id)

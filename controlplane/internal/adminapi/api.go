@@ -1,9 +1,11 @@
-package controlplane
+// Package adminapi serves the admin API over HTTP, and decides who may call what.
+package adminapi
 
 import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net"
 	"net/http"
@@ -11,9 +13,11 @@ import (
 	"slices"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/roced/roced/internal/admin"
+	"github.com/roced/roced/internal/settings"
 	"github.com/roced/roced/internal/version"
 )
 
@@ -24,10 +28,24 @@ const (
 	maxConnsPerUser = 256
 )
 
-// api serves the routes of package admin.
-type api struct {
-	node    *Node
-	metrics http.Handler
+// Node is what the API serves. An error that is not an *admin.Error is sent with status 500.
+type Node struct {
+	Config    func() settings.Node
+	Links     func(admin.Filter) ([]admin.Link, error)
+	QPs       func(admin.Filter) ([]admin.QP, error)
+	Stats     func(admin.Filter) ([]admin.Stats, error)
+	CMIDs     func(admin.Filter) ([]admin.CMID, error)
+	Resources func(admin.Filter) ([]admin.Resources, error)
+	KillQP    func(f admin.Filter, byUID uint32) (admin.QP, error)
+	OpenTaps  func(admin.Filter) ([]Source, error)
+	Metrics   http.Handler
+	Log       *slog.Logger
+}
+
+// API serves the routes of package admin.
+type API struct {
+	node       Node
+	adminGroup atomic.Int64 // -1: none
 
 	mu      sync.Mutex
 	callers map[net.Conn]uint32 // the user of each open connection
@@ -36,50 +54,62 @@ type api struct {
 
 type callerKey struct{}
 
-func newAPI(n *Node) *api {
-	return &api{node: n, metrics: metricsHandler(n), callers: map[net.Conn]uint32{}, conns: map[uint32]int{}}
+// New returns an API with no admin group.
+func New(n Node) *API {
+	a := &API{node: n, callers: map[net.Conn]uint32{}, conns: map[uint32]int{}}
+	a.SetAdminGroup(-1)
+	return a
 }
 
-func (a *api) server(mux *http.ServeMux) *http.Server {
-	mux.Handle("GET "+admin.PathMetrics, a.metrics)
+// SetAdminGroup names the group that may capture and make changes; -1 is none.
+func (a *API) SetAdminGroup(gid int) { a.adminGroup.Store(int64(gid)) }
+
+// Refuse makes an error that is sent with the given HTTP status.
+func Refuse(status int, format string, args ...any) error {
+	return &admin.Error{Status: status, Message: fmt.Sprintf(format, args...)}
+}
+
+func (a *API) server(mux *http.ServeMux) *http.Server {
+	mux.Handle("GET "+admin.PathMetrics, a.node.Metrics)
 	return &http.Server{
 		Handler: mux, ReadTimeout: requestTimeout, WriteTimeout: replyTimeout, IdleTimeout: replyTimeout, MaxHeaderBytes: 16 << 10,
-		ErrorLog: slog.NewLogLogger(a.node.log.Handler(), slog.LevelWarn),
+		ErrorLog: slog.NewLogLogger(a.node.Log.Handler(), slog.LevelWarn),
 	}
 }
 
-// publicServer is for TCP, where nobody is known: it has metrics and profiles only.
-func (a *api) publicServer() *http.Server {
+// PublicServer is for TCP, where nobody is known: it has metrics and profiles only.
+func (a *API) PublicServer() *http.Server {
 	mux := http.NewServeMux()
 	mux.HandleFunc(admin.PathPprof, a.profiles)
 	return a.server(mux)
 }
 
-func (a *api) adminServer() *http.Server {
+// AdminServer is for a Unix socket, and has every route.
+func (a *API) AdminServer() *http.Server {
 	n := a.node
 	mux := http.NewServeMux()
 	mux.Handle("GET "+admin.PathStatus, reading(func(admin.Filter) (admin.Status, error) {
-		return admin.Status{Version: version.String(), PID: os.Getpid(), Config: n.currentConfig().File}, nil
+		return admin.Status{Version: version.String(), PID: os.Getpid(), Config: n.Config().File}, nil
 	}))
-	mux.Handle("GET "+admin.PathLinks, reading(n.selectLinks))
-	mux.Handle("GET "+admin.PathQPs, reading(n.qps))
+	mux.Handle("GET "+admin.PathLinks, reading(n.Links))
+	mux.Handle("GET "+admin.PathQPs, reading(n.QPs))
 	mux.Handle("GET "+admin.PathStats, reading(n.Stats))
-	mux.Handle("GET "+admin.PathCM, reading(n.cmIDs))
-	mux.Handle("GET "+admin.PathResources, reading(n.resources))
-	mux.Handle("GET "+admin.PathCapture, a.restricted("capturing", n.capture))
+	mux.Handle("GET "+admin.PathCM, reading(n.CMIDs))
+	mux.Handle("GET "+admin.PathResources, reading(n.Resources))
+	mux.Handle("GET "+admin.PathCapture, a.restricted("capturing", a.capture))
 	mux.Handle(admin.PathPprof, a.restricted("profiling", a.profiles))
 	mux.Handle("POST "+admin.PathKillQP, a.restricted("killing a QP", func(w http.ResponseWriter, r *http.Request) {
-		reading(func(f admin.Filter) (admin.QP, error) { return n.killQP(f, callerOf(r)) })(w, r)
+		reading(func(f admin.Filter) (admin.QP, error) { return n.KillQP(f, callerOf(r).Uid) })(w, r)
 	}))
 	mux.Handle("POST "+admin.PathReload, a.restricted("reloading", reading(func(admin.Filter) ([]admin.Link, error) {
-		reload := n.currentConfig().Reload
+		reload := n.Config().Reload
 		if reload == nil {
-			return nil, refuse(http.StatusNotImplemented, "this node has no configuration to read again")
+			return nil, Refuse(http.StatusNotImplemented, "this node has no configuration to read again")
 		}
 		if err := reload(); err != nil {
-			return nil, refuse(http.StatusUnprocessableEntity, "%v", err)
+			return nil, Refuse(http.StatusUnprocessableEntity, "%v", err)
 		}
-		return n.Links(), nil
+		return n.Links(admin.Filter{})
 	})))
 
 	server := a.server(mux)
@@ -92,8 +122,8 @@ func (a *api) adminServer() *http.Server {
 	return server
 }
 
-func (a *api) connected(ctx context.Context, conn net.Conn) context.Context {
-	who, err := identify(conn)
+func (a *API) connected(ctx context.Context, conn net.Conn) context.Context {
+	who, err := Identify(conn)
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if err != nil || a.conns[who.Uid] >= maxConnsPerUser {
@@ -105,7 +135,7 @@ func (a *api) connected(ctx context.Context, conn net.Conn) context.Context {
 	return context.WithValue(ctx, callerKey{}, who)
 }
 
-func (a *api) disconnected(conn net.Conn) {
+func (a *API) disconnected(conn net.Conn) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if uid, counted := a.callers[conn]; counted {
@@ -117,26 +147,26 @@ func (a *api) disconnected(conn net.Conn) {
 }
 
 // callerOf cannot fail: a connection with no caller was closed unread.
-func callerOf(r *http.Request) caller { return r.Context().Value(callerKey{}).(caller) }
+func callerOf(r *http.Request) Caller { return r.Context().Value(callerKey{}).(Caller) }
 
 // restricted lets through root, the daemon's own user and the admin group.
-func (a *api) restricted(action string, next http.HandlerFunc) http.HandlerFunc {
+func (a *API) restricted(action string, next http.HandlerFunc) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
-		who, group := callerOf(r), a.node.doors.adminGroup.Load()
+		who, group := callerOf(r), a.adminGroup.Load()
 		member := group >= 0 && (who.Gid == uint32(group) || slices.Contains(who.groups, uint32(group)))
 		if who.Uid != 0 && int(who.Uid) != os.Geteuid() && !member {
-			writeError(w, refuse(http.StatusForbidden, "%s needs root, or membership of the group that roced's \"admin-group\" setting names", action))
+			writeError(w, Refuse(http.StatusForbidden, "%s needs root, or membership of the group that roced's \"admin-group\" setting names", action))
 			return
 		}
-		a.node.log.Info("admin request", "action", action, "uid", who.Uid, "pid", who.Pid)
+		a.node.Log.Info("admin request", "action", action, "uid", who.Uid, "pid", who.Pid)
 		next(w, r)
 	}
 }
 
-func (a *api) profiles(w http.ResponseWriter, r *http.Request) {
-	config := a.node.currentConfig()
+func (a *API) profiles(w http.ResponseWriter, r *http.Request) {
+	config := a.node.Config()
 	if !config.Pprof || config.Profiles == nil {
-		writeError(w, refuse(http.StatusNotFound, "profiling is off; set pprof to true and reload roced"))
+		writeError(w, Refuse(http.StatusNotFound, "profiling is off; set pprof to true and reload roced"))
 		return
 	}
 	config.Profiles.ServeHTTP(w, r)
@@ -164,7 +194,7 @@ func filterOf(r *http.Request) (admin.Filter, error) {
 	if query.Has("qpn") {
 		qpn, err := strconv.ParseUint(query.Get("qpn"), 10, 24)
 		if err != nil || qpn == 0 {
-			return f, refuse(http.StatusBadRequest, "qpn %q is not a number from 1 to %d", query.Get("qpn"), 1<<24-1)
+			return f, Refuse(http.StatusBadRequest, "qpn %q is not a number from 1 to %d", query.Get("qpn"), 1<<24-1)
 		}
 		f.QPN = uint32(qpn)
 	}

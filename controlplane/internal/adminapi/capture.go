@@ -1,4 +1,4 @@
-package controlplane
+package adminapi
 
 import (
 	"context"
@@ -9,22 +9,25 @@ import (
 
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/admin"
-	"github.com/roced/roced/internal/wire"
 )
 
 // dropReportInterval bounds how late a reader learns of drops when no frame follows them.
 const dropReportInterval = 200 * time.Millisecond
 
-// source is one link of a capture.
-type source struct {
-	*software
-	tap *dataplane.Tap
+// Source is one link of a capture.
+type Source struct {
+	Link, Netdev string
+	Tap          *dataplane.Tap
 }
 
 // capture streams frames until the client leaves or the links have gone. A slow
 // client holds up this goroutine only; the taps then drop and count.
-func (n *Node) capture(w http.ResponseWriter, r *http.Request) {
-	sources, err := n.openTaps(r)
+func (a *API) capture(w http.ResponseWriter, r *http.Request) {
+	var sources []Source
+	f, err := filterOf(r)
+	if err == nil {
+		sources, err = a.node.OpenTaps(f)
+	}
 	if err != nil {
 		writeError(w, err)
 		return
@@ -59,7 +62,7 @@ func (n *Node) capture(w http.ResponseWriter, r *http.Request) {
 		case <-report.C:
 		}
 		for _, s := range sources {
-			frame.Dropped += s.tap.Dropped()
+			frame.Dropped += s.Tap.Dropped()
 		}
 		if frame.Data == nil && frame.Dropped == reported {
 			continue
@@ -70,33 +73,16 @@ func (n *Node) capture(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-func (n *Node) openTaps(r *http.Request) ([]source, error) {
-	f, err := filterOf(r)
-	if err != nil {
-		return nil, err
-	}
-	sources, err := collect(n, f, func(l *link) ([]source, error) {
-		if l.software == nil {
-			return nil, nil
-		}
-		return []source{{l.software, l.software.device.Tap(wire.QPN(f.QPN))}}, nil
-	})
-	if err == nil && len(sources) == 0 {
-		err = refuse(http.StatusConflict, "no packets pass through roced there: the link is hardware or not served; see 'rocectl link'")
-	}
-	return sources, err
-}
-
-func (s source) forward(ctx context.Context, frames chan<- admin.Frame) {
-	defer s.tap.Close()
+func (s Source) forward(ctx context.Context, frames chan<- admin.Frame) {
+	defer s.Tap.Close()
 	for {
 		select {
-		case c, open := <-s.tap.Frames():
+		case c, open := <-s.Tap.Frames():
 			if !open {
 				return
 			}
 			select {
-			case frames <- admin.Frame{Time: c.Time, Link: s.name, Netdev: s.config.Interface, Outbound: c.Outbound, Data: c.Frame}:
+			case frames <- admin.Frame{Time: c.Time, Link: s.Link, Netdev: s.Netdev, Outbound: c.Outbound, Data: c.Frame}:
 			case <-ctx.Done():
 				return
 			}

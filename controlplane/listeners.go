@@ -11,13 +11,14 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"sync/atomic"
 	"syscall"
 
 	"golang.org/x/net/netutil"
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/adminapi"
 	"github.com/roced/roced/internal/admin"
+	"github.com/roced/roced/internal/settings"
 )
 
 const (
@@ -25,19 +26,18 @@ const (
 	maxMetricsConn = 64
 )
 
-// doors are the ways into a daemon: its run directory, the two sockets in it,
-// and the metrics port.
-type doors struct {
-	dir        string
-	lock       *os.File
-	listeners  []net.Listener
-	servers    []*http.Server
-	adminGroup atomic.Int64 // -1: none
+// listeners are a daemon's run directory, the two sockets in it, and the metrics port.
+type listeners struct {
+	dir     string
+	lock    *os.File
+	sockets []net.Listener
+	servers []*http.Server
+	api     *adminapi.API
 }
 
 // lockRunDir makes the directory this node's, so that whatever a killed node
 // left there may be replaced.
-func lockRunDir(dir string) (*doors, error) {
+func lockRunDir(dir string) (*listeners, error) {
 	for {
 		err := os.MkdirAll(dir, 0o755)
 		var lock *os.File
@@ -62,47 +62,47 @@ func lockRunDir(dir string) (*doors, error) {
 			if err = lock.Truncate(0); err == nil {
 				_, err = fmt.Fprintln(lock, os.Getpid())
 			}
-			return &doors{dir: dir, lock: lock}, err
+			return &listeners{dir: dir, lock: lock}, err
 		}
 		_ = lock.Close()
 	}
 }
 
-func (d *doors) unlock() error { return errors.Join(os.Remove(d.lock.Name()), d.lock.Close()) }
+func (ls *listeners) unlock() error { return errors.Join(os.Remove(ls.lock.Name()), ls.lock.Close()) }
 
 // open starts to serve. The admin socket comes last: when it answers, all is ready.
-func (d *doors) open(n *Node) error {
+func (ls *listeners) open(n *Node) error {
 	serve := func(server *http.Server, l net.Listener) {
-		d.servers = append(d.servers, server)
-		n.running.Go(func() { _ = server.Serve(l) }) // ends when shut closes it
+		ls.servers = append(ls.servers, server)
+		n.running.Go(func() { _ = server.Serve(l) }) // ends when stop closes it
 	}
-	api := newAPI(n)
+	ls.api = n.newAPI()
 	if address := n.config.MetricsListen; address != "" {
 		l, err := net.Listen("tcp", address)
 		if err != nil {
 			return fmt.Errorf("metrics-listen: %w", err)
 		}
-		serve(api.publicServer(), netutil.LimitListener(l, maxMetricsConn))
+		serve(ls.api.PublicServer(), netutil.LimitListener(l, maxMetricsConn))
 	}
-	verbs, err := d.listen("unixpacket", admin.VerbsSocket)
+	verbs, err := ls.listen("unixpacket", admin.VerbsSocket)
 	if err != nil {
 		return err
 	}
-	control, err := d.listen("unix", admin.SocketName)
+	control, err := ls.listen("unix", admin.SocketName)
 	if err != nil {
 		return err
 	}
-	if err := d.admit(n.config); err != nil {
+	if err := ls.setAccess(n.config); err != nil {
 		return err
 	}
-	n.running.Go(func() { _ = n.verbs.Serve(verbs) }) // likewise
-	serve(api.adminServer(), control)
+	n.running.Go(func() { _ = n.sessions.Serve(verbs) }) // likewise
+	serve(ls.api.AdminServer(), control)
 	return nil
 }
 
-// listen makes a socket that only our user can reach until admit.
-func (d *doors) listen(network, name string) (*net.UnixListener, error) {
-	path := filepath.Join(d.dir, name)
+// listen makes a socket that only our user can reach until setAccess.
+func (ls *listeners) listen(network, name string) (*net.UnixListener, error) {
+	path := filepath.Join(ls.dir, name)
 	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
@@ -113,17 +113,17 @@ func (d *doors) listen(network, name string) (*net.UnixListener, error) {
 	if err != nil {
 		return nil, err
 	}
-	d.listeners = append(d.listeners, l)
+	ls.sockets = append(ls.sockets, l)
 	return l.(*net.UnixListener), nil
 }
 
-// admit sets who may connect from now on, and who has admin rights.
-func (d *doors) admit(config Config) error {
-	group, err := GroupID(config.Group)
+// setAccess sets who may connect from now on, and who has admin rights.
+func (ls *listeners) setAccess(config settings.Node) error {
+	group, err := settings.GroupID(config.Group)
 	if err != nil {
 		return fmt.Errorf("group: %w", err)
 	}
-	adminGroup, err := GroupID(config.AdminGroup)
+	adminGroup, err := settings.GroupID(config.AdminGroup)
 	if err != nil {
 		return fmt.Errorf("admin-group: %w", err)
 	}
@@ -133,7 +133,7 @@ func (d *doors) admit(config Config) error {
 			mode = 0o666
 		}
 	}
-	for _, l := range d.listeners {
+	for _, l := range ls.sockets {
 		path := l.Addr().String()
 		if err := os.Lchown(path, -1, group); err != nil {
 			return fmt.Errorf("group %s: %w; make roced's user a member of it", config.Group, err)
@@ -142,16 +142,16 @@ func (d *doors) admit(config Config) error {
 			return err
 		}
 	}
-	d.adminGroup.Store(int64(adminGroup))
+	ls.api.SetAdminGroup(adminGroup)
 	return nil
 }
 
-// shut stops listening, removes the sockets and ends the admin API's requests.
-func (d *doors) shut() {
-	for _, server := range d.servers {
+// stop stops listening, removes the sockets and ends the admin API's requests.
+func (ls *listeners) stop() {
+	for _, server := range ls.servers {
 		_ = server.Close()
 	}
-	for _, l := range d.listeners {
+	for _, l := range ls.sockets {
 		_ = l.Close()
 	}
 }

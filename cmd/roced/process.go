@@ -1,0 +1,38 @@
+package main
+
+import (
+	"os"
+	"runtime"
+	"strconv"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// raisePriority lets a worker that wakes take the core from a program that
+// spins on its CQ. It covers every thread, and so all later ones, because the
+// Go scheduler needs other threads to run before it lets a worker go on.
+// Without CAP_SYS_NICE there is still the short time slice.
+func raisePriority() {
+	const slice = 100 * time.Microsecond
+	threads, _ := os.ReadDir("/proc/self/task") // without /proc, the priority stays
+	for _, thread := range threads {
+		tid, _ := strconv.Atoi(thread.Name())
+		attr, err := unix.SchedGetAttr(tid, 0)
+		if err != nil || attr.Policy != unix.SCHED_NORMAL || attr.Nice != 0 {
+			continue // the operator has chosen
+		}
+		attr.Runtime, attr.Nice = uint64(slice), -20
+		if unix.SchedSetAttr(tid, attr, 0) != nil {
+			attr.Nice = 0
+			_ = unix.SchedSetAttr(tid, attr, 0)
+		}
+	}
+}
+
+// makeRoomFor keeps two Ps of the Go scheduler free of the goroutines that hold theirs while they wait.
+func makeRoomFor(threads int) {
+	if want := threads + 2; runtime.GOMAXPROCS(0) < want {
+		runtime.GOMAXPROCS(want)
+	}
+}

@@ -1,0 +1,67 @@
+package quota
+
+import (
+	"fmt"
+	"math"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
+)
+
+// Footprint is what a client's object takes of the daemon's process. The
+// system limits each part, and the Go runtime dies if it cannot map memory, so
+// clients together never get all, and one client never gets all of theirs.
+type Footprint struct{ Descriptors, Mappings, Bytes int64 }
+
+// AddressSpace is the size of a process's address space.
+const AddressSpace = 1 << 47
+
+// SystemRoom returns what the system allows this process.
+func SystemRoom() Footprint {
+	files := unix.Rlimit{Cur: 1024}
+	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &files) // cannot fail
+	room := Footprint{Descriptors: int64(min(files.Cur, math.MaxInt32)), Mappings: 65530, Bytes: AddressSpace}
+	if text, err := os.ReadFile("/proc/sys/vm/max_map_count"); err == nil {
+		_, _ = fmt.Sscan(string(text), &room.Mappings) // else the kernel's default stays
+	}
+	return room
+}
+
+// Occupy reserves a footprint, or refuses and names the limit.
+func (a *Account) Occupy(f Footprint) error {
+	a.ledger.mu.Lock()
+	defer a.ledger.mu.Unlock()
+	return a.occupy(f)
+}
+
+func (a *Account) occupy(f Footprint) error {
+	room := a.ledger.room
+	exceeds := func(r Resource, n, room int64) bool {
+		return n > 0 && (a.ledger.used[r]+n > room*7/8 || a.process[r]+n > room*3/4)
+	}
+	switch {
+	case exceeds(descriptors, f.Descriptors, room.Descriptors):
+		return abi.Errorf(unix.EMFILE, "too many connections and completion channels for roced's limit of %d open files; raise its LimitNOFILE", room.Descriptors)
+	case exceeds(mappings, f.Mappings, room.Mappings):
+		return abi.Errorf(unix.ENOMEM, "too many open devices and shared regions for roced's limit of %d mappings; raise vm.max_map_count and restart it", room.Mappings)
+	case exceeds(mappedBytes, f.Bytes, room.Bytes):
+		return abi.Errorf(unix.ENOMEM, "open devices and shared regions fill roced's address space; a lower max-client-ring-memory makes each device take less")
+	}
+	a.addFootprint(f, 1)
+	return nil
+}
+
+// Vacate undoes Occupy.
+func (a *Account) Vacate(f Footprint) {
+	a.ledger.mu.Lock()
+	defer a.ledger.mu.Unlock()
+	a.addFootprint(f, -1)
+}
+
+func (a *Account) addFootprint(f Footprint, sign int64) {
+	a.adjust(descriptors, sign*f.Descriptors)
+	a.adjust(mappings, sign*f.Mappings)
+	a.adjust(mappedBytes, sign*f.Bytes)
+}

@@ -1,0 +1,211 @@
+// Package session accepts the connections of clients, finds out who they are, and
+// passes each one's messages to the file that its Hello asked for.
+//
+// Each connection has one goroutine, which alone calls its file, so a command
+// that blocks delays only its own client.
+package session
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"net"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/controlplane/internal/quota"
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/ipc"
+)
+
+const (
+	helloTimeout = time.Minute
+	// A connection over the limit is told why, but only so many at once and not for long.
+	refusalTimeout = time.Second
+	maxRefusals    = 64
+	acceptPause    = 50 * time.Millisecond
+	warningsPerSec = 10
+)
+
+// An Opener makes the file that a session's Hello asks for.
+type Opener func(s *Session, hello *Call) (File, error)
+
+// Config is what a Server needs from its node.
+type Config struct {
+	Ledger  *quota.Ledger
+	Openers map[abi.FileKind]Opener
+	Log     *slog.Logger
+}
+
+// Server serves the clients of one node. Its methods are safe from any goroutine.
+type Server struct {
+	config   Config
+	refusals chan struct{}
+	blocking atomic.Int32 // sessions that hold a thread
+	running  sync.WaitGroup
+
+	mu       sync.Mutex
+	closed   bool
+	sessions map[uint32]*Session // by token
+	warnings struct {
+		since time.Time
+		count int
+	}
+}
+
+// New returns a Server with no connections.
+func New(config Config) *Server {
+	return &Server{config: config, refusals: make(chan struct{}, maxRefusals), sessions: map[uint32]*Session{}}
+}
+
+// Connections counts the open connections, of every kind.
+func (s *Server) Connections() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.sessions)
+}
+
+// Serve accepts clients on a "unixpacket" listener, and returns nil once the
+// caller has closed it.
+func (s *Server) Serve(l *net.UnixListener) error {
+	if network := l.Addr().Network(); network != "unixpacket" {
+		return fmt.Errorf("clients need a unixpacket listener, not %s", network)
+	}
+	for {
+		sock, err := l.AcceptUnix()
+		switch {
+		case errors.Is(err, net.ErrClosed):
+			return nil
+		case err != nil:
+			s.warn("cannot accept a client", "error", err)
+			time.Sleep(acceptPause) // out of descriptors or memory, until a client leaves
+		default:
+			s.admit(sock, false)
+		}
+	}
+}
+
+// ConnectLocal returns the client's end of a connection from this process,
+// whose memory the engine uses directly.
+func (s *Server) ConnectLocal() (*net.UnixConn, error) {
+	pair, err := socketPair()
+	if err != nil {
+		return nil, err
+	}
+	ours, err1 := unixConn(pair[0])
+	theirs, err2 := unixConn(pair[1])
+	if err := errors.Join(err1, err2); err != nil {
+		for _, sock := range []*net.UnixConn{ours, theirs} {
+			if sock != nil {
+				_ = sock.Close()
+			}
+		}
+		return nil, err
+	}
+	s.admit(ours, true)
+	return theirs, nil
+}
+
+// Close ends every connection, and waits until their files are closed.
+func (s *Server) Close() {
+	s.mu.Lock()
+	s.closed = true
+	for _, session := range s.sessions {
+		session.Interrupt()
+	}
+	s.mu.Unlock()
+	s.running.Wait()
+}
+
+func (s *Server) admit(sock *net.UnixConn, local bool) {
+	session := &Session{server: s, sock: ipc.NewSocket(sock), Local: local}
+	var err error
+	if session.Peer, err = identify(sock); err != nil {
+		s.warn("cannot identify a client", "error", err)
+		_ = sock.Close()
+		return
+	}
+	if err := s.add(session); err != nil {
+		s.refuse(session, err)
+		return
+	}
+	go func() {
+		defer s.running.Done()
+		session.run()
+		session.releaseThread()
+		s.drop(session)
+		_ = session.sock.Close()
+	}()
+}
+
+func (s *Server) add(session *Session) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return abi.Errorf(unix.ENODEV, "roced is stopping")
+	}
+	account, err := s.config.Ledger.Open(session.Peer.PID, session.Peer.UID)
+	if err != nil {
+		return err
+	}
+	session.Account = account
+	for session.Token == 0 || s.sessions[session.Token] != nil {
+		session.Token = rand.Uint32()
+	}
+	s.sessions[session.Token] = session
+	s.running.Add(1)
+	return nil
+}
+
+func (s *Server) drop(session *Session) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	session.Account.Close()
+	delete(s.sessions, session.Token)
+}
+
+// refuse answers the Hello with cause. It reads the Hello first, because
+// closing a socket with a message unread destroys the reply as well.
+func (s *Server) refuse(session *Session, cause error) {
+	session.Warn("refused a connection", cause)
+	select {
+	case s.refusals <- struct{}{}:
+	default:
+		_ = session.sock.Close()
+		return
+	}
+	go func() {
+		defer time.AfterFunc(refusalTimeout, session.Interrupt).Stop()
+		session.exchange(make([]byte, abi.MaxCommandBytes), func(*Call) ([]byte, error) { return nil, cause })
+		_ = session.sock.Close()
+		<-s.refusals
+	}()
+}
+
+// warn logs what a client caused, at a rate that clients cannot raise.
+func (s *Server) warn(msg string, args ...any) {
+	s.mu.Lock()
+	if now := time.Now(); now.Sub(s.warnings.since) > time.Second {
+		s.warnings.since, s.warnings.count = now, 0
+	}
+	s.warnings.count++
+	quiet := s.warnings.count > warningsPerSec
+	s.mu.Unlock()
+	if !quiet {
+		s.config.Log.Warn(msg, args...)
+	}
+}
+
+// unixConn takes over fd.
+func unixConn(fd int) (*net.UnixConn, error) {
+	f := os.NewFile(uintptr(fd), "socket pair")
+	defer f.Close()
+	conn, err := net.FileConn(f)
+	sock, _ := conn.(*net.UnixConn)
+	return sock, err
+}

@@ -1,0 +1,122 @@
+package session
+
+import (
+	"errors"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/controlplane/internal/quota"
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/ipc"
+)
+
+// File is what a connection stands for, once it has been greeted.
+type File interface {
+	// Command returns the data of the reply. It takes over the descriptors that it removes from call.Received.
+	Command(call *Call) ([]byte, error)
+	Close()
+}
+
+// Call is one message and the descriptors that travel with it and its reply.
+type Call struct {
+	Msg      []byte
+	Received []int
+	Sending  []int // stay their owner's
+}
+
+// Session is one connection.
+type Session struct {
+	Peer     Peer
+	Local    bool   // the client is this process
+	Token    uint32 // random; names the connection
+	Account  *quota.Account
+	Hello    abi.Hello
+	Witness  uint64       // follows a Hello that asks for abi.FeatureWitness
+	Accepted abi.Features // an Opener adds those that it serves
+
+	server *Server
+	sock   *ipc.Socket
+	call   Call // the one in progress
+	activity
+}
+
+// Warn logs a failure that the client caused, at a rate that clients cannot raise.
+func (s *Session) Warn(msg string, err error) {
+	s.server.warn(msg, "pid", s.Peer.PID, "comm", s.Peer.Comm, "error", err)
+}
+
+// Interrupt ends the connection, whether it waits for a command or for room for a reply.
+func (s *Session) Interrupt() { s.sock.Interrupt() }
+
+func (s *Session) run() {
+	buf := make([]byte, abi.MaxCommandBytes)
+	var f File
+	timer := time.AfterFunc(helloTimeout, s.Interrupt)
+	alive := s.exchange(buf, func(call *Call) (data []byte, err error) {
+		timer.Stop()
+		if f, err = s.greet(call); err != nil {
+			s.Warn("refused a connection", err)
+			return nil, err
+		}
+		return abi.Marshal(&abi.Welcome{Token: s.Token, Features: s.Accepted}), nil
+	})
+	timer.Stop()
+	if f == nil {
+		return
+	}
+	defer f.Close()
+	for alive {
+		s.noteCommand()
+		alive = s.exchange(buf, f.Command)
+	}
+}
+
+// exchange answers one message, and reports whether the connection lives on.
+func (s *Session) exchange(buf []byte, handle func(*Call) ([]byte, error)) bool {
+	var data []byte
+	c := &s.call
+	*c = Call{}
+	err := s.retry(func() (err error) {
+		c.Msg, c.Received, err = ipc.ReadMessage(s.sock, buf)
+		return err
+	})
+	if err == nil {
+		data, err = handle(c)
+		ipc.CloseFDs(c.Received)
+	} else if !errors.As(err, new(*abi.Error)) {
+		return false
+	}
+	if err != nil {
+		c.Sending = nil
+	}
+	reply := ipc.AppendReply(buf[len(c.Msg):len(c.Msg)], data, err) // behind the message, which data may point into
+	return s.retry(func() error { return ipc.WriteMessage(s.sock, reply, c.Sending...) }) == nil
+}
+
+func (s *Session) greet(call *Call) (File, error) {
+	// The start of a Hello is the same in every version.
+	var start struct{ Magic, Version uint32 }
+	if abi.Unmarshal(call.Msg, &start) != nil || start.Magic != abi.ProtocolMagic {
+		return nil, abi.Errorf(unix.EPROTO, "the first message is not a roced greeting")
+	}
+	if start.Version != abi.ProtocolVersion {
+		return nil, abi.Errorf(unix.EPROTONOSUPPORT,
+			"the client speaks protocol %d and roced speaks %d; update the one with the lower number",
+			start.Version, abi.ProtocolVersion)
+	}
+	parts := []any{&s.Hello}
+	var witness abi.HelloWitness
+	if abi.Unmarshal(call.Msg, &s.Hello) == nil && s.Hello.Features&abi.FeatureWitness != 0 {
+		parts = append(parts, &witness)
+	}
+	if err := abi.Unmarshal(call.Msg, parts...); err != nil {
+		return nil, err
+	}
+	s.Witness = witness.Addr
+	open := s.server.config.Openers[s.Hello.Kind]
+	if open == nil {
+		return nil, abi.Errorf(unix.EINVAL, "the greeting asks for a file of unknown kind %d", s.Hello.Kind)
+	}
+	return open(s, call)
+}

@@ -1,0 +1,78 @@
+package uverbs
+
+import "github.com/roced/roced/controlplane/internal/quota"
+
+// create charges for one object and makes it, or leaves no charge.
+func create[T any](c *context, r quota.Resource, build func() (T, error)) (object T, err error) {
+	if err := c.charge(r, 1); err != nil {
+		return object, err
+	}
+	if object, err = build(); err != nil {
+		c.Account.Adjust(r, -1)
+	}
+	return object, err
+}
+
+// createRings is create for an object with rings, whose size only the dataplane knows.
+func createRings[T any](c *context, r quota.Resource, build func() (T, error), destroy func(T)) (T, error) {
+	return create(c, r, func() (T, error) {
+		object, err := build()
+		if err != nil {
+			return object, err
+		}
+		if err = c.charge(quota.RingBytes, c.unchargedRings()); err != nil {
+			destroy(object)
+		}
+		return object, err
+	})
+}
+
+// resizeRing runs resize if the limits have room for the ring's growth. A
+// resize cannot be undone, so the room is reserved first.
+func (c *context) resizeRing(size uint32, from, to int, resize func() error) error {
+	if to > from {
+		// The number of slots is a power of two above the depth.
+		grown := int64(size)
+		for depth := from; depth < to; depth = 2*depth + 1 {
+			grown *= 2
+		}
+		if err := c.charge(quota.RingBytes, grown-int64(size)); err != nil {
+			return err
+		}
+	}
+	defer c.settleRings()
+	return resize()
+}
+
+// settleRings makes the charge for rings equal to what the dataplane holds.
+func (c *context) settleRings() { c.Account.Adjust(quota.RingBytes, c.unchargedRings()) }
+
+func (c *context) unchargedRings() int64 {
+	return c.client.Usage().RingBytes - c.Account.Used()[quota.RingBytes]
+}
+
+// createOccupying is create for an object that has a footprint.
+func createOccupying[T any](c *context, r quota.Resource, f quota.Footprint, build func() (T, error)) (T, error) {
+	return create(c, r, func() (object T, err error) {
+		if err := c.Account.Occupy(f); err != nil {
+			c.Warn("a client reached a limit", err)
+			return object, err
+		}
+		if object, err = build(); err != nil {
+			c.Account.Vacate(f)
+		}
+		return object, err
+	})
+}
+
+// charge reserves n of a resource, or refuses and names the limit.
+func (c *context) charge(r quota.Resource, n int64) error {
+	err := c.Account.Charge(r, n)
+	if err != nil {
+		c.Warn("a client reached a limit", err)
+	}
+	return err
+}
+
+// An event queue has two descriptors, and a third while it has a backlog.
+var channelFootprint = quota.Footprint{Descriptors: 3}

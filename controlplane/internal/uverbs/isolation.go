@@ -1,0 +1,113 @@
+package uverbs
+
+import (
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/controlplane/internal/session"
+	"github.com/roced/roced/dataplane"
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/internal/wire"
+)
+
+// All of a node's users send from the same addresses, so a peer cannot tell them
+// apart. The node therefore keeps each user away from the far end of another's connection.
+
+// target is the QP that a connected QP sends to, and the source address that this QP expects.
+type target struct {
+	src, dst netip.Addr
+	qpn      wire.QPN
+}
+
+// modify changes a QP's attributes, unless that would aim it at the target of another user's QP.
+func (qp *queuePair) modify(attr rdma.QPAttr, mask rdma.AttrMask) error {
+	link, old := qp.owner.link, qp.target
+	next := old
+	if mask&rdma.AttrAV != 0 {
+		next.src, next.dst = attr.Address.Src, attr.Address.Dst
+	}
+	if mask&rdma.AttrDestQP != 0 {
+		next.qpn = attr.DestQP
+	}
+	if mask&rdma.AttrState != 0 && attr.State == rdma.QPReset {
+		next = target{}
+	}
+	if next == old {
+		return qp.Modify(attr, mask)
+	}
+	// Until the outcome is known, the QP holds both targets.
+	if err := link.addTarget(qp, next); err != nil {
+		return err
+	}
+	if err := qp.Modify(attr, mask); err != nil {
+		link.removeTarget(qp, next)
+		return err
+	}
+	link.removeTarget(qp, old)
+	qp.target = next
+	return nil
+}
+
+func (l *Link) addTarget(qp *queuePair, t target) error {
+	if t == (target{}) {
+		return nil
+	}
+	l.targetsMu.Lock()
+	defer l.targetsMu.Unlock()
+	for other := range l.targets[t] {
+		// A QP that has failed sends no more, and its peer's number may have been given out again.
+		if !other.owner.Peer.SameUser(qp.owner.Peer.Process) && other.Status().Attr.State != rdma.QPError {
+			return abi.Errorf(unix.EPERM, "QP %d of %v is connected to another user's QP", uint32(t.qpn), t.dst)
+		}
+	}
+	if l.targets[t] == nil {
+		l.targets[t] = map[*queuePair]bool{}
+	}
+	l.targets[t][qp] = true
+	return nil
+}
+
+func (l *Link) removeTarget(qp *queuePair, t target) {
+	l.targetsMu.Lock()
+	defer l.targetsMu.Unlock()
+	delete(l.targets[t], qp)
+	if len(l.targets[t]) == 0 {
+		delete(l.targets, t)
+	}
+}
+
+// createListed makes a QP and enters it in the link's index. It passes over the
+// numbers that clients have given the CM without having such a QP. The QP is
+// listed before that check, so the CM either finds it or has reserved its number first.
+func (c *context) createListed(qp *queuePair, spec dataplane.QPSpec) (*dataplane.QP, error) {
+	for {
+		made, err := c.client.CreateQP(spec)
+		if err != nil {
+			return nil, err
+		}
+		qp.QP = made
+		c.list(qp)
+		if reserved := c.link.config.Reserved; reserved == nil || !reserved(made.Number()) {
+			return made, nil
+		}
+		c.discard(qp)
+	}
+}
+
+// discard undoes createListed.
+func (c *context) discard(qp *queuePair) {
+	c.unlist(qp)
+	_ = qp.Destroy() // a new QP has no copy to wait for
+}
+
+// QPOwner returns the process that has a QP, if the QP exists.
+func (s *Server) QPOwner(link string, qpn wire.QPN) (owner session.Process, exists bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if l := s.links[link]; l != nil && l.qps[qpn] != nil {
+		return l.qps[qpn].owner.Peer.Process, true
+	}
+	return owner, false
+}

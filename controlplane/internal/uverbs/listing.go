@@ -1,0 +1,43 @@
+package uverbs
+
+import (
+	"encoding/json"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/controlplane/internal/session"
+	"github.com/roced/roced/internal/abi"
+)
+
+// listing is a connection that only asks about devices.
+type listing struct{ server *Server }
+
+func (listing) Close() {}
+
+func (f listing) Command(call *session.Call) ([]byte, error) { return f.run(call.Msg) }
+
+func (f listing) run(msg []byte) ([]byte, error) {
+	req, err := abi.ParseCommand(msg)
+	if err != nil {
+		return nil, err
+	}
+	switch req.Command {
+	case abi.CmdListDevices:
+		return json.Marshal(f.server.linkNames())
+	case abi.CmdDescribeDevice:
+		var cmd abi.DescribeDeviceCmd
+		if err := abi.Unmarshal(req.Body, &cmd); err != nil {
+			return nil, err
+		}
+		l, err := f.server.findLink(unix.ByteSliceToString(cmd.Device[:]))
+		if err != nil {
+			return nil, err
+		}
+		port := l.currentPort()
+		return json.Marshal(abi.DeviceInfo{
+			Name: l.config.Name, Netdev: l.config.Netdev, Hardware: l.config.Device == nil, GUID: l.config.GUID,
+			Active: port.Active, MTU: port.MTU.Bytes(), GIDs: port.GIDs,
+		})
+	}
+	return nil, abi.Errorf(unix.EOPNOTSUPP, "roced does not support command %#x", uint32(req.Command))
+}
