@@ -17,6 +17,7 @@ import (
 
 	"github.com/roced/roced/controlplane"
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/backend/hardware"
 	"github.com/roced/roced/internal/backend/soft"
 	"github.com/roced/roced/internal/settings"
 	"github.com/roced/roced/verbs"
@@ -57,7 +58,9 @@ func Start(config Config) (*verbs.Node, error) {
 	if err != nil {
 		return nil, fmt.Errorf("embedded: %w", err)
 	}
-	return backend.NewNode(&soft.Provider{Embedded: local{node}}, node.Close).(*verbs.Node), nil
+	n := new(verbs.Node)
+	backend.Attach(n, node.Close, &soft.Provider{Embedded: local{node}}, hardware.Provider{})
+	return n, nil
 }
 
 func oneOf(field, value string, allowed ...string) error {

@@ -8,6 +8,7 @@ import (
 	"syscall"
 
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // An Address is the path to a peer or to a multicast group. Only Dest is required.
@@ -22,10 +23,10 @@ type Address struct {
 }
 
 // resolve finds the address's row of the GID table.
-func (a Address) resolve(port backend.Port) (backend.Address, error) {
+func (a Address) resolve(port backend.Port) (rdma.Address, error) {
 	dest, source := plain(a.Dest), plain(a.Source)
 	if !dest.IsValid() {
-		return backend.Address{}, fmt.Errorf("the address has no destination: %w", syscall.EINVAL)
+		return rdma.Address{}, fmt.Errorf("the address has no destination: %w", syscall.EINVAL)
 	}
 	usable := slices.DeleteFunc(slices.Clone(port.GIDs), func(g backend.GIDEntry) bool {
 		return g.Addr.Is4() != dest.Is4() || source.IsValid() && g.Addr != source
@@ -35,12 +36,12 @@ func (a Address) resolve(port backend.Port) (backend.Address, error) {
 		if source.IsValid() {
 			from = source.String()
 		}
-		return backend.Address{}, fmt.Errorf("cannot reach %v from %s of a device that has %v: %w",
+		return rdma.Address{}, fmt.Errorf("cannot reach %v from %s of a device that has %v: %w",
 			dest, from, addrsOf(port), syscall.EADDRNOTAVAIL)
 	}
 	best := slices.MaxFunc(usable, func(x, y backend.GIDEntry) int { return affinity(x.Addr, dest) - affinity(y.Addr, dest) })
-	return backend.Address{
-		SourceIndex: best.Index, Dest: dest.As16(),
+	return rdma.Address{
+		Src: best.Addr, GIDIndex: best.Index, Dst: dest,
 		TrafficClass: a.TrafficClass, HopLimit: cmp.Or(a.HopLimit, 64), FlowLabel: a.FlowLabel,
 	}, nil
 }
@@ -79,10 +80,10 @@ func (pd *PD) CreateAH(a Address) (*AH, error) {
 }
 
 // resolve is called within a control call.
-func (d *Device) resolve(a Address) (backend.Address, error) {
+func (d *Device) resolve(a Address) (rdma.Address, error) {
 	port, err := d.impl.Port()
 	if err != nil {
-		return backend.Address{}, err
+		return rdma.Address{}, err
 	}
 	return a.resolve(port)
 }

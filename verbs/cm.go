@@ -12,6 +12,7 @@ import (
 	"syscall"
 
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // A node has one rdma_cm channel for each back end, however many connections it
@@ -114,7 +115,7 @@ func (h *cmHub) dispatch() {
 		id := h.ids[cmp.Or(e.Listener, e.ID)]
 		h.mu.Unlock()
 		switch {
-		case e.Type == backend.CMConnectRequest:
+		case e.Type == rdma.CMConnectRequest:
 			if child := h.adopt(e.ID, nil); id == nil || !id.listener.offer(child, e) {
 				child.destroy()
 			}
@@ -126,20 +127,20 @@ func (h *cmHub) dispatch() {
 
 func (id *cmID) deliver(e backend.CMEvent) {
 	switch e.Type {
-	case backend.CMAddrResolved, backend.CMRouteResolved, backend.CMConnectResponse, backend.CMEstablished:
+	case rdma.CMAddrResolved, rdma.CMRouteResolved, rdma.CMConnectResponse, rdma.CMEstablished:
 		select {
 		case id.progress <- e:
 		default: // each step waits for its event before it starts the next
 		}
-	case backend.CMAddrError, backend.CMRouteError:
+	case rdma.CMAddrError, rdma.CMRouteError:
 		id.end(unresolved(syscall.Errno(-e.Status)))
-	case backend.CMRejected:
+	case rdma.CMRejected:
 		id.end(&RejectError{Reason: e.Status, PrivateData: e.Params.PrivateData})
-	case backend.CMUnreachable, backend.CMConnectError:
+	case rdma.CMUnreachable, rdma.CMConnectError:
 		id.end(unanswered(e))
-	case backend.CMDisconnected:
+	case rdma.CMDisconnected:
 		id.end(ErrDisconnected)
-	case backend.CMDeviceRemoval:
+	case rdma.CMDeviceRemoval:
 		id.end(fmt.Errorf("%w: it has been removed", ErrDeviceLost))
 	}
 }

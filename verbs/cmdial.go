@@ -77,7 +77,7 @@ func (n *Node) route(ctx context.Context, source netip.Addr, dst netip.AddrPort,
 		return nil, err
 	}
 	var absent error
-	for _, p := range n.providers {
+	for _, p := range backend.Providers(n) {
 		id, err := n.newID(p, datagram, nil)
 		if err == nil {
 			r := &Route{id: id}
@@ -171,7 +171,7 @@ func (n *Node) LookupDatagram(ctx context.Context, address string, privateData [
 		if err != nil {
 			return nil, err
 		}
-		a := Address{Dest: backend.GID(e.Address.GID).Addr(), Source: plain(r.local.Addr()), TrafficClass: e.Address.TrafficClass}
+		a := Address{Dest: e.Address.Dst, Source: plain(r.local.Addr()), TrafficClass: e.Address.TrafficClass}
 		if a.Source.IsLoopback() {
 			a.Source = a.Dest
 		}

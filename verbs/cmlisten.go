@@ -75,7 +75,7 @@ func (n *Node) listen(ctx context.Context, address string, datagram bool) (*List
 // bindAll listens on the back end that has the address, or on all if it names no device.
 func (l *Listener) bindAll(n *Node) error {
 	var absent error
-	for _, p := range n.providers {
+	for _, p := range backend.Providers(n) {
 		err := notOurs(l.bind(n, p))
 		switch ip := l.addr.Addr(); {
 		case errors.Is(err, ErrNoDevice):

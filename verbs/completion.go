@@ -1,6 +1,6 @@
 package verbs
 
-import "github.com/roced/roced/internal/backend"
+import "github.com/roced/roced/internal/rdma"
 
 // A Status is the outcome of a work request. It is an error, so
 // errors.Is(c.Err(), StatusFlushed) works.
@@ -8,21 +8,21 @@ type Status uint32
 
 // The outcomes. Any but StatusSuccess puts a connected QP in the error state.
 const (
-	StatusSuccess          Status = 0
-	StatusLocalLength      Status = 1
-	StatusLocalOperation   Status = 2
-	StatusLocalProtection  Status = 4
-	StatusFlushed          Status = 5
-	StatusBindError        Status = 6
-	StatusBadResponse      Status = 7
-	StatusLocalAccess      Status = 8
-	StatusInvalidRequest   Status = 9
-	StatusRemoteAccess     Status = 10
-	StatusRemoteOperation  Status = 11
-	StatusRetryExceeded    Status = 12
-	StatusRNRRetryExceeded Status = 13
-	StatusFatal            Status = 19
-	StatusGeneral          Status = 21
+	StatusSuccess          Status = Status(rdma.WCSuccess)
+	StatusLocalLength      Status = Status(rdma.WCLocalLength)
+	StatusLocalOperation   Status = Status(rdma.WCLocalQPOp)
+	StatusLocalProtection  Status = Status(rdma.WCLocalProtection)
+	StatusFlushed          Status = Status(rdma.WCFlushed)
+	StatusBindError        Status = Status(rdma.WCBindError)
+	StatusBadResponse      Status = Status(rdma.WCBadResponse)
+	StatusLocalAccess      Status = Status(rdma.WCLocalAccess)
+	StatusInvalidRequest   Status = Status(rdma.WCRemoteInvalid)
+	StatusRemoteAccess     Status = Status(rdma.WCRemoteAccess)
+	StatusRemoteOperation  Status = Status(rdma.WCRemoteOp)
+	StatusRetryExceeded    Status = Status(rdma.WCRetryExceeded)
+	StatusRNRRetryExceeded Status = Status(rdma.WCRNRRetryExceeded)
+	StatusFatal            Status = Status(rdma.WCFatal)
+	StatusGeneral          Status = Status(rdma.WCGeneral)
 )
 
 var statusNames = map[Status]string{
@@ -50,8 +50,8 @@ type CompletionFlags uint32
 
 // The flags of a receive's completion.
 const (
-	HasImm         CompletionFlags = 1 << 1
-	HasInvalidated CompletionFlags = 1 << 3
+	HasImm         CompletionFlags = CompletionFlags(rdma.WCWithImm)
+	HasInvalidated CompletionFlags = CompletionFlags(rdma.WCWithInv)
 )
 
 // A Completion reports on a work request. Of one that failed, only ID, Status and QP are set.
@@ -77,22 +77,22 @@ func (c Completion) Err() error {
 	return c.Status
 }
 
-// completedOps is indexed by enum ibv_wc_opcode.
 var completedOps = [256]Op{
-	0: OpSend, 1: OpWrite, 2: OpRead, 3: OpCompareSwap, 4: OpFetchAdd, 5: OpBind,
-	6: OpInvalidate, 8: OpFlush, 9: OpAtomicWrite, 128: OpRecv, 129: OpRecvWrite,
+	rdma.WCSend: OpSend, rdma.WCWrite: OpWrite, rdma.WCRead: OpRead, rdma.WCCompareSwap: OpCompareSwap, rdma.WCFetchAdd: OpFetchAdd,
+	rdma.WCBindMW: OpBind, rdma.WCLocalInv: OpInvalidate, rdma.WCFlush: OpFlush, rdma.WCAtomicWrite: OpAtomicWrite,
+	rdma.WCRecv: OpRecv, rdma.WCRecvImm: OpRecvWrite,
 }
 
-func (c *Completion) set(b *backend.Completion) {
-	*c = Completion{ID: b.ID, Status: Status(b.Status), QP: b.QP}
+func (c *Completion) set(b *rdma.WC) {
+	*c = Completion{ID: b.ID, Status: Status(b.Status), QP: b.QPN}
 	if c.Status != StatusSuccess {
 		return
 	}
-	c.Op, c.Length, c.SourceQP = completedOps[uint8(b.Opcode)], int(b.Length), b.SourceQP
+	c.Op, c.Length, c.SourceQP = completedOps[uint8(b.Opcode)], int(b.Length), b.SrcQP
 	c.Flags = CompletionFlags(b.Flags) & (HasImm | HasInvalidated)
 	switch {
 	case c.Flags&HasImm != 0:
-		c.Imm = b.Imm
+		c.Imm = rdma.NetworkOrder(b.Imm)
 	case c.Flags&HasInvalidated != 0:
 		c.Invalidated = b.Imm
 	}

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // ConnConfig describes the QP that [Dial] or [Listener.Accept] makes. The zero value works.
@@ -158,20 +159,12 @@ func (id *cmID) ready(qp *QP, e backend.CMEvent) (err error) {
 		var a backend.CMQPAttr
 		if e.QPAttrs != nil {
 			a = e.QPAttrs[i]
-		} else if a, err = id.impl.QPAttr(uint32(state)); err != nil {
+		} else if a, err = id.impl.QPAttr(rdma.QPState(state)); err != nil {
 			return err
 		}
-		attr := backend.QPAttr{
-			State: uint8(state), Access: a.Access, PathMTU: uint8(a.PathMTU), DestQP: a.DestQPN, RecvPSN: a.RQPSN, SendPSN: a.SQPSN,
-			Address: backend.Address{
-				SourceIndex: a.Address.GIDIndex, Dest: a.Address.GID,
-				TrafficClass: a.Address.TrafficClass, HopLimit: a.Address.HopLimit, FlowLabel: a.Address.FlowLabel,
-			},
-			Timeout: a.Timeout, RetryCount: a.RetryCount, RNRRetry: a.RNRRetry,
-			MaxRdAtomic: min(a.MaxRdAtomic, reads), MaxDestRdAtomic: min(a.MaxDestRdAtomic, reads),
-			MinRNRTimer: 12, // 0.64 ms; we let the peer retry for ever, so it need not wait rdma_cm's 655 ms
-		}
-		if err := qp.obj.control("move QP to "+state.String(), func() error { return qp.impl.Modify(&attr, a.Mask) }); err != nil {
+		a.State, a.MaxRdAtomic, a.MaxDestRdAtomic = rdma.QPState(state), min(a.MaxRdAtomic, reads), min(a.MaxDestRdAtomic, reads)
+		a.MinRNRTimer = 12 // 0.64 ms; we let the peer retry for ever, so it need not wait rdma_cm's 655 ms
+		if err := qp.obj.control("move QP to "+state.String(), func() error { return qp.impl.Modify(&a.QPAttr, a.Mask) }); err != nil {
 			return err
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"syscall"
 
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // A CQ is a completion queue.
@@ -19,14 +20,14 @@ type CQ struct {
 	wake       chan struct{} // tells that waiter to look again
 
 	mu    sync.Mutex
-	batch [16]backend.Completion
+	batch [16]rdma.WC
 }
 
 // CreateCQ makes a queue for at least depth completions. Make it as deep as all
 // the work queues that use it, because a CQ that overflows fails for good.
 func (d *Device) CreateCQ(depth int) (*CQ, error) {
 	cq := &CQ{turn: make(chan struct{}, 1), wake: make(chan struct{}, 1)}
-	onEvent := func(e backend.Event) {
+	onEvent := func(e rdma.EventType) {
 		d.events.push(Event{Type: EventType(e), CQ: cq})
 		cq.overflowed.Store(true)
 		signal(cq.wake)

@@ -139,7 +139,8 @@ func TestChainRingsOneDoorbell(t *testing.T) {
 	counter := new(countingNode)
 	host.Do(func() { counter.Node = must(controlplane.Start(config))(t) })
 	counter.engine = counter.Node.Engine("rxe_roced0")
-	here := place{node: backend.NewNode(&soft.Provider{Embedded: counter}, counter.Close).(*verbs.Node)}
+	here := place{node: new(verbs.Node)}
+	backend.Attach(here.node, counter.Close, &soft.Provider{Embedded: counter})
 	t.Cleanup(func() { lab.Check(t, here.node.Close()) })
 
 	r := newRig(t, here, here)

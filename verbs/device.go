@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // A Device is an open RDMA device. Objects of one Device cannot be used with another.
@@ -61,7 +62,7 @@ func openDevice(n *Node, o offer) (*Device, error) {
 		d.gate = &d.calls
 	}
 	d.events.ready = make(chan struct{}, 1)
-	impl, err := o.provider.Open(o.Name, func(e backend.Event) { d.events.push(Event{Type: EventType(e)}) })
+	impl, err := o.provider.Open(o.Name, func(e rdma.EventType) { d.events.push(Event{Type: EventType(e)}) })
 	if err != nil {
 		return nil, err
 	}

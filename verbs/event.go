@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+
+	"github.com/roced/roced/internal/rdma"
 )
 
 // An EventType is a kind of asynchronous event.
@@ -12,19 +14,19 @@ type EventType uint32
 
 // The asynchronous events.
 const (
-	EventCQError          EventType = 0  // the CQ overflowed
-	EventQPFatal          EventType = 1  // the QP went to the error state
-	EventQPRequestError   EventType = 2  // the same, for a peer's invalid request
-	EventQPAccessError    EventType = 3  // the same, for a peer's access violation
-	EventEstablished      EventType = 4  // a packet arrived in the RTR state
-	EventSendQueueDrained EventType = 5  // the move to SQD is complete
-	EventDeviceFatal      EventType = 8  // the device is lost
-	EventPortActive       EventType = 9  // the link came up
-	EventPortError        EventType = 10 // the link went down
-	EventSRQError         EventType = 14 // the SRQ failed
-	EventSRQLimit         EventType = 15 // the SRQ fell below its limit
-	EventLastReceive      EventType = 16 // the failed QP takes no more from its SRQ
-	EventAddressChange    EventType = 18 // the GID table changed
+	EventCQError          EventType = EventType(rdma.EventCQError)        // the CQ overflowed
+	EventQPFatal          EventType = EventType(rdma.EventQPFatal)        // the QP went to the error state
+	EventQPRequestError   EventType = EventType(rdma.EventQPRequestError) // the same, for a peer's invalid request
+	EventQPAccessError    EventType = EventType(rdma.EventQPAccessError)  // the same, for a peer's access violation
+	EventEstablished      EventType = EventType(rdma.EventEstablished)    // a packet arrived in the RTR state
+	EventSendQueueDrained EventType = EventType(rdma.EventSQDrained)      // the move to SQD is complete
+	EventDeviceFatal      EventType = EventType(rdma.EventDeviceFatal)    // the device is lost
+	EventPortActive       EventType = EventType(rdma.EventPortActive)     // the link came up
+	EventPortError        EventType = EventType(rdma.EventPortError)      // the link went down
+	EventSRQError         EventType = EventType(rdma.EventSRQError)       // the SRQ failed
+	EventSRQLimit         EventType = EventType(rdma.EventSRQLimit)       // the SRQ fell below its limit
+	EventLastReceive      EventType = EventType(rdma.EventLastWQEReached) // the failed QP takes no more from its SRQ
+	EventAddressChange    EventType = EventType(rdma.EventGIDChange)      // the GID table changed
 )
 
 var eventNames = map[EventType]string{

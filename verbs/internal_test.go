@@ -39,8 +39,8 @@ func TestDefaultSource(t *testing.T) {
 	for dest, want := range map[string]uint8{
 		"fe80::2%eth0": 0, "192.0.2.9": 1, "::ffff:198.51.100.9": 2, "2001:db8::9": 3, "2001:db8:1::9": 4, "fd00::9": 3, "ff15::1": 3,
 	} {
-		if got, err := (Address{Dest: netip.MustParseAddr(dest)}).resolve(port); err != nil || got.SourceIndex != want {
-			t.Errorf("to %s: got GID %d (%v), want %d", dest, got.SourceIndex, err, want)
+		if got, err := (Address{Dest: netip.MustParseAddr(dest)}).resolve(port); err != nil || got.GIDIndex != want {
+			t.Errorf("to %s: got GID %d (%v), want %d", dest, got.GIDIndex, err, want)
 		}
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"syscall"
 
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // Access says what may be done to a region, a window or through a QP. Reading
@@ -16,15 +17,15 @@ type Access uint32
 
 // The access rights. AccessRemoteWrite and AccessRemoteAtomic need AccessLocalWrite.
 const (
-	AccessLocalWrite      Access = 1 << 0 // receives, and the results of READs and atomics
-	AccessRemoteWrite     Access = 1 << 1
-	AccessRemoteRead      Access = 1 << 2
-	AccessRemoteAtomic    Access = 1 << 3
-	AccessBindWindow      Access = 1 << 4
-	AccessZeroBased       Access = 1 << 5 // peers address a window of type 2 from 0
-	AccessOnDemand        Access = 1 << 6 // pages need not be mapped until they are used
-	AccessFlushGlobal     Access = 1 << 8
-	AccessFlushPersistent Access = 1 << 9
+	AccessLocalWrite      Access = Access(rdma.AccessLocalWrite) // receives, and the results of READs and atomics
+	AccessRemoteWrite     Access = Access(rdma.AccessRemoteWrite)
+	AccessRemoteRead      Access = Access(rdma.AccessRemoteRead)
+	AccessRemoteAtomic    Access = Access(rdma.AccessRemoteAtomic)
+	AccessBindWindow      Access = Access(rdma.AccessMWBind)
+	AccessZeroBased       Access = Access(rdma.AccessZeroBased) // peers address a window of type 2 from 0
+	AccessOnDemand        Access = Access(rdma.AccessOnDemand)  // pages need not be mapped until they are used
+	AccessFlushGlobal     Access = Access(rdma.AccessFlushGlobal)
+	AccessFlushPersistent Access = Access(rdma.AccessFlushPersistent)
 )
 
 // A PD is a protection domain: a QP reaches only the regions of its own.
@@ -102,7 +103,7 @@ func (pd *PD) Alloc(size int, access Access) (*Region, error) {
 	}
 	r := &Region{}
 	return created(r, pd.obj.control("allocate region", func() (err error) {
-		if r.impl, r.mem, err = pd.impl.Alloc(size, uint32(access)); err == nil {
+		if r.impl, r.mem, err = pd.impl.Alloc(size, rdma.Access(access)); err == nil {
 			r.mem = r.mem[:size:size]
 			r.adopt(pd)
 		}
@@ -129,7 +130,7 @@ func (pd *PD) RegisterImplicit(access Access) (*Region, error) {
 func (pd *PD) register(b []byte, length uint64, access Access) (*Region, error) {
 	r := &Region{mem: b}
 	return created(r, pd.obj.control("register region", func() (err error) {
-		if r.impl, err = pd.impl.Register(backend.AddressOf(b), length, uint32(access)); err == nil {
+		if r.impl, err = pd.impl.Register(backend.AddressOf(b), length, rdma.Access(access)); err == nil {
 			r.adopt(pd)
 		}
 		return err

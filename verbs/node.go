@@ -18,15 +18,16 @@ import (
 
 // A Node is the RDMA devices of one host: those of a roced, and the kernel's.
 type Node struct {
-	providers []backend.Provider // in order of preference
-	cm        cmHubs
-	stop      func() error // ends an embedded node
+	sources
+	cm cmHubs
 
 	mu      sync.Mutex
 	closed  bool
 	devices map[*Device]struct{}
 	shared  map[string]*Device // by name; see sharedDevice
 }
+
+type sources = backend.Sources
 
 // DeviceInfo names a device.
 type DeviceInfo struct {
@@ -47,20 +48,9 @@ func OpenNode(runDir string) (*Node, error) {
 
 func nodeAt(runDir string) *Node {
 	runDir = cmp.Or(runDir, os.Getenv(abi.RunDirEnv), abi.DefaultRunDir)
-	return newNode(&soft.Provider{RunDir: runDir})
-}
-
-func init() {
-	backend.NewNode = func(p backend.Provider, stop func() error) any {
-		n := newNode(p)
-		n.stop = stop
-		return n
-	}
-}
-
-func newNode(software backend.Provider) *Node {
-	providers := []backend.Provider{software, hardware.Provider{}}
-	return &Node{providers: providers, devices: map[*Device]struct{}{}, shared: map[string]*Device{}}
+	n := new(Node)
+	backend.Attach(n, nil, &soft.Provider{RunDir: runDir}, hardware.Provider{})
+	return n
 }
 
 // defaultNode serves the package's functions. It is never closed.
@@ -82,7 +72,7 @@ func (o offer) info() DeviceInfo { return DeviceInfo{o.Name, o.Interface, o.Hard
 
 // offers lists the devices, and why any provider had none to give.
 func (n *Node) offers() (all []offer, absent []error) {
-	for _, p := range n.providers {
+	for _, p := range backend.Providers(n) {
 		infos, err := p.Devices()
 		if err != nil {
 			absent = append(absent, err)
@@ -100,7 +90,7 @@ func (n *Node) Devices() ([]DeviceInfo, error) {
 		return nil, failed("list devices", ErrClosed)
 	}
 	all, absent := n.offers()
-	if len(absent) == len(n.providers) {
+	if len(absent) == len(backend.Providers(n)) {
 		return nil, noDevice("", absent)
 	}
 	infos := make([]DeviceInfo, len(all))
@@ -171,6 +161,9 @@ func (n *Node) sharedDevice(o offer) (*Device, error) {
 		return nil, err
 	}
 	n.mu.Lock()
+	if n.shared == nil {
+		n.shared = map[string]*Device{}
+	}
 	winner := n.shared[o.Name]
 	if winner == dev {
 		n.shared[o.Name], winner = fresh, fresh
@@ -191,6 +184,9 @@ func (n *Node) open(o offer) (*Device, error) {
 	}
 	n.mu.Lock()
 	closed := n.closed
+	if n.devices == nil {
+		n.devices = map[*Device]struct{}{}
+	}
 	n.devices[dev] = struct{}{}
 	n.mu.Unlock()
 	if closed {
@@ -215,7 +211,7 @@ func (n *Node) forget(dev *Device) {
 func (n *Node) Close() error {
 	n.mu.Lock()
 	closed, devices := n.closed, n.devices
-	n.closed, n.devices = true, map[*Device]struct{}{}
+	n.closed, n.devices = true, nil
 	n.mu.Unlock()
 	if closed {
 		return failed("close node", ErrClosed)
@@ -227,10 +223,7 @@ func (n *Node) Close() error {
 			errs = append(errs, err)
 		}
 	}
-	if n.stop != nil {
-		errs = append(errs, n.stop())
-	}
-	return errors.Join(errs...)
+	return errors.Join(append(errs, backend.Stop(n))...)
 }
 
 func noDevice(which string, causes []error) error {

@@ -7,6 +7,7 @@ import (
 	"syscall"
 
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // An Op is an operation.
@@ -43,11 +44,11 @@ var opNames = map[Op]string{
 func (op Op) String() string { return nameOf(opNames, op, "operation") }
 
 // opcodes holds the operations that PostSend takes.
-var opcodes = [...]uint32{
-	OpSend: backend.OpSend, OpSendImm: backend.OpSendImm, OpSendInvalidate: backend.OpSendInvalidate,
-	OpWrite: backend.OpWrite, OpWriteImm: backend.OpWriteImm, OpRead: backend.OpRead,
-	OpCompareSwap: backend.OpCompareSwap, OpFetchAdd: backend.OpFetchAdd,
-	OpAtomicWrite: backend.OpAtomicWrite, OpFlush: backend.OpFlush, OpInvalidate: backend.OpLocalInvalidate,
+var opcodes = [...]rdma.WROpcode{
+	OpSend: rdma.WRSend, OpSendImm: rdma.WRSendImm, OpSendInvalidate: rdma.WRSendInv,
+	OpWrite: rdma.WRWrite, OpWriteImm: rdma.WRWriteImm, OpRead: rdma.WRRead,
+	OpCompareSwap: rdma.WRCompareSwap, OpFetchAdd: rdma.WRFetchAdd,
+	OpAtomicWrite: rdma.WRAtomicWrite, OpFlush: rdma.WRFlush, OpInvalidate: rdma.WRLocalInv,
 }
 
 // SendFlags changes how a request is carried out.
@@ -65,8 +66,8 @@ const (
 )
 
 // bits returns enum ibv_send_flags, which has Fence and Solicited in the same places.
-func (f SendFlags) bits() uint32 {
-	return uint32(f&(Fence|Unsignaled|Solicited)) ^ backend.SendSignaled
+func (f SendFlags) bits() rdma.SendFlags {
+	return rdma.SendFlags(f&(Fence|Unsignaled|Solicited)) ^ rdma.SendSignaled
 }
 
 // A SendWR is a work request for the send queue. The zero value sends an empty message.
@@ -125,13 +126,13 @@ type BindWR struct {
 }
 
 // spans joins a request's spans in buf.
-func spans(buf []backend.SGE, local SGE, more []SGE) []backend.SGE {
+func spans(buf []rdma.SGE, local SGE, more []SGE) []rdma.SGE {
 	buf = buf[:0]
 	if local != (SGE{}) {
-		buf = append(buf, backend.SGE(local))
+		buf = append(buf, rdma.SGE{Addr: local.Addr, Length: local.Length, LKey: local.Key})
 	}
 	for _, s := range more {
-		buf = append(buf, backend.SGE(s))
+		buf = append(buf, rdma.SGE{Addr: s.Addr, Length: s.Length, LKey: s.Key})
 	}
 	return buf
 }
@@ -139,7 +140,7 @@ func spans(buf []backend.SGE, local SGE, more []SGE) []backend.SGE {
 type recvQueue struct {
 	mu   sync.Mutex
 	impl backend.RecvQueue
-	sgl  []backend.SGE
+	sgl  []rdma.SGE
 }
 
 func (q *recvQueue) post(owner *object, chain []RecvWR) error {
@@ -233,7 +234,7 @@ func (qp *QP) translate(wr *SendWR) error {
 			return invalid("Inline has %d bytes, and the QP's MaxInline is %d", len(wr.Inline), qp.caps.MaxInline)
 		}
 		b.Inline = wr.Inline
-		b.Flags |= backend.SendInline
+		b.Flags |= rdma.SendInline
 	}
 	if len(b.SGL) > qp.caps.MaxSendSGE {
 		return invalid("the request has %d spans, and the QP's MaxSendSGE is %d", len(b.SGL), qp.caps.MaxSendSGE)
@@ -273,12 +274,12 @@ func operands(b *backend.SendWR, wr *SendWR) error {
 		b.Swap, b.SGL = wr.Value, b.SGL[:0]
 		return aligned(wr)
 	case OpFlush:
-		b.Flush, b.SGL = backend.Flush{Length: wr.Flush.Length, Type: 1}, b.SGL[:0]
+		b.Flush, b.SGL = backend.Flush{Length: wr.Flush.Length, Type: rdma.FlushGlobal}, b.SGL[:0]
 		if wr.Flush.Persistent {
-			b.Flush.Type = 2
+			b.Flush.Type = rdma.FlushPersistent
 		}
 		if wr.Flush.WholeRegion {
-			b.Flush.Level = 1
+			b.Flush.Level = rdma.FlushRegion
 		}
 	}
 	return nil
@@ -317,11 +318,11 @@ func (qp *QP) postBind(wr *BindWR) (Remote, error) {
 	key := wr.Window.key.Load()
 	bind := backend.Bind{
 		Window: wr.Window.impl, Key: key, Region: wr.Region.impl,
-		Addr: wr.Region.addr + uint64(wr.Offset), Length: uint64(wr.Length), Access: uint32(wr.Access),
+		Addr: wr.Region.addr + uint64(wr.Offset), Length: uint64(wr.Length), Access: rdma.Access(wr.Access),
 	}
 	remote := Remote{bind.Addr, key&^0xff | (key+1)&0xff} // the low byte is the program's to vary
 	b := &qp.send.wr
-	*b = backend.SendWR{ID: wr.ID, Opcode: backend.OpBindWindow, Flags: wr.Flags.bits(), SGL: b.SGL[:0], RKey: remote.Key, Bind: bind}
+	*b = backend.SendWR{ID: wr.ID, Opcode: rdma.WRBindMW, Flags: wr.Flags.bits(), SGL: b.SGL[:0], RKey: remote.Key, Bind: bind}
 	if err := qp.impl.StageSend(b); err != nil {
 		return Remote{}, err
 	}

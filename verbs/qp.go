@@ -9,6 +9,8 @@ import (
 	"sync"
 
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/internal/wire"
 )
 
 // A QPType is a transport service.
@@ -20,6 +22,8 @@ const (
 	UC               // unreliable connection
 	UD               // unreliable datagrams, of up to one MTU
 )
+
+var qpTypes = [...]rdma.QPType{RC: rdma.QPTypeRC, UC: rdma.QPTypeUC, UD: rdma.QPTypeUD}
 
 func (t QPType) String() string {
 	return nameOf(map[QPType]string{RC: "RC", UC: "UC", UD: "UD"}, t, "QP type")
@@ -33,7 +37,6 @@ func (t QPType) allows(op Op) bool {
 const (
 	defaultDepth  = 128
 	defaultInline = 64
-	psnMask       = 1<<24 - 1
 	remoteAccess  = AccessRemoteWrite | AccessRemoteRead | AccessRemoteAtomic | AccessFlushGlobal | AccessFlushPersistent
 )
 
@@ -66,7 +69,7 @@ type QP struct {
 	ownCQs         []*CQ
 	srq            *SRQ
 	firstPSN       uint32
-	groups         []backend.GID // guarded by obj.mu
+	groups         []rdma.GID // guarded by obj.mu
 	send           sendQueue
 	recv           recvQueue
 }
@@ -78,7 +81,7 @@ func (pd *PD) CreateQP(config QPConfig) (*QP, error) {
 	caps.MaxSendWR, caps.MaxSendSGE = cmp.Or(caps.MaxSendWR, defaultDepth), cmp.Or(caps.MaxSendSGE, 1)
 	caps.MaxRecvWR, caps.MaxRecvSGE = cmp.Or(caps.MaxRecvWR, defaultDepth), cmp.Or(caps.MaxRecvSGE, 1)
 	caps.MaxInline = cmp.Or(caps.MaxInline, defaultInline)
-	qp := &QP{pd: pd, typ: config.Type, sendCQ: config.SendCQ, recvCQ: config.RecvCQ, srq: config.SRQ, firstPSN: rand.Uint32() & psnMask}
+	qp := &QP{pd: pd, typ: config.Type, sendCQ: config.SendCQ, recvCQ: config.RecvCQ, srq: config.SRQ, firstPSN: rand.Uint32() & wire.Mask24}
 	if err := qp.create(config); err != nil {
 		return nil, err
 	}
@@ -101,9 +104,9 @@ func (qp *QP) create(config QPConfig) error {
 		return failed("create QP", err)
 	}
 	spec := backend.QPSpec{
-		Type:    uint8(config.Type) + 2, // enum ibv_qp_type starts at 2
-		Caps:    backend.QPCaps(config.Caps),
-		OnEvent: func(e backend.Event) { dev.events.push(Event{Type: EventType(e), QP: qp}) },
+		Type:    qpTypes[config.Type],
+		Caps:    rdma.QPCaps(config.Caps),
+		OnEvent: func(e rdma.EventType) { dev.events.push(Event{Type: EventType(e), QP: qp}) },
 	}
 	uses, receives := []*object{&qp.pd.obj}, config.Caps.MaxRecvWR
 	if qp.srq != nil {
@@ -188,7 +191,7 @@ func (qp *QP) Attach(group netip.Addr) error {
 		if qp.typ != UD || !group.Unmap().IsMulticast() {
 			return invalid("it takes a UD QP and a multicast address")
 		}
-		gid := backend.GID(group.As16())
+		gid := rdma.GID(group.As16())
 		if slices.Contains(qp.groups, gid) {
 			return nil
 		}
@@ -205,7 +208,7 @@ func (qp *QP) Detach(group netip.Addr) error {
 	return qp.obj.control("detach from "+group.String(), func() error { return qp.detach(group.As16()) })
 }
 
-func (qp *QP) detach(gid backend.GID) error {
+func (qp *QP) detach(gid rdma.GID) error {
 	i := slices.Index(qp.groups, gid)
 	if i < 0 {
 		return invalid("the QP is not attached to it")

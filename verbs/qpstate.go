@@ -3,12 +3,13 @@ package verbs
 import (
 	"cmp"
 	"fmt"
-	"math/bits"
 	"net/netip"
 	"slices"
 	"syscall"
 
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/internal/wire"
 )
 
 // A QPState is a state of a QP.
@@ -16,13 +17,13 @@ type QPState uint8
 
 // The states of a QP.
 const (
-	StateReset QPState = iota
-	StateInit          // takes receives
-	StateRTR           // ready to receive
-	StateRTS           // ready to send
-	StateSQD           // finishes the sends that it has begun, and holds back the rest
-	StateSQE           // a UC or UD send failed
-	StateError         // flushes every request
+	StateReset QPState = QPState(rdma.QPReset)
+	StateInit  QPState = QPState(rdma.QPInit)  // takes receives
+	StateRTR   QPState = QPState(rdma.QPRTR)   // ready to receive
+	StateRTS   QPState = QPState(rdma.QPRTS)   // ready to send
+	StateSQD   QPState = QPState(rdma.QPSQD)   // finishes the sends that it has begun, and holds back the rest
+	StateSQE   QPState = QPState(rdma.QPSQE)   // a UC or UD send failed
+	StateError QPState = QPState(rdma.QPError) // flushes every request
 )
 
 var stateNames = map[QPState]string{
@@ -55,24 +56,24 @@ type AttrMask uint32
 
 // One bit for each field of QPAttr that can be set.
 const (
-	AttrState         AttrMask = 1 << 0
-	AttrNotifyDrained AttrMask = 1 << 2
-	AttrAccess        AttrMask = 1 << 3
-	AttrQKey          AttrMask = 1 << 6
-	AttrAddress       AttrMask = 1 << 7
-	AttrPathMTU       AttrMask = 1 << 8
-	AttrTimeout       AttrMask = 1 << 9
-	AttrRetryCount    AttrMask = 1 << 10
-	AttrRNRRetry      AttrMask = 1 << 11
-	AttrRecvPSN       AttrMask = 1 << 12
-	AttrMaxReads      AttrMask = 1 << 13
-	AttrMinRNRTimer   AttrMask = 1 << 15
-	AttrSendPSN       AttrMask = 1 << 16
-	AttrMaxPeerReads  AttrMask = 1 << 17
-	AttrDestQP        AttrMask = 1 << 20
+	AttrState         AttrMask = AttrMask(rdma.AttrState)
+	AttrNotifyDrained AttrMask = AttrMask(rdma.AttrNotifyDrained)
+	AttrAccess        AttrMask = AttrMask(rdma.AttrAccess)
+	AttrQKey          AttrMask = AttrMask(rdma.AttrQKey)
+	AttrAddress       AttrMask = AttrMask(rdma.AttrAV)
+	AttrPathMTU       AttrMask = AttrMask(rdma.AttrPathMTU)
+	AttrTimeout       AttrMask = AttrMask(rdma.AttrTimeout)
+	AttrRetryCount    AttrMask = AttrMask(rdma.AttrRetryCount)
+	AttrRNRRetry      AttrMask = AttrMask(rdma.AttrRNRRetry)
+	AttrRecvPSN       AttrMask = AttrMask(rdma.AttrRQPSN)
+	AttrMaxReads      AttrMask = AttrMask(rdma.AttrMaxRdAtomic)
+	AttrMinRNRTimer   AttrMask = AttrMask(rdma.AttrMinRNRTimer)
+	AttrSendPSN       AttrMask = AttrMask(rdma.AttrSQPSN)
+	AttrMaxPeerReads  AttrMask = AttrMask(rdma.AttrMaxDestRdAtomic)
+	AttrDestQP        AttrMask = AttrMask(rdma.AttrDestQP)
 
 	// RoCE has one port and one P_Key, which the move to INIT must still name.
-	attrPKeyAndPort AttrMask = 1<<4 | 1<<5
+	attrPKeyAndPort = AttrMask(rdma.AttrPKeyIndex | rdma.AttrPort)
 )
 
 // Modify sets the attributes that mask selects. Each change of state requires
@@ -87,17 +88,17 @@ func (qp *QP) Modify(attr QPAttr, mask AttrMask) error {
 		}
 	}
 	return qp.obj.control(op, func() (err error) {
-		b := backend.QPAttr{
-			State: uint8(attr.State), NotifyDrained: attr.NotifyDrained, Access: uint32(attr.Access), QKey: attr.QKey,
-			DestQP: attr.DestQP, SendPSN: attr.SendPSN, RecvPSN: attr.RecvPSN,
+		b := rdma.QPAttr{
+			State: rdma.QPState(attr.State), NotifyDrained: attr.NotifyDrained, Access: rdma.Access(attr.Access), QKey: attr.QKey,
+			DestQP: wire.QPN(attr.DestQP), SQPSN: wire.PSN(attr.SendPSN), RQPSN: wire.PSN(attr.RecvPSN),
 			Timeout: attr.Timeout, RetryCount: attr.RetryCount, RNRRetry: attr.RNRRetry, MinRNRTimer: attr.MinRNRTimer,
 			MaxRdAtomic: attr.MaxReads, MaxDestRdAtomic: attr.MaxPeerReads,
 		}
 		if mask&AttrPathMTU != 0 {
-			if !slices.Contains([]int{256, 512, 1024, 2048, 4096}, attr.PathMTU) {
+			b.PathMTU = rdma.MTUOf(attr.PathMTU)
+			if b.PathMTU.Bytes() != attr.PathMTU {
 				return invalid("PathMTU %d is not 256, 512, 1024, 2048 or 4096", attr.PathMTU)
 			}
-			b.PathMTU = uint8(bits.TrailingZeros(uint(attr.PathMTU)) - 7)
 		}
 		if mask&AttrAddress != 0 {
 			if b.Address, err = qp.obj.dev.resolve(attr.Address); err != nil {
@@ -110,7 +111,7 @@ func (qp *QP) Modify(attr QPAttr, mask AttrMask) error {
 				defer l.Unlock()
 			}
 		}
-		return qp.impl.Modify(&b, uint32(mask))
+		return qp.impl.Modify(&b, rdma.AttrMask(mask))
 	})
 }
 
@@ -124,20 +125,17 @@ func (qp *QP) Query() (QPAttr, error) {
 		}
 		attr = QPAttr{
 			State: QPState(b.State), Draining: b.Draining, Access: Access(b.Access), QKey: b.QKey,
-			DestQP: b.DestQP, SendPSN: b.SendPSN, RecvPSN: b.RecvPSN,
+			PathMTU: b.PathMTU.Bytes(), DestQP: uint32(b.DestQP), SendPSN: uint32(b.SQPSN), RecvPSN: uint32(b.RQPSN),
 			Timeout: b.Timeout, RetryCount: b.RetryCount, RNRRetry: b.RNRRetry, MinRNRTimer: b.MinRNRTimer,
 			MaxReads: b.MaxRdAtomic, MaxPeerReads: b.MaxDestRdAtomic,
 		}
-		if b.PathMTU != 0 {
-			attr.PathMTU = 128 << b.PathMTU
-		}
 		a := b.Address
-		if a.Dest == (backend.GID{}) {
+		if a.Dst == netip.IPv6Unspecified() {
 			return nil
 		}
-		attr.Address = Address{Dest: a.Dest.Addr(), TrafficClass: a.TrafficClass, HopLimit: a.HopLimit, FlowLabel: a.FlowLabel}
+		attr.Address = Address{Dest: a.Dst, TrafficClass: a.TrafficClass, HopLimit: a.HopLimit, FlowLabel: a.FlowLabel}
 		port, err := qp.obj.dev.impl.Port()
-		if i := slices.IndexFunc(port.GIDs, func(g backend.GIDEntry) bool { return g.Index == a.SourceIndex }); i >= 0 {
+		if i := slices.IndexFunc(port.GIDs, func(g backend.GIDEntry) bool { return g.Index == a.GIDIndex }); i >= 0 {
 			attr.Address.Source = port.GIDs[i].Addr
 		}
 		return err

@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // SRQAttr is the size and the limit of an SRQ.
@@ -25,14 +26,14 @@ type SRQ struct {
 func (pd *PD) CreateSRQ(attr SRQAttr) (*SRQ, error) {
 	srq, dev := &SRQ{}, pd.obj.dev
 	attr.MaxWR, attr.MaxSGE = cmp.Or(attr.MaxWR, defaultDepth), cmp.Or(attr.MaxSGE, 1)
-	onEvent := func(e backend.Event) { dev.events.push(Event{Type: EventType(e), SRQ: srq}) }
+	onEvent := func(e rdma.EventType) { dev.events.push(Event{Type: EventType(e), SRQ: srq}) }
 	return created(srq, pd.obj.control("create SRQ", func() error {
 		err := cmp.Or(inRange("MaxWR", attr.MaxWR, 1, dev.limits.MaxWR), inRange("MaxSGE", attr.MaxSGE, 1, dev.limits.MaxSGE),
 			inRange("Limit", attr.Limit, 0, attr.MaxWR))
 		if err != nil {
 			return err
 		}
-		if srq.impl, err = pd.impl.CreateSRQ(backend.SRQAttr{MaxWR: attr.MaxWR, MaxSGE: attr.MaxSGE}, onEvent); err != nil {
+		if srq.impl, err = pd.impl.CreateSRQ(rdma.SRQAttr{MaxWR: attr.MaxWR, MaxSGE: attr.MaxSGE}, onEvent); err != nil {
 			return err
 		}
 		if attr.Limit > 0 { // devices ignore a limit that is given at creation
@@ -51,7 +52,7 @@ func (srq *SRQ) PostRecv(chain ...RecvWR) error { return srq.recv.post(&srq.obj,
 
 // Query returns the queue's size and its limit.
 func (srq *SRQ) Query() (SRQAttr, error) {
-	var attr backend.SRQAttr
+	var attr rdma.SRQAttr
 	err := srq.obj.control("query SRQ", func() (err error) {
 		attr, err = srq.impl.Query()
 		return err

@@ -42,27 +42,6 @@ const (
 	UCMGetEventAhead UCMCommand = 0xc0
 )
 
-// UCMEventType is enum rdma_cm_event_type.
-type UCMEventType uint32
-
-// The rdma_cm events.
-const (
-	UCMAddrResolved    UCMEventType = 0
-	UCMAddrError       UCMEventType = 1
-	UCMRouteResolved   UCMEventType = 2
-	UCMConnectRequest  UCMEventType = 4
-	UCMConnectResponse UCMEventType = 5
-	UCMUnreachable     UCMEventType = 7
-	UCMRejected        UCMEventType = 8
-	UCMEstablished     UCMEventType = 9
-	UCMDisconnected    UCMEventType = 10
-	UCMDeviceRemoval   UCMEventType = 11
-	UCMMulticastJoin   UCMEventType = 12
-	UCMTimeWaitExit    UCMEventType = 15
-	UCMUser            UCMEventType = 18
-	UCMInternal        UCMEventType = 19
-)
-
 // The port spaces.
 const (
 	UCMSpaceIPoIB = 0x0002
@@ -277,7 +256,7 @@ type UCMOptionCmd struct {
 type UCMEventResp struct {
 	UID    uint64
 	ID     uint32
-	Type   UCMEventType
+	Type   rdma.CMEventType
 	Status int32
 	Param  [304]byte // a UCMUDParam for a datagram ID, else a UCMConnParam
 	_      uint32
@@ -297,7 +276,7 @@ type UCMEventAheadResp struct {
 // UCMWriteEventCmd is the start of rdma_ucm_write_cm_event.
 type UCMWriteEventCmd struct {
 	ID, _  uint32
-	Type   UCMEventType
+	Type   rdma.CMEventType
 	Status int32
 	Arg    uint64
 }

@@ -1,8 +1,8 @@
 // Package backend says what an RDMA device can do, at the level of verbs.
 // Package soft implements it on a roced node, package hardware on libibverbs.
 //
-// Every enumeration has the value that the kernel's user ABI gives it, and
-// every number is in host order.
+// The types are those of package rdma. Of an address, a back end uses the GID
+// index and not the source. A device has port 1 and P_Key index 0 only.
 //
 // The caller, package verbs, does the locking. It makes one control call at a
 // time on an object, and on hardware one at a time on a device. It makes one
@@ -15,6 +15,8 @@ import (
 	"errors"
 	"fmt"
 	"syscall"
+
+	"github.com/roced/roced/internal/rdma"
 )
 
 // Errors that a back end reports and package verbs passes on.
@@ -29,12 +31,36 @@ var (
 type Provider interface {
 	Devices() ([]DeviceInfo, error)
 	// Open opens a device. onEvent hears the events of the device and its port.
-	Open(name string, onEvent func(Event)) (Device, error)
+	Open(name string, onEvent func(rdma.EventType)) (Device, error)
 }
 
-// NewNode makes a *verbs.Node on a provider, and has its Close call stop. Package
-// verbs sets it, so that package embedded needs no exported way in.
-var NewNode func(p Provider, stop func() error) any
+// Sources are the providers of a node, and how to stop it. verbs.Node embeds this
+// type, so that package embedded can set it up with nothing exported from verbs.
+type Sources struct {
+	providers []Provider // in order of preference
+	stop      func() error
+}
+
+func (s *Sources) sources() *Sources { return s }
+
+// A Node is a struct that embeds Sources.
+type Node interface{ sources() *Sources }
+
+// Attach gives a new node its providers. stop may be nil.
+func Attach(n Node, stop func() error, providers ...Provider) {
+	*n.sources() = Sources{providers, stop}
+}
+
+// Providers returns a node's providers, in order of preference.
+func Providers(n Node) []Provider { return n.sources().providers }
+
+// Stop ends what serves a node's devices, if that is the node's own.
+func Stop(n Node) error {
+	if stop := n.sources().stop; stop != nil {
+		return stop()
+	}
+	return nil
+}
 
 // A Device is one open context on a device with one port.
 type Device interface {
@@ -42,7 +68,7 @@ type Device interface {
 	Port() (Port, error)
 	AllocPD() (PD, error)
 	// CreateCQ makes a CQ. onCompletion is called once for each Arm that fires.
-	CreateCQ(depth int, onCompletion func(), onEvent func(Event)) (CQ, error)
+	CreateCQ(depth int, onCompletion func(), onEvent func(rdma.EventType)) (CQ, error)
 	// Lost is closed when the device fails for good. Err then says why, and
 	// wraps ErrDeviceLost.
 	Lost() <-chan struct{}
@@ -54,13 +80,13 @@ type Device interface {
 type PD interface {
 	// Alloc returns zeroed, page-aligned memory that the device reaches by its
 	// fastest path. The memory stays addressable after the region is closed.
-	Alloc(size int, access uint32) (Region, []byte, error)
+	Alloc(size int, access rdma.Access) (Region, []byte, error)
 	// Register registers memory that the caller keeps in place. Address 0 with
 	// the largest length asks for an implicit on-demand region.
-	Register(addr, length uint64, access uint32) (Region, error)
+	Register(addr, length uint64, access rdma.Access) (Region, error)
 	AllocWindow(typ int) (Window, error)
-	CreateAH(Address) (AH, error)
-	CreateSRQ(attr SRQAttr, onEvent func(Event)) (SRQ, error)
+	CreateAH(rdma.Address) (AH, error)
+	CreateSRQ(attr rdma.SRQAttr, onEvent func(rdma.EventType)) (SRQ, error)
 	// CreateQP makes a QP in the RESET state.
 	CreateQP(QPSpec) (QP, error)
 	Close() error
@@ -88,7 +114,7 @@ type AH interface {
 type CQ interface {
 	Depth() int
 	// Poll takes completions without blocking. Those of a closed QP are gone.
-	Poll(out []Completion) (int, error)
+	Poll(out []rdma.WC) (int, error)
 	// Arm asks for one call of onCompletion. The caller polls once more and then blocks.
 	Arm(solicitedOnly bool) error
 	Resize(depth int) error
@@ -99,14 +125,14 @@ type CQ interface {
 // CommitRecv hands the chain over at once and says how many requests were taken.
 // A request that StageRecv refuses is not in the chain.
 type RecvQueue interface {
-	StageRecv(id uint64, sgl []SGE) error
+	StageRecv(id uint64, sgl []rdma.SGE) error
 	CommitRecv() (int, error)
 }
 
 // An SRQ is a shared receive queue.
 type SRQ interface {
 	RecvQueue
-	Query() (SRQAttr, error)
+	Query() (rdma.SRQAttr, error)
 	Resize(maxWR int) error
 	SetLimit(limit int) error
 	Close() error
@@ -119,12 +145,12 @@ type QP interface {
 	StageSend(wr *SendWR) error
 	CommitSend() (int, error)
 	Number() uint32
-	Caps() QPCaps
+	Caps() rdma.QPCaps
 	// Modify to RESET is called with the QP's queues and CQs locked.
-	Modify(attr *QPAttr, mask uint32) error
-	Query() (QPAttr, error)
-	Attach(group GID) error
-	Detach(group GID) error
+	Modify(attr *rdma.QPAttr, mask rdma.AttrMask) error
+	Query() (rdma.QPAttr, error)
+	Attach(group rdma.GID) error
+	Detach(group rdma.GID) error
 	// Close is called with both of the QP's CQs locked.
 	Close() error
 }

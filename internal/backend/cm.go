@@ -3,6 +3,8 @@ package backend
 import (
 	"net/netip"
 	"time"
+
+	"github.com/roced/roced/internal/rdma"
 )
 
 // CMProvider is a Provider that has a connection manager.
@@ -32,8 +34,8 @@ type CMID interface {
 	ResolveAddr(src, dst netip.AddrPort, timeout time.Duration) error
 	ResolveRoute(timeout time.Duration) error
 	Route() (CMRoute, error)
-	// QPAttr is rdma_init_qp_attr; state is an ibv_qp_state.
-	QPAttr(state uint32) (CMQPAttr, error)
+	// QPAttr is rdma_init_qp_attr.
+	QPAttr(state rdma.QPState) (CMQPAttr, error)
 	Connect(CMParams) error
 	Accept(CMParams) error
 	// Establish answers a CMConnectResponse event.
@@ -59,51 +61,21 @@ type CMParams struct {
 	SRQ                                bool
 }
 
-// CMAddress is the part of ibv_ah_attr that RoCE uses.
-type CMAddress struct {
-	GID                                        [16]byte
-	FlowLabel                                  uint32
-	GIDIndex, HopLimit, TrafficClass, SL, Port uint8
-}
-
-// CMQPAttr is the part of ibv_qp_attr that rdma_init_qp_attr fills in, with the kernel's values.
+// CMQPAttr is what rdma_init_qp_attr gives.
 type CMQPAttr struct {
-	Mask, Access, PathMTU                      uint32
-	QKey, DestQPN, RQPSN, SQPSN                uint32
-	Address                                    CMAddress
-	PKeyIndex                                  uint16
-	Port, MaxRdAtomic, MaxDestRdAtomic         uint8
-	MinRNRTimer, Timeout, RetryCount, RNRRetry uint8
+	rdma.QPAttr
+	Mask rdma.AttrMask
 }
-
-// CMEventType is enum rdma_cm_event_type.
-type CMEventType uint32
-
-// The events that the verbs package acts on.
-const (
-	CMAddrResolved    CMEventType = 0
-	CMAddrError       CMEventType = 1
-	CMRouteResolved   CMEventType = 2
-	CMRouteError      CMEventType = 3
-	CMConnectRequest  CMEventType = 4
-	CMConnectResponse CMEventType = 5
-	CMConnectError    CMEventType = 6
-	CMUnreachable     CMEventType = 7
-	CMRejected        CMEventType = 8
-	CMEstablished     CMEventType = 9
-	CMDisconnected    CMEventType = 10
-	CMDeviceRemoval   CMEventType = 11
-)
 
 // CMEvent is rdma_cm_event.
 type CMEvent struct {
-	Type     CMEventType
+	Type     rdma.CMEventType
 	Status   int  // a negative errno, a reject reason or a SIDR status
 	ID       CMID // for a connect request, the new ID
 	Listener CMID // for a connect request only
 	Params   CMParams
 	// Address and QKey, with Params.QPN and Params.PrivateData, are rdma_ud_param.
-	Address CMAddress
+	Address rdma.Address
 	QKey    uint32
 
 	// A back end may give ahead what the ID's methods would return. With

@@ -11,21 +11,21 @@ import (
 // Health gives a back end the methods Lost and Err of a Device.
 type Health struct {
 	cause   error
-	onEvent func(Event)
+	onEvent func(rdma.EventType)
 	once    sync.Once
 	failed  atomic.Bool
 	lost    chan struct{}
 }
 
 // NewHealth takes the words for what a loss of the device means.
-func NewHealth(cause string, onEvent func(Event)) *Health {
+func NewHealth(cause string, onEvent func(rdma.EventType)) *Health {
 	return &Health{cause: fmt.Errorf("%w: %s", ErrDeviceLost, cause), onEvent: onEvent, lost: make(chan struct{})}
 }
 
 // Fail marks the device as lost. The event goes out before anyone can see the failure.
 func (h *Health) Fail() {
 	h.once.Do(func() {
-		h.onEvent(Event(rdma.EventDeviceFatal))
+		h.onEvent(rdma.EventDeviceFatal)
 		h.failed.Store(true)
 		close(h.lost)
 	})
@@ -47,12 +47,12 @@ func (h *Health) Err() error {
 type Listeners struct{ m sync.Map }
 
 type listener struct {
-	onEvent      func(Event)
+	onEvent      func(rdma.EventType)
 	onCompletion func()
 }
 
 // Add enters an object. Only a CQ has an onCompletion.
-func (l *Listeners) Add(key uint64, onEvent func(Event), onCompletion func()) {
+func (l *Listeners) Add(key uint64, onEvent func(rdma.EventType), onCompletion func()) {
 	l.m.Store(key, listener{onEvent, onCompletion})
 }
 
@@ -60,7 +60,7 @@ func (l *Listeners) Add(key uint64, onEvent func(Event), onCompletion func()) {
 func (l *Listeners) Remove(key uint64) { l.m.Delete(key) }
 
 // Event delivers an asynchronous event.
-func (l *Listeners) Event(key uint64, e Event) {
+func (l *Listeners) Event(key uint64, e rdma.EventType) {
 	if found, ok := l.m.Load(key); ok {
 		found.(listener).onEvent(e)
 	}

@@ -1,6 +1,9 @@
 package rdma
 
-import "fmt"
+import (
+	"fmt"
+	"math/bits"
+)
 
 // The values in this file are those of the kernel's user verbs interface.
 
@@ -218,6 +221,29 @@ const (
 	EventGIDChange      EventType = 18
 )
 
+// CMEventType is enum rdma_cm_event_type.
+type CMEventType uint32
+
+// The rdma_cm events.
+const (
+	CMAddrResolved    CMEventType = 0
+	CMAddrError       CMEventType = 1
+	CMRouteResolved   CMEventType = 2
+	CMRouteError      CMEventType = 3
+	CMConnectRequest  CMEventType = 4
+	CMConnectResponse CMEventType = 5
+	CMConnectError    CMEventType = 6
+	CMUnreachable     CMEventType = 7
+	CMRejected        CMEventType = 8
+	CMEstablished     CMEventType = 9
+	CMDisconnected    CMEventType = 10
+	CMDeviceRemoval   CMEventType = 11
+	CMMulticastJoin   CMEventType = 12
+	CMTimeWaitExit    CMEventType = 15
+	CMUser            CMEventType = 18
+	CMInternal        CMEventType = 19
+)
+
 // MTU is a path MTU as verbs encode it.
 type MTU uint8
 
@@ -229,6 +255,9 @@ const (
 	MTU2048
 	MTU4096
 )
+
+// MTUOf returns the largest path MTU of at most that many bytes, but at least MTU256.
+func MTUOf(bytes int) MTU { return MTU(bits.Len(uint(min(max(bytes, 256), 4096))) - 8) }
 
 // Bytes returns the MTU in bytes, or 0 if it is not one of the five.
 func (m MTU) Bytes() int {

@@ -3,6 +3,7 @@
 package rdma
 
 import (
+	"encoding/binary"
 	"net/netip"
 
 	"github.com/roced/roced/internal/wire"
@@ -72,4 +73,17 @@ type WC struct {
 type Counter struct {
 	Name, Help string
 	Value      uint64
+}
+
+// A GID is an IPv6 address, or an IPv4 address mapped into one.
+type GID [16]byte
+
+// Addr returns the IP address that g stands for.
+func (g GID) Addr() netip.Addr { return netip.AddrFrom16(g).Unmap() }
+
+// NetworkOrder converts immediate data to or from the order in which the ABI holds it.
+func NetworkOrder(v uint32) uint32 {
+	var b [4]byte
+	binary.BigEndian.PutUint32(b[:], v)
+	return binary.NativeEndian.Uint32(b[:])
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/roced/roced/internal/backend"
 	"github.com/roced/roced/internal/backend/soft"
 	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/verbs"
 )
 
@@ -50,7 +51,7 @@ func requestAs(server netip.AddrPort, qpn uint32) error {
 		return err
 	}
 	e, err := channel.Event()
-	if err == nil && e.Type != backend.CMConnectResponse {
+	if err == nil && e.Type != rdma.CMConnectResponse {
 		err = fmt.Errorf("event %d with status %d", e.Type, e.Status)
 	}
 	return err

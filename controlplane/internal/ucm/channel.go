@@ -93,7 +93,7 @@ func (id *id) post(e *event) {
 	id.channel.enqueue(e)
 }
 
-func (id *id) postStatus(typ abi.UCMEventType, status int32) {
+func (id *id) postStatus(typ rdma.CMEventType, status int32) {
 	id.post(&event{resp: abi.UCMEventResp{Type: typ, Status: status}})
 }
 
@@ -136,10 +136,10 @@ func (ch *Channel) getEventAhead(cmd *abi.ResponseCmd) (any, error) {
 	e, parts := resp.(*abi.UCMEventResp), []any{resp}
 	id := ch.s.ids[e.ID]
 	switch {
-	case e.Type == abi.UCMAddrResolved && id.state == addrResolved:
+	case e.Type == rdma.CMAddrResolved && id.state == addrResolved:
 		id.state = routeResolved
 		parts = append(parts, id.route())
-	case (e.Type == abi.UCMConnectRequest || e.Type == abi.UCMConnectResponse) && id.state == connecting:
+	case (e.Type == rdma.CMConnectRequest || e.Type == rdma.CMConnectResponse) && id.state == connecting:
 		parts = append(parts, id.route())
 		rtr, rtrErr := id.qpAttr(rdma.QPRTR)
 		rts, rtsErr := id.qpAttr(rdma.QPRTS)

@@ -6,6 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/settings"
 )
 
@@ -31,10 +32,10 @@ func (p *program) connectAs(qpn uint32, server *program) (id, told uint32) {
 	p.t.Helper()
 	id, err := p.offer(qpn)
 	p.want(0, err)
-	request := server.expect(abi.UCMConnectRequest, 0)
+	request := server.expect(rdma.CMConnectRequest, 0)
 	server.accept(request.ID, "")
 	p.confirm(id)
-	server.expect(abi.UCMEstablished, 0)
+	server.expect(rdma.CMEstablished, 0)
 	return id, param[abi.UCMConnParam](request).QPN
 }
 
@@ -57,7 +58,7 @@ func TestQPNumbersStayWithTheirProcess(t *testing.T) {
 				stranger.want(unix.EPERM, err)
 				stranger.listen(abi.UCMSpaceTCP, "192.0.2.1:7471", 8)
 				server.dial(abi.UCMSpaceTCP, "192.0.2.1:7471", "")
-				stranger.want(unix.EPERM, stranger.answer(stranger.expect(abi.UCMConnectRequest, 0).ID, qpn))
+				stranger.want(unix.EPERM, stranger.answer(stranger.expect(rdma.CMConnectRequest, 0).ID, qpn))
 
 				// The connection outlives its QP, and so does its hold on the number.
 				delete(a.qps, qpn)
@@ -96,9 +97,9 @@ func TestLookupIsNotAnsweredWithAnotherUsersQP(t *testing.T) {
 		b.qps[5000], b.qps[5001] = Owner{PID: 3, UID: 3}, Owner{PID: 2, UID: 2}
 		server.listen(abi.UCMSpaceUDP, claimsAddress, 8)
 		client.dial(abi.UCMSpaceUDP, claimsAddress, "")
-		id := server.expect(abi.UCMConnectRequest, 0).ID
+		id := server.expect(rdma.CMConnectRequest, 0).ID
 		server.want(unix.EPERM, server.answer(id, 5000))
 		server.want(0, server.answer(id, 5001))
-		client.expect(abi.UCMEstablished, 0)
+		client.expect(rdma.CMEstablished, 0)
 	})
 }

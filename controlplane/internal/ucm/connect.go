@@ -16,7 +16,7 @@ import (
 func params(cmd *abi.UCMConnectCmd) cm.Params {
 	p := &cmd.Param
 	return cm.Params{
-		QPN: wire.QPN(p.QPN & 0xffffff), QKey: abi.UCMQKey,
+		QPN: wire.QPN(p.QPN & wire.Mask24), QKey: abi.UCMQKey,
 		ResponderResources: p.ResponderResources, InitiatorDepth: p.InitiatorDepth,
 		RetryCount: p.RetryCount, RNRRetryCount: p.RNRRetryCount, FlowControl: p.FlowControl != 0, SRQ: p.SRQ != 0,
 		ECE: cm.ECE(cmd.ECE), PrivateData: p.PrivateData[:p.PrivateDataLen],
@@ -145,33 +145,33 @@ func (ch *Channel) notify(cmd *abi.UCMArgCmd) (any, error) {
 
 // deliver turns news of the ID's connection into the event that the kernel would give.
 func (id *id) deliver(e cm.Event) {
-	var typ abi.UCMEventType
+	var typ rdma.CMEventType
 	status := int32(e.Status)
 	switch e.Kind {
 	case cm.RTUOverdue:
 		go id.askQP(id.link, id.conn.QP.LocalQPN)
 		return
 	case cm.Reply:
-		typ = abi.UCMConnectResponse
+		typ = rdma.CMConnectResponse
 	case cm.Connected:
-		typ = abi.UCMEstablished
+		typ = rdma.CMEstablished
 	case cm.Rejected:
 		if id.repeatLater(e) {
 			return
 		}
-		if typ = abi.UCMRejected; id.datagram() {
-			typ = abi.UCMUnreachable
+		if typ = rdma.CMRejected; id.datagram() {
+			typ = rdma.CMUnreachable
 		}
 	case cm.TimedOut:
 		id.s.note("rdma_cm peer did not answer; does it run RoCEv2, and does UDP port 4791 reach it?",
 			"link", id.link.config.Name, "peer", id.remote, "pid", id.client.owner.PID)
-		typ, status = abi.UCMUnreachable, -int32(unix.ETIMEDOUT)
+		typ, status = rdma.CMUnreachable, -int32(unix.ETIMEDOUT)
 	case cm.Disconnected:
-		if typ = abi.UCMDisconnected; e.Unanswered {
+		if typ = rdma.CMDisconnected; e.Unanswered {
 			status = -int32(unix.ETIMEDOUT)
 		}
 	case cm.TimeWaitOver:
-		typ = abi.UCMTimeWaitExit
+		typ = rdma.CMTimeWaitExit
 	}
 	id.post(&event{resp: id.describe(typ, status, e.Params)})
 }
@@ -185,15 +185,15 @@ func (id *id) askQP(link *Link, qpn wire.QPN) {
 	}
 }
 
-func (id *id) describe(typ abi.UCMEventType, status int32, p cm.Params) abi.UCMEventResp {
+func (id *id) describe(typ rdma.CMEventType, status int32, p cm.Params) abi.UCMEventResp {
 	resp := abi.UCMEventResp{Type: typ, Status: status, ECE: abi.UCMECE(p.ECE)}
 	if id.datagram() {
 		ud := abi.UCMUDParam{QPN: uint32(p.QPN), QKey: p.QKey}
 		ud.PrivateDataLen = uint8(copy(ud.PrivateData[:], p.PrivateData))
-		if typ == abi.UCMEstablished {
+		if typ == rdma.CMEstablished {
 			var err error
 			if ud.AH, err = id.addressVector(id.service.Remote); err != nil {
-				resp.Type, resp.Status = abi.UCMAddrError, -int32(unix.EADDRNOTAVAIL)
+				resp.Type, resp.Status = rdma.CMAddrError, -int32(unix.EADDRNOTAVAIL)
 			}
 		}
 		copy(resp.Param[:], abi.Marshal(&ud))
@@ -201,18 +201,11 @@ func (id *id) describe(typ abi.UCMEventType, status int32, p cm.Params) abi.UCME
 	}
 	conn := abi.UCMConnParam{
 		QPN: uint32(p.QPN), ResponderResources: p.ResponderResources, InitiatorDepth: p.InitiatorDepth,
-		RetryCount: p.RetryCount, RNRRetryCount: p.RNRRetryCount, FlowControl: bit(p.FlowControl), SRQ: bit(p.SRQ),
+		RetryCount: p.RetryCount, RNRRetryCount: p.RNRRetryCount, FlowControl: abi.Bit(p.FlowControl), SRQ: abi.Bit(p.SRQ),
 	}
 	conn.PrivateDataLen = uint8(copy(conn.PrivateData[:], p.PrivateData))
 	copy(resp.Param[:], abi.Marshal(&conn))
 	return resp
-}
-
-func bit(b bool) uint8 {
-	if b {
-		return 1
-	}
-	return 0
 }
 
 // addressVector looks the GID index up afresh, since addresses come and go.

@@ -6,6 +6,7 @@ import (
 
 	"github.com/roced/roced/controlplane/internal/cm"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/settings"
 )
 
@@ -19,7 +20,7 @@ func TestServerThatListensAgainLate(t *testing.T) {
 		rejectedAfter := func(p *program, address string) time.Duration {
 			p.dial(abi.UCMSpaceTCP, address, "")
 			start := time.Now()
-			p.expect(abi.UCMRejected, int32(cm.ReasonInvalidServiceID))
+			p.expect(rdma.CMRejected, int32(cm.ReasonInvalidServiceID))
 			return time.Since(start)
 		}
 		if took := max(rejectedAfter(client, "192.0.2.2:18516"), rejectedAfter(a.open(Owner{PID: 3}), address)); took >= repeatInterval {
@@ -35,9 +36,9 @@ func TestServerThatListensAgainLate(t *testing.T) {
 		id := client.dial(abi.UCMSpaceTCP, address, "")
 		time.Sleep(listenGrace / 2)
 		server.listen(abi.UCMSpaceTCP, address, 1)
-		server.accept(server.expect(abi.UCMConnectRequest, 0).ID, "")
+		server.accept(server.expect(rdma.CMConnectRequest, 0).ID, "")
 		client.confirm(id)
-		server.expect(abi.UCMEstablished, 0)
+		server.expect(rdma.CMEstablished, 0)
 		server.expectNothing()
 	})
 }

@@ -231,7 +231,7 @@ func (p *program) listen(space uint16, address string, backlog uint32) uint32 {
 }
 
 // expect waits for the next event, as a program does: by the channel's readiness.
-func (p *program) expect(typ abi.UCMEventType, status int32) (e abi.UCMEventResp) {
+func (p *program) expect(typ rdma.CMEventType, status int32) (e abi.UCMEventResp) {
 	p.t.Helper()
 	for start := time.Now(); time.Since(start) < time.Minute; time.Sleep(10 * time.Millisecond) {
 		if synctest.Wait(); p.ready.Load() {
@@ -263,9 +263,9 @@ func (p *program) resolve(space uint16, address string) uint32 {
 func (p *program) routed(space uint16, address string) uint32 {
 	p.t.Helper()
 	id := p.resolve(space, address)
-	p.expect(abi.UCMAddrResolved, 0)
+	p.expect(rdma.CMAddrResolved, 0)
 	p.do(abi.UCMResolveRoute, abi.UCMArgCmd{ID: id}, nil)
-	p.expect(abi.UCMRouteResolved, 0)
+	p.expect(rdma.CMRouteResolved, 0)
 	return id
 }
 
@@ -292,7 +292,7 @@ func (p *program) accept(id uint32, data string) {
 
 func (p *program) confirm(id uint32) abi.UCMEventResp {
 	p.t.Helper()
-	e := p.expect(abi.UCMConnectResponse, 0)
+	e := p.expect(rdma.CMConnectResponse, 0)
 	p.do(abi.UCMAccept, abi.UCMAcceptCmd{UCMConnectCmd: abi.UCMConnectCmd{ID: id}}, nil)
 	return e
 }
@@ -301,10 +301,10 @@ func (p *program) confirm(id uint32) abi.UCMEventResp {
 func (p *program) connect(server *program, address string) (active, passive uint32) {
 	p.t.Helper()
 	active = p.dial(abi.UCMSpaceTCP, address, "")
-	passive = server.expect(abi.UCMConnectRequest, 0).ID
+	passive = server.expect(rdma.CMConnectRequest, 0).ID
 	server.accept(passive, "")
 	p.confirm(active)
-	server.expect(abi.UCMEstablished, 0)
+	server.expect(rdma.CMEstablished, 0)
 	return active, passive
 }
 

@@ -170,7 +170,7 @@ func (id *id) detach() {
 func (id *id) loseDevice() {
 	id.detach()
 	id.state = deviceGone
-	id.postStatus(abi.UCMDeviceRemoval, 0)
+	id.postStatus(rdma.CMDeviceRemoval, 0)
 }
 
 func (ch *Channel) writeEvent(cmd *abi.UCMWriteEventCmd) (any, error) {
@@ -178,7 +178,7 @@ func (ch *Channel) writeEvent(cmd *abi.UCMWriteEventCmd) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	if cmd.Type != abi.UCMUser && cmd.Type != abi.UCMInternal {
+	if cmd.Type != rdma.CMUser && cmd.Type != rdma.CMInternal {
 		return nil, abi.Errorf(unix.EINVAL, "a program cannot write event %d", cmd.Type)
 	}
 	if err := ch.s.roomForEvents(ch.client); err != nil {

@@ -2,14 +2,12 @@ package ucm
 
 import (
 	"cmp"
-	"math/bits"
 	"net/netip"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/roced/roced/controlplane/internal/cm"
-	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -69,11 +67,6 @@ func (s *Service) findAddress(ip netip.Addr, index int) (*Link, Address) {
 		}
 	}
 	return nil, Address{}
-}
-
-// encodeMTU gives the largest path MTU that is no more than the given bytes, but at least 256.
-func encodeMTU(bytes int) rdma.MTU {
-	return rdma.MTU(bits.Len(uint(min(max(bytes, 256), 4096))) - 8)
 }
 
 // Receive takes a MAD that arrived on QP 1.

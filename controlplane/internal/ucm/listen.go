@@ -70,11 +70,11 @@ func (l *Link) offer(r *request) {
 		listener.hold(r)
 	case !service.Datagram && (service.Transport == cm.UC) != (listener.qpType == rdma.QPTypeUC):
 		r.refuse(&l.stats.noListener, cm.ReasonInvalidTransport)
-	case rdma.MTU(service.MTU) > encodeMTU(own.PathMTU):
+	case rdma.MTU(service.MTU) > rdma.MTUOf(own.PathMTU):
 		l.stats.badMTU++
 		l.s.note("rdma_cm rejected a request for its path MTU; unless the peer tries again with ours, lower its link's MTU",
 			"link", l.config.Name, "peer", service.Remote, "theirs", rdma.MTU(service.MTU).Bytes(), "ours", own.PathMTU)
-		r.conn.RejectMTU(time.Now(), uint8(encodeMTU(own.PathMTU)))
+		r.conn.RejectMTU(time.Now(), uint8(rdma.MTUOf(own.PathMTU)))
 	default:
 		listener.admit(r, header, own)
 	}
@@ -121,7 +121,7 @@ func (id *id) admit(r *request, header cm.IPHeader, own Address) {
 	r.conn.Owner = child
 	id.pending++
 	r.params.PrivateData = r.params.PrivateData[cm.IPHeaderSize:]
-	id.post(&event{child: child, resp: child.describe(abi.UCMConnectRequest, 0, r.params)})
+	id.post(&event{child: child, resp: child.describe(rdma.CMConnectRequest, 0, r.params)})
 }
 
 func (r *request) drop() {

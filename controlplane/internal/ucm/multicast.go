@@ -4,6 +4,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -45,7 +46,7 @@ func (ch *Channel) join(cmd *abi.UCMJoinCmd) (any, error) {
 		id.groups = map[*group]struct{}{}
 	}
 	id.groups[g], ch.s.groups[handle] = struct{}{}, g
-	g.unread = &event{group: g, resp: abi.UCMEventResp{Type: abi.UCMMulticastJoin}}
+	g.unread = &event{group: g, resp: abi.UCMEventResp{Type: rdma.CMMulticastJoin}}
 	copy(g.unread.resp.Param[:], abi.Marshal(&ud))
 	id.post(g.unread)
 	return abi.HandleResp{Handle: handle}, nil

@@ -193,14 +193,14 @@ func (id *id) resolved(link *Link, own Address, peer netip.Addr, routeMTU int) {
 		Endpoints: cm.Endpoints{Local: own.IP, Remote: peer},
 		ID:        cm.ServiceID(id.space, id.remote.Port()),
 		Datagram:  id.datagram(),
-		MTU:       uint8(encodeMTU(min(own.PathMTU, cmp.Or(routeMTU, own.PathMTU)))),
+		MTU:       uint8(rdma.MTUOf(min(own.PathMTU, cmp.Or(routeMTU, own.PathMTU)))),
 		// The UDP source port comes from the flow label, so this spreads connections over paths and queues.
 		FlowLabel: 1 + id.s.rand.Uint32N(1<<20-1),
 	}
 	if id.qpType == rdma.QPTypeUC {
 		id.service.Transport = cm.UC
 	}
-	id.postStatus(abi.UCMAddrResolved, 0)
+	id.postStatus(rdma.CMAddrResolved, 0)
 }
 
 func (id *id) unresolved(err error) {
@@ -208,7 +208,7 @@ func (id *id) unresolved(err error) {
 	errno := unix.EHOSTUNREACH
 	errors.As(err, &errno)
 	id.state, id.remote = bound, netip.AddrPort{}
-	id.postStatus(abi.UCMAddrError, -int32(errno))
+	id.postStatus(rdma.CMAddrError, -int32(errno))
 }
 
 // resolveRoute has nothing left to find: on IP, the address settles the route.
@@ -221,7 +221,7 @@ func (ch *Channel) resolveRoute(cmd *abi.UCMArgCmd) (any, error) {
 		return nil, id.wrongState("resolve a route")
 	}
 	id.state = routeResolved
-	id.postStatus(abi.UCMRouteResolved, 0)
+	id.postStatus(rdma.CMRouteResolved, 0)
 	return nil, nil
 }
 

@@ -36,7 +36,7 @@ func TestConnection(t *testing.T) {
 			cmd.ECE = abi.UCMECE{VendorID: 0x123456, Options: 0xcafe}
 			client.do(abi.UCMConnect, cmd, nil)
 
-			request := server.expect(abi.UCMConnectRequest, 0)
+			request := server.expect(rdma.CMConnectRequest, 0)
 			passive, p := request.ID, param[abi.UCMConnParam](request)
 			if p.PrivateDataLen != 56 || !bytes.HasPrefix(p.PrivateData[:], []byte("hello\x00")) || p.QPN != 100+active ||
 				p.ResponderResources != 2 || p.InitiatorDepth != 4 || request.ECE != cmd.ECE {
@@ -49,7 +49,7 @@ func TestConnection(t *testing.T) {
 			if p := param[abi.UCMConnParam](client.confirm(active)); p.PrivateDataLen != 196 || !bytes.HasPrefix(p.PrivateData[:], []byte("welcome\x00")) {
 				t.Errorf("reply %+v", p)
 			}
-			server.expect(abi.UCMEstablished, 0)
+			server.expect(rdma.CMEstablished, 0)
 
 			cr, cs := client.qpAttr(active, rdma.QPRTR), client.qpAttr(active, rdma.QPRTS)
 			sr, ss := server.qpAttr(passive, rdma.QPRTR), server.qpAttr(passive, rdma.QPRTS)
@@ -68,10 +68,10 @@ func TestConnection(t *testing.T) {
 			}
 
 			server.do(abi.UCMDisconnect, abi.HandleCmd{Handle: passive}, nil)
-			client.expect(abi.UCMDisconnected, 0)
+			client.expect(rdma.CMDisconnected, 0)
 			client.do(abi.UCMDisconnect, abi.HandleCmd{Handle: active}, nil)
-			server.expect(abi.UCMDisconnected, 0)
-			client.expect(abi.UCMTimeWaitExit, 0)
+			server.expect(rdma.CMDisconnected, 0)
+			client.expect(rdma.CMTimeWaitExit, 0)
 			if n := client.destroy(active); n != 5 {
 				t.Errorf("the library is told to wait for %d events, and read 5", n)
 			}
@@ -106,7 +106,7 @@ func TestOwnAddresses(t *testing.T) {
 		client.connect(server, "127.0.0.1:7472")
 		stranger := b.open(user)
 		stranger.dial(tcp, "192.0.2.1:7472", "")
-		stranger.expect(abi.UCMRejected, 8)
+		stranger.expect(rdma.CMRejected, 8)
 	})
 }
 
@@ -168,17 +168,17 @@ func TestFailuresEndInBoundedTime(t *testing.T) {
 		p := a.open(user)
 		for address, errno := range map[string]unix.Errno{"192.0.2.9:1": unix.ETIMEDOUT, "203.0.113.1:1": unix.ENETUNREACH, "198.51.100.1:1": unix.ENODEV} {
 			p.resolve(tcp, address)
-			p.expect(abi.UCMAddrError, -int32(errno))
+			p.expect(rdma.CMAddrError, -int32(errno))
 		}
 		p.dial(tcp, "192.0.2.2:7471", "")
-		p.expect(abi.UCMRejected, 8)
+		p.expect(rdma.CMRejected, 8)
 		p.dial(udp, "192.0.2.2:7471", "")
-		p.expect(abi.UCMUnreachable, 1)
+		p.expect(rdma.CMUnreachable, 1)
 
 		a.net.setDrop(func(cm.Message) bool { return true })
 		start := time.Now()
 		p.dial(tcp, "192.0.2.2:7471", "")
-		p.expect(abi.UCMUnreachable, -int32(unix.ETIMEDOUT))
+		p.expect(rdma.CMUnreachable, -int32(unix.ETIMEDOUT))
 		if took := time.Since(start); took > 30*time.Second {
 			t.Errorf("a silent host took %v", took)
 		}
@@ -210,7 +210,7 @@ func TestForgedIPHeader(t *testing.T) {
 				return ok
 			})
 			client.dial(tcp, "192.0.2.2:7471", "")
-			client.expect(abi.UCMRejected, 28)
+			client.expect(rdma.CMRejected, 28)
 			server.expectNothing()
 		})
 	}
@@ -222,13 +222,13 @@ func TestRequestWaitsAtABoundPort(t *testing.T) {
 		id := server.create(tcp)
 		server.want(0, server.bind(id, "0.0.0.0:7471"))
 		client.dial(tcp, "192.0.2.2:7471", "")
-		client.expect(abi.UCMRejected, 8)
+		client.expect(rdma.CMRejected, 8)
 		client.dial(tcp, "192.0.2.2:7471", "")
 		time.Sleep(listenGrace / 2)
 		server.do(abi.UCMListen, abi.UCMArgCmd{ID: id}, nil)
-		reject := abi.UCMRejectCmd{ID: server.expect(abi.UCMConnectRequest, 0).ID, PrivateDataLen: 1, PrivateData: [256]byte{42}}
+		reject := abi.UCMRejectCmd{ID: server.expect(rdma.CMConnectRequest, 0).ID, PrivateDataLen: 1, PrivateData: [256]byte{42}}
 		server.do(abi.UCMReject, reject, nil)
-		if p := param[abi.UCMConnParam](client.expect(abi.UCMRejected, 28)); p.PrivateData[0] != 42 {
+		if p := param[abi.UCMConnParam](client.expect(rdma.CMRejected, 28)); p.PrivateData[0] != 42 {
 			t.Errorf("reject %+v", p)
 		}
 	})
@@ -245,15 +245,15 @@ func TestBacklog(t *testing.T) {
 			t.Errorf("entries %+v", b.Entries())
 		}
 		for range 3 { // the third comes with a retry
-			server.expect(abi.UCMConnectRequest, 0)
+			server.expect(rdma.CMConnectRequest, 0)
 		}
 		time.Sleep(5 * time.Second)
 		if n := server.destroy(listener); n != 3 {
 			t.Errorf("%d events reported", n)
 		}
 		server.expectNothing()
-		client.expect(abi.UCMRejected, 28)
-		client.expect(abi.UCMRejected, 28)
+		client.expect(rdma.CMRejected, 28)
+		client.expect(rdma.CMRejected, 28)
 		client.expectNothing()
 	})
 }
@@ -271,13 +271,13 @@ func TestDataMakesGoodALostRTU(t *testing.T) {
 			func(uint32) { b.received.Store(true) },
 		} {
 			active := client.dial(tcp, "192.0.2.2:7471", "")
-			passive := server.expect(abi.UCMConnectRequest, 0).ID
+			passive := server.expect(rdma.CMConnectRequest, 0).ID
 			server.accept(passive, "")
 			client.confirm(active)
 			time.Sleep(5 * time.Second)
 			server.expectNothing()
 			dataArrives(passive)
-			server.expect(abi.UCMEstablished, 0)
+			server.expect(rdma.CMEstablished, 0)
 		}
 	})
 }
@@ -287,23 +287,23 @@ func TestDatagramsAndMulticast(t *testing.T) {
 		client, server := a.open(user), b.open(user)
 		server.listen(udp, "192.0.2.2:7471", 0)
 		client.dial(udp, "192.0.2.2:7471", "who")
-		request := server.expect(abi.UCMConnectRequest, 0)
+		request := server.expect(rdma.CMConnectRequest, 0)
 		if p := param[abi.UCMUDParam](request); p.PrivateDataLen != 180 || p.PrivateData[2] != 'o' {
 			t.Errorf("request %+v", p)
 		}
 		server.accept(request.ID, "me")
-		p := param[abi.UCMUDParam](client.expect(abi.UCMEstablished, 0))
+		p := param[abi.UCMUDParam](client.expect(rdma.CMEstablished, 0))
 		if p.QPN != 100+request.ID || p.QKey != abi.UCMQKey || p.AH.DGID != b.addrs[1].IP.As16() || p.AH.SGIDIndex != 1 || p.PrivateData[1] != 'e' {
 			t.Errorf("answer %+v", p)
 		}
 
 		id := client.resolve(udp, "239.1.2.3:0")
-		client.expect(abi.UCMAddrResolved, 0)
+		client.expect(rdma.CMAddrResolved, 0)
 		var joined abi.HandleResp
 		var left abi.DestroyResp
 		client.want(unix.EINVAL, client.try(abi.UCMJoinIPMcast, abi.UCMJoinCmd{ID: id, Addr: sa("192.0.2.2:0")}, &joined))
 		client.do(abi.UCMJoinIPMcast, abi.UCMJoinCmd{ID: id, UID: 9, Addr: sa("239.1.2.3:0")}, &joined)
-		e := client.expect(abi.UCMMulticastJoin, 0)
+		e := client.expect(rdma.CMMulticastJoin, 0)
 		if p := param[abi.UCMUDParam](e); e.UID != 9 || p.QPN != 0xffffff || p.AH.DGID != netip.MustParseAddr("239.1.2.3").As16() {
 			t.Errorf("join %+v", p)
 		}
@@ -328,7 +328,7 @@ func TestMigrationAndIsolation(t *testing.T) {
 		second.do(abi.UCMMigrateID, move, new(abi.DestroyResp))
 		first.expectNothing()
 		first.ch.Close()
-		second.accept(second.expect(abi.UCMConnectRequest, 0).ID, "")
+		second.accept(second.expect(rdma.CMConnectRequest, 0).ID, "")
 	})
 }
 
@@ -338,14 +338,14 @@ func TestExitAndRemovalTellThePeer(t *testing.T) {
 		server.listen(tcp, "0.0.0.0:7471", 0)
 		_, passive := client.connect(server, "192.0.2.2:7471")
 		client.ch.Close()
-		server.expect(abi.UCMDisconnected, 0)
+		server.expect(rdma.CMDisconnected, 0)
 		server.destroy(passive)
 
 		client = a.open(user)
 		active, _ := client.connect(server, "192.0.2.2:7471")
 		a.link.Remove()
-		client.expect(abi.UCMDeviceRemoval, 0)
-		server.expect(abi.UCMDisconnected, 0)
+		client.expect(rdma.CMDeviceRemoval, 0)
+		server.expect(rdma.CMDisconnected, 0)
 		client.want(unix.ENODEV, client.try(abi.UCMDisconnect, abi.HandleCmd{Handle: active}, nil))
 		client.destroy(active)
 	})
@@ -365,7 +365,7 @@ func TestLimitsAreNamed(t *testing.T) {
 		refused(a.open(user), "max-client-cm-ids")
 		other.create(tcp)
 		refused(other, "max-cm-ids")
-		write := abi.UCMWriteEventCmd{ID: id, Type: abi.UCMUser}
+		write := abi.UCMWriteEventCmd{ID: id, Type: rdma.CMUser}
 		for range 8 {
 			p.do(abi.UCMWriteEvent, write, nil)
 		}
@@ -396,7 +396,7 @@ func FuzzCommands(f *testing.F) {
 			p.listen(tcp, "0.0.0.0:7471", 0)
 			p.create(udp)
 			p.dial(tcp, "192.0.2.1:7471", "")
-			p.expect(abi.UCMConnectRequest, 0)
+			p.expect(rdma.CMConnectRequest, 0)
 			for _, msg := range [][]byte{first, second} {
 				if _, err := p.ch.Command(msg); err != nil && !errors.As(err, new(unix.Errno)) {
 					t.Errorf("%v has no errno", err)

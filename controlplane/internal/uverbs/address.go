@@ -50,10 +50,8 @@ func resolveGIDs(dest abi.QPDest, gids []abi.GID) (a rdma.Address, err error) {
 	if i < 0 {
 		return a, abi.Errorf(unix.ENODATA, "GID index %d is not in use", dest.SGIDIndex)
 	}
-	a = rdma.Address{
-		Src: gids[i].Addr, Dst: netip.AddrFrom16(dest.DGID).Unmap(),
-		TrafficClass: dest.TrafficClass, HopLimit: dest.HopLimit, FlowLabel: dest.FlowLabel & flowLabelMask,
-	}
+	a = dest.Address()
+	a.Src, a.FlowLabel = gids[i].Addr, a.FlowLabel&flowLabelMask
 	if a.Dst.IsUnspecified() {
 		return a, abi.Errorf(unix.EINVAL, "the destination GID is zero")
 	}

@@ -13,9 +13,6 @@ import (
 	"github.com/roced/roced/internal/wire"
 )
 
-// mask24 keeps a PSN's or a QPN's bits.
-const mask24 = 1<<24 - 1
-
 type queuePair struct {
 	*dataplane.QP
 	owner          *context
@@ -60,7 +57,7 @@ func (c *context) newQP(p abi.QPParams) (resp both[abi.CreateQPResp, abi.RxeCrea
 	}
 	qp.holdParts(1)
 	c.qps.set(qp.Handle(), qp)
-	resp.Core = abi.CreateQPResp{QPHandle: qp.Handle(), QPN: uint32(qp.Number()), QPSizes: qp.sizes()}
+	resp.Core = abi.CreateQPResp{QPHandle: qp.Handle(), QPN: uint32(qp.Number()), QPSizes: abi.NewQPSizes(qp.Caps())}
 	resp.Driver = abi.RxeCreateQPResp{RQ: mmInfo(qp.RecvMapping()), SQ: mmInfo(qp.SendMapping())}
 	return resp, nil
 }
@@ -70,10 +67,7 @@ func (c *context) specify(qp *queuePair) (spec dataplane.QPSpec, err error) {
 	p := qp.params
 	spec = dataplane.QPSpec{
 		Type: rdma.QPType(p.QPType), PD: p.PDHandle, SignalAll: p.SQSigAll != 0, OnEvent: qp.async.raise,
-		Caps: rdma.QPCaps{
-			MaxSendWR: int(p.MaxSendWR), MaxRecvWR: int(p.MaxRecvWR),
-			MaxSendSGE: int(p.MaxSendSGE), MaxRecvSGE: int(p.MaxRecvSGE), MaxInline: int(p.MaxInlineData),
-		},
+		Caps: p.Caps(),
 	}
 	if spec.Type != rdma.QPTypeRC && spec.Type != rdma.QPTypeUC && spec.Type != rdma.QPTypeUD {
 		return spec, abi.Errorf(unix.EOPNOTSUPP, "QP type %d is not supported; roced has RC, UC and UD", p.QPType)
@@ -107,32 +101,16 @@ func (qp *queuePair) holdParts(n int) {
 	}
 }
 
-func (qp *queuePair) sizes() abi.QPSizes {
-	caps := qp.Caps()
-	return abi.QPSizes{
-		MaxSendWR: uint32(caps.MaxSendWR), MaxRecvWR: uint32(caps.MaxRecvWR),
-		MaxSendSGE: uint32(caps.MaxSendSGE), MaxRecvSGE: uint32(caps.MaxRecvSGE), MaxInlineData: uint32(caps.MaxInline),
-	}
-}
-
 func (c *context) modifyQP(cmd abi.ModifyQPCmd) error {
 	qp, err := c.qps.get(cmd.QPHandle)
 	if err != nil {
 		return err
 	}
 	mask := rdma.AttrMask(cmd.AttrMask)
-	if mask&rdma.AttrDestQP != 0 && cmd.DestQPNum > mask24 {
+	if mask&rdma.AttrDestQP != 0 && cmd.DestQPNum > wire.Mask24 {
 		return abi.Errorf(unix.EINVAL, "destination QP number %#x has more than 24 bits", cmd.DestQPNum)
 	}
-	attr := rdma.QPAttr{
-		State: rdma.QPState(cmd.QPState), CurState: rdma.QPState(cmd.CurQPState), NotifyDrained: cmd.EnSQDAsyncNotify != 0,
-		Access: rdma.Access(cmd.QPAccessFlags), QKey: cmd.QKey, PKeyIndex: cmd.PKeyIndex, Port: cmd.PortNum,
-		PathMTU: rdma.MTU(cmd.PathMTU), DestQP: wire.QPN(cmd.DestQPNum & mask24),
-		// Programs pass 32 random bits, and the kernel keeps 24.
-		RQPSN: wire.PSN(cmd.RQPSN & mask24), SQPSN: wire.PSN(cmd.SQPSN & mask24),
-		Timeout: cmd.Timeout, RetryCount: cmd.RetryCnt, RNRRetry: cmd.RNRRetry, MinRNRTimer: cmd.MinRNRTimer,
-		MaxRdAtomic: cmd.MaxRdAtomic, MaxDestRdAtomic: cmd.MaxDestRdAtomic,
-	}
+	attr := cmd.Attr()
 	if mask&rdma.AttrAV == 0 {
 		return qp.modify(attr, mask)
 	}
@@ -162,15 +140,12 @@ func (c *context) queryQP(cmd abi.QueryQPCmd) (abi.QueryQPResp, error) {
 	status := qp.Status()
 	a := status.Attr
 	resp := abi.QueryQPResp{
-		Dest: qp.dest, QPSizes: qp.sizes(), SQSigAll: min(qp.params.SQSigAll, 1),
+		Dest: qp.dest, QPSizes: abi.NewQPSizes(qp.Caps()), SQDraining: abi.Bit(status.Draining), SQSigAll: min(qp.params.SQSigAll, 1),
 		QPState: uint8(a.State), CurQPState: uint8(a.State), PathMTU: uint8(a.PathMTU),
 		QKey: a.QKey, RQPSN: uint32(a.RQPSN), SQPSN: uint32(a.SQPSN), DestQPNum: uint32(a.DestQP),
 		QPAccessFlags: uint32(a.Access), PKeyIndex: a.PKeyIndex, PortNum: a.Port,
 		MaxRdAtomic: a.MaxRdAtomic, MaxDestRdAtomic: a.MaxDestRdAtomic,
 		MinRNRTimer: a.MinRNRTimer, Timeout: a.Timeout, RetryCnt: a.RetryCount, RNRRetry: a.RNRRetry,
-	}
-	if status.Draining {
-		resp.SQDraining = 1
 	}
 	return resp, nil
 }

@@ -13,10 +13,10 @@ type cq struct {
 	object
 	depth int
 	batch [16]cWC
-	held  []backend.Completion // taken from the device by purge, and not yet polled
+	held  []rdma.WC // taken from the device by purge, and not yet polled
 }
 
-func (d *device) CreateCQ(depth int, onCompletion func(), onEvent func(backend.Event)) (backend.CQ, error) {
+func (d *device) CreateCQ(depth int, onCompletion func(), onEvent func(rdma.EventType)) (backend.CQ, error) {
 	ptr, err := ibv.createCQ.create(d.context, uintptr(depth), 0, d.channel, 0)
 	if err != nil {
 		return nil, err
@@ -27,7 +27,7 @@ func (d *device) CreateCQ(depth int, onCompletion func(), onEvent func(backend.E
 
 func (c *cq) Depth() int { return c.depth }
 
-func (c *cq) Poll(out []backend.Completion) (int, error) {
+func (c *cq) Poll(out []rdma.WC) (int, error) {
 	held := copy(out, c.held)
 	c.held = c.held[held:]
 	n, err := c.take(out[held:])
@@ -37,7 +37,7 @@ func (c *cq) Poll(out []backend.Completion) (int, error) {
 	return held + n, err
 }
 
-func (c *cq) take(out []backend.Completion) (int, error) {
+func (c *cq) take(out []rdma.WC) (int, error) {
 	if err := c.dev.Err(); err != nil {
 		return 0, err // the kernel may have replaced the queue's pages
 	}
@@ -48,12 +48,9 @@ func (c *cq) take(out []backend.Completion) (int, error) {
 	}
 	for i := range c.batch[:n] {
 		wc := &c.batch[i]
-		out[i] = backend.Completion{
-			ID: wc.id, Status: wc.status, Opcode: wc.opcode, Flags: wc.flags,
-			Length: wc.length, Imm: wc.imm, QP: wc.qp, SourceQP: wc.sourceQP,
-		}
-		if rdma.WCFlags(wc.flags)&rdma.WCWithImm != 0 {
-			out[i].Imm = backend.NetworkOrder(wc.imm)
+		out[i] = rdma.WC{
+			ID: wc.id, Status: rdma.WCStatus(wc.status), Opcode: rdma.WCOpcode(wc.opcode), Flags: rdma.WCFlags(wc.flags),
+			Length: wc.length, Imm: wc.imm, QPN: wc.qp, SrcQP: wc.sourceQP,
 		}
 	}
 	return int(n), nil
@@ -61,7 +58,7 @@ func (c *cq) take(out []backend.Completion) (int, error) {
 
 // purge drops the completions of a QP that is gone or reset, which not every provider does.
 func (c *cq) purge(qpn uint32) {
-	var batch [len(c.batch)]backend.Completion
+	var batch [len(c.batch)]rdma.WC
 	for left := c.depth; left > 0; left -= len(batch) { // other QPs may be adding more
 		n, _ := c.take(batch[:]) // the next Poll reports a failure
 		c.held = append(c.held, batch[:n]...)
@@ -69,7 +66,7 @@ func (c *cq) purge(qpn uint32) {
 			break
 		}
 	}
-	c.held = slices.DeleteFunc(c.held, func(wc backend.Completion) bool { return wc.QP == qpn })
+	c.held = slices.DeleteFunc(c.held, func(wc rdma.WC) bool { return wc.QPN == qpn })
 }
 
 func (c *cq) Arm(solicitedOnly bool) error {

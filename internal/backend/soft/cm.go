@@ -16,6 +16,7 @@ import (
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
 	"github.com/roced/roced/internal/ipc"
+	"github.com/roced/roced/internal/rdma"
 )
 
 type cmChannel struct {
@@ -120,7 +121,7 @@ func (ch *cmChannel) Event() (backend.CMEvent, error) {
 			e, err := id.event(&resp)
 			readAhead(&e, data[binary.Size(&resp):])
 			return e, err
-		case resp.Type == abi.UCMConnectRequest: // its listener has just been destroyed
+		case resp.Type == rdma.CMConnectRequest: // its listener has just been destroyed
 			_ = (&cmID{ch: ch, handle: resp.ID}).Destroy()
 		}
 	}
@@ -184,8 +185,8 @@ func (ch *cmChannel) fetch() error {
 }
 
 func (id *cmID) event(resp *abi.UCMEventResp) (backend.CMEvent, error) {
-	e := backend.CMEvent{Type: backend.CMEventType(resp.Type), Status: int(resp.Status), ID: id}
-	if resp.Type == abi.UCMConnectRequest {
+	e := backend.CMEvent{Type: resp.Type, Status: int(resp.Status), ID: id}
+	if resp.Type == rdma.CMConnectRequest {
 		child := id.ch.newID(id.datagram)
 		child.handle = resp.ID
 		e.ID, e.Listener = child, id
@@ -194,7 +195,7 @@ func (id *cmID) event(resp *abi.UCMEventResp) (backend.CMEvent, error) {
 		var p abi.UCMUDParam
 		err := abi.Unmarshal(resp.Param[:], &p)
 		e.Params = backend.CMParams{QPN: p.QPN, PrivateData: p.PrivateData[:p.PrivateDataLen]}
-		e.Address, e.QKey = cmAddress(p.AH), p.QKey
+		e.Address, e.QKey = p.AH.Address(), p.QKey
 		return e, err
 	}
 	var p abi.UCMConnParam
@@ -205,13 +206,6 @@ func (id *cmID) event(resp *abi.UCMEventResp) (backend.CMEvent, error) {
 		RetryCount: p.RetryCount, RNRRetryCount: p.RNRRetryCount,
 	}
 	return e, err
-}
-
-func cmAddress(a abi.UCMAHAttr) backend.CMAddress {
-	return backend.CMAddress{
-		GID: a.DGID, FlowLabel: a.FlowLabel, GIDIndex: a.SGIDIndex,
-		HopLimit: a.HopLimit, TrafficClass: a.TrafficClass, SL: a.SL, Port: a.Port,
-	}
 }
 
 func (ch *cmChannel) Close() error { return errors.Join(ch.conn.Close(), ch.ready.Close()) }
@@ -244,19 +238,14 @@ func cmRoute(r *abi.UCMRouteResp) backend.CMRoute {
 	return backend.CMRoute{Local: r.Src.AddrPort(), Remote: r.Dst.AddrPort(), GUID: binary.BigEndian.Uint64(r.NodeGUID[:]), Port: r.Port}
 }
 
-func (id *cmID) QPAttr(state uint32) (backend.CMQPAttr, error) {
+func (id *cmID) QPAttr(state rdma.QPState) (backend.CMQPAttr, error) {
 	var r abi.UCMQPAttrResp
-	err := id.ch.call(abi.UCMInitQPAttr, &abi.UCMIDCmd{ID: id.handle, Arg: state}, &r)
+	err := id.ch.call(abi.UCMInitQPAttr, &abi.UCMIDCmd{ID: id.handle, Arg: uint32(state)}, &r)
 	return cmQPAttr(&r), err
 }
 
 func cmQPAttr(r *abi.UCMQPAttrResp) backend.CMQPAttr {
-	return backend.CMQPAttr{
-		Mask: uint32(r.Mask), Access: uint32(r.Access), PathMTU: r.PathMTU,
-		QKey: r.QKey, DestQPN: r.DestQPN, RQPSN: r.RQPSN, SQPSN: r.SQPSN, Address: cmAddress(r.AH),
-		PKeyIndex: r.PKeyIndex, Port: r.Port, MaxRdAtomic: r.MaxRdAtomic, MaxDestRdAtomic: r.MaxDestRdAtomic,
-		MinRNRTimer: r.MinRNRTimer, Timeout: r.Timeout, RetryCount: r.RetryCount, RNRRetry: r.RNRRetry,
-	}
+	return backend.CMQPAttr{QPAttr: r.Attr(), Mask: r.Mask}
 }
 
 // privateData copies data to a command. Too much of it stays too much for the daemon, which names the limit.
@@ -265,11 +254,8 @@ func privateData(room *[256]byte, data []byte) uint8 { return uint8(copy(room[:2
 func (id *cmID) connectCmd(p backend.CMParams) abi.UCMConnectCmd {
 	cmd := abi.UCMConnectCmd{ID: id.handle, Param: abi.UCMConnParam{
 		QPN: p.QPN, ResponderResources: p.ResponderResources, InitiatorDepth: p.InitiatorDepth,
-		RetryCount: p.RetryCount, RNRRetryCount: p.RNRRetryCount, Valid: 1,
+		RetryCount: p.RetryCount, RNRRetryCount: p.RNRRetryCount, SRQ: abi.Bit(p.SRQ), Valid: 1,
 	}}
-	if p.SRQ {
-		cmd.Param.SRQ = 1
-	}
 	cmd.Param.PrivateDataLen = privateData(&cmd.Param.PrivateData, p.PrivateData)
 	return cmd
 }

@@ -17,7 +17,7 @@ type cq struct {
 	released   bool // the next poll is the one before sleeping, and leaves the engine alone
 }
 
-func (d *device) CreateCQ(depth int, onCompletion func(), onEvent func(backend.Event)) (backend.CQ, error) {
+func (d *device) CreateCQ(depth int, onCompletion func(), onEvent func(rdma.EventType)) (backend.CQ, error) {
 	c := &cq{dev: d, userHandle: d.listen(onEvent, onCompletion)}
 	var (
 		resp abi.CreateCQResp
@@ -37,7 +37,7 @@ func (d *device) CreateCQ(depth int, onCompletion func(), onEvent func(backend.E
 
 func (c *cq) Depth() int { return c.depth }
 
-func (c *cq) Poll(out []backend.Completion) (int, error) {
+func (c *cq) Poll(out []rdma.WC) (int, error) {
 	lost := c.dev.Err() // read first, so that what completed before the loss is delivered
 	tail, ready := c.ring.Peek()
 	if ready == 0 && c.dev.engine != nil && !c.released && lost == nil {
@@ -50,14 +50,7 @@ func (c *cq) Poll(out []backend.Completion) (int, error) {
 	}
 	out = out[:min(ready, len(out))]
 	for i := range out {
-		wc := c.ring.Slot(tail + uint32(i)).WC()
-		out[i] = backend.Completion{
-			ID: wc.ID, Status: uint32(wc.Status), Opcode: uint32(wc.Opcode), Flags: uint32(wc.Flags),
-			Length: wc.Length, Imm: wc.Imm, QP: wc.QPN, SourceQP: wc.SrcQP,
-		}
-		if wc.Flags&rdma.WCWithImm != 0 {
-			out[i].Imm = backend.NetworkOrder(wc.Imm)
-		}
+		out[i] = *c.ring.Slot(tail + uint32(i)).WC()
 	}
 	c.ring.SetConsumer(tail + uint32(len(out)))
 	return len(out), nil

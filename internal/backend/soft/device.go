@@ -37,14 +37,14 @@ type device struct {
 
 	streams []*os.File // events and completions
 	readers sync.WaitGroup
-	onEvent func(backend.Event)
+	onEvent func(rdma.EventType)
 
 	listeners  backend.Listeners // by user handle
 	lastHandle atomic.Uint64     // above firstListener
 }
 
 // Open opens a context on a device.
-func (p *Provider) Open(name string, onEvent func(backend.Event)) (backend.Device, error) {
+func (p *Provider) Open(name string, onEvent func(rdma.EventType)) (backend.Device, error) {
 	d := &device{
 		Health: backend.NewHealth("roced has stopped, or no longer serves "+name, onEvent),
 		name:   name, onEvent: onEvent, mappings: mappings{byRing: map[abi.MMInfo]*mapping{}},
@@ -146,14 +146,14 @@ func (d *device) openStream(cmd abi.Command, resp any, dispatch func([]byte)) er
 
 // dispatchEvent takes an abi.AsyncEventDesc.
 func (d *device) dispatchEvent(msg []byte) {
-	element, event := binary.NativeEndian.Uint64(msg), binary.NativeEndian.Uint32(msg[8:])
+	element, event := binary.NativeEndian.Uint64(msg), rdma.EventType(binary.NativeEndian.Uint32(msg[8:]))
 	switch {
-	case rdma.EventType(event) == rdma.EventDeviceFatal:
+	case event == rdma.EventDeviceFatal:
 		d.Fail()
 	case element < firstListener:
-		d.onEvent(backend.Event(event))
+		d.onEvent(event)
 	default:
-		d.listeners.Event(element, backend.Event(event))
+		d.listeners.Event(element, event)
 	}
 }
 
@@ -163,7 +163,7 @@ func (d *device) dispatchCompletion(msg []byte) {
 }
 
 // listen returns a user handle that was never used before.
-func (d *device) listen(onEvent func(backend.Event), onCompletion func()) uint64 {
+func (d *device) listen(onEvent func(rdma.EventType), onCompletion func()) uint64 {
 	handle := firstListener + d.lastHandle.Add(1)
 	d.listeners.Add(handle, onEvent, onCompletion)
 	return handle

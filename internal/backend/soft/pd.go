@@ -6,6 +6,7 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // An object is a handle, and the command that frees it.
@@ -35,11 +36,11 @@ func (p *pd) region(resp abi.RegMRResp, shared []byte) *region {
 	return &region{object{p.dev, resp.MRHandle, abi.CmdDeregMR}, resp.LKey, resp.RKey, shared}
 }
 
-func (p *pd) regMR(addr, length uint64, access uint32) abi.RegMRCmd {
-	return abi.RegMRCmd{Start: addr, Length: length, HCAVA: addr, PDHandle: p.handle, AccessFlags: access}
+func (p *pd) regMR(addr, length uint64, access rdma.Access) abi.RegMRCmd {
+	return abi.RegMRCmd{Start: addr, Length: length, HCAVA: addr, PDHandle: p.handle, AccessFlags: uint32(access)}
 }
 
-func (p *pd) Alloc(size int, access uint32) (backend.Region, []byte, error) {
+func (p *pd) Alloc(size int, access rdma.Access) (backend.Region, []byte, error) {
 	mem := backend.Pages(size)
 	pages := mem[:cap(mem)]
 	file, err := share(pages)
@@ -56,7 +57,7 @@ func (p *pd) Alloc(size int, access uint32) (backend.Region, []byte, error) {
 	return p.region(resp, pages), mem, nil
 }
 
-func (p *pd) Register(addr, length uint64, access uint32) (backend.Region, error) {
+func (p *pd) Register(addr, length uint64, access rdma.Access) (backend.Region, error) {
 	if err := p.dev.noMemory; err != nil {
 		return nil, fmt.Errorf("roced cannot reach the memory of a process that is not dumpable, "+
 			"such as one that has changed its user; use Alloc, or open the device first: %w", err)
@@ -93,13 +94,13 @@ type ah struct {
 	number uint32
 }
 
-func (p *pd) CreateAH(a backend.Address) (backend.AH, error) {
+func (p *pd) CreateAH(a rdma.Address) (backend.AH, error) {
 	var (
 		resp abi.HandleResp
 		rxe  abi.RxeCreateAHResp
 	)
 	err := p.dev.call(abi.CmdCreateAH, abi.CreateAHCmd{
-		PDHandle: p.handle, DGID: a.Dest, FlowLabel: a.FlowLabel, SGIDIndex: a.SourceIndex,
+		PDHandle: p.handle, DGID: a.Dst.As16(), FlowLabel: a.FlowLabel, SGIDIndex: a.GIDIndex,
 		HopLimit: a.HopLimit, TrafficClass: a.TrafficClass, IsGlobal: 1, PortNum: 1,
 	}, &resp, &rxe)
 	return &ah{object{p.dev, resp.Handle, abi.CmdDestroyAH}, rxe.AHNum}, err

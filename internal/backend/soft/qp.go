@@ -17,23 +17,20 @@ type qp struct {
 	handle, number uint32
 	userHandle     uint64
 	datagram       bool
-	caps           backend.QPCaps
+	caps           rdma.QPCaps
 	sends          atomic.Bool // the QP has reached RTS
 }
 
 func (p *pd) CreateQP(spec backend.QPSpec) (backend.QP, error) {
 	d := p.dev
 	q := &qp{
-		sendCQ: spec.SendCQ.(*cq), recvCQ: spec.RecvCQ.(*cq), datagram: rdma.QPType(spec.Type) == rdma.QPTypeUD,
+		sendCQ: spec.SendCQ.(*cq), recvCQ: spec.RecvCQ.(*cq), datagram: spec.Type == rdma.QPTypeUD,
 		userHandle: d.listen(spec.OnEvent, nil),
 	}
 	q.dev, q.sq.dev = d, d
 	params := abi.QPParams{
-		UserHandle: q.userHandle, PDHandle: p.handle, SendCQHandle: q.sendCQ.handle, RecvCQHandle: q.recvCQ.handle, QPType: spec.Type,
-		QPSizes: abi.QPSizes{
-			MaxSendWR: uint32(spec.Caps.MaxSendWR), MaxRecvWR: uint32(spec.Caps.MaxRecvWR),
-			MaxSendSGE: uint32(spec.Caps.MaxSendSGE), MaxRecvSGE: uint32(spec.Caps.MaxRecvSGE), MaxInlineData: uint32(spec.Caps.MaxInline),
-		},
+		UserHandle: q.userHandle, PDHandle: p.handle, SendCQHandle: q.sendCQ.handle, RecvCQHandle: q.recvCQ.handle, QPType: uint8(spec.Type),
+		QPSizes: abi.NewQPSizes(spec.Caps),
 	}
 	if spec.SRQ != nil {
 		params.IsSRQ, params.SRQHandle = 1, spec.SRQ.(*srq).handle
@@ -47,10 +44,7 @@ func (p *pd) CreateQP(spec backend.QPSpec) (backend.QP, error) {
 		return nil, err
 	}
 	q.handle, q.number, q.maxSGE = resp.QPHandle, resp.QPN, int(resp.MaxRecvSGE)
-	q.caps = backend.QPCaps{
-		MaxSendWR: int(resp.MaxSendWR), MaxRecvWR: int(resp.MaxRecvWR),
-		MaxSendSGE: int(resp.MaxSendSGE), MaxRecvSGE: int(resp.MaxRecvSGE), MaxInline: int(resp.MaxInlineData),
-	}
+	q.caps = resp.Caps()
 	err := q.sq.open(d, rxe.SQ)
 	if err == nil && spec.SRQ == nil {
 		err = q.open(d, rxe.RQ)
@@ -63,7 +57,7 @@ func (p *pd) CreateQP(spec backend.QPSpec) (backend.QP, error) {
 
 func (q *qp) Number() uint32 { return q.number }
 
-func (q *qp) Caps() backend.QPCaps { return q.caps }
+func (q *qp) Caps() rdma.QPCaps { return q.caps }
 
 func (q *qp) StageSend(wr *backend.SendWR) error {
 	if !q.sends.Load() {
@@ -74,9 +68,9 @@ func (q *qp) StageSend(wr *backend.SendWR) error {
 		return err
 	}
 	wqe := slot.Send()
-	wqe.ID, wqe.Opcode, wqe.Flags, wqe.Imm = wr.ID, rdma.WROpcode(wr.Opcode), rdma.SendFlags(wr.Flags), wr.Imm
+	wqe.ID, wqe.Opcode, wqe.Flags, wqe.Imm = wr.ID, wr.Opcode, wr.Flags, wr.Imm
 	wqe.NumSGE = uint32(len(wr.SGL))
-	if wr.Flags&backend.SendInline != 0 {
+	if wr.Flags&rdma.SendInline != 0 {
 		wqe.Length = uint32(copy(slot.Inline(), wr.Inline))
 	} else {
 		wqe.Length = copySpans(slot.SendSGEs(), wr.SGL)
@@ -84,7 +78,7 @@ func (q *qp) StageSend(wr *backend.SendWR) error {
 	*wqe.Args.RDMA() = abi.RDMAArgs{Addr: wr.RemoteAddr, RKey: wr.RKey}
 	switch wqe.Opcode {
 	case rdma.WRSendImm, rdma.WRWriteImm:
-		wqe.Imm = backend.NetworkOrder(wr.Imm)
+		wqe.Imm = rdma.NetworkOrder(wr.Imm)
 	case rdma.WRCompareSwap, rdma.WRFetchAdd:
 		*wqe.Args.Atomic() = abi.AtomicArgs{Addr: wr.RemoteAddr, CompareAdd: wr.CompareAdd, Swap: wr.Swap, RKey: wr.RKey}
 	case rdma.WRAtomicWrite:
@@ -96,7 +90,7 @@ func (q *qp) StageSend(wr *backend.SendWR) error {
 	case rdma.WRBindMW:
 		b := &wr.Bind
 		lkey, _ := b.Region.Keys()
-		*wqe.Args.Bind() = abi.BindArgs{Addr: b.Addr, Length: b.Length, RegionKey: lkey, WindowKey: b.Key, NewKey: wr.RKey, Access: rdma.Access(b.Access)}
+		*wqe.Args.Bind() = abi.BindArgs{Addr: b.Addr, Length: b.Length, RegionKey: lkey, WindowKey: b.Key, NewKey: wr.RKey, Access: b.Access}
 	}
 	if q.datagram {
 		*wqe.Args.UD() = abi.UDArgs{QPN: wr.DestQP, QKey: wr.QKey, AH: wr.AH.(*ah).number}
@@ -113,50 +107,29 @@ func (q *qp) CommitSend() (int, error) {
 	return n, nil
 }
 
-func (q *qp) Modify(a *backend.QPAttr, mask uint32) error {
-	cmd := abi.ModifyQPCmd{
-		QPHandle: q.handle, AttrMask: mask, QPState: a.State, PortNum: 1, QPAccessFlags: a.Access, QKey: a.QKey,
-		PathMTU: a.PathMTU, DestQPNum: a.DestQP, RQPSN: a.RecvPSN, SQPSN: a.SendPSN,
-		Timeout: a.Timeout, RetryCnt: a.RetryCount, RNRRetry: a.RNRRetry, MinRNRTimer: a.MinRNRTimer,
-		MaxRdAtomic: a.MaxRdAtomic, MaxDestRdAtomic: a.MaxDestRdAtomic,
-		Dest: abi.QPDest{
-			DGID: a.Address.Dest, SGIDIndex: a.Address.SourceIndex, FlowLabel: a.Address.FlowLabel,
-			HopLimit: a.Address.HopLimit, TrafficClass: a.Address.TrafficClass, IsGlobal: 1, PortNum: 1,
-		},
-	}
-	if a.NotifyDrained {
-		cmd.EnSQDAsyncNotify = 1
-	}
-	if err := q.dev.call(abi.CmdModifyQP, cmd); err != nil || rdma.AttrMask(mask)&rdma.AttrState == 0 {
+func (q *qp) Modify(a *rdma.QPAttr, mask rdma.AttrMask) error {
+	cmd := abi.NewModifyQPCmd(q.handle, a, mask)
+	if err := q.dev.call(abi.CmdModifyQP, cmd); err != nil || mask&rdma.AttrState == 0 {
 		return err
 	}
-	q.sends.Store(rdma.QPState(a.State) >= rdma.QPRTS)
-	if rdma.QPState(a.State) == rdma.QPReset {
+	q.sends.Store(a.State >= rdma.QPRTS)
+	if a.State == rdma.QPReset {
 		q.purge()
 	}
 	return nil
 }
 
-func (q *qp) Query() (backend.QPAttr, error) {
+func (q *qp) Query() (rdma.QPAttr, error) {
 	var r abi.QueryQPResp
 	err := q.dev.call(abi.CmdQueryQP, abi.QueryQPCmd{QPHandle: q.handle, AttrMask: uint32(rdma.AttrDestQP<<1 - 1)}, &r)
-	return backend.QPAttr{
-		State: r.QPState, Draining: r.SQDraining != 0, Access: r.QPAccessFlags, QKey: r.QKey,
-		PathMTU: r.PathMTU, DestQP: r.DestQPNum, RecvPSN: r.RQPSN, SendPSN: r.SQPSN,
-		Timeout: r.Timeout, RetryCount: r.RetryCnt, RNRRetry: r.RNRRetry, MinRNRTimer: r.MinRNRTimer,
-		MaxRdAtomic: r.MaxRdAtomic, MaxDestRdAtomic: r.MaxDestRdAtomic,
-		Address: backend.Address{
-			Dest: r.Dest.DGID, SourceIndex: r.Dest.SGIDIndex, FlowLabel: r.Dest.FlowLabel,
-			HopLimit: r.Dest.HopLimit, TrafficClass: r.Dest.TrafficClass,
-		},
-	}, err
+	return r.Attr(), err
 }
 
-func (q *qp) Attach(group backend.GID) error {
+func (q *qp) Attach(group rdma.GID) error {
 	return q.dev.call(abi.CmdAttachMcast, abi.McastCmd{GID: group, QPHandle: q.handle})
 }
 
-func (q *qp) Detach(group backend.GID) error {
+func (q *qp) Detach(group rdma.GID) error {
 	return q.dev.call(abi.CmdDetachMcast, abi.McastCmd{GID: group, QPHandle: q.handle})
 }
 

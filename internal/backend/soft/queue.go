@@ -44,10 +44,10 @@ func (q *workQueue) publish() int {
 }
 
 // copySpans fills a request's list and returns its length in bytes.
-func copySpans(to []rdma.SGE, from []backend.SGE) uint32 {
+func copySpans(to []rdma.SGE, from []rdma.SGE) uint32 {
 	var total uint64
 	for i, s := range from {
-		to[i] = rdma.SGE{Addr: s.Addr, Length: s.Length, LKey: s.Key}
+		to[i] = s
 		total += uint64(s.Length)
 	}
 	return uint32(min(total, math.MaxUint32))
@@ -59,7 +59,7 @@ type recvQueue struct {
 	maxSGE int
 }
 
-func (q *recvQueue) StageRecv(id uint64, sgl []backend.SGE) error {
+func (q *recvQueue) StageRecv(id uint64, sgl []rdma.SGE) error {
 	if len(sgl) > q.maxSGE {
 		return abi.Errorf(unix.EINVAL, "the request has %d spans, and the queue takes %d", len(sgl), q.maxSGE)
 	}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 type srq struct {
@@ -13,7 +14,7 @@ type srq struct {
 	userHandle uint64
 }
 
-func (p *pd) CreateSRQ(attr backend.SRQAttr, onEvent func(backend.Event)) (backend.SRQ, error) {
+func (p *pd) CreateSRQ(attr rdma.SRQAttr, onEvent func(rdma.EventType)) (backend.SRQ, error) {
 	d := p.dev
 	s := &srq{userHandle: d.listen(onEvent, nil)}
 	var (
@@ -32,10 +33,10 @@ func (p *pd) CreateSRQ(attr backend.SRQAttr, onEvent func(backend.Event)) (backe
 	return s, nil
 }
 
-func (s *srq) Query() (backend.SRQAttr, error) {
+func (s *srq) Query() (rdma.SRQAttr, error) {
 	var resp abi.QuerySRQResp
 	err := s.dev.call(abi.CmdQuerySRQ, abi.ObjectCmd{Handle: s.handle}, &resp)
-	return backend.SRQAttr{MaxWR: int(resp.MaxWR), MaxSGE: int(resp.MaxSGE), Limit: int(resp.SRQLimit)}, err
+	return rdma.SRQAttr{MaxWR: int(resp.MaxWR), MaxSGE: int(resp.MaxSGE), Limit: int(resp.SRQLimit)}, err
 }
 
 func (s *srq) Resize(maxWR int) error {

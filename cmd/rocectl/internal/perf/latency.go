@@ -5,9 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"sync/atomic"
 	"time"
-	"unsafe"
 
 	"github.com/roced/roced/verbs"
 )
@@ -169,11 +167,4 @@ func (e *end) hear(ctx context.Context, i int) error {
 		}
 	}
 	return nil
-}
-
-// loadByte reads b[i] ahead of any later read. b is aligned, and whole words long.
-func loadByte(b []byte, i int) byte {
-	var word [4]byte
-	binary.NativeEndian.PutUint32(word[:], atomic.LoadUint32((*uint32)(unsafe.Pointer(&b[i&^3]))))
-	return word[i&3]
 }

@@ -7,6 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // A chain gathers work requests of type W, which starts with a cWR, for one call
@@ -16,7 +17,7 @@ type chain[W any] struct {
 	post  function
 	queue uintptr
 	wrs   []W
-	sgl   []backend.SGE // has the layout of ibv_sge
+	sgl   []rdma.SGE // has the layout of ibv_sge
 	bad   uintptr
 }
 
@@ -26,7 +27,7 @@ func (c *chain[W]) init(dev *device, post function, queue uintptr) {
 
 func head[W any](wr *W) *cWR { return (*cWR)(unsafe.Pointer(wr)) }
 
-func (c *chain[W]) add(wr W, sgl []backend.SGE) {
+func (c *chain[W]) add(wr W, sgl []rdma.SGE) {
 	c.wrs, c.sgl = append(c.wrs, wr), append(c.sgl, sgl...)
 	head(&c.wrs[len(c.wrs)-1]).spans = int32(len(sgl))
 }
@@ -67,7 +68,7 @@ func (c *chain[W]) commit() (int, error) {
 
 type recvQueue struct{ chain chain[cWR] }
 
-func (q *recvQueue) StageRecv(id uint64, sgl []backend.SGE) error {
+func (q *recvQueue) StageRecv(id uint64, sgl []rdma.SGE) error {
 	q.chain.add(cWR{id: id}, sgl)
 	return nil
 }
@@ -87,17 +88,17 @@ func (q *qp) StageSend(wr *backend.SendWR) error {
 	if !q.ready.Load() {
 		return backend.ErrNotConnected
 	}
-	c := cSendWR{cWR: cWR{id: wr.ID, opcode: wr.Opcode}, flags: wr.Flags, imm: wr.Imm, args: [4]uint64{wr.RemoteAddr, pair(wr.RKey, 0)}}
+	c := cSendWR{cWR: cWR{id: wr.ID, opcode: uint32(wr.Opcode)}, flags: uint32(wr.Flags), imm: wr.Imm, args: [4]uint64{wr.RemoteAddr, pair(wr.RKey, 0)}}
 	switch wr.Opcode {
-	case backend.OpSendImm, backend.OpWriteImm:
-		c.imm = backend.NetworkOrder(wr.Imm)
-	case backend.OpCompareSwap, backend.OpFetchAdd:
+	case rdma.WRSendImm, rdma.WRWriteImm:
+		c.imm = rdma.NetworkOrder(wr.Imm)
+	case rdma.WRCompareSwap, rdma.WRFetchAdd:
 		c.args = [4]uint64{wr.RemoteAddr, wr.CompareAdd, wr.Swap, pair(wr.RKey, 0)}
-	case backend.OpAtomicWrite, backend.OpFlush:
+	case rdma.WRAtomicWrite, rdma.WRFlush:
 		return fmt.Errorf("the hardware back end has no ATOMIC_WRITE and no FLUSH: %w", errors.ErrUnsupported)
-	case backend.OpBindWindow:
+	case rdma.WRBindMW:
 		w, b := wr.Bind.Window.(*window), &wr.Bind
-		c.mw, c.mwKey, c.bind = w.ptr, wr.RKey, cBindInfo{b.Region.(*region).ptr, b.Addr, b.Length, b.Access}
+		c.mw, c.mwKey, c.bind = w.ptr, wr.RKey, cBindInfo{b.Region.(*region).ptr, b.Addr, b.Length, uint32(b.Access)}
 		at[cMW](w.ptr).rkey = b.Key // providers read the present key here
 		if w.typ == 1 {
 			return q.bindType1(&c)
@@ -106,7 +107,7 @@ func (q *qp) StageSend(wr *backend.SendWR) error {
 	if q.datagram {
 		c.args = [4]uint64{uint64(wr.AH.(*ah).ptr), pair(wr.DestQP, wr.QKey)}
 	}
-	if wr.Flags&backend.SendInline != 0 {
+	if wr.Flags&rdma.SendInline != 0 {
 		q.sends.add(c, q.inlined(wr.Inline))
 	} else {
 		q.sends.add(c, wr.SGL)
@@ -115,7 +116,7 @@ func (q *qp) StageSend(wr *backend.SendWR) error {
 }
 
 // inlined copies a payload to where it stays until the commit.
-func (q *qp) inlined(payload []byte) []backend.SGE {
+func (q *qp) inlined(payload []byte) []rdma.SGE {
 	if n := len(q.inline); n+len(payload) > cap(q.inline) {
 		// Earlier spans of the chain point into the full buffer.
 		q.outgrown = append(q.outgrown, q.inline)
@@ -123,7 +124,7 @@ func (q *qp) inlined(payload []byte) []backend.SGE {
 	}
 	start := len(q.inline)
 	q.inline = append(q.inline, payload...)
-	q.span[0] = backend.SGE{Addr: backend.AddressOf(q.inline[start:]), Length: uint32(len(payload))}
+	q.span[0] = rdma.SGE{Addr: backend.AddressOf(q.inline[start:]), Length: uint32(len(payload))}
 	return q.span[:]
 }
 

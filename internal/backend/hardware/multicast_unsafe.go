@@ -7,12 +7,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // join makes the host a member of a group for as long as the socket is open.
 // ibv_attach_mcast only steers what arrives; a switch sends nothing until the host joins.
-func (d *device) join(group backend.GID) (socket int, err error) {
+func (d *device) join(group rdma.GID) (socket int, err error) {
 	_, rows, err := d.queryPort()
 	if err != nil || len(rows) == 0 {
 		return -1, cmp.Or(err, error(unix.EADDRNOTAVAIL))
@@ -36,7 +36,7 @@ func (d *device) join(group backend.GID) (socket int, err error) {
 	return socket, nil
 }
 
-func (q *qp) Attach(group backend.GID) error {
+func (q *qp) Attach(group rdma.GID) error {
 	socket, err := q.dev.join(group)
 	if err != nil {
 		return err
@@ -46,13 +46,13 @@ func (q *qp) Attach(group backend.GID) error {
 		return err
 	}
 	if q.groups == nil {
-		q.groups = map[backend.GID]int{}
+		q.groups = map[rdma.GID]int{}
 	}
 	q.groups[group] = socket
 	return nil
 }
 
-func (q *qp) Detach(group backend.GID) error {
+func (q *qp) Detach(group rdma.GID) error {
 	if err := ibv.detach.do(q.ptr, uintptr(unsafe.Pointer(&group)), 0); err != nil && q.dev.Err() == nil {
 		return err
 	}

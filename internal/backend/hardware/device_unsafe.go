@@ -26,7 +26,7 @@ type device struct {
 	ops     cContext
 	channel uintptr                       // the completion channel of every CQ
 	fired   struct{ cq, context uintptr } // the channel's last event
-	onEvent func(backend.Event)
+	onEvent func(rdma.EventType)
 	files   []eventFile
 	readers sync.WaitGroup
 
@@ -34,7 +34,7 @@ type device struct {
 }
 
 // Open opens a context on a device.
-func (Provider) Open(name string, onEvent func(backend.Event)) (backend.Device, error) {
+func (Provider) Open(name string, onEvent func(rdma.EventType)) (backend.Device, error) {
 	context, err := openContext(name)
 	if err != nil {
 		return nil, err
@@ -103,10 +103,10 @@ func (d *device) takeEvent() error {
 		d.Fail()
 	case rdma.EventPortActive, rdma.EventPortError, rdma.EventGIDChange:
 		if int32(e.element) == port {
-			d.onEvent(backend.Event(e.typ))
+			d.onEvent(rdma.EventType(e.typ))
 		}
 	default:
-		d.listeners.Event(uint64(e.element), backend.Event(e.typ))
+		d.listeners.Event(uint64(e.element), rdma.EventType(e.typ))
 	}
 	return nil
 }
@@ -160,7 +160,7 @@ func (d *device) Port() (backend.Port, error) {
 	a, rows, err := d.queryPort()
 	p := backend.Port{Active: a.state == abi.PortStateActive, MTU: rdma.MTU(a.activeMTU).Bytes(), MaxMessage: a.maxMessage}
 	for _, row := range rows {
-		p.GIDs = append(p.GIDs, backend.GIDEntry{Index: uint8(row.index), Addr: backend.GID(row.gid).Addr()})
+		p.GIDs = append(p.GIDs, backend.GIDEntry{Index: uint8(row.index), Addr: rdma.GID(row.gid).Addr()})
 	}
 	return p, err
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 var rdmacm struct {
@@ -35,12 +36,6 @@ var loadCM = sync.OnceValue(func() error {
 		"rdma_establish": &rdmacm.establish, "rdma_reject": &rdmacm.reject, "rdma_disconnect": &rdmacm.disconnect,
 	})
 })
-
-// The values of enum rdma_port_space.
-const (
-	portSpaceTCP = 0x106
-	portSpaceUDP = 0x111
-)
 
 // A cmChannel is an rdma_event_channel. No call on it blocks, so one lock covers
 // them all, and an event is acknowledged before anything else can happen to its ID.
@@ -84,9 +79,9 @@ func (c *cmChannel) CreateID(datagram bool) (backend.CMID, error) {
 	if c.ptr == 0 {
 		return nil, net.ErrClosed
 	}
-	var ptr, space uintptr = 0, portSpaceTCP
+	var ptr, space uintptr = 0, abi.UCMSpaceTCP
 	if datagram {
-		space = portSpaceUDP
+		space = abi.UCMSpaceUDP
 	}
 	if err := rdmacm.createID.do(c.ptr, uintptr(unsafe.Pointer(&ptr)), 0, space); err != nil {
 		return nil, err
@@ -110,8 +105,8 @@ func (c *cmChannel) Event() (event backend.CMEvent, err error) {
 }
 
 func (c *cmChannel) translate(e *cCMEvent) backend.CMEvent {
-	event := backend.CMEvent{Type: backend.CMEventType(e.typ), Status: int(e.status)}
-	if event.Type == backend.CMConnectRequest {
+	event := backend.CMEvent{Type: rdma.CMEventType(e.typ), Status: int(e.status)}
+	if event.Type == rdma.CMConnectRequest {
 		listener := c.ids[e.listener]
 		event.Listener, c.ids[e.id] = listener, &cmID{c, e.id, listener.datagram}
 	}
@@ -119,7 +114,7 @@ func (c *cmChannel) translate(e *cCMEvent) backend.CMEvent {
 	event.ID = id
 	if id.datagram {
 		ud := (*cUDParam)(unsafe.Pointer(p))
-		event.Params.QPN, event.QKey, event.Address = ud.qp, ud.qkey, ud.address.cmAddress()
+		event.Params.QPN, event.QKey, event.Address = ud.qp, ud.qkey, ud.address.address()
 	} else {
 		event.Params = backend.CMParams{
 			QPN: p.qp, ResponderResources: p.responderResources, InitiatorDepth: p.initiatorDepth,
@@ -130,13 +125,6 @@ func (c *cmChannel) translate(e *cCMEvent) backend.CMEvent {
 		event.Params.PrivateData = bytes.Clone(unsafe.Slice(at[byte](p.data), p.dataLen))
 	}
 	return event
-}
-
-func (a cAHAttr) cmAddress() backend.CMAddress {
-	return backend.CMAddress{
-		GID: a.gid, FlowLabel: a.flowLabel, GIDIndex: a.gidIndex,
-		HopLimit: a.hopLimit, TrafficClass: a.trafficClass, SL: a.sl, Port: a.port,
-	}
 }
 
 func (c *cmChannel) Close() error {
@@ -206,16 +194,12 @@ func (id *cmID) Route() (route backend.CMRoute, err error) {
 	return route, err
 }
 
-func (id *cmID) QPAttr(state uint32) (backend.CMQPAttr, error) {
-	a, mask := cQPAttr{state: state}, uint32(0)
+func (id *cmID) QPAttr(state rdma.QPState) (backend.CMQPAttr, error) {
+	a, mask := cQPAttr{state: uint32(state)}, rdma.AttrMask(0)
 	err := id.with(func() error {
 		return rdmacm.initQPAttr.do(id.ptr, uintptr(unsafe.Pointer(&a)), uintptr(unsafe.Pointer(&mask)))
 	})
-	return backend.CMQPAttr{
-		Mask: mask, Access: a.access, PathMTU: a.pathMTU, QKey: a.qkey, DestQPN: a.destQP, RQPSN: a.recvPSN, SQPSN: a.sendPSN,
-		Address: a.address.cmAddress(), PKeyIndex: a.pkeyIndex, Port: a.port, MaxRdAtomic: a.maxReads, MaxDestRdAtomic: a.maxPeerReads,
-		MinRNRTimer: a.minRNRTimer, Timeout: a.timeout, RetryCount: a.retryCount, RNRRetry: a.rnrRetry,
-	}, err
+	return backend.CMQPAttr{QPAttr: a.attr(), Mask: mask}, err
 }
 
 // send runs a call that sends private data, which it is given in memory that stays put.

@@ -8,6 +8,7 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // An object is a C object, and the function that frees it.
@@ -31,13 +32,13 @@ type region struct {
 	lkey, rkey uint32
 }
 
-func (p *pd) Alloc(size int, access uint32) (backend.Region, []byte, error) {
+func (p *pd) Alloc(size int, access rdma.Access) (backend.Region, []byte, error) {
 	mem := backend.Pages(size)
 	r, err := p.Register(backend.AddressOf(mem), uint64(size), access)
 	return r, mem, err
 }
 
-func (p *pd) Register(addr, length uint64, access uint32) (backend.Region, error) {
+func (p *pd) Register(addr, length uint64, access rdma.Access) (backend.Region, error) {
 	ptr, err := ibv.regMR.create(p.ptr, uintptr(addr), uintptr(length), uintptr(access))
 	if errors.Is(err, syscall.ENOMEM) {
 		return nil, fmt.Errorf("pin %d bytes (see ulimit -l): %w", length, err)
@@ -68,18 +69,18 @@ func (w *window) Key() uint32 { return at[cMW](w.ptr).rkey }
 
 type ah struct{ object }
 
-func ahAttr(a backend.Address) cAHAttr {
+func ahAttr(a rdma.Address) cAHAttr {
 	return cAHAttr{
-		gid: a.Dest, flowLabel: a.FlowLabel, gidIndex: a.SourceIndex,
+		gid: a.Dst.As16(), flowLabel: a.FlowLabel, gidIndex: a.GIDIndex,
 		hopLimit: a.HopLimit, trafficClass: a.TrafficClass, global: 1, port: port,
 	}
 }
 
-func (a cAHAttr) address() backend.Address {
-	return backend.Address{Dest: a.gid, FlowLabel: a.flowLabel, SourceIndex: a.gidIndex, HopLimit: a.hopLimit, TrafficClass: a.trafficClass}
+func (a cAHAttr) address() rdma.Address {
+	return rdma.Address{Dst: rdma.GID(a.gid).Addr(), FlowLabel: a.flowLabel, GIDIndex: a.gidIndex, HopLimit: a.hopLimit, TrafficClass: a.trafficClass}
 }
 
-func (p *pd) CreateAH(a backend.Address) (backend.AH, error) {
+func (p *pd) CreateAH(a rdma.Address) (backend.AH, error) {
 	attr := ahAttr(a)
 	ptr, err := ibv.createAH.create(p.ptr, uintptr(unsafe.Pointer(&attr)))
 	return &ah{object{p.dev, ptr, ibv.destroyAH}}, err
@@ -90,7 +91,7 @@ type srq struct {
 	recvQueue
 }
 
-func (p *pd) CreateSRQ(attr backend.SRQAttr, onEvent func(backend.Event)) (backend.SRQ, error) {
+func (p *pd) CreateSRQ(attr rdma.SRQAttr, onEvent func(rdma.EventType)) (backend.SRQ, error) {
 	init := cSRQInit{attr: cSRQAttr{maxWR: uint32(attr.MaxWR), maxSGE: uint32(attr.MaxSGE)}}
 	ptr, err := ibv.createSRQ.create(p.ptr, uintptr(unsafe.Pointer(&init)))
 	if err != nil {
@@ -102,10 +103,10 @@ func (p *pd) CreateSRQ(attr backend.SRQAttr, onEvent func(backend.Event)) (backe
 	return s, nil
 }
 
-func (s *srq) Query() (backend.SRQAttr, error) {
+func (s *srq) Query() (rdma.SRQAttr, error) {
 	var a cSRQAttr
 	err := ibv.querySRQ.do(s.ptr, uintptr(unsafe.Pointer(&a)))
-	return backend.SRQAttr{MaxWR: int(a.maxWR), MaxSGE: int(a.maxSGE), Limit: int(a.limit)}, err
+	return rdma.SRQAttr{MaxWR: int(a.maxWR), MaxSGE: int(a.maxSGE), Limit: int(a.limit)}, err
 }
 
 func (s *srq) Resize(maxWR int) error {

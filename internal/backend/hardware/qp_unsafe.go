@@ -6,6 +6,7 @@ import (
 
 	"github.com/roced/roced/internal/backend"
 	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/internal/wire"
 )
 
 type qp struct {
@@ -14,19 +15,19 @@ type qp struct {
 	sendCQ, recvCQ *cq
 	number         uint32
 	datagram       bool
-	caps           backend.QPCaps
-	ready          atomic.Bool         // the QP has reached RTS
-	groups         map[backend.GID]int // the socket that holds each membership
+	caps           rdma.QPCaps
+	ready          atomic.Bool      // the QP has reached RTS
+	groups         map[rdma.GID]int // the socket that holds each membership
 
 	sends    chain[cSendWR]
 	inline   []byte
 	outgrown [][]byte
-	span     [1]backend.SGE
+	span     [1]rdma.SGE
 }
 
 func (p *pd) CreateQP(spec backend.QPSpec) (backend.QP, error) {
 	d, caps := p.dev, spec.Caps
-	q := &qp{sendCQ: spec.SendCQ.(*cq), recvCQ: spec.RecvCQ.(*cq), datagram: rdma.QPType(spec.Type) == rdma.QPTypeUD}
+	q := &qp{sendCQ: spec.SendCQ.(*cq), recvCQ: spec.RecvCQ.(*cq), datagram: spec.Type == rdma.QPTypeUD}
 	init := cQPInit{
 		sendCQ: q.sendCQ.ptr, recvCQ: q.recvCQ.ptr, typ: uint32(spec.Type),
 		maxSendWR: uint32(caps.MaxSendWR), maxRecvWR: uint32(caps.MaxRecvWR),
@@ -41,7 +42,7 @@ func (p *pd) CreateQP(spec backend.QPSpec) (backend.QP, error) {
 	}
 	d.listeners.Add(uint64(ptr), spec.OnEvent, nil)
 	q.object, q.number = object{d, ptr, ibv.destroyQP}, at[cQP](ptr).number
-	q.caps = backend.QPCaps{
+	q.caps = rdma.QPCaps{
 		MaxSendWR: int(init.maxSendWR), MaxRecvWR: int(init.maxRecvWR),
 		MaxSendSGE: int(init.maxSendSGE), MaxRecvSGE: int(init.maxRecvSGE), MaxInline: int(init.maxInline),
 	}
@@ -52,37 +53,41 @@ func (p *pd) CreateQP(spec backend.QPSpec) (backend.QP, error) {
 
 func (q *qp) Number() uint32 { return q.number }
 
-func (q *qp) Caps() backend.QPCaps { return q.caps }
+func (q *qp) Caps() rdma.QPCaps { return q.caps }
 
-func (q *qp) Modify(a *backend.QPAttr, mask uint32) error {
+func (q *qp) Modify(a *rdma.QPAttr, mask rdma.AttrMask) error {
 	c := cQPAttr{
-		state: uint32(a.State), port: port, access: a.Access, qkey: a.QKey, address: ahAttr(a.Address), notifyDrained: a.NotifyDrained,
-		pathMTU: uint32(a.PathMTU), destQP: a.DestQP, recvPSN: a.RecvPSN, sendPSN: a.SendPSN,
+		state: uint32(a.State), port: port, access: uint32(a.Access), qkey: a.QKey, address: ahAttr(a.Address), notifyDrained: a.NotifyDrained,
+		pathMTU: uint32(a.PathMTU), destQP: uint32(a.DestQP), recvPSN: uint32(a.RQPSN), sendPSN: uint32(a.SQPSN),
 		timeout: a.Timeout, retryCount: a.RetryCount, rnrRetry: a.RNRRetry, minRNRTimer: a.MinRNRTimer,
 		maxReads: a.MaxRdAtomic, maxPeerReads: a.MaxDestRdAtomic,
 	}
-	if err := ibv.modifyQP.do(q.ptr, uintptr(unsafe.Pointer(&c)), uintptr(mask)); err != nil || rdma.AttrMask(mask)&rdma.AttrState == 0 {
+	if err := ibv.modifyQP.do(q.ptr, uintptr(unsafe.Pointer(&c)), uintptr(mask)); err != nil || mask&rdma.AttrState == 0 {
 		return err
 	}
-	q.ready.Store(rdma.QPState(a.State) >= rdma.QPRTS)
-	if rdma.QPState(a.State) == rdma.QPReset {
+	q.ready.Store(a.State >= rdma.QPRTS)
+	if a.State == rdma.QPReset {
 		q.purge()
 	}
 	return nil
 }
 
-func (q *qp) Query() (backend.QPAttr, error) {
+func (q *qp) Query() (rdma.QPAttr, error) {
 	var (
 		c    cQPAttr
 		init cQPInit
 	)
 	err := ibv.queryQP.do(q.ptr, uintptr(unsafe.Pointer(&c)), uintptr(rdma.AttrDestQP<<1-1), uintptr(unsafe.Pointer(&init)))
-	return backend.QPAttr{
-		State: uint8(c.state), Draining: c.draining, Access: c.access, QKey: c.qkey, Address: c.address.address(),
-		PathMTU: uint8(c.pathMTU), DestQP: c.destQP, RecvPSN: c.recvPSN, SendPSN: c.sendPSN,
+	return c.attr(), err
+}
+
+func (c *cQPAttr) attr() rdma.QPAttr {
+	return rdma.QPAttr{
+		State: rdma.QPState(c.state), Draining: c.draining, Access: rdma.Access(c.access), QKey: c.qkey, Address: c.address.address(),
+		PathMTU: rdma.MTU(c.pathMTU), DestQP: wire.QPN(c.destQP), RQPSN: wire.PSN(c.recvPSN), SQPSN: wire.PSN(c.sendPSN),
 		Timeout: c.timeout, RetryCount: c.retryCount, RNRRetry: c.rnrRetry, MinRNRTimer: c.minRNRTimer,
 		MaxRdAtomic: c.maxReads, MaxDestRdAtomic: c.maxPeerReads,
-	}, err
+	}
 }
 
 func (q *qp) purge() {
