@@ -45,7 +45,8 @@ func (s *software) madSender(src, dst netip.Addr, wait bool) (_ ucm.Sender, err 
 		return nil, unix.EAGAIN
 	}
 	if !known {
-		if hop, err = s.resolve(src, dst); err != nil {
+		hop, err = s.resolve(src, dst)
+		if err != nil {
 			return nil, err
 		}
 	}

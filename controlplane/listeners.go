@@ -59,7 +59,8 @@ func lockRunDir(dir string) (*listeners, error) {
 		held, err1 := lock.Stat()
 		named, err2 := os.Stat(lock.Name())
 		if err1 == nil && err2 == nil && os.SameFile(held, named) {
-			if err = lock.Truncate(0); err == nil {
+			err = lock.Truncate(0)
+			if err == nil {
 				_, err = fmt.Fprintln(lock, os.Getpid())
 			}
 			return &listeners{dir: dir, lock: lock}, err
@@ -129,7 +130,8 @@ func (ls *listeners) setAccess(config settings.Node) error {
 	}
 	mode := fs.FileMode(0o660)
 	if group < 0 {
-		if group = os.Getegid(); os.Geteuid() == 0 {
+		group = os.Getegid()
+		if os.Geteuid() == 0 {
 			mode = 0o666
 		}
 	}

@@ -89,14 +89,17 @@ func (n *Node) start() (err error) {
 	runDir := ""
 	if !n.embedded {
 		runDir = n.config.RunDir
-		if n.listeners, err = lockRunDir(runDir); err != nil {
+		n.listeners, err = lockRunDir(runDir)
+		if err != nil {
 			return err
 		}
 	}
-	if n.host, err = netwatch.Open(n.log); err != nil {
+	n.host, err = netwatch.Open(n.log)
+	if err != nil {
 		return err
 	}
-	if n.tree, err = sysfs.New(runDir); err != nil {
+	n.tree, err = sysfs.New(runDir)
+	if err != nil {
 		return err
 	}
 	n.ledger = quota.NewLedger(n.config.Limits, quota.SystemRoom())

@@ -94,7 +94,8 @@ func (n *Node) openSoftware(l *link, iface *netwatch.Interface, vlans []*netwatc
 	if info := s.device.Info(); info.Backend == admin.BackendXDP {
 		s.queues = max(info.Queues, queues)
 	}
-	if s.update(iface, vlans); s.addressErr != nil {
+	s.update(iface, vlans)
+	if s.addressErr != nil {
 		return nil, s.addressErr
 	}
 	s.verbs, err = n.verbs.AddLink(uverbs.LinkConfig{

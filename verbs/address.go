@@ -72,7 +72,8 @@ func (pd *PD) CreateAH(a Address) (*AH, error) {
 		if err != nil {
 			return err
 		}
-		if ah.impl, err = pd.impl.CreateAH(path); err == nil {
+		ah.impl, err = pd.impl.CreateAH(path)
+		if err == nil {
 			dev.adopt(&ah.obj, kindAH, ah.impl.Close, &pd.obj.dev.handles)
 		}
 		return err

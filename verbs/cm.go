@@ -262,7 +262,8 @@ func lookup(ctx context.Context, address string, ifEmpty netip.Addr) ([]netip.Ad
 	addrs := make([]netip.AddrPort, len(found))
 	for i, a := range found {
 		ip, _ := netip.AddrFromSlice(a.IP)
-		if ip, err = numberZone(ip.Unmap().WithZone(a.Zone)); err != nil {
+		ip, err = numberZone(ip.Unmap().WithZone(a.Zone))
+		if err != nil {
 			return nil, err
 		}
 		addrs[i] = netip.AddrPortFrom(ip, uint16(port))

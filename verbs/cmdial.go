@@ -58,7 +58,8 @@ func eachRoute[T any](ctx context.Context, n *Node, source netip.Addr, address s
 		r, err := n.route(ctx, source, dst, datagram)
 		if err == nil {
 			var result *T
-			if result, err = use(r); err == nil {
+			result, err = use(r)
+			if err == nil {
 				return result, nil
 			}
 			r.id.destroy()
@@ -73,7 +74,8 @@ func eachRoute[T any](ctx context.Context, n *Node, source netip.Addr, address s
 // route asks each back end in turn, until one has the device that the route leaves from.
 func (n *Node) route(ctx context.Context, source netip.Addr, dst netip.AddrPort, datagram bool) (*Route, error) {
 	source, err := numberZone(source.Unmap())
-	if err = cmp.Or(ctx.Err(), err); err != nil {
+	err = cmp.Or(ctx.Err(), err)
+	if err != nil {
 		return nil, err
 	}
 	var absent error
@@ -81,12 +83,14 @@ func (n *Node) route(ctx context.Context, source netip.Addr, dst netip.AddrPort,
 		id, err := n.newID(p, datagram, nil)
 		if err == nil {
 			r := &Route{id: id}
-			if err = r.resolve(ctx, netip.AddrPortFrom(source, 0), dst); err == nil {
+			err = r.resolve(ctx, netip.AddrPortFrom(source, 0), dst)
+			if err == nil {
 				return r, nil
 			}
 			id.destroy()
 		}
-		if err = notOurs(err); !errors.Is(err, ErrNoDevice) {
+		err = notOurs(err)
+		if !errors.Is(err, ErrNoDevice) {
 			return nil, err
 		}
 		absent = alongside(absent, err)

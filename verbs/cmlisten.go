@@ -96,7 +96,8 @@ func (l *Listener) bind(n *Node, p backend.Provider) error {
 		return err
 	}
 	var route backend.CMRoute
-	if err = id.impl.Bind(l.addr); err == nil {
+	err = id.impl.Bind(l.addr)
+	if err == nil {
 		route, err = id.impl.Route()
 	}
 	if err == nil {
@@ -130,7 +131,8 @@ func (l *Listener) Request(ctx context.Context) (*Request, error) {
 		select {
 		case r := <-l.requests:
 			var err error
-			if r.cmPlace, err = r.id.place(r.event); err == nil {
+			r.cmPlace, err = r.id.place(r.event)
+			if err == nil {
 				return r, nil
 			}
 			r.id.destroy()

@@ -159,7 +159,10 @@ func (id *cmID) ready(qp *QP, e backend.CMEvent) (err error) {
 		var a backend.CMQPAttr
 		if e.QPAttrs != nil {
 			a = e.QPAttrs[i]
-		} else if a, err = id.impl.QPAttr(rdma.QPState(state)); err != nil {
+		} else {
+			a, err = id.impl.QPAttr(rdma.QPState(state))
+		}
+		if err != nil {
 			return err
 		}
 		a.State, a.MaxRdAtomic, a.MaxDestRdAtomic = rdma.QPState(state), min(a.MaxRdAtomic, reads), min(a.MaxDestRdAtomic, reads)

@@ -86,11 +86,13 @@ func newStream(ctx context.Context, dev *Device, connect handshake) (*stream, er
 	if err != nil {
 		return nil, err
 	}
-	if s.cq, err = dev.CreateCQ(2 * (streamSends + streamReceives)); err != nil {
+	s.cq, err = dev.CreateCQ(2 * (streamSends + streamReceives))
+	if err != nil {
 		return nil, errors.Join(err, pd.Close())
 	}
 	caps := QPCaps{MaxSendWR: streamSends, MaxRecvWR: streamReceives}
-	if s.qp, err = pd.CreateQP(QPConfig{SendCQ: s.cq, RecvCQ: s.cq, Caps: caps}); err != nil {
+	s.qp, err = pd.CreateQP(QPConfig{SendCQ: s.cq, RecvCQ: s.cq, Caps: caps})
+	if err != nil {
 		return nil, errors.Join(err, s.cq.Close(), pd.Close())
 	}
 	s.qp.ownCQs = append(s.qp.ownCQs, s.cq)
@@ -98,10 +100,12 @@ func newStream(ctx context.Context, dev *Device, connect handshake) (*stream, er
 	if err != nil {
 		return nil, errors.Join(err, closeWithPD(s.qp))
 	}
-	if s.conn, err = connect.own(ctx, s.qp, hello); err != nil {
+	s.conn, err = connect.own(ctx, s.qp, hello)
+	if err != nil {
 		return nil, err
 	}
-	if s.peer, err = parseHello(s.conn.PrivateData()); err != nil {
+	s.peer, err = parseHello(s.conn.PrivateData())
+	if err != nil {
 		return nil, errors.Join(err, s.conn.Close())
 	}
 	s.mu.Lock()
@@ -112,10 +116,12 @@ func newStream(ctx context.Context, dev *Device, connect handshake) (*stream, er
 }
 
 func (s *stream) prepare(pd *PD) (hello []byte, err error) {
-	if s.in, err = pd.Alloc(streamRing, AccessLocalWrite|AccessRemoteWrite); err != nil {
+	s.in, err = pd.Alloc(streamRing, AccessLocalWrite|AccessRemoteWrite)
+	if err != nil {
 		return nil, err
 	}
-	if s.out, err = pd.Alloc(streamRing, 0); err != nil {
+	s.out, err = pd.Alloc(streamRing, 0)
+	if err != nil {
 		return nil, err
 	}
 	if err := s.qp.PostRecv(make([]RecvWR, streamReceives)...); err != nil {
@@ -135,14 +141,16 @@ func (s *stream) pump() {
 		s.mu.Lock()
 		taken := 0
 		for i := 0; i < n && err == nil; i++ {
-			if err = s.complete(&batch[i]); batch[i].Op >= OpRecv {
+			err = s.complete(&batch[i])
+			if batch[i].Op >= OpRecv {
 				taken++
 			}
 		}
 		if err == nil {
 			err = s.qp.PostRecv(receives[:taken]...)
 		}
-		if running = err == nil; running {
+		running = err == nil
+		if running {
 			s.flush()
 		} else {
 			s.fail(err)
@@ -179,7 +187,8 @@ func (s *stream) complete(c *Completion) error {
 func (s *stream) fail(err error) {
 	s.probe.Stop()
 	s.conn.id.end(err)
-	if err = s.conn.Err(); errors.Is(err, ErrDisconnected) || errors.Is(err, StatusFlushed) {
+	err = s.conn.Err()
+	if errors.Is(err, ErrDisconnected) || errors.Is(err, StatusFlushed) {
 		err = syscall.ECONNRESET
 	}
 	s.err = err
@@ -254,7 +263,8 @@ func (s *stream) Write(b []byte) (total int, err error) {
 	defer s.writing.Unlock()
 	for {
 		n, err := s.writeChunk(b[total:min(len(b), total+streamChunk)])
-		if total += n; err != nil || total == len(b) {
+		total += n
+		if err != nil || total == len(b) {
 			return total, s.opError("write", err)
 		}
 	}
@@ -370,7 +380,8 @@ func (d *deadline) set(s *stream, t time.Time) {
 	if d.timer != nil {
 		d.timer.Stop()
 	}
-	if d.at = t; t.IsZero() {
+	d.at = t
+	if t.IsZero() {
 		return
 	}
 	wait := time.Until(t)

@@ -36,7 +36,8 @@ func (d *Device) CreateCQ(depth int) (*CQ, error) {
 		if err := inRange("depth", depth, 1, d.limits.MaxCQE); err != nil {
 			return err
 		}
-		if cq.impl, err = d.impl.CreateCQ(depth, func() { signal(cq.wake) }, onEvent); err == nil {
+		cq.impl, err = d.impl.CreateCQ(depth, func() { signal(cq.wake) }, onEvent)
+		if err == nil {
 			d.adopt(&cq.obj, kindCQ, cq.impl.Close, &cq.mu)
 		}
 		return err

@@ -58,7 +58,8 @@ type Port struct {
 
 func openDevice(n *Node, o offer) (*Device, error) {
 	d := &Device{node: n, offer: o, done: make(chan struct{}), objects: map[*object]struct{}{}}
-	if d.gate = d.calls.RLocker(); o.Hardware {
+	d.gate = d.calls.RLocker()
+	if o.Hardware {
 		d.gate = &d.calls
 	}
 	d.events.ready = make(chan struct{}, 1)

@@ -39,7 +39,8 @@ type PD struct {
 func (d *Device) AllocPD() (*PD, error) {
 	pd := &PD{regions: map[*Region]struct{}{}}
 	return created(pd, d.control("allocate PD", func() (err error) {
-		if pd.impl, err = d.impl.AllocPD(); err == nil {
+		pd.impl, err = d.impl.AllocPD()
+		if err == nil {
 			d.adopt(&pd.obj, kindPD, pd.impl.Close)
 		}
 		return err
@@ -103,7 +104,8 @@ func (pd *PD) Alloc(size int, access Access) (*Region, error) {
 	}
 	r := &Region{}
 	return created(r, pd.obj.control("allocate region", func() (err error) {
-		if r.impl, r.mem, err = pd.impl.Alloc(size, rdma.Access(access)); err == nil {
+		r.impl, r.mem, err = pd.impl.Alloc(size, rdma.Access(access))
+		if err == nil {
 			r.mem = r.mem[:size:size]
 			r.adopt(pd)
 		}
@@ -130,7 +132,8 @@ func (pd *PD) RegisterImplicit(access Access) (*Region, error) {
 func (pd *PD) register(b []byte, length uint64, access Access) (*Region, error) {
 	r := &Region{mem: b}
 	return created(r, pd.obj.control("register region", func() (err error) {
-		if r.impl, err = pd.impl.Register(backend.AddressOf(b), length, rdma.Access(access)); err == nil {
+		r.impl, err = pd.impl.Register(backend.AddressOf(b), length, rdma.Access(access))
+		if err == nil {
 			r.adopt(pd)
 		}
 		return err
@@ -215,7 +218,8 @@ func (pd *PD) AllocWindow(typ WindowType) (*Window, error) {
 		if typ != WindowType1 && typ != WindowType2 {
 			return fmt.Errorf("type %d is neither 1 nor 2: %w", typ, syscall.EINVAL)
 		}
-		if w.impl, err = pd.impl.AllocWindow(int(typ)); err == nil {
+		w.impl, err = pd.impl.AllocWindow(int(typ))
+		if err == nil {
 			w.key.Store(w.impl.Key())
 			pd.obj.dev.adopt(&w.obj, kindWindow, w.impl.Close, &pd.obj.dev.handles)
 		}

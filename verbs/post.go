@@ -198,7 +198,8 @@ func (qp *QP) PostSend(chain ...SendWR) error {
 	}
 	var refused error
 	for i := 0; i < len(chain) && refused == nil; i++ {
-		if refused = qp.translate(&chain[i]); refused == nil {
+		refused = qp.translate(&chain[i])
+		if refused == nil {
 			refused = qp.impl.StageSend(&qp.send.wr)
 		}
 	}

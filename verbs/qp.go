@@ -122,7 +122,8 @@ func (qp *QP) create(config QPConfig) error {
 	}
 	spec.SendCQ, spec.RecvCQ = qp.sendCQ.impl, qp.recvCQ.impl
 	err := dev.control("create QP", func() (err error) {
-		if qp.impl, err = qp.pd.impl.CreateQP(spec); err != nil {
+		qp.impl, err = qp.pd.impl.CreateQP(spec)
+		if err != nil {
 			return err
 		}
 		qp.caps, qp.recv.impl = QPCaps(qp.impl.Caps()), qp.impl
@@ -147,7 +148,8 @@ func (qp *QP) supply(cq **CQ, requests int) (err error) {
 		return nil
 	}
 	dev := qp.pd.obj.dev
-	if *cq, err = dev.CreateCQ(min(2*requests, dev.limits.MaxCQE)); err == nil {
+	*cq, err = dev.CreateCQ(min(2*requests, dev.limits.MaxCQE))
+	if err == nil {
 		qp.ownCQs = append(qp.ownCQs, *cq)
 	}
 	return err

@@ -101,7 +101,8 @@ func (qp *QP) Modify(attr QPAttr, mask AttrMask) error {
 			}
 		}
 		if mask&AttrAddress != 0 {
-			if b.Address, err = qp.obj.dev.resolve(attr.Address); err != nil {
+			b.Address, err = qp.obj.dev.resolve(attr.Address)
+			if err != nil {
 				return err
 			}
 		}

@@ -98,7 +98,8 @@ func testConcurrentPosts(r *rig) {
 		running.Go(func() {
 			for range each {
 				err := a.PostSend(verbs.SendWR{Op: verbs.OpFetchAdd, Local: here.SGE(8*i, 8), Remote: there.Remote(0), Value: 1})
-				if err = errors.Join(err, second(a.SendCQ().Next(r.ctx))); err != nil {
+				err = errors.Join(err, second(a.SendCQ().Next(r.ctx)))
+				if err != nil {
 					r.Error(err)
 					return
 				}

@@ -33,7 +33,8 @@ func (pd *PD) CreateSRQ(attr SRQAttr) (*SRQ, error) {
 		if err != nil {
 			return err
 		}
-		if srq.impl, err = pd.impl.CreateSRQ(rdma.SRQAttr{MaxWR: attr.MaxWR, MaxSGE: attr.MaxSGE}, onEvent); err != nil {
+		srq.impl, err = pd.impl.CreateSRQ(rdma.SRQAttr{MaxWR: attr.MaxWR, MaxSGE: attr.MaxSGE}, onEvent)
+		if err != nil {
 			return err
 		}
 		if attr.Limit > 0 { // devices ignore a limit that is given at creation

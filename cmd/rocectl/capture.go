@@ -77,7 +77,8 @@ func (o captureOptions) run(ctx context.Context, g *globals, status io.Writer) (
 	// It holds clients' data, so only its owner may read it.
 	out := os.Stdout
 	if o.file != "-" {
-		if out, err = os.OpenFile(o.file, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600); err != nil {
+		out, err = os.OpenFile(o.file, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+		if err != nil {
 			return err
 		}
 		defer func() { err = errors.Join(err, out.Close()) }()

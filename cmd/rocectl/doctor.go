@@ -26,7 +26,8 @@ It exits with 1 if it finds a failure; warnings alone give 0.`,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			o.RunDir, o.Interfaces = g.runDir, args
 			settings, err := config.Load(cmd.Flags())
-			if o.ConfigErr = err; err == nil {
+			o.ConfigErr = err
+			if err == nil {
 				for _, link := range settings.Node.Links {
 					o.Configured = append(o.Configured, doctor.Target{Netdev: link.Interface, XDPMode: link.XDPMode})
 				}

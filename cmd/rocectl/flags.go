@@ -55,7 +55,8 @@ func qpnArgument(f *admin.Filter, count cobra.PositionalArgs) cobra.PositionalAr
 func oneOf(chosen *[]string, allowed []string) func(string) error {
 	return func(names string) error {
 		for name := range strings.SplitSeq(strings.ToUpper(names), ",") {
-			if name = strings.TrimSpace(name); !slices.Contains(allowed, name) {
+			name = strings.TrimSpace(name)
+			if !slices.Contains(allowed, name) {
 				return fmt.Errorf("choose from %s", strings.Join(allowed, ", "))
 			}
 			*chosen = append(*chosen, name)
@@ -68,7 +69,8 @@ func oneOf(chosen *[]string, allowed []string) func(string) error {
 type xdpModeValue string
 
 func (m *xdpModeValue) Set(s string) error {
-	if s = strings.ToLower(s); !slices.Contains([]string{"auto", "native", "generic", "off"}, s) {
+	s = strings.ToLower(s)
+	if !slices.Contains([]string{"auto", "native", "generic", "off"}, s) {
 		return errors.New("choose from auto, native, generic, off")
 	}
 	*m = xdpModeValue(s)

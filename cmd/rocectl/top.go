@@ -33,7 +33,8 @@ With --count, or when the output is not a terminal, the samples follow one anoth
 			cmd.SetContext(ctx)
 			var screen *text.Screen
 			if !g.json && r.count == 0 {
-				if screen = text.OpenScreen(quit); screen != nil {
+				screen = text.OpenScreen(quit)
+				if screen != nil {
 					defer screen.Close()
 				}
 			}

@@ -61,7 +61,8 @@ func serve(settings *config.Settings, load func() (*config.Settings, error), std
 	settings.Node.OnThreads = makeRoomFor
 	raisePriority()
 	var err error
-	if s.node, err = controlplane.Start(settings.Node); err != nil {
+	s.node, err = controlplane.Start(settings.Node)
+	if err != nil {
 		return err
 	}
 	s.log.Info("serving", "version", version.String(), "run_dir", settings.Node.RunDir)

@@ -172,7 +172,8 @@ func Marshal(parts ...any) []byte {
 		piece := flatBytes(part)
 		if piece == nil && part != nil {
 			var err error
-			if piece, err = binary.Append(nil, binary.NativeEndian, part); err != nil {
+			piece, err = binary.Append(nil, binary.NativeEndian, part)
+			if err != nil {
 				panic(err) // only a type with no fixed size does this, whatever the input
 			}
 		}

@@ -107,7 +107,8 @@ func (s UCMSockaddr) AddrPort() netip.AddrPort {
 	case unix.AF_INET:
 		ip = netip.AddrFrom4(s.IPv4)
 	case unix.AF_INET6:
-		if ip = netip.AddrFrom16(s.IPv6); s.Scope != 0 {
+		ip = netip.AddrFrom16(s.IPv6)
+		if s.Scope != 0 {
 			ip = ip.WithZone(strconv.FormatUint(uint64(s.Scope), 10))
 		}
 	default:

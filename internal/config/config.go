@@ -50,6 +50,14 @@ func (f *flagValue) Set(s string) error {
 	return nil
 }
 
+// textFlag gives viper a flag's text as it is. Viper would read a switch's "yes" as false.
+type textFlag struct{ flag *pflag.Flag }
+
+func (f textFlag) HasChanged() bool    { return f.flag.Changed }
+func (f textFlag) Name() string        { return f.flag.Name }
+func (f textFlag) ValueString() string { return f.flag.Value.String() }
+func (f textFlag) ValueType() string   { return "string" }
+
 // AddFlags adds a flag for every setting, and returns the values of those that
 // take one of a few words.
 func AddFlags(flags *pflag.FlagSet) (choices map[string][]string) {
@@ -78,9 +86,7 @@ func Load(flags *pflag.FlagSet) (*Settings, error) {
 	v.SetEnvPrefix("roced")
 	v.SetEnvKeyReplacer(strings.NewReplacer("-", "_"))
 	v.AutomaticEnv()
-	if err := v.BindPFlags(flags); err != nil {
-		return nil, err
-	}
+	flags.VisitAll(func(f *pflag.Flag) { _ = v.BindFlagValue(f.Name, textFlag{f}) }) // fails only for nil
 
 	// A roced that is given its interfaces by hand is not the installed service.
 	byHand := v.IsSet(keyInterface)
@@ -93,13 +99,10 @@ func Load(flags *pflag.FlagSet) (*Settings, error) {
 	}
 	inFile := func(err error) error { return fmt.Errorf("%s: %w", s.Node.File, err) }
 
-	// The whole file is checked, also where a flag or a variable overrides it.
-	var members map[string]any
+	var links any
 	if s.Node.File != "" {
 		var err error
-		if members, err = readFile(s.Node.File); err == nil {
-			members, err = s.setFromFile(members)
-		}
+		links, err = mergeFile(v, s.Node.File)
 		if err != nil {
 			return nil, inFile(err)
 		}
@@ -108,26 +111,36 @@ func Load(flags *pflag.FlagSet) (*Settings, error) {
 		if !v.IsSet(setting.key) {
 			continue
 		}
-		if err := setting.assign(v.GetString(setting.key)); err != nil {
+		if err := setting.assign(v.Get(setting.key)); err != nil {
 			if flags.Changed(setting.key) {
 				return nil, fmt.Errorf("--%s: %w", setting.key, err)
 			}
 			return nil, fmt.Errorf("ROCED_%s: %w", strings.ToUpper(strings.ReplaceAll(setting.key, "-", "_")), err)
 		}
 	}
-	if err := s.setLinks(members[keyLinks], byHand); err != nil {
+	if err := s.setLinks(links, byHand); err != nil {
 		return nil, inFile(err)
 	}
 	return s, nil
 }
 
-// setFromFile applies every member but "links", and returns them under their usual keys.
-func (s *Settings) setFromFile(members map[string]any) (map[string]any, error) {
-	members, err := normalize(members)
+// mergeFile puts a file's settings under the flags and variables of v, and returns its "links".
+// It checks the whole file first, because viper passes over unknown keys, keys that
+// differ only in case, and values that are overridden.
+func mergeFile(v *viper.Viper, path string) (links any, err error) {
+	members, err := readFile(path)
+	if err == nil {
+		members, err = normalize(members)
+	}
+	if err == nil {
+		err = apply(members, defaults().settings(), keyLinks)
+	}
 	if err != nil {
 		return nil, err
 	}
-	return members, apply(members, s.settings(), keyLinks)
+	links = members[keyLinks]
+	delete(members, keyLinks)
+	return links, v.MergeConfigMap(members)
 }
 
 // setLinks makes a link of each interface, and applies the entries of "links".

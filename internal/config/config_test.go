@@ -1,6 +1,7 @@
 package config
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -167,7 +168,8 @@ func TestFlagBeatsVariableBeatsFile(t *testing.T) {
 	if got := strings.Join(names, ", "); got != "Eth1 off, eth5 auto, eth6 auto" || l.DSCP != 3 || !l.ECN || s.Node.Limits.QPs != 5 || s.Node.Limits.RingBytes != 8<<30 {
 		t.Errorf("got %+v", s.Node)
 	}
-	if s, err = load(t, "a.yaml", cleanYAML); err != nil || len(s.Node.Links) != 1 || s.Node.Links[0].Interface != "eth9" {
+	s, err = load(t, "a.yaml", cleanYAML)
+	if err != nil || len(s.Node.Links) != 1 || s.Node.Links[0].Interface != "eth9" {
 		t.Errorf("a variable's interfaces must replace the file's: got %+v, %v", s, err)
 	}
 }
@@ -187,7 +189,8 @@ func TestSampleAndManualMatchTheSettings(t *testing.T) {
 	}
 	for _, s := range defaults().settings() {
 		row := "| `" + s.key + "` | `" + s.show() + "` |"
-		if row = strings.Replace(row, "``", "none", 1); !strings.Contains(string(manual), row) {
+		row = strings.Replace(row, "``", "none", 1)
+		if !strings.Contains(string(manual), row) {
 			t.Errorf("docs/configuration.md lacks the row %s", row)
 		}
 	}
@@ -217,4 +220,22 @@ func FuzzLoad(f *testing.F) {
 			t.Error(diff)
 		}
 	})
+}
+
+func TestSwitchesTakeEverySpellingAsFlags(t *testing.T) {
+	for value, want := range map[string]string{"yes": "true", "on": "true", "off": "false", "banana": "use true or false"} {
+		flags := new(pflag.FlagSet)
+		AddFlags(flags)
+		if err := flags.Parse([]string{"--interface=eth0", "--pprof=" + value}); err != nil {
+			t.Fatal(err)
+		}
+		s, err := Load(flags)
+		got := fmt.Sprint(err)
+		if err == nil {
+			got = fmt.Sprint(s.Node.Pprof)
+		}
+		if !strings.HasSuffix(got, want) {
+			t.Errorf("--pprof=%s: got %s, want %s", value, got, want)
+		}
+	}
 }

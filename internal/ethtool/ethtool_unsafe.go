@@ -21,7 +21,8 @@ func ask[T any](i Interface, command *T) (ok bool) {
 	fd := i.Socket
 	if fd == 0 {
 		var err error
-		if fd, err = unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0); err != nil {
+		fd, err = unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+		if err != nil {
 			return false
 		}
 		defer unix.Close(fd)

@@ -66,7 +66,8 @@ func TestConnect(t *testing.T) {
 		server, err := far.Accept(ctx, verbs.ConnConfig{PrivateData: welcome})
 		lab.Check(t, err)
 		client, err := dialed()
-		if lab.Check(t, err); !bytes.Equal(server.PrivateData(), hello) || !bytes.Equal(client.PrivateData(), welcome) {
+		lab.Check(t, err)
+		if !bytes.Equal(server.PrivateData(), hello) || !bytes.Equal(client.PrivateData(), welcome) {
 			t.Errorf("got %q and %q", server.PrivateData(), client.PrivateData())
 		}
 		if listing := b.Run("rocectl cm"); !strings.Contains(listing, "LISTEN") || !strings.Contains(listing, client.LocalAddr().String()) {

@@ -91,7 +91,8 @@ func transfer(t *testing.T, a, b *verbs.QP) {
 		lab.Check(t, qps[1].PostRecv(verbs.RecvWR{Local: in.SGE(0, size)}))
 		lab.Check(t, perform(patient(t), qps[0], verbs.SendWR{Local: out.SGE(0, size)}))
 		_, err = qps[1].RecvCQ().Next(patient(t))
-		if lab.Check(t, err); string(in.Bytes()) != string(out.Bytes()) {
+		lab.Check(t, err)
+		if string(in.Bytes()) != string(out.Bytes()) {
 			t.Fatal("the message changed on the way")
 		}
 	}

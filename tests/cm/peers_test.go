@@ -61,7 +61,8 @@ const advertLen, source, sink = 16, 16, 16 + pingLen
 
 func (r *rping) prepare(qp *verbs.QP) (err error) {
 	r.qp = qp
-	if r.region, err = qp.PD().Alloc(sink+pingLen, verbs.AccessLocalWrite|verbs.AccessRemoteRead|verbs.AccessRemoteWrite); err != nil {
+	r.region, err = qp.PD().Alloc(sink+pingLen, verbs.AccessLocalWrite|verbs.AccessRemoteRead|verbs.AccessRemoteWrite)
+	if err != nil {
 		return err
 	}
 	return qp.PostRecv(verbs.RecvWR{Local: r.region.SGE(0, advertLen)})
@@ -157,10 +158,12 @@ func newUdaddy(dev *verbs.Device) (u udaddy, err error) {
 	if err != nil {
 		return u, err
 	}
-	if u.qp, err = pd.CreateQP(verbs.QPConfig{Type: verbs.UD, QKey: verbs.DatagramQKey}); err != nil {
+	u.qp, err = pd.CreateQP(verbs.QPConfig{Type: verbs.UD, QKey: verbs.DatagramQKey})
+	if err != nil {
 		return u, err
 	}
-	if u.region, err = pd.Alloc(verbs.GRHSize+dataLen, verbs.AccessLocalWrite); err != nil {
+	u.region, err = pd.Alloc(verbs.GRHSize+dataLen, verbs.AccessLocalWrite)
+	if err != nil {
 		return u, err
 	}
 	wr := verbs.RecvWR{Local: u.region.SGE(0, verbs.GRHSize+dataLen)}
@@ -183,7 +186,8 @@ func (u udaddy) receive(ctx context.Context) (qpn uint32, err error) {
 		if err != nil {
 			return 0, err
 		}
-		if qpn = c.SourceQP; c.Length != verbs.GRHSize+dataLen || c.Imm != qpn {
+		qpn = c.SourceQP
+		if c.Length != verbs.GRHSize+dataLen || c.Imm != qpn {
 			return 0, fmt.Errorf("received %+v", c)
 		}
 	}

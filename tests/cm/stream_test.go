@@ -32,7 +32,8 @@ func TestStream(t *testing.T) {
 	listener, err := b.node.ListenStream(patient(t), address)
 	lab.Check(t, err)
 	pipe := func() (client, server net.Conn, stop func(), err error) {
-		if client, err = a.node.DialStream(patient(t), address); err == nil {
+		client, err = a.node.DialStream(patient(t), address)
+		if err == nil {
 			server, err = listener.Accept()
 		}
 		return client, server, func() { _, _ = client.Close(), server.Close() }, err

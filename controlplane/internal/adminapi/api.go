@@ -140,7 +140,8 @@ func (a *API) disconnected(conn net.Conn) {
 	defer a.mu.Unlock()
 	if uid, counted := a.callers[conn]; counted {
 		delete(a.callers, conn)
-		if a.conns[uid]--; a.conns[uid] == 0 {
+		a.conns[uid]--
+		if a.conns[uid] == 0 {
 			delete(a.conns, uid)
 		}
 	}

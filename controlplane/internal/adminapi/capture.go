@@ -67,7 +67,8 @@ func (a *API) capture(w http.ResponseWriter, r *http.Request) {
 		if frame.Data == nil && frame.Dropped == reported {
 			continue
 		}
-		if reported = frame.Dropped; records.Encode(frame) != nil {
+		reported = frame.Dropped
+		if records.Encode(frame) != nil {
 			return
 		}
 	}

@@ -33,7 +33,8 @@ func readCapture(t testing.TB, path string) (packets []captured) {
 	r, err := pcapgo.NewReader(f)
 	for err == nil {
 		var frame []byte
-		if frame, _, err = r.ReadPacketData(); err != nil {
+		frame, _, err = r.ReadPacketData()
+		if err != nil {
 			break
 		}
 		envelope, start, length, err := wire.ParseFrame(frame)

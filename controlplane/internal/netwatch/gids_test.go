@@ -37,7 +37,8 @@ func TestGIDIndexes(t *testing.T) {
 		{"the gap is filled", "192.0.2.9 192.0.2.7 2001:db8::1 " + ll, ll + " 192.0.2.7 2001:db8::1 192.0.2.9"},
 		{"a random link-local address is entry 0", "192.0.2.7 fe80::1234", "fe80::1234 192.0.2.7"},
 	} {
-		if table, _ = table.Update(eth0(step.addrs), nil); table.String() != step.want {
+		table, _ = table.Update(eth0(step.addrs), nil)
+		if table.String() != step.want {
 			t.Errorf("%s: got %s, want %s", step.what, table, step.want)
 		}
 		if derived := !strings.Contains(step.addrs, "fe80"); table[0].Derived != derived {
@@ -53,7 +54,8 @@ func TestGIDsOfVLANs(t *testing.T) {
 	if table.String() != "fe80::1 192.0.2.1 198.51.100.1" || table[2].VLAN != 7 || table[2].Index != 3 || table[0].VLAN != 0 {
 		t.Errorf("got %+v", []GID(table))
 	}
-	if table, _ = (GIDTable{}).Update(vlan, nil); table[1].VLAN != 0 {
+	table, _ = (GIDTable{}).Update(vlan, nil)
+	if table[1].VLAN != 0 {
 		t.Error("a link that is a VLAN would be tagged twice")
 	}
 }

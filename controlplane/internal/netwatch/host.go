@@ -58,10 +58,12 @@ func Open(log *slog.Logger) (*Host, error) {
 func (h *Host) open() (err error) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	if h.ns, err = netns.GetFromPath(threadNamespace); err != nil {
+	h.ns, err = netns.GetFromPath(threadNamespace)
+	if err != nil {
 		return err
 	}
-	if h.handle, err = netlink.NewHandle(unix.NETLINK_ROUTE); err != nil {
+	h.handle, err = netlink.NewHandle(unix.NETLINK_ROUTE)
+	if err != nil {
 		return err
 	}
 	raw, err := nl.Subscribe(unix.NETLINK_ROUTE)

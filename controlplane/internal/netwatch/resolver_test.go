@@ -157,10 +157,12 @@ func TestRecentRouteIsSharedUntilAChange(t *testing.T) {
 		remember(0)
 		return mtu(b.Addr4) == 1
 	})
-	if remember(recentRouteTime); mtu(b.Addr4) != 0 {
+	remember(recentRouteTime)
+	if mtu(b.Addr4) != 0 {
 		t.Error("an old answer was repeated")
 	}
-	if remember(-time.Hour); mtu(b.Addr6) != 0 {
+	remember(-time.Hour)
+	if mtu(b.Addr6) != 0 {
 		t.Error("another destination's answer was repeated")
 	}
 	remember(-time.Hour)

@@ -58,7 +58,8 @@ func (h *Host) Route(src, dst netip.Addr, index int) (Route, error) {
 	if err == nil && index != 0 && dst.Is4() && !dst.IsMulticast() && route.Gw == nil && route.Via == nil {
 		// Given an interface, IPv4 takes a destination with no route to be on the link.
 		options.FIBMatch = true
-		if _, err = h.routeGet(dst, options); err != nil {
+		_, err = h.routeGet(dst, options)
+		if err != nil {
 			err = unix.ENETUNREACH
 		}
 	}

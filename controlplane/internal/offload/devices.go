@@ -91,7 +91,8 @@ func (k Kernel) devicePorts(device attrs) ([]Port, error) {
 		p.Number = uint32(a.uint(nl.RDMA_NLDEV_ATTR_PORT_INDEX))
 		p.Active = a.uint(nl.RDMA_NLDEV_ATTR_PORT_STATE) == portActive
 		// The kernel names the interface only if it is in our namespace.
-		if p.Netdev = int(a.uint(attrNetdevIndex)); p.Netdev != 0 {
+		p.Netdev = int(a.uint(attrNetdevIndex))
+		if p.Netdev != 0 {
 			ports = append(ports, p)
 		}
 	}

@@ -16,17 +16,19 @@ type cmFile struct {
 	Notifier
 	channel Channel
 
-	clearing sync.Mutex // held across TakeBack, which mu must never be
+	updating sync.Mutex // held across TakeBack, which mu must never be
 
 	mu        sync.Mutex
-	ready     bool
-	stale     bool // the socket holds a message that no longer stands for an event
-	inCommand bool
+	ready     bool // an event waits
+	signalled bool // the socket holds its one message
+	renew     bool // an event has been read since that message was sent
+	inCommand bool // the socket is left alone until the command ends
 	closed    bool
 }
 
 // OpenChannel makes the File of an rdma_cm channel. The channel that open starts
-// calls ready when its event queue fills or empties; ready never blocks.
+// calls ready, with whether an event waits, when its queue fills and when an event leaves it.
+// ready never blocks.
 func OpenChannel(call *Call, open func(ready func(bool)) Channel) (File, error) {
 	n, err := NewNotifier()
 	if err != nil {
@@ -43,49 +45,45 @@ func (f *cmFile) Command(call *Call) ([]byte, error) {
 	f.inCommand = true
 	f.mu.Unlock()
 	// A client that has read the last event must find its descriptor idle, so this precedes the reply.
-	defer f.clear(true)
+	defer f.update(true)
 	return f.channel.Command(call.Msg)
 }
 
 func (f *cmFile) setReady(ready bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.closed || ready == f.ready {
-		return
-	}
+	// The kernel wakes a waiter for each event, so those that remain are signalled afresh.
+	f.renew = f.renew || f.ready && f.signalled
 	f.ready = ready
 	switch {
-	case ready:
+	case f.inCommand:
+	case f.renew:
+		go f.update(false)
+	default:
 		f.signal()
-	case !f.stale:
-		f.stale = true
-		if !f.inCommand {
-			go f.clear(false)
-		}
 	}
 }
 
-// signal makes the descriptor readable. If it fails, the descriptor is so already, or shut down.
-func (f *cmFile) signal() { _ = f.Send([]byte{1}) }
+// signal makes the descriptor readable if an event waits.
+func (f *cmFile) signal() {
+	if f.ready && !f.signalled && !f.closed {
+		f.signalled = f.Send([]byte{1}) == nil
+	}
+}
 
-func (f *cmFile) clear(endOfCommand bool) {
-	f.clearing.Lock()
-	defer f.clearing.Unlock()
+// update makes the descriptor agree with the channel.
+func (f *cmFile) update(endOfCommand bool) {
+	f.updating.Lock()
+	defer f.updating.Unlock()
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	// The kernel wakes a waiter for each event, so those that remain are signalled afresh.
-	f.stale = f.stale || endOfCommand && f.ready
-	for f.stale && !f.closed {
-		f.stale = false
+	if f.renew && !f.closed {
 		f.mu.Unlock()
-		for buf, more := make([]byte, 1), true; more; {
-			more = f.TakeBack(buf)
-		}
+		f.TakeBack(make([]byte, 1))
 		f.mu.Lock()
-		if f.ready {
-			f.signal()
-		}
+		f.signalled, f.renew = false, false
 	}
+	f.signal()
 	if endOfCommand {
 		f.inCommand = false
 	}
@@ -93,8 +91,8 @@ func (f *cmFile) clear(endOfCommand bool) {
 
 func (f *cmFile) Close() {
 	f.channel.Close()
-	f.clearing.Lock()
-	defer f.clearing.Unlock()
+	f.updating.Lock()
+	defer f.updating.Unlock()
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.closed = true

@@ -125,7 +125,8 @@ func (s *Server) Close() {
 func (s *Server) admit(sock *net.UnixConn, local bool) {
 	session := &Session{server: s, sock: ipc.NewSocket(sock), Local: local}
 	var err error
-	if session.Peer, err = identify(sock); err != nil {
+	session.Peer, err = identify(sock)
+	if err != nil {
 		s.warn("cannot identify a client", "error", err)
 		_ = sock.Close()
 		return

@@ -55,7 +55,8 @@ func (s *Session) run() {
 	timer := time.AfterFunc(helloTimeout, s.Interrupt)
 	alive := s.exchange(buf, func(call *Call) (data []byte, err error) {
 		timer.Stop()
-		if f, err = s.greet(call); err != nil {
+		f, err = s.greet(call)
+		if err != nil {
 			s.Warn("refused a connection", err)
 			return nil, err
 		}

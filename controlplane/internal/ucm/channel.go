@@ -32,7 +32,7 @@ type event struct {
 }
 
 // Open makes a channel. MIGRATE_ID names it by the token. ready is told whether
-// an event waits, whenever that changes; it must not block or call the Service.
+// an event waits, when the first comes and when any leaves; it must not block or call the Service.
 func (s *Service) Open(owner Owner, token uint32, ready func(bool)) *Channel {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -61,7 +61,8 @@ func (ch *Channel) Close() {
 	}
 	ch.ids = nil
 	delete(s.channels, ch.token)
-	if ch.client.channels--; ch.client.channels == 0 {
+	ch.client.channels--
+	if ch.client.channels == 0 {
 		delete(s.clients, ch.client.owner)
 	}
 }
@@ -77,9 +78,7 @@ func (ch *Channel) enqueue(e *event) {
 func (ch *Channel) dequeue(e *event) {
 	ch.events.Remove(e.inChannel)
 	ch.client.events--
-	if ch.events.Len() == 0 {
-		ch.ready(false)
-	}
+	ch.ready(ch.events.Len() > 0)
 }
 
 // post queues an event for the ID. A passive ID has none until it is accepted,

@@ -60,12 +60,14 @@ func (ch *Channel) connect(cmd *abi.UCMConnectCmd) (any, error) {
 	p := params(cmd)
 	p.PrivateData = append(cm.IPHeader{Source: id.local, Destination: id.remote.Addr()}.Bytes(), p.PrivateData...)
 	if !id.datagram() { // a lookup names no QP
-		if p.QPN, err = id.claimQP(ch.client.owner, p.QPN); err != nil {
+		p.QPN, err = id.claimQP(ch.client.owner, p.QPN)
+		if err != nil {
 			return nil, err
 		}
 	}
 	id.repeat = id.newRepeat(p)
-	if err = id.request(p); err != nil {
+	err = id.request(p)
+	if err != nil {
 		id.releaseQP()
 	}
 	return nil, id.explain(err, "connect", cm.REQDataSize-cm.IPHeaderSize, cm.SIDRREQDataSize-cm.IPHeaderSize)
@@ -86,7 +88,8 @@ func (ch *Channel) accept(cmd *abi.UCMAcceptCmd) (any, error) {
 		return nil, err
 	}
 	if cmd.Param.Valid == 0 {
-		if err = id.conn.Confirm(); err == nil {
+		err = id.conn.Confirm()
+		if err == nil {
 			id.client.latest, id.repeat = id.conn, nil
 		}
 		return nil, id.explain(err, "accept", 0, 0)
@@ -95,10 +98,12 @@ func (ch *Channel) accept(cmd *abi.UCMAcceptCmd) (any, error) {
 		return nil, id.wrongState("accept")
 	}
 	p := params(&cmd.UCMConnectCmd)
-	if p.QPN, err = id.claimQP(ch.client.owner, p.QPN); err != nil {
+	p.QPN, err = id.claimQP(ch.client.owner, p.QPN)
+	if err != nil {
 		return nil, err
 	}
-	if err = id.conn.Accept(time.Now(), p); err == nil {
+	err = id.conn.Accept(time.Now(), p)
+	if err == nil {
 		id.uid, id.unnamed = cmd.UID, false
 	} else {
 		id.releaseQP()
@@ -159,7 +164,8 @@ func (id *id) deliver(e cm.Event) {
 		if id.repeatLater(e) {
 			return
 		}
-		if typ = rdma.CMRejected; id.datagram() {
+		typ = rdma.CMRejected
+		if id.datagram() {
 			typ = rdma.CMUnreachable
 		}
 	case cm.TimedOut:
@@ -167,7 +173,8 @@ func (id *id) deliver(e cm.Event) {
 			"link", id.link.config.Name, "peer", id.remote, "pid", id.client.owner.PID)
 		typ, status = rdma.CMUnreachable, -int32(unix.ETIMEDOUT)
 	case cm.Disconnected:
-		if typ = rdma.CMDisconnected; e.Unanswered {
+		typ = rdma.CMDisconnected
+		if e.Unanswered {
 			status = -int32(unix.ETIMEDOUT)
 		}
 	case cm.TimeWaitOver:
@@ -192,7 +199,8 @@ func (id *id) describe(typ rdma.CMEventType, status int32, p cm.Params) abi.UCME
 		ud.PrivateDataLen = uint8(copy(ud.PrivateData[:], p.PrivateData))
 		if typ == rdma.CMEstablished {
 			var err error
-			if ud.AH, err = id.addressVector(id.service.Remote); err != nil {
+			ud.AH, err = id.addressVector(id.service.Remote)
+			if err != nil {
 				resp.Type, resp.Status = rdma.CMAddrError, -int32(unix.EADDRNOTAVAIL)
 			}
 		}

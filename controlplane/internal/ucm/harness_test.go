@@ -234,7 +234,8 @@ func (p *program) listen(space uint16, address string, backlog uint32) uint32 {
 func (p *program) expect(typ rdma.CMEventType, status int32) (e abi.UCMEventResp) {
 	p.t.Helper()
 	for start := time.Now(); time.Since(start) < time.Minute; time.Sleep(10 * time.Millisecond) {
-		if synctest.Wait(); p.ready.Load() {
+		synctest.Wait()
+		if p.ready.Load() {
 			break
 		}
 	}
@@ -247,7 +248,8 @@ func (p *program) expect(typ rdma.CMEventType, status int32) (e abi.UCMEventResp
 
 func (p *program) expectNothing() {
 	p.t.Helper()
-	if synctest.Wait(); p.ready.Load() {
+	synctest.Wait()
+	if p.ready.Load() {
 		p.t.Error("the channel is readable")
 	}
 	p.want(unix.EAGAIN, p.try(abi.UCMGetEvent, abi.ResponseCmd{}, new(abi.UCMEventResp)))

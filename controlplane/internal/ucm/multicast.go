@@ -34,7 +34,8 @@ func (ch *Channel) join(cmd *abi.UCMJoinCmd) (any, error) {
 		return nil, abi.Errorf(unix.EINVAL, "%v is not a multicast group of the same family as %v", ip, id.service.Local)
 	}
 	ud := abi.UCMUDParam{QPN: uint32(wire.Multicast), QKey: abi.UCMQKey}
-	if ud.AH, err = id.addressVector(addr.Addr()); err != nil {
+	ud.AH, err = id.addressVector(addr.Addr())
+	if err != nil {
 		return nil, err
 	}
 	handle, err := ch.s.allot(id.client)

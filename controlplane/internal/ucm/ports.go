@@ -69,7 +69,8 @@ func (id *id) bind(local netip.AddrPort, index int) error {
 	var link *Link
 	var own Address
 	if ip := local.Addr(); !ip.IsUnspecified() && !ip.IsLoopback() {
-		if link, own = id.s.findAddress(ip, index); link == nil {
+		link, own = id.s.findAddress(ip, index)
+		if link == nil {
 			return abi.Errorf(unix.ENODEV, "no interface of roced has the address %v; see rocectl link", ip)
 		}
 	}

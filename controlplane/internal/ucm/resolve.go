@@ -33,7 +33,8 @@ func (ch *Channel) resolveIP(cmd *abi.UCMResolveCmd) (any, error) {
 	if id.state == idle {
 		local, localIndex := wildcard(remote.Addr()), 0
 		if cmd.Src.Family != unix.AF_UNSPEC {
-			if local, localIndex, err = address(cmd.Src); err != nil {
+			local, localIndex, err = address(cmd.Src)
+			if err != nil {
 				return nil, err
 			}
 		}

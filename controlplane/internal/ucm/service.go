@@ -102,7 +102,8 @@ func (s *Service) note(msg string, args ...any) {
 	if time.Since(s.noted) > time.Second {
 		s.noted, s.notes = time.Now(), 0
 	}
-	if s.notes++; s.notes <= perSecond {
+	s.notes++
+	if s.notes <= perSecond {
 		s.config.Log.Info(msg, args...)
 	}
 }

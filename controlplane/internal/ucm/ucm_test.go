@@ -307,7 +307,8 @@ func TestDatagramsAndMulticast(t *testing.T) {
 		if p := param[abi.UCMUDParam](e); e.UID != 9 || p.QPN != 0xffffff || p.AH.DGID != netip.MustParseAddr("239.1.2.3").As16() {
 			t.Errorf("join %+v", p)
 		}
-		if client.do(abi.UCMLeaveMcast, abi.UCMIDCmd{ID: joined.Handle}, &left); left.EventsReported != 1 {
+		client.do(abi.UCMLeaveMcast, abi.UCMIDCmd{ID: joined.Handle}, &left)
+		if left.EventsReported != 1 {
 			t.Errorf("%d events reported", left.EventsReported)
 		}
 		client.do(abi.UCMJoinIPMcast, abi.UCMJoinCmd{ID: id, Addr: sa("239.1.2.4:0")}, &joined)

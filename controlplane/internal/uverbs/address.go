@@ -28,7 +28,8 @@ func (c *context) useAddress(dest abi.QPDest, use func(rdma.Address) error) erro
 	gids := c.link.currentPort().GIDs
 	address, err := resolveGIDs(dest, gids)
 	if err == nil {
-		if err = use(address); err != nil {
+		err = use(address)
+		if err != nil {
 			err = fmt.Errorf("from GID %d (%s) to %s: %w", dest.SGIDIndex, address.Src, address.Dst, err)
 		}
 	}
@@ -75,7 +76,8 @@ func listGIDs(gids []abi.GID) string {
 
 func (c *context) createAH(cmd abi.CreateAHCmd) (resp both[abi.HandleResp, abi.RxeCreateAHResp], err error) {
 	ah := new(addressHandle)
-	if ah.pd, err = c.pds.get(cmd.PDHandle); err != nil {
+	ah.pd, err = c.pds.get(cmd.PDHandle)
+	if err != nil {
 		return resp, err
 	}
 	dest := abi.QPDest{

@@ -7,7 +7,8 @@ func create[T any](c *context, r quota.Resource, build func() (T, error)) (objec
 	if err := c.charge(r, 1); err != nil {
 		return object, err
 	}
-	if object, err = build(); err != nil {
+	object, err = build()
+	if err != nil {
 		c.Account.Adjust(r, -1)
 	}
 	return object, err
@@ -20,7 +21,8 @@ func createRings[T any](c *context, r quota.Resource, build func() (T, error), d
 		if err != nil {
 			return object, err
 		}
-		if err = c.charge(quota.RingBytes, c.unchargedRings()); err != nil {
+		err = c.charge(quota.RingBytes, c.unchargedRings())
+		if err != nil {
 			destroy(object)
 		}
 		return object, err
@@ -58,7 +60,8 @@ func createOccupying[T any](c *context, r quota.Resource, f quota.Footprint, bui
 			c.Warn("a client reached a limit", err)
 			return object, err
 		}
-		if object, err = build(); err != nil {
+		object, err = build()
+		if err != nil {
 			c.Account.Vacate(f)
 		}
 		return object, err

@@ -56,7 +56,8 @@ var handlers = map[abi.Command]handler{
 
 // Command runs a verbs command, or a batch.
 func (c *context) Command(received *session.Call) ([]byte, error) {
-	if c.call = received; ipc.IsBatch(received.Msg) {
+	c.call = received
+	if ipc.IsBatch(received.Msg) {
 		c.call = new(session.Call) // with no descriptors: a later command could close one that an earlier one returns
 	}
 	return ipc.Answer(received.Msg, c.run)

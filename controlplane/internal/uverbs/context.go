@@ -87,7 +87,8 @@ func (s *Server) OpenContext(conn *session.Session, call *session.Call) (session
 	c := &context{Session: conn, server: s, link: link, byKey: map[uint32]*region{}}
 	c.pds.noun, c.regions.noun, c.windows.noun, c.channels.noun = "PD", "memory region", "memory window", "completion channel"
 	c.cqs.noun, c.srqs.noun, c.qps.noun, c.ahs.noun = "CQ", "SRQ", "QP", "address handle"
-	if c.async, err = newEventQueue(true); err != nil {
+	c.async, err = newEventQueue(true)
+	if err != nil {
 		return nil, err
 	}
 	if !c.enter() {
@@ -108,7 +109,8 @@ func (s *Server) OpenContext(conn *session.Session, call *session.Call) (session
 	}
 	config.CopiedPayloads = conn.Hello.Features&abi.FeatureCopiedPayloads != 0
 	conn.Accepted |= conn.Hello.Features & abi.FeatureCopiedPayloads
-	if c.client, err = link.config.Device.NewClient(config); err != nil {
+	c.client, err = link.config.Device.NewClient(config)
+	if err != nil {
 		c.leave()
 		return nil, err
 	}

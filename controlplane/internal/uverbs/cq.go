@@ -69,7 +69,8 @@ func (c *context) newCQ(p abi.CQParams) (resp both[abi.CreateCQResp, abi.MMInfo]
 	cq := &completionQueue{async: eventSource{queue: c.async, element: p.UserHandle}}
 	spec := dataplane.CQSpec{Depth: int(p.CQE), OnEvent: cq.async.raise, OnCompletion: func() {}}
 	if p.CompChannel >= 0 {
-		if cq.channel, err = c.channels.get(uint32(p.CompChannel)); err != nil {
+		cq.channel, err = c.channels.get(uint32(p.CompChannel))
+		if err != nil {
 			return resp, err
 		}
 		cq.completions = eventSource{queue: cq.channel.events, element: p.UserHandle}

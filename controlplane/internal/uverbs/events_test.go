@@ -60,7 +60,8 @@ func TestBatchSendsNoDescriptor(t *testing.T) {
 	create := abi.MarshalCommand(abi.CmdCreateCompChannel, abi.ResponseCmd{}, new(abi.HandleResp))
 	batch = append(binary.NativeEndian.AppendUint32(batch, uint32(len(create))), create...)
 	_, fds, err := c.Exchange(batch)
-	if ipc.CloseFDs(fds); err != nil || len(fds) > 0 {
+	ipc.CloseFDs(fds)
+	if err != nil || len(fds) > 0 {
 		t.Fatalf("%d descriptors, %v", len(fds), err)
 	}
 	c.must(abi.CmdDestroyCompChannel, abi.HandleCmd{Handle: 1})

@@ -206,7 +206,8 @@ func (l *Link) join(group netip.Addr) error {
 func (l *Link) leave(group netip.Addr) {
 	l.groupsMu.Lock()
 	defer l.groupsMu.Unlock()
-	if l.groups[group]--; l.groups[group] > 0 {
+	l.groups[group]--
+	if l.groups[group] > 0 {
 		return
 	}
 	delete(l.groups, group)

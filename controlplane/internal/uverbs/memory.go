@@ -64,7 +64,8 @@ func (c *context) register(cmd abi.RegMRCmd, shared *dataplane.SharedPages) (res
 	mr := &region{spec: dataplane.RegionSpec{
 		PD: cmd.PDHandle, Addr: cmd.Start, Length: cmd.Length, IOVA: cmd.HCAVA, Access: rdma.Access(cmd.AccessFlags), Shared: shared,
 	}}
-	if mr.pd, err = c.pds.get(cmd.PDHandle); err != nil {
+	mr.pd, err = c.pds.get(cmd.PDHandle)
+	if err != nil {
 		return resp, err
 	}
 	if shared != nil {
@@ -131,7 +132,8 @@ func (c *context) locateRange(cmd abi.LocateRangeCmd) (resp abi.LocateRangeResp,
 
 func (c *context) allocMW(cmd abi.AllocMWCmd) (resp abi.AllocMWResp, err error) {
 	mw := new(window)
-	if mw.pd, err = c.pds.get(cmd.PDHandle); err != nil {
+	mw.pd, err = c.pds.get(cmd.PDHandle)
+	if err != nil {
 		return resp, err
 	}
 	mw.Window, err = create(c, quota.MemoryKeys, func() (*dataplane.Window, error) { return c.client.AllocWindow(cmd.PDHandle, int(cmd.MWType)) })

@@ -72,18 +72,22 @@ func (c *context) specify(qp *queuePair) (spec dataplane.QPSpec, err error) {
 	if spec.Type != rdma.QPTypeRC && spec.Type != rdma.QPTypeUC && spec.Type != rdma.QPTypeUD {
 		return spec, abi.Errorf(unix.EOPNOTSUPP, "QP type %d is not supported; roced has RC, UC and UD", p.QPType)
 	}
-	if qp.pd, err = c.pds.get(p.PDHandle); err != nil {
+	qp.pd, err = c.pds.get(p.PDHandle)
+	if err != nil {
 		return spec, err
 	}
-	if qp.sendCQ, err = c.cqs.get(p.SendCQHandle); err != nil {
+	qp.sendCQ, err = c.cqs.get(p.SendCQHandle)
+	if err != nil {
 		return spec, err
 	}
-	if qp.recvCQ, err = c.cqs.get(p.RecvCQHandle); err != nil {
+	qp.recvCQ, err = c.cqs.get(p.RecvCQHandle)
+	if err != nil {
 		return spec, err
 	}
 	spec.SendCQ, spec.RecvCQ = qp.sendCQ.CQ, qp.recvCQ.CQ
 	if p.IsSRQ != 0 {
-		if qp.srq, err = c.srqs.get(p.SRQHandle); err != nil {
+		qp.srq, err = c.srqs.get(p.SRQHandle)
+		if err != nil {
 			return spec, err
 		}
 		spec.SRQ = qp.srq.SRQ

@@ -21,7 +21,8 @@ type createSRQResp = both[abi.CreateSRQResp, abi.RxeCreateSRQResp]
 
 func (c *context) createSRQ(cmd abi.CreateSRQCmd) (resp createSRQResp, err error) {
 	srq := &sharedQueue{async: eventSource{queue: c.async, element: cmd.UserHandle}}
-	if srq.pd, err = c.pds.get(cmd.PDHandle); err != nil {
+	srq.pd, err = c.pds.get(cmd.PDHandle)
+	if err != nil {
 		return resp, err
 	}
 	srq.SRQ, err = createRings(c, quota.SharedQueues, func() (*dataplane.SRQ, error) {

@@ -43,7 +43,8 @@ func (Provider) Open(name string, onEvent func(rdma.EventType)) (backend.Device,
 		Health:  backend.NewHealth(name+" has failed or was removed", onEvent),
 		context: context, ops: *at[cContext](context), onEvent: onEvent,
 	}
-	if d.channel, err = ibv.createChannel.create(context); err == nil {
+	d.channel, err = ibv.createChannel.create(context)
+	if err == nil {
 		err = cmp.Or(d.read(d.ops.asyncFD, d.takeEvent), d.read(at[cChannel](d.channel).fd, d.takeCompletionEvent))
 	}
 	if err != nil {

@@ -21,7 +21,8 @@ func (d *device) join(group rdma.GID) (socket int, err error) {
 	if addr.Is4() {
 		family = unix.AF_INET
 	}
-	if socket, err = unix.Socket(family, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0); err != nil {
+	socket, err = unix.Socket(family, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
 		return -1, err
 	}
 	if addr.Is4() {

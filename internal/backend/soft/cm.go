@@ -135,7 +135,8 @@ func readAhead(e *backend.CMEvent, data []byte) {
 		return
 	}
 	e.Route = new(cmRoute(&route))
-	if data = data[binary.Size(&route):]; len(data) > 0 && abi.Unmarshal(data, &rtr, &rts) == nil {
+	data = data[binary.Size(&route):]
+	if len(data) > 0 && abi.Unmarshal(data, &rtr, &rts) == nil {
 		e.QPAttrs = []backend.CMQPAttr{cmQPAttr(&rtr), cmQPAttr(&rts)}
 	}
 }

@@ -96,7 +96,8 @@ func openSelf() ([]*os.File, error) {
 }
 
 func (d *device) start() (err error) {
-	if d.bellPages, err = d.mmap(abi.MMInfo{Size: abi.DoorbellBytes}); err != nil {
+	d.bellPages, err = d.mmap(abi.MMInfo{Size: abi.DoorbellBytes})
+	if err != nil {
 		return err
 	}
 	d.bells = abi.OpenDoorbells(d.bellPages)

@@ -60,7 +60,8 @@ func (s *mappings) release(at abi.MMInfo) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	m := s.byRing[at]
-	switch m.users--; {
+	m.users--
+	switch {
 	case m.users > 0:
 	case s.closed || at.Size > maxSpareBytes || s.spares == maxSpareMappings:
 		unix.Munmap(m.mem)

@@ -22,11 +22,13 @@ func share(pages []byte) (*os.File, error) {
 		return nil, fmt.Errorf("create shared memory: %w", err)
 	}
 	file := os.NewFile(uintptr(fd), "roced-region")
-	if err = file.Truncate(int64(len(pages))); err == nil {
+	err = file.Truncate(int64(len(pages)))
+	if err == nil {
 		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
 	}
 	if err == nil {
-		if err = mapOver(pages, fd, unix.MAP_SHARED); err != nil {
+		err = mapOver(pages, fd, unix.MAP_SHARED)
+		if err != nil {
 			err = errors.Join(err, unshare(pages)) // a failed mmap may have left a hole
 		}
 	}

@@ -28,7 +28,8 @@ func NewWriter(out io.Writer, netdev string, snapLength int) (*Writer, error) {
 	w := &Writer{interfaces: map[string]int{netdev: 0}, snapLength: snapLength}
 	section := pcapgo.NgSectionInfo{Application: "rocectl " + version.String()}
 	var err error
-	if w.file, err = pcapgo.NewNgWriterInterface(out, w.describe(netdev), pcapgo.NgWriterOptions{SectionInfo: section}); err != nil {
+	w.file, err = pcapgo.NewNgWriterInterface(out, w.describe(netdev), pcapgo.NgWriterOptions{SectionInfo: section})
+	if err != nil {
 		return nil, err
 	}
 	return w, w.file.Flush()
@@ -61,7 +62,8 @@ func (w *Writer) write(f admin.Frame) error {
 	index, known := w.interfaces[f.Netdev]
 	if !known {
 		var err error
-		if index, err = w.file.AddInterface(w.describe(f.Netdev)); err != nil {
+		index, err = w.file.AddInterface(w.describe(f.Netdev))
+		if err != nil {
 			return err
 		}
 		w.interfaces[f.Netdev] = index

@@ -120,7 +120,8 @@ func open(in io.Reader) (file source, err error) {
 		}
 		r = bufio.NewReaderSize(plain, r.Size())
 	}
-	if magic, _ = r.Peek(len(pcapngMagic)); string(magic) == pcapngMagic {
+	magic, _ = r.Peek(len(pcapngMagic))
+	if string(magic) == pcapngMagic {
 		file, err = pcapgo.NewNgReader(r, pcapgo.NgReaderOptions{WantMixedLinkType: true})
 	} else {
 		file, err = pcapgo.NewReader(r)

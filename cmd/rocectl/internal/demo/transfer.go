@@ -41,7 +41,8 @@ type end struct {
 }
 
 func (e *end) open(h *host) (err error) {
-	if e.node, err = verbs.OpenNode(h.runDir); err != nil {
+	e.node, err = verbs.OpenNode(h.runDir)
+	if err != nil {
 		return err
 	}
 	device, err := e.node.Open(h.netdev())
@@ -52,11 +53,13 @@ func (e *end) open(h *host) (err error) {
 	if err != nil {
 		return err
 	}
-	if e.source, err = pd.Alloc(batchBytes+shifts, verbs.AccessRemoteRead); err != nil {
+	e.source, err = pd.Alloc(batchBytes+shifts, verbs.AccessRemoteRead)
+	if err != nil {
 		return err
 	}
 	rand.Read(e.source.Bytes())
-	if e.sink, err = pd.Alloc(batchBytes, verbs.AccessLocalWrite|verbs.AccessRemoteWrite|verbs.AccessRemoteAtomic); err != nil {
+	e.sink, err = pd.Alloc(batchBytes, verbs.AccessLocalWrite|verbs.AccessRemoteWrite|verbs.AccessRemoteAtomic)
+	if err != nil {
 		return err
 	}
 	e.qp, err = pd.CreateQP(verbs.QPConfig{})

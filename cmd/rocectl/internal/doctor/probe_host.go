@@ -20,7 +20,8 @@ func probe(ctx context.Context, o Options) *host {
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
 	client := admin.NewClient(o.RunDir)
-	if h.daemon, h.daemonErr = client.Status(ctx); h.daemonErr == nil {
+	h.daemon, h.daemonErr = client.Status(ctx)
+	if h.daemonErr == nil {
 		h.links, h.daemonErr = client.Links(ctx)
 	}
 	h.probeKernel()
@@ -97,12 +98,14 @@ func (h *host) probeKernel() {
 	}
 
 	fd, err := unix.Socket(unix.AF_XDP, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0)
-	if h.xdpSocketErr = err; err == nil {
+	h.xdpSocketErr = err
+	if err == nil {
 		unix.Close(fd)
 	}
 	if len(h.missingXDPCaps()) == 0 {
 		classifier, err := bpf.Load(false)
-		if h.classifierErr = err; err == nil {
+		h.classifierErr = err
+		if err == nil {
 			classifier.Close()
 		}
 	}

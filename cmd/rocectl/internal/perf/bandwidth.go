@@ -36,7 +36,8 @@ func (e *end) stream(ctx context.Context) (Result, error) {
 		now := s.now()
 		for j := 0; j < n && err == nil; j++ {
 			c := &e.batch[j]
-			if err = s.retire(c, now); err == nil && now < e.Duration {
+			err = s.retire(c, now)
+			if err == nil && now < e.Duration {
 				err = s.post(int(c.ID), now)
 			} else {
 				inFlight--
@@ -112,7 +113,8 @@ func (e *end) sink(ctx context.Context, total uint64) error {
 		n, err := e.cq.WaitSolicited(ctx, e.batch)
 		for j := 0; j < n && err == nil; j++ {
 			c := &e.batch[j]
-			if err = e.arrived(c); err == nil && e.lanes[c.ID].received%uint64(e.chain) == 0 {
+			err = e.arrived(c)
+			if err == nil && e.lanes[c.ID].received%uint64(e.chain) == 0 {
 				err = e.replenish(int(c.ID))
 			}
 		}

@@ -40,20 +40,24 @@ func newEnd(pd *verbs.PD, p plan, client bool) (*end, error) {
 	}
 	e := &end{plan: p, pd: pd, lanes: make([]lane, p.QPs), batch: make([]verbs.Completion, 256)}
 	var err error
-	if e.cq, err = pd.Device().CreateCQ(p.QPs * (p.sends/p.chain + 1 + p.receives)); err != nil {
+	e.cq, err = pd.Device().CreateCQ(p.QPs * (p.sends/p.chain + 1 + p.receives))
+	if err != nil {
 		return nil, fmt.Errorf("%w; try a smaller --qps or --depth", err)
 	}
 	inbox := max(p.QPs*p.slots, 1) * p.stride()
 	if !p.latency && client != (p.op == verbs.OpRead) { // the data flows the other way
 		inbox = 1
 	}
-	if e.inbox, err = pd.Alloc(inbox, verbs.AccessLocalWrite|verbs.AccessRemoteWrite|verbs.AccessRemoteAtomic); err != nil {
+	e.inbox, err = pd.Alloc(inbox, verbs.AccessLocalWrite|verbs.AccessRemoteWrite|verbs.AccessRemoteAtomic)
+	if err != nil {
 		return nil, err
 	}
-	if e.pattern, err = pd.Alloc(p.Size+patternShifts, verbs.AccessRemoteRead); err != nil {
+	e.pattern, err = pd.Alloc(p.Size+patternShifts, verbs.AccessRemoteRead)
+	if err != nil {
 		return nil, err
 	}
-	if _, err = rand.NewChaCha8([32]byte{}).Read(e.pattern.Bytes()); err != nil {
+	_, err = rand.NewChaCha8([32]byte{}).Read(e.pattern.Bytes())
+	if err != nil {
 		return nil, err
 	}
 	if p.pingPong() {

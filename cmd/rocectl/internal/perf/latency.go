@@ -31,7 +31,8 @@ func (e *end) measure(ctx context.Context) (Result, error) {
 // reap takes completions, if need be after sleeping for one.
 func (e *end) reap(ctx context.Context) (err error) {
 	var n int
-	if err = ctx.Err(); err == nil && e.Poll {
+	err = ctx.Err()
+	if err == nil && e.Poll {
 		n, err = e.cq.Poll(e.batch)
 	} else if err == nil {
 		n, err = e.cq.Wait(ctx, e.batch)
@@ -132,7 +133,8 @@ func (e *end) say(ctx context.Context, i int) error {
 	} else {
 		wr.Local = e.outbox.SGE(0, e.Size)
 	}
-	if l.sent++; l.sent%pingPongChain == 0 {
+	l.sent++
+	if l.sent%pingPongChain == 0 {
 		wr.Flags = 0
 	}
 	for {

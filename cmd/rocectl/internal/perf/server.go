@@ -84,7 +84,8 @@ func (c *control) setUpServer(ctx context.Context, listener *verbs.Listener, wis
 	if err := c.send(ctx, message{Options: agreed, Keys: e.keys(), Token: token}); err != nil {
 		return nil, err
 	}
-	if m, err = c.receive(ctx, patience); err != nil {
+	m, err = c.receive(ctx, patience)
+	if err != nil {
 		return nil, err
 	}
 	e.peer = m.Keys

@@ -43,7 +43,8 @@ func NewTable(w io.Writer, heading ...any) *Table {
 func (t *Table) Row(cells ...any) {
 	row := make([]string, len(cells))
 	for i, cell := range cells {
-		if row[i] = Escape(fmt.Sprint(cell)); row[i] == "" {
+		row[i] = Escape(fmt.Sprint(cell))
+		if row[i] == "" {
 			row[i] = "-"
 		}
 	}
