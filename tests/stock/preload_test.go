@@ -10,8 +10,8 @@ import (
 )
 
 const (
-	verbsChecks   = "srq-resize-and-limit send-queue-drain cq-overflow unread-events stale-completions on-demand read-only-memory"
-	processChecks = "threads fork-and-exec dup-and-close cm-channel"
+	verbsChecks   = "srq-resize-and-limit send-queue-drain cq-overflow unread-events stale-completions on-demand read-only-memory early-send cq-resize window-of-type-1"
+	processChecks = "threads fork-and-exec dup-and-close cm-channel channel-closed-unseen"
 )
 
 func buildCheck(t *testing.T, name string) string {
@@ -39,6 +39,7 @@ func TestProcesses(t *testing.T) {
 	a := rocedAlone(t)
 	check := buildCheck(t, "process")
 	runChecks(t, a, check, processChecks+" cm-waiter") // AddressSanitizer cannot follow a cancelled thread
+	a.start(check, "event-costs-one-read").Wait()
 	a.Run("rocectl run --share-pages --", check, "shared-pages")
 	expectNoClients(t, a)
 }
@@ -51,25 +52,28 @@ func TestSharedPagesCarryPrograms(t *testing.T) {
 
 func TestSanitizers(t *testing.T) {
 	a := rocedAlone(t)
-	for sanitizer, checks := range map[string]string{
-		"address,undefined": processChecks + " shared-pages",
-		"thread":            "threads",
+	for sanitizer, programs := range map[string]map[string]string{
+		"address,undefined": {"process": processChecks + " shared-pages", "verbs": verbsChecks, "fastpath": fastPathChecks},
+		"thread":            {"process": "threads", "verbs": "cq-resize", "fastpath": "shared-queues"},
 	} {
 		t.Run(sanitizer, func(t *testing.T) {
 			a, dir := a.In(t), lab.Dir(t)
 			a.Run("make -s -C", lab.Path(t, "preload"), "OUT="+dir, "SANITIZE="+sanitizer)
-			// Linked, the library comes after the sanitizer's runtime, and the program's children are spared both.
-			a.Run("cc -g -fsanitize="+sanitizer, "-o", dir+"/check", lab.Path(t, "tests/stock/testdata/check-process.c"),
-				"-Wl,--no-as-needed", dir+"/libroced-preload.so -libverbs -lrdmacm")
-			// The checks leave objects of libibverbs behind on purpose. Old runtimes need a fixed address layout.
-			a.Run("ROCED_SHARE_PAGES=1 ASAN_OPTIONS=detect_leaks=0 setarch -R", dir+"/check", checks)
+			for program, checks := range programs {
+				// Linked, the library comes after the sanitizer's runtime, and the program's children are spared both.
+				a.Run("cc -g -fsanitize="+sanitizer, "-o", dir+"/check", lab.Path(t, "tests/stock/testdata/check-"+program+".c"),
+					"-Wl,--no-as-needed", dir+"/libroced-preload.so -libverbs -lrdmacm")
+				// The checks leave objects of libibverbs behind on purpose. Old runtimes need a fixed address layout.
+				a.Run("ROCED_SHARE_PAGES=1 ASAN_OPTIONS=detect_leaks=0 setarch -R", dir+"/check", checks)
+			}
 		})
 	}
 }
 
-func TestPostMakesNoSystemCall(t *testing.T) {
+// runWithStoppedDaemon runs a check that calls await_stopped_daemon.
+func runWithStoppedDaemon(t *testing.T, command ...any) {
 	a := rocedAlone(t)
-	p := a.start(buildCheck(t, "process"), "posts-without-system-calls")
+	p := a.start(command...)
 	p.Expect("ready")
 	a.node.Signal(syscall.SIGSTOP)
 	lab.Eventually(t, "roced to stop", func() bool {
@@ -77,6 +81,12 @@ func TestPostMakesNoSystemCall(t *testing.T) {
 	})
 	p.Signal(syscall.SIGUSR1)
 	p.Wait()
+}
+
+func TestPostMakesNoSystemCall(t *testing.T) {
+	for name, way := range map[string]string{"library": "", "stock provider": "stock-provider"} {
+		t.Run(name, func(t *testing.T) { runWithStoppedDaemon(t, buildCheck(t, "process"), way, "posts-without-system-calls") })
+	}
 }
 
 func TestDaemonEnds(t *testing.T) {

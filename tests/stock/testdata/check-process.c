@@ -7,9 +7,9 @@
 #include <linux/seccomp.h>
 #include <pthread.h>
 #include <rdma/rdma_cma.h>
-#include <signal.h>
 #include <spawn.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 
 static int count_entries(const char *path)
@@ -72,14 +72,20 @@ static void fork_and_exec(void)
 {
 	int before = count_entries("/proc/self/fd");
 	struct device d = open_device();
+	struct pair p = new_pair(&d, d.cq);
 	pid_t pid = fork();
 	if (pid == 0) {
 		MUST(!ibv_alloc_pd(d.context) && errno == EACCES);
+		MUST(ibv_req_notify_cq(d.cq, 0) == EACCES);
+		MUST(stock_provider || post_empty(p.a, IBV_WR_RDMA_WRITE, 1) == EACCES);
 		use_own_device();
 		ibv_close_device(d.context);
 		_exit(0);
 	}
 	await_child(pid);
+	MUST(post_empty(p.a, IBV_WR_RDMA_WRITE, 2) == 0);
+	next_success(d.cq, 2);
+	destroy_pair(p);
 
 	// A child of vfork shares the library's memory.
 	pid = vfork();
@@ -209,6 +215,8 @@ static void *wait_for_cq_event(void *channel)
 // The test ends the daemon after "ready".
 static void daemon_ends(void)
 {
+	const rlim_t less_than_the_ring_file = 1 << 30;
+	MUST(setrlimit(RLIMIT_AS, &(struct rlimit){less_than_the_ring_file, less_than_the_ring_file}) == 0);
 	struct device d = open_device();
 	struct rdma_event_channel *channel = rdma_create_event_channel();
 	struct pair p = new_pair(&d, d.cq);
@@ -235,26 +243,54 @@ static void daemon_ends(void)
 	MUST(ibv_close_device(d.context) == 0);
 }
 
-// The test stops the daemon after "ready", so that a worker once woken stays awake, and sends SIGUSR1.
-static void posts_without_system_calls(void)
+// From here on, any other system call of this thread kills the process.
+static void allow_only_exit_and(int number)
 {
-	struct device d = open_device();
-	struct pair p = new_pair(&d, d.cq);
-	sigset_t go;
-	sigemptyset(&go);
-	sigaddset(&go, SIGUSR1);
-	MUST(sigprocmask(SIG_BLOCK, &go, NULL) == 0);
-	puts("ready");
-	MUST(sigwaitinfo(&go, NULL) == SIGUSR1 && post_empty(p.a, IBV_WR_RDMA_WRITE, 0) == 0);
-
-	struct sock_filter only_exit[] = {
+	struct sock_filter filter[] = {
 		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 1, 0),
 		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_exit_group, 0, 1),
 		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
 		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
 	};
 	MUST(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
-	MUST(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){COUNT(only_exit), only_exit}) == 0);
+	MUST(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){COUNT(filter), filter}) == 0);
+}
+
+static void event_costs_one_read(void)
+{
+	struct device d = open_device();
+	struct pair p = new_pair(&d, d.cq);
+	MUST(ibv_req_notify_cq(d.cq, 0) == 0 && post_empty(p.a, IBV_WR_RDMA_WRITE, 0) == 0);
+	allow_only_exit_and(SYS_read);
+	struct ibv_cq *cq;
+	void *context;
+	MUST(ibv_get_cq_event(d.channel, &cq, &context) == 0 && cq == d.cq);
+	_exit(0);
+}
+
+// A completion channel's number becomes an ordinary file's, even if no hook saw it close.
+static void channel_closed_unseen(void)
+{
+	struct device d = open_device();
+	struct ibv_comp_channel *channel = ibv_create_comp_channel(d.context);
+	int plain = memfd_create("plain", 0);
+	MUST(channel && pwrite(plain, "a", 1, 0) == 1 && syscall(SYS_dup3, plain, channel->fd, 0) == channel->fd);
+	char got[8];
+	MUST(read(channel->fd, got, sizeof(got)) == 1 && got[0] == 'a' && read(channel->fd, got, sizeof(got)) == 0);
+	MUST(close(plain) == 0 && ibv_destroy_comp_channel(channel) == 0);
+	use(&d);
+	close_device(&d);
+}
+
+// With the daemon stopped, a worker once woken stays awake.
+static void posts_without_system_calls(void)
+{
+	struct device d = open_device();
+	struct pair p = new_pair(&d, d.cq);
+	await_stopped_daemon();
+	MUST(post_empty(p.a, IBV_WR_RDMA_WRITE, 0) == 0);
+	allow_only_exit_and(SYS_exit_group);
 	struct ibv_wc wc;
 	for (int i = 0; i < 100; i++) {
 		MUST(post_empty(p.a, IBV_WR_RDMA_WRITE, 0) == 0 && ibv_req_notify_cq(d.cq, 0) == 0);
@@ -313,6 +349,7 @@ int main(int, char **argv)
 		{"threads", threads}, {"fork-and-exec", fork_and_exec}, {"dup-and-close", dup_and_close},
 		{"cm-channel", cm_channel}, {"daemon-ends", daemon_ends}, {"shared-pages", shared_pages},
 		{"cm-waiter", cm_waiter}, {"posts-without-system-calls", posts_without_system_calls},
+		{"event-costs-one-read", event_costs_one_read}, {"channel-closed-unseen", channel_closed_unseen},
 	};
 	return run_checks(argv + 1, checks, COUNT(checks));
 }

@@ -2,6 +2,8 @@
 
 #include "check.h"
 
+#include <pthread.h>
+
 static void srq_resize_and_limit(void)
 {
 	struct device d = open_device();
@@ -171,12 +173,85 @@ static void read_only_memory(void)
 	close_device(&d);
 }
 
+// A request that is posted too early is refused, and does not run once the QP is ready.
+static void early_send(void)
+{
+	struct device d = open_device();
+	struct ibv_qp *a = new_qp(&d, d.cq, NULL), *b = new_qp(&d, d.cq, NULL);
+	struct ibv_qp_attr init = {.qp_state = IBV_QPS_INIT, .port_num = 1};
+	MUST(ibv_modify_qp(a, &init, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS) == 0);
+	struct ibv_send_wr wr = {.wr_id = 1, .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED}, *bad;
+	MUST(ibv_post_send(a, &wr, &bad) == EINVAL && (stock_provider || bad == &wr));
+	struct pair p = connect_pair(&d, a, b);
+	MUST(post_empty(a, IBV_WR_RDMA_WRITE, 2) == 0);
+	next_success(d.cq, 2);
+	destroy_pair(p);
+	close_device(&d);
+}
+
+enum { STREAM_WRITES = 3000, STREAM_BURST = 50 };
+
+static void *stream_writes(void *qp)
+{
+	struct ibv_qp *a = qp;
+	for (int id = 0; id < STREAM_WRITES; id += STREAM_BURST) {
+		for (int i = 0; i < STREAM_BURST; i++)
+			MUST(post_empty(a, IBV_WR_RDMA_WRITE, id + i) == 0);
+		for (int i = 0; i < STREAM_BURST; i++)
+			next_success(a->send_cq, id + i);
+	}
+	return NULL;
+}
+
+// A CQ that is resized under a thread that polls it loses no completion, and repeats none.
+static void cq_resize(void)
+{
+	struct device d = open_device();
+	struct pair p = new_pair(&d, d.cq);
+	pthread_t poller;
+	MUST(pthread_create(&poller, NULL, stream_writes, p.a) == 0);
+	for (int i = 0; pthread_tryjoin_np(poller, NULL) != 0; i++) {
+		int size = 2 * STREAM_BURST << i % 8;
+		MUST(ibv_resize_cq(d.cq, size) == 0 && d.cq->cqe >= size);
+		usleep(200);
+	}
+	destroy_pair(p);
+	close_device(&d);
+}
+
+// ibv_bind_mw shares the send queue with ibv_post_send.
+static void window_of_type_1(void)
+{
+	struct device d = open_device();
+	struct pair p = new_pair(&d, d.cq);
+	char *page = new_pages(PAGE);
+	struct ibv_mr *mr = ibv_reg_mr(d.pd, page, PAGE, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND);
+	struct ibv_mw *mw = ibv_alloc_mw(d.pd, IBV_MW_TYPE_1);
+	MUST(mr && mw);
+	uint32_t unbound = mw->rkey;
+	struct ibv_mw_bind bind = {2, IBV_SEND_SIGNALED, {mr, (uintptr_t)page + 100, 8, IBV_ACCESS_REMOTE_WRITE}};
+	MUST(post_empty(p.b, IBV_WR_RDMA_WRITE, 1) == 0 && ibv_bind_mw(p.b, mw, &bind) == 0 && mw->rkey != unbound);
+	MUST(post_empty(p.b, IBV_WR_RDMA_WRITE, 3) == 0);
+	next_success(d.cq, 1);
+	MUST(next_success(d.cq, 2).opcode == IBV_WC_BIND_MW);
+	next_success(d.cq, 3);
+
+	strcpy(page, "window");
+	MUST(transfer(p.a, IBV_WR_RDMA_WRITE, page, mr->lkey, page + 100, mw->rkey, 8) == IBV_WC_SUCCESS);
+	MUST(strcmp(page + 100, "window") == 0);
+	MUST(transfer(p.a, IBV_WR_RDMA_WRITE, page, mr->lkey, page + 101, mw->rkey, 8) == IBV_WC_REM_ACCESS_ERR);
+	destroy_pair(p);
+	MUST(ibv_dealloc_mw(mw) == 0 && ibv_dereg_mr(mr) == 0);
+	close_device(&d);
+}
+
 int main(int, char **argv)
 {
 	static const struct check checks[] = {
 		{"srq-resize-and-limit", srq_resize_and_limit}, {"send-queue-drain", send_queue_drain},
 		{"cq-overflow", cq_overflow}, {"unread-events", unread_events}, {"stale-completions", stale_completions},
-		{"on-demand", on_demand}, {"read-only-memory", read_only_memory},
+		{"on-demand", on_demand}, {"read-only-memory", read_only_memory}, {"early-send", early_send},
+		{"cq-resize", cq_resize}, {"window-of-type-1", window_of_type_1},
 	};
 	return run_checks(argv + 1, checks, COUNT(checks));
 }

@@ -2,10 +2,12 @@
 #pragma once
 
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <infiniband/verbs.h>
 #include <poll.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -37,12 +39,28 @@ struct device {
 	union ibv_gid gid;
 };
 
+// The name "stock-provider" among the checks sets this for those after it.
+static bool stock_provider;
+
+// Opens a device as a program that is linked with libibverbs does, or as one that loads it.
+static inline struct ibv_context *open_context(struct ibv_device *device)
+{
+	__typeof__(&ibv_open_device) opener = ibv_open_device;
+	if (stock_provider)
+		MUST(opener = dlsym(dlopen("libibverbs.so.1", RTLD_NOW), "ibv_open_device"));
+	struct ibv_context *context = opener(device);
+	Dl_info poster;
+	MUST(context && dladdr(context->ops.post_send, &poster));
+	MUST(strstr(poster.dli_fname, stock_provider ? "librxe" : "libroced-preload"));
+	return context;
+}
+
 static inline struct device open_device(void)
 {
 	struct device d;
 	struct ibv_device **list = ibv_get_device_list(NULL);
 	MUST(list && list[0]);
-	MUST(d.context = ibv_open_device(list[0]));
+	d.context = open_context(list[0]);
 	ibv_free_device_list(list);
 	MUST(d.pd = ibv_alloc_pd(d.context));
 	MUST(d.channel = ibv_create_comp_channel(d.context));
@@ -135,6 +153,13 @@ static inline struct ibv_wc next_completion(struct ibv_cq *cq)
 	return wc;
 }
 
+static inline struct ibv_wc next_success(struct ibv_cq *cq, uint64_t id)
+{
+	struct ibv_wc wc = next_completion(cq);
+	MUST(wc.status == IBV_WC_SUCCESS && wc.wr_id == id);
+	return wc;
+}
+
 // Runs one READ or WRITE, and returns its status.
 static inline enum ibv_wc_status transfer(struct ibv_qp *qp, enum ibv_wr_opcode opcode, void *local, uint32_t lkey,
 					  void *remote, uint32_t rkey, uint32_t len)
@@ -168,6 +193,17 @@ static inline void await_child(pid_t pid)
 	MUST(pid > 0 && waitpid(pid, &status, 0) == pid && status == 0);
 }
 
+// The test stops the daemon after "ready", and then sends SIGUSR1.
+static inline void await_stopped_daemon(void)
+{
+	sigset_t go;
+	sigemptyset(&go);
+	sigaddset(&go, SIGUSR1);
+	MUST(sigprocmask(SIG_BLOCK, &go, NULL) == 0);
+	puts("ready");
+	MUST(sigwaitinfo(&go, NULL) == SIGUSR1);
+}
+
 struct check {
 	const char *name;
 	void (*run)(void);
@@ -177,6 +213,10 @@ static inline int run_checks(char **names, const struct check *checks, size_t n)
 {
 	setlinebuf(stdout);
 	for (; *names; names++) {
+		if (strcmp(*names, "stock-provider") == 0) {
+			stock_provider = true;
+			continue;
+		}
 		size_t i = 0;
 		while (i < n && strcmp(checks[i].name, *names) != 0)
 			i++;
