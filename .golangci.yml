@@ -59,7 +59,6 @@ linters:
         leaves:
           files:
             - "${base-path}/internal/wire/**"
-            - "${base-path}/internal/admin/**"
             - "${base-path}/internal/version/**"
             - "${base-path}/dataplane/internal/ids/**"
             - "${base-path}/internal/ethtool/**"
@@ -157,6 +156,7 @@ linters:
         settings:
           files:
             - "${base-path}/internal/settings/**"
+            - "${base-path}/internal/admin/**"
             - "${base-path}/controlplane/internal/sysfs/**"
             - "!$test"
           list-mode: lax

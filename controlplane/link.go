@@ -47,7 +47,7 @@ func (n *Node) reconcile(l *link) error {
 	state := n.host.State()
 	iface := state.ByName(l.config.Interface)
 	if l.iface != nil && (iface == nil || iface.Index != l.iface.Index) {
-		n.vacate(l, "the interface was removed or renamed")
+		n.releaseLink(l, "the interface was removed or renamed")
 		l.retryAt = time.Time{}
 	}
 	reason, err := "", errAbsent
@@ -56,7 +56,7 @@ func (n *Node) reconcile(l *link) error {
 	}
 	if err != nil {
 		reason = err.Error()
-		n.vacate(l, reason)
+		n.releaseLink(l, reason)
 	}
 	n.publish(func() { l.iface, l.reason = iface, reason })
 	return err
@@ -87,8 +87,8 @@ func (n *Node) serve(l *link, state *netwatch.State, iface *netwatch.Interface) 
 			n.log.Warn("a kernel device may take this link's packets", "netdev", iface.Name, "reason", reason)
 		}
 	}
-	if s := l.software; s != nil && s.remark != "" {
-		reason += "; " + s.remark
+	if s := l.software; s != nil && s.warning != "" {
+		reason += "; " + s.warning
 	}
 	return reason, nil
 }
@@ -102,7 +102,7 @@ func (n *Node) serveSoftware(l *link, state *netwatch.State, iface *netwatch.Int
 	case s.queues > 0 && n.host.Driver(iface).RXQueues() > s.queues:
 		// Waiting would not spare the connections: their packets may now go to a queue with no socket.
 		n.closeBackend(l, "the interface has more receive queues")
-	case s.outgrown(iface) && !n.inUse(s):
+	case s.mtuNeedsReopen(iface) && !n.inUse(s):
 		n.closeBackend(l, "the interface's MTU grew")
 	}
 
@@ -164,8 +164,8 @@ func (n *Node) closeBackend(l *link, cause string) {
 	n.log.Info("link closed", "netdev", l.config.Interface, "cause", cause)
 }
 
-// vacate also lets another roced have the interface.
-func (n *Node) vacate(l *link, cause string) {
+// releaseLink is closeBackend, and also lets another roced have the interface.
+func (n *Node) releaseLink(l *link, cause string) {
 	n.closeBackend(l, cause)
 	if l.claim != nil {
 		_ = l.claim.Close()

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/controlplane/internal/adminapi"
+	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/settings"
 )
@@ -85,7 +86,7 @@ func (ls *listeners) open(n *Node) error {
 		}
 		serve(ls.api.PublicServer(), netutil.LimitListener(l, maxMetricsConn))
 	}
-	verbs, err := ls.listen("unixpacket", admin.VerbsSocket)
+	verbs, err := ls.listen("unixpacket", abi.SocketName)
 	if err != nil {
 		return err
 	}

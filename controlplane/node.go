@@ -126,7 +126,7 @@ func (n *Node) stop() error {
 	n.changing.Lock()
 	defer n.changing.Unlock()
 	for _, l := range n.links {
-		n.vacate(l, "roced is stopping")
+		n.releaseLink(l, "roced is stopping")
 	}
 	if n.sessions != nil {
 		n.verbs.Close()
@@ -244,7 +244,7 @@ func (n *Node) setLinks(configs []settings.Link) (err error) {
 		}
 		for _, l := range n.links {
 			if !slices.Contains(final, l) {
-				n.vacate(l, "the link is no longer configured")
+				n.releaseLink(l, "the link is no longer configured")
 			}
 		}
 		n.publish(func() {

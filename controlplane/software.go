@@ -42,7 +42,7 @@ type software struct {
 	// Under Node.changing.
 	iface      *netwatch.Interface
 	addressErr error  // of the last change of addresses
-	remark     string // what an operator should know of the port
+	warning    string // what an operator should know of the port
 
 	// Under the lock that uverbs holds for Join and Leave.
 	groups map[netip.Addr]func()
@@ -140,8 +140,8 @@ func (s *software) close(cause string) {
 	}
 }
 
-// outgrown reports whether the engine would have to be reopened to use iface's MTU.
-func (s *software) outgrown(iface *netwatch.Interface) bool {
+// mtuNeedsReopen reports whether the engine would have to be reopened to use iface's MTU.
+func (s *software) mtuNeedsReopen(iface *netwatch.Interface) bool {
 	return dataplane.PathMTU(iface.MTU) > dataplane.PathMTU(s.device.Info().MaxMTU)
 }
 
@@ -154,18 +154,18 @@ func (s *software) update(iface *netwatch.Interface, vlans []*netwatch.Interface
 	port := &portState{mtu: dataplane.PathMTU(mtu), gids: gids}
 	port.active = iface.Up && port.mtu != 0
 
-	s.remark = ""
+	s.warning = ""
 	switch {
 	case port.mtu == 0:
-		s.remark = fmt.Sprintf("MTU %d is too small for RoCE; raise it", iface.MTU)
-	case s.outgrown(iface):
-		s.remark = fmt.Sprintf("MTU %d takes effect once no program has the device open", iface.MTU)
+		s.warning = fmt.Sprintf("MTU %d is too small for RoCE; raise it", iface.MTU)
+	case s.mtuNeedsReopen(iface):
+		s.warning = fmt.Sprintf("MTU %d takes effect once no program has the device open", iface.MTU)
 	case s.addressErr != nil:
-		s.remark = s.addressErr.Error()
+		s.warning = s.addressErr.Error()
 	case iface.Master != 0 && len(gids) == 1:
-		s.remark = "the interface is a port of a bridge or a bond, and has no address; serve the one that has"
+		s.warning = "the interface is a port of a bridge or a bond, and has no address; serve the one that has"
 	case omitted > 0:
-		s.remark = fmt.Sprintf("the GID table holds %d addresses, and %d are left out", netwatch.MaxGIDs, omitted)
+		s.warning = fmt.Sprintf("the GID table holds %d addresses, and %d are left out", netwatch.MaxGIDs, omitted)
 	}
 	if s.iface == iface && slices.Equal(old.gids, gids) {
 		return

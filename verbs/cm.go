@@ -18,18 +18,18 @@ import (
 // A node has one rdma_cm channel for each back end, however many connections it
 // makes. A goroutine reads the channel and hands each event to its ID.
 
-// cmHubs holds a node's channels, which are opened when first needed.
-type cmHubs struct {
-	mu     sync.Mutex
-	closed bool
-	hubs   map[backend.Provider]*cmHub
+// cmChannels holds a node's channels, which are opened when first needed.
+type cmChannels struct {
+	mu       sync.Mutex
+	closed   bool
+	channels map[backend.Provider]*cmChannel
 }
 
-// A cmHub is one channel with its IDs.
-type cmHub struct {
+// A cmChannel is one channel with its IDs.
+type cmChannel struct {
 	node     *Node
 	provider backend.Provider
-	channel  backend.CMChannel
+	impl     backend.CMChannel
 
 	mu      sync.Mutex
 	err     error // why the channel has ended
@@ -39,7 +39,7 @@ type cmHub struct {
 
 // A cmID is an ID with its share of the events.
 type cmID struct {
-	hub      *cmHub
+	channel  *cmChannel
 	impl     backend.CMID
 	listener *Listener            // set before the ID listens
 	progress chan backend.CMEvent // the steps of setting up
@@ -48,8 +48,8 @@ type cmID struct {
 	destroy  func()
 }
 
-// hub returns a back end's channel, opening a new one if its node has restarted.
-func (n *Node) hub(p backend.Provider) (*cmHub, error) {
+// cmChannelOf returns a back end's channel, opening a new one if its node has restarted.
+func (n *Node) cmChannelOf(p backend.Provider) (*cmChannel, error) {
 	cm, ok := p.(backend.CMProvider)
 	if !ok {
 		return nil, fmt.Errorf("a back end has no connection manager: %w", errors.ErrUnsupported)
@@ -59,64 +59,64 @@ func (n *Node) hub(p backend.Provider) (*cmHub, error) {
 	if n.cm.closed {
 		return nil, ErrClosed
 	}
-	if h := n.cm.hubs[p]; h != nil && h.failure() == nil {
-		return h, nil
+	if ch := n.cm.channels[p]; ch != nil && ch.failure() == nil {
+		return ch, nil
 	}
 	channel, err := cm.OpenCM()
 	if err != nil {
 		return nil, err
 	}
-	h := &cmHub{node: n, provider: p, channel: channel, ids: map[backend.CMID]*cmID{}, devices: map[uint64]*Device{}}
-	if n.cm.hubs == nil {
-		n.cm.hubs = map[backend.Provider]*cmHub{}
+	ch := &cmChannel{node: n, provider: p, impl: channel, ids: map[backend.CMID]*cmID{}, devices: map[uint64]*Device{}}
+	if n.cm.channels == nil {
+		n.cm.channels = map[backend.Provider]*cmChannel{}
 	}
-	n.cm.hubs[p] = h
-	go h.dispatch()
-	return h, nil
+	n.cm.channels[p] = ch
+	go ch.dispatch()
+	return ch, nil
 }
 
-func (c *cmHubs) close() {
+func (c *cmChannels) close() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.closed = true
-	for _, h := range c.hubs {
-		h.fail(ErrClosed)
+	for _, ch := range c.channels {
+		ch.fail(ErrClosed)
 	}
 }
 
-func (h *cmHub) failure() error {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	return h.err
+func (ch *cmChannel) failure() error {
+	ch.mu.Lock()
+	defer ch.mu.Unlock()
+	return ch.err
 }
 
 // fail ends every ID and the channel.
-func (h *cmHub) fail(err error) {
-	h.mu.Lock()
-	first := h.err == nil
-	h.err = cmp.Or(h.err, err)
-	for _, id := range h.ids {
-		id.end(h.err)
+func (ch *cmChannel) fail(err error) {
+	ch.mu.Lock()
+	first := ch.err == nil
+	ch.err = cmp.Or(ch.err, err)
+	for _, id := range ch.ids {
+		id.end(ch.err)
 	}
-	h.mu.Unlock()
+	ch.mu.Unlock()
 	if first {
-		_ = h.channel.Close() // nothing is left that could be lost
+		_ = ch.impl.Close() // nothing is left that could be lost
 	}
 }
 
-func (h *cmHub) dispatch() {
+func (ch *cmChannel) dispatch() {
 	for {
-		e, err := h.channel.Event()
+		e, err := ch.impl.Event()
 		if err != nil {
-			h.fail(err)
+			ch.fail(err)
 			return
 		}
-		h.mu.Lock()
-		id := h.ids[cmp.Or(e.Listener, e.ID)]
-		h.mu.Unlock()
+		ch.mu.Lock()
+		id := ch.ids[cmp.Or(e.Listener, e.ID)]
+		ch.mu.Unlock()
 		switch {
 		case e.Type == rdma.CMConnectRequest:
-			if child := h.adopt(e.ID, nil); id == nil || !id.listener.offer(child, e) {
+			if child := ch.adopt(e.ID, nil); id == nil || !id.listener.offer(child, e) {
 				child.destroy()
 			}
 		case id != nil:
@@ -148,34 +148,34 @@ func (id *cmID) deliver(e backend.CMEvent) {
 // newID makes an ID on one of the node's back ends. An error that matches
 // ErrNoDevice means that the back end is absent.
 func (n *Node) newID(p backend.Provider, datagram bool, listener *Listener) (*cmID, error) {
-	h, err := n.hub(p)
+	ch, err := n.cmChannelOf(p)
 	if errors.Is(err, ErrClosed) {
 		return nil, err
 	} else if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrNoDevice, err)
 	}
-	impl, err := h.channel.CreateID(datagram)
+	impl, err := ch.impl.CreateID(datagram)
 	if err != nil {
 		return nil, err
 	}
-	return h.adopt(impl, listener), nil
+	return ch.adopt(impl, listener), nil
 }
 
-func (h *cmHub) adopt(impl backend.CMID, listener *Listener) *cmID {
-	id := &cmID{hub: h, impl: impl, listener: listener, progress: make(chan backend.CMEvent, 1)}
+func (ch *cmChannel) adopt(impl backend.CMID, listener *Listener) *cmID {
+	id := &cmID{channel: ch, impl: impl, listener: listener, progress: make(chan backend.CMEvent, 1)}
 	id.life, id.end = context.WithCancelCause(context.Background())
 	id.destroy = sync.OnceFunc(func() {
 		id.end(ErrClosed)
-		h.mu.Lock()
-		delete(h.ids, impl)
-		h.mu.Unlock()
+		ch.mu.Lock()
+		delete(ch.ids, impl)
+		ch.mu.Unlock()
 		_ = impl.Destroy() // fails only if the channel has gone, and the ID with it
 	})
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	h.ids[impl] = id
-	if h.err != nil {
-		id.end(h.err)
+	ch.mu.Lock()
+	defer ch.mu.Unlock()
+	ch.ids[impl] = id
+	if ch.err != nil {
+		id.end(ch.err)
 	}
 	return id
 }
@@ -200,42 +200,42 @@ func (id *cmID) await(ctx context.Context, started error) (backend.CMEvent, erro
 	}
 }
 
-// A cmPlace is where an ID is bound.
-type cmPlace struct {
+// A cmBinding is where an ID is bound.
+type cmBinding struct {
 	dev           *Device
 	local, remote netip.AddrPort
 }
 
-// place takes the event that bound the ID.
-func (id *cmID) place(e backend.CMEvent) (cmPlace, error) {
+// binding returns where the ID is bound, given the event that bound it.
+func (id *cmID) binding(e backend.CMEvent) (cmBinding, error) {
 	route := e.Route
 	if route == nil {
 		queried, err := id.impl.Route()
 		if err != nil {
-			return cmPlace{}, err
+			return cmBinding{}, err
 		}
 		route = &queried
 	}
-	dev, err := id.hub.device(route.GUID)
-	return cmPlace{dev, route.Local, route.Remote}, err
+	dev, err := id.channel.device(route.GUID)
+	return cmBinding{dev, route.Local, route.Remote}, err
 }
 
-func (h *cmHub) device(guid uint64) (*Device, error) {
-	h.mu.Lock()
-	dev := h.devices[guid]
-	h.mu.Unlock()
+func (ch *cmChannel) device(guid uint64) (*Device, error) {
+	ch.mu.Lock()
+	dev := ch.devices[guid]
+	ch.mu.Unlock()
 	if dev != nil && dev.usable() == nil {
 		return dev, nil
 	}
-	all, absent := h.node.offers()
+	all, absent := ch.node.offers()
 	for _, o := range all {
-		if o.provider != h.provider || o.GUID != guid {
+		if o.provider != ch.provider || o.GUID != guid {
 			continue
 		}
-		dev, err := h.node.sharedDevice(o)
-		h.mu.Lock()
-		defer h.mu.Unlock()
-		h.devices[guid] = dev
+		dev, err := ch.node.sharedDevice(o)
+		ch.mu.Lock()
+		defer ch.mu.Unlock()
+		ch.devices[guid] = dev
 		return dev, err
 	}
 	return nil, noDevice(fmt.Sprintf(" has the GUID %016x", guid), absent)

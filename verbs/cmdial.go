@@ -37,7 +37,7 @@ func (n *Node) Dial(ctx context.Context, address string, config ConnConfig) (*Co
 // A Route is the way to a listener, for a program that makes its own QP. It serves one connection.
 type Route struct {
 	id *cmID
-	cmPlace
+	cmBinding
 	used atomic.Bool
 }
 
@@ -104,7 +104,7 @@ func (r *Route) resolve(ctx context.Context, src, dst netip.AddrPort) error {
 		e, err = r.id.await(ctx, r.id.impl.ResolveRoute(resolveTimeout))
 	}
 	if err == nil {
-		r.cmPlace, err = r.id.place(e)
+		r.cmBinding, err = r.id.binding(e)
 	}
 	return err
 }
@@ -140,7 +140,7 @@ func (r *Route) connect(ctx context.Context, qp *QP, privateData []byte) (*Conn,
 		r.id.destroy()
 		return nil, err
 	}
-	return newConn(r.id, r.cmPlace, qp, reply.Params.PrivateData), nil
+	return newConn(r.id, r.cmBinding, qp, reply.Params.PrivateData), nil
 }
 
 // Close frees a route that was not used. After Connect it does nothing.

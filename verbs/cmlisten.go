@@ -131,7 +131,7 @@ func (l *Listener) Request(ctx context.Context) (*Request, error) {
 		select {
 		case r := <-l.requests:
 			var err error
-			r.cmPlace, err = r.id.place(r.event)
+			r.cmBinding, err = r.id.binding(r.event)
 			if err == nil {
 				return r, nil
 			}
@@ -203,7 +203,7 @@ func (l *Listener) Close() error {
 // The first call of Accept, Answer or Reject uses it up, even if that call fails.
 type Request struct {
 	id *cmID
-	cmPlace
+	cmBinding
 	event    backend.CMEvent
 	datagram bool
 	used     atomic.Bool
@@ -246,7 +246,7 @@ func (r *Request) accept(ctx context.Context, qp *QP, privateData []byte) (*Conn
 		r.id.destroy()
 		return nil, err
 	}
-	return newConn(r.id, r.cmPlace, qp, r.event.Params.PrivateData), nil
+	return newConn(r.id, r.cmBinding, qp, r.event.Params.PrivateData), nil
 }
 
 func (r *Request) checkKind(datagram bool) error {

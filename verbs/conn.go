@@ -25,7 +25,7 @@ type ConnConfig struct {
 // A Conn is a connection made through the connection manager, with an RC QP that is ready to send.
 type Conn struct {
 	id *cmID
-	cmPlace
+	cmBinding
 	qp          *QP
 	ownsQP      bool
 	privateData []byte
@@ -33,8 +33,8 @@ type Conn struct {
 	stopped     sync.Once // the QP sends and receives no more
 }
 
-func newConn(id *cmID, place cmPlace, qp *QP, privateData []byte) *Conn {
-	c := &Conn{id: id, cmPlace: place, qp: qp, privateData: privateData}
+func newConn(id *cmID, place cmBinding, qp *QP, privateData []byte) *Conn {
+	c := &Conn{id: id, cmBinding: place, qp: qp, privateData: privateData}
 	context.AfterFunc(id.life, func() {
 		c.stopped.Do(func() {
 			c.flush()
@@ -132,7 +132,7 @@ func closeWithPD(qp *QP) error {
 	return errors.Join(slices.DeleteFunc(errs, func(err error) bool { return errors.Is(err, ErrClosed) })...)
 }
 
-func (p cmPlace) checkQP(qp *QP, want QPType) error {
+func (p cmBinding) checkQP(qp *QP, want QPType) error {
 	if qp == nil || qp.typ != want {
 		return invalid("it takes a QP of type %v", want)
 	}

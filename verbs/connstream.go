@@ -60,7 +60,7 @@ type stream struct {
 	cq      *CQ
 	in, out *Region
 	peer    streamHello
-	pumped  chan struct{} // closed when pump has returned
+	drained chan struct{} // closed when takeCompletions has returned
 	writing sync.Mutex    // keeps the bytes of one Write together
 
 	mu      sync.Mutex
@@ -80,7 +80,7 @@ type stream struct {
 
 // newStream makes the QP and the rings, and connects them.
 func newStream(ctx context.Context, dev *Device, connect handshake) (*stream, error) {
-	s := &stream{pumped: make(chan struct{})}
+	s := &stream{drained: make(chan struct{})}
 	s.changed.L = &s.mu
 	pd, err := dev.AllocPD()
 	if err != nil {
@@ -111,7 +111,7 @@ func newStream(ctx context.Context, dev *Device, connect handshake) (*stream, er
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.probe = time.AfterFunc(streamProbe, s.sendProbe)
-	go s.pump()
+	go s.takeCompletions()
 	return s, nil
 }
 
@@ -130,10 +130,10 @@ func (s *stream) prepare(pd *PD) (hello []byte, err error) {
 	return binary.Append(nil, binary.BigEndian, streamHello{streamMagic, streamRing, s.in.Remote(0)})
 }
 
-// pump takes completions until the QP fails. The end of the connection flushes
+// takeCompletions takes completions until the QP fails. The end of the connection flushes
 // the receives, so all that arrived before it is seen first.
-func (s *stream) pump() {
-	defer close(s.pumped)
+func (s *stream) takeCompletions() {
+	defer close(s.drained)
 	var batch [32]Completion
 	var receives [len(batch)]RecvWR
 	for running := true; running; {
@@ -214,7 +214,7 @@ func (s *stream) flush() {
 		}
 		s.sends++
 		if err := s.qp.PostSend(wr); err != nil {
-			s.conn.id.end(err) // which stops the QP, and so the pump
+			s.conn.id.end(err) // which stops the QP, and so takeCompletions
 			return
 		}
 	}
@@ -335,7 +335,7 @@ func (s *stream) Close() error {
 	}
 	s.mu.Unlock()
 	err := s.conn.Close()
-	<-s.pumped
+	<-s.drained
 	return s.opError("close", errors.Join(lost, err))
 }
 

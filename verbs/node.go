@@ -18,8 +18,8 @@ import (
 
 // A Node is the RDMA devices of one host: those of a roced, and the kernel's.
 type Node struct {
-	sources
-	cm cmHubs
+	sources //nolint:unused // package backend reaches it through a promoted method
+	cm      cmChannels
 
 	mu      sync.Mutex
 	closed  bool
@@ -27,7 +27,8 @@ type Node struct {
 	shared  map[string]*Device // by name; see sharedDevice
 }
 
-type sources = backend.Sources
+// sources is an alias, so that the field which embeds it is not exported.
+type sources = backend.Sources //nolint:unused // as for the field
 
 // DeviceInfo names a device.
 type DeviceInfo struct {

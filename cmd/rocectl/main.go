@@ -19,6 +19,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/roced/roced/cmd/rocectl/internal/text"
+	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/version"
 )
@@ -114,7 +115,7 @@ It exits with 0 on success, 1 on failure and 2 on wrong usage.`,
 		},
 	}
 	flags := root.PersistentFlags()
-	flags.StringVar(&g.runDir, "run-dir", admin.DefaultRunDir, "`directory` of the daemon's sockets; also $"+runDirVariable)
+	flags.StringVar(&g.runDir, "run-dir", abi.DefaultRunDir, "`directory` of the daemon's sockets; also $"+runDirVariable)
 	flags.BoolVarP(&g.json, "json", "j", false, "print JSON")
 	for _, build := range subcommands {
 		root.AddCommand(build(g))

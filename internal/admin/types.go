@@ -12,21 +12,19 @@ import (
 	"os"
 	"slices"
 	"strconv"
+
+	"github.com/roced/roced/internal/abi"
 )
 
-// Where a node keeps its sockets.
-const (
-	DefaultRunDir = "/run/roced"
-	SocketName    = "admin.sock"
-	VerbsSocket   = "verbs.sock"
-)
+// SocketName is the admin API's socket in the run directory.
+const SocketName = "admin.sock"
 
 // RunDir returns the run directory that ROCED_RUN_DIR names, or the default.
 func RunDir() string {
-	if dir := os.Getenv("ROCED_RUN_DIR"); dir != "" {
+	if dir := os.Getenv(abi.RunDirEnv); dir != "" {
 		return dir
 	}
-	return DefaultRunDir
+	return abi.DefaultRunDir
 }
 
 // Values of Link.State.

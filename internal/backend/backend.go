@@ -30,7 +30,7 @@ var (
 // A Provider is a source of devices.
 type Provider interface {
 	Devices() ([]DeviceInfo, error)
-	// Open opens a device. onEvent hears the events of the device and its port.
+	// Open opens a device. onEvent is given the events of the device and its port.
 	Open(name string, onEvent func(rdma.EventType)) (Device, error)
 }
 

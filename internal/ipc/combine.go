@@ -16,11 +16,11 @@ import (
 
 // combiner is the queue of the commands that wait for the socket.
 type combiner struct {
-	mu      sync.Mutex
-	waiting []*pending
-	room    []byte // for the batch that is being sent
-	sending bool   // someone is sending, or has been told to
-	crowded bool   // the last batch served several goroutines
+	mu         sync.Mutex
+	waiting    []*pending
+	room       []byte // for the batch that is being sent
+	sending    bool   // someone is sending, or has been told to
+	lastShared bool   // the last batch served several goroutines
 }
 
 // A Reply is the outcome of one command.
@@ -51,13 +51,13 @@ func (c *Conn) DoAll(commands ...[]byte) ([]Reply, error) {
 	q, p := &c.queue, &pending{commands: commands, done: make(chan bool, 1)}
 	q.mu.Lock()
 	q.waiting = append(q.waiting, p)
-	follows, crowded := q.sending, q.crowded
+	follows, lastShared := q.sending, q.lastShared
 	q.sending = true
 	q.mu.Unlock()
 	if follows && <-p.done {
 		return p.replies, p.err
 	}
-	if crowded {
+	if lastShared {
 		runtime.Gosched() // those that the last batch served may have their next commands ready
 	}
 	batch, msg := q.take()
@@ -86,7 +86,7 @@ func (q *combiner) take() (batch []*pending, msg []byte) {
 		}
 		msg, n = longer, n+1
 	}
-	batch, q.waiting, q.crowded, q.room = q.waiting[:n:n], q.waiting[n:], n > 1, msg
+	batch, q.waiting, q.lastShared, q.room = q.waiting[:n:n], q.waiting[n:], n > 1, msg
 	return batch, msg
 }
 

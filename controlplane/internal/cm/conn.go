@@ -199,7 +199,7 @@ func (c *Conn) answerSIDR(now time.Time, status SIDRStatus, p Params) error {
 	}
 	c.QP.LocalQPN = p.QPN
 	c.send(MAD{c.transaction, p.ECE.Options, rep})
-	c.linger(now)
+	c.enterTimeWait(now)
 	return nil
 }
 
@@ -291,7 +291,7 @@ func (c *Conn) reject(now time.Time, rej *REJ) {
 	}
 	c.m.Stats.RejectsSent++
 	c.send(MAD{TransactionID: c.transaction, Message: rej})
-	c.linger(now)
+	c.enterTimeWait(now)
 }
 
 // Disconnect ends an established connection, or answers the peer's DREQ. The
@@ -305,7 +305,7 @@ func (c *Conn) Disconnect(now time.Time) {
 		c.sendDREQ(now)
 	case DREQReceived:
 		c.sendDREP()
-		c.linger(now)
+		c.enterTimeWait(now)
 	}
 }
 

@@ -96,7 +96,7 @@ func (in inbound) req(req *REQ) bool {
 		},
 		ids: IDs{Remote: req.LocalID}, remoteGUID: req.GUID, alternate: req.Alternate.Ports != Ports{},
 	}
-	if reason := in.screen(req, c); reason != 0 {
+	if reason := in.reasonToRefuse(req, c); reason != 0 {
 		in.refuse(IDs{Local: req.LocalID}, SubjectREQ, reason)
 		return true
 	}
@@ -107,8 +107,8 @@ func (in inbound) req(req *REQ) bool {
 	return true
 }
 
-// screen gives the reason to refuse a REQ before the caller sees it, or 0.
-func (in inbound) screen(req *REQ, c *Conn) Reason {
+// reasonToRefuse gives the reason to refuse a REQ before the caller sees it, or 0.
+func (in inbound) reasonToRefuse(req *REQ, c *Conn) Reason {
 	switch path := &req.Primary; {
 	case req.Transport > UC || req.ExtendedTransport != 0:
 		return ReasonInvalidTransport
@@ -230,7 +230,7 @@ func (in inbound) rej(rej *REJ) bool {
 	case c.State != DREQReceived:
 		c.report(Event{Kind: Rejected, Status: uint16(rej.Reason), Params: Params{PrivateData: rej.PrivateData[:]}})
 	}
-	c.linger(in.now)
+	c.enterTimeWait(in.now)
 	return true
 }
 
@@ -309,7 +309,7 @@ func (in inbound) dreq(dreq *DREQ) bool {
 	case DREQSent: // the two DREQs crossed
 		in.answer(&DREP{IDs: c.ids})
 		c.report(Event{Kind: Disconnected})
-		c.linger(in.now)
+		c.enterTimeWait(in.now)
 	case DREQReceived: // a program that is slow to disconnect must not hold up its peer
 		in.Stats.Duplicates++
 		c.sendDREP()
@@ -328,7 +328,7 @@ func (in inbound) drep(drep *DREP) bool {
 		return c.State == TimeWait
 	}
 	c.report(Event{Kind: Disconnected})
-	c.linger(in.now)
+	c.enterTimeWait(in.now)
 	return true
 }
 

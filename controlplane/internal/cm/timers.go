@@ -69,7 +69,7 @@ func (c *Conn) giveUp(now time.Time) {
 	switch {
 	case c.State == DREQSent:
 		c.report(Event{Kind: Disconnected, Unanswered: true})
-		c.linger(now)
+		c.enterTimeWait(now)
 	case c.Service.Datagram:
 		c.report(Event{Kind: TimedOut})
 		c.Forget()
@@ -85,9 +85,9 @@ func (c *Conn) sendUntilAnswered(now time.Time, mad MAD) {
 	c.m.timers.set(c, now.Add(firstRetry))
 }
 
-// linger enters time-wait. A Conn whose last word was a REJ or SIDRREP stays
+// enterTimeWait ends the connection. One whose last message was a REJ or SIDRREP stays
 // until the peer's next retry is past, to repeat the answer if it was lost.
-func (c *Conn) linger(now time.Time) {
+func (c *Conn) enterTimeWait(now time.Time) {
 	wait := timeWait
 	switch {
 	case c.m.Len() > maxConns:

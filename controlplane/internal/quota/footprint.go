@@ -29,14 +29,14 @@ func SystemRoom() Footprint {
 	return room
 }
 
-// Occupy reserves a footprint, or refuses and names the limit.
-func (a *Account) Occupy(f Footprint) error {
+// ChargeFootprint reserves a footprint, or refuses and names the limit.
+func (a *Account) ChargeFootprint(f Footprint) error {
 	a.ledger.mu.Lock()
 	defer a.ledger.mu.Unlock()
-	return a.occupy(f)
+	return a.chargeFootprint(f)
 }
 
-func (a *Account) occupy(f Footprint) error {
+func (a *Account) chargeFootprint(f Footprint) error {
 	room := a.ledger.room
 	exceeds := func(r Resource, n, room int64) bool {
 		return n > 0 && (a.ledger.used[r]+n > room*7/8 || a.process[r]+n > room*3/4)
@@ -53,8 +53,8 @@ func (a *Account) occupy(f Footprint) error {
 	return nil
 }
 
-// Vacate undoes Occupy.
-func (a *Account) Vacate(f Footprint) {
+// ReleaseFootprint undoes ChargeFootprint.
+func (a *Account) ReleaseFootprint(f Footprint) {
 	a.ledger.mu.Lock()
 	defer a.ledger.mu.Unlock()
 	a.addFootprint(f, -1)

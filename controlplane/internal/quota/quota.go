@@ -111,7 +111,7 @@ func (l *Ledger) Open(pid int, uid uint32) (*Account, error) {
 	if err := a.charge(connections, 1); err != nil {
 		return nil, err
 	}
-	if err := a.occupy(connectionFootprint); err != nil {
+	if err := a.chargeFootprint(connectionFootprint); err != nil {
 		a.adjust(connections, -1)
 		return nil, err
 	}

@@ -169,7 +169,7 @@ func (id *id) deliver(e cm.Event) {
 			typ = rdma.CMUnreachable
 		}
 	case cm.TimedOut:
-		id.s.note("rdma_cm peer did not answer; does it run RoCEv2, and does UDP port 4791 reach it?",
+		id.s.logCause("rdma_cm peer did not answer; does it run RoCEv2, and does UDP port 4791 reach it?",
 			"link", id.link.config.Name, "peer", id.remote, "pid", id.client.owner.PID)
 		typ, status = rdma.CMUnreachable, -int32(unix.ETIMEDOUT)
 	case cm.Disconnected:

@@ -99,7 +99,7 @@ func (id *id) entry() Entry {
 }
 
 func (s *Service) newID(c *client, space uint16, qpType rdma.QPType) (*id, error) {
-	handle, err := s.allot(c)
+	handle, err := s.newHandle(c)
 	if err != nil {
 		return nil, err
 	}

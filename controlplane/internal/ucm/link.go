@@ -81,7 +81,7 @@ func (l *Link) Receive(src, dst netip.Addr, mad []byte) {
 	}
 }
 
-// FirstPacket says that a QP has heard from its peer, which makes good a lost RTU.
+// FirstPacket says that a QP has received a packet, which stands in for a lost RTU.
 func (l *Link) FirstPacket(qpn wire.QPN) {
 	l.s.mu.Lock()
 	defer l.s.unlock()
@@ -110,7 +110,7 @@ func (l *Link) Remove() {
 				id.loseDevice()
 			}
 		}
-		l.pump()
+		l.takeOutput()
 		l.removed = true
 		l.timer.Stop()
 		s.links = slices.DeleteFunc(s.links, func(other *Link) bool { return other == l })
@@ -119,8 +119,8 @@ func (l *Link) Remove() {
 	l.senders.Wait()
 }
 
-// pump acts on all that the Manager has to give.
-func (l *Link) pump() {
+// takeOutput delivers the Manager's events, queues its MADs and sets its timer.
+func (l *Link) takeOutput() {
 	l.takeEvents()
 	for _, p := range l.manager.Packets() {
 		l.enqueue(p)

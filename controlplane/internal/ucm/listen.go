@@ -72,7 +72,7 @@ func (l *Link) offer(r *request) {
 		r.refuse(&l.stats.noListener, cm.ReasonInvalidTransport)
 	case rdma.MTU(service.MTU) > rdma.MTUOf(own.PathMTU):
 		l.stats.badMTU++
-		l.s.note("rdma_cm rejected a request for its path MTU; unless the peer tries again with ours, lower its link's MTU",
+		l.s.logCause("rdma_cm rejected a request for its path MTU; unless the peer tries again with ours, lower its link's MTU",
 			"link", l.config.Name, "peer", service.Remote, "theirs", rdma.MTU(service.MTU).Bytes(), "ours", own.PathMTU)
 		r.conn.RejectMTU(time.Now(), uint8(rdma.MTUOf(own.PathMTU)))
 	default:

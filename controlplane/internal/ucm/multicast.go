@@ -38,7 +38,7 @@ func (ch *Channel) join(cmd *abi.UCMJoinCmd) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	handle, err := ch.s.allot(id.client)
+	handle, err := ch.s.newHandle(id.client)
 	if err != nil {
 		return nil, err
 	}

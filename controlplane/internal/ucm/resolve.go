@@ -205,7 +205,7 @@ func (id *id) resolved(link *Link, own Address, peer netip.Addr, routeMTU int) {
 }
 
 func (id *id) unresolved(err error) {
-	id.s.note("rdma_cm could not resolve an address", "address", id.remote.Addr(), "pid", id.client.owner.PID, "err", err)
+	id.s.logCause("rdma_cm could not resolve an address", "address", id.remote.Addr(), "pid", id.client.owner.PID, "err", err)
 	errno := unix.EHOSTUNREACH
 	errors.As(err, &errno)
 	id.state, id.remote = bound, netip.AddrPort{}

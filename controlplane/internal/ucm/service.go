@@ -37,8 +37,8 @@ type Service struct {
 	ports     map[portKey]map[*id]struct{}
 	undrained []*outbox // made in this critical section
 	handle    uint32    // the last one given out
-	noted     time.Time // when notes was last reset
-	notes     int
+	logSince  time.Time // when logCount was last reset
+	logCount  int
 }
 
 // client is the account of one process, over all its channels.
@@ -86,7 +86,7 @@ func (s *Service) Close() {
 // unlock ends a critical section that may have given a Manager work, and then sends the MADs that came of it.
 func (s *Service) unlock() {
 	for _, l := range s.links {
-		l.pump()
+		l.takeOutput()
 	}
 	boxes := s.undrained
 	s.undrained = nil
@@ -96,14 +96,14 @@ func (s *Service) unlock() {
 	}
 }
 
-// note logs a cause that an event has no room for, at a rate that clients and peers cannot raise.
-func (s *Service) note(msg string, args ...any) {
+// logCause logs a cause that an event has no room for, at a rate that clients and peers cannot raise.
+func (s *Service) logCause(msg string, args ...any) {
 	const perSecond = 10
-	if time.Since(s.noted) > time.Second {
-		s.noted, s.notes = time.Now(), 0
+	if time.Since(s.logSince) > time.Second {
+		s.logSince, s.logCount = time.Now(), 0
 	}
-	s.notes++
-	if s.notes <= perSecond {
+	s.logCount++
+	if s.logCount <= perSecond {
 		s.config.Log.Info(msg, args...)
 	}
 }
@@ -122,8 +122,8 @@ func (s *Service) Entries() []Entry {
 	return entries
 }
 
-// allot charges c for one more ID or membership, and gives it a handle.
-func (s *Service) allot(c *client) (uint32, error) {
+// newHandle charges c for one more ID or membership, and gives it a handle.
+func (s *Service) newHandle(c *client) (uint32, error) {
 	limits := s.config.Limits
 	if c.objects >= limits.ClientCMIDs {
 		return 0, abi.Errorf(unix.ENOMEM, "this process has %d rdma_cm IDs; destroy some, or raise max-client-cm-ids", c.objects)

@@ -53,16 +53,16 @@ func (c *context) unchargedRings() int64 {
 	return c.client.Usage().RingBytes - c.Account.Used()[quota.RingBytes]
 }
 
-// createOccupying is create for an object that has a footprint.
-func createOccupying[T any](c *context, r quota.Resource, f quota.Footprint, build func() (T, error)) (T, error) {
+// createWithFootprint is create for an object that has a footprint.
+func createWithFootprint[T any](c *context, r quota.Resource, f quota.Footprint, build func() (T, error)) (T, error) {
 	return create(c, r, func() (object T, err error) {
-		if err := c.Account.Occupy(f); err != nil {
+		if err := c.Account.ChargeFootprint(f); err != nil {
 			c.Warn("a client reached a limit", err)
 			return object, err
 		}
 		object, err = build()
 		if err != nil {
-			c.Account.Vacate(f)
+			c.Account.ReleaseFootprint(f)
 		}
 		return object, err
 	})

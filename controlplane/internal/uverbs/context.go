@@ -117,7 +117,7 @@ func (s *Server) OpenContext(conn *session.Session, call *session.Call) (session
 	call.Sending = append([]int{int(c.client.RingFile().Fd())}, c.client.WakeFDs()...)
 	info, err := c.client.RingFile().Stat()
 	if err == nil {
-		err = c.Account.Occupy(quota.Footprint{Descriptors: int64(len(call.Sending)) + 2, Mappings: 1, Bytes: info.Size()})
+		err = c.Account.ChargeFootprint(quota.Footprint{Descriptors: int64(len(call.Sending)) + 2, Mappings: 1, Bytes: info.Size()})
 	}
 	if err != nil {
 		c.Close()

@@ -22,7 +22,7 @@ type completionQueue struct {
 }
 
 func (c *context) createChannel(abi.ResponseCmd) (abi.HandleResp, error) {
-	events, err := createOccupying(c, quota.Channels, channelFootprint, func() (*eventQueue, error) { return newEventQueue(false) })
+	events, err := createWithFootprint(c, quota.Channels, channelFootprint, func() (*eventQueue, error) { return newEventQueue(false) })
 	if err != nil {
 		return abi.HandleResp{}, err
 	}
@@ -41,7 +41,7 @@ func (c *context) destroyChannel(cmd abi.HandleCmd) error {
 	channel.events.close()
 	c.channels.remove(cmd.Handle)
 	c.Account.Adjust(quota.Channels, -1)
-	c.Account.Vacate(channelFootprint)
+	c.Account.ReleaseFootprint(channelFootprint)
 	return nil
 }
 

@@ -171,5 +171,5 @@ func (q *eventQueue) close() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.closed = true
-	q.Notifier.Close()
+	q.Close()
 }

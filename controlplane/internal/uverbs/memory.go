@@ -71,7 +71,7 @@ func (c *context) register(cmd abi.RegMRCmd, shared *dataplane.SharedPages) (res
 	if shared != nil {
 		mr.footprint = quota.Footprint{Mappings: 1, Bytes: int64(min(shared.Length, quota.AddressSpace))}
 	}
-	mr.Region, err = createOccupying(c, quota.MemoryKeys, mr.footprint, func() (*dataplane.Region, error) { return c.client.Register(mr.spec) })
+	mr.Region, err = createWithFootprint(c, quota.MemoryKeys, mr.footprint, func() (*dataplane.Region, error) { return c.client.Register(mr.spec) })
 	if err != nil {
 		return resp, err
 	}
@@ -105,7 +105,7 @@ func (c *context) deregMR(cmd abi.HandleCmd) error {
 	c.regions.remove(cmd.Handle)
 	c.Account.Adjust(quota.MemoryKeys, -1)
 	c.Account.Adjust(quota.RegionBytes, -mr.size())
-	c.Account.Vacate(mr.footprint)
+	c.Account.ReleaseFootprint(mr.footprint)
 	return nil
 }
 

@@ -26,7 +26,7 @@ type mappings struct {
 	closed bool
 }
 
-// A mapping has two users if a new ring is opened before the one that had its place has let go.
+// A mapping has two users if a new ring is opened at the same offset before the old one has been released.
 type mapping struct {
 	mem   []byte
 	users int
