@@ -7,20 +7,17 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/dataplane/internal/engine"
 	"github.com/roced/roced/dataplane/internal/ids"
 	"github.com/roced/roced/dataplane/internal/memory"
+	"github.com/roced/roced/dataplane/internal/worker"
 	"github.com/roced/roced/internal/abi"
 )
-
-// RegionSpec describes memory to register.
-type RegionSpec = memory.RegionSpec
-
-// SharedPages is the part of a region that the engine can map.
-type SharedPages = memory.SharedPages
 
 // ClientConfig describes a client.
 type ClientConfig struct {
@@ -40,14 +37,17 @@ type ClientConfig struct {
 // Client is one open context of a device. Protection domains are numbers that
 // the caller chooses, and have meaning inside one client.
 type Client struct {
-	dev       *Device
-	rings     *ringFile
-	doorbells *abi.Doorbells
-	space     *memory.Space
-	members   []*member // one for each worker
-	ahs       *ids.Table[*AH]
+	dev            *Device
+	rings          *ringFile
+	doorbells      *abi.Doorbells
+	space          *memory.Space
+	workers        []worker.Client // its place on each
+	ahs            *ids.Table[*engine.AH]
+	copiedPayloads bool
 
 	mu          sync.Mutex // guards the changes to ahs, and the fields below
+	liveAHs     map[*AH]struct{}
+	slots       []numbers // of its QPs in each worker's bell
 	qps         map[*QP]struct{}
 	datagramQPs map[*QP]struct{}
 	cqHandles   numbers
@@ -74,9 +74,23 @@ func (n *numbers) take(limit int) (number int, ok bool) {
 
 func (n *numbers) put(number int) { n.free = append(n.free, number) }
 
+func (cfg *ClientConfig) openSpace() (*memory.Space, error) {
+	if cfg.Mem == nil && cfg.Maps == nil {
+		return memory.NewSpace(nil, cfg.Local), nil
+	}
+	process, err := memory.OpenProcess(cfg.Mem, cfg.Maps)
+	if err != nil {
+		return nil, err
+	}
+	if cfg.PID != 0 {
+		process.UsePID(cfg.PID, cfg.Witness)
+	}
+	return memory.NewSpace(process, cfg.Local), nil
+}
+
 // NewClient opens a context.
 func (d *Device) NewClient(cfg ClientConfig) (*Client, error) {
-	space, err := memory.NewSpace(cfg.Mem, cfg.Maps, cfg.Local)
+	space, err := cfg.openSpace()
 	if err != nil {
 		return nil, err
 	}
@@ -86,16 +100,17 @@ func (d *Device) NewClient(cfg ClientConfig) (*Client, error) {
 		return nil, err
 	}
 	c := &Client{
-		dev: d, rings: rings, doorbells: abi.OpenDoorbells(rings.mem), space: space, ahs: ids.New[*AH](),
+		dev: d, rings: rings, doorbells: abi.OpenDoorbells(rings.mem), space: space, ahs: ids.New[*engine.AH](),
+		copiedPayloads: cfg.CopiedPayloads, liveAHs: map[*AH]struct{}{}, slots: make([]numbers, len(d.workers)),
 		qps: map[*QP]struct{}{}, datagramQPs: map[*QP]struct{}{},
 	}
 	for _, w := range d.workers {
-		m, err := w.join(c)
+		place, err := w.AddClient(c.doorbells.Bell(w.index), c.ahs)
 		if err != nil {
 			c.Close()
 			return nil, err
 		}
-		c.members = append(c.members, m)
+		c.workers = append(c.workers, place)
 	}
 	return c, nil
 }
@@ -105,9 +120,9 @@ func (c *Client) RingFile() *os.File { return c.rings.file }
 
 // WakeFDs returns an eventfd for each worker. They stay the client's.
 func (c *Client) WakeFDs() []int {
-	fds := make([]int, len(c.members))
-	for i, m := range c.members {
-		fds[i] = m.wakeFD
+	fds := make([]int, len(c.workers))
+	for i, place := range c.workers {
+		fds[i] = place.WakeFD
 	}
 	return fds
 }
@@ -121,114 +136,62 @@ type Usage struct{ RingBytes int64 }
 // Usage returns what the client takes now.
 func (c *Client) Usage() Usage { return Usage{c.rings.bytesUsed()} }
 
-// Close frees all that the client still has. It does not wait for pages that block.
+// Close frees all that the client still has. It waits for a copy that is under way, but no longer than copyPatience.
 func (c *Client) Close() {
 	c.mu.Lock()
-	qps, again := slices.Collect(maps.Keys(c.qps)), c.closed
+	qps, ahs, again := slices.Collect(maps.Keys(c.qps)), slices.Collect(maps.Keys(c.liveAHs)), c.closed
 	c.closed = true
 	c.mu.Unlock()
 	if again {
 		return
 	}
 	c.rings.keepContents()
+	for _, place := range c.workers {
+		place.Remove()
+	}
 	for _, q := range qps {
-		q.destroy()
+		q.forget()
 	}
-	for ah := range c.ahs.All() {
-		(*ah).destroy()
+	for _, ah := range ahs {
+		ah.destroy()
 	}
-	_ = c.afterAccesses(0, c.space.Close) // if pages block, it runs when they stop
-	for _, m := range c.members {
-		m.worker.leave(m)
-	}
+	_ = c.afterCopies(c.space.Close) // if pages stay blocked, it runs when they stop
 	c.rings.close()
 }
 
-var errBlocked = fmt.Errorf("the key is revoked, but an earlier access is still blocked on the program's pages: %w", unix.ETIMEDOUT)
+// copyPatience is how long a call waits for a copy that blocks.
+const copyPatience = 5 * time.Second
 
-// blockedWait is how long revoking a key waits for a copy that blocks.
-const blockedWait = 5 * time.Second
+var errBlocked = fmt.Errorf("a copy has been blocked on the program's pages for %v; try again when they answer: %w", copyPatience, unix.ETIMEDOUT)
 
-// afterAccesses runs release once every access to the client's memory that is
-// under way has ended, and waits for that for a limited time.
-func (c *Client) afterAccesses(patience time.Duration, release func()) error {
-	var blocked []chan struct{}
-	for _, m := range c.members {
-		m.worker.do(func() {
-			if m.job != nil {
-				blocked = append(blocked, m.job.done)
-			}
-		})
+// afterCopies runs release once every copy that is under way has ended, and waits for that for a limited time.
+func (c *Client) afterCopies(release func()) error {
+	var copying sync.WaitGroup
+	var left atomic.Int32
+	for _, place := range c.workers {
+		copying.Add(1)
+		left.Add(1)
+		place.Worker.Submit(engine.Request{After: place.Client, Run: func(engine.Control) {
+			left.Add(-1)
+			copying.Done()
+		}})
 	}
-	if len(blocked) == 0 {
+	if left.Load() == 0 {
 		release()
 		return nil
 	}
 	released := make(chan struct{})
 	go func() {
-		for _, done := range blocked {
-			<-done
-		}
+		copying.Wait()
 		release()
 		close(released)
 	}()
 	select {
 	case <-released:
 		return nil
-	case <-time.After(patience):
+	case <-time.After(copyPatience):
 		return errBlocked
 	}
-}
-
-// Region is registered memory.
-type Region struct {
-	client *Client
-	region *memory.Region
-}
-
-// Register checks the flags, and that the range is mapped and, if need be, writable.
-func (c *Client) Register(spec RegionSpec) (*Region, error) {
-	r, err := c.space.Register(spec)
-	if err != nil {
-		return nil, err
-	}
-	return &Region{c, r}, nil
-}
-
-// Key is the region's L_Key and R_Key.
-func (r *Region) Key() uint32 { return r.region.Key() }
-
-// Deregister fails with EBUSY while a window is bound to the region. After it
-// has returned nil, the memory is not touched again.
-func (r *Region) Deregister() error {
-	if err := r.region.Revoke(); err != nil {
-		return err
-	}
-	return r.client.afterAccesses(blockedWait, r.region.Release)
-}
-
-// Window is a memory window.
-type Window struct {
-	client *Client
-	window *memory.Window
-}
-
-// AllocWindow returns an unbound window of type 1 or 2.
-func (c *Client) AllocWindow(pd uint32, typ int) (*Window, error) {
-	w, err := c.space.AllocWindow(pd, typ)
-	if err != nil {
-		return nil, err
-	}
-	return &Window{c, w}, nil
-}
-
-// Key is the window's first R_Key.
-func (w *Window) Key() uint32 { return w.window.Key() }
-
-// Dealloc frees the window, and waits for the accesses through it.
-func (w *Window) Dealloc() error {
-	w.window.Revoke()
-	return w.client.afterAccesses(blockedWait, func() {})
 }
 
 var errDestroyed = fmt.Errorf("the object is destroyed: %w", unix.EINVAL)

@@ -1,6 +1,5 @@
-// Package dataplane is the engine: for each link, workers that carry the
-// traffic of its QPs between the clients' rings and the port. It is not part of
-// roced's Go API: programs use packages verbs and embedded.
+// Package dataplane is the objects of a link, and the calls that make, change and destroy them.
+// Its workers carry the traffic. It is not part of roced's Go API: programs use packages verbs and embedded.
 //
 // Every exported method is safe from any goroutine. Errors wrap the errno that
 // the kernel would give. The caller owns the graph of objects: it destroys a
@@ -9,6 +8,7 @@
 package dataplane
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -16,13 +16,15 @@ import (
 	"runtime"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/dataplane/internal/engine"
+	"github.com/roced/roced/dataplane/internal/idle"
 	"github.com/roced/roced/dataplane/internal/ids"
 	"github.com/roced/roced/dataplane/internal/port"
 	"github.com/roced/roced/dataplane/internal/transport"
+	"github.com/roced/roced/dataplane/internal/worker"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
@@ -93,24 +95,27 @@ type Device struct {
 	cfg     Config
 	port    port.Port
 	info    port.Info
-	workers []*worker
-	started time.Time
-	pathMTU atomic.Int32
+	link    engine.Link
+	workers []*linkWorker
 	downs   atomic.Uint64
 	mads    chan MAD
 	heard   chan wire.QPN
-	madPSN  atomic.Uint32
 	notes   chan []any // QP failures, logged off the workers
 	closed  chan struct{}
 	helpers sync.WaitGroup
 
-	qps    *ids.Table[*QP]
-	groups atomic.Pointer[map[netip.Addr][]*QP]
-	taps   atomic.Pointer[[]*Tap]
-
-	mu     sync.Mutex // guards the changes to the three above, and the fields below
+	mu     sync.Mutex // guards the changes to link, and the fields below
 	addrs  []netip.Addr
 	routes map[routeKey]*route
+	taps   []*Tap
+}
+
+// linkWorker is one of a device's workers.
+type linkWorker struct {
+	*worker.Worker
+	index int
+	qps   atomic.Int64
+	sent  port.SendStats // belongs to the worker's engine
 }
 
 // Open takes over a link's RoCE traffic. Call it in the link's network namespace.
@@ -132,26 +137,22 @@ func Open(cfg Config) (*Device, error) {
 		return nil, err
 	}
 	d := &Device{
-		cfg: cfg, port: p, info: p.Info(), started: time.Now(), qps: ids.New[*QP](), routes: map[routeKey]*route{},
+		cfg: cfg, port: p, info: p.Info(), routes: map[routeKey]*route{},
 		mads: make(chan MAD, madQueue), heard: make(chan wire.QPN, madQueue),
 		notes: make(chan []any, 256), closed: make(chan struct{}),
 	}
-	d.groups.Store(&map[netip.Addr][]*QP{})
+	d.link.QPs, d.link.OnMAD, d.link.MADRate = ids.New[*engine.QP](), d.noteMAD, cmp.Or(cfg.MADRate, defaultMADRate)
+	d.link.Groups.Store(&map[netip.Addr][]*engine.QP{})
 	d.SetMTU(cfg.MTU)
 	err = errors.Join(p.Steer(wire.GSI, true), p.Steer(wire.Multicast, true))
 	for i := 0; i < cfg.Workers && err == nil; i++ {
-		var w *worker
-		w, err = newWorker(d, i)
-		d.workers = append(d.workers, w)
+		err = d.addWorker(i)
 	}
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("%s: %w", cfg.Interface, err), d.release())
 	}
-	if !cfg.Driven {
-		raisePriority()
-	}
 	for _, w := range d.workers {
-		w.start()
+		w.Start()
 	}
 	if cfg.OnMAD != nil {
 		d.helpers.Go(d.deliverMADs)
@@ -160,10 +161,43 @@ func Open(cfg Config) (*Device, error) {
 	return d, nil
 }
 
+// A turn is short enough for a small message to wait behind it, and the window leaves room in a receive ring like our own.
+const (
+	frameQuantum, frameWindow = 32, 256
+	trainQuantum, trainWindow = 128, 1024
+)
+
+func (d *Device) addWorker(index int) (err error) {
+	w := &linkWorker{index: index}
+	cfg := worker.Config{
+		Engine: engine.Config{Link: &d.link, Quantum: frameQuantum, Window: min(frameWindow, d.info.Backlog/4)},
+		Idle:   idle.Config{CPU: -1, Embedded: d.cfg.Driven, Log: d.cfg.Log},
+	}
+	if d.info.Trains {
+		cfg.Engine.Quantum, cfg.Engine.Window = trainQuantum, min(trainWindow, d.info.Backlog/2)
+	}
+	if cpus := d.cfg.CPUs; len(cpus) > 0 {
+		cfg.Idle.CPU = cpus[index%len(cpus)]
+	}
+	for i, queue := range d.port.Queues() {
+		if i%d.cfg.Workers == index {
+			cfg.Queues = append(cfg.Queues, queue)
+		}
+	}
+	cfg.Engine.Sender, err = d.port.NewSender(index, &w.sent)
+	if err == nil {
+		w.Worker, err = worker.New(cfg)
+	}
+	if err == nil {
+		d.workers = append(d.workers, w)
+	}
+	return err
+}
+
 // Close gives the link back. Close its clients first.
 func (d *Device) Close() error {
 	for _, w := range d.workers {
-		w.stop()
+		w.Stop()
 	}
 	close(d.closed)
 	d.helpers.Wait()
@@ -171,18 +205,18 @@ func (d *Device) Close() error {
 	return d.release()
 }
 
-func (d *Device) release() (err error) {
+func (d *Device) release() error {
 	for _, w := range d.workers {
-		err = errors.Join(err, w.waiter.close())
+		w.Close()
 	}
-	return errors.Join(err, d.port.Close())
+	return d.port.Close()
 }
 
 // Info says how the link is served.
 func (d *Device) Info() Info {
 	info := Info{
 		Backend: "xdp", XDPMode: string(d.info.Mode), Trains: d.info.Trains, ZeroCopy: d.info.ZeroCopy,
-		Queues: len(d.port.Receivers()), Workers: len(d.workers), MaxMTU: d.info.MaxMTU,
+		Queues: len(d.port.Queues()), Workers: len(d.workers), MaxMTU: d.info.MaxMTU,
 	}
 	if d.info.Mode == port.Off {
 		info.Backend = "socket"
@@ -203,48 +237,45 @@ func PathMTU(linkMTU int) rdma.MTU {
 
 // SetMTU follows a change of the link's MTU.
 func (d *Device) SetMTU(linkMTU int) {
-	d.pathMTU.Store(int32(max(PathMTU(min(linkMTU, d.info.MaxMTU)), rdma.MTU256).Bytes()))
+	d.link.PathMTU.Store(int32(max(PathMTU(min(linkMTU, d.info.MaxMTU)), rdma.MTU256).Bytes()))
 }
 
 // LinkDown counts a loss of the link's carrier.
 func (d *Device) LinkDown() { d.downs.Add(1) }
 
-// Ping returns once every worker has passed a batch boundary.
+// Ping returns once every worker has been seen outside its engine: between steps, or in a copy.
 func (d *Device) Ping() {
 	for _, w := range d.workers {
-		w.do(func() {})
+		w.Do(engine.Request{Run: func(engine.Control) {}})
 	}
 }
 
 // Drive runs one step of a driven device, unless someone else is doing so.
 func (d *Device) Drive() {
 	for _, w := range d.workers {
-		w.drive()
+		w.Drive()
 	}
 }
 
 // Release says that a caller of Drive is about to block, so that the device's goroutines take over now.
 func (d *Device) Release() {
 	for _, w := range d.workers {
-		w.release()
+		w.Release()
 	}
 }
-
-// now is never 0, which the transport takes for no time at all.
-func (d *Device) now() transport.Time { return time.Since(d.started) + time.Second }
 
 // Counters returns all counters, always in the same order.
 func (d *Device) Counters() []rdma.Counter {
 	var sum transport.Counters
 	for _, w := range d.workers {
-		w.do(func() {
-			for i, v := range w.counters {
+		w.Do(engine.Request{Run: func(c engine.Control) {
+			for i, v := range c.Counters() {
 				sum[i] += v
 			}
-			sum[transport.SentFrames] += w.sendStats.Frames
-			sum[transport.PortDoorbells] += w.sendStats.Doorbells
-			sum[transport.SendErrors] += w.sendStats.Dropped
-		})
+			sum[transport.SentFrames] += w.sent.Frames
+			sum[transport.PortDoorbells] += w.sent.Doorbells
+			sum[transport.SendErrors] += w.sent.Dropped
+		}})
 	}
 	classifier, ringDrops := d.port.Counters()
 	sum[transport.RingDrops], sum[transport.LinkDowned] = ringDrops, d.downs.Load()

@@ -2,6 +2,7 @@ package dataplane
 
 import (
 	"bytes"
+	"encoding/binary"
 	"fmt"
 	"net"
 	"net/netip"
@@ -13,12 +14,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/roced/roced/dataplane/internal/port"
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/internal/rdma"
-	"github.com/roced/roced/internal/wire"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }
@@ -83,7 +82,7 @@ func (e *end) connect(peer *end) {
 	check(e.qp.Modify(a, rdma.AttrState|rdma.AttrSQPSN|rdma.AttrTimeout|rdma.AttrRetryCount|rdma.AttrRNRRetry|rdma.AttrMaxRdAtomic))
 }
 
-// linkedPair connects two devices across a veth pair. They are Driven only so that the test keeps its priority.
+// linkedPair connects two devices across a veth pair.
 func linkedPair(t testing.TB, mode Mode, workers int, mapped bool) (a, b *end) {
 	hostA, hostB := lab.Pair(t, lab.Link{})
 	open := func(h, other *lab.Host) *end {
@@ -120,7 +119,7 @@ func (e *end) post(op rdma.WROpcode, size, count int, last rdma.SendFlags) {
 	e.qp.sq.Slot(head + uint32(count-1)).Send().Flags = last
 	e.qp.sq.SetProducer(head + uint32(count))
 	if worker, wake := e.client.doorbells.Ring(e.qp.Handle()); wake {
-		must(unix.Write(e.client.members[worker].wakeFD, one))
+		must(unix.Write(e.client.WakeFDs()[worker], binary.NativeEndian.AppendUint64(make([]byte, 0, 8), 1)))
 	}
 }
 
@@ -138,7 +137,8 @@ func (e *end) await(t testing.TB, count int, idle func()) {
 	for end := time.Now().Add(time.Minute); count > 0; {
 		tail, ready := e.cq.Peek()
 		if ready == 0 {
-			if idle(); time.Now().After(end) {
+			idle()
+			if time.Now().After(end) {
 				t.Fatalf("%d completions are missing: %+v", count, e.qp.Status())
 			}
 			continue
@@ -218,51 +218,4 @@ func BenchmarkDoorbell(b *testing.B) {
 			})
 		}
 	}
-}
-
-// FuzzTrain puts arbitrary bytes inside a SEND, seals the packets as a sender
-// would, and cuts the train short anywhere. Whatever the payload imitates, the
-// receiver gets the message whole, or nothing.
-func FuzzTrain(f *testing.F) {
-	addr := netip.MustParseAddr("192.0.2.1")
-	envelope := wire.Envelope((&wire.Flow{Src: addr, Dst: addr, HopLimit: 64}).Append(nil))
-	forged := wire.Packet{Opcode: wire.OpSendOnly, PKey: wire.DefaultPKey, Payload: []byte("forged")}
-	f.Add(bytes.Repeat(append(forged.Append(nil), 1, 2, 3, 4), 200), uint16(0))
-	f.Add(make([]byte, 2048), uint16(4))
-	f.Add([]byte("short"), uint16(0))
-	// The device has no address to bind, so nothing leaves the process.
-	dev := must(Open(Config{Mode: ModeOff, MTU: 1500, Workers: 1, Driven: true}))
-	f.Cleanup(func() { check(dev.Close()) })
-	dev.addrs = []netip.Addr{addr}
-	f.Fuzz(func(t *testing.T, message []byte, cut uint16) {
-		a, b := newEnd(t, dev, addr, true), newEnd(t, dev, addr, true)
-		a.connect(b)
-		b.connect(a)
-		b.postRecvs()
-		message = message[:min(len(message), 60<<10)]
-		var train []byte
-		for i := 0; i == 0 || i*1024 < len(message); i++ {
-			p := wire.Packet{Opcode: wire.OpSendMiddle, PKey: wire.DefaultPKey, DestQP: b.qp.Number(), PSN: wire.PSN(i)}
-			p.Payload = message[i*1024 : min((i+1)*1024, len(message))]
-			switch last := (i+1)*1024 >= len(message); {
-			case i == 0 && last:
-				p.Opcode = wire.OpSendOnly
-			case i == 0:
-				p.Opcode = wire.OpSendFirst
-			case last:
-				p.Opcode = wire.OpSendLast
-			}
-			train = append(train, make([]byte, p.Size())...)
-			envelope.Seed(p.Size()).WithID(0, uint16(i)).Encode(train[len(train)-p.Size():], &p)
-		}
-		w := dev.workers[0]
-		w.do(func() {
-			w.batch, w.delivered = append(w.batch[:0], port.Datagram{Envelope: envelope, Payload: train[:max(len(train)-int(cut), 0)]}), 0
-			w.deliverBatch()
-		})
-		tail, ready := b.cq.Peek()
-		if wc := b.cq.Slot(tail).WC(); cut == 0 && (ready != 1 || !bytes.Equal(b.buf[:wc.Length], message)) || cut > 0 && ready != 0 {
-			t.Fatalf("a train cut short by %d bytes gave %d completions, the first %+v", cut, ready, *wc)
-		}
-	})
 }

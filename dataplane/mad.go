@@ -1,24 +1,17 @@
 package dataplane
 
 import (
-	"bytes"
-	"cmp"
 	"fmt"
-	"net/netip"
-	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/roced/roced/dataplane/internal/transport"
+	"github.com/roced/roced/dataplane/internal/engine"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
 // MAD is a management datagram that arrived for QP 1. The receiver owns Data.
-type MAD struct {
-	Src, Dst netip.Addr
-	Data     []byte
-}
+type MAD = engine.MAD
 
 const (
 	madQueue       = 4096
@@ -27,31 +20,13 @@ const (
 	gsiSourcePort = 55410
 )
 
-// receiveMAD hands a packet for QP 1 on, if the rate allows: a second's worth may come at once.
-func (w *worker) receiveMAD(e wire.Envelope, p *wire.Packet) {
-	w.mads++
-	switch {
-	case p.Opcode != wire.UD+wire.OpSendOnly || len(p.Payload) > wire.MaxPathMTU:
-		w.counters[transport.DroppedService]++
-		return
-	case !p.InDefaultPartition():
-		w.counters[transport.BadPKey]++
-		return
-	case p.QKey != wire.GSIQKey:
-		w.counters[transport.BadQKey]++
-		return
+func (d *Device) noteMAD(mad MAD) bool {
+	select {
+	case d.mads <- mad:
+		return true
+	default:
+		return false
 	}
-	now := w.turn.Now
-	if w.madsPaidAt = max(w.madsPaidAt, now-time.Second); w.madsPaidAt < now {
-		w.madsPaidAt += time.Second / time.Duration(cmp.Or(w.dev.cfg.MADRate, defaultMADRate))
-		src, dst := e.Addrs()
-		select {
-		case w.dev.mads <- MAD{src, dst, bytes.Clone(p.Payload)}:
-			return
-		default:
-		}
-	}
-	w.counters[transport.DroppedMADs]++
 }
 
 func (d *Device) noteFirstPacket(qpn wire.QPN) {
@@ -88,19 +63,7 @@ func (d *Device) SendMADs(a rdma.Address, next NextHop, mads [][]byte) error {
 			return fmt.Errorf("a MAD of %d bytes does not fit a packet: %w", len(mad), unix.EMSGSIZE)
 		}
 	}
-	w := d.workers[0]
-	if w.backlog.Load() > madQueue {
-		return fmt.Errorf("the worker is too far behind to send a MAD: %w", unix.ENOBUFS)
-	}
-	to := newTemplate(d.flowOf(a, gsiSourcePort, false), &hop{next, d.isLocal(a.Dst)})
-	w.post(func() {
-		w.out.to, w.out.mtu = to, wire.MaxPathMTU
-		p := wire.Packet{Opcode: wire.UD + wire.OpSendOnly, PKey: wire.DefaultPKey, DestQP: wire.GSI, QKey: wire.GSIQKey, SrcQP: wire.GSI}
-		for _, p.Payload = range mads {
-			p.PSN = wire.PSN(d.madPSN.Add(1))
-			w.out.Send(&p)
-			w.mads++
-		}
-	})
+	flow, hop := d.flowOf(a, gsiSourcePort, false), &engine.Hop{NextHop: next, Local: d.isLocal(a.Dst)}
+	d.workers[0].Submit(engine.Request{Run: func(c engine.Control) { c.SendMADs(flow, hop, mads) }})
 	return nil
 }

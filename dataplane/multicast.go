@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/dataplane/internal/engine"
 	"github.com/roced/roced/internal/rdma"
 )
 
@@ -16,14 +17,14 @@ func (q *QP) Attach(group netip.Addr) error {
 	if q.kind != rdma.QPTypeUD || !group.IsMulticast() {
 		return fmt.Errorf("attaching needs a UD QP and a multicast address, not %v and %v: %w", q.kind, group, unix.EINVAL)
 	}
-	d := q.member.client.dev
+	d := q.client.dev
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	members := (*d.groups.Load())[group]
-	if slices.Contains(members, q) {
+	members := (*d.link.Groups.Load())[group]
+	if slices.Contains(members, q.onEngine) {
 		return nil
 	}
-	err := d.setGroup(group, append(slices.Clone(members), q))
+	err := d.setGroup(group, append(slices.Clone(members), q.onEngine))
 	if err != nil {
 		_ = d.setGroup(group, members) // the first error names the cause
 	}
@@ -32,15 +33,15 @@ func (q *QP) Attach(group netip.Addr) error {
 
 // Detach undoes Attach.
 func (q *QP) Detach(group netip.Addr) error {
-	d := q.member.client.dev
+	d := q.client.dev
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return d.detach(q, group)
 }
 
 func (d *Device) detach(q *QP, group netip.Addr) error {
-	members := (*d.groups.Load())[group]
-	i := slices.Index(members, q)
+	members := (*d.link.Groups.Load())[group]
+	i := slices.Index(members, q.onEngine)
 	if i < 0 {
 		return fmt.Errorf("the QP is not attached to %v: %w", group, unix.EINVAL)
 	}
@@ -53,21 +54,22 @@ func (d *Device) detachAll(q *QP) {
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	for group, members := range *d.groups.Load() {
-		if slices.Contains(members, q) {
+	for group, members := range *d.link.Groups.Load() {
+		if slices.Contains(members, q.onEngine) {
 			_ = d.detach(q, group) // at worst the group stays steered here, and its packets are dropped
 		}
 	}
 }
 
 // setGroup publishes a new table, which workers read without a lock. It is called with mu held.
-func (d *Device) setGroup(group netip.Addr, members []*QP) error {
-	old := *d.groups.Load()
+func (d *Device) setGroup(group netip.Addr, members []*engine.QP) error {
+	old := *d.link.Groups.Load()
 	groups := maps.Clone(old)
-	if groups[group] = members; len(members) == 0 {
+	groups[group] = members
+	if len(members) == 0 {
 		delete(groups, group)
 	}
-	d.groups.Store(&groups)
+	d.link.Groups.Store(&groups)
 	if len(groups) == len(old) {
 		return nil
 	}

@@ -2,14 +2,14 @@ package dataplane
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"sync"
-	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/dataplane/internal/engine"
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/rdma"
@@ -35,25 +35,19 @@ type QPSpec struct {
 
 // QP is a queue pair.
 type QP struct {
-	member           *member
+	client           *Client
+	worker           *linkWorker
+	onEngine         *engine.QP
 	number           wire.QPN
 	slot             int
 	kind             rdma.QPType
-	pd               uint32
 	caps             rdma.QPCaps
 	sq               abi.Ring
 	sendMap, recvMap Mapping
 
-	control   sync.Mutex // serialises Modify and Destroy
+	control   sync.Mutex // serialises Modify and Destroy, and guards the fields below
+	route     *route     // nil until a connected QP has an address
 	destroyed bool
-
-	// The worker's own.
-	transport *transport.QP
-	to        *destination // nil until a connected QP has an address
-	mtu       int
-	gone      bool
-	rungAt    uint32 // the send queue's producer index at the last doorbell
-	scheduling
 }
 
 func (spec *QPSpec) check() error {
@@ -81,10 +75,9 @@ func (c *Client) CreateQP(spec QPSpec) (*QP, error) {
 	if err := spec.check(); err != nil {
 		return nil, err
 	}
-	q := &QP{kind: spec.Type, pd: spec.PD, caps: spec.Caps, slot: -1}
-	q.timerIndex = noTimer
-	q.member = slices.MinFunc(c.members, func(a, b *member) int { return int(a.worker.load.Load() - b.worker.load.Load()) })
-	q.member.worker.load.Add(1)
+	q := &QP{client: c, kind: spec.Type, caps: spec.Caps, slot: -1}
+	q.worker = slices.MinFunc(c.dev.workers, func(a, b *linkWorker) int { return int(a.qps.Load() - b.qps.Load()) })
+	q.worker.qps.Add(1)
 	rq, err := q.makeRings(spec)
 	if err == nil {
 		err = q.takeNumbers()
@@ -93,18 +86,18 @@ func (c *Client) CreateQP(spec QPSpec) (*QP, error) {
 		q.free()
 		return nil, err
 	}
-	d, w := c.dev, q.member.worker
-	q.transport = transport.New(transport.Config{
+	d := c.dev
+	q.onEngine = c.workers[q.worker.index].NewQP(q.slot, transport.Config{
 		Type: spec.Type, Number: q.number, PD: spec.PD, Memory: c.space, SQ: q.sq, RQ: rq,
 		SendCQ: spec.SendCQ.queue, RecvCQ: spec.RecvCQ.queue, MaxSendSGE: q.caps.MaxSendSGE, MaxInline: q.caps.MaxInline,
-		SignalAll: spec.SignalAll, MaxMessage: d.cfg.MaxMessage, MaxWindow: w.window, MaxWindowBytes: maxWindowBytes,
+		SignalAll: spec.SignalAll, MaxMessage: d.cfg.MaxMessage, CopiedPayloads: c.copiedPayloads,
 		OnEvent:       orIgnore(spec.OnEvent),
 		OnFirstPacket: func() { d.noteFirstPacket(q.number) },
 		OnFailure:     func(cause string) { d.noteFailure("qpn", uint32(q.number), "cause", cause) },
 	})
-	w.do(func() { q.member.seat(q.slot, q) })
+	q.worker.Do(engine.Request{QP: q.onEngine, Run: engine.Control.AddQP})
 	d.mu.Lock()
-	d.qps.Set(uint32(q.number), q)
+	d.link.QPs.Set(uint32(q.number), q.onEngine)
 	d.mu.Unlock()
 	if q.kind == rdma.QPTypeUD {
 		c.mu.Lock()
@@ -114,12 +107,20 @@ func (c *Client) CreateQP(spec QPSpec) (*QP, error) {
 	return q, nil
 }
 
+// copiedEntryBytes leaves a send queue entry room for a copy of 288 bytes.
+const copiedEntryBytes = 512
+
 func (q *QP) makeRings(spec QPSpec) (rq *transport.RecvQueue, err error) {
-	rings, caps := q.member.client.rings, &q.caps
+	rings, caps := q.client.rings, &q.caps
 	// The gather list and the inline data share their room, and each may use all of it.
 	caps.MaxSendSGE = max(1, caps.MaxSendSGE, (caps.MaxInline+abi.SGEBytes-1)/abi.SGEBytes)
 	caps.MaxInline = caps.MaxSendSGE * abi.SGEBytes
-	if q.sq, q.sendMap, err = rings.alloc(caps.MaxSendWR, abi.SendWQEBytes+caps.MaxInline); err != nil {
+	entryBytes := abi.SendWQEBytes + caps.MaxInline
+	if q.client.copiedPayloads {
+		entryBytes = max(entryBytes, copiedEntryBytes)
+	}
+	q.sq, q.sendMap, err = rings.alloc(caps.MaxSendWR, entryBytes)
+	if err != nil {
 		return nil, err
 	}
 	caps.MaxSendWR = q.sq.Cap()
@@ -133,10 +134,10 @@ func (q *QP) makeRings(spec QPSpec) (rq *transport.RecvQueue, err error) {
 }
 
 func (q *QP) takeNumbers() error {
-	c := q.member.client
+	c := q.client
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	slot, ok := q.member.slots.take(abi.QPSlots)
+	slot, ok := c.slots[q.worker.index].take(abi.QPSlots)
 	if !ok {
 		return fmt.Errorf("a client has at most %d QPs on each worker: %w", abi.QPSlots, unix.ENOMEM)
 	}
@@ -144,7 +145,7 @@ func (q *QP) takeNumbers() error {
 	d := c.dev
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	number, ok := d.qps.Add()
+	number, ok := d.link.QPs.Add()
 	if !ok {
 		return fmt.Errorf("the link has no QP number left: %w", unix.ENOMEM)
 	}
@@ -154,21 +155,21 @@ func (q *QP) takeNumbers() error {
 
 // free undoes CreateQP, as far as that came.
 func (q *QP) free() {
-	c := q.member.client
+	c := q.client
 	d := c.dev
 	if q.number != 0 {
 		d.mu.Lock()
 		_ = d.port.Steer(q.number, false) // the engine drops what still comes
-		d.qps.Delete(uint32(q.number))
+		d.link.QPs.Delete(uint32(q.number))
 		d.mu.Unlock()
 	}
 	c.rings.release(q.sendMap)
 	c.rings.release(q.recvMap)
-	q.member.worker.load.Add(-1)
+	q.worker.qps.Add(-1)
 	if q.slot >= 0 {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		q.member.slots.put(q.slot)
+		c.slots[q.worker.index].put(q.slot)
 		delete(c.qps, q)
 		delete(c.datagramQPs, q)
 	}
@@ -179,7 +180,7 @@ func (q *QP) free() {
 func (q *QP) Number() wire.QPN { return q.number }
 
 // Handle is the QP's number in the doorbell area.
-func (q *QP) Handle() uint32 { return abi.QPHandle(q.member.worker.index, q.slot) }
+func (q *QP) Handle() uint32 { return abi.QPHandle(q.worker.index, q.slot) }
 
 // Caps returns the real sizes, which may be larger than those asked for.
 func (q *QP) Caps() rdma.QPCaps { return q.caps }
@@ -190,87 +191,68 @@ func (q *QP) SendMapping() Mapping { return q.sendMap }
 // RecvMapping is where the receive queue is. It is zero for a QP on an SRQ.
 func (q *QP) RecvMapping() Mapping { return q.recvMap }
 
-// onWorker runs f as a turn of the QP, and reports false if the QP is destroyed.
-func (q *QP) onWorker(f func(*transport.Turn)) (ran bool) {
-	w := q.member.worker
-	w.do(func() {
-		if ran = !q.gone; ran {
-			w.out.serve(q)
-			f(w.turn)
-			w.account(q)
+// change runs f once the QP has no copy under way, unless the QP is destroyed or the copy stays blocked.
+func (q *QP) change(f func(engine.Control) error) (err error) {
+	ran := q.worker.DoWithin(copyPatience, engine.Request{QP: q.onEngine, Run: func(c engine.Control) {
+		err = errDestroyed
+		if !c.Destroyed() {
+			err = f(c)
 		}
-	})
-	return ran
+	}})
+	if !ran {
+		return errBlocked
+	}
+	return err
 }
 
 // Modify changes the attributes in mask, or none.
 func (q *QP) Modify(a rdma.QPAttr, mask rdma.AttrMask) error {
 	q.control.Lock()
 	defer q.control.Unlock()
-	d, w := q.member.client.dev, q.member.worker
+	d := q.client.dev
 	var spare *route // the one to drop in the end
 	defer func() { d.dropRoute(spare) }()
-	var err error
 	if mask&rdma.AttrAV != 0 {
 		// Resolving may take long, so see first that the rest is in order.
-		if q.onWorker(func(*transport.Turn) { err = q.transport.Check(a, mask) }); err != nil {
+		err := q.change(func(c engine.Control) error { return c.Check(a, mask) })
+		if err == nil {
+			spare, err = d.useRoute(a.Address)
+		}
+		if err != nil {
 			return err
 		}
-		if spare, err = d.useRoute(a.Address); err != nil {
-			return err
-		}
-		if mtu := int(d.pathMTU.Load()); mask&rdma.AttrPathMTU != 0 && a.PathMTU.Bytes() > mtu && !spare.hop.Load().local {
+		if mtu := int(d.link.PathMTU.Load()); mask&rdma.AttrPathMTU != 0 && a.PathMTU.Bytes() > mtu && !spare.hop.Load().Local {
 			return fmt.Errorf("path MTU %d does not fit the link, whose largest is %d; raise the MTU of %s, or choose a smaller path MTU: %w",
 				a.PathMTU.Bytes(), mtu, d.cfg.Interface, unix.EINVAL)
 		}
 	}
-	err = errDestroyed
-	q.onWorker(func(t *transport.Turn) {
-		q.transport.Acknowledge(t)
-		if err = q.transport.Modify(t, a, mask); err != nil {
-			return
-		}
-		now := q.transport.Status()
-		if q.mtu = now.Attr.PathMTU.Bytes(); spare != nil || now.Attr.State == rdma.QPReset {
-			spare = q.connect(spare, now.Attr)
-		}
-		if now.SendQueued > 0 {
-			w.schedule(q)
-		}
-	})
+	destination := func(now rdma.QPAttr) *engine.Destination {
+		return spare.destination(d.flowOf(now.Address, wire.SourcePort(now.Address.FlowLabel, q.number, now.DestQP), true))
+	}
+	err := q.change(func(c engine.Control) error { return c.Modify(a, mask, destination) })
+	if err == nil && (spare != nil || mask&rdma.AttrState != 0 && a.State == rdma.QPReset) {
+		q.route, spare = spare, q.route
+	}
 	return err
 }
 
-// connect points the QP along a route, or none, and returns the one that it had.
-func (q *QP) connect(r *route, a rdma.QPAttr) (old *route) {
-	w := q.member.worker
-	if q.to != nil {
-		old = q.to.route
-		w.leavePeer(q)
-	}
-	q.to = nil
-	if r != nil {
-		sourcePort := wire.SourcePort(a.Address.FlowLabel, q.number, a.DestQP)
-		q.to = &destination{route: r, flow: w.dev.flowOf(a.Address, sourcePort, true)}
-		w.joinPeer(q, r.key.dst)
-	}
-	return old
-}
-
 // Status returns a snapshot. That of a destroyed QP is in the error state.
-func (q *QP) Status() QPStatus {
-	s := QPStatus{Attr: rdma.QPAttr{State: rdma.QPError, CurState: rdma.QPError}}
-	q.onWorker(func(*transport.Turn) { s = q.transport.Status() })
-	s.Worker = q.member.worker.index
+func (q *QP) Status() (s QPStatus) {
+	q.worker.Do(engine.Request{Run: func(c engine.Control) { s = c.Status(q.onEngine) }})
+	s.Worker = q.worker.index
 	return s
 }
 
-// Fail puts the QP in the error state, with a fatal event.
+// Fail puts the QP in the error state, with a fatal event. If a copy stays blocked, that happens when it ends.
 func (q *QP) Fail(cause string) {
-	q.onWorker(func(t *transport.Turn) {
-		q.transport.Acknowledge(t)
-		q.transport.Fail(t, cause)
-	})
+	fail := engine.Request{QP: q.onEngine, Run: func(c engine.Control) {
+		if !c.Destroyed() {
+			c.Fail(cause)
+		}
+	}}
+	if !q.worker.DoWithin(copyPatience, fail) {
+		q.worker.Submit(fail)
+	}
 }
 
 // Destroy frees the QP, after the UD or UC sends that were posted before have left.
@@ -279,66 +261,25 @@ func (q *QP) Destroy() error {
 	if q.kind != rdma.QPTypeRC {
 		drain(q)
 	}
-	q.destroy()
+	err := q.change(func(c engine.Control) error {
+		c.Destroy()
+		return nil
+	})
+	if errors.Is(err, errBlocked) {
+		return err
+	}
+	q.forget()
 	return nil
 }
 
-func (c *Client) drainDatagrams() {
-	c.mu.Lock()
-	senders := slices.Collect(maps.Keys(c.datagramQPs))
-	c.mu.Unlock()
-	drain(senders...)
-}
-
-// drainTime bounds the wait for sends that cannot leave.
-const drainTime = time.Second
-
-// drain lets the sends that are queued now leave. A NIC sends them within
-// microseconds, so programs take an unreliable send for done once it is posted.
-func drain(qps ...*QP) {
-	end := time.Now().Add(drainTime)
-	for _, q := range qps {
-		for left, at := -1, uint32(0); left != 0 && time.Now().Before(end); {
-			if left > 0 {
-				time.Sleep(100 * time.Microsecond)
-			}
-			alive := q.onWorker(func(*transport.Turn) {
-				s, now := q.transport.Status(), q.sq.Consumer()
-				if left < 0 {
-					left, at = s.SendQueued, now
-				}
-				left, at = max(left-q.sq.Distance(at, now), 0), now
-				if s.Attr.State != rdma.QPRTS {
-					left = 0
-				}
-				if left > 0 {
-					q.member.worker.schedule(q)
-				}
-			})
-			if !alive {
-				break
-			}
-		}
-	}
-}
-
-func (q *QP) destroy() {
+// forget frees what is left of a QP that its engine has destroyed.
+func (q *QP) forget() {
 	q.control.Lock()
 	defer q.control.Unlock()
-	if q.destroyed {
-		return
+	if !q.destroyed {
+		q.destroyed = true
+		q.client.dev.dropRoute(q.route)
+		q.client.dev.detachAll(q)
+		q.free()
 	}
-	q.destroyed = true
-	d, w := q.member.client.dev, q.member.worker
-	var old *route
-	w.do(func() {
-		w.out.serve(q)
-		q.transport.Acknowledge(w.turn)
-		old, q.gone = q.connect(nil, rdma.QPAttr{}), true
-		w.timers.remove(q)
-		q.member.seat(q.slot, nil)
-	})
-	d.dropRoute(old)
-	d.detachAll(q)
-	q.free()
 }

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/dataplane/internal/engine"
 	"github.com/roced/roced/dataplane/internal/port"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
@@ -25,12 +26,7 @@ type routeKey struct{ src, dst netip.Addr }
 type route struct {
 	key   routeKey
 	users int
-	hop   atomic.Pointer[hop]
-}
-
-type hop struct {
-	NextHop
-	local bool // the destination is this link, and packets never leave the engine
+	hop   atomic.Pointer[engine.Hop]
 }
 
 // SetAddresses replaces the link's addresses, those of its VLANs included.
@@ -44,7 +40,7 @@ func (d *Device) SetAddresses(addrs []netip.Addr) error {
 // steerAddresses is called with mu held.
 func (d *Device) steerAddresses() error {
 	steer := func() error {
-		return d.port.SetAddresses(slices.AppendSeq(slices.Clone(d.addrs), maps.Keys(*d.groups.Load())))
+		return d.port.SetAddresses(slices.AppendSeq(slices.Clone(d.addrs), maps.Keys(*d.link.Groups.Load())))
 	}
 	if d.cfg.InNamespace == nil {
 		return steer()
@@ -58,12 +54,12 @@ func (d *Device) isLocal(addr netip.Addr) bool {
 	return slices.Contains(d.addrs, addr)
 }
 
-func (d *Device) resolve(key routeKey) (*hop, error) {
+func (d *Device) resolve(key routeKey) (*engine.Hop, error) {
 	if d.isLocal(key.dst) {
-		return &hop{NextHop{SrcMAC: d.cfg.MAC, DstMAC: d.cfg.MAC}, true}, nil
+		return &engine.Hop{NextHop: NextHop{SrcMAC: d.cfg.MAC, DstMAC: d.cfg.MAC}, Local: true}, nil
 	}
 	next, err := d.cfg.Resolve(key.src, key.dst)
-	return &hop{NextHop: next}, err
+	return &engine.Hop{NextHop: next}, err
 }
 
 func checkAddress(a rdma.Address) error {
@@ -95,7 +91,7 @@ func (d *Device) useRoute(a rdma.Address) (*route, error) {
 	return r, nil
 }
 
-func (r *route) update(h *hop) {
+func (r *route) update(h *engine.Hop) {
 	if old := r.hop.Load(); old == nil || *old != *h {
 		r.hop.Store(h)
 	}
@@ -107,7 +103,8 @@ func (d *Device) dropRoute(r *route) {
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if r.users--; r.users == 0 {
+	r.users--
+	if r.users == 0 {
 		delete(d.routes, r.key)
 	}
 }
@@ -143,75 +140,6 @@ func (d *Device) flowOf(a rdma.Address, sourcePort uint16, reactsToCNP bool) wir
 }
 
 // destination is where a connected QP or an address handle sends.
-type destination struct {
-	route    *route
-	flow     wire.Flow
-	template atomic.Pointer[template]
-}
-
-// template is a destination's headers for one next hop.
-type template struct {
-	hop       *hop
-	path      *port.Path
-	multicast bool
-}
-
-func newTemplate(flow wire.Flow, h *hop) *template {
-	return &template{h, port.NewPath(flow, h.NextHop), flow.Dst.IsMulticast()}
-}
-
-// current returns the template, made anew if the next hop has changed.
-func (to *destination) current() *template {
-	t, h := to.template.Load(), to.route.hop.Load()
-	if t == nil || t.hop != h {
-		t = newTemplate(to.flow, h)
-		to.template.Store(t)
-	}
-	return t
-}
-
-// AH is an address handle, the destination of datagrams.
-type AH struct {
-	client *Client
-	pd     uint32
-	number uint32
-	to     destination
-}
-
-// CreateAH resolves an address.
-func (c *Client) CreateAH(pd uint32, a rdma.Address) (*AH, error) {
-	r, err := c.dev.useRoute(a)
-	if err != nil {
-		return nil, err
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	number, ok := c.ahs.Add()
-	if !ok {
-		c.dev.dropRoute(r)
-		return nil, fmt.Errorf("the client has too many address handles: %w", unix.ENOMEM)
-	}
-	ah := &AH{client: c, pd: pd, number: number}
-	ah.to.route, ah.to.flow = r, c.dev.flowOf(a, wire.SourcePort(a.FlowLabel, wire.QPN(number), 1), false)
-	c.ahs.Set(number, ah)
-	return ah, nil
-}
-
-// Number is how a work request names the handle.
-func (ah *AH) Number() uint32 { return ah.number }
-
-// Destroy frees the handle, after the datagrams that were posted before have left.
-func (ah *AH) Destroy() {
-	ah.client.drainDatagrams()
-	ah.destroy()
-}
-
-func (ah *AH) destroy() {
-	c := ah.client
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.ahs.Get(ah.number) != nil {
-		c.ahs.Delete(ah.number)
-		c.dev.dropRoute(ah.to.route)
-	}
+func (r *route) destination(flow wire.Flow) *engine.Destination {
+	return &engine.Destination{Flow: flow, Hop: &r.hop}
 }

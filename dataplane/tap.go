@@ -1,10 +1,12 @@
 package dataplane
 
 import (
+	"encoding/binary"
 	"slices"
 	"sync/atomic"
 	"time"
 
+	"github.com/roced/roced/dataplane/internal/engine"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -30,16 +32,22 @@ func (d *Device) Tap(qpn wire.QPN) *Tap {
 	t := &Tap{dev: d, qpn: qpn, frames: make(chan Captured, tapQueue)}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	taps := append(slices.Clone(d.openTaps()), t)
-	d.taps.Store(&taps)
+	d.setTaps(append(slices.Clone(d.taps), t))
 	return t
 }
 
-func (d *Device) openTaps() []*Tap {
-	if taps := d.taps.Load(); taps != nil {
-		return *taps
+// setTaps is called with mu held.
+func (d *Device) setTaps(taps []*Tap) {
+	d.taps = taps
+	if len(taps) == 0 {
+		d.link.Tap.Store(nil)
+		return
 	}
-	return nil
+	d.link.Tap.Store(new(func(packet engine.Tapped) {
+		for _, t := range taps {
+			t.capture(packet)
+		}
+	}))
 }
 
 // Frames is closed when the tap or its device is.
@@ -52,45 +60,45 @@ func (t *Tap) Dropped() uint64 { return t.dropped.Load() }
 func (t *Tap) Close() {
 	d := t.dev
 	d.mu.Lock()
-	open := d.openTaps()
-	rest := slices.DeleteFunc(slices.Clone(open), func(other *Tap) bool { return other == t })
-	if len(rest) > 0 {
-		d.taps.Store(&rest)
-	} else {
-		d.taps.Store(nil)
-	}
+	open := slices.Contains(d.taps, t)
+	d.setTaps(slices.DeleteFunc(slices.Clone(d.taps), func(other *Tap) bool { return other == t }))
 	d.mu.Unlock()
-	if len(rest) < len(open) {
+	if open {
 		d.Ping()
 		close(t.frames)
 	}
 }
 
 func (d *Device) closeTaps() {
-	for _, t := range d.openTaps() {
+	d.mu.Lock()
+	taps := d.taps
+	d.mu.Unlock()
+	for _, t := range taps {
 		t.Close()
 	}
 }
 
-// capture gives a packet of a local QP to the taps. A socket shows no Ethernet header, so one is made up.
-func (d *Device) capture(qpn wire.QPN, outbound bool, link []byte, e wire.Envelope, id uint16, packet []byte) {
-	for _, t := range d.openTaps() {
-		if t.qpn != 0 && t.qpn != qpn {
-			continue
-		}
-		if len(t.frames) == cap(t.frames) {
-			t.dropped.Add(1)
-			continue
-		}
-		if len(link) == 0 {
-			link = wire.AppendEthernet(nil, d.cfg.MAC, [6]byte{}, 0, !e.Is4())
-		}
-		frame := slices.Concat(link, []byte(e), packet)
-		wire.Envelope(frame[len(link):][:len(e)]).SetLength(len(packet), id)
-		select {
-		case t.frames <- Captured{time.Now(), outbound, frame}:
-		default:
-			t.dropped.Add(1)
-		}
+// capture makes up what a packet lacks: a socket shows no Ethernet header, and one that stays on this link has no ICRC.
+func (t *Tap) capture(p engine.Tapped) {
+	if t.qpn != 0 && t.qpn != p.QP {
+		return
+	}
+	if len(t.frames) == cap(t.frames) {
+		t.dropped.Add(1)
+		return
+	}
+	if len(p.Link) == 0 {
+		p.Link = wire.AppendEthernet(nil, t.dev.cfg.MAC, [6]byte{}, 0, !p.IPUDP.Is4())
+	}
+	frame := slices.Concat(p.Link, []byte(p.IPUDP), p.Packet)
+	ipPacket := frame[len(p.Link):]
+	wire.IPUDP(ipPacket[:len(p.IPUDP)]).SetLength(len(p.Packet), p.ID)
+	if p.Local {
+		binary.LittleEndian.PutUint32(frame[len(frame)-wire.ICRCLen:], wire.ICRC(ipPacket))
+	}
+	select {
+	case t.frames <- Captured{time.Now(), p.Outbound, frame}:
+	default:
+		t.dropped.Add(1)
 	}
 }

@@ -52,12 +52,8 @@ func crcLong(c uint32, b []byte) uint32 {
 		return crcShort(c, b)
 	case haveFold:
 		return fold(c, nil, &b[0], len(b))
-	case shiftsWin && len(b) < minShifted:
-		return crcShort(c, b)
-	case shiftsWin:
-		return crcShifted(c, b)
 	}
-	return crcLibrary(c, b)
+	return ^crc32.Update(^c, crc32.IEEETable, b)
 }
 
 // copyCRC copies whole words and adds the bytes that it copied.

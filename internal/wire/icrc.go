@@ -17,9 +17,9 @@ type Seed uint32
 
 var afterOnes = crc8(^uint32(0), ^uint64(0))
 
-// Seed returns the seed of a packet of n bytes, ICRC included, sent under this
-// envelope. The envelope's own length fields may be those of a whole train.
-func (e Envelope) Seed(n int) Seed {
+// Seed returns the seed of a packet of n bytes, ICRC included, sent under these
+// headers. Their own length fields may be those of a whole train.
+func (e IPUDP) Seed(n int) Seed {
 	swapped := func(length int) uint64 { return uint64(bits.ReverseBytes16(uint16(length))) }
 	var c uint32
 	if e.Is4() {
@@ -35,7 +35,7 @@ func (e Envelope) Seed(n int) Seed {
 	return Seed(crc8(c, uint64(le.Uint32(e.udp()))|swapped(UDPLen+n)<<32|checksum))
 }
 
-// idToSeed is how many bytes of a plain IPv4 envelope lie from its ID onward.
+// idToSeed is how many bytes of plain IPv4 and UDP headers lie from the ID onward.
 const idToSeed = IPv4Len + UDPLen - 4
 
 // idTerms holds what each byte of the ID adds to a seed: the CRC is linear.
@@ -50,8 +50,8 @@ var idTerms = func() (t [2][256]Seed) {
 	return t
 }()
 
-// WithID turns the seed of an IPv4 envelope without options and with the ID
-// from into the seed of the same envelope with the ID to.
+// WithID turns the seed of IPv4 headers without options and with the ID
+// from into the seed of the same headers with the ID to.
 func (s Seed) WithID(from, to uint16) Seed {
 	d := from ^ to
 	return s ^ idTerms[0][d>>8] ^ idTerms[1][d&0xff]
@@ -86,9 +86,6 @@ func (s Seed) Encode(b []byte, p *Packet) {
 		copy(b[at+whole:], padded[:])
 		c = crc4(c, le.Uint32(padded[:]))
 	}
-	if p.RxeICRC {
-		c = crcShort(c, b[:at])
-	}
 	le.PutUint32(b[len(b)-ICRCLen:], ^c)
 }
 
@@ -96,10 +93,10 @@ func (s Seed) Encode(b []byte, p *Packet) {
 // the ICRC's own. Stored, it is little-endian.
 func ICRC(ipPacket []byte) uint32 {
 	n := IPv6Len + UDPLen
-	if Envelope(ipPacket).Is4() {
+	if IPUDP(ipPacket).Is4() {
 		n = int(ipPacket[0]&15)*4 + UDPLen
 	}
-	return Envelope(ipPacket[:n]).Seed(len(ipPacket) - n).Sum(ipPacket[n:])
+	return IPUDP(ipPacket[:n]).Seed(len(ipPacket) - n).Sum(ipPacket[n:])
 }
 
 // rewinders[i] is x to the power -32i: multiplying by it takes a difference in
@@ -126,16 +123,4 @@ func (s Seed) SolveID(packet []byte) (id uint16, ok bool) {
 	}
 	idAndFlags := multiply(diff, rewinders()[words])
 	return bits.ReverseBytes16(uint16(idAndFlags)), idAndFlags>>16 == 0
-}
-
-// SolveRxeFlush is SolveID for a FLUSH from Linux 6.12's rxe, which takes that
-// opcode's headers for its payload too, and so sums them twice. If the seed has
-// the packet's own ID, the result must be 0.
-func (s Seed) SolveRxeFlush(packet []byte) (id uint16, ok bool) {
-	headers := len(packet) - ICRCLen
-	if Opcode(packet[0]) != OpFlush || headers != OpFlush.Info().HeaderLen {
-		return 0, false
-	}
-	var twice [2*MaxHeaderLen + ICRCLen]byte
-	return s.SolveID(append(append(twice[:0], packet[:headers]...), packet...))
 }

@@ -39,11 +39,9 @@ var testFlows = []Flow{
 
 func withEachCRC(t *testing.T, test func(*testing.T)) {
 	t.Run("best", test)
-	defer func(fold, shifts bool) { haveFold, shiftsWin = fold, shifts }(haveFold, shiftsWin)
-	haveFold, shiftsWin = false, false
+	defer func(fold bool) { haveFold = fold }(haveFold)
+	haveFold = false
 	t.Run("library", test)
-	shiftsWin = true
-	t.Run("shifts", test)
 }
 
 func TestEncodeAtEveryLength(t *testing.T) {
@@ -52,7 +50,7 @@ func TestEncodeAtEveryLength(t *testing.T) {
 		for _, flow := range testFlows {
 			for n := range MaxPathMTU + 1 {
 				p := Packet{Opcode: OpWriteOnlyImm, DestQP: 77, PSN: PSN(n), BECN: n%2 == 0, Payload: randomBytes(r, n)}
-				e := Envelope(flow.Append(nil))
+				e := IPUDP(flow.Append(nil))
 				e.SetLength(p.Size(), uint16(n))
 				const guard = 64
 				buf := bytes.Repeat([]byte{0xee}, p.Size()+guard)
@@ -77,11 +75,11 @@ func TestIDIsSwappedAndSolved(t *testing.T) {
 	for range rounds {
 		id := uint16(r.Uint32())
 		p := Packet{Opcode: OpSendOnly, Payload: randomBytes(r, r.IntN(MaxPathMTU+1))}
-		e := Envelope(testFlows[0].Append(nil))
+		e := IPUDP(testFlows[0].Append(nil))
 		zero := e.Seed(p.Size())
 		e.SetLength(p.Size(), id)
 		if zero.WithID(0, id) != e.Seed(p.Size()) {
-			t.Fatalf("WithID(0, %#x) differs from the seed of that envelope", id)
+			t.Fatalf("WithID(0, %#x) differs from the seed of those headers", id)
 		}
 		b := make([]byte, p.Size())
 		e.Seed(len(b)).Encode(b, &p)
@@ -102,7 +100,7 @@ func BenchmarkICRC(b *testing.B) {
 	for _, n := range []int{64, 1024, 4096} {
 		p := Packet{Opcode: OpWriteMiddle, Payload: make([]byte, n)}
 		buf := make([]byte, p.Size())
-		seed := Envelope(testFlows[0].Append(nil)).Seed(len(buf))
+		seed := IPUDP(testFlows[0].Append(nil)).Seed(len(buf))
 		b.Run(fmt.Sprint("encode/", n), func(b *testing.B) {
 			for b.Loop() {
 				seed.Encode(buf, &p)
@@ -111,11 +109,6 @@ func BenchmarkICRC(b *testing.B) {
 		b.Run(fmt.Sprint("check/", n), func(b *testing.B) {
 			for b.Loop() {
 				seed.Check(buf)
-			}
-		})
-		b.Run(fmt.Sprint("shifts/", n), func(b *testing.B) {
-			for b.Loop() {
-				crcShifted(0, buf)
 			}
 		})
 		b.Run(fmt.Sprint("stdlib/", n), func(b *testing.B) {

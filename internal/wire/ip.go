@@ -73,7 +73,7 @@ func AppendEthernet(b []byte, dst, src [6]byte, vlan uint16, ipv6 bool) []byte {
 	return be.AppendUint16(b, etherIPv4)
 }
 
-// Append adds the flow's IP and UDP headers, which Envelope.SetLength completes.
+// Append adds the flow's IP and UDP headers, which IPUDP.SetLength completes.
 func (f *Flow) Append(b []byte) []byte {
 	if f.Src.Is4() {
 		src, dst := f.Src.As4(), f.Dst.As4()
@@ -88,12 +88,12 @@ func (f *Flow) Append(b []byte) []byte {
 	return append(be.AppendUint16(be.AppendUint16(b, f.SrcPort), Port), 0, 0, 0, 0)
 }
 
-// Envelope is an IP header followed by a UDP header, and nothing more.
-type Envelope []byte
+// IPUDP is an IP header followed by a UDP header, and nothing more.
+type IPUDP []byte
 
-// ParseFrame finds the envelope of an Ethernet frame, and the offset and length
+// ParseFrame finds the IP and UDP headers of an Ethernet frame, and the offset and length
 // of its UDP payload. The payload may reach past the end of the given bytes.
-func ParseFrame(frame []byte) (e Envelope, start, length int, err error) {
+func ParseFrame(frame []byte) (e IPUDP, start, length int, err error) {
 	if len(frame) < EthernetLen+IPv4Len+UDPLen {
 		return nil, 0, 0, ErrNotRoCE
 	}
@@ -116,19 +116,19 @@ func ParseFrame(frame []byte) (e Envelope, start, length int, err error) {
 		be.Uint16(ip[ipLen+2:]) != Port || int(be.Uint16(ip[ipLen+4:])) != inside {
 		return nil, 0, 0, ErrNotRoCE
 	}
-	return Envelope(ip[:ipLen+UDPLen]), at + ipLen + UDPLen, inside - UDPLen, nil
+	return IPUDP(ip[:ipLen+UDPLen]), at + ipLen + UDPLen, inside - UDPLen, nil
 }
 
 // Is4 reports whether the IP header is IPv4.
-func (e Envelope) Is4() bool { return e[0]>>4 == 4 }
+func (e IPUDP) Is4() bool { return e[0]>>4 == 4 }
 
 // IP returns the IP header.
-func (e Envelope) IP() []byte { return e[:len(e)-UDPLen] }
+func (e IPUDP) IP() []byte { return e[:len(e)-UDPLen] }
 
-func (e Envelope) udp() []byte { return e[len(e)-UDPLen:] }
+func (e IPUDP) udp() []byte { return e[len(e)-UDPLen:] }
 
 // Addrs returns the source and the destination address.
-func (e Envelope) Addrs() (src, dst netip.Addr) {
+func (e IPUDP) Addrs() (src, dst netip.Addr) {
 	if e.Is4() {
 		return netip.AddrFrom4([4]byte(e[12:])), netip.AddrFrom4([4]byte(e[16:]))
 	}
@@ -136,7 +136,7 @@ func (e Envelope) Addrs() (src, dst netip.Addr) {
 }
 
 // Congested reports whether the network marked the datagram with CE.
-func (e Envelope) Congested() bool {
+func (e IPUDP) Congested() bool {
 	if e.Is4() {
 		return e[1]&ECNMask == CE
 	}
@@ -144,7 +144,7 @@ func (e Envelope) Congested() bool {
 }
 
 // ID returns the IPv4 identification, and 0 for IPv6.
-func (e Envelope) ID() uint16 {
+func (e IPUDP) ID() uint16 {
 	if e.Is4() {
 		return be.Uint16(e[4:])
 	}
@@ -152,10 +152,10 @@ func (e Envelope) ID() uint16 {
 }
 
 // HasChecksum reports whether the UDP checksum is in use. Every train has one.
-func (e Envelope) HasChecksum() bool { return be.Uint16(e.udp()[6:]) != 0 }
+func (e IPUDP) HasChecksum() bool { return be.Uint16(e.udp()[6:]) != 0 }
 
 // SetLength completes the headers for a UDP payload of n bytes, with no UDP checksum.
-func (e Envelope) SetLength(n int, id uint16) {
+func (e IPUDP) SetLength(n int, id uint16) {
 	be.PutUint32(e.udp()[4:], uint32(UDPLen+n)<<16)
 	if !e.Is4() {
 		be.PutUint16(e[4:], uint16(UDPLen+n))
@@ -169,7 +169,7 @@ func (e Envelope) SetLength(n int, id uint16) {
 
 // StartChecksum puts the pseudo-header's sum in the UDP checksum, for whoever
 // cuts the train to finish. Call it after SetLength.
-func (e Envelope) StartChecksum() {
+func (e IPUDP) StartChecksum() {
 	addrs := e[12:IPv4Len]
 	if !e.Is4() {
 		addrs = e[8:IPv6Len]

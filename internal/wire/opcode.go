@@ -78,8 +78,8 @@ const (
 	Only = First | Last
 	// RDMAOp covers the operations that name remote memory, and so need an R_Key.
 	RDMAOp = Read | Write | Atomic | AtomicWrite | Flush
-	// Answered covers the requests whose reply is a response of their own, not an ACK.
-	Answered = Read | Atomic | AtomicWrite | Flush
+	// RdAtomic covers the requests whose reply is a response of their own, not an ACK.
+	RdAtomic = Read | Atomic | AtomicWrite | Flush
 
 	extensions = HasDETH | HasFETH | HasRETH | HasAtomicETH | HasAETH | HasAtomicAckETH | HasImm | HasIETH
 )

@@ -66,8 +66,6 @@ type Packet struct {
 
 	Placement uint8 // FETH
 	Level     uint8
-	// RxeICRC has Seed.Encode give a FLUSH the ICRC that Seed.SolveRxeFlush accepts.
-	RxeICRC bool
 
 	Imm           uint32
 	InvalidateKey uint32 // IETH

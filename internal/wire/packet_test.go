@@ -58,7 +58,7 @@ func TestCapturesDecodeAndEncode(t *testing.T) {
 			}
 			again := flow.Append(AppendEthernet(nil, [6]byte(frame), [6]byte(frame[6:]), vlan, !e.Is4()))
 			again = append(again, make([]byte, p.Size())...)
-			built := Envelope(again[start-len(e) : start])
+			built := IPUDP(again[start-len(e) : start])
 			built.SetLength(p.Size(), e.ID())
 			built.Seed(p.Size()).Encode(again[start:], &p)
 			if !bytes.Equal(again, frame) {
@@ -154,7 +154,7 @@ func FuzzFrame(f *testing.F) {
 	})
 }
 
-func fixedLengths(e Envelope, payload []byte) []byte {
+func fixedLengths(e IPUDP, payload []byte) []byte {
 	e = bytes.Clone(e)
 	e.SetLength(len(payload), e.ID())
 	return append(e, payload...)

@@ -15,18 +15,21 @@ import (
 
 var pageSize = uint64(os.Getpagesize())
 
-// process reaches a client's address space through descriptors that the client
+// Process is the AddressSpace of a client, reached through descriptors that the client
 // opened itself. They grant only what it has, and die with that address space.
-type process struct {
+type Process struct {
 	mem, maps     *os.File
 	memFD, mapsFD int
+	pid           int  // as the client's /proc has it
 	canQuery      bool // the kernel has PROCMAP_QUERY (Linux 6.11)
+	byPID         byPID
 }
 
-func openProcess(mem, maps *os.File) (*process, error) {
-	p := &process{mem: mem, maps: maps}
-	if !isProcFile(mem, "mem") || !isProcFile(maps, "maps") {
-		p.close()
+// OpenProcess takes over the client's /proc/self/mem and /proc/self/maps.
+func OpenProcess(mem, maps *os.File) (*Process, error) {
+	p := &Process{mem: mem, maps: maps, pid: pidOf(mem, "mem")}
+	if p.pid == 0 || pidOf(maps, "maps") == 0 {
+		p.Close()
 		return nil, fmt.Errorf("the client's descriptors are not its /proc/self/mem and /proc/self/maps: %w", unix.EBADF)
 	}
 	p.memFD, p.mapsFD = int(mem.Fd()), int(maps.Fd())
@@ -35,85 +38,127 @@ func openProcess(mem, maps *os.File) (*process, error) {
 	return p, nil
 }
 
-// isProcFile keeps a client from having the daemon write, with its privileges, to some other file.
-func isProcFile(f *os.File, name string) bool {
+// pidOf returns 0 unless f is /proc/PID/name. That keeps a client from having
+// the daemon write, with its privileges, to some other file.
+func pidOf(f *os.File, name string) int {
 	var fs unix.Statfs_t
 	if f == nil || unix.Fstatfs(int(f.Fd()), &fs) != nil || fs.Type != unix.PROC_SUPER_MAGIC {
-		return false
+		return 0
 	}
 	// A file that is the root of a bind mount goes by the mount point's name.
 	var stx unix.Statx_t
 	if unix.Statx(int(f.Fd()), "", unix.AT_EMPTY_PATH, 0, &stx) == nil && stx.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0 {
-		return false
+		return 0
 	}
 	target, err := os.Readlink(fmt.Sprint("/proc/self/fd/", f.Fd()))
 	dir, base := path.Split(target)
-	_, notPID := strconv.Atoi(path.Base(dir))
-	return err == nil && base == name && notPID == nil
+	pid, notPID := strconv.Atoi(path.Base(dir))
+	if err != nil || base != name || notPID != nil {
+		return 0
+	}
+	return pid
 }
 
-func (p *process) close() {
+// PID is part of AddressSpace.
+func (p *Process) PID() int { return p.pid }
+
+// OnDemand is part of AddressSpace.
+func (p *Process) OnDemand() bool { return p.canQuery }
+
+// Close is part of AddressSpace.
+func (p *Process) Close() {
 	_, _ = p.mem.Close(), p.maps.Close() // nothing is buffered
 }
 
-func (p *process) read(b []byte, addr uint64) bool {
-	n, _ := unix.Pread(p.memFD, b, int64(addr))
-	return n == len(b)
+// Read is part of AddressSpace.
+func (p *Process) Read(segments []Segment, check bool) int {
+	if copied, ok := p.copyByPID(unix.SYS_PROCESS_VM_READV, segments); ok {
+		return copied
+	}
+	var protection uint64
+	if check {
+		protection = mappingReadable
+	}
+	return p.copyByFile(unix.Pread, segments, protection)
 }
 
-func (p *process) write(b []byte, addr uint64) bool {
-	n, _ := unix.Pwrite(p.memFD, b, int64(addr))
-	return n == len(b)
+// Write is part of AddressSpace.
+func (p *Process) Write(segments []Segment) int {
+	if copied, ok := p.copyByPID(unix.SYS_PROCESS_VM_WRITEV, segments); ok {
+		return copied
+	}
+	return p.copyByFile(unix.Pwrite, segments, mappingWritable)
 }
 
-// mapping is a range of addresses with the same protection.
-type mapping struct{ start, end uint64 }
+// copyByFile asks for the pages' protection first, because /proc/self/mem ignores it.
+// An older kernel cannot be asked cheaply, and has only the check at registration.
+func (p *Process) copyByFile(call func(int, []byte, int64) (int, error), segments []Segment, protection uint64) (copied int) {
+	var known Mapping
+	for _, s := range segments {
+		allowed := s.Data
+		if protection != 0 && p.canQuery {
+			allowed = allowed[:p.allowed(&known, s, protection)]
+		}
+		n, _ := call(p.memFD, allowed, int64(s.Addr)) // -1 on any error
+		copied += max(n, 0)
+		if n < len(s.Data) {
+			break
+		}
+	}
+	return copied
+}
 
-// covers reports whether every page of a range has the given protection.
+// allowed returns how many of a segment's first bytes have the given protection.
 // It leaves the last mapping that it saw in known, and trusts what it finds there.
-func (p *process) covers(known *mapping, addr, length uint64, protection uint64) bool {
-	for end := addr + length; addr < end; addr = known.end {
-		if addr >= known.start && addr < known.end {
+func (p *Process) allowed(known *Mapping, s Segment, protection uint64) int {
+	for addr := s.Addr; addr < s.end(); addr = known.End {
+		if addr >= known.Start && addr < known.End {
 			continue
 		}
 		m, errno := queryMapping(p.mapsFD, addr, protection)
 		if errno != 0 {
-			return false
+			return int(addr - s.Addr)
 		}
 		*known = m
 	}
-	return true
+	return len(s.Data)
 }
 
-// mayWrite is needed because /proc/self/mem writes through read-only pages.
-// An older kernel cannot be asked cheaply, and has only the check at registration.
-func (p *process) mayWrite(known *mapping, addr uint64, length int) bool {
-	return !p.canQuery || p.covers(known, addr, uint64(length), mappingWritable)
-}
-
-func (p *process) checkMapped(addr, length uint64, write bool) error {
-	protection, letters, want := uint64(mappingReadable), "r", "readable"
+// Mappings is part of AddressSpace.
+func (p *Process) Mappings(addr, length uint64, write bool) (found []Mapping, ok bool) {
+	protection, letters := uint64(mappingReadable), "r"
 	if write {
-		protection, letters, want = mappingReadable|mappingWritable, "rw", "writable"
+		protection, letters = mappingReadable|mappingWritable, "rw"
 	}
-	if p.canQuery && p.covers(new(mapping), addr, length, protection) || !p.canQuery && p.listed(addr, addr+length, letters) {
-		return nil
+	if !p.canQuery {
+		return p.listedMappings(addr, addr+length, letters)
 	}
-	return fmt.Errorf("the %d bytes at %#x are not all mapped and %s: %w", length, addr, want, unix.EFAULT)
+	for end := addr + length; addr < end; {
+		m, errno := queryMapping(p.mapsFD, addr, protection)
+		if errno != 0 {
+			return nil, false
+		}
+		found, addr = append(found, m), m.End
+	}
+	return found, true
 }
 
-// listed is covers for older kernels, from the text of the maps file.
-func (p *process) listed(addr, end uint64, letters string) bool {
+// listedMappings is Mappings for older kernels, from the text of the maps file.
+func (p *Process) listedMappings(addr, end uint64, letters string) (found []Mapping, ok bool) {
 	lines := bufio.NewScanner(io.NewSectionReader(p.maps, 0, math.MaxInt64))
 	for addr < end && lines.Scan() {
-		var m mapping
-		var protection string
-		if _, err := fmt.Sscanf(lines.Text(), "%x-%x %s", &m.start, &m.end, &protection); err != nil || m.start > addr {
-			return false
+		var m Mapping
+		var protection, device string
+		_, err := fmt.Sscanf(lines.Text(), "%x-%x %s %x %s %d", &m.Start, &m.End, &protection, &m.Offset, &device, &m.Inode)
+		if err != nil || m.Start > addr {
+			return nil, false
 		}
-		if m.end > addr && strings.HasPrefix(protection, letters) {
-			addr = m.end
+		if !strings.HasSuffix(protection, "s") {
+			m.Inode, m.Offset = 0, 0
+		}
+		if m.End > addr && strings.HasPrefix(protection, letters) {
+			found, addr = append(found, m), m.End
 		}
 	}
-	return addr >= end
+	return found, addr >= end
 }

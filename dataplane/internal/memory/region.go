@@ -5,6 +5,8 @@ import (
 	"math"
 	"math/rand/v2"
 	"os"
+	"slices"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -40,7 +42,9 @@ type Region struct {
 	onDemand   bool
 	mapped     []byte // the part that the engine reaches with plain loads and stores
 	mappedAddr uint64
-	mapping    []byte // to unmap
+	mapping    []byte    // to unmap
+	shared     []Mapping // the parts that other addresses, or other processes, may lead to as well
+	release    sync.Once
 }
 
 // Register checks a range and gives it a key.
@@ -99,14 +103,23 @@ func (r *Region) reach(spec RegionSpec) error {
 		return nil
 	case s.local && spec.Shared == nil && spec.Length <= math.MaxInt:
 		r.mapped, r.mappedAddr = localBytes(spec.Addr, int(spec.Length)), spec.Addr
-	case s.process == nil:
+	case s.from == nil:
 		return fmt.Errorf("only shared memory can be registered: the program could not open /proc/self/mem, "+
 			"as happens after it changes its user: %w", unix.EPERM)
 	}
-	if s.process == nil || r.onDemand {
+	if s.from == nil || r.onDemand {
 		return nil
 	}
-	return s.process.checkMapped(spec.Addr, spec.Length, spec.Access&rdma.AccessLocalWrite != 0)
+	write, want := spec.Access&rdma.AccessLocalWrite != 0, "readable"
+	if write {
+		want = "writable"
+	}
+	mappings, ok := s.from.Mappings(spec.Addr, spec.Length, write)
+	if !ok {
+		return fmt.Errorf("the %d bytes at %#x are not all mapped and %s: %w", spec.Length, spec.Addr, want, unix.EFAULT)
+	}
+	r.shared = append(r.shared, slices.DeleteFunc(mappings, func(m Mapping) bool { return m.Inode == 0 })...)
+	return nil
 }
 
 // share maps a client's file, once sure that touching it can neither fault nor block.
@@ -130,6 +143,7 @@ func (r *Region) share(pages *SharedPages) error {
 		return fmt.Errorf("map %d bytes of shared memory: %w", pages.Length, err)
 	}
 	r.mapped, r.mappedAddr = r.mapping[skip:], pages.Addr
+	r.shared = []Mapping{{pages.Addr, pages.Addr + pages.Length, st.Ino, pages.Offset}}
 	return nil
 }
 
@@ -143,14 +157,17 @@ func (r *Region) Revoke() error {
 	if r.windows > 0 {
 		return fmt.Errorf("%d memory windows are still bound to the region: %w", r.windows, unix.EBUSY)
 	}
-	r.space.keys.Delete(r.key >> tagBits)
+	if g := r.space.keys.Get(r.key >> tagBits); g != nil && g.region == r && g.window == nil { // not so when it is repeated
+		r.space.keys.Delete(r.key >> tagBits)
+	}
 	return nil
 }
 
-// Release unmaps a revoked region, once no access is under way.
+// Release unmaps a revoked region, once no access is under way. It may be called again.
 func (r *Region) Release() {
-	if r.mapping != nil {
-		_ = unix.Munmap(r.mapping) // fails only for a range that is not mapped
-		r.mapping = nil
-	}
+	r.release.Do(func() {
+		if r.mapping != nil {
+			_ = unix.Munmap(r.mapping) // fails only for a range that is not mapped
+		}
+	})
 }

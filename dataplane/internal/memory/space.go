@@ -47,30 +47,25 @@ type grant struct {
 
 // Space is the memory of one client.
 type Space struct {
-	process *process // nil if only shared regions can be reached
-	local   bool
+	from  AddressSpace // nil if only mapped regions can be reached
+	local bool
+	pid   int
 
 	mu   sync.Mutex // guards changes to keys, and the regions' window counts
 	keys *ids.Table[grant]
-
-	atomics sync.Mutex
 }
 
-// NewSpace takes over the client's /proc/self/mem and /proc/self/maps, which
-// may both be nil. A local client shares the engine's address space.
-func NewSpace(mem, maps *os.File, local bool) (*Space, error) {
-	s := &Space{local: local, keys: ids.New[grant]()}
-	if mem == nil && maps == nil {
-		return s, nil
+// NewSpace takes over a client's address space, which may be nil. A local client shares the engine's.
+func NewSpace(from AddressSpace, local bool) *Space {
+	s := &Space{from: from, local: local, pid: os.Getpid(), keys: ids.New[grant]()}
+	if from != nil {
+		s.pid = from.PID()
 	}
-	var err error
-	s.process, err = openProcess(mem, maps)
-	return s, err
+	return s
 }
 
 // OnDemand reports whether regions can be registered without their pages.
-// Each copy must then ask the kernel for the pages' protection.
-func (s *Space) OnDemand() bool { return !s.local && s.process != nil && s.process.canQuery }
+func (s *Space) OnDemand() bool { return !s.local && s.from != nil && s.from.OnDemand() }
 
 // Close releases everything. No copy may be under way, and none may follow.
 func (s *Space) Close() {
@@ -81,8 +76,8 @@ func (s *Space) Close() {
 			g.region.Release()
 		}
 	}
-	if s.process != nil {
-		s.process.close()
+	if s.from != nil {
+		s.from.Close()
 	}
 }
 
@@ -95,7 +90,7 @@ func (s *Space) newKey() (uint32, error) {
 	return index << tagBits, nil
 }
 
-// Span is a checked range of a client's memory. It holds until the worker ends its step.
+// Span is a checked range of a client's memory. It holds until the worker ends its step, or the copy that it is staged for.
 type Span struct {
 	grant *grant
 	addr  uint64
@@ -153,8 +148,14 @@ func within(addr, length, start, size uint64) bool {
 // Aligned reports whether the span starts on an eight-byte boundary of the client's memory.
 func (sp Span) Aligned() bool { return sp.addr%8 == 0 }
 
-// direct returns the bytes if they are mapped here, else nil.
-func (sp Span) direct() []byte {
+func (sp Span) skip(n int) Span { return Span{sp.grant, sp.addr + uint64(n), sp.Len - n} }
+
+func (sp Span) holds(addr uint64, length int) bool {
+	return within(addr, uint64(length), sp.addr, uint64(sp.Len))
+}
+
+// mapped returns the bytes if they are mapped here, else nil.
+func (sp Span) mapped() []byte {
 	r := sp.grant.region
 	if !within(sp.addr, uint64(sp.Len), r.mappedAddr, uint64(len(r.mapped))) {
 		return nil

@@ -48,7 +48,7 @@ func (w *Window) Revoke() {
 	s := w.space
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if g := s.keys.Get(w.index); g != nil {
+	if g := s.keys.Get(w.index); g != nil && g.window == w {
 		s.rebind(g, grant{})
 		s.keys.Delete(w.index)
 	}

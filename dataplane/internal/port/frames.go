@@ -1,6 +1,7 @@
 package port
 
 import (
+	"math"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -27,6 +28,7 @@ type frameSender struct {
 	locked  bool
 	head    uint32 // valid while locked
 	waiting bool   // the kernel has not taken all that was published
+	down    bool   // the link is, so nothing is worth waiting for
 
 	// last is what the last frame had before its BTH, which the next one mostly has too.
 	last struct {
@@ -40,13 +42,20 @@ type frameSender struct {
 // free returns how many chunks are not in use.
 func (q *txQueue) free(head uint32) int { return txChunks - int(head-q.done.producer.Load()) }
 
-func (s *frameSender) Room() int {
-	head := s.head
-	if !s.locked {
-		head = s.queue.tx.producer.Load()
+// spareFrames are kept for ACKs.
+const spareFrames = 16
+
+// Room takes the queue, so that no other worker uses up what it reports. It counts two chunks for a frame.
+func (s *frameSender) Room() (data, all int) {
+	if s.down {
+		return math.MaxInt, math.MaxInt
 	}
-	return max(s.queue.free(head), 0) / 2
+	s.lock()
+	all = s.queue.free(s.head) / 2
+	return max(all-spareFrames, 0), all
 }
+
+func (s *frameSender) Departed() uint32 { return s.queue.done.producer.Load() }
 
 func (s *frameSender) lock() {
 	if !s.locked {
@@ -62,7 +71,8 @@ func (s *frameSender) Send(path *Path, p *wire.Packet, _ int) ([]byte, uint16) {
 	q, size := s.queue, p.Size()
 	length := len(path.header) + size
 	chunks := 1 + (length-1)/chunkBytes
-	if s.lock(); q.free(s.head) < chunks {
+	s.lock()
+	if q.free(s.head) < chunks {
 		s.Flush()
 		s.lock()
 	}
@@ -99,20 +109,20 @@ func (s *frameSender) Flush() bool {
 	if q.tx.producer.Swap(s.head) != s.head {
 		s.stats.Doorbells++
 	}
-	s.waiting = false
 	// In copy mode the kernel sends during the call, and older ones stop after 32 frames.
-	for taken := q.tx.consumer.Load(); taken != s.head && q.tx.needsWakeup(); {
-		errno := q.kick()
+	var errno unix.Errno
+	for taken := q.tx.consumer.Load(); taken != s.head && q.tx.needsWakeup(); taken = q.tx.consumer.Load() {
+		errno = q.kick()
 		if errno == unix.EBUSY {
 			s.stats.Dropped++
 		}
-		before := taken
-		if taken = q.tx.consumer.Load(); taken == before {
-			// A full queue drains by itself. On a link that is down, the frames wait for the next batch.
-			s.waiting = errno == unix.EAGAIN || errno == unix.ENOBUFS
+		if q.tx.consumer.Load() == taken {
 			break
 		}
 	}
+	// On a link that is down, the frames wait for the next batch.
+	s.down = errno == unix.ENETDOWN || errno == unix.ENXIO
+	s.waiting = q.tx.consumer.Load() != s.head && !s.down
 	s.locked = false
 	q.mu.Unlock()
 	return !s.waiting

@@ -75,18 +75,10 @@ func (m messages) addControl(i int, level, kind int32, n int) []byte {
 	return b[unix.CmsgLen(0):]
 }
 
-// send sends one message for each train, and returns the packets of those that the kernel refused.
-func (m messages) send(fd int, trains []train) (dropped int) {
-	for i := 0; i < len(trains); {
-		n, _, errno := unix.RawSyscall6(unix.SYS_SENDMMSG, uintptr(fd), uintptr(unsafe.Pointer(&m.headers[i])),
-			uintptr(len(trains)-i), unix.MSG_DONTWAIT, 0, 0)
-		if errno != 0 {
-			dropped += trains[i].count
-			n = 1
-		}
-		i += int(n)
-	}
-	return dropped
+// send sends the first count messages. It returns how many went, or why the first did not.
+func (m messages) send(fd, count int) (int, unix.Errno) {
+	n, _, errno := unix.RawSyscall6(unix.SYS_SENDMMSG, uintptr(fd), uintptr(unsafe.Pointer(&m.headers[0])), uintptr(count), unix.MSG_DONTWAIT, 0, 0)
+	return max(int(n), 0), errno
 }
 
 // receive fills messages from the first given on, and returns how many.

@@ -16,7 +16,8 @@ const (
 	vnetUDPTrain  = 5
 
 	udpChecksumAt = 6
-	sendBuffer    = 4 << 20
+	// A full socket makes QPs wait, where a full qdisc would drop their packets. So the buffer is smaller than the usual qdisc.
+	packetSendBuffer = 256 << 10
 )
 
 // packetSocket sends trains as whole Ethernet frames. Unlike a UDP socket, it
@@ -33,14 +34,15 @@ func openPacketSocket(index int) (*packetSocket, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open a packet socket, which needs CAP_NET_RAW: %w", err)
 	}
-	if err = unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_VNET_HDR, 1); err == nil {
+	err = unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_VNET_HDR, 1)
+	if err == nil {
 		err = unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: index})
 	}
 	if err != nil {
 		_ = unix.Close(fd)
 		return nil, fmt.Errorf("set up a packet socket: %w", err)
 	}
-	growBuffer(fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, sendBuffer)
+	growBuffer(fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, packetSendBuffer)
 	return &packetSocket{fd: fd, messages: newMessages(maxTrains)}, nil
 }
 
@@ -51,7 +53,7 @@ func growBuffer(fd, forced, plain, size int) {
 	}
 }
 
-func (s *packetSocket) carry(buf []byte, trains []train) int {
+func (s *packetSocket) carry(buf []byte, trains []train) (int, unix.Errno) {
 	for i := range trains {
 		t := &trains[i]
 		at, e := t.frame(buf)
@@ -68,5 +70,5 @@ func (s *packetSocket) carry(buf []byte, trains []train) int {
 		}
 		s.messages.setData(i, buf[at-vnetHeaderLen:t.end])
 	}
-	return s.messages.send(s.fd, trains)
+	return s.messages.send(s.fd, len(trains))
 }

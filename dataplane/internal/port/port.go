@@ -45,8 +45,8 @@ type Info struct {
 // Port is one interface. Only its senders and receivers are for the packet path.
 type Port interface {
 	Info() Info
-	// Receivers has one entry for each RX queue.
-	Receivers() []Receiver
+	// Queues returns the RX queues.
+	Queues() []Queue
 	// NewSender returns a sender for the nth worker, which counts in stats.
 	NewSender(worker int, stats *SendStats) (Sender, error)
 	// SetAddresses replaces the destinations, unicast and multicast, that are ours.
@@ -61,24 +61,31 @@ type Port interface {
 
 // Datagram is one UDP datagram: a packet, or a train of one QP's packets.
 type Datagram struct {
-	Link     []byte // the Ethernet header, if known
-	Envelope wire.Envelope
-	Payload  []byte
+	Link    []byte // the Ethernet header, if known
+	IPUDP   wire.IPUDP
+	Payload []byte
 	// Segment is the size of its packets, or 0 if that must follow from the first.
 	Segment int
-	// UnknownID says that the envelope is rebuilt from a socket's facts, which lack the IPv4 ID.
+	// UnknownID says that the headers are rebuilt from a socket's facts, which lack the IPv4 ID.
 	UnknownID bool
+	// Local says that it has never left this link. Its packets have no ICRC, only the room for one.
+	Local bool
 	// For is the QP that this copy of a multicast datagram is for.
 	For wire.QPN
 }
 
-// Receiver is one RX queue, used by one worker.
+// Receiver is a source of datagrams.
 type Receiver interface {
 	// Receive appends the datagrams that are waiting, without blocking.
 	// Their bytes are valid until the next call. A frame that is not a
-	// datagram is given with no envelope.
+	// datagram is given with no headers.
 	Receive([]Datagram) []Datagram
-	// FD is readable when there are more, once Receive has found none.
+}
+
+// Queue is one RX queue, used by one worker.
+type Queue interface {
+	Receiver
+	// FD is readable when there are more datagrams, once Receive has found none.
 	FD() int
 }
 
@@ -87,10 +94,14 @@ type Sender interface {
 	// Send encodes a packet of a QP with the given path MTU. It returns the
 	// bytes and their IPv4 ID, valid until the next call, or nil if it dropped it.
 	Send(path *Path, p *wire.Packet, mtu int) (packet []byte, id uint16)
-	// Flush rings the doorbell. It reports false if it must be called again.
+	// Flush gives the link what it will take, and reports false if some packets have to wait for another call.
+	// It must follow any call of Send or Room.
 	Flush() bool
-	// Room is how many packets Send can take without dropping any.
-	Room() int
+	// Room is how many packets of data the sender wants now, and how many in all it can keep
+	// without dropping any. The difference leaves room for ACKs while data waits.
+	Room() (data, all int)
+	// Departed changes whenever the link takes a packet.
+	Departed() uint32
 }
 
 // SendStats are a sender's counters.
@@ -144,12 +155,12 @@ func NewPath(flow wire.Flow, hop NextHop) *Path {
 // Link returns the Ethernet header.
 func (p *Path) Link() []byte { return p.header[:p.ipAt] }
 
-// Envelope returns the IP and UDP headers, without lengths.
-func (p *Path) Envelope() wire.Envelope { return p.header[p.ipAt:] }
+// IPUDP returns the IP and UDP headers, without lengths.
+func (p *Path) IPUDP() wire.IPUDP { return p.header[p.ipAt:] }
 
 // stamp writes the headers for a UDP payload of n bytes.
-func (p *Path) stamp(frame []byte, n int) wire.Envelope {
-	e := wire.Envelope(frame[p.ipAt:copy(frame, p.header)])
+func (p *Path) stamp(frame []byte, n int) wire.IPUDP {
+	e := wire.IPUDP(frame[p.ipAt:copy(frame, p.header)])
 	e.SetLength(n, 0)
 	return e
 }

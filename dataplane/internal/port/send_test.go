@@ -67,7 +67,7 @@ func TestTrainsSplitBackIntoTheirPackets(t *testing.T) {
 	paths := []*Path{testPath(), testPath()}
 	var sent, got []wire.PSN
 	longest := 0
-	s := NewLoopback(func(d *Datagram) {
+	arrive := func(d *Datagram) {
 		size := wire.SegmentSize(d.Payload, mtu)
 		if size == 0 {
 			size = len(d.Payload)
@@ -75,14 +75,27 @@ func TestTrainsSplitBackIntoTheirPackets(t *testing.T) {
 		id := uint16(0)
 		for packet := range slices.Chunk(d.Payload, size) {
 			var p wire.Packet
-			if !d.Envelope.Seed(len(packet)).WithID(0, id).Check(packet) || p.Parse(packet) != nil || p.DestQP != wire.DestQPOf(d.Payload) {
+			if !d.IPUDP.Seed(len(packet)).WithID(0, id).Check(packet) || p.Parse(packet) != nil || p.DestQP != wire.DestQPOf(d.Payload) {
 				t.Fatalf("packet %d of a train is wrong", id)
 			}
 			got = append(got, p.PSN)
 			id++
 		}
 		longest = max(longest, int(id))
-	})
+	}
+	// The socket is often full, and takes only some trains at a time.
+	stats := new(SendStats)
+	s := newTrainSender(func(buf []byte, trains []train) (int, unix.Errno) {
+		if r.IntN(3) == 0 {
+			return 0, unix.EAGAIN
+		}
+		n := 1 + r.IntN(len(trains))
+		for _, t := range trains[:n] {
+			_, e := t.frame(buf)
+			arrive(&Datagram{IPUDP: e, Payload: buf[t.start:t.end]})
+		}
+		return n, 0
+	}, true, stats)
 	for range 2000 {
 		qp := r.IntN(8) / 7
 		p := wire.Packet{Opcode: wire.Opcode(r.IntN(int(wire.OpFetchAdd))), DestQP: wire.QPN(qp)}
@@ -93,14 +106,19 @@ func TestTrainsSplitBackIntoTheirPackets(t *testing.T) {
 			}
 		}
 		p.Length = uint32(len(p.Payload))
+		for room, _ := s.Room(); room == 0; room, _ = s.Room() {
+			s.Flush()
+		}
 		for range 1 + r.IntN(100)*r.IntN(2) {
 			p.PSN = wire.PSN(len(sent))
 			sent = append(sent, p.PSN)
 			s.Send(paths[qp], &p, mtu)
 		}
 	}
-	s.Flush()
-	if !slices.Equal(got, sent) || longest != wire.MaxTrainPackets {
+	for !s.Flush() {
+		continue
+	}
+	if !slices.Equal(got, sent) || stats.Dropped > 0 || longest != wire.MaxTrainPackets {
 		t.Errorf("%d of %d packets came back, in trains of up to %d", len(got), len(sent), longest)
 	}
 }
@@ -126,7 +144,8 @@ func TestAFrameInSeveralChunksArrivesWhole(t *testing.T) {
 		if got := s.Receive(nil); len(got) != 1 || !bytes.Equal(got[0].Payload, frame[len(path.header):]) {
 			t.Fatalf("second chunk at %d: the frame is damaged", second)
 		}
-		if s.Receive(nil); s.fill.producer.Load() != 2 || s.fill.slots[1] != second {
+		s.Receive(nil)
+		if s.fill.producer.Load() != 2 || s.fill.slots[1] != second {
 			t.Errorf("the fill ring got %v back", s.fill.slots)
 		}
 	}

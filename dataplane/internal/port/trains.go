@@ -3,6 +3,8 @@ package port
 import (
 	"math"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -11,9 +13,13 @@ const (
 	maxTrainBytes = 65000
 	// trainHeadroom lies before each train, for the headers that its carrier adds.
 	trainHeadroom = 128
-	maxTrains     = 64
-	// trainBufferBytes is small enough to stay in the cache.
+	// A sender flushes by itself at so many trains, or when the next may not fit trainBufferBytes,
+	// which is small enough to stay in the cache.
+	maxTrains        = 64
 	trainBufferBytes = 4 * (trainHeadroom + maxTrainBytes)
+	// While the socket is full, a sender keeps what is left of a turn, and ACKs, up to these limits.
+	maxWaitingTrains = 4096
+	maxWaitingBytes  = 2 << 20
 )
 
 // train is a run of packets in a trainSender's buffer. Packet i has the IPv4 ID i.
@@ -24,8 +30,8 @@ type train struct {
 	count      int
 }
 
-// carrier takes finished trains away, and returns how many packets it dropped.
-type carrier func(buf []byte, trains []train) (dropped int)
+// carrier takes up to maxTrains finished trains away. It returns how many, or why it could not take the first.
+type carrier func(buf []byte, trains []train) (int, unix.Errno)
 
 // trainSender gathers packets into trains, by the rule in package wire.
 type trainSender struct {
@@ -34,6 +40,8 @@ type trainSender struct {
 	maxPackets int
 	buf        []byte
 	trains     []train
+	full       bool // the socket has refused the first train for want of room
+	departed   uint32
 	open       bool      // the last train can take another packet
 	seed       wire.Seed // of its packets, with ID 0
 }
@@ -54,9 +62,13 @@ func (s *trainSender) Send(path *Path, p *wire.Packet, mtu int) ([]byte, uint16)
 	}
 	if t == nil || t.path != path || size > t.segment {
 		t = s.start(path, size)
+		if t == nil {
+			s.stats.Dropped++
+			return nil, 0
+		}
 		s.open = p.CanLead(mtu)
 	} else if size < t.segment {
-		s.seed, s.open = path.Envelope().Seed(size), false
+		s.seed, s.open = path.IPUDP().Seed(size), false
 	}
 	seed, id := s.seed, uint16(0)
 	if path.flow.Src.Is4() {
@@ -71,49 +83,79 @@ func (s *trainSender) Send(path *Path, p *wire.Packet, mtu int) ([]byte, uint16)
 	return packet, id
 }
 
-func (s *trainSender) start(path *Path, size int) *train {
-	at := 0
+// used is where the last train ends.
+func (s *trainSender) used() int {
 	if n := len(s.trains); n > 0 {
-		at = s.trains[n-1].end
+		return s.trains[n-1].end
 	}
-	if len(s.trains) == maxTrains || at+trainHeadroom+maxTrainBytes > len(s.buf) {
+	return 0
+}
+
+// start returns nil if too much is waiting.
+func (s *trainSender) start(path *Path, size int) *train {
+	const longest = trainHeadroom + maxTrainBytes
+	if !s.full && (len(s.trains) >= maxTrains || s.used()+longest > trainBufferBytes) {
 		s.Flush()
-		at = 0
 	}
-	at += trainHeadroom
-	s.seed = path.Envelope().Seed(size)
+	if _, room := s.Room(); room == 0 {
+		s.open = false
+		return nil
+	}
+	if missing := s.used() + longest - len(s.buf); missing > 0 {
+		s.buf = append(s.buf, make([]byte, missing)...)
+	}
+	at := s.used() + trainHeadroom
+	s.seed = path.IPUDP().Seed(size)
 	s.trains = append(s.trains, train{path: path, start: at, end: at, segment: size})
 	return &s.trains[len(s.trains)-1]
 }
 
 func (s *trainSender) Flush() bool {
-	if len(s.trains) > 0 {
-		s.stats.Frames += uint64(len(s.trains))
-		s.stats.Doorbells++
-		s.stats.Dropped += uint64(s.carry(s.buf, s.trains))
-		s.trains, s.open = s.trains[:0], false
+	if len(s.trains) == 0 {
+		return true
 	}
-	return true
+	s.stats.Doorbells++
+	rest := s.trains
+	for s.open, s.full = false, false; len(rest) > 0 && !s.full; {
+		n, errno := s.carry(s.buf, rest[:min(len(rest), maxTrains)])
+		s.full = errno == unix.EAGAIN
+		if errno != 0 && !s.full {
+			s.stats.Dropped += uint64(rest[0].count)
+			n = 1
+		}
+		s.stats.Frames += uint64(n)
+		s.departed += uint32(n)
+		rest = rest[n:]
+	}
+	s.keep(rest)
+	return !s.full
 }
 
-func (s *trainSender) Room() int { return math.MaxInt }
+// keep moves the trains that wait to the start of the buffer.
+func (s *trainSender) keep(rest []train) {
+	if len(rest) > 0 && len(rest) < len(s.trains) {
+		gone := rest[0].start - trainHeadroom
+		copy(s.buf, s.buf[gone:s.used()])
+		for i := range rest {
+			rest[i].start -= gone
+			rest[i].end -= gone
+		}
+	}
+	s.trains = append(s.trains[:0], rest...)
+}
+
+func (s *trainSender) Room() (data, all int) {
+	if !s.full {
+		return math.MaxInt, math.MaxInt
+	}
+	const longest = trainHeadroom + wire.MaxHeaderLen + wire.MaxPathMTU + wire.ICRCLen
+	return 0, max(min(maxWaitingTrains-len(s.trains), (maxWaitingBytes-s.used())/longest), 0)
+}
+
+func (s *trainSender) Departed() uint32 { return s.departed }
 
 // frame puts the Ethernet, IP and UDP headers before a train, and returns where they start.
-func (t *train) frame(buf []byte) (int, wire.Envelope) {
+func (t *train) frame(buf []byte) (int, wire.IPUDP) {
 	at := t.start - len(t.path.header)
 	return at, t.path.stamp(buf[at:], t.end-t.start)
-}
-
-// NewLoopback returns a sender that hands its datagrams to deliver, which must copy them.
-func NewLoopback(deliver func(*Datagram)) Sender {
-	var d Datagram
-	return newTrainSender(func(buf []byte, trains []train) int {
-		for i := range trains {
-			t := &trains[i]
-			_, e := t.frame(buf)
-			d = Datagram{Envelope: e, Payload: buf[t.start:t.end], Segment: t.segment}
-			deliver(&d)
-		}
-		return 0
-	}, true, new(SendStats))
 }

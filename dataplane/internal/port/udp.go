@@ -17,6 +17,9 @@ import (
 
 const (
 	receiveBuffer = 8 << 20
+	// A full socket makes QPs wait, where a full qdisc would drop their packets, so the buffer is smaller
+	// than the usual qdisc. But it has to hold what waits for a few neighbours that do not answer ARP.
+	udpSendBuffer = 512 << 10
 	udpBatch      = 16
 	maxDatagram   = 1 << 16
 	anyMTU        = 1<<16 - 1
@@ -34,10 +37,10 @@ type udpPort struct {
 	addrs   map[int32]netip.Addr
 
 	// For the one receiver.
-	messages  messages
-	buffers   []byte
-	envelopes [udpBatch][wire.IPv6Len + wire.UDPLen]byte
-	events    [udpBatch]unix.EpollEvent
+	messages messages
+	buffers  []byte
+	headers  [udpBatch][wire.IPv6Len + wire.UDPLen]byte
+	events   [udpBatch]unix.EpollEvent
 }
 
 func openUDP(cfg Config) (*udpPort, error) {
@@ -59,7 +62,8 @@ func openUDP(cfg Config) (*udpPort, error) {
 	size, _ := unix.GetsockoptInt(probe, unix.SOL_SOCKET, unix.SO_RCVBUF) // 0 gives the least backlog
 	p.info.Backlog = max(size/2304, 64)                                   // what the kernel charges for such a packet
 	_ = unix.Close(probe)
-	if p.poll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+	p.poll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
 		return nil, fmt.Errorf("epoll: %w", err)
 	}
 	return p, nil
@@ -106,12 +110,12 @@ func (p *udpPort) bind(addr netip.Addr) (int, error) {
 		return 0, fmt.Errorf("bind UDP port %d on %v: %w", wire.Port, addr, err)
 	}
 	growBuffer(fd, unix.SO_RCVBUFFORCE, unix.SO_RCVBUF, receiveBuffer)
-	growBuffer(fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, sendBuffer)
+	growBuffer(fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, udpSendBuffer)
 	return fd, nil
 }
 
 func (p *udpPort) Info() Info                        { return p.info }
-func (p *udpPort) Receivers() []Receiver             { return []Receiver{p} }
+func (p *udpPort) Queues() []Queue                   { return []Queue{p} }
 func (p *udpPort) FD() int                           { return p.poll }
 func (p *udpPort) Steer(wire.QPN, bool) error        { return nil }
 func (p *udpPort) Counters() ([]bpf.Counter, uint64) { return bpf.CounterNames(), p.drops() }
@@ -171,7 +175,7 @@ func (p *udpPort) Receive(out []Datagram) []Datagram {
 	return out
 }
 
-// appendMessage rebuilds the envelope of a message, and cuts it where GRO has joined the packets of different QPs.
+// appendMessage rebuilds the headers of a message, and cuts it where GRO has joined the packets of different QPs.
 func (p *udpPort) appendMessage(out []Datagram, i int, dst netip.Addr) []Datagram {
 	n, from, control := p.messages.received(i)
 	flow, segment := wire.Flow{Src: from.Addr(), Dst: dst, SrcPort: from.Port()}, n
@@ -197,7 +201,7 @@ func (p *udpPort) appendMessage(out []Datagram, i int, dst netip.Addr) []Datagra
 	if segment < wire.BTHLen {
 		return append(out, Datagram{})
 	}
-	e := wire.Envelope(flow.Append(p.envelopes[i][:0]))
+	e := wire.IPUDP(flow.Append(p.headers[i][:0]))
 	e.SetLength(segment, 0)
 	for rest := p.buffers[i*maxDatagram:][:n]; len(rest) > 0; {
 		end := segment
@@ -205,7 +209,7 @@ func (p *udpPort) appendMessage(out []Datagram, i int, dst netip.Addr) []Datagra
 			end += segment
 		}
 		end = min(end, len(rest))
-		out = append(out, Datagram{Envelope: e, Payload: rest[:end], Segment: segment, UnknownID: e.Is4()})
+		out = append(out, Datagram{IPUDP: e, Payload: rest[:end], Segment: segment, UnknownID: e.Is4()})
 		rest = rest[end:]
 	}
 	return out
@@ -213,22 +217,19 @@ func (p *udpPort) appendMessage(out []Datagram, i int, dst netip.Addr) []Datagra
 
 func (p *udpPort) NewSender(_ int, stats *SendStats) (Sender, error) {
 	m := newMessages(maxTrains)
-	return newTrainSender(func(buf []byte, trains []train) (dropped int) {
+	// One call takes the first trains that have the same source address.
+	return newTrainSender(func(buf []byte, trains []train) (int, unix.Errno) {
 		p.mu.RLock()
 		defer p.mu.RUnlock()
-		for len(trains) > 0 {
-			src, n := trains[0].path.flow.Src, 0
-			for ; n < len(trains) && trains[n].path.flow.Src == src; n++ {
-				describe(m, n, buf, &trains[n])
-			}
-			fd, bound := p.sockets[src]
-			if !bound {
-				fd = -1 // the kernel refuses each, and it is counted
-			}
-			dropped += m.send(fd, trains[:n])
-			trains = trains[n:]
+		src, n := trains[0].path.flow.Src, 0
+		fd, bound := p.sockets[src]
+		if !bound {
+			return 0, unix.EADDRNOTAVAIL
 		}
-		return dropped
+		for ; n < len(trains) && trains[n].path.flow.Src == src; n++ {
+			describe(m, n, buf, &trains[n])
+		}
+		return m.send(fd, n)
 	}, p.info.Trains, stats), nil
 }
 

@@ -117,12 +117,12 @@ func (p *xdpPort) open(cfg Config, pl plan) (err error) {
 
 func (p *xdpPort) Info() Info { return p.info }
 
-func (p *xdpPort) Receivers() []Receiver {
-	receivers := make([]Receiver, len(p.queues))
+func (p *xdpPort) Queues() []Queue {
+	queues := make([]Queue, len(p.queues))
 	for i, s := range p.queues {
-		receivers[i] = s
+		queues[i] = s
 	}
-	return receivers
+	return queues
 }
 
 func (p *xdpPort) NewSender(worker int, stats *SendStats) (Sender, error) {

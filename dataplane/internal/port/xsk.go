@@ -233,7 +233,7 @@ func appendFrame(out []Datagram, frame []byte) []Datagram {
 	if err != nil || start+n > len(frame) {
 		return append(out, Datagram{})
 	}
-	d := Datagram{Link: frame[:start-len(e)], Envelope: e, Payload: frame[start : start+n]}
+	d := Datagram{Link: frame[:start-len(e)], IPUDP: e, Payload: frame[start : start+n]}
 	if !e.HasChecksum() { // so it is no train
 		d.Segment = n
 	}

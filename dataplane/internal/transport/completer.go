@@ -21,12 +21,12 @@ func (q *QP) receiveResponse(t *Turn, p *wire.Packet) {
 		q.receiveNAK(t, p.Syndrome, s)
 	case m.Has(wire.Ack):
 		if !q.acknowledge(t, s+1) {
-			q.responseGap(t, s)
+			q.repairLoss(t, r.recovery.responseGap(s))
 		}
 	case q.acknowledge(t, s):
-		q.receiveAnswer(t, p, s)
+		q.receiveData(t, p, s)
 	default:
-		q.responseGap(t, s)
+		q.repairLoss(t, r.recovery.responseGap(s))
 	}
 }
 
@@ -37,7 +37,7 @@ func (q *QP) acknowledge(t *Turn, end seq) bool {
 	reached := r.unacked
 	for reached < end {
 		w := r.holder(reached)
-		if w.op().mask.Has(wire.Answered) {
+		if w.op().mask.Has(wire.RdAtomic) {
 			break
 		}
 		reached = min(end, w.end)
@@ -56,8 +56,8 @@ func (r *requester) holder(s seq) *sendWQE {
 	return r.at(r.acking)
 }
 
-// receiveAnswer takes the response that is next in order.
-func (q *QP) receiveAnswer(t *Turn, p *wire.Packet, s seq) {
+// receiveData takes the response that is next in order.
+func (q *QP) receiveData(t *Turn, p *wire.Packet, s seq) {
 	r := &q.req
 	w := r.holder(s)
 	op := w.op()
@@ -66,7 +66,7 @@ func (q *QP) receiveAnswer(t *Turn, p *wire.Packet, s seq) {
 		want = min(q.mtu, int(w.length)-offset)
 	}
 	// The position in the opcode is not checked: Linux replays a READ from a MIDDLE packet.
-	if !op.mask.Has(wire.Answered) || op.mask.Has(wire.Atomic) != p.Mask().Has(wire.Atomic) || len(data) != want {
+	if !op.mask.Has(wire.RdAtomic) || op.mask.Has(wire.Atomic) != p.Mask().Has(wire.Atomic) || len(data) != want {
 		q.abort(t, r.acking, rdma.WCBadResponse,
 			fmt.Errorf("%v of %d bytes does not answer this %s%s", p.Opcode, len(data), op.name, q.mtuHint(p)))
 		return
@@ -74,14 +74,14 @@ func (q *QP) receiveAnswer(t *Turn, p *wire.Packet, s seq) {
 	if op.mask.Has(wire.Atomic) {
 		data = binary.NativeEndian.AppendUint64(t.gathered[:0], p.Original)
 	}
-	if err := q.scatter(t, q.cfg.PD, q.cfg.SQ.Slot(r.acking).SendSGEs()[:w.sges], offset, data, t.tag(p.PSN, tagResponse)); err != nil {
+	if err := q.scatter(t, q.cfg.PD, q.cfg.SQ.Slot(r.acking).SendSGEs()[:w.sges], offset, data, q.tag(p.PSN, tagResponse)); err != nil {
 		q.abort(t, r.acking, rdma.WCLocalProtection, err)
 		return
 	}
-	if s < r.sendSeq && s+1 == q.partEnd(w, s) {
-		r.answers--
+	if s < r.flight.next && s+1 == q.partEnd(w, s) {
+		r.rdAtomics--
 	}
-	r.lastGap = noSeq
+	r.recovery.responded()
 	r.progress(t.Now, s+1)
 }
 
@@ -102,12 +102,12 @@ var nakStatus = map[wire.Syndrome]rdma.WCStatus{
 
 func (q *QP) receiveNAK(t *Turn, syndrome wire.Syndrome, s seq) {
 	if syndrome.IsRNR() {
-		q.notReady(t, syndrome, s)
+		q.receiveRNR(t, syndrome, s)
 		return
 	}
 	q.stats.NAKsRcvd++
 	if syndrome == wire.NAKSequence {
-		q.lost(t)
+		q.repairLoss(t, q.req.recovery.sequenceNAK())
 	} else if status, known := nakStatus[syndrome]; known {
 		q.abort(t, q.req.indexOf(s), status, fmt.Errorf("the peer answered PSN %#x with %v", s.psn(), syndrome))
 	} else {
@@ -124,7 +124,7 @@ func (q *QP) abort(t *Turn, index uint32, status rdma.WCStatus, cause error) {
 // distrustResponses keeps requests that were answered in this turn from completing with success.
 func (r *requester) distrustResponses() {
 	for i := r.head; i != r.fetched; i++ {
-		if w := r.at(i); w.op().mask.Has(wire.Answered) {
+		if w := r.at(i); w.op().mask.Has(wire.RdAtomic) {
 			r.unacked = min(r.unacked, w.start)
 			return
 		}

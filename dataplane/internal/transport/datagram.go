@@ -1,6 +1,9 @@
 package transport
 
 import (
+	"fmt"
+	"math/bits"
+
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -32,15 +35,16 @@ func (q *QP) receiveDatagram(t *Turn, p *wire.Packet, ipHeader []byte) {
 		q.failReceive(t, rdma.WCLocalLength)
 		return
 	}
-	grh, is4 := t.gathered[:wire.GRHLen], wire.Envelope(ipHeader).Is4()
+	grh, is4 := t.gathered[:wire.GRHLen], wire.IPUDP(ipHeader).Is4()
 	if is4 {
 		clear(grh)
 		copy(grh[wire.GRHLen-wire.IPv4Len:], ipHeader)
 	} else {
 		copy(grh, ipHeader)
 	}
-	tag := t.tag(p.PSN, 0)
-	if r.cause = q.scatter(t, q.cfg.RQ.pd, r.recv.sges, 0, grh, tag); r.cause == nil {
+	tag := q.tag(p.PSN, 0)
+	r.cause = q.scatter(t, q.cfg.RQ.pd, r.recv.sges, 0, grh, tag)
+	if r.cause == nil {
 		r.cause = q.scatter(t, q.cfg.RQ.pd, r.recv.sges, wire.GRHLen, p.Payload, tag)
 	}
 	if r.cause != nil {
@@ -53,4 +57,37 @@ func (q *QP) receiveDatagram(t *Turn, p *wire.Packet, ipHeader []byte) {
 	if is4 {
 		wc.SL = slIPv4
 	}
+}
+
+// ownQKey in a work request's Q_Key stands for the Q_Key of the QP.
+const ownQKey = 1 << 31
+
+func (q *QP) sendDatagram(t *Turn, w *sendWQE) Next {
+	r := &q.req
+	e := q.cfg.SQ.Slot(r.sending).Send()
+	to, length := *e.Args.UD(), int(w.length)
+	switch mtu := t.Out.Address(to.AH); {
+	case mtu == 0:
+		q.failSend(t, r.sending, rdma.WCLocalQPOp, fmt.Errorf("the QP's protection domain has no address handle %#x", to.AH))
+		return Idle
+	case length > mtu:
+		q.failSend(t, r.sending, rdma.WCLocalLength, fmt.Errorf("a datagram of %d bytes does not fit the MTU of %d", length, mtu))
+		return Idle
+	}
+	p := q.newPacket(t)
+	if length > 0 {
+		data, next := q.payload(t, r.sending, 0, length, length, t.Quota)
+		if data == nil {
+			return next
+		}
+		p.Payload = data[:length]
+	}
+	p.Opcode, p.PSN, p.Solicited = wire.UD+w.op().only, r.flight.next.psn(), w.has(rdma.SendSolicited)
+	p.DestQP, p.SrcQP, p.QKey, p.Imm = wire.QPN(to.QPN&wire.Mask24), q.cfg.Number, to.QKey, bits.ReverseBytes32(e.Imm)
+	if to.QKey&ownQKey != 0 {
+		p.QKey = q.attr.QKey
+	}
+	q.send(t, p)
+	q.advance(t, 1)
+	return progressed
 }

@@ -74,9 +74,9 @@ type network struct {
 	a, b     *end
 	now      Time
 	rand     *rand.Rand
-	flights  flights
+	arrivals arrivals
 	sent     int
-	envelope wire.Envelope
+	headers  wire.IPUDP
 
 	loss, duplication, reordering, corruption float64
 	// filter sees each packet as it is sent, may change it, and reports whether it travels.
@@ -84,24 +84,24 @@ type network struct {
 	skipCRC bool
 }
 
-type flight struct {
+type arrival struct {
 	at     Time
 	order  int
 	to     *end
 	packet []byte
 }
 
-type flights []flight
+type arrivals []arrival
 
-func (f flights) Len() int      { return len(f) }
-func (f flights) Swap(i, j int) { f[i], f[j] = f[j], f[i] }
-func (f *flights) Push(x any)   { *f = append(*f, x.(flight)) }
+func (f arrivals) Len() int      { return len(f) }
+func (f arrivals) Swap(i, j int) { f[i], f[j] = f[j], f[i] }
+func (f *arrivals) Push(x any)   { *f = append(*f, x.(arrival)) }
 
-func (f flights) Less(i, j int) bool {
+func (f arrivals) Less(i, j int) bool {
 	return f[i].at < f[j].at || f[i].at == f[j].at && f[i].order < f[j].order
 }
 
-func (f *flights) Pop() any {
+func (f *arrivals) Pop() any {
 	last := (*f)[len(*f)-1]
 	*f = (*f)[:len(*f)-1]
 	return last
@@ -113,7 +113,7 @@ func newRing(depth, entryBytes int) abi.Ring {
 
 func newNetwork(s setup, seed uint64) *network {
 	flow := wire.Flow{Src: netip.MustParseAddr("192.0.2.1"), Dst: netip.MustParseAddr("192.0.2.2"), HopLimit: 64}
-	n := &network{now: time.Second, rand: rand.New(rand.NewPCG(seed, 1)), envelope: flow.Append(nil)}
+	n := &network{now: time.Second, rand: rand.New(rand.NewPCG(seed, 1)), headers: flow.Append(nil)}
 	n.a, n.b = n.newEnd(s, 0x111, 0x222), n.newEnd(s, 0x222, 0x111)
 	n.a.peer, n.b.peer = n.b, n.a
 	return n
@@ -133,12 +133,12 @@ func (n *network) newEnd(s setup, qpn, dest wire.QPN) *end {
 		mem: must(unix.Mmap(-1, 0, arenaBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)),
 	}
 	if s.Unmapped {
-		e.space = must(memory.NewSpace(must(os.OpenFile("/proc/self/mem", os.O_RDWR, 0)), must(os.Open("/proc/self/maps")), false))
+		e.space = memory.NewSpace(must(memory.OpenProcess(must(os.OpenFile("/proc/self/mem", os.O_RDWR, 0)), must(os.Open("/proc/self/maps")))), false)
 	} else {
-		e.space = must(memory.NewSpace(nil, nil, true))
+		e.space = memory.NewSpace(nil, true)
 	}
 	e.region = e.register(e.mem, testPD, allAccess)
-	e.turn = Turn{Out: e, Counters: &e.counters, Now: n.now}
+	e.turn = Turn{Out: e, Counters: &e.counters, Now: n.now, Batch: new(memory.Batch)}
 	e.sq.SetProducer(s.RingStart)
 	e.rq.SetProducer(s.RingStart)
 	onEvent := func(event rdma.EventType) { e.events = append(e.events, event) }
@@ -268,51 +268,45 @@ func (e *end) Send(original *wire.Packet) {
 		if n.rand.Float64() < n.loss {
 			continue
 		}
-		f := flight{at: n.now + 10*time.Microsecond, order: n.sent, to: e.peer, packet: make([]byte, p.Size())}
+		f := arrival{at: n.now + 10*time.Microsecond, order: n.sent, to: e.peer, packet: make([]byte, p.Size())}
 		n.sent++
-		n.envelope.Seed(len(f.packet)).Encode(f.packet, &p)
+		n.headers.Seed(len(f.packet)).Encode(f.packet, &p)
 		if n.rand.Float64() < n.corruption {
 			f.packet[5+n.rand.IntN(len(f.packet)-5)] ^= 1 << n.rand.IntN(8)
 		}
 		if n.rand.Float64() < n.reordering {
 			f.at += Time(n.rand.Int64N(int64(10*time.Microsecond) << n.rand.IntN(10)))
 		}
-		heap.Push(&n.flights, f)
+		heap.Push(&n.arrivals, f)
 	}
 }
 
-func (e *end) settle() {
-	if e.turn.Stage.Pending() {
-		e.turn.Stage.Run()
-	}
-	e.Settle(&e.turn)
-}
+func (e *end) SendRxeFlush(*wire.Packet) {}
 
-// step does what a worker does, and reports whether the QP wants another at once.
+// step takes the QP through the calls that the package's comment describes, and reports whether it wants more at once.
 func (e *end) step() bool {
 	n, t := e.net, &e.turn
-	t.Now = n.now
+	t.Now, t.Quota, t.Credit = n.now, e.quota, e.quota
 	for _, b := range e.inbox {
 		var p wire.Packet
-		if (n.skipCRC || n.envelope.Seed(len(b)).Check(b)) && p.Parse(b) == nil {
-			e.Receive(t, &p, n.envelope.IP())
-		}
-		if n.rand.IntN(8) == 0 {
-			e.settle()
+		if (n.skipCRC || n.headers.Seed(len(b)).Check(b)) && p.Parse(b) == nil {
+			e.Receive(t, &p, n.headers.IP())
 		}
 	}
 	e.inbox = e.inbox[:0]
-	e.settle()
+	t.Batch.Run()
+	e.Settle(t)
+	t.Batch.Reset()
 	if e.Deadline() <= t.Now {
 		e.Expire(t)
 	}
-	t.Quota, t.Credit = e.quota, e.quota
-	e.Begin(t)
+	t.Quota = e.quota
 	next := e.Transmit(t)
-	for ; next == NeedLoad; next = e.Transmit(t) {
-		t.Stage.Run()
+	if next == NeedLoad {
+		t.Batch.Run()
+		next = e.Transmit(t)
+		t.Batch.Reset()
 	}
-	t.Stage.Reset()
 	return next != Idle
 }
 
@@ -320,15 +314,15 @@ func (e *end) step() bool {
 func (n *network) step(limit Time) {
 	busyA, busyB := n.a.step(), n.b.step()
 	next := min(n.a.Deadline(), n.b.Deadline(), limit)
-	if len(n.flights) > 0 {
-		next = min(next, n.flights[0].at)
+	if len(n.arrivals) > 0 {
+		next = min(next, n.arrivals[0].at)
 	}
 	if busyA || busyB {
 		next = n.now
 	}
 	n.now = max(next, n.now+time.Microsecond)
-	for len(n.flights) > 0 && n.flights[0].at <= n.now {
-		f := heap.Pop(&n.flights).(flight)
+	for len(n.arrivals) > 0 && n.arrivals[0].at <= n.now {
+		f := heap.Pop(&n.arrivals).(arrival)
 		f.to.inbox = append(f.to.inbox, f.packet)
 	}
 }

@@ -1,22 +1,23 @@
 // Package transport is the RC, UC and UD state machines of a queue pair.
 //
-// It has no sockets, goroutines or clock. Its driver gives a QP a Turn, and in it either
+// It has no sockets, goroutines or clock, and makes no copy that could block: it stages
+// those in a Batch, which its driver runs. The driver gives a QP either
 //
-//	Receive, Receive, ..., run the stage, Settle
+//	Receive, Receive, ..., run the batch if the QP is Staged, Settle
 //
 // or
 //
-//	Begin, Transmit, and while that says NeedLoad: run the stage, Transmit
+//	Transmit, and if that says NeedLoad: run the batch, Transmit
 //
-// and calls Expire when the Deadline has come. Nothing is acknowledged or
-// completed before Settle, so the copies of many packets can be merged.
+// and calls Expire when the Deadline has come. While a QP is Staged, nothing else may change
+// it. Nothing is acknowledged or completed before Settle, so many packets can share a copy.
 package transport
 
 import (
 	"fmt"
-	"math"
 	"time"
 
+	"github.com/roced/roced/dataplane/internal/congestion"
 	"github.com/roced/roced/dataplane/internal/memory"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/rdma"
@@ -24,10 +25,10 @@ import (
 )
 
 // Time is a reading of a monotonic clock.
-type Time = time.Duration
+type Time = congestion.Time
 
 // Never is the deadline of a QP that waits for nothing.
-const Never Time = math.MaxInt64
+const Never = congestion.Never
 
 // Config is what a QP is created with.
 type Config struct {
@@ -41,6 +42,7 @@ type Config struct {
 	MaxSendSGE     int
 	MaxInline      int
 	SignalAll      bool
+	CopiedPayloads bool // the client may set abi.SendCopied
 	MaxMessage     uint32
 	// MaxWindow and MaxWindowBytes bound what is sent and not yet acknowledged.
 	MaxWindow, MaxWindowBytes int
@@ -55,27 +57,29 @@ type Config struct {
 type Output interface {
 	// Send copies the packet. It may drop it, as any network may.
 	Send(*wire.Packet)
+	// SendRxeFlush is Send for a FLUSH that needs the ICRC of wire.ResealRxeFlush.
+	SendRxeFlush(*wire.Packet)
 	// Address directs the following datagrams to an address handle, and
 	// returns the largest payload. It returns 0 if there is no such handle.
 	Address(handle uint32) (mtu int)
 }
 
-// Turn is the state of one QP's turn on a worker.
+// Turn is what a QP is given to work with. One serves all the QPs of a worker.
 type Turn struct {
 	Now      Time
 	Out      Output
 	Counters *Counters
-	Stage    memory.Stage
+	Batch    *memory.Batch // of the QP's client
 	// Quota is how many more packets this turn may send. Credit is how many
 	// more the peer, which other QPs send to as well, can be asked to take.
 	Quota, Credit int
 
-	packet    wire.Packet
-	gathered  [wire.MaxPathMTU]byte
-	received  []rdma.WC // receive completions that wait for the stage
-	solicited bool
-	sent      []rdma.WC
-	touched   uint32 // keeps the loads of prefetch from being optimised away
+	packet     wire.Packet
+	gathered   [wire.MaxPathMTU]byte
+	loaded     bool // this Transmit follows a NeedLoad, and must not stage more
+	spareLists [][]rdma.WC
+	sent       []rdma.WC
+	touched    uint32 // keeps the loads of prefetch from being optimised away
 }
 
 // Next says what a QP needs after Transmit.
@@ -86,7 +90,7 @@ const (
 	Idle       Next = iota // nothing, until a packet, a doorbell or its deadline
 	NeedCredit             // another turn, when there is credit
 	NeedTurn               // another turn
-	NeedLoad               // the stage run, and this turn continued
+	NeedLoad               // the batch run, and this turn continued
 )
 
 // QP is a queue pair. One goroutine at a time may use it.
@@ -97,7 +101,10 @@ type QP struct {
 	mtu     int
 	req     requester
 	resp    responder
-	rate    rateLimiter
+
+	stage     memory.Stage
+	received  []rdma.WC // receive completions that wait for the stage
+	solicited bool
 
 	established bool // a packet has arrived
 	draining    bool // in SQD, with requests outstanding
@@ -145,7 +152,7 @@ func (q *QP) Receive(t *Turn, p *wire.Packet, ipHeader []byte) {
 	case m.Has(wire.CNP):
 		t.Counters[CNPsReceived]++
 		q.stats.CNPsRcvd++
-		q.rate.slowDown(t.Now, q.req.rtt.smoothed)
+		q.req.congestion.Notified(t.Now)
 		return
 	case p.Opcode.Service() != q.service:
 		t.Counters[DroppedService]++
@@ -170,53 +177,83 @@ func (q *QP) Receive(t *Turn, p *wire.Packet, ipHeader []byte) {
 	}
 }
 
-// Settle ends a run of Receive calls, after the stage has run: it publishes
-// the completions, and lets the acknowledgements go.
+// Staged reports whether the QP has accesses in the turn's batch.
+func (q *QP) Staged() bool { return q.stage.Staged() }
+
+// Settle ends a run of Receive calls, once their data is placed. It publishes the completions,
+// and sends the ACK if the turn has any quota. Sends complete first, because a message
+// that came with their ACK may be the reply to them.
 func (q *QP) Settle(t *Turn) {
-	if tag, failed := t.Stage.Failure(); failed {
+	if tag, failed := q.stage.Failure(); failed {
 		q.storeFailed(t, storeTag(tag))
 	}
-	t.Stage.Reset()
-	q.completeReceives(t)
-	q.completeSends(t)
-}
-
-// Begin starts a turn of sending, which covers the requests posted until now.
-func (q *QP) Begin(t *Turn) {
-	t.Stage.Reset()
-	r := &q.req
-	posted := q.cfg.SQ.Distance(r.head, q.cfg.SQ.Producer())
-	if posted < int(r.fetched-r.head) {
-		q.Fail(t, "the program moved the send queue's producer index backwards")
-		return
+	q.stage.Reset()
+	if len(q.received) > 0 && q.resp.responding() {
+		q.holdReplies()
 	}
-	r.posted = r.head + uint32(posted)
+	q.completeSends(t)
+	q.completeReceives(t)
+	r := &q.resp
+	r.settled.unacked, r.settled.expected, r.settled.msn = r.ackAt != 0 || r.pendingAck != 0, r.expected, r.msn
+	if t.Quota > 0 {
+		q.sendPendingAck(t)
+	}
 }
 
-// Transmit sends what the QP may. Requests go before responses, so that a
-// reply does not wait behind the ACK of what it answers.
+// Transmit sends what the QP may. An ACK goes before the requests, which may be replies to what it acknowledges.
 func (q *QP) Transmit(t *Turn) Next {
+	t.loaded = q.Staged()
+	if !t.loaded {
+		q.notePosted(t)
+	}
 	if q.attr.State == rdma.QPError || q.attr.State == rdma.QPSQE {
 		q.flushSends(t)
 	}
+	if q.cnpDue && q.receiving() {
+		q.sendCNP(t)
+	}
+	q.sendPendingAck(t)
 	next := Idle
 	if q.sending() {
-		// Responses keep their share of the turn, however much there is to request.
-		kept := 0
-		if q.resp.answering() {
-			kept = t.Quota / 2
-		}
-		t.Quota -= kept
-		next = q.sendRequests(t)
-		t.Quota += kept
-		if next == NeedLoad {
-			return next
-		}
-		q.completeSends(t)
+		next = q.sendShareOfRequests(t)
 	}
 	if q.receiving() {
 		next = max(next, q.sendResponses(t))
 	}
+	if !t.loaded && q.Staged() {
+		return NeedLoad // until then nothing may complete, since its memory is still to be read
+	}
+	q.stage.Reset()
+	q.completeSends(t)
+	if q.resp.fault != noFault && q.receiving() && !q.resp.responding() {
+		q.failResponder(t)
+	}
+	return min(next, NeedTurn)
+}
+
+// notePosted settles which requests the turn covers. One that is posted later must not be served from its loads.
+func (q *QP) notePosted(t *Turn) {
+	r := &q.req
+	posted, fetched := q.cfg.SQ.Distance(r.head, q.cfg.SQ.Producer()), int(r.fetched-r.head)
+	if posted < fetched {
+		q.Fail(t, "the program moved the send queue's producer index backwards")
+		return
+	}
+	if index, held := q.resp.firstHeldRequest(); held {
+		posted = max(min(posted, q.cfg.SQ.Distance(r.head, index)), fetched)
+	}
+	r.posted = r.head + uint32(posted)
+}
+
+// sendShareOfRequests leaves responses half of the turn, however much there is to request.
+func (q *QP) sendShareOfRequests(t *Turn) Next {
+	kept := 0
+	if q.resp.responding() {
+		kept = t.Quota / 2
+	}
+	t.Quota -= kept
+	next := q.sendRequests(t)
+	t.Quota += kept
 	return next
 }
 
@@ -240,16 +277,20 @@ func (q *QP) Deadline() Time {
 	case q.attr.State == rdma.QPError:
 		return q.flushAt
 	case q.sending():
-		return min(q.rate.deadline(), q.resp.deadline(), q.requestDeadline())
+		return min(q.req.congestion.Deadline(), q.resp.deadline(), q.req.deadline())
+	case q.receiving():
+		return min(q.req.congestion.Deadline(), q.resp.deadline())
 	}
-	return min(q.rate.deadline(), q.resp.deadline())
+	return Never
 }
 
 // Expire acts on the timers that are due. Give the QP a turn of sending afterwards.
 func (q *QP) Expire(t *Turn) {
-	q.rate.expire(t.Now)
+	if q.receiving() {
+		q.req.congestion.Expire(t.Now)
+	}
 	if t.Now >= q.resp.deadline() {
-		q.resp.oweAck()
+		q.resp.endAckDelay()
 	}
 	switch {
 	case q.attr.State == rdma.QPError:
@@ -262,10 +303,10 @@ func (q *QP) Expire(t *Turn) {
 // InFlight is how many packets the QP has on their way. Those of a QP that has
 // gone unanswered do not count, so that a dead peer QP holds up no other.
 func (q *QP) InFlight() int {
-	if !q.sending() || q.req.probed {
+	if !q.sending() || q.req.recovery.unanswered() {
 		return 0
 	}
-	return int(q.req.sendSeq - q.req.unacked)
+	return q.req.inFlight()
 }
 
 // Fail puts the QP in the error state for a cause outside the protocol.
@@ -299,8 +340,12 @@ type Status struct {
 func (q *QP) Status() Status {
 	s := Status{
 		Attr: q.attr, Draining: q.draining, SendQueued: q.cfg.SQ.Distance(q.req.head, q.cfg.SQ.Producer()),
-		RecvQueued: q.cfg.RQ.Len(), Stats: q.stats, LastError: q.lastError, Window: q.req.window.size, RTT: q.req.rtt.smoothed,
+		RecvQueued: q.cfg.RQ.Len(), Stats: q.stats, LastError: q.lastError, RTT: q.req.rtt.Smoothed,
 	}
+	if q.reliable() && q.req.congestion != nil {
+		s.Window = q.req.congestion.Window()
+	}
+	s.Attr.Draining = q.draining
 	s.Attr.CurState, s.Attr.SQPSN, s.Attr.RQPSN = q.attr.State, q.req.high.psn(), q.resp.expected
 	return s
 }

@@ -106,7 +106,7 @@ func (rq *RecvQueue) unlock() {
 
 // recvWQE is the private copy of the receive that a message is filling.
 type recvWQE struct {
-	held      bool
+	taken     bool // from the ring, and not yet complete
 	malformed bool
 	id        uint64
 	sges      []rdma.SGE
@@ -118,13 +118,14 @@ func (rq *RecvQueue) take(w *recvWQE) bool {
 	rq.lock()
 	defer rq.unlock()
 	if rq.ready == 0 || rq.limit > 0 {
-		if rq.ready = rq.ring.Distance(rq.tail, rq.ring.Producer()); rq.ready == 0 {
+		rq.ready = rq.ring.Distance(rq.tail, rq.ring.Producer())
+		if rq.ready == 0 {
 			return false
 		}
 	}
 	slot := rq.ring.Slot(rq.tail)
 	count := int(slot.Recv().NumSGE)
-	w.held, w.id, w.malformed, w.sges, w.room = true, slot.Recv().ID, count > rq.maxSGE, w.sges[:0], 0
+	w.taken, w.id, w.malformed, w.sges, w.room = true, slot.Recv().ID, count > rq.maxSGE, w.sges[:0], 0
 	if !w.malformed {
 		w.sges = append(w.sges, slot.RecvSGEs()[:count]...)
 	}
@@ -132,7 +133,8 @@ func (rq *RecvQueue) take(w *recvWQE) bool {
 		w.room += int(sge.Length)
 	}
 	rq.tail++
-	if rq.ready--; rq.ready < rq.limit {
+	rq.ready--
+	if rq.ready < rq.limit {
 		rq.limit = 0
 		rq.onEvent(rdma.EventSRQLimit)
 	}

@@ -1,10 +1,10 @@
 package transport
 
 import (
-	"fmt"
 	"math"
 	"math/bits"
 
+	"github.com/roced/roced/dataplane/internal/congestion"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -16,36 +16,53 @@ const noSeq seq = math.MinInt64
 
 func (s seq) psn() wire.PSN { return wire.PSN(s) & wire.Mask24 }
 
+// flight is a requester's place among its packets: unacked <= next <= high.
+type flight struct {
+	unacked seq // the oldest that is not acknowledged
+	next    seq // the one to send, which is below high only while going back
+	high    seq // the first that was never sent
+}
+
+func (f *flight) empty() bool { return f.unacked == f.high }
+
 // requester is the sending half of a QP.
 type requester struct {
-	// Send queue indexes, which run freely: head <= acking, next <= fetched <= posted.
+	// Send queue indexes, which run freely: head <= acking, sending <= fetched <= posted.
 	head    uint32 // the oldest entry that is not complete
-	acking  uint32 // at or before the entry that holds unacked
-	next    uint32 // at or before the entry that holds sendSeq
+	acking  uint32 // at or before the entry that holds the flight's unacked
+	sending uint32 // at or before the entry that holds the flight's next
 	fetched uint32
-	posted  uint32 // as of Begin
+	posted  uint32 // as of the start of the turn
 	wqes    []sendWQE
 
-	// unacked <= sendSeq <= high. sendSeq is below high only while going back.
-	unacked, sendSeq, high seq
-	answers                int // READs and the like sent since the last rewind, and not yet answered in full
-	sinceAckReq            int
-	aborted                bool // the QP fails once what is acknowledged has completed
-	rxeFlush               bool // a FLUSH went unanswered, so each now goes with rxe's ICRC as well
+	flight
+	rdAtomics int   // READs and the like sent since the last rewind, whose responses are not complete
+	unasked   int   // the latest packets, if they are whole messages that asked for no ACK
+	probesDue uint8 // packets of a probe that are still to send
+	aborted   bool  // the QP fails once what is acknowledged has completed
+	rxeFlush  bool  // a FLUSH went unanswered, so each now goes with rxe's ICRC as well
 
-	recovery
-	window window
-	rtt    rttEstimate
+	// The responder uses the last two as well.
+	recovery   retransmission
+	acks       ackPolicy
+	congestion congestion.Controller
+	rtt        congestion.RTT
 }
 
-func (q *QP) startRequester(psn wire.PSN) {
+// choosePolicies is called when the QP learns its path.
+func (q *QP) choosePolicies() {
 	r := &q.req
-	r.unacked, r.sendSeq, r.high = seq(psn), seq(psn), seq(psn)
-	r.recovery = recovery{lastGap: noSeq, timed: noSeq}
-	if q.reliable() {
-		r.window = newWindow(min(q.cfg.MaxWindow, q.cfg.MaxWindowBytes/q.mtu))
-	}
+	r.recovery, r.acks = newGoBackN(&q.attr, &r.flight, &r.rtt), new(delayedAcks)
+	r.congestion = congestion.New(min(q.cfg.MaxWindow, q.cfg.MaxWindowBytes/q.mtu), &r.rtt)
 }
+
+// room is how many more packets may be outstanding.
+func (r *requester) room() int {
+	return r.recovery.limit(r.congestion.Window()) - int(r.flight.next-r.unacked)
+}
+
+// inFlight leaves out the messages that asked for no ACK: they have most likely arrived.
+func (r *requester) inFlight() int { return max(int(r.flight.next-r.unacked)-r.unasked, 0) }
 
 // seqOf places a PSN next to the oldest unacknowledged one.
 func (r *requester) seqOf(psn wire.PSN) seq { return r.unacked + seq(psn.Sub(r.unacked.psn())) }
@@ -64,8 +81,8 @@ func (r *requester) catchUp() {
 	if int32(r.acking-r.head) < 0 {
 		r.acking = r.head
 	}
-	if int32(r.next-r.head) < 0 {
-		r.next = r.head
+	if int32(r.sending-r.head) < 0 {
+		r.sending = r.head
 	}
 }
 
@@ -74,34 +91,34 @@ const progressed Next = math.MaxUint8
 
 func (q *QP) sendRequests(t *Turn) Next {
 	r := &q.req
-	if r.rnrUntil != 0 || r.aborted {
+	if r.aborted || r.recovery.limit(1) == 0 {
 		return Idle
 	}
-	if r.probesDue > 0 && q.sendProbes(t) == NeedLoad {
-		return NeedLoad
+	if next := q.sendProbes(t); next != progressed {
+		return next
 	}
 	for {
-		if r.next == r.fetched && r.sendSeq == r.high {
+		if r.sending == r.fetched && r.flight.next == r.high {
 			q.sendSmall(t)
 		}
-		if r.next == r.fetched && (r.fetched == r.posted || q.attr.State != rdma.QPRTS || !q.fetch(t)) {
+		if r.sending == r.fetched && (r.fetched == r.posted || q.attr.State != rdma.QPRTS || !q.fetch(t)) {
 			return Idle
 		}
-		w := r.at(r.next)
+		w := r.at(r.sending)
 		next := progressed
 		switch {
 		case w.status != uint8(rdma.WCSuccess):
 			return Idle
-		case r.sendSeq >= w.end:
-			r.next++
+		case r.flight.next >= w.end:
+			r.sending++
 		case t.Quota <= 0:
 			return NeedTurn
-		case w.has(rdma.SendFence) && r.answers > 0 && r.sendSeq == w.start:
+		case w.has(rdma.SendFence) && r.rdAtomics > 0 && r.flight.next == w.start:
 			return Idle
 		case q.service == wire.UD:
 			next = q.sendDatagram(t, w)
-		case w.op().mask.Has(wire.Answered):
-			next = q.sendAnswered(t, w)
+		case w.op().mask.Has(wire.RdAtomic):
+			next = q.sendRdAtomic(t, w)
 		default:
 			next = q.sendBurst(t, w)
 		}
@@ -115,50 +132,51 @@ func (q *QP) sendRequests(t *Turn) Next {
 // Going back does not, since the timeout is running, and neither does a lone
 // packet, so that a small message never queues behind other QPs' bulk.
 func (r *requester) needsCredit(w *sendWQE) bool {
-	return r.sendSeq == r.high && (r.sendSeq != r.unacked || w.end-w.start > 1)
+	return r.flight.next == r.high && (r.inFlight() > 0 || w.end-w.start > 1)
 }
 
 // sendBurst sends as much of a SEND or WRITE as the turn, the window and the rate allow.
 func (q *QP) sendBurst(t *Turn, w *sendWQE) Next {
 	r := &q.req
-	count := min(int(w.end-r.sendSeq), t.Quota)
+	allowed := t.Quota
 	if q.reliable() {
-		if count = min(count, r.room()); count <= 0 {
+		allowed = min(allowed, r.room())
+		if allowed <= 0 {
 			return Idle
 		}
 		if r.needsCredit(w) {
-			if count = min(count, t.Credit); count <= 0 {
-				return NeedCredit
-			}
+			allowed = min(allowed, t.Credit)
+		}
+		if allowed <= 0 {
+			return NeedCredit
 		}
 	}
-	if count = q.rate.allow(t.Now, count, q.mtu); count == 0 {
+	allowed = r.congestion.Allow(t.Now, allowed, q.mtu)
+	if allowed == 0 {
 		return Idle
 	}
 	bytes := q.stats.SentBytes
-	sent, next := q.sendPackets(t, r.next, r.sendSeq, count)
-	q.rate.spend(int(q.stats.SentBytes-bytes), sent)
+	sent, next := q.sendPackets(t, r.sending, r.flight.next, min(allowed, int(w.end-r.flight.next)), allowed)
+	r.congestion.Sent(int(q.stats.SentBytes-bytes), sent)
 	q.advance(t, sent)
-	if r.sendSeq == w.end && w.length > wire.MaxPathMTU {
-		t.Stage.Reset() // read-ahead is for small messages
-	}
 	return next
 }
 
-// sendPackets sends count packets of a SEND or WRITE, and asks for an ACK of the last.
-func (q *QP) sendPackets(t *Turn, index uint32, from seq, count int) (sent int, next Next) {
+// sendPackets sends count packets of a SEND or WRITE. If they have to be loaded, it loads up to ahead packets.
+func (q *QP) sendPackets(t *Turn, index uint32, from seq, count, ahead int) (sent int, next Next) {
 	r := &q.req
 	w, slot := r.at(index), q.cfg.SQ.Slot(index)
 	op, e, p := w.op(), slot.Send(), q.newPacket(t)
 	p.Addr, p.RKey, p.Length = e.Args.RDMA().Addr, e.Args.RDMA().RKey, w.length
 	p.Imm, p.InvalidateKey = bits.ReverseBytes32(e.Imm), e.Imm
-	offset := int(from-w.start) * q.mtu
+	offset, window := int(from-w.start)*q.mtu, r.congestion.Window()
 	end := min(int(w.length), offset+count*q.mtu)
 	var data []byte
 	for ; sent < count; sent++ {
 		n := min(q.mtu, end-offset)
 		if len(data) < n {
-			if data, next = q.payload(t, index, offset, n, end-offset); data == nil {
+			data, next = q.payload(t, index, offset, n, end-offset, ahead-sent)
+			if data == nil {
 				return sent, next
 			}
 		}
@@ -167,50 +185,58 @@ func (q *QP) sendPackets(t *Turn, index uint32, from seq, count int) (sent int, 
 		p.Opcode, p.PSN = q.service+op.position(s == w.start, last), s.psn()
 		p.Payload, data, offset = data[:n], data[n:], offset+n
 		p.Solicited = last && w.has(rdma.SendSolicited) && p.Mask().Has(wire.Send|wire.HasImm)
-		r.sinceAckReq++
-		p.AckReq = q.reliable() && (sent+1 == count || r.sinceAckReq >= r.window.ackEvery())
-		if p.AckReq {
-			r.sinceAckReq = 0
-			r.startTiming(t.Now, s)
+		need := ackCovered
+		if sent+1 == count {
+			need = q.needOfAck(index, s)
 		}
+		p.AckReq = q.reliable() && r.asksForAck(t.Now, s, need, window)
 		q.send(t, p)
 	}
 	return sent, progressed
 }
 
-// payload returns between need and want bytes of a request, or nil and what to do instead.
-func (q *QP) payload(t *Turn, index uint32, offset, need, want int) ([]byte, Next) {
-	w, slot := q.req.at(index), q.cfg.SQ.Slot(index)
-	if w.has(rdma.SendInline) {
-		return slot.Inline()[offset:w.length], progressed
+// needOfAck judges the last packet of a burst. Its ACK is optional if it is a lone new message that
+// nobody waits for, and that can be sent again from the ring: the program may take a reply for
+// proof that the message has arrived, and deregister its memory.
+func (q *QP) needOfAck(index uint32, s seq) ackNeed {
+	r := &q.req
+	w := r.at(index)
+	lone := s == r.high && w.end-w.start == 1 && index+1 == r.posted && r.inFlight() == 0
+	inRing := w.has(rdma.SendInline) || w.copied || w.length == 0
+	awaited := w.has(rdma.SendSignaled) || q.cfg.SignalAll || 2*int(r.posted-r.head) >= q.cfg.SQ.Cap() || r.room() <= 1
+	if lone && inRing && !awaited {
+		return ackOptional
 	}
-	data, err := q.gather(t, slot.SendSGEs()[:w.sges], offset, need, want)
-	if err != nil {
-		q.failSend(t, index, rdma.WCLocalProtection, err)
-		return nil, Idle
-	}
-	return data, NeedLoad
+	return ackNecessary
 }
 
-// advance accounts for packets from sendSeq on that were sent or, for a READ, asked for.
+func (r *requester) asksForAck(now Time, s seq, need ackNeed, window int) bool {
+	asks := r.acks.ask(now, need, window)
+	if asks {
+		r.unasked = 0
+		r.recovery.askedForAck(now, s)
+	} else if need == ackOptional {
+		r.unasked++
+	}
+	return asks
+}
+
+// advance accounts for packets from the flight's next on that were sent or, for a READ, asked for.
 func (q *QP) advance(t *Turn, packets int) {
 	r := &q.req
 	if packets == 0 {
 		return
 	}
-	if r.unacked == r.high {
-		r.waitingSince = t.Now
-	}
-	r.quietSince = t.Now
-	if again := uint64(min(seq(packets), r.high-r.sendSeq)); again > 0 {
+	r.recovery.sending(t.Now)
+	if again := uint64(min(seq(packets), r.high-r.flight.next)); again > 0 {
 		q.stats.Retransmits += again
 		t.Counters[Retransmits] += again
 	}
-	r.sendSeq += seq(packets)
-	r.high = max(r.high, r.sendSeq)
+	r.flight.next += seq(packets)
+	r.high = max(r.high, r.flight.next)
 	t.Credit -= packets
 	if !q.reliable() {
-		r.unacked = r.sendSeq
+		r.unacked = r.flight.next
 	}
 }
 
@@ -228,25 +254,25 @@ func (q *QP) partPackets() seq { return seq(min(maxReadPackets, maxReadBytes>>(7
 func (q *QP) partStart(w *sendWQE, s seq) seq { return w.start + (s-w.start)&^(q.partPackets()-1) }
 func (q *QP) partEnd(w *sendWQE, s seq) seq   { return min(w.end, q.partStart(w, s)+q.partPackets()) }
 
-// sendAnswered sends a request that has a response of its own.
-func (q *QP) sendAnswered(t *Turn, w *sendWQE) Next {
+// sendRdAtomic sends a request that has a response of its own.
+func (q *QP) sendRdAtomic(t *Turn, w *sendWQE) Next {
 	r := &q.req
-	packets := int(q.partEnd(w, r.sendSeq) - r.sendSeq)
+	packets := int(q.partEnd(w, r.flight.next) - r.flight.next)
 	switch {
-	case r.answers >= max(1, int(q.attr.MaxRdAtomic)), r.room() <= 0:
+	case r.rdAtomics >= max(1, int(q.attr.MaxRdAtomic)), r.room() <= 0:
 		return Idle
 	case r.needsCredit(w) && t.Credit <= 0:
 		return NeedCredit
 	}
-	r.answers++
-	r.startTiming(t.Now, r.sendSeq)
-	q.askFor(t, r.next, r.sendSeq, packets)
+	r.rdAtomics++
+	r.asksForAck(t.Now, r.flight.next, ackNecessary, 0)
+	q.sendRdAtomicRequest(t, r.sending, r.flight.next, packets)
 	q.advance(t, packets)
 	return progressed
 }
 
-// askFor sends the request for some packets of an entry's response.
-func (q *QP) askFor(t *Turn, index uint32, from seq, packets int) {
+// sendRdAtomicRequest sends the request for some packets of an entry's response.
+func (q *QP) sendRdAtomicRequest(t *Turn, index uint32, from seq, packets int) {
 	w, slot := q.req.at(index), q.cfg.SQ.Slot(index)
 	op, args, p := w.op(), &slot.Send().Args, q.newPacket(t)
 	p.Opcode, p.PSN, p.AckReq = op.only, from.psn(), true
@@ -264,9 +290,9 @@ func (q *QP) askFor(t *Turn, index uint32, from seq, packets int) {
 			p.Length = 0
 		}
 		// The peer drops one of the two, or takes it for a duplicate.
-		if q.req.rxeFlush = q.req.rxeFlush || from < q.req.high; q.req.rxeFlush {
-			q.send(t, p)
-			p.RxeICRC = true
+		q.req.rxeFlush = q.req.rxeFlush || from < q.req.high
+		if q.req.rxeFlush {
+			defer t.Out.SendRxeFlush(p)
 		}
 	case op.only == wire.OpCompareSwap:
 		p.RKey, p.Compare, p.SwapAdd = args.Atomic().RKey, args.Atomic().CompareAdd, args.Atomic().Swap
@@ -274,37 +300,4 @@ func (q *QP) askFor(t *Turn, index uint32, from seq, packets int) {
 		p.RKey, p.SwapAdd = args.Atomic().RKey, args.Atomic().CompareAdd
 	}
 	q.send(t, p)
-}
-
-// ownQKey in a work request's Q_Key stands for the Q_Key of the QP.
-const ownQKey = 1 << 31
-
-func (q *QP) sendDatagram(t *Turn, w *sendWQE) Next {
-	r := &q.req
-	e := q.cfg.SQ.Slot(r.next).Send()
-	to, length := *e.Args.UD(), int(w.length)
-	switch mtu := t.Out.Address(to.AH); {
-	case mtu == 0:
-		q.failSend(t, r.next, rdma.WCLocalQPOp, fmt.Errorf("the QP's protection domain has no address handle %#x", to.AH))
-		return Idle
-	case length > mtu:
-		q.failSend(t, r.next, rdma.WCLocalLength, fmt.Errorf("a datagram of %d bytes does not fit the MTU of %d", length, mtu))
-		return Idle
-	}
-	p := q.newPacket(t)
-	if length > 0 {
-		data, next := q.payload(t, r.next, 0, length, length)
-		if data == nil {
-			return next
-		}
-		p.Payload = data[:length]
-	}
-	p.Opcode, p.PSN, p.Solicited = wire.UD+w.op().only, r.sendSeq.psn(), w.has(rdma.SendSolicited)
-	p.DestQP, p.SrcQP, p.QKey, p.Imm = wire.QPN(to.QPN&wire.Mask24), q.cfg.Number, to.QKey, bits.ReverseBytes32(e.Imm)
-	if to.QKey&ownQKey != 0 {
-		p.QKey = q.attr.QKey
-	}
-	q.send(t, p)
-	q.advance(t, 1)
-	return progressed
 }

@@ -1,9 +1,9 @@
 package transport
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
-	"math/bits"
 
 	"github.com/roced/roced/dataplane/internal/memory"
 	"github.com/roced/roced/internal/rdma"
@@ -16,22 +16,28 @@ type responder struct {
 	msn      uint32
 
 	// The message in progress.
-	inside wire.Mask // wire.Send, wire.Write or 0
-	offset int
-	addr   uint64
-	rkey   uint32
-	length int
-	recv   recvWQE
+	currentOp wire.Mask // wire.Send, wire.Write or 0
+	offset    int
+	addr      uint64
+	rkey      uint32
+	length    int
+	recv      recvWQE
 
-	owed      wire.Syndrome // the ACK or NAK to send; 0 for none
-	silenced  wire.Syndrome // the NAK after which packets are ignored until the expected one; 0 for none
-	lastAhead wire.PSN      // the latest of those ignored
-	ackAt     Time          // when an ACK that nobody asked for is due; 0 for none
+	pendingAck wire.Syndrome // the ACK or NAK to send; 0 for none
+	nakSent    wire.Syndrome // the NAK after which packets are ignored until the expected one; 0 for none
+	lastAhead  wire.PSN      // the latest of those ignored
+	ackAt      Time          // when an ACK that nobody asked for is due; 0 for none
+	// What has been placed and completed, if its ACK is still to come.
+	settled struct {
+		unacked  bool
+		expected wire.PSN
+		msn      uint32
+	}
 
 	fault fault // the QP fails with this once earlier requests are answered
 	cause error
 
-	answers answerQueue
+	resources resourceQueue
 }
 
 // fault is why a request is refused.
@@ -111,7 +117,7 @@ func (q *QP) checkPSN(t *Turn, p *wire.Packet, m wire.Mask) bool {
 	case !q.reliable():
 		// UC gives up the message in progress at a gap, and starts afresh at any FIRST or ONLY.
 		if ahead != 0 || m.Has(wire.First) {
-			r.inside, r.expected = 0, p.PSN
+			r.currentOp, r.expected = 0, p.PSN
 		}
 		return true
 	case ahead == 0:
@@ -122,9 +128,9 @@ func (q *QP) checkPSN(t *Turn, p *wire.Packet, m wire.Mask) bool {
 	}
 	// One NAK answers a gap. If the numbers start over and the gap is still
 	// there, the NAK or the packet was lost again, and it is repeated.
-	if r.silenced == 0 || r.silenced == wire.NAKSequence && p.PSN.Sub(r.lastAhead) <= 0 {
+	if r.nakSent == 0 || r.nakSent == wire.NAKSequence && p.PSN.Sub(r.lastAhead) <= 0 {
 		t.Counters[OutOfSequenceRequests]++
-		r.owed, r.silenced = wire.NAKSequence, wire.NAKSequence
+		r.pendingAck, r.nakSent = wire.NAKSequence, wire.NAKSequence
 	}
 	r.lastAhead = p.PSN
 	return false
@@ -132,7 +138,7 @@ func (q *QP) checkPSN(t *Turn, p *wire.Packet, m wire.Mask) bool {
 
 // checkSequence: a message is FIRST, MIDDLE..., LAST of one operation, or ONLY.
 func (q *QP) checkSequence(p *wire.Packet, m wire.Mask) fault {
-	if inside := q.resp.inside; m.Has(wire.First) && inside == 0 || !m.Has(wire.First) && m.Has(inside) {
+	if current := q.resp.currentOp; m.Has(wire.First) && current == 0 || !m.Has(wire.First) && m.Has(current) {
 		return noFault
 	}
 	return q.refuse(faultInvalid, func() error { return fmt.Errorf("%v is out of order in its message", p.Opcode) })
@@ -171,12 +177,12 @@ var errReceiveMalformed = errors.New("a posted receive has more SGEs than its qu
 func (q *QP) checkResources(m wire.Mask) fault {
 	r := &q.resp
 	switch {
-	case m.Has(wire.Answered) && (q.attr.MaxDestRdAtomic == 0 || r.answers.full()):
+	case m.Has(wire.RdAtomic) && (q.attr.MaxDestRdAtomic == 0 || r.resources.full()):
 		return q.refuse(faultInvalid, func() error {
 			return fmt.Errorf("the peer has more READs and atomics outstanding than max_dest_rd_atomic (%d)", q.attr.MaxDestRdAtomic)
 		})
 	case !m.Has(wire.Send | wire.HasImm):
-	case !r.recv.held && !q.cfg.RQ.take(&r.recv):
+	case !r.recv.taken && !q.cfg.RQ.take(&r.recv):
 		return faultNotReady
 	case r.recv.malformed:
 		r.cause = errReceiveMalformed
@@ -246,23 +252,32 @@ func (q *QP) execute(t *Turn, p *wire.Packet, m wire.Mask, target memory.Span) f
 	r := &q.resp
 	switch {
 	case m.Has(wire.Send):
-		if r.cause = q.scatter(t, q.cfg.RQ.pd, r.recv.sges, r.offset, p.Payload, t.tag(p.PSN, 0)); r.cause != nil {
+		r.cause = q.scatter(t, q.cfg.RQ.pd, r.recv.sges, r.offset, p.Payload, q.tag(p.PSN, 0))
+		if r.cause != nil {
 			return faultReceiveMemory
+		}
+	case m.Has(wire.RdAtomic):
+		// A READ or FLUSH has nothing to do here: its response, like any, waits for all earlier stores.
+		res := q.addResource(p, m)
+		if m.Has(wire.Atomic | wire.AtomicWrite) {
+			q.stage.Update(t.Batch, target, atomicOf(p), &res.original, uint64(q.tag(p.PSN, tagRemote)))
 		}
 	case len(p.Payload) > 0:
 		target.Len = len(p.Payload)
-		t.Stage.Store(target, p.Payload, m.Has(wire.Last), uint64(t.tag(p.PSN, tagRemote)))
+		q.stage.Store(t.Batch, target, p.Payload, m.Has(wire.Last), uint64(q.tag(p.PSN, tagRemote)))
 	}
 	r.offset += len(p.Payload)
-	// A FLUSH has nothing to do: its answer, like any, waits for all earlier stores.
-	if m.Has(wire.Answered) {
-		a := q.queueAnswer(p, m)
-		if m.Has(wire.Atomic) {
-			update := memory.Atomic{Swap: p.Opcode == wire.OpCompareSwap, Compare: p.Compare, SwapAdd: p.SwapAdd}
-			t.Stage.Update(target, update, &a.original, uint64(t.tag(p.PSN, tagRemote)))
-		}
-	}
 	return noFault
+}
+
+func atomicOf(p *wire.Packet) memory.Atomic {
+	switch p.Opcode {
+	case wire.OpCompareSwap:
+		return memory.Atomic{Op: memory.CompareSwap, Compare: p.Compare, SwapAdd: p.SwapAdd}
+	case wire.OpFetchAdd:
+		return memory.Atomic{Op: memory.FetchAdd, SwapAdd: p.SwapAdd}
+	}
+	return memory.Atomic{Op: memory.AtomicWrite, SwapAdd: binary.NativeEndian.Uint64(p.Payload)}
 }
 
 // complete ends the receive that a message used, if any.
@@ -280,27 +295,28 @@ func (q *QP) complete(t *Turn, p *wire.Packet, m wire.Mask) fault {
 	return noFault
 }
 
-// accept moves on to the next packet, and notes what acknowledgement is owed.
+// accept moves on to the next packet, and notes what acknowledgement is due.
 func (q *QP) accept(t *Turn, p *wire.Packet, m wire.Mask) {
 	r := &q.resp
-	r.inside = m & (wire.Send | wire.Write)
+	r.currentOp = m & (wire.Send | wire.Write)
 	if m.Has(wire.Last) {
-		r.inside, r.msn = 0, r.msn+1
+		r.currentOp, r.msn = 0, r.msn+1
 	}
-	r.expected, r.silenced = r.expected.Add(1), 0
+	r.expected, r.nakSent = r.expected.Add(1), 0
+	if m.Has(wire.Last) && q.reliable() {
+		r.ackAt = q.req.acks.ackDeadline(t.Now)
+	}
 	switch {
-	case m.Has(wire.Answered):
-		r.expected, r.owed, r.ackAt = p.PSN.Add(int(r.answers.newest().packets)), 0, 0 // its response acknowledges all before it
+	case m.Has(wire.RdAtomic):
+		r.expected, r.pendingAck, r.ackAt = p.PSN.Add(int(r.resources.newest().packets)), 0, 0 // its response acknowledges all before it
 	case !q.reliable():
-	case r.owed != 0:
-		r.owed = wire.AckNoCredits
+	case r.pendingAck != 0:
+		r.pendingAck = wire.AckNoCredits
 		if p.AckReq {
 			t.Counters[AcksDeferred]++
 		}
 	case p.AckReq:
-		r.owed = wire.AckNoCredits
-	case m.Has(wire.Last):
-		r.ackLater(t.Now)
+		r.pendingAck = wire.AckNoCredits
 	}
 }
 
@@ -309,10 +325,10 @@ func (q *QP) reject(t *Turn, f fault) {
 	switch {
 	case !q.reliable() && !faults[f].ours:
 		t.Counters[DroppedUnreliable]++
-		r.inside = 0 // a receive that is held serves the next message
+		r.currentOp = 0 // a receive that was taken serves the next message
 	case f == faultNotReady:
-		r.owed = wire.NAKRNR + wire.Syndrome(q.attr.MinRNRTimer)
-		r.silenced = r.owed
+		r.pendingAck = wire.NAKRNR + wire.Syndrome(q.attr.MinRNRTimer)
+		r.nakSent = r.pendingAck
 	default:
 		q.stop(t, f)
 	}
@@ -324,7 +340,7 @@ func (q *QP) stop(t *Turn, f fault) {
 	r := &q.resp
 	r.fault = f
 	if q.reliable() {
-		r.owed = faults[f].nak
+		r.pendingAck = faults[f].nak
 	}
 	q.report(t, "request with PSN %#x refused: %v", r.expected, r.cause)
 }
@@ -337,47 +353,5 @@ func (q *QP) failResponder(t *Turn) {
 	q.enterError(t)
 	if !told {
 		q.cfg.OnEvent(f.event)
-	}
-}
-
-// finishReceive completes the held receive with success, and returns the completion for additions.
-func (q *QP) finishReceive(t *Turn, p *wire.Packet, length int) *rdma.WC {
-	m := p.Mask()
-	wc := rdma.WC{ID: q.resp.recv.id, Opcode: rdma.WCRecv, Length: uint32(length), QPN: uint32(q.cfg.Number), Port: 1}
-	if m.Has(wire.Write) {
-		wc.Opcode = rdma.WCRecvImm
-	}
-	if m.Has(wire.HasImm) {
-		wc.Flags, wc.Imm = rdma.WCWithImm, bits.ReverseBytes32(p.Imm)
-	} else if m.Has(wire.HasIETH) {
-		wc.Flags, wc.Imm = rdma.WCWithInv, p.InvalidateKey
-	}
-	q.resp.recv.held = false
-	t.Counters[RDMARecvs]++
-	t.solicited = t.solicited || p.Solicited
-	t.received = append(t.received, wc)
-	return &t.received[len(t.received)-1]
-}
-
-// failReceive completes the held receive with an error, and reports whether there was one.
-func (q *QP) failReceive(t *Turn, status rdma.WCStatus) bool {
-	w := &q.resp.recv
-	if !w.held {
-		return false
-	}
-	w.held = false
-	t.received = append(t.received, rdma.WC{ID: w.id, Status: status, Opcode: rdma.WCRecv, QPN: uint32(q.cfg.Number), Port: 1})
-	return true
-}
-
-func (q *QP) completeReceives(t *Turn) {
-	wcs, solicited := t.received, t.solicited
-	if len(wcs) == 0 {
-		return
-	}
-	t.received, t.solicited = t.received[:0], false
-	q.cfg.RQ.release()
-	if !q.cfg.RecvCQ.push(wcs, solicited) {
-		q.overflowed(t)
 	}
 }

@@ -3,6 +3,7 @@ package transport
 import (
 	"errors"
 	"fmt"
+	"math/bits"
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/rdma"
@@ -55,6 +56,7 @@ type sendWQE struct {
 	opcode     uint8
 	flags      uint8
 	sges       uint8
+	copied     bool  // its payload follows its SGE in the ring
 	status     uint8 // an rdma.WCStatus; if not success, the send queue stops here
 }
 
@@ -84,13 +86,13 @@ func (q *QP) fetch(t *Turn) bool {
 	e := slot.Send()
 	opcode, flags, length, sges := e.Opcode, e.Flags, e.Length, e.NumSGE
 	local := opcode == rdma.WRLocalInv || opcode == rdma.WRBindMW
-	if local && flags&rdma.SendFence != 0 && r.unacked != r.sendSeq {
+	if local && flags&rdma.SendFence != 0 && r.unacked != r.flight.next {
 		return false
 	}
 	r.makeRoom()
 	index := r.fetched
 	w := r.at(index)
-	*w = sendWQE{start: r.sendSeq, end: r.sendSeq, flags: uint8(flags), length: length}
+	*w = sendWQE{start: r.flight.next, end: r.flight.next, flags: uint8(flags), length: length}
 	r.fetched++
 	if int(opcode) >= len(operations) || operations[opcode].name == "" {
 		q.failSend(t, index, rdma.WCLocalQPOp, fmt.Errorf("unknown opcode %d", opcode))
@@ -103,11 +105,17 @@ func (q *QP) fetch(t *Turn) bool {
 		status, err = q.runLocal(e, w)
 	} else {
 		status, err = q.checkSend(slot, w, sges)
+		w.copied = q.isCopied(slot, flags, sges, length) && !w.op().mask.Has(wire.RdAtomic)
 	}
 	if err != nil {
 		q.failSend(t, index, status, err)
 	}
 	return true
+}
+
+// isCopied reports whether an entry holds a copy of its payload.
+func (q *QP) isCopied(slot abi.Slot, flags rdma.SendFlags, sges, length uint32) bool {
+	return q.cfg.CopiedPayloads && flags&abi.SendCopied != 0 && sges == 1 && abi.SGEBytes+int(length) <= len(slot.Inline())
 }
 
 var errService = errors.New("this type of QP does not have the operation")
@@ -146,7 +154,7 @@ func (q *QP) checkSend(slot abi.Slot, w *sendWQE, sges uint32) (rdma.WCStatus, e
 		packets = q.packetsFor(int(w.length))
 	}
 	switch {
-	case w.has(rdma.SendInline) && op.mask.Has(wire.Answered):
+	case w.has(rdma.SendInline) && op.mask.Has(wire.RdAtomic):
 		return rdma.WCLocalQPOp, errors.New("only SEND and WRITE can be inline")
 	case w.has(rdma.SendInline) && int(w.length) > q.cfg.MaxInline:
 		return rdma.WCLocalLength, fmt.Errorf("%d inline bytes are more than the QP's %d", w.length, q.cfg.MaxInline)
@@ -155,7 +163,7 @@ func (q *QP) checkSend(slot abi.Slot, w *sendWQE, sges uint32) (rdma.WCStatus, e
 		return rdma.WCLocalQPOp, fmt.Errorf("%d SGEs are more than the QP's %d", sges, q.cfg.MaxSendSGE)
 	default:
 		w.sges = uint8(sges)
-		if status, err := q.checkList(slot.SendSGEs()[:sges], int(w.length), op.mask.Has(wire.Answered)); err != nil {
+		if status, err := q.checkList(slot.SendSGEs()[:sges], int(w.length), op.mask.Has(wire.RdAtomic)); err != nil {
 			return status, err
 		}
 	}
@@ -165,7 +173,7 @@ func (q *QP) checkSend(slot abi.Slot, w *sendWQE, sges uint32) (rdma.WCStatus, e
 
 // packetsFor is how many packets carry a message. An empty one takes one too.
 func (q *QP) packetsFor(length int) int {
-	return max(1, (length+q.mtu-1)>>(7+q.attr.PathMTU))
+	return max(1, (length+q.mtu-1)>>bits.TrailingZeros(uint(q.mtu)))
 }
 
 // failSend stops the send queue at an entry. Those before it may still complete.
@@ -193,7 +201,8 @@ func (q *QP) completeSends(t *Turn) {
 	from, failed := r.head, false
 	for ; r.head != r.fetched; r.head++ {
 		w := r.at(r.head)
-		if failed = w.status != uint8(rdma.WCSuccess); failed || w.end > r.unacked {
+		failed = w.status != uint8(rdma.WCSuccess)
+		if failed || w.end > r.unacked {
 			break
 		}
 		if w.op().mask.Has(wire.Send) {
@@ -238,14 +247,14 @@ func (q *QP) flushSends(t *Turn) {
 		t.sent = append(t.sent, q.sendCompletion(r.head, &w, status))
 		r.head++
 	}
-	r.next, r.acking, r.fetched, r.posted, r.unacked = r.head, r.head, r.head, r.head, r.sendSeq
+	r.sending, r.acking, r.fetched, r.posted, r.unacked = r.head, r.head, r.head, r.head, r.flight.next
 	q.publishSends(t)
 }
 
 func (q *QP) discardSends() {
 	r := &q.req
 	r.head = q.cfg.SQ.Producer()
-	r.next, r.acking, r.fetched, r.posted = r.head, r.head, r.head, r.head
+	r.sending, r.acking, r.fetched, r.posted = r.head, r.head, r.head, r.head
 	q.cfg.SQ.SetConsumer(r.head)
 }
 

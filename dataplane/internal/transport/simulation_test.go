@@ -13,6 +13,7 @@ import (
 
 	"pgregory.net/rapid"
 
+	"github.com/roced/roced/dataplane/internal/memory"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
@@ -338,12 +339,12 @@ func TestSimulationCatchesPlantedFaults(t *testing.T) {
 				for _, b := range sim.b.inbox {
 					var p wire.Packet
 					if sim.corruption == 0 && p.Parse(b) == nil && p.Opcode == wire.OpWriteOnly && p.PSN.Sub(sim.b.resp.expected) < 0 {
-						sim.b.turn.Stage.Store(must(sim.b.space.Remote(testPD, 0, p.RKey, p.Addr, len(p.Payload), 0)), p.Payload, true, 0)
+						new(memory.Stage).Store(new(memory.Batch), must(sim.b.space.Remote(testPD, 0, p.RKey, p.Addr, len(p.Payload), 0)), p.Payload, true, 0)
 					}
 				}
 			}
 		},
-		"the fence is ignored": rewrite(func(from *end, _ *wire.Packet) { from.req.answers = -1 }),
+		"the fence is ignored": rewrite(func(from *end, _ *wire.Packet) { from.req.rdAtomics = -1 }),
 		"a completion is lost": func(sim *simulation) {
 			sim.onStep = func() {
 				if tail, ready := sim.a.sendCQ.Peek(); ready > 1 {

@@ -16,12 +16,16 @@ const prefetchRun = 16
 // and at anything wrong, it leaves the entry untouched for the general way.
 func (q *QP) sendSmall(t *Turn) {
 	r := &q.req
-	if q.service != wire.RC || q.attr.State != rdma.QPRTS || q.rate.rate != 0 {
+	if q.service != wire.RC || q.attr.State != rdma.QPRTS || r.posted-r.fetched < 2 {
 		return
 	}
 	count := min(int(r.posted-r.fetched), t.Quota, t.Credit, r.room())
+	if count <= 0 {
+		return
+	}
+	count = r.congestion.Allow(t.Now, count, q.mtu)
+	bytes := q.stats.SentBytes
 	p, sent := q.newPacket(t), 0
-	lone := r.posted-r.fetched == 1
 	for ; sent < count; sent++ {
 		if sent%prefetchRun == 1 {
 			q.prefetch(t, min(count-sent, prefetchRun))
@@ -32,32 +36,31 @@ func (q *QP) sendSmall(t *Turn) {
 		if opcode > rdma.WRSendImm || flags&rdma.SendFence != 0 || length > min(uint32(q.mtu), q.cfg.MaxMessage) {
 			break
 		}
-		if p.Payload = q.smallPayload(t, slot, flags, int(length)); p.Payload == nil {
+		p.Payload = q.smallPayload(slot, flags, int(length))
+		if p.Payload == nil {
 			break
 		}
-		s := r.sendSeq + seq(sent)
+		s := r.flight.next + seq(sent)
 		r.makeRoom()
-		*r.at(r.fetched) = sendWQE{start: s, end: s + 1, length: length, opcode: uint8(opcode), flags: uint8(flags), sges: 1}
+		*r.at(r.fetched) = sendWQE{start: s, end: s + 1, length: length, opcode: uint8(opcode), flags: uint8(flags), sges: 1, copied: q.isCopied(slot, flags, 1, length)}
 		r.fetched++
 		p.Opcode, p.PSN, p.Imm = operations[opcode].only, s.psn(), bits.ReverseBytes32(e.Imm)
 		p.Addr, p.RKey, p.Length = e.Args.RDMA().Addr, e.Args.RDMA().RKey, length
 		p.Solicited = flags&rdma.SendSolicited != 0 && opcode != rdma.WRWrite
-		p.AckReq = !lone || !q.needsNoAck(t, flags)
+		p.AckReq = true
 		q.send(t, p)
 	}
 	if sent == 0 {
 		return
 	}
-	r.next = r.fetched
-	if r.sinceAckReq++; p.AckReq {
-		r.sinceAckReq = 0
-		r.startTiming(t.Now, r.sendSeq)
-	}
+	r.sending = r.fetched
+	r.asksForAck(t.Now, r.flight.next, ackNecessary, 0)
+	r.congestion.Sent(int(q.stats.SentBytes-bytes), sent)
 	q.advance(t, sent)
 }
 
 // smallPayload returns a message that is inline, or is all of one SGE and at hand; else nil.
-func (q *QP) smallPayload(t *Turn, slot abi.Slot, flags rdma.SendFlags, length int) []byte {
+func (q *QP) smallPayload(slot abi.Slot, flags rdma.SendFlags, length int) []byte {
 	if flags&rdma.SendInline != 0 {
 		if length > q.cfg.MaxInline {
 			return nil
@@ -72,7 +75,11 @@ func (q *QP) smallPayload(t *Turn, slot abi.Slot, flags rdma.SendFlags, length i
 	if err != nil {
 		return nil
 	}
-	return t.Stage.AtHand(span, length)
+	if q.isCopied(slot, flags, 1, sge.Length) {
+		return slot.Inline()[abi.SGEBytes:][:length]
+	}
+	data, _ := q.stage.View(span, length) // the general way reports a failure
+	return data
 }
 
 // prefetch touches the next entries. The client wrote them on another core,

@@ -130,19 +130,25 @@ func (q *QP) Modify(t *Turn, a rdma.QPAttr, mask rdma.AttrMask) error {
 	setIf(mask, rdma.AttrMaxRdAtomic, &c.MaxRdAtomic, a.MaxRdAtomic)
 	setIf(mask, rdma.AttrMaxDestRdAtomic, &c.MaxDestRdAtomic, a.MaxDestRdAtomic)
 	setIf(mask, rdma.AttrRQPSN, &q.resp.expected, a.RQPSN&wire.Mask24)
-	q.mtu = c.PathMTU.Bytes()
-	if mask&rdma.AttrSQPSN != 0 {
-		q.startRequester(a.SQPSN & wire.Mask24)
+	if mask&rdma.AttrPathMTU != 0 {
+		q.mtu = c.PathMTU.Bytes()
+	}
+	if first := seq(a.SQPSN & wire.Mask24); mask&rdma.AttrSQPSN != 0 {
+		q.req.flight = flight{first, first, first}
 	}
 	if mask&rdma.AttrState == 0 || a.State == c.State {
 		return nil
 	}
 	switch a.State {
 	case rdma.QPReset:
+		q.Acknowledge(t)
 		q.reset()
 	case rdma.QPError:
 		q.enterError(t)
 	default:
+		if a.State == rdma.QPRTR {
+			q.choosePolicies()
+		}
 		c.State, c.NotifyDrained = a.State, mask&rdma.AttrNotifyDrained != 0 && a.NotifyDrained
 		q.draining = a.State == rdma.QPSQD
 		q.completeSends(t)
@@ -152,7 +158,7 @@ func (q *QP) Modify(t *Turn, a rdma.QPAttr, mask rdma.AttrMask) error {
 
 // reset discards all queued work without completions.
 func (q *QP) reset() {
-	*q = QP{cfg: q.cfg, service: q.service, stats: q.stats, lastError: q.lastError}
+	*q = QP{cfg: q.cfg, service: q.service, mtu: wire.MaxPathMTU, stats: q.stats, lastError: q.lastError}
 	q.discardSends()
 	if !q.cfg.RQ.shared {
 		q.cfg.RQ.discard()
@@ -168,6 +174,7 @@ const (
 
 // enterError flushes both queues.
 func (q *QP) enterError(t *Turn) {
+	q.Acknowledge(t)
 	q.attr.State, q.draining = rdma.QPError, false
 	q.flushSends(t)
 	q.flushEvery = firstFlush

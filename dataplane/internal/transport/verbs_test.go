@@ -94,7 +94,7 @@ func TestUDChecksTheQKeyAndGivesTheGRH(t *testing.T) {
 	if wc.Length != 140 || wc.Flags != rdma.WCGRH || wc.SrcQP != uint32(a.cfg.Number) || wc.SL != 2 || b.counters[BadQKey] != 1 {
 		t.Errorf("completion %+v, %d wrong Q_Keys", wc, b.counters[BadQKey])
 	}
-	if want := slices.Concat(make([]byte, 20), n.envelope.IP(), data); !bytes.Equal(got, want) {
+	if want := slices.Concat(make([]byte, 20), n.headers.IP(), data); !bytes.Equal(got, want) {
 		t.Errorf("buffer is\n%x, want\n%x", got, want)
 	}
 }
@@ -202,7 +202,7 @@ func FuzzPackets(f *testing.F) {
 		}
 		for i := range 3 {
 			p.PSN, p.RKey = plain.PSN.Add(int(offset>>(3*i)&7)-1), a.region.Key()
-			a.Receive(&a.turn, &p, n.envelope.IP())
+			a.Receive(&a.turn, &p, n.headers.IP())
 			a.step()
 		}
 		a.Fail(&a.turn, "the end")

@@ -201,13 +201,13 @@ func train(src, dst string, opcode wire.Opcode, size, n int) (frame []byte, want
 			p.Opcode, p.Payload = wire.OpSendLast, p.Payload[:5]
 		}
 		envelope := flow.Append(nil)
-		wire.Envelope(envelope).SetLength(p.Size(), uint16(firstID+i))
+		wire.IPUDP(envelope).SetLength(p.Size(), uint16(firstID+i))
 		packet := append(p.Append(envelope), 0, 0, 0, 0)
 		binary.LittleEndian.PutUint32(packet[len(packet)-4:], wire.ICRC(packet))
 		payload = append(payload, packet[len(envelope):]...)
 		want = append(want, fmt.Sprintf("%v qp=0x4d psn=%#x len=%d ok", p.Opcode, i, len(p.Payload)))
 	}
-	envelope := wire.Envelope(flow.Append(nil))
+	envelope := wire.IPUDP(flow.Append(nil))
 	envelope.SetLength(len(payload), firstID)
 	envelope.StartChecksum()
 	return slices.Concat(wire.AppendEthernet(nil, [6]byte{}, [6]byte{}, 0, flow.Src.Is6()), envelope, payload), want

@@ -34,7 +34,7 @@ type Packet struct {
 
 // datagram is a UDP payload, of which a capture may hold only the start.
 type datagram struct {
-	envelope wire.Envelope
+	envelope wire.IPUDP
 	captured []byte
 	length   int
 }

@@ -1,0 +1,149 @@
+package engine
+
+import (
+	"github.com/roced/roced/dataplane/internal/memory"
+	"github.com/roced/roced/dataplane/internal/transport"
+)
+
+// A Copy is what one client's QPs have staged in one phase of a step. It blocks for as long
+// as the client's pages do. Mostly it ends within the step. If it is late, the engine goes on
+// without that client, and keeps its datagrams until the copy has ended.
+type Copy struct {
+	// Batch is for the Copier to run. It needs no ownership of the engine.
+	Batch  memory.Batch
+	Client *Client
+
+	kind copyState
+	qps  []*QP
+	late bool
+}
+
+// Copier runs copies for an engine.
+type Copier interface {
+	// Copy runs the batch and reports true, or has it run elsewhere and reports false.
+	// In that case Control.Copied must follow.
+	Copy(*Copy) bool
+}
+
+type copies struct {
+	staged  queue[*Copy]
+	running *Copy                     // the one that the Copier has been called for
+	late    [loading + 1]queue[*Copy] // those that were late and have ended, by kind
+	spare   []*Copy
+}
+
+// maxSpareCopies bounds the buffers that a burst of many clients leaves behind.
+const maxSpareCopies = 16
+
+func (cs *copies) ended() bool { return cs.late[placing].len()+cs.late[loading].len() > 0 }
+
+// batchFor points the turn at a client's batch, or at a spare one if the client has staged nothing yet.
+func (e *Engine) batchFor(client *Client) {
+	if client.copy != nil {
+		e.turn.Batch = &client.copy.Batch
+		return
+	}
+	cs := &e.copies
+	if len(cs.spare) == 0 {
+		cs.spare = append(cs.spare, new(Copy))
+	}
+	e.turn.Batch = &cs.spare[len(cs.spare)-1].Batch
+}
+
+// noteStaged follows each call of the transport that was given a batch.
+func (e *Engine) noteStaged(q *QP, kind copyState) {
+	if q.copying != notCopying || !q.transport.Staged() {
+		return
+	}
+	client, cs := q.client, &e.copies
+	if client.copy == nil {
+		last := len(cs.spare) - 1
+		client.copy, cs.spare = cs.spare[last], cs.spare[:last]
+		client.copy.Client, client.copy.kind = client, kind
+		cs.staged.push(client.copy)
+	}
+	q.copying, client.copy.qps = kind, append(client.copy.qps, q)
+}
+
+// stalled reports whether the client waits for a late copy.
+func (c *Client) stalled() bool { return c.copy != nil && c.copy.late }
+
+// runCopies reports false if another step has taken over meanwhile.
+func (e *Engine) runCopies(copier Copier) bool {
+	for step := e.steps; e.copies.staged.len() > 0; {
+		e.flush() // nothing that is ready has to wait for this client's pages
+		c := e.copies.staged.pop()
+		e.copies.running = c
+		done := copier.Copy(c)
+		if e.steps != step {
+			if done {
+				e.copied(c)
+			}
+			return false
+		}
+		if done {
+			e.copies.running = nil
+			e.endCopy(c)
+		}
+		e.leaveRunningCopy()
+	}
+	return true
+}
+
+// leaveRunningCopy goes on without the client whose copy the Copier still has.
+func (e *Engine) leaveRunningCopy() {
+	if c := e.copies.running; c != nil {
+		c.late, e.copies.running = true, nil
+		e.counters[transport.BlockedCopies]++
+	}
+}
+
+// Copied reports the end of a copy that ran elsewhere.
+func (c Control) Copied(done *Copy) { c.engine.copied(done) }
+
+func (e *Engine) copied(c *Copy) {
+	if c.Client.removed {
+		e.endCopy(c) // there may be no further step
+	} else {
+		e.copies.late[c.kind].push(c)
+	}
+}
+
+func (e *Engine) endLateCopies(kind copyState) (found bool) {
+	for ended := &e.copies.late[kind]; ended.len() > 0; found = true {
+		e.endCopy(ended.pop())
+	}
+	return found
+}
+
+// endCopy lets the QPs go on, and then the requests that have waited.
+func (e *Engine) endCopy(c *Copy) {
+	client := c.Client
+	for _, q := range c.qps {
+		q.copying = notCopying
+		switch {
+		case q.destroyed:
+		case c.kind == placing:
+			e.settle(q)
+		default:
+			e.continueTurn(q)
+		}
+	}
+	client.copy = nil
+	if c.late {
+		e.resumeReceiving(client)
+		for kind := range e.lanes {
+			e.lanes[kind].activate(&client.ready[kind])
+		}
+	}
+	c.Batch.Reset()
+	clear(c.qps)
+	*c = Copy{Batch: c.Batch, qps: c.qps[:0]}
+	if len(e.copies.spare) < maxSpareCopies {
+		e.copies.spare = append(e.copies.spare, c)
+	}
+	for _, r := range client.waiting {
+		r.Run(Control{e, r.QP})
+	}
+	client.waiting = nil
+}

@@ -1,0 +1,88 @@
+package engine
+
+import (
+	"slices"
+	"time"
+
+	"github.com/roced/roced/dataplane/internal/transport"
+)
+
+// doorbells knows the clients whose bells are polled. Any other writes its eventfd when it rings.
+type doorbells struct {
+	watched   []*Client
+	unwatched int
+	yields    bool
+	rung      []uint16
+}
+
+// watchTime is how long a client that does not ring is still polled.
+const watchTime = 20 * time.Millisecond
+
+// Watch polls the bell of a client that has written its eventfd.
+func (e *Engine) Watch(c *Client, now Time) {
+	if d := &e.doorbells; !c.watched && !c.removed {
+		c.watched, c.rangAt = true, now
+		c.bell.SetYields(d.yields)
+		d.watched = append(d.watched, c)
+		d.unwatched--
+	}
+}
+
+// HasUnwatched reports whether any client may write its eventfd while the engine is awake.
+func (e *Engine) HasUnwatched() bool { return e.doorbells.unwatched > 0 }
+
+// SetYields tells the clients whether the owner takes turns with them by sched_yield.
+func (e *Engine) SetYields(yields bool) {
+	if d := &e.doorbells; d.yields != yields {
+		d.yields = yields
+		for _, c := range d.watched {
+			c.bell.SetYields(yields)
+		}
+	}
+}
+
+// takeDoorbells gives a turn to each QP that has rung.
+func (e *Engine) takeDoorbells() {
+	d, now := &e.doorbells, e.turn.Now
+	for i := len(d.watched) - 1; i >= 0; i-- {
+		c := d.watched[i]
+		if !c.bell.Pending() {
+			if now-c.rangAt > watchTime && c.bell.Sleep() {
+				c.watched, d.watched = false, slices.Delete(d.watched, i, i+1)
+				c.bell.SetYields(false)
+				d.unwatched++
+			}
+			continue
+		}
+		c.rangAt = now
+		d.rung = c.bell.Take(d.rung[:0])
+		for _, slot := range d.rung {
+			if int(slot) < len(c.qps) && c.qps[slot] != nil {
+				e.counters[transport.Doorbells]++
+				e.schedule(c.qps[slot])
+			}
+		}
+	}
+}
+
+// Sleep asks the watched clients to write their eventfds too. It reports false if
+// there is work already. Wake must follow in either case.
+func (e *Engine) Sleep() bool {
+	for _, c := range e.doorbells.watched {
+		if !c.bell.Sleep() {
+			return false
+		}
+	}
+	if e.HasRequests() || e.Deadline() <= e.turn.Now {
+		return false
+	}
+	e.counters[transport.Sleeps]++
+	return true
+}
+
+// Wake undoes Sleep.
+func (e *Engine) Wake() {
+	for _, c := range e.doorbells.watched {
+		c.bell.Wake()
+	}
+}

@@ -1,0 +1,136 @@
+// Package engine carries the traffic of one worker's QPs between the clients' rings and the port.
+//
+// An Engine has no goroutine, reads no clock and never blocks. It belongs to one owner at a
+// time, who alone calls its methods, except where a method says otherwise. The owner repeats Step:
+//
+//	requests (control.go)
+//	receive (receive.go) -> copy the data into place (copy.go) -> complete and acknowledge
+//	doorbells (doorbells.go) -> timers
+//	transmit (transmit.go) -> copy the data that is missing -> transmit it
+//	flush (lane.go)
+//
+// Nothing in a step allocates for each packet. Package worker is the owner in a daemon, and a
+// seeded simulation is in this package's tests.
+package engine
+
+import (
+	"net/netip"
+	"sync/atomic"
+
+	"github.com/roced/roced/dataplane/internal/ids"
+	"github.com/roced/roced/dataplane/internal/port"
+	"github.com/roced/roced/dataplane/internal/transport"
+	"github.com/roced/roced/internal/wire"
+)
+
+// Time is a reading of a monotonic clock. It is never 0.
+type Time = transport.Time
+
+// Never is the deadline of an engine that waits for nothing.
+const Never = transport.Never
+
+// Link is what the engines of one link share. Others change it while they run.
+type Link struct {
+	QPs     *ids.Table[*QP]
+	Groups  atomic.Pointer[map[netip.Addr][]*QP] // the members of each multicast group; never nil
+	Tap     atomic.Pointer[func(Tapped)]         // nil unless somebody captures
+	PathMTU atomic.Int32                         // the largest, in bytes
+	// OnMAD takes a packet for QP 1 without blocking, or reports false.
+	OnMAD   func(MAD) bool
+	MADRate int // per second
+
+	engines []*Engine
+	madPSN  atomic.Uint32
+}
+
+// Tapped is a packet of a local QP. Its bytes are valid during the call.
+type Tapped struct {
+	QP       wire.QPN
+	Outbound bool
+	Link     []byte // the Ethernet header, if there is one
+	IPUDP    wire.IPUDP
+	ID       uint16 // the packet's own IPv4 ID
+	Packet   []byte
+	Local    bool // it has no ICRC, only the room for one
+}
+
+// Config describes an engine.
+type Config struct {
+	Link      *Link
+	Receivers []port.Receiver
+	Sender    port.Sender
+	Quantum   int // packets in a client's turn
+	Window    int // packets that one QP may have in flight
+	// Wake makes the owner call Step soon. Other engines call it.
+	Wake func()
+}
+
+// Engine is the state of one worker.
+type Engine struct {
+	link     *Link
+	wake     func()
+	turn     transport.Turn
+	counters transport.Counters
+	steps    uint64
+
+	requests  requestQueue
+	receiver  receiver
+	copies    copies
+	doorbells doorbells
+	timers    timers
+	credit    credit
+	lanes     [laneCount]lane
+	out       output
+	mads      mads
+}
+
+// New adds an engine to a link. Make them all before any runs.
+func New(cfg Config) *Engine {
+	e := &Engine{link: cfg.Link, wake: cfg.Wake, credit: newCredit(cfg.Window, cfg.Quantum)}
+	e.turn.Out, e.turn.Counters, e.out.engine = &e.out, &e.counters, e
+	e.receiver.queues = cfg.Receivers
+	e.lanes[toLink] = lane{sender: cfg.Sender, quantum: cfg.Quantum}
+	e.lanes[toSelf] = lane{sender: &loopback{from: e}, quantum: loopbackQuantum}
+	e.link.engines = append(e.link.engines, e)
+	return e
+}
+
+// Step does one round of work, and reports whether there was any.
+//
+// The copier may let go of the engine during a copy. If another step has begun
+// by the time that it is back, this one ends there.
+func (e *Engine) Step(now Time, copier Copier) (busy bool) {
+	e.steps++
+	e.turn.Now = now
+	e.leaveRunningCopy()
+	busy = e.runRequests()
+	// A late copy ends where it would have on time, so that its client's receiving and sending take turns.
+	busy = e.endLateCopies(loading) || busy
+	if !e.runCopies(copier) {
+		return true
+	}
+	busy = e.receive() || busy
+	if !e.runCopies(copier) {
+		return true
+	}
+	busy = e.endLateCopies(placing) || busy
+	e.takeDoorbells()
+	e.expireTimers()
+	busy = e.transmit() || busy
+	if !e.runCopies(copier) {
+		return true
+	}
+	e.flush()
+	return busy
+}
+
+// LinkFull reports whether the last step has left QPs or packets waiting for room.
+func (e *Engine) LinkFull() bool { return e.lanes[toLink].retryAt != 0 }
+
+// Deadline is when Step is next due, if no packet, doorbell or request comes. It may have passed.
+func (e *Engine) Deadline() Time {
+	if e.copies.ended() || e.receiver.pending() {
+		return 0
+	}
+	return min(e.timers.next(), e.lanes[toLink].deadline(e.mads.waiting.len() > 0), e.lanes[toSelf].deadline(false))
+}

@@ -1,0 +1,92 @@
+package engine
+
+import (
+	"time"
+
+	"github.com/roced/roced/dataplane/internal/port"
+)
+
+// The ways out of an engine. Each has its own queue, so that a full link does not hold up traffic within the host.
+const (
+	toLink = iota
+	toSelf
+	laneCount
+)
+
+// lane is a way out, and the clients that have something to send that way.
+//
+// While its sender is full the QPs wait. Nothing tells when an AF_XDP ring has room again, so
+// the lane looks on a timer, which finds the pace of the link. Only a link that takes nothing
+// at all for stallTime is given packets to drop, so that QPs come to an end.
+type lane struct {
+	sender  port.Sender
+	quantum int
+	clients queue[*readyQueue]
+
+	full     bool // QPs are waiting for room
+	retryAt  Time // 0 unless they are, or packets wait in the sender
+	pause    Time
+	departed uint32
+	movedAt  Time // when the link last took a packet, or began to be waited for
+}
+
+const (
+	minPause, maxPause = 25 * time.Microsecond, time.Millisecond
+	stallTime          = 2 * time.Second
+)
+
+// readyQueue is a client's QPs that want a turn on one lane.
+type readyQueue struct {
+	client *Client
+	qps    queue[*QP]
+	active bool // it is in the lane's queue
+}
+
+func (l *lane) activate(ready *readyQueue) {
+	if !ready.active && ready.qps.len() > 0 && !ready.client.stalled() {
+		ready.active = true
+		l.clients.push(ready)
+	}
+}
+
+// room is how many packets a turn may send now.
+func (l *lane) room(now Time) int {
+	data, _ := l.sender.Room()
+	if data == 0 && l.retryAt != 0 && now-l.movedAt > stallTime {
+		return l.quantum
+	}
+	return min(data, l.quantum)
+}
+
+// flush also sets the time to look again, if anything waits.
+func (l *lane) flush(now Time) {
+	if l.sender.Flush() && !l.full {
+		if l.retryAt != 0 {
+			l.retryAt, l.pause = 0, l.pause/4
+		}
+		return
+	}
+	if departed := l.sender.Departed(); departed != l.departed || l.retryAt == 0 {
+		l.departed, l.movedAt = departed, now
+	}
+	if now >= l.retryAt {
+		l.pause = min(max(2*l.pause, minPause), maxPause)
+		l.retryAt = now + l.pause
+	}
+}
+
+func (l *lane) deadline(otherWork bool) Time {
+	switch {
+	case !l.full && (l.clients.len() > 0 || otherWork):
+		return 0
+	case l.retryAt != 0:
+		return l.retryAt
+	}
+	return Never
+}
+
+func (e *Engine) flush() {
+	for i := range e.lanes {
+		e.lanes[i].flush(e.turn.Now)
+	}
+}

@@ -1,0 +1,118 @@
+package engine
+
+import (
+	"sync/atomic"
+
+	"github.com/roced/roced/dataplane/internal/ids"
+	"github.com/roced/roced/dataplane/internal/port"
+	"github.com/roced/roced/dataplane/internal/transport"
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/wire"
+)
+
+// Client is one open context, as one engine sees it.
+type Client struct {
+	engine *Engine
+	bell   *abi.Bell
+	ahs    *ids.Table[*AH]
+
+	qps     []*QP // by doorbell slot
+	removed bool
+	watched bool // its doorbells are polled
+	rangAt  Time
+	ready   [laneCount]readyQueue
+
+	copy      *Copy      // the one that is being staged or is under way
+	waiting   []*Request // for that copy
+	postponed *inbox     // datagrams that came while a copy was late; nil if there are none
+	resuming  bool       // it is in the queue to have them delivered
+	// SlowUntil is for the Copier to remember a client whose pages block.
+	SlowUntil Time
+}
+
+// NewClient makes a client's state. Any goroutine may call it. The client is served after Control.AddClient.
+func (e *Engine) NewClient(bell *abi.Bell, ahs *ids.Table[*AH]) *Client {
+	c := &Client{engine: e, bell: bell, ahs: ahs}
+	for i := range c.ready {
+		c.ready[i].client = c
+	}
+	return c
+}
+
+// copyState says what a QP has in its client's copy. Unless that is nothing, only the end of the copy may change the QP.
+type copyState uint8
+
+const (
+	notCopying copyState = iota
+	placing              // data that has arrived, and is neither acknowledged nor completed
+	loading              // data that it is about to send
+)
+
+// QP is a queue pair on its engine.
+type QP struct {
+	client    *Client
+	transport *transport.QP
+	number    wire.QPN
+	slot      int
+	pd        uint32
+
+	to        *Destination // nil until a connected QP has an address
+	mtu       int
+	destroyed bool
+	copying   copyState
+	quota     int // what was left of its turn when it began loading
+
+	unsettled  bool // it has had packets in this step
+	scheduled  bool
+	timerIndex int
+	timerAt    Time
+	creditState
+}
+
+// NewQP makes a QP in the RESET state. Any goroutine may call it. The QP is served after Control.AddQP.
+func (c *Client) NewQP(slot int, cfg transport.Config) *QP {
+	const maxWindowBytes = 1 << 20
+	cfg.MaxWindow, cfg.MaxWindowBytes = c.engine.credit.window, maxWindowBytes
+	return &QP{client: c, transport: transport.New(cfg), number: cfg.Number, slot: slot, pd: cfg.PD, timerIndex: noTimer}
+}
+
+// AH is an address handle.
+type AH struct {
+	PD uint32
+	To *Destination
+}
+
+// Hop is the next step of a path. It never changes.
+type Hop struct {
+	port.NextHop
+	Local bool // the destination is this link, and packets never leave the engines
+}
+
+// Destination is where a connected QP or an address handle sends. Engines share it.
+type Destination struct {
+	Flow wire.Flow
+	Hop  *atomic.Pointer[Hop] // follows the host's routes
+
+	template atomic.Pointer[template]
+}
+
+// template is a destination's headers for one next hop.
+type template struct {
+	hop       *Hop
+	path      *port.Path
+	multicast bool
+}
+
+func newTemplate(flow wire.Flow, hop *Hop) *template {
+	return &template{hop, port.NewPath(flow, hop.NextHop), flow.Dst.IsMulticast()}
+}
+
+// current returns the template, made anew if the next hop has changed.
+func (to *Destination) current() *template {
+	t, hop := to.template.Load(), to.Hop.Load()
+	if t == nil || t.hop != hop {
+		t = newTemplate(to.Flow, hop)
+		to.template.Store(t)
+	}
+	return t
+}

@@ -1,0 +1,229 @@
+package engine
+
+import (
+	"github.com/roced/roced/dataplane/internal/port"
+	"github.com/roced/roced/dataplane/internal/transport"
+	"github.com/roced/roced/internal/wire"
+)
+
+// The way in. A datagram is led to the engine of its QP and cut into packets if it is a
+// train, and each packet is checked and given to the transport. The QPs are settled when
+// the whole batch is through and its data is placed.
+
+type receiver struct {
+	queues    []port.Receiver
+	inbox     inbox          // from other engines, and from this link to itself
+	resumed   queue[*Client] // those with postponed datagrams that can be delivered
+	batch     []port.Datagram
+	packet    wire.Packet
+	unsettled []*QP
+}
+
+func (r *receiver) pending() bool { return r.resumed.len() > 0 || !r.inbox.empty() }
+
+// receive takes one batch from each source, and reports whether any had one.
+func (e *Engine) receive() (busy bool) {
+	r := &e.receiver
+	for range r.resumed.len() {
+		e.receivePostponed(r.resumed.pop())
+		busy = true
+	}
+	busy = e.receiveFrom(&r.inbox) > 0 || busy
+	for _, queue := range r.queues {
+		frames := e.receiveFrom(queue)
+		e.counters[transport.ReceivedFrames] += uint64(frames)
+		busy = busy || frames > 0
+	}
+	for _, q := range r.unsettled {
+		q.unsettled = false
+		if q.copying == notCopying {
+			e.settle(q)
+		}
+	}
+	clear(r.unsettled)
+	r.unsettled = r.unsettled[:0]
+	return busy
+}
+
+func (e *Engine) receiveFrom(source port.Receiver) int {
+	r := &e.receiver
+	r.batch = source.Receive(r.batch[:0])
+	for i := range r.batch {
+		d := &r.batch[i]
+		switch q := e.dispatch(d); {
+		case q == nil:
+		case q.client.stalled() || q.client.postponed != nil:
+			e.postpone(q.client, d)
+		default:
+			e.deliver(q, d)
+		}
+	}
+	return len(r.batch)
+}
+
+func (e *Engine) postpone(c *Client, d *port.Datagram) {
+	if c.postponed == nil {
+		c.postponed = new(inbox)
+	}
+	if !c.postponed.add(d) {
+		e.counters[transport.DroppedBacklog]++
+	}
+}
+
+// resumeReceiving has a client's postponed datagrams delivered, unless a late copy holds them up again.
+func (e *Engine) resumeReceiving(c *Client) {
+	if c.postponed != nil && !c.resuming {
+		c.resuming = true
+		e.receiver.resumed.push(c)
+	}
+}
+
+func (e *Engine) receivePostponed(c *Client) {
+	c.resuming = false
+	if c.postponed == nil || c.stalled() {
+		return
+	}
+	r := &e.receiver
+	r.batch = c.postponed.Receive(r.batch[:0])
+	for i := range r.batch {
+		if q := e.dispatch(&r.batch[i]); q != nil {
+			e.deliver(q, &r.batch[i])
+		}
+	}
+	if c.postponed.empty() {
+		c.postponed = nil
+	}
+	e.resumeReceiving(c)
+}
+
+// settle completes and acknowledges what a QP has received and placed.
+func (e *Engine) settle(q *QP) {
+	_, e.turn.Quota = e.lanes[q.lane()].sender.Room()
+	e.out.serve(q)
+	q.transport.Settle(&e.turn)
+	e.account(q)
+	e.schedule(q)
+}
+
+// dispatch returns a datagram's QP if that is this engine's, and otherwise deals with the datagram.
+func (e *Engine) dispatch(d *port.Datagram) *QP {
+	if len(d.Payload) < wire.BTHLen+wire.ICRCLen {
+		e.counters[transport.Malformed]++
+		return nil
+	}
+	qpn := wire.DestQPOf(d.Payload)
+	switch {
+	case d.For != 0:
+		qpn = d.For
+	case qpn == wire.GSI:
+		e.split(nil, d)
+		return nil
+	case qpn == wire.Multicast:
+		e.fanOut(d)
+		return nil
+	}
+	q := e.link.lookUp(qpn)
+	switch {
+	case q != nil && q.client.engine != e:
+		e.handOver(q.client.engine, d)
+	case q == nil || q.destroyed:
+		e.counters[transport.UnknownQP]++
+	default:
+		return q
+	}
+	return nil
+}
+
+func (l *Link) lookUp(qpn wire.QPN) *QP {
+	if q := l.QPs.Get(uint32(qpn)); q != nil {
+		return *q
+	}
+	return nil
+}
+
+func (e *Engine) handOver(to *Engine, d *port.Datagram) {
+	if !to.receiver.inbox.add(d) {
+		e.counters[transport.DroppedBacklog]++
+	}
+	to.wake()
+}
+
+// fanOut copies a multicast datagram for each attached QP.
+func (e *Engine) fanOut(d *port.Datagram) {
+	members := e.link.members(d.IPUDP)
+	if len(members) == 0 {
+		e.counters[transport.UnknownQP]++
+	}
+	for _, q := range members {
+		d.For = q.number
+		e.handOver(q.client.engine, d)
+	}
+}
+
+// deliver gives a datagram to its QP. A connected QP takes only those from its peer.
+func (e *Engine) deliver(q *QP, d *port.Datagram) {
+	if src, dst := d.IPUDP.Addrs(); q.to != nil && (src != q.to.Flow.Dst || dst != q.to.Flow.Src) {
+		e.counters[transport.WrongSource]++
+		return
+	}
+	if !q.unsettled {
+		q.unsettled = true
+		e.receiver.unsettled = append(e.receiver.unsettled, q)
+	}
+	e.batchFor(q.client)
+	if good := e.split(q, d); good && q.to != nil && d.IPUDP.Congested() {
+		q.transport.Congested(&e.turn)
+	}
+	e.noteStaged(q, placing)
+}
+
+// split gives a datagram's packets to their QP, or to QP 1 if q is nil. It reports whether any was good.
+func (e *Engine) split(q *QP, d *port.Datagram) (anyGood bool) {
+	qpn, size, connected := wire.GSI, d.Segment, q != nil && q.to != nil
+	if q != nil {
+		qpn = q.number
+	}
+	if size == 0 && connected {
+		size = wire.SegmentSize(d.Payload, q.mtu)
+	}
+	if size == 0 || size > len(d.Payload) {
+		size = len(d.Payload)
+	}
+	var c icrcChecker
+	destQP, tap := wire.DestQPOf(d.Payload), e.link.Tap.Load()
+	for rest := d.Payload; len(rest) > 0; rest = rest[min(size, len(rest)):] {
+		packet := rest[:min(size, len(rest))]
+		if len(packet) < wire.BTHLen+wire.ICRCLen {
+			e.counters[transport.Malformed]++
+			break
+		}
+		good, gaveSize := d.Local || c.check(d, packet), d.Segment == 0 && len(rest) == len(d.Payload)
+		if !good && gaveSize && connected {
+			if misfit := diagnoseMTU(d); misfit != nil {
+				packet, size, good = misfit, len(rest), true
+			}
+		}
+		if tap != nil {
+			(*tap)(Tapped{qpn, false, d.Link, d.IPUDP, c.id, packet, d.Local})
+		}
+		switch p := &e.receiver.packet; {
+		case !good:
+			e.counters[transport.ICRCErrors]++
+			if gaveSize {
+				return false // the headers that gave the boundaries cannot be trusted
+			}
+		case p.Parse(packet) != nil || p.DestQP != destQP:
+			e.counters[transport.Malformed]++
+		default:
+			anyGood = true
+			e.counters[transport.ReceivedPackets]++
+			e.counters[transport.ReceivedBytes] += uint64(len(p.Payload))
+			if q == nil {
+				e.receiveMAD(d.IPUDP, p)
+			} else {
+				q.transport.Receive(&e.turn, p, d.IPUDP.IP())
+			}
+		}
+	}
+	return anyGood
+}

@@ -1,0 +1,125 @@
+package engine
+
+import (
+	"github.com/roced/roced/dataplane/internal/transport"
+	"github.com/roced/roced/internal/wire"
+)
+
+// The way out. Clients take turns of one quantum of packets, and a client's QPs take turns
+// within that. So one client holds up another for one quantum, however many QPs it has.
+
+// maxTurns bounds the turns of a step that send nothing.
+const maxTurns = 256
+
+func (q *QP) lane() int {
+	if q.to != nil && q.to.Hop.Load().Local {
+		return toSelf
+	}
+	return toLink
+}
+
+func (e *Engine) schedule(q *QP) {
+	if q.scheduled {
+		return
+	}
+	kind := q.lane()
+	ready := &q.client.ready[kind]
+	q.scheduled = true
+	ready.qps.push(q)
+	e.lanes[kind].activate(ready)
+}
+
+func (e *Engine) expireTimers() {
+	for e.timers.next() <= e.turn.Now {
+		// The ACKs of a stalled client wait among its datagrams. Its turn sets the timer again.
+		q := e.timers.pop()
+		if q.client.copy == nil && q.transport.Deadline() <= e.turn.Now {
+			e.out.serve(q)
+			q.transport.Expire(&e.turn)
+			e.account(q)
+		}
+		e.schedule(q)
+	}
+}
+
+// transmit reports whether any QP had a turn.
+func (e *Engine) transmit() (busy bool) {
+	e.lanes[toLink].full = false
+	e.sendMADs()
+	e.lanes[toSelf].full = false
+	for i := range e.lanes {
+		l := &e.lanes[i]
+		work := budget{packets: l.quantum, turns: maxTurns}
+		for n := l.clients.len(); n > 0 && work.left() && !l.full; n-- {
+			l.full = l.room(e.turn.Now) == 0
+			if !l.full {
+				e.serveClient(l, l.clients.pop(), &work)
+				busy = true
+			}
+		}
+	}
+	return busy
+}
+
+// budget is what a step may still do on a lane.
+type budget struct{ packets, turns int }
+
+func (b *budget) left() bool { return b.packets > 0 && b.turns > 0 }
+
+func (e *Engine) serveClient(l *lane, ready *readyQueue, work *budget) {
+	for n := ready.qps.len(); n > 0 && work.left() && !ready.client.stalled(); n-- {
+		room := l.room(e.turn.Now)
+		if room == 0 {
+			break
+		}
+		q := ready.qps.pop()
+		q.scheduled = false
+		work.turns--
+		switch {
+		case q.destroyed:
+		case q.copying != notCopying: // it has had a turn on the other lane
+			e.schedule(q)
+		default:
+			work.packets -= e.beginTurn(q, room)
+		}
+	}
+	ready.active = false
+	l.activate(ready)
+}
+
+// beginTurn returns how many packets the QP has sent, or is loading.
+func (e *Engine) beginTurn(q *QP, quota int) int {
+	t := &e.turn
+	e.batchFor(q.client)
+	staged := t.Batch.Bytes()
+	e.takeTurn(q, quota)
+	e.noteStaged(q, loading)
+	return quota - t.Quota + (t.Batch.Bytes()-staged)/max(q.mtu, wire.MaxPathMTU/4)
+}
+
+// continueTurn sends what a QP has loaded. What no longer fits the link is loaded again later.
+func (e *Engine) continueTurn(q *QP) {
+	e.takeTurn(q, min(q.quota, e.lanes[q.lane()].room(e.turn.Now)))
+}
+
+func (e *Engine) takeTurn(q *QP, quota int) {
+	t := &e.turn
+	t.Quota, t.Credit = quota, e.credit.take(q)
+	e.out.serve(q)
+	switch q.transport.Transmit(t) {
+	case transport.NeedLoad:
+		q.quota = t.Quota
+		e.credit.keep(q, min(t.Credit, t.Quota))
+	case transport.NeedTurn:
+		e.schedule(q)
+	case transport.NeedCredit:
+		e.credit.wait(q)
+	}
+	e.account(q)
+}
+
+// account brings the timers and the credit up to date with a QP.
+func (e *Engine) account(q *QP) {
+	e.timers.noLaterThan(q, q.transport.Deadline())
+	e.credit.charge(q, q.transport.InFlight(), e.schedule)
+}

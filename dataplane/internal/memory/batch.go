@@ -1,0 +1,159 @@
+package memory
+
+import "slices"
+
+// AddressSpace is the memory of a client that the engine has not mapped. Any call may block on the client's pages.
+type AddressSpace interface {
+	// Read fills the segments in order, and returns how many bytes it could.
+	// With check it must refuse pages that the client itself may not read.
+	Read(segments []Segment, check bool) int
+	// Write stores the segments, each after the one before it, and returns how many bytes it could.
+	// The bytes of one segment may show in any order.
+	Write(segments []Segment) int
+	// Mappings returns those that hold a range, or false if any of it is not mapped, readable and, if asked, writable.
+	Mappings(addr, length uint64, write bool) ([]Mapping, bool)
+	// OnDemand reports whether Read can check, and Mappings is cheap.
+	OnDemand() bool
+	// PID tells the address space from most others.
+	PID() int
+	Close()
+}
+
+// Segment is some bytes and their address in an AddressSpace.
+type Segment struct {
+	Addr uint64
+	Data []byte
+}
+
+// Mapping is a range of addresses that lead to one file, or to private memory.
+type Mapping struct {
+	Start, End    uint64
+	Inode, Offset uint64 // of the file, if the mapping is shared; else 0
+}
+
+type accessKind uint8
+
+const (
+	load        accessKind = iota
+	store                  // through the AddressSpace
+	storeMapped            // it had to wait for an earlier access
+	update
+)
+
+// access is one load, store or atomic that waits in a Batch.
+type access struct {
+	stage   *Stage
+	kind    accessKind
+	ordered bool // its bytes must show after those of all earlier stores
+	failed  bool
+	span    Span
+	at      int // of its bytes in the batch's buffer; for an update, its place in updates
+	tag     uint64
+}
+
+// A Batch collects one client's accesses to memory that is not mapped, over all its QPs.
+// So many packets cost one system call, and that call, which may block, is made outside
+// the protocol code. A batch holds either loads, or stores and atomics.
+type Batch struct {
+	from     AddressSpace
+	buf      []byte
+	accesses []access
+	updates  []pendingUpdate
+	done     int
+	onDemand bool // nothing has checked yet that the pages of some load may be read
+	segments []Segment
+	word     [8]byte // of the atomic that is running
+}
+
+// Reset forgets everything.
+func (b *Batch) Reset() {
+	clear(b.accesses)
+	clear(b.updates)
+	*b = Batch{buf: b.buf[:0], accesses: b.accesses[:0], updates: b.updates[:0], segments: b.segments[:0]}
+}
+
+// Bytes is how much the batch copies.
+func (b *Batch) Bytes() int { return len(b.buf) }
+
+func (b *Batch) add(a access) {
+	b.from = a.span.grant.region.space.from
+	b.accesses = append(b.accesses, a)
+}
+
+// reserve returns the place of n more bytes in the buffer.
+func (b *Batch) reserve(n int) (at int) {
+	at = len(b.buf)
+	b.buf = slices.Grow(b.buf, n)[:at+n]
+	return at
+}
+
+func (b *Batch) data(a *access) []byte { return b.buf[a.at:][:a.span.Len] }
+
+// Run makes the accesses, in order. It blocks for as long as the client's pages do.
+func (b *Batch) Run() {
+	for released := b.Try(); released != nil; released = b.Try() {
+		<-released
+	}
+}
+
+// Try is Run, but stops at a word that another atomic has locked. It then
+// returns a channel that is closed when it is worth trying again.
+func (b *Batch) Try() (released <-chan struct{}) {
+	for b.done < len(b.accesses) {
+		switch a := &b.accesses[b.done]; {
+		case a.stage.failed:
+		case a.kind == storeMapped:
+			place(a.span.mapped(), b.data(a), a.ordered)
+		case a.kind == update:
+			released := b.updates[a.at].run(a)
+			if released != nil {
+				return released
+			}
+		default:
+			b.transfer()
+			continue
+		}
+		b.done++
+	}
+	return nil
+}
+
+// transfer makes the next run of loads or stores in one call. It goes past at least one.
+func (b *Batch) transfer() {
+	kind, end := b.accesses[b.done].kind, b.done
+	b.segments = b.segments[:0]
+	for ; end < len(b.accesses) && b.accesses[end].kind == kind && !b.accesses[end].stage.failed; end++ {
+		a := &b.accesses[end]
+		if n := len(b.segments); n > 0 && !a.ordered && b.segments[n-1].end() == a.span.addr {
+			last := &b.segments[n-1]
+			last.Data = last.Data[:len(last.Data)+a.span.Len] // neighbours in a batch are neighbours in its buffer
+		} else {
+			b.segments = append(b.segments, Segment{a.span.addr, b.data(a)})
+		}
+	}
+	var copied int
+	if kind == load {
+		copied = b.from.Read(b.segments, b.onDemand)
+	} else {
+		copied = b.from.Write(b.segments)
+	}
+	for b.done < end {
+		a := &b.accesses[b.done]
+		b.done++
+		copied -= a.span.Len
+		if copied < 0 {
+			a.fail()
+			return
+		}
+	}
+}
+
+func (s *Segment) end() uint64 { return s.Addr + uint64(len(s.Data)) }
+
+// fail marks a load, or else stops the QP's later stores.
+func (a *access) fail() {
+	a.failed = true
+	if a.kind != load {
+		a.stage.failed, a.stage.failedTag = true, a.tag
+	}
+}

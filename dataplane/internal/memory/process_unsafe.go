@@ -1,0 +1,126 @@
+package memory
+
+import (
+	"bytes"
+	"encoding/binary"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// procmapQuery is the start of struct procmap_query of linux/fs.h. The kernel
+// takes the fields that are left out as zero.
+type procmapQuery struct {
+	size, flags, addr        uint64
+	start, end, mappingFlags uint64
+	_, offset, inode         uint64
+}
+
+const (
+	ioctlProcmapQuery = 0xc0686611
+	mappingReadable   = 1
+	mappingWritable   = 2
+	mappingShared     = 8
+)
+
+// queryMapping finds the mapping that holds addr, if it has the given protection.
+func queryMapping(mapsFD int, addr, protection uint64) (Mapping, unix.Errno) {
+	q := procmapQuery{size: uint64(unsafe.Sizeof(procmapQuery{})), flags: protection, addr: addr}
+	_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(mapsFD), ioctlProcmapQuery, uintptr(unsafe.Pointer(&q)))
+	if q.mappingFlags&mappingShared == 0 {
+		return Mapping{Start: q.start, End: q.end}, errno
+	}
+	return Mapping{q.start, q.end, q.inode, q.offset}, errno
+}
+
+// process_vm_readv and process_vm_writev copy once where /proc/self/mem copies twice, check the
+// protection by themselves, and take many segments. But they name a PID, whose address space is
+// another after an exec, or once the number is reused. So the first segment of every call is the
+// witness, a page that the client has mapped at a random address: in any other address space the
+// call fails there, before it has copied anything.
+type byPID struct {
+	pid     int
+	witness uint64
+	usable  atomic.Bool
+	aliveAt atomic.Int64 // when the mem file last showed that the address space still exists
+}
+
+const (
+	// aliveFor keeps a client that has chosen a common address for its witness from waiting for its PID to be reused.
+	aliveFor = time.Millisecond
+	// maxSegments leaves room for the witness below the kernel's IOV_MAX.
+	maxSegments = 1023
+)
+
+var started = time.Now()
+
+// UsePID lets copies go by PID, if that leads to the same address space and the kernel allows it.
+func (p *Process) UsePID(pid int, witness uint64) {
+	p.byPID.pid, p.byPID.witness = pid, witness
+	p.byPID.usable.Store(true)
+	// Other contexts of the process share the page, so the test takes a word of it at random.
+	at := witness + 8*(1+rand.Uint64N(pageSize/8-1))
+	written, read := binary.NativeEndian.AppendUint64(nil, rand.Uint64()), make([]byte, 8)
+	p.copyByFile(unix.Pwrite, []Segment{{at, written}}, mappingWritable)
+	_, ok := p.copyByPID(unix.SYS_PROCESS_VM_READV, []Segment{{at, read}})
+	p.byPID.usable.Store(ok && bytes.Equal(written, read))
+}
+
+type vectors struct {
+	witness [1]byte
+	local   []unix.Iovec
+	remote  []unix.RemoteIovec
+}
+
+var vectorPool = sync.Pool{New: func() any { return new(vectors) }}
+
+func (v *vectors) add(s Segment) {
+	v.local = append(v.local, unix.Iovec{Base: &s.Data[0], Len: uint64(len(s.Data))})
+	v.remote = append(v.remote, unix.RemoteIovec{Base: uintptr(s.Addr), Len: len(s.Data)})
+}
+
+// copyByPID reports false if it has copied nothing, and the mem file must be used from now on.
+func (p *Process) copyByPID(call uintptr, segments []Segment) (copied int, ok bool) {
+	if !p.byPID.usable.Load() {
+		return 0, false
+	}
+	v := vectorPool.Get().(*vectors)
+	defer vectorPool.Put(v)
+	for part := range slices.Chunk(segments, maxSegments) {
+		v.local, v.remote = v.local[:0], v.remote[:0]
+		v.add(Segment{p.byPID.witness, v.witness[:]})
+		wanted := copied
+		for _, s := range part {
+			v.add(s)
+			wanted += len(s.Data)
+		}
+		n, reached := p.callByPID(call, v)
+		if !reached {
+			p.byPID.usable.Store(false)
+			return copied, copied > 0
+		}
+		copied += n
+		if copied < wanted {
+			break
+		}
+	}
+	return copied, true
+}
+
+func (p *Process) callByPID(call uintptr, v *vectors) (copied int, reached bool) {
+	if now := time.Since(started); now-time.Duration(p.byPID.aliveAt.Load()) > aliveFor {
+		if n, _ := unix.Pread(p.memFD, v.witness[:], int64(p.byPID.witness)); n != len(v.witness) {
+			return 0, false
+		}
+		p.byPID.aliveAt.Store(int64(now))
+	}
+	count := uintptr(len(v.local))
+	n, _, errno := unix.Syscall6(call, uintptr(p.byPID.pid),
+		uintptr(unsafe.Pointer(&v.local[0])), count, uintptr(unsafe.Pointer(&v.remote[0])), count, 0)
+	return int(n) - len(v.witness), errno == 0
+}

@@ -1,0 +1,92 @@
+package transport
+
+import "time"
+
+// ackPolicy decides which of a QP's requests ask for an ACK, and when the QP
+// acknowledges a message that did not ask.
+type ackPolicy interface {
+	// ask reports whether a packet of a SEND or WRITE sets AckReq.
+	ask(now Time, need ackNeed, window int) bool
+	// extraWait is how much longer than a round trip the ACK of the latest packet may take.
+	extraWait() Time
+	// allAcknowledged says that the peer has acknowledged all that was sent.
+	allAcknowledged()
+	// probed says that an ACK was overdue.
+	probed(now Time)
+	// ackDeadline is told of each message that arrives, and returns when to acknowledge it if it did not ask.
+	ackDeadline(now Time) Time
+}
+
+// ackNeed is what the requester knows of a packet's ACK.
+type ackNeed uint8
+
+const (
+	ackCovered   ackNeed = iota // more packets follow in the same burst
+	ackOptional                 // nothing waits for it: see needOfAck
+	ackNecessary                // a completion, the window or the send queue waits for it
+)
+
+// delayedAcks lets one ACK serve a run of small unsignalled messages: in request and reply,
+// an ACK for each would double the frames. Only every 16th message of a run asks. When the run
+// ends, a roced responder acknowledges the rest by itself. Other responders never do, so
+// a probe has to draw that ACK; after that every message asks for a while.
+type delayedAcks struct {
+	unasked  int // packets since the last that asked
+	sentAt   Time
+	interval Time // between the last two messages sent, if the last did not ask; else 0
+	askUntil Time
+	askFor   Time
+
+	receivedAt Time
+}
+
+const (
+	maxUnasked = 15
+	// Messages that are further apart than this are no run.
+	maxRunInterval = 4 * time.Millisecond
+	// A run has ended when nothing has come for twice its last interval, and at least this long.
+	minAckDelay = 500 * time.Microsecond
+	// A roced that is held up draws a probe too, so the asking starts short, and doubles if it recurs.
+	minAskFor, maxAskFor = 20 * time.Millisecond, 10 * time.Second
+	// acksInWindow keeps several ACKs of a long message on their way.
+	acksInWindow, maxAckSpacing = 4, 128
+)
+
+func (d *delayedAcks) ask(now Time, need ackNeed, window int) bool {
+	d.unasked++
+	if need == ackCovered && d.unasked <= min(window/acksInWindow, maxAckSpacing-1) {
+		return false
+	}
+	d.interval, d.sentAt = max(now-d.sentAt, 1), now
+	if need == ackOptional && d.unasked <= maxUnasked && d.interval < maxRunInterval && now >= d.askUntil {
+		return false
+	}
+	d.unasked, d.interval = 0, 0
+	return true
+}
+
+// extraWait allows for a responder that has seen a longer interval than the requester.
+func (d *delayedAcks) extraWait() Time { return 3 * d.interval }
+
+func (d *delayedAcks) allAcknowledged() {
+	if d.interval != 0 {
+		d.askFor = 0 // the peer did so unasked
+	}
+	d.unasked, d.interval = 0, 0
+}
+
+func (d *delayedAcks) probed(now Time) {
+	if d.interval != 0 {
+		d.askFor = min(max(2*d.askFor, minAskFor), maxAskFor)
+		d.askUntil, d.interval = now+d.askFor, 0
+	}
+}
+
+func (d *delayedAcks) ackDeadline(now Time) Time {
+	interval := now - d.receivedAt
+	d.receivedAt = now
+	if interval >= maxRunInterval {
+		interval = 0
+	}
+	return now + max(2*interval, minAckDelay)
+}

@@ -1,0 +1,111 @@
+package transport
+
+import (
+	"fmt"
+
+	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/internal/wire"
+)
+
+// The QP's side of retransmission: it passes on what happens, carries out the repairs, and keeps the counters.
+
+// progress moves the oldest unacknowledged packet forward.
+func (r *requester) progress(now Time, unacked seq) {
+	packets := int(unacked - r.unacked)
+	r.unacked, r.flight.next, r.probesDue = unacked, max(r.flight.next, unacked), 0
+	r.recovery.acknowledged(now)
+	r.congestion.Acknowledged(packets)
+	if r.empty() {
+		r.unasked = 0
+		r.acks.allAcknowledged()
+	}
+}
+
+// rewind goes back to the oldest unacknowledged packet.
+func (r *requester) rewind() {
+	r.flight.next, r.sending, r.rdAtomics, r.probesDue, r.unasked = r.unacked, r.acking, 0, 0, 0
+}
+
+// repairLoss acts on a sure sign of loss.
+func (q *QP) repairLoss(t *Turn, what repair) {
+	if r := &q.req; what == goBack {
+		t.Counters[SequenceNAKsReceived]++
+		r.congestion.Lost(int64(r.unacked), int64(r.high))
+		r.rewind()
+	}
+}
+
+func (q *QP) receiveRNR(t *Turn, syndrome wire.Syndrome, s seq) {
+	r := &q.req
+	q.stats.RNRsRcvd++
+	t.Counters[RNRsReceived]++
+	switch r.recovery.rnrNAK(t.Now, syndrome.RNRDelay()) {
+	case goBack:
+		r.rewind()
+	case retryLimit:
+		t.Counters[RNRRetriesExceeded]++
+		q.abort(t, r.indexOf(s), rdma.WCRNRRetryExceeded, fmt.Errorf("the peer had no receive posted, %d times", q.attr.RNRRetry+1))
+	}
+}
+
+func (r *requester) deadline() Time { return r.recovery.deadline(r.acks.extraWait()) }
+
+func (q *QP) expireRequests(t *Turn) {
+	r := &q.req
+	if t.Now < r.deadline() {
+		return
+	}
+	switch what := r.recovery.expire(t.Now); what {
+	case probe, probeAgain:
+		t.Counters[Probes]++
+		r.acks.probed(t.Now)
+		r.probesDue = 2
+		if what == probeAgain && r.holder(r.unacked).op().mask.Has(wire.RdAtomic) {
+			r.rewind() // this asks for the whole response again, so the first probe leaves it out
+		}
+	case goBack:
+		q.countTimeout(t)
+		r.congestion.TimedOut(int64(r.high))
+		r.rewind()
+	case retryLimit:
+		q.countTimeout(t)
+		t.Counters[RetriesExceeded]++
+		q.abort(t, r.indexOf(r.unacked), rdma.WCRetryExceeded, fmt.Errorf("QP %#x at %v did not acknowledge PSN %#x in %d tries",
+			q.attr.DestQP, q.attr.Address.Dst, r.unacked.psn(), q.attr.RetryCount+1))
+		q.completeSends(t)
+	}
+}
+
+func (q *QP) countTimeout(t *Turn) {
+	q.stats.Timeouts++
+	t.Counters[Timeouts]++
+}
+
+// sendProbes repeats the oldest and the newest packet. If the oldest was lost,
+// it ends the responder's silence after its NAK; the newest then draws an ACK
+// of everything, or a NAK of what is missing.
+func (q *QP) sendProbes(t *Turn) Next {
+	r := &q.req
+	for ; r.probesDue > 0; r.probesDue-- {
+		s, newest := r.unacked, r.probesDue == 1
+		if newest {
+			s = r.flight.next - 1
+		}
+		index := r.indexOf(s)
+		switch w := r.at(index); {
+		case w.status != uint8(rdma.WCSuccess), !newest && (s == r.flight.next-1 || w.op().mask.Has(wire.RdAtomic)):
+			continue
+		case w.op().mask.Has(wire.RdAtomic):
+			// Once Linux has repeated the end of a READ, it ignores requests for what lies before that.
+			from := max(r.unacked, q.partStart(w, s))
+			q.sendRdAtomicRequest(t, index, from, int(s+1-from))
+		default:
+			if _, next := q.sendPackets(t, index, s, 1, 1); next == NeedLoad || next == NeedTurn {
+				return next
+			}
+		}
+		q.stats.Retransmits++
+		t.Counters[Retransmits]++
+	}
+	return progressed
+}

@@ -1,0 +1,85 @@
+package worker
+
+import (
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/dataplane/internal/engine"
+	"github.com/roced/roced/dataplane/internal/ids"
+	"github.com/roced/roced/internal/abi"
+)
+
+// Submit has a request run, and does not wait for that.
+func (w *Worker) Submit(r engine.Request) {
+	w.engine.Submit(&r)
+	w.serveRequests()
+}
+
+// Do runs a request that cannot have to wait for a copy.
+func (w *Worker) Do(r engine.Request) { w.DoWithin(0, r) }
+
+// DoWithin runs a request. If a copy holds that up for longer than patience, it
+// reports false, and the request never runs. A patience of 0 has no end.
+func (w *Worker) DoWithin(patience time.Duration, r engine.Request) bool {
+	var decided atomic.Bool
+	run, done := r.Run, make(chan struct{})
+	r.Run = func(c engine.Control) {
+		if !decided.Swap(true) {
+			run(c)
+			close(done)
+		}
+	}
+	w.Submit(r)
+	if patience > 0 && !decided.Load() {
+		select {
+		case <-done:
+		case <-time.After(patience):
+			if !decided.Swap(true) {
+				return false
+			}
+		}
+	}
+	<-done
+	return true
+}
+
+// Client is a client's place on a worker.
+type Client struct {
+	*engine.Client
+	Worker *Worker
+	WakeFD int // the eventfd that the client writes
+}
+
+// AddClient starts to serve a client's bell.
+func (w *Worker) AddClient(bell *abi.Bell, ahs *ids.Table[*engine.AH]) (Client, error) {
+	fd, err := newEventFD()
+	if err != nil {
+		return Client{}, fmt.Errorf("make a client's eventfd: %w", err)
+	}
+	if err := w.waiter.add(fd); err != nil {
+		_ = unix.Close(fd)
+		return Client{}, err
+	}
+	client := w.engine.NewClient(bell, ahs)
+	w.Do(engine.Request{Run: func(c engine.Control) {
+		w.clients[int32(fd)] = client
+		c.AddClient(client)
+	}})
+	return Client{client, w, fd}, nil
+}
+
+// Remove destroys the client's QPs on its worker. A copy may still be under way.
+func (c Client) Remove() {
+	w := c.Worker
+	w.Do(engine.Request{Run: func(control engine.Control) {
+		delete(w.clients, int32(c.WakeFD))
+		control.RemoveClient(c.Client)
+		if !w.stopping {
+			w.waiter.remove(c.WakeFD)
+		}
+	}})
+	_ = unix.Close(c.WakeFD)
+}
