@@ -87,6 +87,22 @@ func pair(a, b *Host, l Link) (_, _ *Host) {
 	return a, b
 }
 
+// SlowPair is [Pair] on a link that carries that many Mbit/s and drops nothing. Like a NIC, it
+// holds each frame against its sender's buffer until the frame leaves. The veth under eth0 is "wire".
+func SlowPair(t T, mbitPerSecond int) (a, b *Host) {
+	t.Helper()
+	a, b = numberedHost(t, 0, 1), numberedHost(t, 0, 2)
+	Connect(a, "wire", b, "wire", Link{})
+	for _, h := range []*Host{a, b} {
+		h.Run("echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore") // only eth0 answers for its address
+		h.Run("tc qdisc add dev wire root tbf burst 16k limit 100m rate", fmt.Sprint(mbitPerSecond, "mbit"))
+		h.Run("ip link add link wire name eth0 address", h.MAC, "up type macvlan mode bridge")
+		h.addAddresses("eth0")
+		h.awaitCarrier("eth0")
+	}
+	return a, b
+}
+
 // Routed makes two hosts with a router between them: a is 192.0.2.1 and 2001:db8::1, b is
 // 198.51.100.1 and 2001:db8:1::1. The router's eth0 faces a and its eth1 b; its addresses end in 254.
 func Routed(t T, l Link) (a, router, b *Host) {

@@ -39,6 +39,7 @@ var cases = []struct {
 	{"ShortAndUnknown", shortAndUnknown, false, false},
 	{"ForgedPad", forgedPad, false, false},
 	{"BadICRC", badICRC, true, false},
+	{"MarkWithBadICRC", markWithBadICRC, true, false},
 	{"Strangers", strangers, false, false},
 	{"Trains", trains, true, false},
 	{"ForgedBoundaries", forgedBoundaries, true, false},

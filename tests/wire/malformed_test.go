@@ -96,6 +96,21 @@ func badICRC(s *session) {
 	c.expectDropped(c.wire, payloads, "icrc_errors")
 }
 
+// A damaged packet may name the wrong QP, so its congestion mark must slow no one down.
+func markWithBadICRC(s *session) {
+	const congestionExperienced = 3
+	c := s.connect()
+	before := c.counters()
+	bad := c.wire.Seal(c.lure(raw.WriteOnly, c.reth(0, 5), random(5)), 0)
+	bad[len(bad)-1] ^= 1
+	c.wire.SendFrame(c.wire.Frame(bad, congestionExperienced))
+	lab.Eventually(c, "the packet to be counted", func() bool { return c.counters()["icrc_errors"] > before["icrc_errors"] })
+	c.barrier()
+	if sent := c.counters()["np_cnp_sent"] - before["np_cnp_sent"]; sent != 0 {
+		c.Errorf("it drew %d CNPs", sent)
+	}
+}
+
 // Well-formed packets that are not this QP's to take.
 func strangers(s *session) {
 	c := s.connect()
