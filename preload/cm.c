@@ -11,7 +11,13 @@
 
 #include "connection.h"
 #include "files.h"
+#include "lookahead.h"
 #include "process.h"
+
+struct channel {
+	struct connection connection;
+	struct lookahead ahead;
+};
 
 static const struct file_ops channel_ops;
 
@@ -23,12 +29,23 @@ static int name_channel(uint32_t *field)
 		return -ENOENT;
 	int result = file->ops == &channel_ops ? 0 : -EINVAL;
 	if (result == 0)
-		*field = ((struct connection *)file->object)->welcome.token;
+		*field = ((struct channel *)file->object)->connection.welcome.token;
 	file_put(file);
 	return result;
 }
 
-static int relay(struct connection *c, const void *command, size_t len)
+static int exchange(struct channel *channel, struct exchange *x)
+{
+	int cancel_state;
+	int result = connection_lock(&channel->connection, &cancel_state);
+	if (result < 0)
+		return result;
+	result = lookahead_exchange(&channel->ahead, &channel->connection, x);
+	connection_unlock(&channel->connection, cancel_state);
+	return result;
+}
+
+static int relay(struct channel *channel, const void *command, size_t len)
 {
 	_Alignas(8) char bytes[MAX_COMMAND_BYTES] = {0};
 	memcpy(bytes, command, len);
@@ -56,7 +73,7 @@ static int relay(struct connection *c, const void *command, size_t len)
 		return -EFAULT;
 
 	struct exchange x = {.command = bytes, .command_len = len};
-	result = connection_exchange(c, &x);
+	result = exchange(channel, &x);
 	close_received(&x);
 	if (result == 0 && header->out > 0)
 		memcpy(response, x.data, x.data_len < header->out ? x.data_len : header->out);
@@ -65,13 +82,13 @@ static int relay(struct connection *c, const void *command, size_t len)
 
 static ssize_t write_command(void *channel, const void *command, size_t len)
 {
-	struct connection *c = channel;
+	const struct connection *c = &((struct channel *)channel)->connection;
 	struct rdma_ucm_cmd_hdr header;
 	if (len < sizeof(header) || len > MAX_COMMAND_BYTES)
 		return -EINVAL;
 	memcpy(&header, command, sizeof(header));
 	for (;;) {
-		int result = relay(c, command, len);
+		int result = relay(channel, command, len);
 		// A waiter that raced with close sleeps on, like one that came before it.
 		while (c->closed && header.cmd == RDMA_USER_CM_CMD_GET_EVENT && !(REAL(fcntl)(c->twin, F_GETFL) & O_NONBLOCK))
 			pause();
@@ -88,13 +105,13 @@ static ssize_t write_command(void *channel, const void *command, size_t len)
 // descriptor gone than the kernel does. So the wait comes while it is still there.
 static void end(void *channel)
 {
-	connection_end(channel);
+	connection_end(&((struct channel *)channel)->connection);
 }
 
 static void release(void *channel)
 {
-	connection_end(channel);
-	connection_release(channel);
+	end(channel);
+	connection_release(&((struct channel *)channel)->connection);
 	free(channel);
 }
 
@@ -102,19 +119,19 @@ static const struct file_ops channel_ops = {.device_node = true, .write = write_
 
 int cm_open(void)
 {
-	struct connection *c = malloc(sizeof(*c));
-	if (!c)
+	struct channel *channel = calloc(1, sizeof(*channel));
+	if (!channel)
 		return -ENOMEM;
 	struct exchange x = {0};
-	int result = connection_open(c, &(struct greeting){.kind = HELLO_CM, .device = ""}, &x);
+	int result = connection_open(&channel->connection, &(struct greeting){.kind = HELLO_CM, .device = ""}, &x);
 	if (result < 0) {
-		free(c);
+		free(channel);
 		return result;
 	}
 	x.receiving--;
-	result = file_install(x.received[x.receiving], &channel_ops, c);
+	result = file_install(x.received[x.receiving], &channel_ops, channel);
 	close_received(&x);
 	if (result < 0)
-		release(c);
+		release(channel);
 	return result;
 }

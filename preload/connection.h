@@ -31,7 +31,7 @@ struct exchange {
 	unsigned sending;
 	bool explain; // print the cause of any refusal
 
-	_Alignas(8) char data[1024];
+	_Alignas(8) char data[2048];
 	size_t data_len;
 	int received[1 + MAX_WORKERS]; // the caller's to close
 	unsigned receiving;

@@ -34,6 +34,7 @@ enum {
 	CMD_REG_SHARED_MR = 0xc2,
 	CMD_DESTROY_COMP_CHANNEL = 0xc3,
 	CMD_LOCATE_RANGE = 0xc4,
+	CMD_BATCH = 0xc5,
 };
 
 struct hello {

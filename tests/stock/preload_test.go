@@ -44,6 +44,12 @@ func TestProcesses(t *testing.T) {
 	expectNoClients(t, a)
 }
 
+func TestConnectionSetUp(t *testing.T) {
+	a := rocedAlone(t)
+	runChecks(t, a, buildCheck(t, "cm"), "lookahead")
+	expectNoClients(t, a)
+}
+
 func TestSharedPagesCarryPrograms(t *testing.T) {
 	a, b := rocedPair(t, lab.Link{})
 	const share = "rocectl run --share-pages -- "
@@ -53,7 +59,7 @@ func TestSharedPagesCarryPrograms(t *testing.T) {
 func TestSanitizers(t *testing.T) {
 	a := rocedAlone(t)
 	for sanitizer, programs := range map[string]map[string]string{
-		"address,undefined": {"process": processChecks + " shared-pages", "verbs": verbsChecks, "fastpath": fastPathChecks},
+		"address,undefined": {"process": processChecks + " shared-pages", "verbs": verbsChecks, "fastpath": fastPathChecks, "cm": "lookahead"},
 		"thread":            {"process": "threads", "verbs": "cq-resize", "fastpath": "shared-queues"},
 	} {
 		t.Run(sanitizer, func(t *testing.T) {

@@ -1,0 +1,105 @@
+// Saves a connection's set-up some round trips to the daemon.
+//
+// librdmacm asks for an ID's route, and then for the attributes of each QP state, one at a time.
+// So the first question takes the later ones along in a batch. The answers hold until the channel
+// carries any other command, and for a moment at most: the program cannot tell that from a device
+// on which a peer's message took that much longer to arrive.
+
+#include "lookahead.h"
+
+#include <infiniband/verbs.h>
+#include <string.h>
+#include <time.h>
+
+enum { LIFETIME_NS = 5 * 1000 * 1000 };
+
+// QUERY_ROUTE has the same size, and its ID in the same place.
+struct question {
+	struct rdma_ucm_cmd_hdr header;
+	struct rdma_ucm_init_qp_attr request;
+};
+
+static uint64_t now_ns(void)
+{
+	struct timespec now;
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * UINT64_C(1000000000) + now.tv_nsec;
+}
+
+// Takes the next reply from a batch's, and returns the length of its data, or -1 for a refusal.
+static ssize_t next_reply(const char **at, const char *end, const char **data)
+{
+	struct {
+		uint32_t len; // of all that follows it
+		struct reply_header header;
+	} part;
+	if ((size_t)(end - *at) < sizeof(part))
+		return -1;
+	memcpy(&part, *at, sizeof(part));
+	if (part.len > end - *at - sizeof(part.len) || part.len < sizeof(part.header))
+		return -1;
+	*data = *at + sizeof(part);
+	*at += sizeof(part.len) + part.len;
+	return part.header.errno_ == 0 ? *at - *data : -1;
+}
+
+// Asks a question, and for the attributes of the states from first on.
+static int ask_ahead(struct lookahead *ahead, struct connection *c, struct exchange *x, const struct question *question, unsigned first)
+{
+	struct {
+		uint32_t command;
+		struct __attribute__((packed)) {
+			uint32_t len;
+			struct question question;
+		} parts[1 + LOOKAHEAD_STATES];
+	} batch = {CMD_BATCH, {{sizeof(*question), *question}}};
+	unsigned count = 1;
+	for (unsigned i = first; i < LOOKAHEAD_STATES; i++, count++) {
+		batch.parts[count].len = sizeof(*question);
+		batch.parts[count].question = (struct question){
+			{RDMA_USER_CM_CMD_INIT_QP_ATTR, sizeof(question->request), sizeof(ahead->attributes[i])},
+			{.id = question->request.id, .qp_state = IBV_QPS_INIT + i},
+		};
+	}
+	*ahead = (struct lookahead){.id = question->request.id, .expiry_ns = now_ns() + LIFETIME_NS};
+	struct exchange all = {.command = &batch, .command_len = sizeof(batch.command) + count * sizeof(batch.parts[0])};
+	int result = connection_exchange_locked(c, &all);
+	if (result < 0)
+		return result;
+
+	const char *at = all.data;
+	const char *end = all.data + all.data_len;
+	const char *data = NULL;
+	ssize_t len = next_reply(&at, end, &data);
+	if (len < 0)
+		return connection_exchange_locked(c, x); // for the refusal and its cause
+	x->data_len = len;
+	memcpy(x->data, data, len);
+	for (unsigned i = first; i < LOOKAHEAD_STATES; i++) {
+		ahead->known[i] = next_reply(&at, end, &data) == sizeof(ahead->attributes[i]);
+		if (ahead->known[i])
+			memcpy(&ahead->attributes[i], data, sizeof(ahead->attributes[i]));
+	}
+	return 0;
+}
+
+int lookahead_exchange(struct lookahead *ahead, struct connection *c, struct exchange *x)
+{
+	struct question question = {0};
+	if (x->command_len == sizeof(question))
+		memcpy(&question, x->command, sizeof(question));
+	if (question.header.cmd == RDMA_USER_CM_CMD_QUERY_ROUTE)
+		return ask_ahead(ahead, c, x, &question, 0);
+
+	unsigned state = question.request.qp_state - IBV_QPS_INIT;
+	if (question.header.cmd != RDMA_USER_CM_CMD_INIT_QP_ATTR || state >= LOOKAHEAD_STATES ||
+	    question.header.out < sizeof(ahead->attributes[state])) {
+		ahead->expiry_ns = 0;
+		return connection_exchange_locked(c, x);
+	}
+	if (ahead->id != question.request.id || !ahead->known[state] || now_ns() >= ahead->expiry_ns)
+		return ask_ahead(ahead, c, x, &question, state + 1);
+	x->data_len = sizeof(ahead->attributes[state]);
+	memcpy(x->data, &ahead->attributes[state], x->data_len);
+	return 0;
+}
