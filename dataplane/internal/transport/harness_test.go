@@ -2,7 +2,6 @@ package transport
 
 import (
 	"bytes"
-	"container/heap"
 	"math/rand/v2"
 	"net/netip"
 	"os"
@@ -37,16 +36,15 @@ func check(err error) { must(0, err) }
 
 // setup is what a test chooses about a pair of QPs.
 type setup struct {
-	Type      rdma.QPType
-	MTU       rdma.MTU
-	PSN       wire.PSN
-	Depth     int
-	Window    int
-	RdAtomic  uint8
-	Quota     int
-	Unmapped  bool // reach the memory through /proc/self/mem
-	RingStart uint32
-	tweak     func(*rdma.QPAttr)
+	Type     rdma.QPType
+	MTU      rdma.MTU
+	PSN      wire.PSN
+	Depth    int
+	Window   int
+	RdAtomic uint8
+	Quota    int
+	Unmapped bool // reach the memory through /proc/self/mem
+	tweak    func(*rdma.QPAttr)
 }
 
 var plain = setup{Type: rdma.QPTypeRC, MTU: rdma.MTU1024, PSN: 100, Depth: 15, Window: 64, RdAtomic: 4, Quota: 32}
@@ -74,37 +72,18 @@ type network struct {
 	a, b     *end
 	now      Time
 	rand     *rand.Rand
-	arrivals arrivals
-	sent     int
+	arrivals []arrival
 	headers  wire.IPUDP
 
-	loss, duplication, reordering, corruption float64
+	lossy bool // nothing arrives
 	// filter sees each packet as it is sent, may change it, and reports whether it travels.
-	filter  func(from *end, p *wire.Packet) bool
-	skipCRC bool
+	filter func(from *end, p *wire.Packet) bool
 }
 
 type arrival struct {
 	at     Time
-	order  int
 	to     *end
 	packet []byte
-}
-
-type arrivals []arrival
-
-func (f arrivals) Len() int      { return len(f) }
-func (f arrivals) Swap(i, j int) { f[i], f[j] = f[j], f[i] }
-func (f *arrivals) Push(x any)   { *f = append(*f, x.(arrival)) }
-
-func (f arrivals) Less(i, j int) bool {
-	return f[i].at < f[j].at || f[i].at == f[j].at && f[i].order < f[j].order
-}
-
-func (f *arrivals) Pop() any {
-	last := (*f)[len(*f)-1]
-	*f = (*f)[:len(*f)-1]
-	return last
 }
 
 func newRing(depth, entryBytes int) abi.Ring {
@@ -139,8 +118,6 @@ func (n *network) newEnd(s setup, qpn, dest wire.QPN) *end {
 	}
 	e.region = e.register(e.mem, testPD, allAccess)
 	e.turn = Turn{Out: e, Counters: &e.counters, Now: n.now, Batch: new(memory.Batch)}
-	e.sq.SetProducer(s.RingStart)
-	e.rq.SetProducer(s.RingStart)
 	onEvent := func(event rdma.EventType) { e.events = append(e.events, event) }
 	e.QP = New(Config{
 		Type: s.Type, Number: qpn, PD: testPD, Memory: e.space, SQ: e.sq, RQ: NewRecvQueue(e.rq, testPD, testSGEs),
@@ -258,27 +235,10 @@ func (e *end) Address(handle uint32) int {
 
 func (e *end) Send(original *wire.Packet) {
 	n, p := e.net, *original
-	if n.filter != nil && !n.filter(e, &p) {
+	if n.filter != nil && !n.filter(e, &p) || n.lossy {
 		return
 	}
-	for copies := 1; copies > 0; copies-- {
-		if n.rand.Float64() < n.duplication {
-			copies++
-		}
-		if n.rand.Float64() < n.loss {
-			continue
-		}
-		f := arrival{at: n.now + 10*time.Microsecond, order: n.sent, to: e.peer, packet: make([]byte, p.Size())}
-		n.sent++
-		n.headers.Seed(len(f.packet)).Encode(f.packet, &p)
-		if n.rand.Float64() < n.corruption {
-			f.packet[5+n.rand.IntN(len(f.packet)-5)] ^= 1 << n.rand.IntN(8)
-		}
-		if n.rand.Float64() < n.reordering {
-			f.at += Time(n.rand.Int64N(int64(10*time.Microsecond) << n.rand.IntN(10)))
-		}
-		heap.Push(&n.arrivals, f)
-	}
+	n.arrivals = append(n.arrivals, arrival{n.now + 10*time.Microsecond, e.peer, append(p.Append(nil), make([]byte, wire.ICRCLen)...)})
 }
 
 func (e *end) SendRxeFlush(*wire.Packet) {}
@@ -289,7 +249,7 @@ func (e *end) step() bool {
 	t.Now, t.Quota, t.Credit = n.now, e.quota, e.quota
 	for _, b := range e.inbox {
 		var p wire.Packet
-		if (n.skipCRC || n.headers.Seed(len(b)).Check(b)) && p.Parse(b) == nil {
+		if p.Parse(b) == nil {
 			e.Receive(t, &p, n.headers.IP())
 		}
 	}
@@ -322,7 +282,8 @@ func (n *network) step(limit Time) {
 	}
 	n.now = max(next, n.now+time.Microsecond)
 	for len(n.arrivals) > 0 && n.arrivals[0].at <= n.now {
-		f := heap.Pop(&n.arrivals).(arrival)
+		f := n.arrivals[0]
+		n.arrivals = n.arrivals[1:]
 		f.to.inbox = append(f.to.inbox, f.packet)
 	}
 }

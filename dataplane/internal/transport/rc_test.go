@@ -267,7 +267,7 @@ func TestBlackHoleFailsNoSoonerThanTheTimeout(t *testing.T) {
 	n, a, b := pair(t, plain)
 	a.post(request{opcode: rdma.WRWrite}) // measures the round trip, so that probes start early
 	n.run(time.Millisecond)
-	n.loss = 1
+	n.lossy = true
 	a.post(request{opcode: rdma.WRWrite, pieces: one(a.filled(5000)), args: a.to(b.alloc(5000))})
 	a.post(request{opcode: rdma.WRWrite})
 	a.postRecv(1)

@@ -119,7 +119,7 @@ func (q *QP) holdReplies() {
 // firstHeldRequest returns the send queue index from which requests wait for an ACK, if any do.
 func (r *responder) firstHeldRequest() (index uint32, held bool) {
 	for i := r.resources.due; i < r.resources.count; i++ {
-		if res := r.resources.at(i); res.holdsRequests && res.fresh && res.due {
+		if res := r.resources.at(i); res.holdsRequests {
 			return res.postedBefore, true
 		}
 	}

@@ -190,7 +190,7 @@ func FuzzPackets(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, packet []byte, offset uint8) {
 		n, a, b := pair(t, plain)
-		n.loss = 1
+		n.lossy = true
 		a.postRecv(1, a.alloc(100))
 		for _, opcode := range []rdma.WROpcode{rdma.WRWrite, rdma.WRRead, rdma.WRSend} {
 			a.post(request{opcode: opcode, pieces: one(a.alloc(1500)), args: a.to(b.alloc(1500)), flags: rdma.SendSignaled})

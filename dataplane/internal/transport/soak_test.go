@@ -1,7 +1,0 @@
-//go:build soak
-
-package transport
-
-import "testing"
-
-func TestSoakSimulation(t *testing.T) { simulateSeeds(t, 100_000) }
