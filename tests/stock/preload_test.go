@@ -91,7 +91,9 @@ func runWithStoppedDaemon(t *testing.T, command ...any) {
 
 func TestPostMakesNoSystemCall(t *testing.T) {
 	for name, way := range map[string]string{"library": "", "stock provider": "stock-provider"} {
-		t.Run(name, func(t *testing.T) { runWithStoppedDaemon(t, buildCheck(t, "process"), way, "posts-without-system-calls") })
+		t.Run(name, func(t *testing.T) {
+			runWithStoppedDaemon(t, buildCheck(t, "process"), way, "posts-without-system-calls")
+		})
 	}
 }
 
