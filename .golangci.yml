@@ -61,8 +61,8 @@ linters:
             - "${base-path}/internal/wire/**"
             - "${base-path}/internal/version/**"
             - "${base-path}/dataplane/internal/ids/**"
+            - "${base-path}/dataplane/internal/idle/**"
             - "${base-path}/internal/ethtool/**"
-            - "${base-path}/internal/yield/**"
             - "!$test"
           list-mode: lax
           deny: &module
@@ -101,6 +101,7 @@ linters:
           deny: *module
           allow:
             - github.com/roced/roced/internal/wire
+            - github.com/roced/roced/internal/rdma
         memory:
           files:
             - "${base-path}/dataplane/internal/memory/**"
@@ -111,6 +112,14 @@ linters:
             - github.com/roced/roced/dataplane/internal/ids
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/rdma
+        congestion:
+          files:
+            - "${base-path}/dataplane/internal/congestion/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/wire
         transport:
           files:
             - "${base-path}/dataplane/internal/transport/**"
@@ -122,6 +131,7 @@ linters:
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/rdma
             - github.com/roced/roced/dataplane/internal/memory
+            - github.com/roced/roced/dataplane/internal/congestion
         port:
           files:
             - "${base-path}/dataplane/internal/port/**"
@@ -130,8 +140,35 @@ linters:
           deny: *module
           allow:
             - github.com/roced/roced/internal/wire
+            - github.com/roced/roced/internal/rdma
             - github.com/roced/roced/bpf
             - github.com/roced/roced/internal/ethtool
+        engine:
+          files:
+            - "${base-path}/dataplane/internal/engine/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/wire
+            - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/rdma
+            - github.com/roced/roced/dataplane/internal/ids
+            - github.com/roced/roced/dataplane/internal/memory
+            - github.com/roced/roced/dataplane/internal/port
+            - github.com/roced/roced/dataplane/internal/transport
+        worker:
+          files:
+            - "${base-path}/dataplane/internal/worker/**"
+            - "!$test"
+          list-mode: lax
+          deny: *module
+          allow:
+            - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/dataplane/internal/engine
+            - github.com/roced/roced/dataplane/internal/idle
+            - github.com/roced/roced/dataplane/internal/ids
+            - github.com/roced/roced/dataplane/internal/port
         dataplane:
           files:
             - "${base-path}/dataplane/*.go"
@@ -142,8 +179,6 @@ linters:
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/rdma
-            - github.com/roced/roced/bpf
-            - github.com/roced/roced/internal/yield
             - github.com/roced/roced/dataplane/internal
         cm:
           files:

@@ -153,7 +153,8 @@ func (c *Classifier) setQP(qpn wire.QPN, live bool) error {
 	var word uint64
 	err := c.objects.RocedQps.Lookup(index, &word)
 	if err == nil {
-		if word &^= bit; live {
+		word &^= bit
+		if live {
 			word |= bit
 		}
 		err = c.objects.RocedQps.Put(index, word)

@@ -1,12 +1,10 @@
 package bpf
 
-import "fmt"
+import (
+	"fmt"
 
-// A Counter counts frames. A train is one frame.
-type Counter struct {
-	Name, Help string
-	Value      uint64
-}
+	"github.com/roced/roced/internal/rdma"
+)
 
 // counters gives each counter as the sum of a range of outcomes.
 var counters = []struct {
@@ -30,18 +28,18 @@ var counters = []struct {
 	{"xdp_drop_no_socket", xdpOutcomeDROP_QUEUE, xdpOutcomeDROP_QUEUE, "Frames dropped because their RX queue has no socket."},
 }
 
-// CounterNames lists the counters, at zero: the three totals, then steered frames by class,
+// CounterNames lists the counters of frames (a train is one), at zero: the three totals, then steered frames by class,
 // then dropped frames by reason.
-func CounterNames() []Counter {
-	list := make([]Counter, len(counters))
+func CounterNames() []rdma.Counter {
+	list := make([]rdma.Counter, len(counters))
 	for i, c := range counters {
-		list[i] = Counter{Name: c.name, Help: c.help}
+		list[i] = rdma.Counter{Name: c.name, Help: c.help}
 	}
 	return list
 }
 
 // Counters reads the counters, in the order of [CounterNames].
-func (c *Classifier) Counters() ([]Counter, error) {
+func (c *Classifier) Counters() ([]rdma.Counter, error) {
 	list := CounterNames()
 	for outcome := range xdpOutcomeOUTCOMES {
 		var perCPU []uint64

@@ -283,10 +283,7 @@ func (d *Device) Counters() []rdma.Counter {
 	for i, v := range sum {
 		counters = append(counters, rdma.Counter{Name: transport.CounterInfo[i].Name, Help: transport.CounterInfo[i].Help, Value: v})
 	}
-	for _, c := range classifier {
-		counters = append(counters, rdma.Counter(c))
-	}
-	return counters
+	return append(counters, classifier...)
 }
 
 // noteFailure never makes a worker wait for the log. The QP keeps the cause in any case.

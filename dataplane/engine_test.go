@@ -180,7 +180,8 @@ func TestNoAllocationPerPacket(t *testing.T) {
 				packets = a.dev.counter(transport.SentPackets) + b.dev.counter(transport.SentPackets) - packets
 				// The count is the whole process's. One allocation for each message or train would be over 600.
 				allocations := after.Mallocs - before.Mallocs
-				if t.Logf("%d allocations for %d packets", allocations, packets); allocations > 200 || packets < 60_000 {
+				t.Logf("%d allocations for %d packets", allocations, packets)
+				if allocations > 200 || packets < 60_000 {
 					t.Error("too many allocations, or too few packets")
 				}
 				if !bytes.Equal(a.buf, b.buf) || b.buf[100] == 0 {

@@ -53,7 +53,8 @@ func (r *resizable) resize(depth int, move func(abi.Ring, int) error) error {
 	if err != nil {
 		return err
 	}
-	if err = move(ring, depth); err == nil {
+	err = move(ring, depth)
+	if err == nil {
 		r.mapping, spare, r.depth = spare, r.mapping, ring.Cap()
 	}
 	r.rings.release(spare)

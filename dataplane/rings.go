@@ -50,7 +50,8 @@ func newRingFile(limit int64) (*ringFile, error) {
 	}
 	f := &ringFile{file: os.NewFile(uintptr(fd), "roced-rings"), limit: limit, end: abi.DoorbellBytes, free: map[uint32][]freeRing{}}
 	size := abi.DoorbellBytes + 4*limit // room for freed rings of other sizes
-	if err = unix.Ftruncate(fd, size); err == nil {
+	err = unix.Ftruncate(fd, size)
+	if err == nil {
 		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
 	}
 	if err == nil {

@@ -7,15 +7,11 @@ import (
 	"go/token"
 	"io/fs"
 	"path/filepath"
-	"slices"
 	"strings"
 	"testing"
 )
 
 const root = "../../"
-
-// exempt are the folders that do not follow the rules yet.
-var exempt = []string{"dataplane", "internal/wire", "internal/yield", "internal/lab", "bpf", "tests"}
 
 func TestSourceFollowsTheRules(t *testing.T) {
 	checked := 0
@@ -24,7 +20,7 @@ func TestSourceFollowsTheRules(t *testing.T) {
 		switch {
 		case err != nil:
 			return err
-		case entry.IsDir() && (strings.HasPrefix(name, ".") || slices.Contains(exempt, name)):
+		case entry.IsDir() && (strings.HasPrefix(name, ".") || name == "build"):
 			return fs.SkipDir
 		case entry.IsDir() || filepath.Ext(name) != ".go":
 			return nil

@@ -22,7 +22,8 @@ func capturedFrames(t testing.TB) map[string][][]byte {
 		r, err := pcapgo.NewReader(bytes.NewReader(data))
 		for err == nil {
 			var frame []byte
-			if frame, _, err = r.ReadPacketData(); err == nil {
+			frame, _, err = r.ReadPacketData()
+			if err == nil {
 				frames[filepath.Base(name)] = append(frames[filepath.Base(name)], frame)
 			}
 		}
@@ -49,7 +50,8 @@ func TestCapturesDecodeAndEncode(t *testing.T) {
 				t.Fatalf("%s packet %d does not decode with a good ICRC (%v)", name, i, err)
 			}
 			flow := Flow{SrcPort: be.Uint16(e.udp()), TrafficClass: e[1], HopLimit: e[8]}
-			if flow.Src, flow.Dst = e.Addrs(); !e.Is4() {
+			flow.Src, flow.Dst = e.Addrs()
+			if !e.Is4() {
 				flow.TrafficClass, flow.HopLimit = uint8(ipv6Class.get(be.Uint32(e))), e[7]
 			}
 			var vlan uint16
@@ -122,7 +124,8 @@ func TestArithmetic(t *testing.T) {
 	}
 	b := bytes.Repeat([]byte{0xff}, 4)
 	field := Bits(0, 5, 20)
-	if field.Set(b, 0x12345); !bytes.Equal(b, []byte{0xf8, 0x91, 0xa2, 0xff}) || field.Get(b) != 0x12345 {
+	field.Set(b, 0x12345)
+	if !bytes.Equal(b, []byte{0xf8, 0x91, 0xa2, 0xff}) || field.Get(b) != 0x12345 {
 		t.Errorf("a field across bytes is stored as %x and read as %#x", b, field.Get(b))
 	}
 }

@@ -50,7 +50,8 @@ func TestEndsWithDifferentMTUs(t *testing.T) {
 	b.Run("ip link set eth0 mtu 1500")
 	awaitLink(t, p.nodeB, "eth0", "to follow the MTU", func(l admin.Link) bool { return l.ActiveMTU == 1024 })
 	for _, s := range []session{dial(p.onA, p.onB, b.Addr4), dial(p.onB, p.onA, a.Addr4)} {
-		if s.transfer(); s.pathMTU() != 1024 {
+		s.transfer()
+		if s.pathMTU() != 1024 {
 			t.Errorf("the CM settled on %d", s.pathMTU())
 		}
 	}

@@ -107,7 +107,8 @@ func TestMTUChanges(t *testing.T) {
 		for mtu, active := range map[int]int{2200: 2048, 1400: 1024} {
 			setMTU(mtu, active)
 			s := dial(p.onA, p.onB, p.b.Addr4)
-			if s.transfer(); s.pathMTU() != active {
+			s.transfer()
+			if s.pathMTU() != active {
 				t.Errorf("at MTU %d a new connection has path MTU %d", mtu, s.pathMTU())
 			}
 			before.transfer()
@@ -139,7 +140,8 @@ func TestMTUOutgrowsTheEngine(t *testing.T) {
 		awaitLink(t, n, "eth0", "to use jumbo frames", func(l admin.Link) bool { return l.ActiveMTU == 4096 })
 	}
 	s := dial(open(t, p.a, "eth0"), open(t, p.b, "eth0"), p.b.Addr4)
-	if s.transfer(); s.pathMTU() != 4096 {
+	s.transfer()
+	if s.pathMTU() != 4096 {
 		t.Errorf("path MTU %d", s.pathMTU())
 	}
 }
@@ -150,7 +152,8 @@ func TestLinkGoesDownAndComesBack(t *testing.T) {
 		s := p.connect4()
 		p.a.Run("ip link set eth0 down")
 		for _, c := range []*client{p.onA, p.onB} { // b only loses its carrier
-			if c.awaitEvent(verbs.EventPortError); c.port().Active {
+			c.awaitEvent(verbs.EventPortError)
+			if c.port().Active {
 				t.Error("the port is still active")
 			}
 		}
@@ -188,7 +191,8 @@ func TestSecondInterfaceAppearsAndIsRemoved(t *testing.T) {
 			}
 			onA, onB := open(t, p.a, "late0"), open(t, p.b, "late0")
 			s := dial(onA, onB, bAddr)
-			if s.transfer(); s.from.qp.PD().Device().Info().Interface != "late0" {
+			s.transfer()
+			if s.from.qp.PD().Device().Info().Interface != "late0" {
 				t.Error("the connection did not follow the route")
 			}
 

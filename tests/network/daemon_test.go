@@ -100,7 +100,8 @@ func TestReload(t *testing.T) {
 		"interface: eth0\nlinks: [{interface: lo, xdp-mode: native}]": "lo: .*Ethernet",
 	} {
 		links, err := reload(content)
-		if expectMatch(t, fmt.Sprint(err), says); links != both {
+		expectMatch(t, fmt.Sprint(err), says)
+		if links != both {
 			t.Errorf("after the bad file %q the links are %s", content, links)
 		}
 		added.transfer()

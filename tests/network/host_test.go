@@ -141,7 +141,8 @@ func multicast(from, to *client, receiver *lab.Host, group netip.Addr) {
 		ends[i] = newEnd(t, qp)
 	}
 	lab.Check(t, ends[1].qp.PostRecv(verbs.RecvWR{Local: ends[1].memory.SGE(0, 100)}))
-	if lab.Check(t, ends[1].qp.Attach(group)); !joined() {
+	lab.Check(t, ends[1].qp.Attach(group))
+	if !joined() {
 		t.Error("the kernel has not joined the group")
 	}
 	ah, err := from.pd.CreateAH(verbs.Address{Dest: group})

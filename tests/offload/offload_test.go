@@ -159,7 +159,8 @@ func testPolicies(g guest) {
 		"{interface: [eth0, eth1], offload: require, offload-drivers: rxe}": "eth1: offload is required",
 	} {
 		out, status := g.configure(yaml)
-		if g.expect(out, says); status != 1 {
+		g.expect(out, says)
+		if status != 1 {
 			g.Errorf("%s: exit status %d", yaml, status)
 		}
 	}

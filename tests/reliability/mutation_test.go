@@ -140,7 +140,8 @@ func testMutations(t *testing.T, mode string, packets int) {
 		t.Error("too few of the mutants arrived")
 	}
 	for _, name := range []string{"icrc_errors", "malformed_pkts", "wrong_source_pkts", "qp_errors", "duplicate_request", "out_of_seq_request", "cm_malformed"} {
-		if t.Log(name, counters[name]); counters[name] == 0 {
+		t.Log(name, counters[name])
+		if counters[name] == 0 {
 			t.Errorf("no mutant reached %s", name)
 		}
 	}

@@ -144,7 +144,7 @@ func (c *context) queryQP(cmd abi.QueryQPCmd) (abi.QueryQPResp, error) {
 	status := qp.Status()
 	a := status.Attr
 	resp := abi.QueryQPResp{
-		Dest: qp.dest, QPSizes: abi.NewQPSizes(qp.Caps()), SQDraining: abi.Bit(status.Draining), SQSigAll: min(qp.params.SQSigAll, 1),
+		Dest: qp.dest, QPSizes: abi.NewQPSizes(qp.Caps()), SQDraining: abi.Bit(status.Attr.Draining), SQSigAll: min(qp.params.SQSigAll, 1),
 		QPState: uint8(a.State), CurQPState: uint8(a.State), PathMTU: uint8(a.PathMTU),
 		QKey: a.QKey, RQPSN: uint32(a.RQPSN), SQPSN: uint32(a.SQPSN), DestQPNum: uint32(a.DestQP),
 		QPAccessFlags: uint32(a.Access), PKeyIndex: a.PKeyIndex, PortNum: a.Port,

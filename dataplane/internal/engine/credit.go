@@ -1,22 +1,38 @@
 package engine
 
-import "net/netip"
+import (
+	"net/netip"
+	"sync"
+	"sync/atomic"
+)
 
-// credit keeps what an engine's QPs have in flight to one peer within what that peer's
-// receive ring can hold. The clients that send to the peer have equal shares, so none waits
-// for another, and a client's QPs take turns at its share.
+// credit keeps what a link's QPs have in flight to one peer within what that peer's receive
+// ring can hold. Each client that sends to the peer from some engine has an equal share, so
+// none waits for another, and the QPs of a share take turns at it.
 type credit struct {
 	window, quantum int
-	peers           map[netip.Addr]*peer
+	peers           *peers
+	shares          map[shareKey]*share
+}
+
+// peers are those of all the engines of a link.
+type peers struct {
+	mu     sync.Mutex
+	byAddr map[netip.Addr]*peer
 }
 
 type peer struct {
+	shares int          // guarded by peers.mu
+	active atomic.Int32 // shares that are in use
+}
+
+type shareKey struct {
+	client *Client
 	addr   netip.Addr
-	shares map[*Client]*share
-	active int // shares that are in use
 }
 
 type share struct {
+	shareKey
 	peer    *peer
 	qps     int
 	used    int // packets in flight, and those granted
@@ -31,21 +47,34 @@ type creditState struct {
 	waitsForCredit bool
 }
 
-func newCredit(window, quantum int) credit {
-	return credit{window: window, quantum: quantum, peers: map[netip.Addr]*peer{}}
+func (ps *peers) join(addr netip.Addr) *peer {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	if ps.byAddr == nil {
+		ps.byAddr = map[netip.Addr]*peer{}
+	}
+	if ps.byAddr[addr] == nil {
+		ps.byAddr[addr] = new(peer)
+	}
+	ps.byAddr[addr].shares++
+	return ps.byAddr[addr]
+}
+
+func (ps *peers) leave(addr netip.Addr) {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	ps.byAddr[addr].shares--
+	if ps.byAddr[addr].shares == 0 {
+		delete(ps.byAddr, addr)
+	}
 }
 
 func (c *credit) join(q *QP) {
-	addr := q.to.Flow.Dst
-	p := c.peers[addr]
-	if p == nil {
-		p = &peer{addr: addr, shares: map[*Client]*share{}}
-		c.peers[addr] = p
+	key := shareKey{q.client, q.to.Flow.Dst}
+	if c.shares[key] == nil {
+		c.shares[key] = &share{shareKey: key, peer: c.peers.join(key.addr)}
 	}
-	if p.shares[q.client] == nil {
-		p.shares[q.client] = &share{peer: p}
-	}
-	q.share = p.shares[q.client]
+	q.share = c.shares[key]
 	q.share.qps++
 }
 
@@ -59,17 +88,17 @@ func (c *credit) leave(q *QP, schedule func(*QP)) {
 	c.grant(s, schedule)
 	s.qps--
 	if s.qps == 0 {
-		delete(s.peer.shares, q.client)
-	}
-	if len(s.peer.shares) == 0 {
-		delete(c.peers, s.peer.addr)
+		delete(c.shares, s.shareKey)
+		c.peers.leave(s.addr)
 	}
 }
 
 func (s *share) use(packets int) {
-	s.peer.active -= min(s.used, 1)
+	wasActive := min(s.used, 1)
 	s.used += packets
-	s.peer.active += min(s.used, 1)
+	if change := min(s.used, 1) - wasActive; change != 0 {
+		s.peer.active.Add(int32(change))
+	}
 }
 
 // minShare lets every client move, however many there are.
@@ -77,7 +106,7 @@ const minShare = 4
 
 // limit is the size of a share that is in use, or about to be.
 func (c *credit) limit(s *share) int {
-	return max((c.window+c.quantum)/(s.peer.active+1-min(s.used, 1)), minShare)
+	return max((c.window+c.quantum)/(int(s.peer.active.Load())+1-min(s.used, 1)), minShare)
 }
 
 // take returns how many packets a QP may add to its flight in this turn.

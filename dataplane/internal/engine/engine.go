@@ -40,6 +40,7 @@ type Link struct {
 	MADRate int // per second
 
 	engines []*Engine
+	peers   peers
 	madPSN  atomic.Uint32
 }
 
@@ -86,7 +87,8 @@ type Engine struct {
 
 // New adds an engine to a link. Make them all before any runs.
 func New(cfg Config) *Engine {
-	e := &Engine{link: cfg.Link, wake: cfg.Wake, credit: newCredit(cfg.Window, cfg.Quantum)}
+	e := &Engine{link: cfg.Link, wake: cfg.Wake}
+	e.credit = credit{cfg.Window, cfg.Quantum, &cfg.Link.peers, map[shareKey]*share{}}
 	e.turn.Out, e.turn.Counters, e.out.engine = &e.out, &e.counters, e
 	e.receiver.queues = cfg.Receivers
 	e.lanes[toLink] = lane{sender: cfg.Sender, quantum: cfg.Quantum}

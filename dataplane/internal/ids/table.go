@@ -60,7 +60,8 @@ func (t *Table[T]) Add() (id uint32, ok bool) {
 	if t.count == Max {
 		return 0, false
 	}
-	if t.count++; 2*t.count > len(*t.slots.Load()) {
+	t.count++
+	if 2*t.count > len(*t.slots.Load()) {
 		t.grow()
 	}
 	for id < lowest || id > highest || t.slot(id).Load() != nil {

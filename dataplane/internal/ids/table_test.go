@@ -16,7 +16,8 @@ func TestNumbersAreScatteredAndDoNotComeBack(t *testing.T) {
 		}
 		seen[id] = true
 		table.Set(id, i)
-		if live = append(live, id); i%3 != 0 {
+		live = append(live, id)
+		if i%3 != 0 {
 			table.Delete(live[0])
 			if table.Get(live[0]) != nil {
 				t.Fatalf("%#x outlived its deletion", live[0])

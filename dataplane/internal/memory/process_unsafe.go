@@ -1,9 +1,6 @@
 package memory
 
 import (
-	"bytes"
-	"encoding/binary"
-	"math/rand/v2"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -59,16 +56,10 @@ const (
 
 var started = time.Now()
 
-// UsePID lets copies go by PID, if that leads to the same address space and the kernel allows it.
+// UsePID lets copies go by PID, for as long as that works. The caller has seen that it leads to this address space.
 func (p *Process) UsePID(pid int, witness uint64) {
 	p.byPID.pid, p.byPID.witness = pid, witness
 	p.byPID.usable.Store(true)
-	// Other contexts of the process share the page, so the test takes a word of it at random.
-	at := witness + 8*(1+rand.Uint64N(pageSize/8-1))
-	written, read := binary.NativeEndian.AppendUint64(nil, rand.Uint64()), make([]byte, 8)
-	p.copyByFile(unix.Pwrite, []Segment{{at, written}}, mappingWritable)
-	_, ok := p.copyByPID(unix.SYS_PROCESS_VM_READV, []Segment{{at, read}})
-	p.byPID.usable.Store(ok && bytes.Equal(written, read))
 }
 
 type vectors struct {

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 
-	"github.com/roced/roced/bpf"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -54,7 +54,7 @@ type Port interface {
 	// Steer starts or stops the delivery of a QP's packets.
 	Steer(qpn wire.QPN, on bool) error
 	// Counters returns the classifier's counters, and the frames lost to a full receive ring.
-	Counters() (classifier []bpf.Counter, ringDrops uint64)
+	Counters() (classifier []rdma.Counter, ringDrops uint64)
 	// Close gives the interface back. No sender or receiver may be in use.
 	Close() error
 }

@@ -36,7 +36,8 @@ func TestABatchThatWrapsTheTXRingRingsOneDoorbell(t *testing.T) {
 		var frame []byte
 		for ; q.tx.consumer.Load() != q.tx.producer.Load(); q.tx.consumer.Add(1) {
 			d := q.tx.at(q.tx.consumer.Load())
-			if frame = append(frame, q.frames[d.Addr:][:d.Len]...); d.Options&unix.XDP_PKT_CONTD == 0 {
+			frame = append(frame, q.frames[d.Addr:][:d.Len]...)
+			if d.Options&unix.XDP_PKT_CONTD == 0 {
 				frames, frame = append(frames, frame), nil
 			}
 			q.done.producer.Add(1)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/roced/roced/bpf"
 	"github.com/roced/roced/internal/ethtool"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -114,11 +115,11 @@ func (p *udpPort) bind(addr netip.Addr) (int, error) {
 	return fd, nil
 }
 
-func (p *udpPort) Info() Info                        { return p.info }
-func (p *udpPort) Queues() []Queue                   { return []Queue{p} }
-func (p *udpPort) FD() int                           { return p.poll }
-func (p *udpPort) Steer(wire.QPN, bool) error        { return nil }
-func (p *udpPort) Counters() ([]bpf.Counter, uint64) { return bpf.CounterNames(), p.drops() }
+func (p *udpPort) Info() Info                         { return p.info }
+func (p *udpPort) Queues() []Queue                    { return []Queue{p} }
+func (p *udpPort) FD() int                            { return p.poll }
+func (p *udpPort) Steer(wire.QPN, bool) error         { return nil }
+func (p *udpPort) Counters() ([]rdma.Counter, uint64) { return bpf.CounterNames(), p.drops() }
 
 func (p *udpPort) drops() (sum uint64) {
 	p.mu.RLock()

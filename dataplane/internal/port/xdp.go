@@ -10,6 +10,7 @@ import (
 
 	"github.com/roced/roced/bpf"
 	"github.com/roced/roced/internal/ethtool"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -58,7 +59,8 @@ func openXDP(cfg Config) (*xdpPort, error) {
 	var err error
 	for _, pl := range plans(cfg) {
 		p := &xdpPort{index: cfg.Index}
-		if err = p.open(cfg, pl); err == nil {
+		err = p.open(cfg, pl)
+		if err == nil {
 			return p, nil
 		}
 		err = errors.Join(err, p.Close())
@@ -73,7 +75,8 @@ func openXDP(cfg Config) (*xdpPort, error) {
 }
 
 func (p *xdpPort) open(cfg Config, pl plan) (err error) {
-	if p.classifier, err = bpf.Load(pl.multiBuffer); err != nil {
+	p.classifier, err = bpf.Load(pl.multiBuffer)
+	if err != nil {
 		return err
 	}
 	mode := bpf.Generic
@@ -81,7 +84,8 @@ func (p *xdpPort) open(cfg Config, pl plan) (err error) {
 		mode = bpf.Native
 	}
 	// Attach first: some drivers add queues then.
-	if err = p.classifier.Attach(cfg.Index, mode); err != nil {
+	err = p.classifier.Attach(cfg.Index, mode)
+	if err != nil {
 		return err
 	}
 	channels := max(ethtool.Interface{Name: cfg.Interface}.RXQueues(), 1) // an estimate, to share memory out among them
@@ -146,7 +150,7 @@ func (p *xdpPort) Steer(qpn wire.QPN, on bool) error {
 	return p.classifier.RemoveQP(qpn)
 }
 
-func (p *xdpPort) Counters() (counters []bpf.Counter, ringDrops uint64) {
+func (p *xdpPort) Counters() (counters []rdma.Counter, ringDrops uint64) {
 	for _, s := range p.queues {
 		ringDrops += s.drops()
 	}

@@ -60,7 +60,8 @@ func openXSK(cfg xskConfig) (*xsk, error) {
 	}
 	s := &xsk{fd: fd}
 	s.kick = func() unix.Errno { return kick(unix.SYS_SENDTO, fd) }
-	if err = s.setUp(cfg); err == nil {
+	err = s.setUp(cfg)
+	if err == nil {
 		err = s.bind(cfg)
 	}
 	if err != nil {
@@ -80,7 +81,8 @@ func (e *lockedMemoryError) Error() string {
 
 func (s *xsk) setUp(cfg xskConfig) (err error) {
 	size := txBytes + cfg.rxChunks*chunkBytes
-	if s.umem, err = unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS); err != nil {
+	s.umem, err = unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
 		return fmt.Errorf("map %d bytes for AF_XDP: %w", size, err)
 	}
 	_ = unix.Madvise(s.umem, unix.MADV_HUGEPAGE) // only a hint
@@ -90,25 +92,28 @@ func (s *xsk) setUp(cfg xskConfig) (err error) {
 	if cfg.zeroCopy {
 		stride, flags = chunkBytes, 0
 	}
-	if err = registerUMEM(s.fd, s.umem, flags); errors.Is(err, unix.ENOBUFS) {
+	err = registerUMEM(s.fd, s.umem, flags)
+	if errors.Is(err, unix.ENOBUFS) {
 		return &lockedMemoryError{perQueue: size}
 	}
 	var at unix.XDPMmapOffsets
-	if err = errors.Join(err,
+	err = errors.Join(err,
 		unix.SetsockoptInt(s.fd, unix.SOL_XDP, unix.XDP_RX_RING, cfg.rxChunks),
 		unix.SetsockoptInt(s.fd, unix.SOL_XDP, unix.XDP_UMEM_FILL_RING, cfg.rxChunks),
 		unix.SetsockoptInt(s.fd, unix.SOL_XDP, unix.XDP_TX_RING, txChunks),
 		unix.SetsockoptInt(s.fd, unix.SOL_XDP, unix.XDP_UMEM_COMPLETION_RING, txChunks),
 		getsockopt(s.fd, unix.SOL_XDP, unix.XDP_MMAP_OFFSETS, &at),
-	); err != nil {
+	)
+	if err != nil {
 		return fmt.Errorf("set up an AF_XDP socket: %w", err)
 	}
-	if err = errors.Join(
+	err = errors.Join(
 		s.rx.mmap(s.fd, unix.XDP_PGOFF_RX_RING, at.Rx, cfg.rxChunks),
 		s.fill.mmap(s.fd, unix.XDP_UMEM_PGOFF_FILL_RING, at.Fr, cfg.rxChunks),
 		s.tx.mmap(s.fd, unix.XDP_PGOFF_TX_RING, at.Tx, txChunks),
 		s.done.mmap(s.fd, unix.XDP_UMEM_PGOFF_COMPLETION_RING, at.Cr, txChunks),
-	); err != nil {
+	)
+	if err != nil {
 		return fmt.Errorf("map the AF_XDP rings: %w", err)
 	}
 	for i := range s.fill.slots {

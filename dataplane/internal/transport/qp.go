@@ -327,7 +327,6 @@ func (q *QP) report(t *Turn, format string, args ...any) {
 // Status is a snapshot of a QP.
 type Status struct {
 	Attr                   rdma.QPAttr // with the current PSNs
-	Draining               bool
 	SendQueued, RecvQueued int
 	Stats                  Stats
 	LastError              string
@@ -339,7 +338,7 @@ type Status struct {
 // Status returns a snapshot.
 func (q *QP) Status() Status {
 	s := Status{
-		Attr: q.attr, Draining: q.draining, SendQueued: q.cfg.SQ.Distance(q.req.head, q.cfg.SQ.Producer()),
+		Attr: q.attr, SendQueued: q.cfg.SQ.Distance(q.req.head, q.cfg.SQ.Producer()),
 		RecvQueued: q.cfg.RQ.Len(), Stats: q.stats, LastError: q.lastError, RTT: q.req.rtt.Smoothed,
 	}
 	if q.reliable() && q.req.congestion != nil {

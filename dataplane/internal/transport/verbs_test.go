@@ -43,7 +43,7 @@ func TestSQDFinishesWhatHasStartedAndHoldsTheRest(t *testing.T) {
 	a.post(write)
 	a.step()
 	check(a.Modify(&a.turn, rdma.QPAttr{State: rdma.QPSQD, NotifyDrained: true}, rdma.AttrState|rdma.AttrNotifyDrained))
-	if !a.Status().Draining || len(a.events) != 0 {
+	if !a.Status().Attr.Draining || len(a.events) != 0 {
 		t.Fatalf("not draining, or drained early: %v", a.events)
 	}
 	n.run(time.Second)
