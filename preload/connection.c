@@ -3,12 +3,21 @@
 #include "connection.h"
 
 #include <fcntl.h>
+#include <sched.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
 #include "process.h"
+
+enum {
+	BRIEF_WAIT_NS = 100 * 1000,
+	// A yield that lasts this long has given a time slice to a busy process.
+	CROWDED_NS = 1000 * 1000,
+	// The process then sleeps for its replies, for this many times as long as that took.
+	CROWDED_PAUSES = 50,
+};
 
 union rights {
 	struct cmsghdr header;
@@ -56,6 +65,25 @@ static ssize_t send_command(int socket, const struct exchange *x)
 	return TEMP_FAILURE_RETRY(sendmsg(socket, &message, MSG_NOSIGNAL));
 }
 
+// Most replies come sooner than an idle core wakes, so the thread keeps its core for a moment,
+// and offers it to the daemon meanwhile.
+static ssize_t await_message(int socket, struct msghdr *message)
+{
+	static _Atomic uint64_t crowded_until;
+	uint64_t start = now_ns();
+	for (uint64_t now = start; now >= crowded_until && now - start < BRIEF_WAIT_NS;) {
+		uint64_t before = now;
+		sched_yield();
+		now = now_ns();
+		if (now - before > CROWDED_NS)
+			crowded_until = now + (now - before) * CROWDED_PAUSES;
+		ssize_t got = REAL(recvmsg)(socket, message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+		if (got >= 0 || errno != EAGAIN)
+			return got;
+	}
+	return TEMP_FAILURE_RETRY(REAL(recvmsg)(socket, message, MSG_CMSG_CLOEXEC));
+}
+
 static int receive_reply(struct connection *c, struct exchange *x)
 {
 	union rights rights;
@@ -63,7 +91,7 @@ static int receive_reply(struct connection *c, struct exchange *x)
 	struct iovec parts[] = {{&header, sizeof(header)}, {x->data, sizeof(x->data)}};
 	struct msghdr message = {
 		.msg_iov = parts, .msg_iovlen = COUNT(parts), .msg_control = &rights, .msg_controllen = sizeof(rights)};
-	ssize_t got = TEMP_FAILURE_RETRY(REAL(recvmsg)(c->socket, &message, MSG_CMSG_CLOEXEC));
+	ssize_t got = await_message(c->socket, &message);
 	if (got < (ssize_t)sizeof(header)) {
 		connection_lose(c);
 		return -EIO;

@@ -9,7 +9,8 @@
 
 #include <infiniband/verbs.h>
 #include <string.h>
-#include <time.h>
+
+#include "process.h"
 
 enum { LIFETIME_NS = 5 * 1000 * 1000 };
 
@@ -18,13 +19,6 @@ struct question {
 	struct rdma_ucm_cmd_hdr header;
 	struct rdma_ucm_init_qp_attr request;
 };
-
-static uint64_t now_ns(void)
-{
-	struct timespec now;
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return now.tv_sec * UINT64_C(1000000000) + now.tv_nsec;
-}
 
 // Takes the next reply from a batch's, and returns the length of its data, or -1 for a refusal.
 static ssize_t next_reply(const char **at, const char *end, const char **data)

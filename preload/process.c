@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "protocol.h"
 
@@ -96,4 +97,11 @@ void notice(const char *format, ...)
 	line[len++] = '\n';
 	REAL(write)(STDERR_FILENO, line, len);
 	errno = saved;
+}
+
+uint64_t now_ns(void)
+{
+	struct timespec now;
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * UINT64_C(1000000000) + now.tv_nsec;
 }

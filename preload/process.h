@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <sys/stat.h>
 #include <sys/types.h>
 #include <unistd.h>
@@ -41,5 +42,6 @@ static inline ssize_t libc_result(ssize_t result)
 const char *run_dir(void);
 bool debugging(void);
 bool sharing_pages(void);
+uint64_t now_ns(void); // monotonic
 // Tells the user what an errno cannot. Only the first few lines of a process are printed.
 __attribute__((format(printf, 1, 2))) void notice(const char *format, ...);
