@@ -6,6 +6,7 @@
 #include "sendqueue.h"
 
 #include <string.h>
+#include <sys/param.h>
 
 #include "entries.h"
 #include "verbs.h"
@@ -148,6 +149,15 @@ static void copy_payload(struct sender s, struct rxe_send_wqe *entry)
 	entry->wr.send_flags |= SEND_COPIED;
 }
 
+// Estimates the bytes in the queue up to the slot end, from its oldest and newest requests.
+static uint64_t backlog(const struct ring *ring, uint32_t end)
+{
+	uint32_t oldest = ring_consumer(ring);
+	const struct rxe_send_wqe *first = ring_slot(ring, oldest);
+	const struct rxe_send_wqe *last = ring_slot(ring, (end - 1) & ring->mask);
+	return (uint64_t)((end - oldest) & ring->mask) * MIN(first->dma.length, last->dma.length);
+}
+
 // Payloads are copied only now, because a program may fill its buffers until ibv_wr_complete.
 void sender_finish(struct sender s, uint32_t end)
 {
@@ -155,6 +165,8 @@ void sender_finish(struct sender s, uint32_t end)
 	uint32_t first = ring_producer(ring);
 	for (uint32_t index = first; index != end; index = ring_next(ring, index))
 		copy_payload(s, ring_slot(ring, index));
+	if (first != end)
+		yield_note_backlog(backlog(ring, end));
 	ring_set_producer(ring, end);
 	pthread_mutex_unlock(&s.qp->send.lock);
 	if (first != end) {

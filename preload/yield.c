@@ -3,17 +3,45 @@
 // A thread's polls fall into rounds. Progress ends a round, and so does finding the same CQ empty
 // twice, which is when the thread yields. So a loop over several CQs yields once for each pass,
 // and a program that polls until the CQ is empty and then waits for an event never does.
+//
+// A thread that yields still takes its fair share of the core, which is half if the worker is in
+// another scheduling group. So it naps instead while its last post has left the worker plenty to do.
 
 #include "yield.h"
 
 #include <sched.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
 
 #include "process.h"
 
-enum { ROUND_BITS = 40 };
+enum {
+	ROUND_BITS = 40,
+	NAP_NANOSECONDS = 100000,
+	BYTES_PER_NAP = 1 << 20, // more than a worker sends in that time
+};
 
 // The thread's own number is above ROUND_BITS, so that no two threads have a round in common.
 static PER_THREAD uint64_t this_round;
+
+static PER_THREAD uint64_t naps;
+
+void yield_note_backlog(uint64_t bytes)
+{
+	naps = bytes / BYTES_PER_NAP;
+}
+
+static void give_way(void)
+{
+	if (naps == 0) {
+		sched_yield();
+		return;
+	}
+	naps--;
+	// The C library's nanosleep would make a poll a cancellation point.
+	syscall(SYS_nanosleep, &(struct timespec){.tv_nsec = NAP_NANOSECONDS}, NULL);
+}
 
 void yield_note_progress(void)
 {
@@ -41,6 +69,6 @@ bool yield_on_empty(const struct bells *bells, _Atomic uint64_t *empty_round)
 		this_round++;
 	atomic_store_explicit(empty_round, this_round, memory_order_relaxed);
 	if (again)
-		sched_yield();
+		give_way();
 	return again;
 }

@@ -73,6 +73,8 @@ type Engine struct {
 	turn     transport.Turn
 	counters transport.Counters
 	steps    uint64
+	// saturated says that the last step has sent or received a whole quantum.
+	saturated bool
 
 	requests  requestQueue
 	receiver  receiver
@@ -101,7 +103,13 @@ func New(cfg Config) *Engine {
 //
 // The copier may let go of the engine during a copy. If another step has begun
 // by the time that it is back, this one ends there.
-func (e *Engine) Step(now Time, copier Copier) (busy bool) {
+func (e *Engine) Step(now Time, copier Copier) (busy bool) { return e.step(now, copier, false) }
+
+// StepBeforeReply is Step for a program's own thread. If the step receives and sends only ACKs, those
+// wait for the next, so that they share a system call with the program's reply.
+func (e *Engine) StepBeforeReply(now Time, copier Copier) { e.step(now, copier, true) }
+
+func (e *Engine) step(now Time, copier Copier, holdAcks bool) (busy bool) {
 	e.steps++
 	e.turn.Now = now
 	e.leaveRunningCopy()
@@ -111,23 +119,30 @@ func (e *Engine) Step(now Time, copier Copier) (busy bool) {
 	if !e.runCopies(copier) {
 		return true
 	}
-	busy = e.receive() || busy
+	before := e.counters[transport.ReceivedPackets]
+	received := e.receive()
+	e.saturated = e.counters[transport.ReceivedPackets]-before >= uint64(e.credit.quantum)
 	if !e.runCopies(copier) {
 		return true
 	}
 	busy = e.endLateCopies(placing) || busy
 	e.takeDoorbells()
 	e.expireTimers()
-	busy = e.transmit() || busy
+	sent := e.transmit()
 	if !e.runCopies(copier) {
 		return true
 	}
-	e.flush()
-	return busy
+	if sent || !received || !holdAcks {
+		e.flush()
+	}
+	return busy || received || sent
 }
 
 // LinkFull reports whether the last step has left QPs or packets waiting for room.
 func (e *Engine) LinkFull() bool { return e.lanes[toLink].retryAt != 0 }
+
+// Saturated reports whether the last step has sent or received a whole quantum of packets.
+func (e *Engine) Saturated() bool { return e.saturated }
 
 // Deadline is when Step is next due, if no packet, doorbell or request comes. It may have passed.
 func (e *Engine) Deadline() Time {

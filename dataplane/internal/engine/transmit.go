@@ -57,6 +57,7 @@ func (e *Engine) transmit() (busy bool) {
 				busy = true
 			}
 		}
+		e.saturated = e.saturated || work.packets <= 0
 	}
 	return busy
 }

@@ -32,11 +32,11 @@ const (
 	crowdedShare = 5
 )
 
-func (s *affinity) open(cfg Config, now Time) {
-	s.stats, s.settled = -1, cfg.Embedded || cfg.CPU >= 0 || useSeat == 0
-	s.follow(now)
+func (a *affinity) open(cfg Config, now Time) {
+	a.stats, a.settled = -1, cfg.Embedded || cfg.CPU >= 0
+	a.follow(now)
 	if cfg.CPU >= 0 {
-		if err := s.keepTo(only(cfg.CPU)); err != nil {
+		if err := a.keepTo(only(cfg.CPU)); err != nil {
 			cfg.Log.Warn("worker runs unpinned", "cpu", cfg.CPU, "err", err)
 		}
 	}
@@ -48,59 +48,59 @@ func only(cpu int) (set unix.CPUSet) {
 }
 
 // follow is called when the goroutine is on a new thread.
-func (s *affinity) follow(now Time) {
-	if !s.settled {
-		s.close()
-		s.stats, _ = unix.Open("/proc/thread-self/schedstat", unix.O_RDONLY|unix.O_CLOEXEC, 0) // without it, the worker stays free
-		s.sample(now)
+func (a *affinity) follow(now Time) {
+	if !a.settled {
+		a.close()
+		a.stats, _ = unix.Open("/proc/thread-self/schedstat", unix.O_RDONLY|unix.O_CLOEXEC, 0) // without it, the worker stays free
+		a.sample(now)
 	}
 }
 
-func (s *affinity) close() {
-	if s.stats >= 0 {
-		_ = unix.Close(s.stats)
+func (a *affinity) close() {
+	if a.stats >= 0 {
+		_ = unix.Close(a.stats)
 	}
 }
 
 // keepTo confines a free thread.
-func (s *affinity) keepTo(cores unix.CPUSet) error {
-	err := unix.SchedGetaffinity(0, &s.allowed)
+func (a *affinity) keepTo(cores unix.CPUSet) error {
+	err := unix.SchedGetaffinity(0, &a.allowed)
 	if err == nil {
 		err = unix.SchedSetaffinity(0, &cores)
 	}
 	if err == nil {
-		s.own = cores
+		a.own = cores
 	}
 	return err
 }
 
 // free returns the cores that the thread kept to. If the operator has given it others meanwhile, those hold.
-func (s *affinity) free() (had unix.CPUSet) {
-	if s.own.Count() > 0 && unix.SchedGetaffinity(0, &had) == nil && had == s.own {
-		s.allowed.Set(currentCPU())              // an isolated core is not among them, and the thread must not leave it
-		_ = unix.SchedSetaffinity(0, &s.allowed) // cannot fail with that one
+func (a *affinity) free() (had unix.CPUSet) {
+	if a.own.Count() > 0 && unix.SchedGetaffinity(0, &had) == nil && had == a.own {
+		a.allowed.Set(currentCPU())              // an isolated core is not among them, and the thread must not leave it
+		_ = unix.SchedSetaffinity(0, &a.allowed) // cannot fail with that one
 	} else {
 		had.Zero()
 	}
-	s.own.Zero()
+	a.own.Zero()
 	return had
 }
 
 // review confines the thread again, to the cores that it had or to better ones.
-func (s *affinity) review(now Time, cpu int, cores unix.CPUSet) {
-	if s.stats >= 0 && now > s.reviewed && unix.SchedGetaffinity(0, &s.allowed) == nil {
-		period, ran, waited := s.sample(now)
-		cores = chooseCores(s.allowed, cpu, period, ran, waited)
+func (a *affinity) review(now Time, cpu int, cores unix.CPUSet) {
+	if a.stats >= 0 && now > a.reviewed && unix.SchedGetaffinity(0, &a.allowed) == nil {
+		period, ran, waited := a.sample(now)
+		cores = chooseCores(a.allowed, cpu, period, ran, waited)
 	}
 	if cores.Count() > 0 {
-		_ = s.keepTo(cores) // or else it stays free
+		_ = a.keepTo(cores) // or else it stays free
 	}
 }
 
 // sample returns how long it is since the last, and for how much of that the thread ran, and waited for a core.
-func (s *affinity) sample(now Time) (period, ran, waited Time) {
-	n, _ := unix.Pread(s.stats, s.text[:], 0)
-	rest := s.text[:max(n, 0)]
+func (a *affinity) sample(now Time) (period, ran, waited Time) {
+	n, _ := unix.Pread(a.stats, a.text[:], 0)
+	rest := a.text[:max(n, 0)]
 	since := func(total *Time) Time {
 		var field []byte
 		field, rest, _ = bytes.Cut(rest, []byte(" "))
@@ -109,8 +109,8 @@ func (s *affinity) sample(now Time) (period, ran, waited Time) {
 		*total = Time(nanoseconds)
 		return *total - before
 	}
-	period, s.reviewed = now-s.reviewed, now
-	return period, since(&s.ran), since(&s.waited)
+	period, a.reviewed = now-a.reviewed, now
+	return period, since(&a.ran), since(&a.waited)
 }
 
 // chooseCores returns the cores for a worker that is now on cpu, or none if it is to be free.

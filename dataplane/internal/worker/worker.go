@@ -98,17 +98,17 @@ func (w *Worker) loop(number int) {
 	for !w.stopping && w.loops == number {
 		w.watchdog.thread = policy.Thread()
 		w.engine.SetYields(policy.Yields())
-		busy := w.step(inlineCopier{w})
+		start := w.beginStep()
+		busy := w.engine.Step(start, inlineCopier{w})
 		if w.loops != number {
 			break
 		}
-		linkFull := w.engine.LinkFull()
+		report := idle.Report{Busy: busy, Saturated: w.engine.Saturated(), LinkFull: w.engine.LinkFull()}
 		w.unlock()
 		if w.driven.Load() {
 			w.standBy()
-		} else if policy.AfterStep(busy, linkFull) == idle.Sleep {
+		} else if policy.AfterStep(report, start) {
 			w.sleep()
-			policy.AfterSleep()
 		}
 		w.mu.Lock()
 	}
@@ -122,12 +122,13 @@ func (w *Worker) loop(number int) {
 // pollEvery is how often a worker that does not sleep looks for the eventfds of clients that it does not watch.
 const pollEvery = 100 * time.Microsecond
 
-func (w *Worker) step(copier engine.Copier) (busy bool) {
+// beginStep returns the time.
+func (w *Worker) beginStep() engine.Time {
 	t := now()
 	if t-w.polledAt > pollEvery && w.engine.HasUnwatched() {
 		w.watch(w.waiter.poll(), t)
 	}
-	return w.engine.Step(t, copier)
+	return t
 }
 
 func (w *Worker) watch(events []unix.EpollEvent, t engine.Time) {

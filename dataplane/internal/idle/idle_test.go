@@ -1,0 +1,113 @@
+package idle
+
+import (
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const step = 10 * time.Microsecond
+
+var busy, saturated = Report{Busy: true}, Report{Busy: true, Saturated: true}
+
+// clock drives a chooser as a Policy does.
+type clock struct {
+	chooser
+	now, yielded Time
+}
+
+func newClock() *clock { return &clock{now: time.Second} }
+
+// run repeats a step for a while, on a core where a yield takes yieldTime. It returns the last action and the time in yields.
+func (c *clock) run(r Report, length, yieldTime Time) (last action, inYields Time) {
+	for end := c.now + length; c.now < end; c.now += c.yielded {
+		c.now += step
+		last, c.yielded = c.afterStep(r, c.now-step, c.now, c.yielded), 0
+		if c.now-c.reviewedAt > reviewEvery {
+			c.review(c.now)
+		}
+		if last == yield {
+			c.yielded = yieldTime
+		}
+		inYields += c.yielded
+	}
+	return last, inYields
+}
+
+func TestAWorkerFollowsItsWork(t *testing.T) {
+	c := newClock()
+	for _, phase := range []struct {
+		name   string
+		report Report
+		length Time
+		manner manner
+		action action
+	}{
+		{"small messages", busy, 50 * time.Millisecond, cooperate, yield},
+		{"a short pause", Report{}, spinTime / 2, cooperate, yield},
+		{"a long pause", Report{}, spinTime, cooperate, sleep},
+		{"one large message", saturated, time.Millisecond, cooperate, yield},
+		{"small messages again", busy, reviewEvery, cooperate, yield},
+		{"a stream", saturated, 3 * reviewEvery, stream, carryOn},
+		{"a gap in the stream", Report{}, step, stream, yield},
+		{"a full link", Report{LinkFull: true}, step, stream, sleep},
+		{"the end of the stream", busy, 3 * reviewEvery, cooperate, yield},
+	} {
+		if got, _ := c.run(phase.report, phase.length, step); got != phase.action || c.manner != phase.manner {
+			t.Errorf("%s: manner %d and action %d, want %d and %d", phase.name, c.manner, got, phase.manner, phase.action)
+		}
+	}
+}
+
+func TestAWorkerStopsYieldingToAProcessThatSpins(t *testing.T) {
+	const length, slice = 10 * time.Second, 3 * time.Millisecond
+	c := newClock()
+	if _, lost := c.run(busy, length, slice); lost > length/50 {
+		t.Errorf("it has given away %v of %v", lost, length)
+	}
+	if got, _ := c.run(Report{}, step, slice); got != sleep {
+		t.Errorf("with nothing to do its action is %d, want sleep", got)
+	}
+	c.run(busy, maxPreempt+trialTime, step)
+	if c.manner != cooperate {
+		t.Errorf("after that process has gone its manner is %d", c.manner)
+	}
+}
+
+func TestRareLongYieldsAreForgiven(t *testing.T) {
+	c := newClock()
+	for range 100 {
+		c.run(busy, step, 3*time.Millisecond)
+		c.run(busy, 15*time.Millisecond, step)
+		if c.manner != cooperate {
+			t.Fatalf("at %v the manner is %d", c.now, c.manner)
+		}
+	}
+}
+
+func TestABusyWorkerKeepsToItsCoreUnlessItIsCrowded(t *testing.T) {
+	both := only(0)
+	both.Set(1)
+	for _, c := range []struct {
+		name        string
+		allowed     unix.CPUSet
+		ran, waited Time
+		want        []unix.CPUSet
+	}{
+		{"little to do", both, 10, 10, []unix.CPUSet{{}}},
+		{"one core", only(0), 50, 50, []unix.CPUSet{{}}},
+		{"busy", both, 90, 5, []unix.CPUSet{only(0)}},
+		{"crowded", both, 50, 50, []unix.CPUSet{only(0), only(1)}},
+	} {
+		seen := map[unix.CPUSet]bool{}
+		for range 64 {
+			seen[chooseCores(c.allowed, 0, 100, c.ran, c.waited)] = true
+		}
+		for _, want := range c.want {
+			if !seen[want] || len(seen) != len(c.want) {
+				t.Errorf("%s: chose %v, want %v", c.name, seen, c.want)
+			}
+		}
+	}
+}

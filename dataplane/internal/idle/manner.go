@@ -1,0 +1,105 @@
+package idle
+
+import "time"
+
+// A manner is how a worker shares its core.
+type manner uint8
+
+const (
+	// cooperate: at ordinary priority, the worker yields after each step. A program on its
+	// core then runs at once, and hands the core back when it finds its CQ empty.
+	cooperate manner = iota
+	// stream: the worker has more to do than it can. It keeps the core until it has not,
+	// so that a program finds many completions when it runs, and not one.
+	stream
+	// preempt: some other process takes a whole time slice at each yield. The worker sleeps
+	// instead, and its priority gets it the core back.
+	preempt
+)
+
+const (
+	// spinTime is how long a worker that has nothing to do yields before it sleeps.
+	spinTime = time.Millisecond
+	// A worker streams while its steps are saturated for 1/streamShare of the time.
+	streamShare = 4
+	// A yield that keeps work waiting for longer than longYield is a loss. Losses are forgiven
+	// at 1/forgiveness of the time that passes, and the worker preempts when they reach lossLimit.
+	longYield, forgiveness, lossLimit = time.Millisecond, 4, 8 * time.Millisecond
+	// It does so for minPreempt, and four times as long whenever yielding fails again within trialTime.
+	minPreempt, maxPreempt, trialTime = 20 * time.Millisecond, 2 * time.Second, 100 * time.Millisecond
+)
+
+// Report is what a step has come to.
+type Report struct {
+	Busy      bool // there was work
+	Saturated bool // there was more than one step takes
+	LinkFull  bool // packets wait for room
+}
+
+// An action is what a worker does before its next step.
+type action uint8
+
+const (
+	carryOn action = iota
+	yield
+	sleep
+)
+
+// chooser picks a worker's manner and actions. It reads no clock, and makes no system call.
+type chooser struct {
+	manner manner
+	busyAt Time
+
+	saturated, reviewedAt Time // how long the steps since the last review were saturated
+
+	lost, lostAt           Time
+	preemptFor, preemptEnd Time
+}
+
+// afterStep is given the start and end of a step, and how long the yield before it took.
+func (c *chooser) afterStep(r Report, start, now, yielded Time) action {
+	if r.Saturated {
+		c.saturated += now - start
+	}
+	if r.Busy {
+		c.busyAt = now
+		c.noteYield(yielded, now)
+	}
+	if c.manner == preempt && now > c.preemptEnd {
+		c.manner = cooperate
+	}
+	switch {
+	case r.Busy && c.manner != cooperate:
+		return carryOn
+	case !r.Busy && (c.manner == preempt || r.LinkFull || now-c.busyAt > spinTime):
+		return sleep
+	}
+	return yield
+}
+
+func (c *chooser) noteYield(took, now Time) {
+	if took <= longYield {
+		return
+	}
+	c.lost, c.lostAt = max(c.lost-(now-c.lostAt)/forgiveness, 0)+took, now
+	if c.lost < lossLimit {
+		return
+	}
+	if now-c.preemptEnd > trialTime {
+		c.preemptFor = 0
+	}
+	c.preemptFor = min(max(4*c.preemptFor, minPreempt), maxPreempt)
+	c.manner, c.preemptEnd, c.lost = preempt, now+c.preemptFor, 0
+}
+
+// review is called every few milliseconds of work.
+func (c *chooser) review(now Time) {
+	switch {
+	case c.manner == preempt:
+	case c.saturated > (now-c.reviewedAt)/streamShare:
+		c.manner = stream
+	default:
+		c.manner = cooperate
+	}
+	c.saturated, c.reviewedAt = 0, now
+}
