@@ -59,7 +59,7 @@ static bool a_worker_yields(const struct bells *bells)
 bool yield_on_empty(const struct bells *bells, _Atomic uint64_t *empty_round)
 {
 	static _Atomic uint64_t threads;
-	if (!a_worker_yields(bells))
+	if (naps == 0 && !a_worker_yields(bells))
 		return false;
 	if (this_round >> ROUND_BITS == 0)
 		this_round = (atomic_fetch_add(&threads, 1) + 1) << ROUND_BITS;

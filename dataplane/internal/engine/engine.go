@@ -128,14 +128,15 @@ func (e *Engine) step(now Time, copier Copier, holdAcks bool) (busy bool) {
 	busy = e.endLateCopies(placing) || busy
 	e.takeDoorbells()
 	e.expireTimers()
-	sent := e.transmit()
+	before = e.counters[transport.SentPackets]
+	busy = e.transmit() || received || busy
 	if !e.runCopies(copier) {
 		return true
 	}
-	if sent || !received || !holdAcks {
+	if !holdAcks || !received || e.counters[transport.SentPackets] != before {
 		e.flush()
 	}
-	return busy || received || sent
+	return busy
 }
 
 // LinkFull reports whether the last step has left QPs or packets waiting for room.

@@ -20,6 +20,8 @@ const (
 const (
 	// spinTime is how long a worker that has nothing to do yields before it sleeps.
 	spinTime = time.Millisecond
+	// One that preempts does not sleep within streamSpin of a saturated step, because more is on its way.
+	streamSpin = 200 * time.Microsecond
 	// A worker streams while its steps are saturated for 1/streamShare of the time.
 	streamShare = 4
 	// A yield that keeps work waiting for longer than longYield is a loss. Losses are forgiven
@@ -47,8 +49,8 @@ const (
 
 // chooser picks a worker's manner and actions. It reads no clock, and makes no system call.
 type chooser struct {
-	manner manner
-	busyAt Time
+	manner              manner
+	busyAt, saturatedAt Time
 
 	saturated, reviewedAt Time // how long the steps since the last review were saturated
 
@@ -59,7 +61,7 @@ type chooser struct {
 // afterStep is given the start and end of a step, and how long the yield before it took.
 func (c *chooser) afterStep(r Report, start, now, yielded Time) action {
 	if r.Saturated {
-		c.saturated += now - start
+		c.saturated, c.saturatedAt = c.saturated+now-start, now
 	}
 	if r.Busy {
 		c.busyAt = now
@@ -69,7 +71,7 @@ func (c *chooser) afterStep(r Report, start, now, yielded Time) action {
 		c.manner = cooperate
 	}
 	switch {
-	case r.Busy && c.manner != cooperate:
+	case r.Busy && c.manner != cooperate, c.manner == preempt && now-c.saturatedAt < streamSpin && !r.LinkFull:
 		return carryOn
 	case !r.Busy && (c.manner == preempt || r.LinkFull || now-c.busyAt > spinTime):
 		return sleep

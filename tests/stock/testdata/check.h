@@ -41,6 +41,8 @@ struct device {
 
 // The name "stock-provider" among the checks sets this for those after it.
 static bool stock_provider;
+// A benchmark sets this, because it also runs on releases whose library has no fast path.
+static bool any_provider;
 
 // Opens a device as a program that is linked with libibverbs does, or as one that loads it.
 static inline struct ibv_context *open_context(struct ibv_device *device)
@@ -51,7 +53,7 @@ static inline struct ibv_context *open_context(struct ibv_device *device)
 	struct ibv_context *context = opener(device);
 	Dl_info poster;
 	MUST(context && dladdr(context->ops.post_send, &poster));
-	MUST(strstr(poster.dli_fname, stock_provider ? "librxe" : "libroced-preload"));
+	MUST(any_provider || strstr(poster.dli_fname, stock_provider ? "librxe" : "libroced-preload"));
 	return context;
 }
 
