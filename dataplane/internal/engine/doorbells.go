@@ -13,10 +13,15 @@ type doorbells struct {
 	unwatched int
 	yields    bool
 	rung      []uint16
+	lookAt    Time // when the bells that Sleep has left unheard are due; else 0
 }
 
 // watchTime is how long a client that does not ring is still polled.
 const watchTime = 20 * time.Millisecond
+
+// A worker that does not yield takes the core from a program at each post that wakes it. So once a
+// client has deepQueue requests under way on a QP, its bell wakes nobody for deepTime, and is looked at every lookEvery.
+const deepQueue, deepTime, lookEvery = 32, 2 * time.Millisecond, 100 * time.Microsecond
 
 // Watch polls the bell of a client that has written its eventfd.
 func (e *Engine) Watch(c *Client, now Time) {
@@ -60,6 +65,9 @@ func (e *Engine) takeDoorbells() {
 			if int(slot) < len(c.qps) && c.qps[slot] != nil {
 				e.counters[transport.Doorbells]++
 				e.schedule(c.qps[slot])
+				if !d.yields && c.qps[slot].transport.Queued() >= deepQueue {
+					c.deepUntil = now + deepTime
+				}
 			}
 		}
 	}
@@ -69,7 +77,9 @@ func (e *Engine) takeDoorbells() {
 // there is work already. Wake must follow in either case.
 func (e *Engine) Sleep() bool {
 	for _, c := range e.doorbells.watched {
-		if !c.bell.Sleep() {
+		if e.turn.Now < c.deepUntil {
+			e.doorbells.lookAt = e.turn.Now + lookEvery
+		} else if !c.bell.Sleep() {
 			return false
 		}
 	}
@@ -82,6 +92,7 @@ func (e *Engine) Sleep() bool {
 
 // Wake undoes Sleep.
 func (e *Engine) Wake() {
+	e.doorbells.lookAt = 0
 	for _, c := range e.doorbells.watched {
 		c.bell.Wake()
 	}

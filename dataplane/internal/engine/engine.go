@@ -14,6 +14,7 @@
 package engine
 
 import (
+	"cmp"
 	"net/netip"
 	"sync/atomic"
 
@@ -68,13 +69,12 @@ type Config struct {
 
 // Engine is the state of one worker.
 type Engine struct {
-	link     *Link
-	wake     func()
-	turn     transport.Turn
-	counters transport.Counters
-	steps    uint64
-	// saturated says that the last step has sent or received a whole quantum.
-	saturated bool
+	link          *Link
+	wake          func()
+	turn          transport.Turn
+	counters      transport.Counters
+	steps         uint64
+	packetsBefore uint64 // the last step
 
 	requests  requestQueue
 	receiver  receiver
@@ -111,7 +111,7 @@ func (e *Engine) StepBeforeReply(now Time, copier Copier) { e.step(now, copier, 
 
 func (e *Engine) step(now Time, copier Copier, holdAcks bool) (busy bool) {
 	e.steps++
-	e.turn.Now = now
+	e.turn.Now, e.packetsBefore = now, e.packets()
 	e.leaveRunningCopy()
 	busy = e.runRequests()
 	// A late copy ends where it would have on time, so that its client's receiving and sending take turns.
@@ -119,21 +119,19 @@ func (e *Engine) step(now Time, copier Copier, holdAcks bool) (busy bool) {
 	if !e.runCopies(copier) {
 		return true
 	}
-	before := e.counters[transport.ReceivedPackets]
 	received := e.receive()
-	e.saturated = e.counters[transport.ReceivedPackets]-before >= uint64(e.credit.quantum)
 	if !e.runCopies(copier) {
 		return true
 	}
 	busy = e.endLateCopies(placing) || busy
 	e.takeDoorbells()
 	e.expireTimers()
-	before = e.counters[transport.SentPackets]
+	sent := e.counters[transport.SentPackets]
 	busy = e.transmit() || received || busy
 	if !e.runCopies(copier) {
 		return true
 	}
-	if !holdAcks || !received || e.counters[transport.SentPackets] != before {
+	if !holdAcks || !received || e.counters[transport.SentPackets] != sent {
 		e.flush()
 	}
 	return busy
@@ -142,13 +140,19 @@ func (e *Engine) step(now Time, copier Copier, holdAcks bool) (busy bool) {
 // LinkFull reports whether the last step has left QPs or packets waiting for room.
 func (e *Engine) LinkFull() bool { return e.lanes[toLink].retryAt != 0 }
 
-// Saturated reports whether the last step has sent or received a whole quantum of packets.
-func (e *Engine) Saturated() bool { return e.saturated }
+func (e *Engine) packets() uint64 {
+	return e.counters[transport.SentPackets] + e.counters[transport.ReceivedPackets]
+}
+
+// Quanta is how many packets the last step has sent and received, in quanta.
+func (e *Engine) Quanta() float64 {
+	return float64(e.packets()-e.packetsBefore) / float64(e.credit.quantum)
+}
 
 // Deadline is when Step is next due, if no packet, doorbell or request comes. It may have passed.
 func (e *Engine) Deadline() Time {
 	if e.copies.ended() || e.receiver.pending() {
 		return 0
 	}
-	return min(e.timers.next(), e.lanes[toLink].deadline(e.mads.waiting.len() > 0), e.lanes[toSelf].deadline(false))
+	return min(e.timers.next(), cmp.Or(e.doorbells.lookAt, Never), e.lanes[toLink].deadline(e.mads.waiting.len() > 0), e.lanes[toSelf].deadline(false))
 }

@@ -16,11 +16,11 @@ type Client struct {
 	bell   *abi.Bell
 	ahs    *ids.Table[*AH]
 
-	qps     []*QP // by doorbell slot
-	removed bool
-	watched bool // its doorbells are polled
-	rangAt  Time
-	ready   [laneCount]readyQueue
+	qps               []*QP // by doorbell slot
+	removed           bool
+	watched           bool // its doorbells are polled
+	rangAt, deepUntil Time
+	ready             [laneCount]readyQueue
 
 	copy      *Copy      // the one that is being staged or is under way
 	waiting   []*Request // for that copy

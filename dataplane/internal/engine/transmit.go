@@ -57,7 +57,6 @@ func (e *Engine) transmit() (busy bool) {
 				busy = true
 			}
 		}
-		e.saturated = e.saturated || work.packets <= 0
 	}
 	return busy
 }

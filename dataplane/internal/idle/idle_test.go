@@ -9,7 +9,7 @@ import (
 
 const step = 10 * time.Microsecond
 
-var busy, saturated = Report{Busy: true}, Report{Busy: true, Saturated: true}
+var busy, saturated = Report{Busy: true}, Report{Busy: true, Quanta: 1}
 
 // clock drives a chooser as a Policy does.
 type clock struct {

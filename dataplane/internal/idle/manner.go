@@ -20,22 +20,22 @@ const (
 const (
 	// spinTime is how long a worker that has nothing to do yields before it sleeps.
 	spinTime = time.Millisecond
-	// One that preempts does not sleep within streamSpin of a saturated step, because more is on its way.
-	streamSpin = 200 * time.Microsecond
+	// One that preempts does not sleep within bulkSpin of a step of bulkQuanta, because more is on its way.
+	bulkQuanta, bulkSpin = 0.25, 50 * time.Microsecond
 	// A worker streams while its steps are saturated for 1/streamShare of the time.
 	streamShare = 4
 	// A yield that keeps work waiting for longer than longYield is a loss. Losses are forgiven
 	// at 1/forgiveness of the time that passes, and the worker preempts when they reach lossLimit.
 	longYield, forgiveness, lossLimit = time.Millisecond, 4, 8 * time.Millisecond
-	// It does so for minPreempt, and four times as long whenever yielding fails again within trialTime.
-	minPreempt, maxPreempt, trialTime = 20 * time.Millisecond, 2 * time.Second, 100 * time.Millisecond
+	// It does so for minPreempt, and eight times as long whenever another loss follows within trialTime.
+	minPreempt, maxPreempt, trialTime = 20 * time.Millisecond, 2 * time.Second, 10 * time.Millisecond
 )
 
 // Report is what a step has come to.
 type Report struct {
-	Busy      bool // there was work
-	Saturated bool // there was more than one step takes
-	LinkFull  bool // packets wait for room
+	Busy     bool    // there was work
+	Quanta   float64 // its packets; from 1 on the step is saturated
+	LinkFull bool    // packets wait for room
 }
 
 // An action is what a worker does before its next step.
@@ -49,8 +49,8 @@ const (
 
 // chooser picks a worker's manner and actions. It reads no clock, and makes no system call.
 type chooser struct {
-	manner              manner
-	busyAt, saturatedAt Time
+	manner         manner
+	busyAt, bulkAt Time
 
 	saturated, reviewedAt Time // how long the steps since the last review were saturated
 
@@ -60,8 +60,11 @@ type chooser struct {
 
 // afterStep is given the start and end of a step, and how long the yield before it took.
 func (c *chooser) afterStep(r Report, start, now, yielded Time) action {
-	if r.Saturated {
-		c.saturated, c.saturatedAt = c.saturated+now-start, now
+	if r.Quanta >= 1 {
+		c.saturated += now - start
+	}
+	if r.Quanta >= bulkQuanta {
+		c.bulkAt = now
 	}
 	if r.Busy {
 		c.busyAt = now
@@ -71,7 +74,7 @@ func (c *chooser) afterStep(r Report, start, now, yielded Time) action {
 		c.manner = cooperate
 	}
 	switch {
-	case r.Busy && c.manner != cooperate, c.manner == preempt && now-c.saturatedAt < streamSpin && !r.LinkFull:
+	case r.Busy && c.manner != cooperate, c.manner == preempt && now-c.bulkAt < bulkSpin && !r.LinkFull:
 		return carryOn
 	case !r.Busy && (c.manner == preempt || r.LinkFull || now-c.busyAt > spinTime):
 		return sleep
@@ -84,13 +87,13 @@ func (c *chooser) noteYield(took, now Time) {
 		return
 	}
 	c.lost, c.lostAt = max(c.lost-(now-c.lostAt)/forgiveness, 0)+took, now
-	if c.lost < lossLimit {
-		return
-	}
 	if now-c.preemptEnd > trialTime {
+		if c.lost < lossLimit {
+			return
+		}
 		c.preemptFor = 0
 	}
-	c.preemptFor = min(max(4*c.preemptFor, minPreempt), maxPreempt)
+	c.preemptFor = min(max(8*c.preemptFor, minPreempt), maxPreempt)
 	c.manner, c.preemptEnd, c.lost = preempt, now+c.preemptFor, 0
 }
 

@@ -231,10 +231,13 @@ func (q *QP) Transmit(t *Turn) Next {
 	return min(next, NeedTurn)
 }
 
+// Queued is how many requests are posted and not complete.
+func (q *QP) Queued() int { return q.cfg.SQ.Distance(q.req.head, q.cfg.SQ.Producer()) }
+
 // notePosted settles which requests the turn covers. One that is posted later must not be served from its loads.
 func (q *QP) notePosted(t *Turn) {
 	r := &q.req
-	posted, fetched := q.cfg.SQ.Distance(r.head, q.cfg.SQ.Producer()), int(r.fetched-r.head)
+	posted, fetched := q.Queued(), int(r.fetched-r.head)
 	if posted < fetched {
 		q.Fail(t, "the program moved the send queue's producer index backwards")
 		return

@@ -103,7 +103,7 @@ func (w *Worker) loop(number int) {
 		if w.loops != number {
 			break
 		}
-		report := idle.Report{Busy: busy, Saturated: w.engine.Saturated(), LinkFull: w.engine.LinkFull()}
+		report := idle.Report{Busy: busy, Quanta: w.engine.Quanta(), LinkFull: w.engine.LinkFull()}
 		w.unlock()
 		if w.driven.Load() {
 			w.standBy()
