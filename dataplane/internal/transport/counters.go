@@ -94,7 +94,7 @@ var CounterInfo = [counterCount]struct{ Name, Help string }{
 	KeyChecks:             {"rkey_checks", "Request packets that entered the R_Key check"},
 	QPErrors:              {"qp_errors", "QPs that failed"},
 	CQOverflows:           {"cq_overflows", "Times that a completion found its CQ full"},
-	BlockedCopies:         {"blocked_copies", "Copies that blocked on a client's pages and were left to finish off the worker"},
+	BlockedCopies:         {"blocked_copies", "Copies that ended off the worker, as they do when a client's pages block or lately have"},
 	Doorbells:             {"doorbells", "Send queue doorbells taken from clients"},
 	PortDoorbells:         {"port_doorbells", "Batches given to the interface"},
 	Sleeps:                {"worker_sleeps", "Times that a worker ran out of work and slept"},
