@@ -103,13 +103,7 @@ func New(cfg Config) *Engine {
 //
 // The copier may let go of the engine during a copy. If another step has begun
 // by the time that it is back, this one ends there.
-func (e *Engine) Step(now Time, copier Copier) (busy bool) { return e.step(now, copier, false) }
-
-// StepBeforeReply is Step for a program's own thread. If the step receives and sends only ACKs, those
-// wait for the next, so that they share a system call with the program's reply.
-func (e *Engine) StepBeforeReply(now Time, copier Copier) { e.step(now, copier, true) }
-
-func (e *Engine) step(now Time, copier Copier, holdAcks bool) (busy bool) {
+func (e *Engine) Step(now Time, copier Copier) (busy bool) {
 	e.steps++
 	e.turn.Now, e.packetsBefore = now, e.packets()
 	e.leaveRunningCopy()
@@ -119,21 +113,18 @@ func (e *Engine) step(now Time, copier Copier, holdAcks bool) (busy bool) {
 	if !e.runCopies(copier) {
 		return true
 	}
-	received := e.receive()
+	busy = e.receive() || busy
 	if !e.runCopies(copier) {
 		return true
 	}
 	busy = e.endLateCopies(placing) || busy
 	e.takeDoorbells()
 	e.expireTimers()
-	sent := e.counters[transport.SentPackets]
-	busy = e.transmit() || received || busy
+	busy = e.transmit() || busy
 	if !e.runCopies(copier) {
 		return true
 	}
-	if !holdAcks || !received || e.counters[transport.SentPackets] != sent {
-		e.flush()
-	}
+	e.flush()
 	return busy
 }
 

@@ -463,6 +463,11 @@ static void yielding(void)
 		MUST(ibv_req_notify_cq(d.cq, 0) == 0 && yields_in_polls(cqs, 3, 1) == 0);
 		MUST(post_empty(p.a, IBV_WR_RDMA_WRITE, 0) == 0 && yields_in_polls(cqs, 3, 1) == 0);
 	}
+
+	// A post that leaves 3 MiB in the queue turns the next three yields into naps.
+	struct ibv_sge sge = {.length = 3 << 20};
+	struct ibv_send_wr wr = {.opcode = IBV_WR_RDMA_WRITE, .sg_list = &sge, .num_sge = 1}, *bad;
+	MUST(ibv_post_send(p.b, &wr, &bad) == 0 && yields_in_polls(cqs, 1, 10) == 6);
 }
 
 int main(int, char **argv)
