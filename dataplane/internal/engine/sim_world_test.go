@@ -127,7 +127,7 @@ func newWorld(r *rand.Rand, c conditions, p plant) *world {
 
 func (w *world) close() {
 	for _, h := range w.hosts {
-		h.arena.close()
+		h.close()
 	}
 }
 

@@ -78,7 +78,7 @@ func (q *QP) receiveData(t *Turn, p *wire.Packet, s seq) {
 		q.abort(t, r.acking, rdma.WCLocalProtection, err)
 		return
 	}
-	if s < r.flight.next && s+1 == q.partEnd(w, s) {
+	if s < r.next && s+1 == q.partEnd(w, s) {
 		r.rdAtomics--
 	}
 	r.recovery.responded()

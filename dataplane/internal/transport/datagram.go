@@ -82,7 +82,7 @@ func (q *QP) sendDatagram(t *Turn, w *sendWQE) Next {
 		}
 		p.Payload = data[:length]
 	}
-	p.Opcode, p.PSN, p.Solicited = wire.UD+w.op().only, r.flight.next.psn(), w.has(rdma.SendSolicited)
+	p.Opcode, p.PSN, p.Solicited = wire.UD+w.op().only, r.next.psn(), w.has(rdma.SendSolicited)
 	p.DestQP, p.SrcQP, p.QKey, p.Imm = wire.QPN(to.QPN&wire.Mask24), q.cfg.Number, to.QKey, bits.ReverseBytes32(e.Imm)
 	if to.QKey&ownQKey != 0 {
 		p.QKey = q.attr.QKey

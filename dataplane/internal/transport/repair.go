@@ -12,7 +12,7 @@ import (
 // progress moves the oldest unacknowledged packet forward.
 func (r *requester) progress(now Time, unacked seq) {
 	packets := int(unacked - r.unacked)
-	r.unacked, r.flight.next, r.probesDue = unacked, max(r.flight.next, unacked), 0
+	r.unacked, r.next, r.probesDue = unacked, max(r.next, unacked), 0
 	r.recovery.acknowledged(now)
 	r.congestion.Acknowledged(packets)
 	if r.empty() {
@@ -23,7 +23,7 @@ func (r *requester) progress(now Time, unacked seq) {
 
 // rewind goes back to the oldest unacknowledged packet.
 func (r *requester) rewind() {
-	r.flight.next, r.sending, r.rdAtomics, r.probesDue, r.unasked = r.unacked, r.acking, 0, 0, 0
+	r.next, r.sending, r.rdAtomics, r.probesDue, r.unasked = r.unacked, r.acking, 0, 0, 0
 }
 
 // repairLoss acts on a sure sign of loss.
@@ -89,11 +89,11 @@ func (q *QP) sendProbes(t *Turn) Next {
 	for ; r.probesDue > 0; r.probesDue-- {
 		s, newest := r.unacked, r.probesDue == 1
 		if newest {
-			s = r.flight.next - 1
+			s = r.next - 1
 		}
 		index := r.indexOf(s)
 		switch w := r.at(index); {
-		case w.status != uint8(rdma.WCSuccess), !newest && (s == r.flight.next-1 || w.op().mask.Has(wire.RdAtomic)):
+		case w.status != uint8(rdma.WCSuccess), !newest && (s == r.next-1 || w.op().mask.Has(wire.RdAtomic)):
 			continue
 		case w.op().mask.Has(wire.RdAtomic):
 			// Once Linux has repeated the end of a READ, it ignores requests for what lies before that.

@@ -58,11 +58,11 @@ func (q *QP) choosePolicies() {
 
 // room is how many more packets may be outstanding.
 func (r *requester) room() int {
-	return r.recovery.limit(r.congestion.Window()) - int(r.flight.next-r.unacked)
+	return r.recovery.limit(r.congestion.Window()) - int(r.next-r.unacked)
 }
 
 // inFlight leaves out the messages that asked for no ACK: they have most likely arrived.
-func (r *requester) inFlight() int { return max(int(r.flight.next-r.unacked)-r.unasked, 0) }
+func (r *requester) inFlight() int { return max(int(r.next-r.unacked)-r.unasked, 0) }
 
 // seqOf places a PSN next to the oldest unacknowledged one.
 func (r *requester) seqOf(psn wire.PSN) seq { return r.unacked + seq(psn.Sub(r.unacked.psn())) }
@@ -98,7 +98,7 @@ func (q *QP) sendRequests(t *Turn) Next {
 		return next
 	}
 	for {
-		if r.sending == r.fetched && r.flight.next == r.high {
+		if r.sending == r.fetched && r.next == r.high {
 			q.sendSmall(t)
 		}
 		if r.sending == r.fetched && (r.fetched == r.posted || q.attr.State != rdma.QPRTS || !q.fetch(t)) {
@@ -109,11 +109,11 @@ func (q *QP) sendRequests(t *Turn) Next {
 		switch {
 		case w.status != uint8(rdma.WCSuccess):
 			return Idle
-		case r.flight.next >= w.end:
+		case r.next >= w.end:
 			r.sending++
 		case t.Quota <= 0:
 			return NeedTurn
-		case w.has(rdma.SendFence) && r.rdAtomics > 0 && r.flight.next == w.start:
+		case w.has(rdma.SendFence) && r.rdAtomics > 0 && r.next == w.start:
 			return Idle
 		case q.service == wire.UD:
 			next = q.sendDatagram(t, w)
@@ -132,7 +132,7 @@ func (q *QP) sendRequests(t *Turn) Next {
 // Going back does not, since the timeout is running, and neither does a lone
 // packet, so that a small message never queues behind other QPs' bulk.
 func (r *requester) needsCredit(w *sendWQE) bool {
-	return r.flight.next == r.high && (r.inFlight() > 0 || w.end-w.start > 1)
+	return r.next == r.high && (r.inFlight() > 0 || w.end-w.start > 1)
 }
 
 // sendBurst sends as much of a SEND or WRITE as the turn, the window and the rate allow.
@@ -156,7 +156,7 @@ func (q *QP) sendBurst(t *Turn, w *sendWQE) Next {
 		return Idle
 	}
 	bytes := q.stats.SentBytes
-	sent, next := q.sendPackets(t, r.sending, r.flight.next, min(allowed, int(w.end-r.flight.next)), allowed)
+	sent, next := q.sendPackets(t, r.sending, r.next, min(allowed, int(w.end-r.next)), allowed)
 	r.congestion.Sent(int(q.stats.SentBytes-bytes), sent)
 	q.advance(t, sent)
 	return next
@@ -228,15 +228,15 @@ func (q *QP) advance(t *Turn, packets int) {
 		return
 	}
 	r.recovery.sending(t.Now)
-	if again := uint64(min(seq(packets), r.high-r.flight.next)); again > 0 {
+	if again := uint64(min(seq(packets), r.high-r.next)); again > 0 {
 		q.stats.Retransmits += again
 		t.Counters[Retransmits] += again
 	}
-	r.flight.next += seq(packets)
-	r.high = max(r.high, r.flight.next)
+	r.next += seq(packets)
+	r.high = max(r.high, r.next)
 	t.Credit -= packets
 	if !q.reliable() {
-		r.unacked = r.flight.next
+		r.unacked = r.next
 	}
 }
 
@@ -257,7 +257,7 @@ func (q *QP) partEnd(w *sendWQE, s seq) seq   { return min(w.end, q.partStart(w,
 // sendRdAtomic sends a request that has a response of its own.
 func (q *QP) sendRdAtomic(t *Turn, w *sendWQE) Next {
 	r := &q.req
-	packets := int(q.partEnd(w, r.flight.next) - r.flight.next)
+	packets := int(q.partEnd(w, r.next) - r.next)
 	switch {
 	case r.rdAtomics >= max(1, int(q.attr.MaxRdAtomic)), r.room() <= 0:
 		return Idle
@@ -265,8 +265,8 @@ func (q *QP) sendRdAtomic(t *Turn, w *sendWQE) Next {
 		return NeedCredit
 	}
 	r.rdAtomics++
-	r.asksForAck(t.Now, r.flight.next, ackNecessary, 0)
-	q.sendRdAtomicRequest(t, r.sending, r.flight.next, packets)
+	r.asksForAck(t.Now, r.next, ackNecessary, 0)
+	q.sendRdAtomicRequest(t, r.sending, r.next, packets)
 	q.advance(t, packets)
 	return progressed
 }

@@ -86,13 +86,13 @@ func (q *QP) fetch(t *Turn) bool {
 	e := slot.Send()
 	opcode, flags, length, sges := e.Opcode, e.Flags, e.Length, e.NumSGE
 	local := opcode == rdma.WRLocalInv || opcode == rdma.WRBindMW
-	if local && flags&rdma.SendFence != 0 && r.unacked != r.flight.next {
+	if local && flags&rdma.SendFence != 0 && r.unacked != r.next {
 		return false
 	}
 	r.makeRoom()
 	index := r.fetched
 	w := r.at(index)
-	*w = sendWQE{start: r.flight.next, end: r.flight.next, flags: uint8(flags), length: length}
+	*w = sendWQE{start: r.next, end: r.next, flags: uint8(flags), length: length}
 	r.fetched++
 	if int(opcode) >= len(operations) || operations[opcode].name == "" {
 		q.failSend(t, index, rdma.WCLocalQPOp, fmt.Errorf("unknown opcode %d", opcode))
@@ -247,7 +247,7 @@ func (q *QP) flushSends(t *Turn) {
 		t.sent = append(t.sent, q.sendCompletion(r.head, &w, status))
 		r.head++
 	}
-	r.sending, r.acking, r.fetched, r.posted, r.unacked = r.head, r.head, r.head, r.head, r.flight.next
+	r.sending, r.acking, r.fetched, r.posted, r.unacked = r.head, r.head, r.head, r.head, r.next
 	q.publishSends(t)
 }
 

@@ -40,7 +40,7 @@ func (q *QP) sendSmall(t *Turn) {
 		if p.Payload == nil {
 			break
 		}
-		s := r.flight.next + seq(sent)
+		s := r.next + seq(sent)
 		r.makeRoom()
 		*r.at(r.fetched) = sendWQE{start: s, end: s + 1, length: length, opcode: uint8(opcode), flags: uint8(flags), sges: 1, copied: q.isCopied(slot, flags, 1, length)}
 		r.fetched++
@@ -54,7 +54,7 @@ func (q *QP) sendSmall(t *Turn) {
 		return
 	}
 	r.sending = r.fetched
-	r.asksForAck(t.Now, r.flight.next, ackNecessary, 0)
+	r.asksForAck(t.Now, r.next, ackNecessary, 0)
 	r.congestion.Sent(int(q.stats.SentBytes-bytes), sent)
 	q.advance(t, sent)
 }
