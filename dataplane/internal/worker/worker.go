@@ -41,6 +41,7 @@ type Worker struct {
 	engine   *engine.Engine
 	clients  map[int32]*engine.Client // by eventfd
 	polledAt engine.Time
+	waiting  bool // the goroutine is in waiter.wait, and nobody else may take its events
 	stopping bool
 	loops    int // how many goroutines have been started; the latest is the worker's
 	watchdog watchdog
@@ -125,7 +126,7 @@ const pollEvery = 100 * time.Microsecond
 // beginStep returns the time.
 func (w *Worker) beginStep() engine.Time {
 	t := now()
-	if t-w.polledAt > pollEvery && w.engine.HasUnwatched() {
+	if t-w.polledAt > pollEvery && !w.waiting && w.engine.HasUnwatched() {
 		w.watch(w.waiter.poll(), t)
 	}
 	return t
@@ -146,9 +147,11 @@ func (w *Worker) sleep() {
 	w.asleep.Store(true)
 	if w.engine.Sleep() && !w.stopping {
 		w.waiter.arm(w.engine.Deadline(), now())
+		w.waiting = true
 		w.unlock()
 		events := w.waiter.wait()
 		w.mu.Lock()
+		w.waiting = false
 		w.watch(events, now())
 	}
 	w.asleep.Store(false)

@@ -1,0 +1,43 @@
+package worker
+
+import (
+	"testing"
+	"time"
+
+	"github.com/roced/roced/dataplane/internal/engine"
+	"github.com/roced/roced/dataplane/internal/idle"
+	"github.com/roced/roced/dataplane/internal/port"
+	"github.com/roced/roced/internal/abi"
+)
+
+// quietSender is a link on which nothing is sent.
+type quietSender struct{ port.Sender }
+
+func (quietSender) Room() (data, all int) { return 1, 1 }
+func (quietSender) Flush() bool           { return true }
+
+// A step looks for clients' eventfds in the set on which the goroutine sleeps.
+func TestDriveLeavesTheGoroutineItsWakeUp(t *testing.T) {
+	for round := range 200 {
+		w, err := New(Config{
+			Engine: engine.Config{Link: new(engine.Link), Sender: quietSender{}, Quantum: 1, Window: 1},
+			Idle:   idle.Config{CPU: -1, Embedded: true},
+		})
+		if err != nil {
+			t.Fatal(err)
+		}
+		w.Do(engine.Request{Run: func(c engine.Control) { c.AddClient(w.engine.NewClient(new(abi.Bell), nil)) }})
+		w.Start()
+		time.Sleep(2 * time.Millisecond)
+		w.wake()
+		w.Drive()
+		stopped := make(chan struct{})
+		go func() { w.Stop(); close(stopped) }()
+		select {
+		case <-stopped:
+			w.Close()
+		case <-time.After(10 * time.Second):
+			t.Fatalf("round %d: the goroutine sleeps on", round)
+		}
+	}
+}
