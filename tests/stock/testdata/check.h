@@ -53,7 +53,8 @@ static inline struct ibv_context *open_context(struct ibv_device *device)
 	struct ibv_context *context = opener(device);
 	Dl_info poster;
 	MUST(context && dladdr(context->ops.post_send, &poster));
-	MUST(any_provider || strstr(poster.dli_fname, stock_provider ? "librxe" : "libroced-preload"));
+	bool on_roced = getenv("LD_PRELOAD") != NULL; // some checks also run on kernel rxe
+	MUST(any_provider || !on_roced || strstr(poster.dli_fname, stock_provider ? "librxe" : "libroced-preload"));
 	return context;
 }
 
