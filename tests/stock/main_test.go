@@ -89,7 +89,7 @@ func (p pairing) run(t *testing.T, server, client end) {
 		expectOutput(t, finish(t, client.start(addresses.Replace(p.client))), p.want)
 		finish(t, s)
 		if packets(server, client) == before {
-			t.Error("roced received no packet, so something else carried the data")
+			t.Error("roced neither sent nor received a packet, so something else carried the data")
 		}
 	})
 }
@@ -106,10 +106,11 @@ func finish(t *testing.T, p *lab.Proc) string {
 	return output
 }
 
+// packets counts both ways, because a multicast sender may leave the group before it has heard itself.
 func packets(ends ...end) (sum uint64) {
 	for _, e := range ends {
 		if e.node != nil {
-			sum += e.node.Counter("rcvd_pkts")
+			sum += e.node.Counter("rcvd_pkts") + e.node.Counter("sent_pkts")
 		}
 	}
 	return sum
