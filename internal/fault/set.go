@@ -1,0 +1,253 @@
+package fault
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"hash/fnv"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/roced/roced/internal/rdma"
+)
+
+// Config describes a node.
+type Config struct {
+	Host string
+	// Hosts has the addresses of each host of a lab, by which faults can name them. Outside a lab it is nil.
+	Hosts map[string][]netip.Addr
+	Seed  uint64
+}
+
+// maxFaults bounds the work for each packet.
+const maxFaults = 64
+
+// Set is the faults of one node. Its methods are safe from any goroutine. A nil Set answers every question with no fault.
+type Set struct {
+	cfg    Config
+	active atomic.Pointer[Active]
+	qps    [256]atomic.Uint64 // how many QPs were made, by a hash of their program's name
+
+	mu       sync.Mutex
+	faults   []*fault
+	watchers map[*Watcher]struct{}
+}
+
+// fault is a spec on one node.
+type fault struct {
+	spec
+	key             uint64 // the seed of its decisions
+	occasions, hits atomic.Uint64
+	queue           bottleneck // of a Rate
+
+	state State // guarded by Set.mu, as is timer
+	timer *time.Timer
+}
+
+// State says where a fault is in its time.
+type State string
+
+// The states.
+const (
+	Waiting State = "waiting"
+	InForce State = "active"
+	Ended   State = "ended"
+)
+
+// NewSet makes a set that has no faults.
+func NewSet(cfg Config) *Set {
+	cfg.Host = strings.ToLower(cfg.Host)
+	if cfg.Hosts == nil {
+		cfg.Hosts = hostTable{cfg.Host: nil}
+	}
+	return &Set{cfg: cfg, watchers: map[*Watcher]struct{}{}}
+}
+
+// Check says what is wrong with a fault that is given before any program runs.
+func (s *Set) Check(text string) error {
+	specs, err := parse(text, s.cfg.Hosts)
+	if slices.ContainsFunc(specs, func(sp spec) bool { return sp.kind == Event && sp.verb == "" && sp.after == 0 }) {
+		return fmt.Errorf("fault %q: no program runs yet, so the event needs verb= or after=; a right one is %s", text, rules[Event].example)
+	}
+	return err
+}
+
+// Add adds the faults in the texts, or none. It passes over those for other hosts. One that the set has already starts anew.
+func (s *Set) Add(texts ...string) error {
+	added := map[string]spec{}
+	var order []string
+	for _, text := range texts {
+		specs, err := parse(text, s.cfg.Hosts)
+		if err != nil {
+			return err
+		}
+		for _, sp := range specs {
+			if _, again := added[sp.text]; !again && (sp.hosts == nil || slices.Contains(sp.hosts, s.cfg.Host)) {
+				added[sp.text], order = sp, append(order, sp.text)
+			}
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	replaced := func(f *fault) bool { return added[f.text].text != "" }
+	if len(slices.DeleteFunc(slices.Clone(s.faults), replaced))+len(added) > maxFaults {
+		return fmt.Errorf("a node has at most %d faults; clear some", maxFaults)
+	}
+	s.remove(replaced)
+	for _, text := range order {
+		f := &fault{spec: added[text], state: Waiting}
+		f.seed = cmp.Or(f.seed, s.cfg.Seed)
+		f.key = mix(f.seed, hashText(s.cfg.Host+" "+string(f.kind)), uint64(f.chance*(1<<53)))
+		s.faults = append(s.faults, f)
+		s.moveOn(f, f.after)
+	}
+	s.publish()
+	return nil
+}
+
+// moveOn takes a fault to its next state, now or after a time. It is called with mu held.
+func (s *Set) moveOn(f *fault, after time.Duration) {
+	switch {
+	case after > 0:
+		f.timer = time.AfterFunc(after, func() {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			if slices.Contains(s.faults, f) {
+				s.moveOn(f, 0)
+				s.publish()
+			}
+		})
+	case f.state == InForce:
+		f.state = Ended
+	case f.kind == Event && f.verb == "":
+		f.state = Ended
+		s.raise(f)
+	default:
+		f.state = InForce
+		if f.kind == PortDown {
+			f.hits.Add(1)
+		}
+		if f.lasts > 0 {
+			s.moveOn(f, f.lasts)
+		}
+	}
+}
+
+// ErrNoSuchFault is the error of Clear that finds nothing.
+var ErrNoSuchFault = errors.New("no such fault is set")
+
+// Clear removes the faults in the text. A kind alone stands for all of that kind, and no text for all.
+func (s *Set) Clear(text string) error {
+	terms := split(text)
+	chosen := func(f *fault) bool { return len(terms) == 0 || terms[0].name == string(f.kind) }
+	if len(terms) > 1 || len(terms) == 1 && (terms[0].value != "" || rules[Kind(terms[0].name)].value == nil) {
+		specs, err := parse(text, s.cfg.Hosts)
+		if err != nil {
+			return err
+		}
+		chosen = func(f *fault) bool { return slices.ContainsFunc(specs, func(sp spec) bool { return sp.text == f.text }) }
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(terms) > 0 && !slices.ContainsFunc(s.faults, chosen) {
+		return fmt.Errorf("fault %q: %w", text, ErrNoSuchFault)
+	}
+	s.remove(chosen)
+	s.publish()
+	return nil
+}
+
+func (s *Set) remove(chosen func(*fault) bool) {
+	s.faults = slices.DeleteFunc(s.faults, func(f *fault) bool {
+		if chosen(f) && f.timer != nil {
+			f.timer.Stop()
+		}
+		return chosen(f)
+	})
+}
+
+// Report describes a fault of a node.
+type Report struct {
+	Fault string `json:"fault"`
+	Host  string `json:"host"`
+	State State  `json:"state"`
+	Hits  uint64 `json:"hits"`
+	Seed  uint64 `json:"seed,omitempty,string"` // 0 if nothing is left to chance
+}
+
+// List returns the faults, in the order in which they were added.
+func (s *Set) List() []Report {
+	reports := []Report{}
+	if s == nil {
+		return reports
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, f := range s.faults {
+		r := Report{Fault: f.text, Host: s.cfg.Host, State: f.state, Hits: f.hits.Load()}
+		if f.chance < 1 || f.kind == Jitter || f.kind == Corrupt {
+			r.Seed = f.seed
+		}
+		reports = append(reports, r)
+	}
+	return reports
+}
+
+// Watcher is a part of a node that acts when faults begin and end. Either function may be nil.
+// They run with the set locked: they may ask what is in force, but not list, add, clear or watch.
+type Watcher struct {
+	// Changed follows each change of the faults that are in force.
+	Changed func()
+	// Event is to raise an event on each object of its kind for which chosen holds.
+	Event func(event rdma.EventType, chosen func(Subject) bool)
+}
+
+// Watch adds a watcher, until stop is called.
+func (s *Set) Watch(w Watcher) (stop func()) {
+	if s == nil {
+		return func() {}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.watchers[&w] = struct{}{}
+	return func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.watchers, &w)
+	}
+}
+
+func (s *Set) raise(f *fault) {
+	for w := range maps.Keys(s.watchers) {
+		if w.Event != nil {
+			w.Event(rdma.EventType(f.code), func(who Subject) bool { return f.covers(&who) && f.strikes(0) })
+		}
+	}
+}
+
+func (s *Set) publish() {
+	var active *Active
+	for _, f := range s.faults {
+		if f.state == InForce {
+			active = cmp.Or(active, new(Active))
+			active.faults = append(active.faults, f)
+		}
+	}
+	s.active.Store(active)
+	for w := range maps.Keys(s.watchers) {
+		if w.Changed != nil {
+			w.Changed()
+		}
+	}
+}
+
+func hashText(text string) uint64 {
+	h := fnv.New64a()
+	_, _ = h.Write([]byte(text)) // cannot fail
+	return h.Sum64()
+}
