@@ -65,9 +65,9 @@ func (s *Set) Call(who Subject, verb Verb) (errno unix.Errno, events []rdma.Even
 	return errno, events
 }
 
-// AsksPrograms reports whether a fault names one of ProgramVerbs.
-func (s *Set) AsksPrograms() bool {
-	return slices.ContainsFunc(s.Active().all(), func(f *fault) bool { return slices.Contains(ProgramVerbs, f.verb) })
+// Names reports whether a fault in force names a verb.
+func (s *Set) Names(verb Verb) bool {
+	return slices.ContainsFunc(s.Active().all(), func(f *fault) bool { return f.verb == verb })
 }
 
 // Connect decides a request for a connection: CMReject with its reason, CMTimeout, or no kind.

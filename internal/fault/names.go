@@ -8,7 +8,7 @@ import (
 // Verb is the name of a function of libibverbs or librdmacm.
 type Verb string
 
-// The verbs that a program carries out in its own process. It asks the daemon about them while Set.AsksPrograms holds.
+// The verbs that a program carries out in its own process. It asks the daemon about them while a fault names them.
 const (
 	PostSend    Verb = "ibv_post_send"
 	PostRecv    Verb = "ibv_post_recv"

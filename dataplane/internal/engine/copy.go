@@ -70,6 +70,10 @@ func (c *Client) stalled() bool { return c.copy != nil && c.copy.late }
 
 // runCopies reports false if another step has taken over meanwhile.
 func (e *Engine) runCopies(copier Copier) bool {
+	return e.copies.staged.len() == 0 || e.runStagedCopies(copier)
+}
+
+func (e *Engine) runStagedCopies(copier Copier) bool {
 	for step := e.steps; e.copies.staged.len() > 0; {
 		e.flush() // nothing that is ready has to wait for this client's pages
 		c := e.copies.staged.pop()
@@ -109,11 +113,15 @@ func (e *Engine) copied(c *Copy) {
 	}
 }
 
-func (e *Engine) endLateCopies(kind copyState) (found bool) {
-	for ended := &e.copies.late[kind]; ended.len() > 0; found = true {
-		e.endCopy(ended.pop())
+func (e *Engine) endLateCopies(kind copyState) {
+	for e.copies.late[kind].len() > 0 {
+		e.endLateCopy(kind)
 	}
-	return found
+}
+
+func (e *Engine) endLateCopy(kind copyState) {
+	e.busy = true
+	e.endCopy(e.copies.late[kind].pop())
 }
 
 // endCopy lets the QPs go on, and then the requests that have waited.

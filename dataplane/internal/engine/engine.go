@@ -75,6 +75,7 @@ type Engine struct {
 	counters      transport.Counters
 	steps         uint64
 	packetsBefore uint64 // the last step
+	busy          bool   // it has had work
 
 	requests  requestQueue
 	receiver  receiver
@@ -104,28 +105,51 @@ func New(cfg Config) *Engine {
 // The copier may let go of the engine during a copy. If another step has begun
 // by the time that it is back, this one ends there.
 func (e *Engine) Step(now Time, copier Copier) (busy bool) {
+	e.beginStep(now)
+	if !e.receiveHalf(copier) || !e.transmitHalf(copier) {
+		return true
+	}
+	return e.busy
+}
+
+// StepInProgram is Step for an owner that is the QPs' program too. It sends before it receives,
+// so that neither a post nor the program's look at what has arrived waits for the other half.
+func (e *Engine) StepInProgram(now Time, copier Copier) {
+	e.beginStep(now)
+	if e.transmitHalf(copier) && e.receiveHalf(copier) {
+		e.flush()
+	}
+}
+
+func (e *Engine) beginStep(now Time) {
 	e.steps++
 	e.turn.Now, e.packetsBefore = now, e.packets()
 	e.leaveRunningCopy()
-	busy = e.runRequests()
-	// A late copy ends where it would have on time, so that its client's receiving and sending take turns.
-	busy = e.endLateCopies(loading) || busy
+	e.busy = e.runRequests()
+}
+
+// The halves report false if another step has taken over. A late copy ends where it
+// would have on time, so that its client's receiving and sending take turns.
+
+func (e *Engine) receiveHalf(copier Copier) bool {
+	e.endLateCopies(loading)
 	if !e.runCopies(copier) {
-		return true
+		return false
 	}
-	busy = e.receive() || busy
-	if !e.runCopies(copier) {
-		return true
-	}
-	busy = e.endLateCopies(placing) || busy
+	e.busy = e.receive() || e.busy
+	return e.runCopies(copier)
+}
+
+func (e *Engine) transmitHalf(copier Copier) bool {
+	e.endLateCopies(placing)
 	e.takeDoorbells()
 	e.expireTimers()
-	busy = e.transmit() || busy
+	e.busy = e.transmit() || e.busy
 	if !e.runCopies(copier) {
-		return true
+		return false
 	}
 	e.flush()
-	return busy
+	return true
 }
 
 // LinkFull reports whether the last step has left QPs or packets waiting for room.

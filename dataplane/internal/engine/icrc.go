@@ -1,6 +1,8 @@
 package engine
 
 import (
+	"bytes"
+
 	"github.com/roced/roced/dataplane/internal/port"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
@@ -8,15 +10,26 @@ import (
 
 // icrcChecker checks the packets of one datagram, whose IPv4 IDs count up from that of its headers.
 type icrcChecker struct {
-	seed wire.Seed // for size, under the ID of the datagram's headers
-	size int
-	id   uint16 // of the last packet
+	started bool
+	id      uint16 // of the last packet
+
+	// The seed is for packets of one size under these headers. It mostly serves the next datagram too.
+	seed    wire.Seed
+	headers []byte
+	size    int
+}
+
+func (c *icrcChecker) start(d *port.Datagram) {
+	c.started, c.id = false, 0
+	if !bytes.Equal(c.headers, d.IPUDP) {
+		c.headers, c.size = append(c.headers[:0], d.IPUDP...), 0
+	}
 }
 
 func (c *icrcChecker) check(d *port.Datagram, packet []byte) bool {
 	e := d.IPUDP
-	if c.size == 0 {
-		c.id = e.ID()
+	if !c.started {
+		c.started, c.id = true, e.ID()
 	} else if e.Is4() {
 		c.id++
 	}

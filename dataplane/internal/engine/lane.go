@@ -23,6 +23,7 @@ type lane struct {
 	quantum int
 	clients queue[*readyQueue]
 
+	used     bool // the sender has been called since it was flushed
 	full     bool // QPs are waiting for room
 	retryAt  Time // 0 unless they are, or packets wait in the sender
 	pause    Time
@@ -49,9 +50,15 @@ func (l *lane) activate(ready *readyQueue) {
 	}
 }
 
+// use returns the sender for a call that Flush must follow.
+func (l *lane) use() port.Sender {
+	l.used = true
+	return l.sender
+}
+
 // room is how many packets a turn may send now.
 func (l *lane) room(now Time) int {
-	data, _ := l.sender.Room()
+	data, _ := l.use().Room()
 	if data == 0 && l.retryAt != 0 && now-l.movedAt > stallTime {
 		return l.quantum
 	}
@@ -60,6 +67,7 @@ func (l *lane) room(now Time) int {
 
 // flush also sets the time to look again, if anything waits.
 func (l *lane) flush(now Time) {
+	l.used = false
 	if l.sender.Flush() && !l.full {
 		if l.retryAt != 0 {
 			l.retryAt, l.pause = 0, l.pause/4
@@ -87,6 +95,8 @@ func (l *lane) deadline(otherWork bool) Time {
 
 func (e *Engine) flush() {
 	for i := range e.lanes {
-		e.lanes[i].flush(e.turn.Now)
+		if l := &e.lanes[i]; l.used || l.retryAt != 0 {
+			l.flush(e.turn.Now)
+		}
 	}
 }

@@ -67,7 +67,7 @@ func (c Control) SendMADs(flow wire.Flow, hop *Hop, mads [][]byte) {
 
 func (e *Engine) sendMADs() {
 	for l := &e.lanes[toLink]; e.mads.waiting.len() > 0; {
-		if _, room := l.sender.Room(); room == 0 && l.room(e.turn.Now) == 0 {
+		if _, room := l.use().Room(); room == 0 && l.room(e.turn.Now) == 0 {
 			l.full = true
 			return
 		}

@@ -38,15 +38,15 @@ func (o *output) SendRxeFlush(p *wire.Packet) { o.send(p, true) }
 
 func (o *output) send(p *wire.Packet, rxeFlush bool) {
 	e, to := o.engine, o.to
-	sender := e.lanes[toLink].sender
+	lane := &e.lanes[toLink]
 	if to.hop.Local {
-		sender = e.lanes[toSelf].sender
+		lane = &e.lanes[toSelf]
 	} else if to.multicast && len(e.link.members(to.path.IPUDP())) > 0 {
-		e.lanes[toSelf].sender.Send(to.path, p, o.mtu) // a group's members on this link hear it too
+		e.lanes[toSelf].use().Send(to.path, p, o.mtu) // a group's members on this link hear it too
 	}
 	e.counters[transport.SentPackets]++
 	e.counters[transport.SentBytes] += uint64(len(p.Payload))
-	packet, id := sender.Send(to.path, p, o.mtu)
+	packet, id := lane.use().Send(to.path, p, o.mtu)
 	if packet == nil {
 		return
 	}

@@ -16,6 +16,7 @@ type receiver struct {
 	resumed   queue[*Client] // those with postponed datagrams that can be delivered
 	batch     []port.Datagram
 	packet    wire.Packet
+	icrc      icrcChecker
 	unsettled []*QP
 }
 
@@ -28,7 +29,10 @@ func (e *Engine) receive() (busy bool) {
 		e.receivePostponed(r.resumed.pop())
 		busy = true
 	}
-	busy = e.receiveFrom(&r.inbox) > 0 || busy
+	if !r.inbox.empty() {
+		e.receiveFrom(&r.inbox)
+		busy = true
+	}
 	for _, queue := range r.queues {
 		frames := e.receiveFrom(queue)
 		e.counters[transport.ReceivedFrames] += uint64(frames)
@@ -98,7 +102,10 @@ func (e *Engine) receivePostponed(c *Client) {
 
 // settle completes and acknowledges what a QP has received and placed.
 func (e *Engine) settle(q *QP) {
-	_, e.turn.Quota = e.lanes[q.lane()].sender.Room()
+	e.turn.Quota = 0
+	if q.transport.OwesAck() {
+		_, e.turn.Quota = e.lanes[q.lane()].use().Room()
+	}
 	e.out.serve(q)
 	q.transport.Settle(&e.turn)
 	e.account(q)
@@ -189,7 +196,8 @@ func (e *Engine) split(q *QP, d *port.Datagram) (anyGood bool) {
 	if size == 0 || size > len(d.Payload) {
 		size = len(d.Payload)
 	}
-	var c icrcChecker
+	c := &e.receiver.icrc
+	c.start(d)
 	destQP, tap := wire.DestQPOf(d.Payload), e.link.Tap.Load()
 	for rest := d.Payload; len(rest) > 0; rest = rest[min(size, len(rest)):] {
 		packet := rest[:min(size, len(rest))]

@@ -29,11 +29,12 @@ const (
 // delayedAcks lets one ACK serve a run of small unsignalled messages: in request and reply,
 // an ACK for each would double the frames. Only every 16th message of a run asks. When the run
 // ends, a roced responder acknowledges the rest by itself. Other responders never do, so
-// a probe has to draw that ACK; after that every message asks for a while.
+// a probe has to draw that ACK. If the run has saved fewer packets than that costs, every message asks for a while.
 type delayedAcks struct {
 	unasked  int // packets since the last that asked
 	sentAt   Time
 	interval Time // between the last two messages sent, if the last did not ask; else 0
+	saved    int  // ACKs, since the last probe
 	askUntil Time
 	askFor   Time
 
@@ -48,6 +49,8 @@ const (
 	minAckDelay = 500 * time.Microsecond
 	// A roced that is held up draws a probe too, so the asking starts short, and doubles if it recurs.
 	minAskFor, maxAskFor = 20 * time.Millisecond, 10 * time.Second
+	// probeCost is the packets of a probe and of its answers.
+	probeCost = 4
 	// acksInWindow keeps several ACKs of a long message on their way.
 	acksInWindow, maxAckSpacing = 4, 128
 )
@@ -59,6 +62,7 @@ func (d *delayedAcks) ask(now Time, need ackNeed, window int) bool {
 	}
 	d.interval, d.sentAt = max(now-d.sentAt, 1), now
 	if need == ackOptional && d.unasked <= maxUnasked && d.interval < maxRunInterval && now >= d.askUntil {
+		d.saved++
 		return false
 	}
 	d.unasked, d.interval = 0, 0
@@ -76,10 +80,11 @@ func (d *delayedAcks) allAcknowledged() {
 }
 
 func (d *delayedAcks) probed(now Time) {
-	if d.interval != 0 {
+	if d.interval != 0 && d.saved < probeCost {
 		d.askFor = min(max(2*d.askFor, minAskFor), maxAskFor)
-		d.askUntil, d.interval = now+d.askFor, 0
+		d.askUntil = now + d.askFor
 	}
+	d.interval, d.saved = 0, 0
 }
 
 func (d *delayedAcks) ackDeadline(now Time) Time {

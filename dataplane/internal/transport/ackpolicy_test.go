@@ -69,3 +69,16 @@ func TestPeerThatOnlyAnswersWhenAsked(t *testing.T) {
 		t.Errorf("afterwards %d of 10 WRITEs asked for an ACK", asked)
 	}
 }
+
+func TestProbeAfterALongRunChangesNothing(t *testing.T) {
+	var d delayedAcks
+	now := time.Second
+	for range 40 {
+		now += 10 * time.Microsecond
+		d.ask(now, ackOptional, 0)
+	}
+	d.probed(now)
+	if d.ask(now+time.Microsecond, ackOptional, 0) {
+		t.Error("a peer that was held up once has made the next message ask for an ACK")
+	}
+}

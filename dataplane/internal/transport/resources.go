@@ -168,6 +168,9 @@ func (r *responder) endAckDelay() {
 	r.ackAt = 0
 }
 
+// OwesAck reports whether an ACK or NAK waits to be sent.
+func (q *QP) OwesAck() bool { return q.resp.pendingAck != 0 }
+
 func (r *responder) deadline() Time { return cmp.Or(r.ackAt, Never) }
 
 // sendPendingAck sends the ACK or NAK that is due, if no response has to go first.

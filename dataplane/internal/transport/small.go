@@ -16,7 +16,7 @@ const prefetchRun = 16
 // and at anything wrong, it leaves the entry untouched for the general way.
 func (q *QP) sendSmall(t *Turn) {
 	r := &q.req
-	if q.service != wire.RC || q.attr.State != rdma.QPRTS || r.posted-r.fetched < 2 {
+	if q.service != wire.RC || q.attr.State != rdma.QPRTS {
 		return
 	}
 	count := min(int(r.posted-r.fetched), t.Quota, t.Credit, r.room())
@@ -24,7 +24,7 @@ func (q *QP) sendSmall(t *Turn) {
 		return
 	}
 	count = r.congestion.Allow(t.Now, count, q.mtu)
-	bytes := q.stats.SentBytes
+	bytes, lone := q.stats.SentBytes, r.posted-r.fetched == 1
 	p, sent := q.newPacket(t), 0
 	for ; sent < count; sent++ {
 		if sent%prefetchRun == 1 {
@@ -47,14 +47,16 @@ func (q *QP) sendSmall(t *Turn) {
 		p.Opcode, p.PSN, p.Imm = operations[opcode].only, s.psn(), bits.ReverseBytes32(e.Imm)
 		p.Addr, p.RKey, p.Length = e.Args.RDMA().Addr, e.Args.RDMA().RKey, length
 		p.Solicited = flags&rdma.SendSolicited != 0 && opcode != rdma.WRWrite
-		p.AckReq = true
+		p.AckReq = !lone || r.asksForAck(t.Now, s, q.needOfAck(r.fetched-1, s), 0)
 		q.send(t, p)
 	}
 	if sent == 0 {
 		return
 	}
 	r.sending = r.fetched
-	r.asksForAck(t.Now, r.next, ackNecessary, 0)
+	if !lone {
+		r.asksForAck(t.Now, r.next, ackNecessary, 0)
+	}
 	r.congestion.Sent(int(q.stats.SentBytes-bytes), sent)
 	q.advance(t, sent)
 }

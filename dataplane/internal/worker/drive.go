@@ -14,7 +14,7 @@ func (w *Worker) Drive() {
 		return
 	}
 	if !w.stopping {
-		w.engine.Step(w.beginStep(), backgroundCopier{w})
+		w.engine.StepInProgram(w.beginStep(), backgroundCopier{w})
 	}
 	w.unlock()
 	w.wake() // so that the goroutine stands by, and does what is left if no call follows
