@@ -63,6 +63,8 @@ linters:
             - "${base-path}/dataplane/internal/ids/**"
             - "${base-path}/dataplane/internal/idle/**"
             - "${base-path}/internal/ethtool/**"
+            - "${base-path}/internal/cause/**"
+            - "${base-path}/internal/priority/**"
             - "!$test"
           list-mode: lax
           deny: &module
@@ -71,12 +73,14 @@ linters:
           files:
             - "${base-path}/internal/rdma/**"
             - "${base-path}/internal/abi/**"
+            - "${base-path}/internal/fault/**"
             - "!$test"
           list-mode: lax
           deny: *module
           allow:
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/rdma
+            - github.com/roced/roced/internal/cause
         ipc:
           files:
             - "${base-path}/internal/ipc/**"
@@ -85,9 +89,11 @@ linters:
           deny: *module
           allow:
             - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/cause
         netwatch:
           files:
             - "${base-path}/controlplane/internal/netwatch/**"
+            - "${base-path}/internal/linkmode/**"
             - "!$test"
           list-mode: lax
           deny: *module
@@ -112,6 +118,7 @@ linters:
             - github.com/roced/roced/dataplane/internal/ids
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/rdma
+            - github.com/roced/roced/internal/cause
         congestion:
           files:
             - "${base-path}/dataplane/internal/congestion/**"
@@ -132,6 +139,8 @@ linters:
             - github.com/roced/roced/internal/rdma
             - github.com/roced/roced/dataplane/internal/memory
             - github.com/roced/roced/dataplane/internal/congestion
+            - github.com/roced/roced/internal/fault
+            - github.com/roced/roced/internal/cause
         port:
           files:
             - "${base-path}/dataplane/internal/port/**"
@@ -143,6 +152,7 @@ linters:
             - github.com/roced/roced/internal/rdma
             - github.com/roced/roced/bpf
             - github.com/roced/roced/internal/ethtool
+            - github.com/roced/roced/internal/linkmode
         engine:
           files:
             - "${base-path}/dataplane/internal/engine/**"
@@ -157,6 +167,7 @@ linters:
             - github.com/roced/roced/dataplane/internal/memory
             - github.com/roced/roced/dataplane/internal/port
             - github.com/roced/roced/dataplane/internal/transport
+            - github.com/roced/roced/internal/fault
         worker:
           files:
             - "${base-path}/dataplane/internal/worker/**"
@@ -180,6 +191,9 @@ linters:
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/rdma
             - github.com/roced/roced/dataplane/internal
+            - github.com/roced/roced/internal/fault
+            - github.com/roced/roced/internal/cause
+            - github.com/roced/roced/internal/linkmode
         cm:
           files:
             - "${base-path}/controlplane/internal/cm/**"
@@ -198,6 +212,8 @@ linters:
           deny: *module
           allow:
             - github.com/roced/roced/internal/abi
+            - github.com/roced/roced/internal/fault
+            - github.com/roced/roced/internal/cause
         config:
           files:
             - "${base-path}/internal/config/**"
@@ -226,6 +242,7 @@ linters:
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/ipc
             - github.com/roced/roced/controlplane/internal/quota
+            - github.com/roced/roced/internal/cause
         uverbs:
           files:
             - "${base-path}/controlplane/internal/uverbs/**"
@@ -241,6 +258,8 @@ linters:
             - github.com/roced/roced/controlplane/internal/quota
             - github.com/roced/roced/controlplane/internal/session
             - github.com/roced/roced/controlplane/internal/sysfs
+            - github.com/roced/roced/internal/fault
+            - github.com/roced/roced/internal/cause
         ucm:
           files:
             - "${base-path}/controlplane/internal/ucm/**"
@@ -255,6 +274,7 @@ linters:
             - github.com/roced/roced/internal/settings
             - github.com/roced/roced/controlplane/internal/cm
             - github.com/roced/roced/controlplane/internal/session
+            - github.com/roced/roced/internal/fault
         adminapi:
           files:
             - "${base-path}/controlplane/internal/adminapi/**"
@@ -267,6 +287,7 @@ linters:
             - github.com/roced/roced/internal/settings
             - github.com/roced/roced/internal/version
             - github.com/roced/roced/dataplane
+            - github.com/roced/roced/internal/fault
         controlplane:
           files:
             - "${base-path}/controlplane/*.go"
@@ -282,6 +303,9 @@ linters:
             - github.com/roced/roced/internal/version
             - github.com/roced/roced/dataplane
             - github.com/roced/roced/controlplane/internal
+            - github.com/roced/roced/internal/fault
+            - github.com/roced/roced/internal/cause
+            - github.com/roced/roced/internal/linkmode
         backend:
           files:
             - "${base-path}/internal/backend/**"
@@ -294,6 +318,8 @@ linters:
             - github.com/roced/roced/internal/ipc
             - github.com/roced/roced/internal/rdma
             - github.com/roced/roced/internal/backend
+            - github.com/roced/roced/internal/fault
+            - github.com/roced/roced/internal/cause
         verbs:
           files:
             - "${base-path}/verbs/**"
@@ -305,6 +331,7 @@ linters:
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/rdma
             - github.com/roced/roced/internal/backend
+            - github.com/roced/roced/internal/cause
         embedded:
           files:
             - "${base-path}/embedded/**"
@@ -316,6 +343,8 @@ linters:
             - github.com/roced/roced/controlplane
             - github.com/roced/roced/internal/backend
             - github.com/roced/roced/internal/settings
+            - github.com/roced/roced/internal/fault
+            - github.com/roced/roced/internal/admin
         roced:
           files:
             - "${base-path}/cmd/roced/**"
@@ -326,6 +355,7 @@ linters:
             - github.com/roced/roced/controlplane
             - github.com/roced/roced/internal/config
             - github.com/roced/roced/internal/version
+            - github.com/roced/roced/internal/priority
         rocectl:
           files:
             - "${base-path}/cmd/rocectl/**"
@@ -345,6 +375,11 @@ linters:
             - github.com/roced/roced/internal/version
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/cmd/rocectl/internal
+            - github.com/roced/roced/internal/fault
+            - github.com/roced/roced/internal/cause
+            - github.com/roced/roced/internal/linkmode
+            - github.com/roced/roced/controlplane
+            - github.com/roced/roced/internal/priority
         examples:
           files:
             - "${base-path}/examples/**"
