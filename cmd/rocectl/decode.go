@@ -19,8 +19,9 @@ func decodeCommand(g *globals) *cobra.Command {
 		Use:   "decode FILE",
 		Short: "List the RoCE packets of a capture, and check their ICRCs",
 		Long: `List the RoCE packets of a pcap or pcapng file, and check their ICRCs. FILE may be compressed
-with gzip, and - is standard input. Other traffic is passed over. An ICRC that the snap length
-cut off is unknown. It needs no daemon.`,
+with gzip, and - is standard input. It looks inside VXLAN, Geneve, GRE, ERSPAN and IP-in-IP.
+RoCEv1 and other traffic is counted and passed over. An ICRC that the snap length cut off is
+unknown. It needs no daemon.`,
 		Example: "  rocectl decode roce.pcapng\n  rocectl --json decode roce.pcap.gz | jq 'select(.icrc_ok == false)'",
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -42,7 +43,7 @@ cut off is unknown. It needs no daemon.`,
 			if err := cmp.Or(out.Flush(), err); err != nil {
 				return fmt.Errorf("%s: %w", name, err)
 			}
-			if !g.json || summary.Cut > 0 {
+			if !g.json || summary.Cut > 0 || summary.RoCEv1 > 0 {
 				fmt.Fprintln(cmd.ErrOrStderr(), summary)
 			}
 			return nil

@@ -24,6 +24,7 @@ type Packet struct {
 
 	Frame      int // counted from 1, as Wireshark does; a train's packets share it
 	Time       time.Time
+	Tunnels    []string // from the outside in
 	Src, Dst   netip.Addr
 	PayloadLen int // on the wire
 	ICRC       Verdict

@@ -20,14 +20,18 @@ type Summary struct {
 	Packets   int // RoCE
 	BadICRC   int
 	Unchecked int // the ICRC was cut off
+	RoCEv1    int // frames, which are passed over
 	Other     int // frames that are not RoCE
 	Cut       int // frames cut off before their UDP header ends, which might be RoCE
 }
 
 func (s Summary) String() string {
 	text := fmt.Sprintf("%d RoCE packets: %d with a bad ICRC, %d with the ICRC cut off; %d other frames", s.Packets, s.BadICRC, s.Unchecked, s.Other)
+	if s.RoCEv1 > 0 {
+		text += fmt.Sprintf("; passed over %d RoCEv1 frames (EtherType %#x), since only RoCEv2 is decoded", s.RoCEv1, uint16(etherRoCEv1))
+	}
 	if s.Cut > 0 {
-		text += fmt.Sprintf("; %d frames too short to tell: capture with a snap length of 128 or more", s.Cut)
+		text += fmt.Sprintf("; %d frames too short to tell: capture with a snap length of 128 or more, and 256 for tunnels", s.Cut)
 	}
 	return text
 }
@@ -64,10 +68,11 @@ func Read(in io.Reader, each func(*Packet) error) (Summary, error) {
 		if !known {
 			foreign = fmt.Errorf("link type %d is not supported; capture on an Ethernet interface, or on \"any\"", linkType)
 		}
+		frame, tunnels := unwrap(frame)
 		packets := dissect(frame)
 		sum.count(packets, frame, info)
 		for _, p := range packets {
-			p.Frame, p.Time = number, info.Timestamp
+			p.Frame, p.Time, p.Tunnels = number, info.Timestamp, tunnels
 			if err := each(p); err != nil {
 				return sum, err
 			}
@@ -78,6 +83,8 @@ func Read(in io.Reader, each func(*Packet) error) (Summary, error) {
 func (s *Summary) count(packets []*Packet, frame []byte, info gopacket.CaptureInfo) {
 	switch {
 	case len(packets) > 0:
+	case isRoCEv1(frame):
+		s.RoCEv1++
 	case info.CaptureLength < info.Length && len(frame) < wire.EthernetLen+wire.VLANLen+wire.IPv6Len+wire.UDPLen:
 		s.Cut++
 	default:

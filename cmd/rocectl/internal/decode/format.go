@@ -69,6 +69,7 @@ func (p *Packet) details() (fields []field) {
 		add(known, field{"cm", message})
 		add(message == "REJ", field{"reason", rejectReason.Get(p.Payload)})
 	}
+	add(len(p.Tunnels) > 0, field{"tunnel", strings.Join(p.Tunnels, ",")})
 	add(p.Note != "", field{"note", p.Note})
 	return fields
 }
