@@ -14,6 +14,7 @@ const (
 	CmdCreateAH          Command = 5  // CreateAHCmd; HandleResp, RxeCreateAHResp
 	CmdDestroyAH         Command = 8  // HandleCmd
 	CmdRegMR             Command = 9  // RegMRCmd; RegMRResp
+	CmdReregMR           Command = 11 // ReregMRCmd; ReregMRResp
 	CmdDeregMR           Command = 13 // HandleCmd
 	CmdAllocMW           Command = 14 // AllocMWCmd; AllocMWResp
 	CmdDeallocMW         Command = 16 // HandleCmd
@@ -44,6 +45,12 @@ const (
 // Values that the commands take and give.
 const (
 	NoCompChannel = -1 // for CQParams.CompChannel
+
+	CQTimestamps = 1 << 0 // for ExCreateCQCmd.Flags
+
+	ReregTranslation = 1 << 0 // for ReregMRCmd.Flags
+	ReregPD          = 1 << 1
+	ReregAccess      = 1 << 2
 
 	SRQAttrMaxWR = 1 << 0 // for ModifySRQCmd.AttrMask
 	SRQAttrLimit = 1 << 1
@@ -167,6 +174,17 @@ type RegMRCmd struct {
 
 // RegMRResp is ib_uverbs_reg_mr_resp.
 type RegMRResp struct{ MRHandle, LKey, RKey uint32 }
+
+// ReregMRCmd is ib_uverbs_rereg_mr.
+type ReregMRCmd struct {
+	Response              uint64
+	MRHandle, Flags       uint32
+	Start, Length, HCAVA  uint64
+	PDHandle, AccessFlags uint32
+}
+
+// ReregMRResp is ib_uverbs_rereg_mr_resp.
+type ReregMRResp struct{ LKey, RKey uint32 }
 
 // AllocMWCmd is ib_uverbs_alloc_mw.
 type AllocMWCmd struct {

@@ -30,6 +30,7 @@ var commandStructs = map[string]any{
 	"_query_port": QueryPortCmd{}, "_query_port_resp": QueryPortResp{},
 	"_alloc_pd": ResponseCmd{}, "_alloc_pd_resp": HandleResp{}, "_dealloc_pd": HandleCmd{},
 	"_reg_mr": RegMRCmd{}, "_reg_mr_resp": RegMRResp{}, "_dereg_mr": HandleCmd{},
+	"_rereg_mr": ReregMRCmd{}, "_rereg_mr_resp": ReregMRResp{},
 	"_alloc_mw": AllocMWCmd{}, "_alloc_mw_resp": AllocMWResp{}, "_dealloc_mw": HandleCmd{},
 	"_create_comp_channel": ResponseCmd{},
 	"_create_cq":           CreateCQCmd{}, "_create_cq_resp": CreateCQResp{},
@@ -67,6 +68,8 @@ var commandValues = map[string]any{
 	"_ATTACH_MCAST": CmdAttachMcast, "_DETACH_MCAST": CmdDetachMcast, "_CREATE_SRQ": CmdCreateSRQ, "_MODIFY_SRQ": CmdModifySRQ,
 	"_QUERY_SRQ": CmdQuerySRQ, "_DESTROY_SRQ": CmdDestroySRQ, "_CREATE_XSRQ": CmdCreateXSRQ, "_FLAG_EXTENDED": CmdExtended,
 	"IBV_SRQ_MAX_WR": SRQAttrMaxWR, "IBV_SRQ_LIMIT": SRQAttrLimit, "IBV_PORT_DOWN": PortStateDown, "IBV_PORT_ACTIVE": PortStateActive,
+	"_REREG_MR": CmdReregMR, "IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION": CQTimestamps,
+	"IBV_REREG_MR_CHANGE_TRANSLATION": ReregTranslation, "IBV_REREG_MR_CHANGE_PD": ReregPD, "IBV_REREG_MR_CHANGE_ACCESS": ReregAccess,
 	"IBV_ODP_SUPPORT": ODPSupported, "IBV_ODP_SUPPORT_IMPLICIT": ODPImplicit,
 
 	"PROTOCOL_MAGIC": ProtocolMagic, "PROTOCOL_VERSION": ProtocolVersion, "MAX_COMMAND_BYTES": MaxCommandBytes,

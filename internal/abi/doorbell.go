@@ -34,7 +34,9 @@ type Bell struct {
 	yields  atomic.Uint32 // set by the worker while it gives its core to programs, which should then do the same
 	_       [0x80 - 8]byte
 	summary atomic.Uint64 // a bit for each cache line of rung; set by the client
-	_       [0x1000 - 0x88]byte
+	_       [0x100 - 0x88]byte
+	faulty  atomic.Uint32 // in the first bell only, a bit for each ProgramVerb; set by the daemon
+	_       [0x1000 - 0x104]byte
 	rung    [QPSlots / 64]atomic.Uint64 // a bit for each QP; set by the client
 }
 
@@ -74,6 +76,12 @@ func (d *Doorbells) Arm(cqHandle uint32, solicitedOnly bool) {
 
 // ArmOf returns a CQ's arm word.
 func (d *Doorbells) ArmOf(cqHandle uint32) *Arm { return &d.arms[cqHandle%MaxCQs] }
+
+// Faulty reports whether a fault names a verb. The client then sends CmdAskFault before each call of it.
+func (d *Doorbells) Faulty(verb ProgramVerb) bool { return d.workers[0].faulty.Load()&(1<<verb) != 0 }
+
+// SetFaulty takes a bit for each verb that a fault names.
+func (d *Doorbells) SetFaulty(verbs uint32) { d.workers[0].faulty.Store(verbs) }
 
 // Bell returns a worker's bell.
 func (d *Doorbells) Bell(worker int) *Bell { return &d.workers[worker] }

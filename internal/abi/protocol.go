@@ -7,6 +7,8 @@ import (
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/cause"
 )
 
 // The client protocol runs over a SOCK_SEQPACKET socket. One connection stands for one open file
@@ -65,6 +67,8 @@ const (
 	// which it never uses and a forked child does not inherit. The daemon tells that address space
 	// from any other by the page, and can then copy by PID.
 	FeatureWitness
+	// FeatureTimestamps says that the client can read a completion's Stamp, so the device reports its clock.
+	FeatureTimestamps Features = 8
 )
 
 // Welcome is the data of the reply to a Hello.
@@ -97,7 +101,34 @@ const (
 	CmdLocateRange
 	// CmdBatch leads a batch (see package ipc). It has no sizes after it.
 	CmdBatch
+	// CmdWatch takes nothing. Its reply brings a watch (see package cause) on the QPs that are made afterwards.
+	CmdWatch Command = 0xc8
+	// CmdAskFault takes an AskFaultCmd and replies with an AskFaultResp. See Doorbells.Faulty.
+	CmdAskFault Command = 0xc9
+	// CmdQPFailure takes a HandleCmd. It is refused with the cause for which that QP last failed, if it has.
+	CmdQPFailure Command = 0xca
 )
+
+// ProgramVerb is a verb that a client carries out by itself.
+type ProgramVerb uint32
+
+// The verbs, in the order of fault.ProgramVerbs.
+const (
+	VerbPostSend ProgramVerb = iota
+	VerbPostRecv
+	VerbPostSRQRecv
+	VerbPollCQ
+	VerbReqNotifyCQ
+)
+
+// AskFaultCmd announces a call of a verb on a QP, an SRQ or a CQ.
+type AskFaultCmd struct {
+	Verb   ProgramVerb
+	Handle uint32
+}
+
+// AskFaultResp has the errno with which that call is to fail, or 0.
+type AskFaultResp struct{ Errno uint32 }
 
 // LocateRangeCmd names a range of an on-demand region, which must allow Access.
 type LocateRangeCmd struct {
@@ -142,6 +173,7 @@ type GID struct {
 type Error struct {
 	Errno unix.Errno
 	Text  string
+	Cause *cause.Cause // may be nil
 }
 
 // Errorf makes an *Error.
@@ -156,8 +188,13 @@ func (e *Error) Error() string {
 	return e.Text
 }
 
-// Unwrap gives the errno.
-func (e *Error) Unwrap() error { return e.Errno }
+// Unwrap gives the errno, and the cause if there is one.
+func (e *Error) Unwrap() []error {
+	if e.Cause == nil {
+		return []error{e.Errno}
+	}
+	return []error{e.Errno, e.Cause}
+}
 
 // DeviceName pads a name for a Hello or a DescribeDeviceCmd.
 func DeviceName(name string) (padded [64]byte) {

@@ -50,6 +50,9 @@ func (s Slot) RecvSGEs() []rdma.SGE { return sges(s[RecvWQEBytes:]) }
 // WC views the slot as a completion.
 func (s Slot) WC() *rdma.WC { return view[rdma.WC](s) }
 
+// Stamp views the room that a completion leaves in its slot.
+func (s Slot) Stamp() *Stamp { return view[Stamp](s[WCBytes:]) }
+
 func sges(b []byte) []rdma.SGE {
 	return unsafe.Slice((*rdma.SGE)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/SGEBytes)
 }

@@ -47,6 +47,20 @@ const (
 	AttributeMissing   Kind = "attribute-missing"   // Op, From, To, Names
 	AttributeForbidden Kind = "attribute-forbidden" // Op, From, To, Names
 	AttributeValue     Kind = "attribute-value"     // Names, Got, Allowed
+	UnknownHandle      Kind = "unknown-handle"      // Op, Got
+	InUse              Kind = "in-use"              // Op, Got, Names
+	BadSize            Kind = "bad-size"            // Names, Got, Allowed
+	NotMapped          Kind = "not-mapped"          // Range, Names
+	Injected           Kind = "injected"
+
+	// These set Text. BadWindow, of a bind or an invalidation, sets Key too.
+	BadArgument  Kind = "bad-argument"
+	BadAccess    Kind = "bad-access-flags"
+	BadAddress   Kind = "bad-address"
+	BadWindow    Kind = "bad-window"
+	LimitReached Kind = "limit-reached"
+	Unsupported  Kind = "unsupported"
+	NotPermitted Kind = "not-permitted"
 )
 
 // Range is Length bytes, or numbers, from Start on.
@@ -67,7 +81,7 @@ type Cause struct {
 	Kind  Kind          `json:"kind"`
 	Errno syscall.Errno `json:"errno,omitzero"`
 
-	Op      string     `json:"op,omitzero"`    // an operation, an opcode or a QP's type
+	Op      string     `json:"op,omitzero"`    // an operation, an opcode, a QP's type or a kind of object
 	Names   string     `json:"names,omitzero"` // of flags, attributes, a limit or a NAK
 	Key     uint32     `json:"key,omitzero"`
 	Remote  bool       `json:"remote,omitzero"` // Key is an R_Key

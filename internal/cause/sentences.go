@@ -34,7 +34,9 @@ var sentences = map[Kind]func(c *Cause) string{
 		return fmt.Sprintf("packets come from %v to %v, which are not this QP's addresses", c.Peer, c.Local)
 	},
 	WrongService: func(c *Cause) string { return fmt.Sprintf("a packet, %s, is for another type of QP", c.Op) },
-	NotReady:     func(c *Cause) string { return fmt.Sprintf("packets come while the QP is in %s, not yet in RTR", c.From) },
+	NotReady: func(c *Cause) string {
+		return fmt.Sprintf("packets come while the QP is in %s, not yet in RTR", c.From)
+	},
 	PSNMismatch: func(c *Cause) string {
 		return fmt.Sprintf("the PSNs do not match: the requester sends PSN %d, and the responder expects %d", c.Got, c.Limit)
 	},
@@ -58,4 +60,15 @@ var sentences = map[Kind]func(c *Cause) string{
 	AttributeValue: func(c *Cause) string {
 		return fmt.Sprintf("QP attribute %s is %d, outside %d to %d", c.Names, c.Got, c.Allowed.Start, c.Allowed.Start+c.Allowed.Length-1)
 	},
+	UnknownHandle: func(c *Cause) string {
+		return fmt.Sprintf("no %s has handle %d; it was destroyed, or belongs to another context", c.Op, c.Got)
+	},
+	InUse: func(c *Cause) string {
+		return fmt.Sprintf("the %s is still in use by %s (%d); release those first", c.Op, c.Names, c.Got)
+	},
+	BadSize: func(c *Cause) string {
+		return fmt.Sprintf("%s is %d, outside %d to %d", c.Names, int64(c.Got), c.Allowed.Start, c.Allowed.Start+c.Allowed.Length-1)
+	},
+	NotMapped: func(c *Cause) string { return fmt.Sprintf("the %v are not all mapped and %s", c.Range, c.Names) },
+	Injected:  func(c *Cause) string { return "an injected fault fails this call: " + c.Errno.Error() },
 }
