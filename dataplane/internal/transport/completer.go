@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -13,6 +14,7 @@ func (q *QP) receiveResponse(t *Turn, p *wire.Packet) {
 	r := &q.req
 	s := r.seqOf(p.PSN)
 	if s < r.unacked || s >= r.high || r.aborted {
+		q.noteStrayResponse(p)
 		return // stale, or for nothing that was sent
 	}
 	switch m := p.Mask(); {
@@ -68,7 +70,7 @@ func (q *QP) receiveData(t *Turn, p *wire.Packet, s seq) {
 	// The position in the opcode is not checked: Linux replays a READ from a MIDDLE packet.
 	if !op.mask.Has(wire.RdAtomic) || op.mask.Has(wire.Atomic) != p.Mask().Has(wire.Atomic) || len(data) != want {
 		q.abort(t, r.acking, rdma.WCBadResponse,
-			fmt.Errorf("%v of %d bytes does not answer this %s%s", p.Opcode, len(data), op.name, q.mtuHint(p)))
+			q.wrongLength(p, fmt.Errorf("%v of %d bytes does not answer this %s", p.Opcode, len(data), op.name)))
 		return
 	}
 	if op.mask.Has(wire.Atomic) {
@@ -83,15 +85,6 @@ func (q *QP) receiveData(t *Turn, p *wire.Packet, s seq) {
 	}
 	r.recovery.responded()
 	r.progress(t.Now, s+1)
-}
-
-// mtuHint names the usual cause of a packet of the wrong length.
-func (q *QP) mtuHint(p *wire.Packet) string {
-	n := len(p.Payload)
-	if p.Mask().Has(wire.HasPayload) && (n > q.mtu || n != q.mtu && !p.Mask().Has(wire.Last)) {
-		return fmt.Sprintf("; path MTU mismatch: this QP has %d and its peer sent %d, so set the same MTU at both ends", q.mtu, n)
-	}
-	return ""
 }
 
 var nakStatus = map[wire.Syndrome]rdma.WCStatus{
@@ -109,15 +102,16 @@ func (q *QP) receiveNAK(t *Turn, syndrome wire.Syndrome, s seq) {
 	if syndrome == wire.NAKSequence {
 		q.repairLoss(t, q.req.recovery.sequenceNAK())
 	} else if status, known := nakStatus[syndrome]; known {
-		q.abort(t, q.req.indexOf(s), status, fmt.Errorf("the peer answered PSN %#x with %v", s.psn(), syndrome))
+		index := q.req.indexOf(s)
+		q.abort(t, index, status, &cause.Cause{Kind: cause.PeerRefused, Op: q.req.at(index).op().name, Names: syndrome.String()})
 	} else {
 		t.Counters[Malformed]++
 	}
 }
 
 // abort fails a request and the QP, without waiting for the requests before it.
-func (q *QP) abort(t *Turn, index uint32, status rdma.WCStatus, cause error) {
-	q.failSend(t, index, status, cause)
+func (q *QP) abort(t *Turn, index uint32, status rdma.WCStatus, err error) {
+	q.failSend(t, index, status, err)
 	q.req.aborted = true
 }
 

@@ -48,6 +48,9 @@ const (
 	PortDoorbells
 	Sleeps
 	RingDrops
+	FaultDrops
+	QPMoves
+	HandedOver
 	counterCount
 )
 
@@ -99,6 +102,9 @@ var CounterInfo = [counterCount]struct{ Name, Help string }{
 	PortDoorbells:         {"port_doorbells", "Batches given to the interface"},
 	Sleeps:                {"worker_sleeps", "Times that a worker ran out of work and slept"},
 	RingDrops:             {"rx_ring_drops", "Frames that the kernel dropped because the receive ring was full"},
+	FaultDrops:            {"fault_drops", "Packets that a fault on demand dropped"},
+	QPMoves:               {"qp_moves", "QPs that moved to the worker of their RX queue"},
+	HandedOver:            {"handed_over_dgrams", "Datagrams copied from one worker to another"},
 }
 
 // Stats are one QP's counters.

@@ -19,20 +19,16 @@ func (q *QP) receiveDatagram(t *Turn, p *wire.Packet, ipHeader []byte) {
 		return
 	case p.QKey != q.attr.QKey:
 		t.Counters[BadQKey]++
+		q.noteWrongQKey(p, ipHeader)
 		return
 	case len(p.Payload) > wire.MaxPathMTU:
 		t.Counters[Malformed]++
 		return
 	}
-	if f := q.checkResources(p.Mask()); f != noFault {
-		q.reject(t, f)
-		return
-	}
+	// Anyone can send a datagram, so one that is too long costs neither the QP nor the receive.
 	length := wire.GRHLen + len(p.Payload)
-	if length > r.recv.room {
-		// Anyone can send a datagram, so this costs a receive but not the QP.
-		t.Counters[DroppedUnreliable]++
-		q.failReceive(t, rdma.WCLocalLength)
+	if f := q.checkResources(t, p.Mask(), length); f != noFault {
+		q.reject(t, f)
 		return
 	}
 	grh, is4 := t.gathered[:wire.GRHLen], wire.IPUDP(ipHeader).Is4()
@@ -71,7 +67,7 @@ func (q *QP) sendDatagram(t *Turn, w *sendWQE) Next {
 		q.failSend(t, r.sending, rdma.WCLocalQPOp, fmt.Errorf("the QP's protection domain has no address handle %#x", to.AH))
 		return Idle
 	case length > mtu:
-		q.failSend(t, r.sending, rdma.WCLocalLength, fmt.Errorf("a datagram of %d bytes does not fit the MTU of %d", length, mtu))
+		q.failSend(t, r.sending, rdma.WCLocalLength, tooLong(length, "datagram MTU", mtu))
 		return Idle
 	}
 	p := q.newPacket(t)

@@ -2,7 +2,6 @@ package transport
 
 import (
 	"errors"
-	"fmt"
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/rdma"
@@ -10,22 +9,14 @@ import (
 
 var errShortList = errors.New("the SGEs hold less than the message")
 
-func keyError(sge rdma.SGE, err error) error {
-	return fmt.Errorf("%d bytes at %#x with L_Key %#x: %w", sge.Length, sge.Addr, sge.LKey, err)
-}
-
 // checkList checks that a list holds length bytes of registered memory.
-func (q *QP) checkList(sges []rdma.SGE, length int, write bool) (rdma.WCStatus, error) {
-	var need rdma.Access
-	if write {
-		need = rdma.AccessLocalWrite
-	}
+func (q *QP) checkList(sges []rdma.SGE, length int) (rdma.WCStatus, error) {
 	for _, sge := range sges {
 		if sge.Length == 0 {
 			continue
 		}
-		if _, err := q.cfg.Memory.Local(q.cfg.PD, sge.LKey, sge.Addr, int(sge.Length), need); err != nil {
-			return rdma.WCLocalProtection, keyError(sge, err)
+		if _, err := q.cfg.Memory.Local(q.cfg.PD, sge.LKey, sge.Addr, int(sge.Length), 0); err != nil {
+			return rdma.WCLocalProtection, q.keyError(sge, err)
 		}
 		length -= int(sge.Length)
 	}
@@ -75,12 +66,12 @@ func (q *QP) gather(t *Turn, sges []rdma.SGE, offset, need, want int) ([]byte, e
 		missing := need - len(pieces)
 		span, err := q.cfg.Memory.Local(q.cfg.PD, sge.LKey, sge.Addr+uint64(offset), min(int(sge.Length)-offset, want-len(pieces)), 0)
 		if err != nil {
-			return nil, keyError(sge, err)
+			return nil, q.keyError(sge, err)
 		}
 		b, err := q.stage.View(span, min(missing, span.Len))
 		switch {
 		case err != nil:
-			return nil, keyError(sge, err)
+			return nil, q.keyError(sge, err)
 		case b == nil || len(b) >= need && len(pieces) == 0:
 			return b, nil
 		}

@@ -132,12 +132,17 @@ func (n *network) newEnd(s setup, qpn, dest wire.QPN) *end {
 	if s.tweak != nil {
 		s.tweak(&a)
 	}
-	has := map[rdma.QPType]rdma.AttrMask{rdma.QPTypeRC: reliableAttrs, rdma.QPTypeUC: connectedAttrs, rdma.QPTypeUD: datagramAttrs}[s.Type]
-	for a.State = rdma.QPInit; a.State <= rdma.QPRTS; a.State++ {
-		check(e.Modify(&e.turn, a, rdma.AttrState|has&transitions[[2]rdma.QPState{a.State - 1, a.State}].required))
-	}
+	e.raise(a, rdma.QPRTS)
 	e.resp.msn = wire.Mask24 - 2
 	return e
+}
+
+// raise takes the QP through the states up to one.
+func (e *end) raise(a rdma.QPAttr, to rdma.QPState) {
+	has := map[rdma.QPType]rdma.AttrMask{rdma.QPTypeRC: reliableAttrs, rdma.QPTypeUC: connectedAttrs, rdma.QPTypeUD: datagramAttrs}[e.cfg.Type]
+	for a.State = e.attr.State + 1; a.State <= to; a.State++ {
+		check(e.Modify(&e.turn, a, rdma.AttrState|has&transitions[[2]rdma.QPState{a.State - 1, a.State}].required))
+	}
 }
 
 func addrOf(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(b)))) }

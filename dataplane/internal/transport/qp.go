@@ -20,6 +20,8 @@ import (
 	"github.com/roced/roced/dataplane/internal/congestion"
 	"github.com/roced/roced/dataplane/internal/memory"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/cause"
+	inject "github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -44,6 +46,7 @@ type Config struct {
 	SignalAll      bool
 	CopiedPayloads bool // the client may set abi.SendCopied
 	MaxMessage     uint32
+	Subject        *inject.QP // what faults know of the QP
 	// MaxWindow and MaxWindowBytes bound what is sent and not yet acknowledged.
 	MaxWindow, MaxWindowBytes int
 	OnEvent                   func(rdma.EventType)
@@ -51,6 +54,7 @@ type Config struct {
 	OnFirstPacket func()
 	// OnFailure is told why the QP, or its send queue, stopped.
 	OnFailure func(cause string)
+	Watcher   cause.Watcher // nil unless the client is being checked
 }
 
 // Output takes the packets of the QP whose turn it is.
@@ -69,7 +73,8 @@ type Turn struct {
 	Now      Time
 	Out      Output
 	Counters *Counters
-	Batch    *memory.Batch // of the QP's client
+	Batch    *memory.Batch  // of the QP's client
+	Faults   *inject.Active // nil unless some are in force
 	// Quota is how many more packets this turn may send. Credit is how many
 	// more the peer, which other QPs send to as well, can be asked to take.
 	Quota, Credit int
@@ -115,6 +120,8 @@ type QP struct {
 
 	stats     Stats
 	lastError string
+	failure   *cause.Cause
+	troubles  troubles
 }
 
 // New returns a QP in the RESET state.
@@ -145,6 +152,7 @@ func (q *QP) Receive(t *Turn, p *wire.Packet, ipHeader []byte) {
 	switch {
 	case !q.receiving():
 		t.Counters[DroppedState]++
+		q.noteNotReceiving(t)
 		return
 	case !p.InDefaultPartition():
 		t.Counters[BadPKey]++
@@ -156,6 +164,7 @@ func (q *QP) Receive(t *Turn, p *wire.Packet, ipHeader []byte) {
 		return
 	case p.Opcode.Service() != q.service:
 		t.Counters[DroppedService]++
+		q.noteWrongService(t, p)
 		return
 	}
 	q.stats.RcvdPackets++
@@ -313,9 +322,12 @@ func (q *QP) InFlight() int {
 }
 
 // Fail puts the QP in the error state for a cause outside the protocol.
-func (q *QP) Fail(t *Turn, cause string) {
+func (q *QP) Fail(t *Turn, text string) { q.fail(t, "", cause.Cause{Kind: cause.Other, Text: text}) }
+
+func (q *QP) fail(t *Turn, queue cause.Queue, c cause.Cause) {
 	if q.attr.State != rdma.QPError {
-		q.report(t, "%s", cause)
+		q.note(cause.Incident{Outcome: cause.Failed, Cause: c, Queue: queue})
+		q.report(t, "%v", &c)
 		q.enterError(t)
 		q.cfg.OnEvent(rdma.EventQPFatal)
 	}
@@ -333,8 +345,9 @@ type Status struct {
 	SendQueued, RecvQueued int
 	Stats                  Stats
 	LastError              string
-	Worker                 int // left for the driver to fill in
-	Window                 int // in packets
+	Failure                *cause.Cause // of LastError, or nil
+	Worker                 int          // left for the driver to fill in
+	Window                 int          // in packets
 	RTT                    time.Duration
 }
 
@@ -342,7 +355,7 @@ type Status struct {
 func (q *QP) Status() Status {
 	s := Status{
 		Attr: q.attr, SendQueued: q.cfg.SQ.Distance(q.req.head, q.cfg.SQ.Producer()),
-		RecvQueued: q.cfg.RQ.Len(), Stats: q.stats, LastError: q.lastError, RTT: q.req.rtt.Smoothed,
+		RecvQueued: q.cfg.RQ.Len(), Stats: q.stats, LastError: q.lastError, Failure: q.failure, RTT: q.req.rtt.Smoothed,
 	}
 	if q.reliable() && q.req.congestion != nil {
 		s.Window = q.req.congestion.Window()

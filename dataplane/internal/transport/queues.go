@@ -12,6 +12,7 @@ type CQ struct {
 	arm          *abi.Arm
 	onCompletion func()
 	onEvent      func(rdma.EventType)
+	stamp        func() abi.Stamp // nil unless completions carry the time
 
 	mu         sync.Mutex
 	ring       abi.Ring
@@ -24,6 +25,9 @@ func NewCQ(ring abi.Ring, arm *abi.Arm, onCompletion func(), onEvent func(rdma.E
 	return &CQ{ring: ring, arm: arm, onCompletion: onCompletion, onEvent: onEvent}
 }
 
+// StampCompletions has each completion carry a reading of a clock. Call it before any QP uses the CQ.
+func (cq *CQ) StampCompletions(now func() abi.Stamp) { cq.stamp = now }
+
 // push publishes completions with one store, and reports whether all fitted.
 func (cq *CQ) push(wcs []rdma.WC, solicited bool) bool {
 	cq.mu.Lock()
@@ -31,6 +35,12 @@ func (cq *CQ) push(wcs []rdma.WC, solicited bool) bool {
 	for i := range n {
 		*cq.ring.Slot(cq.head + uint32(i)).WC() = wcs[i]
 		solicited = solicited || wcs[i].Status != rdma.WCSuccess
+	}
+	if cq.stamp != nil {
+		now := cq.stamp()
+		for i := range uint32(n) {
+			*cq.ring.Slot(cq.head + i).Stamp() = now
+		}
 	}
 	cq.head += uint32(n)
 	cq.ring.SetProducer(cq.head)
@@ -45,6 +55,12 @@ func (cq *CQ) push(wcs []rdma.WC, solicited bool) bool {
 		cq.onEvent(rdma.EventCQError)
 	}
 	return n == len(wcs)
+}
+
+func (cq *CQ) capacity() int {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	return cq.ring.Cap()
 }
 
 // Resize moves the unread completions to a new ring, unless there are more than depth.
@@ -108,13 +124,15 @@ func (rq *RecvQueue) unlock() {
 type recvWQE struct {
 	taken     bool // from the ring, and not yet complete
 	malformed bool
+	slot      uint32
 	id        uint64
 	sges      []rdma.SGE
 	room      int
 }
 
 // take copies the oldest receive out of the ring, and reports whether there was one.
-func (rq *RecvQueue) take(w *recvWQE) bool {
+// One that is well-formed and holds fewer than least bytes is copied, but not taken.
+func (rq *RecvQueue) take(w *recvWQE, least int) bool {
 	rq.lock()
 	defer rq.unlock()
 	if rq.ready == 0 || rq.limit > 0 {
@@ -125,12 +143,17 @@ func (rq *RecvQueue) take(w *recvWQE) bool {
 	}
 	slot := rq.ring.Slot(rq.tail)
 	count := int(slot.Recv().NumSGE)
-	w.taken, w.id, w.malformed, w.sges, w.room = true, slot.Recv().ID, count > rq.maxSGE, w.sges[:0], 0
+	w.id, w.malformed, w.sges, w.room = slot.Recv().ID, count > rq.maxSGE, w.sges[:0], 0
 	if !w.malformed {
 		w.sges = append(w.sges, slot.RecvSGEs()[:count]...)
 	}
 	for _, sge := range w.sges {
 		w.room += int(sge.Length)
+	}
+	w.taken = w.room >= least || w.malformed
+	w.slot = rq.tail
+	if !w.taken {
+		return true
 	}
 	rq.tail++
 	rq.ready--

@@ -220,9 +220,8 @@ func TestLocalFaultsSendNothing(t *testing.T) {
 		"huge opcode":    {func(_ *end, r *request) { r.opcode = 1 << 31 }, rdma.WCLocalQPOp},
 		"wrong key":      {func(_ *end, r *request) { r.key = 5 }, rdma.WCLocalProtection},
 		"long inline":    {func(_ *end, r *request) { r.flags = rdma.SendInline }, rdma.WCLocalLength},
-		"READ into memory without local write": {func(a *end, r *request) {
-			r.opcode, r.key = rdma.WRRead, a.register(a.mem, testPD, 0).Key()
-		}, rdma.WCLocalProtection},
+		"short atomic":   {func(a *end, r *request) { r.opcode, r.pieces = rdma.WRFetchAdd, one(a.alloc(7)) }, rdma.WCLocalLength},
+		"long atomic":    {func(a *end, r *request) { r.opcode, r.pieces = rdma.WRCompareSwap, one(a.alloc(9)) }, rdma.WCLocalLength},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n, a, b := pair(t, plain)
@@ -299,6 +298,7 @@ func TestEachSingleLossIsRepairedWithoutATimeout(t *testing.T) {
 				remote := b.alloc(6000)
 				r := request{opcode: opcode, pieces: one(a.filled(6000)), args: a.to(remote), flags: rdma.SendSignaled}
 				if opcode == rdma.WRFetchAdd {
+					r.pieces[0] = r.pieces[0][:8]
 					*r.args.Atomic() = abi.AtomicArgs{Addr: addrOf(remote), RKey: b.region.Key(), CompareAdd: 1}
 				}
 				a.post(r)

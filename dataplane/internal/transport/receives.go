@@ -3,6 +3,7 @@ package transport
 import (
 	"math/bits"
 
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -55,6 +56,6 @@ func (q *QP) completeReceives(t *Turn) {
 	fitted := q.cfg.RecvCQ.push(wcs, solicited)
 	t.spareLists = append(t.spareLists, wcs[:0])
 	if !fitted {
-		q.overflowed(t)
+		q.overflowed(t, cause.ReceiveQueue, q.cfg.RecvCQ)
 	}
 }

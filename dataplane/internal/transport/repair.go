@@ -1,8 +1,6 @@
 package transport
 
 import (
-	"fmt"
-
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -41,10 +39,11 @@ func (q *QP) receiveRNR(t *Turn, syndrome wire.Syndrome, s seq) {
 	t.Counters[RNRsReceived]++
 	switch r.recovery.rnrNAK(t.Now, syndrome.RNRDelay()) {
 	case goBack:
+		q.noteRNR(t)
 		r.rewind()
 	case retryLimit:
 		t.Counters[RNRRetriesExceeded]++
-		q.abort(t, r.indexOf(s), rdma.WCRNRRetryExceeded, fmt.Errorf("the peer had no receive posted, %d times", q.attr.RNRRetry+1))
+		q.abort(t, r.indexOf(s), rdma.WCRNRRetryExceeded, q.peerHasNoReceive())
 	}
 }
 
@@ -57,6 +56,7 @@ func (q *QP) expireRequests(t *Turn) {
 	}
 	switch what := r.recovery.expire(t.Now); what {
 	case probe, probeAgain:
+		q.noteSilence(t)
 		t.Counters[Probes]++
 		r.acks.probed(t.Now)
 		r.probesDue = 2
@@ -70,8 +70,7 @@ func (q *QP) expireRequests(t *Turn) {
 	case retryLimit:
 		q.countTimeout(t)
 		t.Counters[RetriesExceeded]++
-		q.abort(t, r.indexOf(r.unacked), rdma.WCRetryExceeded, fmt.Errorf("QP %#x at %v did not acknowledge PSN %#x in %d tries",
-			q.attr.DestQP, q.attr.Address.Dst, r.unacked.psn(), q.attr.RetryCount+1))
+		q.abort(t, r.indexOf(r.unacked), rdma.WCRetryExceeded, q.unanswered())
 		q.completeSends(t)
 	}
 }

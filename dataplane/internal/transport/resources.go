@@ -2,7 +2,6 @@ package transport
 
 import (
 	"cmp"
-	"fmt"
 
 	"github.com/roced/roced/dataplane/internal/memory"
 	"github.com/roced/roced/internal/rdma"
@@ -270,7 +269,7 @@ func (q *QP) unreadable(t *Turn, res *resource, err error) {
 	r := &q.resp
 	res.due = false
 	if res.fresh {
-		r.expected, r.cause = res.next, fmt.Errorf("READ at %#x with R_Key %#x: %w", res.addr, res.rkey, err)
+		r.expected, r.cause = res.next, q.cfg.Memory.Explain(err, remoteAccess(wire.OpReadRequest, res.rkey, res.addr, int(res.length)), rdma.AccessRemoteRead)
 		r.dropResponses()
 		q.stop(t, faultRemoteAccess)
 	}

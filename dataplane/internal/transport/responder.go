@@ -1,11 +1,13 @@
 package transport
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
 
 	"github.com/roced/roced/dataplane/internal/memory"
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -36,6 +38,8 @@ type responder struct {
 
 	fault fault // the QP fails with this once earlier requests are answered
 	cause error
+	// injected replaces the status that the fault gives its receive, unless it is WCSuccess.
+	injected rdma.WCStatus
 
 	resources resourceQueue
 }
@@ -46,6 +50,7 @@ type fault uint8
 const (
 	noFault fault = iota
 	faultNotReady
+	faultDatagramLength
 	faultInvalid
 	faultRemoteAccess
 	faultReceiveLength
@@ -68,10 +73,10 @@ var faults = [...]struct {
 	faultReceiveMemory:    {wire.NAKRemoteOperation, rdma.WCLocalProtection, rdma.EventQPFatal, true},
 }
 
-// refuse records the cause of a fault. Only an RC QP, which fails once, has a use for the text.
-func (q *QP) refuse(f fault, cause func() error) fault {
-	if q.reliable() || faults[f].ours {
-		q.resp.cause = cause()
+// refuse records the cause of a fault. Only a QP that fails by it, or is watched, has a use for it.
+func (q *QP) refuse(f fault, why func() error) fault {
+	if q.reliable() || faults[f].ours || q.watched() {
+		q.resp.cause = why()
 	}
 	return f
 }
@@ -87,7 +92,7 @@ func (q *QP) receiveRequest(t *Turn, p *wire.Packet) {
 		f = q.checkOperation(p, m)
 	}
 	if f == noFault {
-		f = q.checkResources(m)
+		f = q.checkResources(t, m, 0)
 	}
 	if f == noFault {
 		f = q.checkLength(p, m)
@@ -122,7 +127,9 @@ func (q *QP) checkPSN(t *Turn, p *wire.Packet, m wire.Mask) bool {
 		return true
 	case ahead == 0:
 		return true
-	case ahead < 0:
+	}
+	q.noteOutOfSequence(t, p)
+	if ahead < 0 {
 		q.receiveDuplicate(t, p, m)
 		return false
 	}
@@ -141,7 +148,7 @@ func (q *QP) checkSequence(p *wire.Packet, m wire.Mask) fault {
 	if current := q.resp.currentOp; m.Has(wire.First) && current == 0 || !m.Has(wire.First) && m.Has(current) {
 		return noFault
 	}
-	return q.refuse(faultInvalid, func() error { return fmt.Errorf("%v is out of order in its message", p.Opcode) })
+	return q.refuse(faultInvalid, func() error { return &cause.Cause{Kind: cause.OutOfOrder, Op: p.Opcode.String()} })
 }
 
 // accessFor is the right that a request needs, of the QP and of its key.
@@ -167,23 +174,37 @@ func (q *QP) checkOperation(p *wire.Packet, m wire.Mask) fault {
 		})
 	}
 	if missing := accessFor(p, m) &^ q.attr.Access; missing != 0 {
-		return q.refuse(faultInvalid, func() error { return fmt.Errorf("%v needs the QP access flag %v", p.Opcode, missing) })
+		return q.refuse(faultInvalid, func() error {
+			return &cause.Cause{Kind: cause.QPNoRight, Op: p.Opcode.String(), Names: missing.String()}
+		})
 	}
 	return noFault
 }
 
 var errReceiveMalformed = errors.New("a posted receive has more SGEs than its queue allows")
 
-func (q *QP) checkResources(m wire.Mask) fault {
+// checkResources takes the receive that a message needs, unless that holds fewer than least bytes.
+func (q *QP) checkResources(t *Turn, m wire.Mask, least int) fault {
 	r := &q.resp
 	switch {
 	case m.Has(wire.RdAtomic) && (q.attr.MaxDestRdAtomic == 0 || r.resources.full()):
-		return q.refuse(faultInvalid, func() error {
-			return fmt.Errorf("the peer has more READs and atomics outstanding than max_dest_rd_atomic (%d)", q.attr.MaxDestRdAtomic)
-		})
-	case !m.Has(wire.Send | wire.HasImm):
-	case !r.recv.taken && !q.cfg.RQ.take(&r.recv):
+		return q.refuse(faultInvalid, func() error { return q.tooDeep(int(q.attr.MaxDestRdAtomic) + 1) })
+	case !m.Has(wire.Send|wire.HasImm) || r.recv.taken:
+		return noFault
+	case t.Faults != nil:
+		return q.takeReceiveUnderFaults(t, m, least)
+	}
+	return q.takeReceive(least)
+}
+
+func (q *QP) takeReceive(least int) fault {
+	r := &q.resp
+	found := q.cfg.RQ.take(&r.recv, least)
+	switch {
+	case !found:
 		return faultNotReady
+	case !r.recv.taken:
+		return q.refuse(faultDatagramLength, func() error { return tooShort(least, r.recv.room) })
 	case r.recv.malformed:
 		r.cause = errReceiveMalformed
 		return faultReceiveMalformed
@@ -206,9 +227,7 @@ func (q *QP) checkLength(p *wire.Packet, m wire.Mask) fault {
 	case m.Has(wire.Flush):
 		ok = n == 0
 	case m.Has(wire.HasRETH) && p.Length > q.cfg.MaxMessage:
-		return q.refuse(faultInvalid, func() error {
-			return fmt.Errorf("%v of %d bytes is past the message size limit of %d", p.Opcode, p.Length, q.cfg.MaxMessage)
-		})
+		return q.refuse(faultInvalid, func() error { return tooLong(int(p.Length), "message size limit", int(q.cfg.MaxMessage)) })
 	case m.Has(wire.Read):
 		ok = n == 0
 	case m.Has(wire.Last):
@@ -217,10 +236,10 @@ func (q *QP) checkLength(p *wire.Packet, m wire.Mask) fault {
 		ok = n == q.mtu && (m.Has(wire.Send) || r.offset+n < r.length)
 	}
 	if !ok {
-		return q.refuse(faultInvalid, func() error { return fmt.Errorf("%v has a wrong length, %d bytes%s", p.Opcode, n, q.mtuHint(p)) })
+		return q.refuse(faultInvalid, func() error { return q.wrongLength(p, fmt.Errorf("%v has a wrong length, %d bytes", p.Opcode, n)) })
 	}
 	if room := min(r.recv.room, int(q.cfg.MaxMessage)); m.Has(wire.Send) && r.offset+n > room {
-		return q.refuse(faultReceiveLength, func() error { return fmt.Errorf("a SEND is longer than the %d bytes of its receive", room) })
+		return q.refuse(faultReceiveLength, func() error { return tooShort(r.offset+n, room) })
 	}
 	return noFault
 }
@@ -238,12 +257,17 @@ func (q *QP) checkKey(t *Turn, p *wire.Packet, m wire.Mask) (memory.Span, fault)
 	}
 	span, err := q.cfg.Memory.Remote(q.cfg.PD, uint32(q.cfg.Number), r.rkey, addr, length, accessFor(p, m))
 	if m.Has(wire.Atomic|wire.AtomicWrite) && (addr%atomicBytes != 0 || !span.Aligned()) {
-		return span, q.refuse(faultInvalid, func() error { return fmt.Errorf("%v at %#x is not aligned to 8 bytes", p.Opcode, addr) })
+		return span, q.refuse(faultInvalid, func() error {
+			return &cause.Cause{Kind: cause.Misaligned, Op: p.Opcode.String(), Range: cause.Range{Start: addr, Length: atomicBytes}}
+		})
 	}
 	if err != nil {
 		return span, q.refuse(faultRemoteAccess, func() error {
-			return fmt.Errorf("%v of %d bytes at %#x with R_Key %#x: %w", p.Opcode, length, addr, r.rkey, err)
+			return q.cfg.Memory.Explain(err, remoteAccess(p.Opcode, r.rkey, addr, length), accessFor(p, m))
 		})
+	}
+	if q.watched() {
+		q.noteAccess(p, span)
 	}
 	return span, noFault
 }
@@ -325,10 +349,12 @@ func (q *QP) reject(t *Turn, f fault) {
 	switch {
 	case !q.reliable() && !faults[f].ours:
 		t.Counters[DroppedUnreliable]++
+		q.noteDropped(f)
 		r.currentOp = 0 // a receive that was taken serves the next message
 	case f == faultNotReady:
 		r.pendingAck = wire.NAKRNR + wire.Syndrome(q.attr.MinRNRTimer)
 		r.nakSent = r.pendingAck
+		q.noteUnserved(t, cause.Cause{Kind: cause.NoReceive}, waitPatience)
 	default:
 		q.stop(t, f)
 	}
@@ -342,13 +368,14 @@ func (q *QP) stop(t *Turn, f fault) {
 	if q.reliable() {
 		r.pendingAck = faults[f].nak
 	}
-	q.report(t, "request with PSN %#x refused: %v", r.expected, r.cause)
+	q.noteRequest(cause.Failed, cmp.Or(r.injected, faults[f].status), r.cause)
+	q.report(t, "request with PSN %d refused: %v", r.expected, r.cause)
 }
 
 // failResponder carries out the failure that stop decided on.
 func (q *QP) failResponder(t *Turn) {
 	f := faults[q.resp.fault]
-	told := q.failReceive(t, f.status)
+	told := q.failReceive(t, cmp.Or(q.resp.injected, f.status))
 	q.completeReceives(t)
 	q.enterError(t)
 	if !told {

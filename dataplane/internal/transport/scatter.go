@@ -1,7 +1,7 @@
 package transport
 
 import (
-	"github.com/roced/roced/dataplane/internal/memory"
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -19,7 +19,7 @@ func (q *QP) scatter(t *Turn, pd uint32, sges []rdma.SGE, offset int, data []byt
 		n := min(int(sge.Length)-offset, len(data))
 		span, err := q.cfg.Memory.Local(pd, sge.LKey, sge.Addr+uint64(offset), n, rdma.AccessLocalWrite)
 		if err != nil {
-			return keyError(sge, err)
+			return q.keyError(sge, err)
 		}
 		q.stage.Store(t.Batch, span, data[:n], false, uint64(tag))
 		data, offset = data[n:], 0
@@ -57,7 +57,7 @@ func (q *QP) storeFailed(t *Turn, tag storeTag) {
 	// No later response can be trusted to be in memory either.
 	q.req.distrustResponses()
 	if tag&tagResponse != 0 {
-		q.abort(t, q.req.indexOf(q.req.seqOf(tag.psn())), rdma.WCLocalProtection, memory.ErrUnreached)
+		q.abort(t, q.req.indexOf(q.req.seqOf(tag.psn())), rdma.WCLocalProtection, &cause.Cause{Kind: cause.Unreachable})
 		return
 	}
 	f := faultRemoteAccess
@@ -70,6 +70,6 @@ func (q *QP) storeFailed(t *Turn, tag storeTag) {
 	}
 	q.resp.expected, q.resp.fault = tag.psn(), noFault
 	q.resp.dropResponses()
-	q.resp.cause = memory.ErrUnreached
+	q.resp.cause = &cause.Cause{Kind: cause.Unreachable}
 	q.stop(t, f)
 }

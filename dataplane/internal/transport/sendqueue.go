@@ -6,6 +6,7 @@ import (
 	"math/bits"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -99,6 +100,9 @@ func (q *QP) fetch(t *Turn) bool {
 		return true
 	}
 	w.opcode = uint8(opcode)
+	if t.Faults != nil && q.injectSend(t, index, opcode) {
+		return true
+	}
 	var status rdma.WCStatus
 	var err error
 	if local {
@@ -128,7 +132,7 @@ func (q *QP) runLocal(e *abi.SendWQE, w *sendWQE) (rdma.WCStatus, error) {
 	case rdma.WROpcode(w.opcode) == rdma.WRBindMW:
 		return rdma.WCBindError, q.cfg.Memory.Bind(q.cfg.PD, uint32(q.cfg.Number), *e.Args.Bind())
 	}
-	return rdma.WCBindError, q.cfg.Memory.Invalidate(q.cfg.PD, 0, e.Imm)
+	return rdma.WCBindError, q.cfg.Memory.Invalidate(q.cfg.PD, uint32(q.cfg.Number), e.Imm)
 }
 
 // checkSend refuses a request before any of it is sent.
@@ -142,14 +146,12 @@ func (q *QP) checkSend(slot abi.Slot, w *sendWQE, sges uint32) (rdma.WCStatus, e
 		w.end++
 		return rdma.WCSuccess, nil
 	case w.length > q.cfg.MaxMessage:
-		return rdma.WCLocalLength, fmt.Errorf("%d bytes are past the message size limit of %d", w.length, q.cfg.MaxMessage)
-	case op.mask.Has(wire.AtomicWrite) && w.length != atomicBytes, op.mask.Has(wire.Atomic) && w.length < atomicBytes:
+		return rdma.WCLocalLength, tooLong(int(w.length), "message size limit", int(q.cfg.MaxMessage))
+	case op.mask.Has(wire.Atomic|wire.AtomicWrite) && w.length != atomicBytes:
 		return rdma.WCLocalLength, fmt.Errorf("an atomic operation takes %d bytes, not %d", atomicBytes, w.length)
 	case op.mask.Has(wire.AtomicWrite):
 		w.end++
 		return rdma.WCSuccess, nil
-	case op.mask.Has(wire.Atomic):
-		w.length = atomicBytes
 	case q.service != wire.UD:
 		packets = q.packetsFor(int(w.length))
 	}
@@ -157,13 +159,15 @@ func (q *QP) checkSend(slot abi.Slot, w *sendWQE, sges uint32) (rdma.WCStatus, e
 	case w.has(rdma.SendInline) && op.mask.Has(wire.RdAtomic):
 		return rdma.WCLocalQPOp, errors.New("only SEND and WRITE can be inline")
 	case w.has(rdma.SendInline) && int(w.length) > q.cfg.MaxInline:
-		return rdma.WCLocalLength, fmt.Errorf("%d inline bytes are more than the QP's %d", w.length, q.cfg.MaxInline)
+		return rdma.WCLocalLength, tooLong(int(w.length), "max_inline_data", q.cfg.MaxInline)
 	case w.has(rdma.SendInline):
 	case int(sges) > q.cfg.MaxSendSGE:
 		return rdma.WCLocalQPOp, fmt.Errorf("%d SGEs are more than the QP's %d", sges, q.cfg.MaxSendSGE)
+	case op.mask.Has(wire.RdAtomic):
+		w.sges = uint8(sges) // as on hardware, the list is checked as the response fills it
 	default:
 		w.sges = uint8(sges)
-		if status, err := q.checkList(slot.SendSGEs()[:sges], int(w.length), op.mask.Has(wire.RdAtomic)); err != nil {
+		if status, err := q.checkList(slot.SendSGEs()[:sges], int(w.length)); err != nil {
 			return status, err
 		}
 	}
@@ -177,11 +181,12 @@ func (q *QP) packetsFor(length int) int {
 }
 
 // failSend stops the send queue at an entry. Those before it may still complete.
-func (q *QP) failSend(t *Turn, index uint32, status rdma.WCStatus, cause error) {
+func (q *QP) failSend(t *Turn, index uint32, status rdma.WCStatus, err error) {
 	w := q.req.at(index)
 	if w.status == uint8(rdma.WCSuccess) {
 		w.status = uint8(status)
-		q.report(t, "work request %#x ended with %v: %v", q.cfg.SQ.Slot(index).Send().ID, status, cause)
+		q.noteSend(cause.Failed, index, status, err)
+		q.report(t, "work request %d ended with %v: %v", q.cfg.SQ.Slot(index).Send().ID, status, err)
 	}
 }
 
@@ -264,11 +269,11 @@ func (q *QP) publishSends(t *Turn) {
 	wcs := t.sent
 	t.sent = t.sent[:0]
 	if len(wcs) > 0 && !q.cfg.SendCQ.push(wcs, false) {
-		q.overflowed(t)
+		q.overflowed(t, cause.SendQueue, q.cfg.SendCQ)
 	}
 }
 
-func (q *QP) overflowed(t *Turn) {
+func (q *QP) overflowed(t *Turn, queue cause.Queue, cq *CQ) {
 	t.Counters[CQOverflows]++
-	q.Fail(t, "a completion was lost because its CQ was full; make the CQ larger or poll it sooner")
+	q.fail(t, queue, cause.Cause{Kind: cause.CQOverflow, Limit: uint64(cq.capacity())})
 }

@@ -16,7 +16,7 @@ const prefetchRun = 16
 // and at anything wrong, it leaves the entry untouched for the general way.
 func (q *QP) sendSmall(t *Turn) {
 	r := &q.req
-	if q.service != wire.RC || q.attr.State != rdma.QPRTS {
+	if q.service != wire.RC || q.attr.State != rdma.QPRTS || t.Faults != nil {
 		return
 	}
 	count := min(int(r.posted-r.fetched), t.Quota, t.Credit, r.room())

@@ -5,6 +5,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -25,8 +26,8 @@ const (
 	runningAttrs = rdma.AttrCurState | rdma.AttrAccess | rdma.AttrQKey | rdma.AttrMinRNRTimer | rdma.AttrAltPath | rdma.AttrPathMigState
 )
 
-// transitions lists the legal changes of state, but for those to RESET and ERR,
-// which are always legal. Of each mask, a QP has the attributes of its type.
+// transitions lists the legal changes of state, but for those to RESET and, from any other
+// state, to ERR. Of each mask, a QP has the attributes of its type.
 var transitions = map[[2]rdma.QPState]struct{ required, optional rdma.AttrMask }{
 	{rdma.QPReset, rdma.QPInit}: {initAttrs, 0},
 	{rdma.QPInit, rdma.QPInit}:  {0, initAttrs},
@@ -38,7 +39,7 @@ var transitions = map[[2]rdma.QPState]struct{ required, optional rdma.AttrMask }
 	{rdma.QPRTS, rdma.QPRTS}: {0, runningAttrs},
 	{rdma.QPRTS, rdma.QPSQD}: {0, rdma.AttrNotifyDrained},
 	{rdma.QPSQD, rdma.QPRTS}: {0, runningAttrs},
-	{rdma.QPSQD, rdma.QPSQD}: {0, runningAttrs | initAttrs | retryAttrs | rdma.AttrAV | rdma.AttrMaxDestRdAtomic},
+	{rdma.QPSQD, rdma.QPSQD}: {0, runningAttrs&^rdma.AttrCurState | initAttrs | retryAttrs | rdma.AttrAV | rdma.AttrMaxDestRdAtomic},
 	{rdma.QPSQE, rdma.QPRTS}: {0, runningAttrs},
 }
 
@@ -53,8 +54,11 @@ func (q *QP) Check(a rdma.QPAttr, mask rdma.AttrMask) error {
 		to = a.State
 	}
 	rule, legal := transitions[[2]rdma.QPState{from, to}]
-	if !legal && to != rdma.QPReset && to != rdma.QPError {
-		return invalid("a QP cannot go from %v to %v", from, to)
+	refuse := func(kind cause.Kind, names string) error {
+		return &cause.Cause{Kind: kind, Errno: syscall.EINVAL, Op: q.cfg.Type.String(), From: from.String(), To: to.String(), Names: names}
+	}
+	if !legal && to != rdma.QPReset && (to != rdma.QPError || from == rdma.QPReset) {
+		return refuse(cause.BadTransition, "")
 	}
 	has := reliableAttrs
 	switch q.service {
@@ -63,11 +67,14 @@ func (q *QP) Check(a rdma.QPAttr, mask rdma.AttrMask) error {
 	case wire.UD:
 		has = datagramAttrs
 	}
+	if from == rdma.QPSQD && !q.reliable() {
+		has &^= rdma.AttrPort
+	}
 	if missing := rule.required & has &^ mask; missing != 0 {
-		return invalid("%v QP from %v to %v needs the attributes %v", q.cfg.Type, from, to, missing)
+		return refuse(cause.AttributeMissing, missing.String())
 	}
 	if extra := mask &^ (rdma.AttrState | (rule.required|rule.optional)&has); extra != 0 {
-		return invalid("%v QP from %v to %v does not take the attributes %v", q.cfg.Type, from, to, extra)
+		return refuse(cause.AttributeForbidden, extra.String())
 	}
 	if mask&rdma.AttrAltPath != 0 {
 		return fmt.Errorf("roced has no alternate paths: %w", syscall.EOPNOTSUPP)
@@ -99,7 +106,10 @@ func checkValues(a rdma.QPAttr, mask rdma.AttrMask) error {
 		{rdma.AttrMaxDestRdAtomic, uint32(a.MaxDestRdAtomic), 0, MaxRdAtomic},
 	} {
 		if mask&c.attr != 0 && (c.value < c.low || c.value > c.high) {
-			return invalid("QP attribute %v is %d, outside %d to %d", c.attr, c.value, c.low, c.high)
+			return &cause.Cause{
+				Kind: cause.AttributeValue, Errno: syscall.EINVAL, Names: c.attr.String(), Got: uint64(c.value),
+				Allowed: cause.Range{Start: uint64(c.low), Length: uint64(c.high-c.low) + 1},
+			}
 		}
 	}
 	return nil
@@ -130,6 +140,7 @@ func (q *QP) Modify(t *Turn, a rdma.QPAttr, mask rdma.AttrMask) error {
 	setIf(mask, rdma.AttrMaxRdAtomic, &c.MaxRdAtomic, a.MaxRdAtomic)
 	setIf(mask, rdma.AttrMaxDestRdAtomic, &c.MaxDestRdAtomic, a.MaxDestRdAtomic)
 	setIf(mask, rdma.AttrRQPSN, &q.resp.expected, a.RQPSN&wire.Mask24)
+	setIf(mask, rdma.AttrSQPSN, &c.SQPSN, a.SQPSN&wire.Mask24)
 	if mask&rdma.AttrPathMTU != 0 {
 		q.mtu = c.PathMTU.Bytes()
 	}
@@ -138,6 +149,10 @@ func (q *QP) Modify(t *Turn, a rdma.QPAttr, mask rdma.AttrMask) error {
 	}
 	if mask&rdma.AttrState == 0 || a.State == c.State {
 		return nil
+	}
+	if c.State < rdma.QPRTS {
+		// The stock provider puts a request in the ring before it learns that the QP cannot send.
+		q.discardSends()
 	}
 	switch a.State {
 	case rdma.QPReset:
@@ -158,7 +173,7 @@ func (q *QP) Modify(t *Turn, a rdma.QPAttr, mask rdma.AttrMask) error {
 
 // reset discards all queued work without completions.
 func (q *QP) reset() {
-	*q = QP{cfg: q.cfg, service: q.service, mtu: wire.MaxPathMTU, stats: q.stats, lastError: q.lastError}
+	*q = QP{cfg: q.cfg, service: q.service, mtu: wire.MaxPathMTU, stats: q.stats, lastError: q.lastError, failure: q.failure}
 	q.discardSends()
 	if !q.cfg.RQ.shared {
 		q.cfg.RQ.discard()
@@ -189,7 +204,7 @@ func (q *QP) flushReceives(t *Turn) {
 	q.flushAt = Never
 	if rq := q.cfg.RQ; !rq.shared {
 		for range rq.Len() {
-			if rq.take(&q.resp.recv) {
+			if rq.take(&q.resp.recv, 0) {
 				q.failReceive(t, rdma.WCFlushed)
 				q.flushEvery = firstFlush
 			}

@@ -24,6 +24,7 @@ func TestModifyNamesWhatIsWrong(t *testing.T) {
 		want string
 	}{
 		{rdma.QPAttr{State: rdma.QPRTS}, rdma.AttrState, "from RESET to RTS"},
+		{rdma.QPAttr{State: rdma.QPError}, rdma.AttrState, "from RESET to ERR"},
 		{rdma.QPAttr{State: 99}, rdma.AttrState, "from RESET to 99"},
 		{rdma.QPAttr{State: rdma.QPInit, Port: 1}, toInit &^ rdma.AttrAccess, "needs the attributes ACCESS_FLAGS"},
 		{rdma.QPAttr{State: rdma.QPInit, Port: 1}, toInit | rdma.AttrQKey, "does not take the attributes QKEY"},
@@ -82,15 +83,17 @@ func TestUDChecksTheQKeyAndGivesTheGRH(t *testing.T) {
 	n, a, b := pair(t, s)
 	data, got := a.filled(100), bytes.Repeat([]byte{0xff}, 140)
 	got = append(b.alloc(140)[:0], got...)
-	b.postRecv(1, b.alloc(139))
 	b.postRecv(2, got)
 	for _, qkey := range []uint32{0x4321, 0x1234, ownQKey} {
 		r := request{opcode: rdma.WRSend, pieces: one(data)}
+		if qkey == 0x1234 {
+			r.pieces = one(a.filled(101)) // too long, so the receive waits for the next
+		}
 		*r.args.UD() = abi.UDArgs{QPN: uint32(b.cfg.Number), QKey: qkey, AH: testAH}
 		a.post(r)
 	}
 	n.run(time.Millisecond)
-	wc := wantStatuses(t, "the receives", &b.recvCQ, rdma.WCLocalLength, rdma.WCSuccess)[1]
+	wc := wantStatuses(t, "the receives", &b.recvCQ, rdma.WCSuccess)[0]
 	if wc.Length != 140 || wc.Flags != rdma.WCGRH || wc.SrcQP != uint32(a.cfg.Number) || wc.SL != 2 || b.counters[BadQKey] != 1 {
 		t.Errorf("completion %+v, %d wrong Q_Keys", wc, b.counters[BadQKey])
 	}
