@@ -1,0 +1,64 @@
+// Package conformance holds roced to what programs expect of libibverbs and librdmacm.
+// The cases are in C; testdata/conformance.h says how to write one.
+package conformance
+
+import (
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/roced/roced/internal/admin"
+	"github.com/roced/roced/internal/lab"
+)
+
+func TestMain(m *testing.M) { lab.Main(m) }
+
+// eachCase builds each file of cases, and calls run in a subtest for each of its cases.
+func eachCase(t *testing.T, host *lab.Host, run func(t *testing.T, program, name string)) {
+	for _, file := range caseFiles(t) {
+		t.Run(strings.TrimSuffix(filepath.Base(file), ".c"), func(t *testing.T) {
+			program := build(t, file)
+			names := strings.Fields(host.In(t).Run(program))
+			if len(names) == 0 {
+				t.Fatalf("%s has no case", file)
+			}
+			for _, name := range names {
+				t.Run(name, func(t *testing.T) { run(t, program, name) })
+			}
+		})
+	}
+}
+
+func caseFiles(t *testing.T) []string {
+	files, err := filepath.Glob("testdata/*.c")
+	if len(files) == 0 {
+		t.Fatalf("found no files of cases: %v", err)
+	}
+	return files
+}
+
+func build(t *testing.T, file string) string {
+	return lab.BuildC(t, "tests/conformance/"+file, "-pthread -libverbs -lrdmacm")
+}
+
+// await returns the output of a case, which must have reached its end.
+func await(t *testing.T, p *lab.Proc, name string) string {
+	output := p.Wait()
+	if !strings.Contains(output, "ok "+name+"\n") {
+		t.Fatalf("the process ended before its case did:\n%s", output)
+	}
+	return output
+}
+
+func TestRoced(t *testing.T) {
+	host, _ := lab.Pair(t, lab.Link{})
+	node := host.Roced("--group nogroup")
+	eachCase(t, host, func(t *testing.T, program, name string) {
+		await(t, host.In(t).Start("cd /; exec rocectl run --", program, "roced", name), name)
+		lab.Eventually(t, "roced to free what the case held", func() bool {
+			held, err := node.Admin.Resources(t.Context(), admin.Filter{})
+			lab.Check(t, err)
+			return len(held) == 0
+		})
+	})
+}
