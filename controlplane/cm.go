@@ -15,10 +15,17 @@ import (
 	"github.com/roced/roced/internal/wire"
 )
 
+func (n *Node) newCM() *ucm.Service {
+	return ucm.New(ucm.Config{
+		Route: n.route, HasAddress: func(ip netip.Addr) bool { return n.host.State().Owner(ip) != nil },
+		Limits: n.config.Limits, Log: n.log,
+	})
+}
+
 // cmConfig gives the connection manager its ways to the link and to the host's network.
 func (s *software) cmConfig(guid uint64, verbs *uverbs.Server) ucm.LinkConfig {
 	return ucm.LinkConfig{
-		Name: s.name, GUID: guid, MaxReadDepth: dataplane.MaxRdAtomic, NextHop: s.madSender,
+		Name: s.name, Interface: s.config.Interface, GUID: guid, MaxReadDepth: dataplane.MaxRdAtomic, NextHop: s.madSender,
 		QPOwner: func(qpn wire.QPN) (ucm.Owner, bool) { return verbs.QPOwner(s.name, qpn) },
 		Received: func(qpn wire.QPN) bool {
 			qp, ok := verbs.QP(s.name, qpn)
@@ -57,7 +64,9 @@ func (s *software) madSender(src, dst netip.Addr, wait bool) (_ ucm.Sender, err 
 
 // openCM is the session.Opener for abi.FileCM.
 func (n *Node) openCM(s *session.Session, hello *session.Call) (session.File, error) {
-	return session.OpenChannel(hello, func(ready func(bool)) session.Channel { return n.cm.Open(s.Peer.Process, s.Token, ready) })
+	return session.OpenChannel(hello, func(ready func(bool)) session.Channel {
+		return n.cm.Open(s.Peer.Process, s.Peer.Comm, s.Token, ready)
+	})
 }
 
 // route tells the CM by which interface, and from which address, dst is reached.

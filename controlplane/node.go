@@ -103,7 +103,7 @@ func (n *Node) start() (err error) {
 		return err
 	}
 	n.ledger = quota.NewLedger(n.config.Limits, quota.SystemRoom())
-	n.cm = ucm.New(ucm.Config{Route: n.route, Limits: n.config.Limits, Log: n.log})
+	n.cm = n.newCM()
 	n.verbs = uverbs.New(uverbs.Config{Ledger: n.ledger, Tree: n.tree, Log: n.log})
 	n.sessions = session.New(session.Config{Ledger: n.ledger, Log: n.log, Openers: map[abi.FileKind]session.Opener{
 		abi.FileVerbs: n.verbs.OpenContext, abi.FileList: n.verbs.OpenListing, abi.FileCM: n.openCM,

@@ -10,32 +10,38 @@ import (
 	"github.com/roced/roced/internal/rdma"
 )
 
-// This file is the kernel's rdma_user_cm.h, as far as librdmacm uses it for IP addresses.
+// This file is the kernel's rdma_user_cm.h, but for what takes a sockaddr_storage.
 
 // UCMCommand is an rdma_cm command.
 type UCMCommand uint32
 
 // The rdma_cm commands.
 const (
-	UCMCreateID     UCMCommand = 0
-	UCMDestroyID    UCMCommand = 1
-	UCMBindIP       UCMCommand = 2
-	UCMResolveIP    UCMCommand = 3
-	UCMResolveRoute UCMCommand = 4
-	UCMQueryRoute   UCMCommand = 5
-	UCMConnect      UCMCommand = 6
-	UCMListen       UCMCommand = 7
-	UCMAccept       UCMCommand = 8
-	UCMReject       UCMCommand = 9
-	UCMDisconnect   UCMCommand = 10
-	UCMInitQPAttr   UCMCommand = 11
-	UCMGetEvent     UCMCommand = 12
-	UCMSetOption    UCMCommand = 14
-	UCMNotify       UCMCommand = 15
-	UCMJoinIPMcast  UCMCommand = 16
-	UCMLeaveMcast   UCMCommand = 17
-	UCMMigrateID    UCMCommand = 18
-	UCMWriteEvent   UCMCommand = 24
+	UCMCreateID         UCMCommand = 0
+	UCMDestroyID        UCMCommand = 1
+	UCMBindIP           UCMCommand = 2
+	UCMResolveIP        UCMCommand = 3
+	UCMResolveRoute     UCMCommand = 4
+	UCMQueryRoute       UCMCommand = 5
+	UCMConnect          UCMCommand = 6
+	UCMListen           UCMCommand = 7
+	UCMAccept           UCMCommand = 8
+	UCMReject           UCMCommand = 9
+	UCMDisconnect       UCMCommand = 10
+	UCMInitQPAttr       UCMCommand = 11
+	UCMGetEvent         UCMCommand = 12
+	UCMGetOption        UCMCommand = 13
+	UCMSetOption        UCMCommand = 14
+	UCMNotify           UCMCommand = 15
+	UCMJoinIPMcast      UCMCommand = 16
+	UCMLeaveMcast       UCMCommand = 17
+	UCMMigrateID        UCMCommand = 18
+	UCMQuery            UCMCommand = 19
+	UCMBindAddr         UCMCommand = 20
+	UCMResolveAddr      UCMCommand = 21
+	UCMJoinMcast        UCMCommand = 22
+	UCMResolveIBService UCMCommand = 23
+	UCMWriteEvent       UCMCommand = 24
 
 	// UCMGetEventAhead is roced's own. It is GET_EVENT with the answers to the
 	// commands that always follow, which saves a connection a quarter of its round trips.
@@ -50,7 +56,16 @@ const (
 	UCMSpaceIB    = 0x013f
 )
 
-// The options of level RDMA_OPTION_ID.
+// The levels of options.
+const (
+	UCMLevelID = iota
+	UCMLevelIB
+)
+
+// UCMOptionPath is the one option of UCMLevelIB. Its value is a list of UCMPathData.
+const UCMOptionPath = 1
+
+// The options of UCMLevelID.
 const (
 	UCMOptionTOS = iota
 	UCMOptionReuseAddr

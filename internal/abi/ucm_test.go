@@ -17,6 +17,8 @@ func TestUCMStructsMatchTheHeader(t *testing.T) {
 		"rdma_ucm_connect": UCMConnectCmd{}, "rdma_ucm_accept": UCMAcceptCmd{}, "rdma_ucm_reject": UCMRejectCmd{},
 		"rdma_ucm_ud_param": UCMUDParam{}, "rdma_ucm_join_ip_mcast": UCMJoinCmd{}, "rdma_ucm_set_option": UCMOptionCmd{},
 		"rdma_ucm_event_resp": UCMEventResp{}, "ib_uverbs_qp_attr": UCMQPAttrResp{},
+		"rdma_ucm_bind": UCMBindAddrCmd{}, "rdma_ucm_resolve_addr": UCMResolveAddrCmd{}, "rdma_ucm_join_mcast": UCMJoinAddrCmd{},
+		"rdma_ucm_query_addr_resp": UCMAddrResp{}, "rdma_ucm_query_path_resp": UCMPathResp{},
 	}
 	source := "#include <rdma/rdma_user_cm.h>\n"
 	for name := range mirrors {
@@ -31,7 +33,7 @@ func TestUCMStructsMatchTheHeader(t *testing.T) {
 		flattenC(structs[name], 0, "", members)
 		flattenGo(reflect.TypeOf(value), 0, fields)
 		for place, field := range fields {
-			if members[place] == "" && field != "Param" { // a union in C
+			if members[place] == "" && field != "Param" && place.size != int64(len(UCMStorage{})) { // unions in C
 				t.Errorf("%T.%s is at %+v, where struct %s has no member", value, field, place, name)
 			}
 		}

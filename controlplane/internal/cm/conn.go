@@ -67,6 +67,14 @@ type Service struct {
 	TrafficClass, ACKTimeout uint8
 }
 
+// RequestDataSize is the room for private data in a request for the service.
+func (s *Service) RequestDataSize() int {
+	if s.Datagram {
+		return SIDRREQDataSize
+	}
+	return REQDataSize
+}
+
 // QPSettings is what the two sides have agreed on so far for the local QP.
 type QPSettings struct {
 	LocalQPN, RemoteQPN                wire.QPN
@@ -121,6 +129,12 @@ func (m *Manager) Connect(now time.Time, s Service, p Params) (*Conn, error) {
 	c.request(now, MAD{Modifier: p.ECE.Options, Message: msg})
 	return c, nil
 }
+
+// Ended returns a Conn as one is after its request has failed.
+func (m *Manager) Ended(s Service) *Conn { return &Conn{m: m, Service: s} }
+
+// HeardPeer reports whether any message about the connection has come from the peer.
+func (c *Conn) HeardPeer() bool { return c.passive || c.ids.Remote != 0 || c.extended != 0 }
 
 func (c *Conn) newREQ(p Params) *REQ {
 	s := &c.Service
@@ -239,7 +253,7 @@ func (c *Conn) Reject(now time.Time, reason Reason, privateData []byte) error {
 		if c.State != REQReceived {
 			return ErrState
 		}
-		return c.answerSIDR(now, sidrStatus(reason), Params{PrivateData: privateData})
+		return c.answerSIDR(now, reason.SIDRStatus(), Params{PrivateData: privateData})
 	}
 	if c.State < REQSent || c.State > REPReceived {
 		return ErrState
@@ -253,8 +267,9 @@ func (c *Conn) Reject(now time.Time, reason Reason, privateData []byte) error {
 	return nil
 }
 
-func sidrStatus(reason Reason) SIDRStatus {
-	switch reason {
+// SIDRStatus is how a SIDRREP gives the reason.
+func (r Reason) SIDRStatus() SIDRStatus {
+	switch r {
 	case ReasonInvalidServiceID:
 		return SIDRUnsupported
 	case ReasonNoResources:

@@ -33,7 +33,7 @@ type event struct {
 
 // Open makes a channel. MIGRATE_ID names it by the token. ready is told whether
 // an event waits, when the first comes and when any leaves; it must not block or call the Service.
-func (s *Service) Open(owner Owner, token uint32, ready func(bool)) *Channel {
+func (s *Service) Open(owner Owner, program string, token uint32, ready func(bool)) *Channel {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	c := s.clients[owner]
@@ -42,6 +42,7 @@ func (s *Service) Open(owner Owner, token uint32, ready func(bool)) *Channel {
 		s.clients[owner] = c
 	}
 	c.channels++
+	c.program = program // the process may have run another since
 	ch := &Channel{s: s, client: c, token: token, ready: ready, ids: map[*id]struct{}{}}
 	s.channels[token] = ch
 	return ch
@@ -155,6 +156,9 @@ func (ch *Channel) migrateID(cmd *abi.UCMIDCmd) (any, error) {
 		return nil, abi.Errorf(unix.EINVAL, "the ID's present channel is not one of this user's")
 	}
 	id, err := from.find(cmd.ID)
+	if err == nil {
+		err = ch.inject("rdma_migrate_id", id, id.service.Remote)
+	}
 	if err != nil {
 		return nil, err
 	}

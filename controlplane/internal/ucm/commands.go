@@ -12,54 +12,74 @@ import (
 
 const headerBytes = 8
 
-// command is how one rdma_cm command is served. run gets the bytes after the header, and
-// returns a struct of package abi, a slice of them, or nil.
+// A handler gets the bytes after a command's header, and the room for its response.
+// It returns a struct of package abi, a slice of them, or nil.
+type handler func(ch *Channel, body []byte, room int) (response any, err error)
+
+// command is how one rdma_cm command is served.
 type command struct {
-	run    func(ch *Channel, body []byte) (response any, err error)
+	run    handler
 	minOut int // older libraries leave no room for the last fields of some responses
 }
 
-// commands lacks those that take a sockaddr_storage. librdmacm tries one of
-// them at start, to see if there is AF_IB, and uses the ones here when it fails.
 var commands = map[abi.UCMCommand]command{
-	abi.UCMCreateID:      {decoded((*Channel).createID), 4},
-	abi.UCMDestroyID:     {decoded((*Channel).destroyID), 4},
-	abi.UCMMigrateID:     {decoded((*Channel).migrateID), 4},
-	abi.UCMGetEvent:      {decoded((*Channel).getEvent), binary.Size(abi.UCMEventResp{}) - 12},
-	abi.UCMGetEventAhead: {decoded((*Channel).getEventAhead), binary.Size(abi.UCMEventAheadResp{})},
-	abi.UCMWriteEvent:    {decoded((*Channel).writeEvent), 0},
-	abi.UCMSetOption:     {(*Channel).setOption, 0},
-	abi.UCMBindIP:        {decoded((*Channel).bindIP), 0},
-	abi.UCMResolveIP:     {decoded((*Channel).resolveIP), 0},
-	abi.UCMResolveRoute:  {decoded((*Channel).resolveRoute), 0},
-	abi.UCMQueryRoute:    {decoded((*Channel).queryRoute), binary.Size(abi.UCMRouteResp{}) - 8},
-	abi.UCMInitQPAttr:    {decoded((*Channel).initQPAttr), binary.Size(abi.UCMQPAttrResp{})},
-	abi.UCMListen:        {decoded((*Channel).listen), 0},
-	abi.UCMConnect:       {optionalECE((*Channel).connect), 0},
-	abi.UCMAccept:        {optionalECE((*Channel).accept), 0},
-	abi.UCMReject:        {decoded((*Channel).reject), 0},
-	abi.UCMDisconnect:    {decoded((*Channel).disconnect), 0},
-	abi.UCMNotify:        {decoded((*Channel).notify), 0},
-	abi.UCMJoinIPMcast:   {decoded((*Channel).join), 4},
-	abi.UCMLeaveMcast:    {decoded((*Channel).leave), 4},
+	abi.UCMCreateID:         {decoded((*Channel).createID), 4},
+	abi.UCMDestroyID:        {decoded((*Channel).destroyID), 4},
+	abi.UCMMigrateID:        {decoded((*Channel).migrateID), 4},
+	abi.UCMGetEvent:         {decoded((*Channel).getEvent), binary.Size(abi.UCMEventResp{}) - 12},
+	abi.UCMGetEventAhead:    {decoded((*Channel).getEventAhead), binary.Size(abi.UCMEventAheadResp{})},
+	abi.UCMWriteEvent:       {decoded((*Channel).writeEvent), 0},
+	abi.UCMSetOption:        {(*Channel).setOption, 0},
+	abi.UCMBindIP:           {decoded((*Channel).bindIP), 0},
+	abi.UCMBindAddr:         {decoded((*Channel).bindAddr), 0},
+	abi.UCMResolveAddr:      {decoded((*Channel).resolveAddr), 0},
+	abi.UCMResolveIBService: {decoded((*Channel).resolveIBService), 0},
+	abi.UCMResolveIP:        {decoded((*Channel).resolveIP), 0},
+	abi.UCMResolveRoute:     {decoded((*Channel).resolveRoute), 0},
+	abi.UCMQueryRoute:       {decoded((*Channel).queryRoute), binary.Size(abi.UCMRouteResp{}) - 8},
+	abi.UCMQuery:            {(*Channel).query, binary.Size(abi.UCMPathResp{})},
+	abi.UCMInitQPAttr:       {decoded((*Channel).initQPAttr), binary.Size(abi.UCMQPAttrResp{})},
+	abi.UCMListen:           {decoded((*Channel).listen), 0},
+	abi.UCMConnect:          {optionalECE((*Channel).connect), 0},
+	abi.UCMAccept:           {optionalECE((*Channel).accept), 0},
+	abi.UCMReject:           {decoded((*Channel).reject), 0},
+	abi.UCMDisconnect:       {decoded((*Channel).disconnect), 0},
+	abi.UCMNotify:           {decoded((*Channel).notify), 0},
+	abi.UCMJoinIPMcast:      {decoded((*Channel).join), 4},
+	abi.UCMJoinMcast:        {decoded((*Channel).joinAddr), 4},
+	abi.UCMLeaveMcast:       {decoded((*Channel).leave), 4},
 }
 
-func decoded[T any](serve func(*Channel, *T) (any, error)) func(*Channel, []byte) (any, error) {
-	return func(ch *Channel, body []byte) (any, error) {
+func decode(body []byte, cmd any) error {
+	if err := abi.Unmarshal(body, cmd); err != nil {
+		return abi.Errorf(unix.EINVAL, "%v", err)
+	}
+	return nil
+}
+
+func decoded[T any](serve func(*Channel, *T) (any, error)) handler {
+	return func(ch *Channel, body []byte, _ int) (any, error) {
 		var cmd T
-		if err := abi.Unmarshal(body, &cmd); err != nil {
-			return nil, abi.Errorf(unix.EINVAL, "%v", err)
+		if err := decode(body, &cmd); err != nil {
+			return nil, err
 		}
 		return serve(ch, &cmd)
 	}
 }
 
 // optionalECE serves a command that ends in ECE fields, which are zero if left out.
-func optionalECE[T any](serve func(*Channel, *T) (any, error)) func(*Channel, []byte) (any, error) {
+func optionalECE[T any](serve func(*Channel, *T) (any, error)) handler {
 	run := decoded(serve)
-	return func(ch *Channel, body []byte) (any, error) {
-		return run(ch, slices.Concat(body, abi.Marshal(abi.UCMECE{})))
+	return func(ch *Channel, body []byte, room int) (any, error) {
+		return run(ch, slices.Concat(body, abi.Marshal(abi.UCMECE{})), room)
 	}
+}
+
+func checkRoom(cmd abi.UCMCommand, room, needed int) error {
+	if room < needed {
+		return abi.Errorf(unix.ENOSPC, "the response to rdma_cm command %d needs %d bytes and has %d", cmd, needed, room)
+	}
+	return nil
 }
 
 // Command serves what a client wrote to its rdma_cm file, a command or a batch,
@@ -72,7 +92,10 @@ func (ch *Channel) Command(msg []byte) ([]byte, error) {
 	ch.started = nil
 	ch.s.unlock() // which sends a batch's MADs together
 	for _, r := range started {
-		r.run()
+		// A batch has its replies by now, so there a missing route becomes an event.
+		if refusal := r.run(!ipc.IsBatch(msg)); refusal != nil {
+			return nil, refusal
+		}
 	}
 	return data, err
 }
@@ -84,14 +107,17 @@ func (ch *Channel) run(msg []byte) ([]byte, error) {
 	}
 	cmd, ok := commands[h.Command]
 	switch {
+	case h.Command == abi.UCMGetOption:
+		return nil, abi.Errorf(unix.ENOSYS, "rdma_cm options cannot be read")
 	case !ok:
-		return nil, abi.Errorf(unix.ENOSYS, "rdma_cm command %d is not supported: roced has IP addresses only", h.Command)
-	case int(h.Out) < cmd.minOut:
-		return nil, abi.Errorf(unix.ENOSPC, "the response to rdma_cm command %d needs %d bytes and has %d", h.Command, cmd.minOut, h.Out)
+		return nil, abi.Errorf(unix.EINVAL, "rdma_cm has no command %d", h.Command)
 	case ch.ids == nil:
 		return nil, unix.EBADF
 	}
-	response, err := cmd.run(ch, msg[headerBytes:])
+	if err := checkRoom(h.Command, int(h.Out), cmd.minOut); err != nil {
+		return nil, err
+	}
+	response, err := cmd.run(ch, msg[headerBytes:], int(h.Out))
 	for _, l := range ch.s.links {
 		l.takeEvents()
 	}

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 
 	"github.com/roced/roced/controlplane/internal/session"
+	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/settings"
 	"github.com/roced/roced/internal/wire"
 )
@@ -16,9 +17,12 @@ type Config struct {
 	// named an interface. For one of the host's own addresses it returns that
 	// address and the interface that has it. It may block briefly, and its
 	// errors wrap a unix.Errno.
-	Route  func(src, dst netip.Addr, index int) (Route, error)
-	Limits settings.Limits
-	Log    *slog.Logger
+	Route func(src, dst netip.Addr, index int) (Route, error)
+	// HasAddress reports whether any interface of the host has an address. It must not block.
+	HasAddress func(netip.Addr) bool
+	Faults     *fault.Set
+	Limits     settings.Limits
+	Log        *slog.Logger
 }
 
 // Route is the answer of the host's routing table.
@@ -30,8 +34,9 @@ type Route struct {
 
 // LinkConfig describes one verbs device. The Service calls NextHop and Received with no lock held.
 type LinkConfig struct {
-	Name string // the verbs device
-	GUID uint64 // the node GUID, as a number: librdmacm finds the device by it
+	Name      string // the verbs device
+	Interface string
+	GUID      uint64 // the node GUID, as a number: librdmacm finds the device by it
 	// MaxReadDepth is how many READs and atomics a QP may have in flight; 0 means 128.
 	MaxReadDepth uint8
 	// NextHop finds the way from src to dst, which may be on this link. With wait it takes a

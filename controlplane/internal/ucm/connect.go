@@ -9,6 +9,7 @@ import (
 
 	"github.com/roced/roced/controlplane/internal/cm"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -29,7 +30,7 @@ func (id *id) explain(err error, action string, room, datagramRoom int) error {
 		if id.datagram() {
 			room = datagramRoom
 		}
-		return abi.Errorf(unix.EINVAL, "cannot %s with more than %d bytes of private data", action, room)
+		return tooMuchData(action, room)
 	}
 	if err != nil {
 		return id.wrongState(action)
@@ -37,17 +38,21 @@ func (id *id) explain(err error, action string, room, datagramRoom int) error {
 	return nil
 }
 
-// findConn is findLive for the commands that need a connection.
-func (ch *Channel) findConn(handle uint32, action string) (*id, error) {
-	id, err := ch.findLive(handle)
+func tooMuchData(action string, room int) error {
+	return abi.Errorf(unix.EINVAL, "cannot %s with more than %d bytes of private data", action, room)
+}
+
+// findConn is findFor for the commands that need a connection.
+func (ch *Channel) findConn(verb fault.Verb, handle uint32) (*id, error) {
+	id, err := ch.findFor(verb, handle)
 	if err == nil && id.state != connecting {
-		return nil, id.wrongState(action)
+		return nil, id.wrongState("call " + string(verb))
 	}
 	return id, err
 }
 
 func (ch *Channel) connect(cmd *abi.UCMConnectCmd) (any, error) {
-	id, err := ch.findLive(cmd.ID)
+	id, err := ch.findFor("rdma_connect", cmd.ID)
 	if err != nil {
 		return nil, err
 	}
@@ -59,40 +64,35 @@ func (ch *Channel) connect(cmd *abi.UCMConnectCmd) (any, error) {
 	}
 	p := params(cmd)
 	p.PrivateData = append(cm.IPHeader{Source: id.local, Destination: id.remote.Addr()}.Bytes(), p.PrivateData...)
+	if room := id.service.RequestDataSize(); len(p.PrivateData) > room {
+		return nil, tooMuchData("connect", room-cm.IPHeaderSize)
+	}
 	if !id.datagram() { // a lookup names no QP
 		p.QPN, err = id.claimQP(ch.client.owner, p.QPN)
 		if err != nil {
 			return nil, err
 		}
 	}
-	id.repeat = id.newRepeat(p)
-	err = id.request(p)
-	if err != nil {
-		id.releaseQP()
+	if !ch.failRequest(id) {
+		id.repeat = id.newRepeat(p)
+		id.request(p)
 	}
-	return nil, id.explain(err, "connect", cm.REQDataSize-cm.IPHeaderSize, cm.SIDRREQDataSize-cm.IPHeaderSize)
+	return nil, nil
 }
 
-func (id *id) request(p cm.Params) error {
-	conn, err := id.link.manager.Connect(time.Now(), id.path(), p)
-	if err == nil {
-		id.state, id.conn, conn.Owner = connecting, conn, id
-	}
-	return err
+func (id *id) request(p cm.Params) {
+	conn, _ := id.link.manager.Connect(time.Now(), id.path(), p) // connect has checked the private data
+	id.state, id.conn, conn.Owner = connecting, conn, id
 }
 
 // accept answers a request or, without parameters, confirms a reply.
 func (ch *Channel) accept(cmd *abi.UCMAcceptCmd) (any, error) {
-	id, err := ch.findConn(cmd.ID, "accept")
+	if cmd.Param.Valid == 0 {
+		return nil, ch.confirm(cmd.ID)
+	}
+	id, err := ch.findConn("rdma_accept", cmd.ID)
 	if err != nil {
 		return nil, err
-	}
-	if cmd.Param.Valid == 0 {
-		err = id.conn.Confirm()
-		if err == nil {
-			id.client.latest, id.repeat = id.conn, nil
-		}
-		return nil, id.explain(err, "accept", 0, 0)
 	}
 	if id.conn.State != cm.REQReceived {
 		return nil, id.wrongState("accept")
@@ -111,8 +111,20 @@ func (ch *Channel) accept(cmd *abi.UCMAcceptCmd) (any, error) {
 	return nil, id.explain(err, "accept", cm.REPDataSize, cm.SIDRREPDataSize)
 }
 
+func (ch *Channel) confirm(handle uint32) error {
+	id, err := ch.findLive(handle)
+	if err != nil {
+		return err
+	}
+	if id.state != connecting || id.conn.Confirm() != nil {
+		return id.wrongState("establish a connection")
+	}
+	id.client.latest, id.repeat = id.conn, nil
+	return nil
+}
+
 func (ch *Channel) reject(cmd *abi.UCMRejectCmd) (any, error) {
-	id, err := ch.findConn(cmd.ID, "reject")
+	id, err := ch.findConn("rdma_reject", cmd.ID)
 	if err != nil {
 		return nil, err
 	}
@@ -128,7 +140,7 @@ func (ch *Channel) reject(cmd *abi.UCMRejectCmd) (any, error) {
 }
 
 func (ch *Channel) disconnect(cmd *abi.HandleCmd) (any, error) {
-	id, err := ch.findConn(cmd.Handle, "disconnect")
+	id, err := ch.findConn("rdma_disconnect", cmd.Handle)
 	if err == nil {
 		id.conn.Disconnect(time.Now())
 	}
@@ -136,7 +148,7 @@ func (ch *Channel) disconnect(cmd *abi.HandleCmd) (any, error) {
 }
 
 func (ch *Channel) notify(cmd *abi.UCMArgCmd) (any, error) {
-	id, err := ch.findConn(cmd.ID, "notify")
+	id, err := ch.findConn("rdma_notify", cmd.ID)
 	switch {
 	case err != nil:
 		return nil, err
@@ -169,8 +181,7 @@ func (id *id) deliver(e cm.Event) {
 			typ = rdma.CMUnreachable
 		}
 	case cm.TimedOut:
-		id.s.logCause("rdma_cm peer did not answer; does it run RoCEv2, and does UDP port 4791 reach it?",
-			"link", id.link.config.Name, "peer", id.remote, "pid", id.client.owner.PID)
+		id.logCause(id.silence(), "link", id.link.config.Name, "peer", id.remote)
 		typ, status = rdma.CMUnreachable, -int32(unix.ETIMEDOUT)
 	case cm.Disconnected:
 		typ = rdma.CMDisconnected
@@ -181,6 +192,17 @@ func (id *id) deliver(e cm.Event) {
 		typ = rdma.CMTimeWaitExit
 	}
 	id.post(&event{resp: id.describe(typ, status, e.Params)})
+}
+
+// silence names the cause of a time-out.
+func (id *id) silence() string {
+	if id.unnamed {
+		return "rdma_cm gave up on a request that the program neither accepted nor rejected"
+	}
+	if id.conn.HeardPeer() {
+		return "rdma_cm gave up on a connection that the peer did not finish setting up; is the peer's program stuck, or gone?"
+	}
+	return "rdma_cm peer did not answer; does it run RoCEv2, and does UDP port 4791 reach it? Try rocectl ping"
 }
 
 // askQP establishes the connection if its QP has had a packet.

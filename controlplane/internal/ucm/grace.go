@@ -71,7 +71,7 @@ func (id *id) repeatLater(e cm.Event) bool {
 			return
 		}
 		id.conn.Release(time.Now())
-		_ = id.request(id.repeat.params) // it took these parameters before
+		id.request(id.repeat.params)
 	})
 	return true
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/roced/roced/controlplane/internal/cm"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/settings"
 	"github.com/roced/roced/internal/wire"
@@ -78,7 +79,7 @@ func (w *network) add(number byte, limits settings.Limits) *node {
 	} {
 		n.addrs = append(n.addrs, Address{IP: ip, Index: 2, GIDIndex: i, PathMTU: 1024})
 	}
-	n.Service = New(Config{Limits: limits, Route: n.route})
+	n.Service = New(Config{Limits: limits, Route: n.route, HasAddress: n.hasAddress, Faults: fault.NewSet(fault.Config{})})
 	n.link = n.AddLink(LinkConfig{
 		Name: "rxe_test", GUID: uint64(number), NextHop: w.nextHop,
 		QPOwner: func(qpn wire.QPN) (Owner, bool) {
@@ -99,10 +100,15 @@ func (n *node) route(_, dst netip.Addr, _ int) (Route, error) {
 		}
 	}
 	if dst == netip.MustParseAddr("198.51.100.1") { // through an interface that is not roced's
-		return Route{Source: netip.MustParseAddr("198.51.100.2"), Index: 3}, nil
+		return Route{Source: foreign, Index: 3}, nil
 	}
 	return Route{}, unix.ENETUNREACH
 }
+
+// foreign is every node's address on an interface that is not roced's.
+var foreign = netip.MustParseAddr("198.51.100.2")
+
+func (n *node) hasAddress(ip netip.Addr) bool { return ip == foreign || n.net.owner(ip) == n }
 
 func (n *node) setMTU(bytes int) {
 	for i := range n.addrs {
@@ -171,7 +177,7 @@ type program struct {
 func (n *node) open(owner Owner) *program {
 	p := &program{t: n.net.t}
 	n.net.token++
-	p.ch = n.Open(owner, n.net.token, p.ready.Store)
+	p.ch = n.Open(owner, "test", n.net.token, p.ready.Store)
 	return p
 }
 

@@ -24,21 +24,15 @@ const (
 	listening
 	connecting // and all that follows: id.conn has the state
 	deviceGone
+	boundToIB
 )
 
-var stateNames = [...]string{"idle", "bound", "resolving", "addr-resolved", "route-resolved", "listen", "", "device-removed"}
+var stateNames = [...]string{"idle", "bound", "resolving", "addr-resolved", "route-resolved", "listen", "", "device-removed", "bound-to-af-ib"}
 
 var spaceNames = map[uint16]string{abi.UCMSpaceTCP: "tcp", abi.UCMSpaceUDP: "udp", abi.UCMSpaceIB: "ib", abi.UCMSpaceIPoIB: "ipoib"}
 
 // defaultACKTimeout, 0.54 s, is what Linux asks for on RoCE.
 const defaultACKTimeout = 17
-
-// options are what SET_OPTION sets. A passive ID takes its listener's.
-type options struct {
-	tos, ackTimeout       uint8
-	hasTOS, hasACKTimeout bool
-	reuseAddr, afOnly     bool
-}
 
 // id is an rdma_cm ID.
 type id struct {
@@ -84,6 +78,11 @@ func (id *id) wrongState(action string) error {
 	return abi.Errorf(unix.EINVAL, "cannot %s in the state %s", action, id.stateName())
 }
 
+// logCause is Service.logCause with the ID's process.
+func (id *id) logCause(msg string, args ...any) {
+	id.s.logCause(msg, append(args, "pid", id.client.owner.PID, "comm", id.client.program)...)
+}
+
 func (id *id) entry() Entry {
 	e := Entry{
 		ID: id.handle, Space: spaceNames[id.space], State: id.stateName(),
@@ -119,6 +118,11 @@ func (ch *Channel) createID(cmd *abi.UCMCreateIDCmd) (any, error) {
 	if spaceNames[cmd.Space] == "" || qpType < rdma.QPTypeRC || qpType > rdma.QPTypeUD {
 		return nil, abi.Errorf(unix.EINVAL, "port space %#x with QP type %v is not supported", cmd.Space, qpType)
 	}
+	if cmd.Space != abi.UCMSpaceIB { // which librdmacm's own first ID has
+		if err := ch.inject("rdma_create_id", nil, netip.Addr{}); err != nil {
+			return nil, err
+		}
+	}
 	id, err := ch.s.newID(ch.client, cmd.Space, qpType)
 	if err != nil {
 		return nil, err
@@ -130,6 +134,9 @@ func (ch *Channel) createID(cmd *abi.UCMCreateIDCmd) (any, error) {
 
 func (ch *Channel) destroyID(cmd *abi.UCMIDCmd) (any, error) {
 	id, err := ch.find(cmd.ID)
+	if err == nil && id.state != boundToIB {
+		err = ch.inject("rdma_destroy_id", id, id.service.Remote)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -187,48 +194,5 @@ func (ch *Channel) writeEvent(cmd *abi.UCMWriteEventCmd) (any, error) {
 	e := &event{resp: abi.UCMEventResp{Type: cmd.Type, Status: cmd.Status}}
 	binary.NativeEndian.PutUint64(e.resp.Param[:], cmd.Arg)
 	id.post(e)
-	return nil, nil
-}
-
-func (ch *Channel) setOption(body []byte) (any, error) {
-	var cmd abi.UCMOptionCmd
-	if err := abi.Unmarshal(body, &cmd); err != nil {
-		return nil, abi.Errorf(unix.EINVAL, "%v", err)
-	}
-	id, err := ch.findLive(cmd.ID)
-	if err != nil {
-		return nil, err
-	}
-	if cmd.Level != 0 || cmd.Name > abi.UCMOptionACKTimeout {
-		return nil, abi.Errorf(unix.ENOSYS, "option %d of level %d is not supported", cmd.Name, cmd.Level)
-	}
-	size := uint32(1)
-	if cmd.Name == abi.UCMOptionReuseAddr || cmd.Name == abi.UCMOptionAFOnly {
-		size = 4
-	}
-	value := body[binary.Size(cmd):]
-	if cmd.Length != size || len(value) < int(size) {
-		return nil, abi.Errorf(unix.EINVAL, "option %d takes %d bytes, not %d", cmd.Name, size, cmd.Length)
-	}
-	switch cmd.Name {
-	case abi.UCMOptionTOS:
-		id.tos, id.hasTOS = value[0], true
-	case abi.UCMOptionACKTimeout:
-		if id.qpType != rdma.QPTypeRC || value[0] > 31 {
-			return nil, abi.Errorf(unix.EINVAL, "an ACK timeout is 0 to 31, and for RC only")
-		}
-		id.ackTimeout, id.hasACKTimeout = value[0], true
-	case abi.UCMOptionReuseAddr:
-		reuse := binary.NativeEndian.Uint32(value) != 0
-		if id.state == listening || !reuse && id.state != idle {
-			return nil, id.wrongState("change address reuse")
-		}
-		id.reuseAddr = reuse
-	case abi.UCMOptionAFOnly:
-		if id.state > bound {
-			return nil, id.wrongState("restrict the address family")
-		}
-		id.afOnly = binary.NativeEndian.Uint32(value) != 0
-	}
 	return nil, nil
 }

@@ -1,6 +1,7 @@
 package ucm
 
 import (
+	"fmt"
 	"net/netip"
 	"time"
 
@@ -18,7 +19,7 @@ type request struct {
 }
 
 func (ch *Channel) listen(cmd *abi.UCMArgCmd) (any, error) {
-	id, err := ch.findLive(cmd.ID)
+	id, err := ch.findFor("rdma_listen", cmd.ID)
 	if err != nil {
 		return nil, err
 	}
@@ -27,7 +28,7 @@ func (ch *Channel) listen(cmd *abi.UCMArgCmd) (any, error) {
 			return nil, err
 		}
 	}
-	if id.state != bound && id.state != listening {
+	if id.state != bound {
 		return nil, id.wrongState("listen")
 	}
 	if err := id.checkPort(id.local, false); err != nil {
@@ -72,7 +73,7 @@ func (l *Link) offer(r *request) {
 		r.refuse(&l.stats.noListener, cm.ReasonInvalidTransport)
 	case rdma.MTU(service.MTU) > rdma.MTUOf(own.PathMTU):
 		l.stats.badMTU++
-		l.s.logCause("rdma_cm rejected a request for its path MTU; unless the peer tries again with ours, lower its link's MTU",
+		listener.logCause("rdma_cm rejected a request for its path MTU; unless the peer tries again with ours, lower its link's MTU",
 			"link", l.config.Name, "peer", service.Remote, "theirs", rdma.MTU(service.MTU).Bytes(), "ours", own.PathMTU)
 		r.conn.RejectMTU(time.Now(), uint8(rdma.MTUOf(own.PathMTU)))
 	default:
@@ -107,12 +108,12 @@ func (r *request) refuse(counter *uint64, reason cm.Reason) {
 // request, as TCP does, so that the peer's retries carry it over a burst.
 func (id *id) admit(r *request, header cm.IPHeader, own Address) {
 	if id.pending >= id.backlog {
-		r.drop()
+		id.drop(r, fmt.Errorf("its backlog of %d is full; read its events sooner, or raise the backlog and max-cm-backlog", id.backlog))
 		return
 	}
 	child, err := id.s.newID(id.client, id.space, id.qpType)
 	if err != nil {
-		r.drop()
+		id.drop(r, err)
 		return
 	}
 	child.state, child.unnamed, child.options = connecting, true, id.options
@@ -124,7 +125,8 @@ func (id *id) admit(r *request, header cm.IPHeader, own Address) {
 	id.post(&event{child: child, resp: child.describe(rdma.CMConnectRequest, 0, r.params)})
 }
 
-func (r *request) drop() {
+func (id *id) drop(r *request, cause error) {
+	id.logCause("an rdma_cm listener dropped a request, which the peer will repeat", "local", id.local, "peer", r.conn.Service.Remote, "err", cause)
 	r.link.stats.backlogFull++
 	r.conn.Forget()
 }

@@ -19,7 +19,7 @@ type group struct {
 }
 
 func (ch *Channel) join(cmd *abi.UCMJoinCmd) (any, error) {
-	id, err := ch.findLive(cmd.ID)
+	id, err := ch.findFor("rdma_join_multicast", cmd.ID)
 	if err != nil {
 		return nil, err
 	}
@@ -57,6 +57,9 @@ func (ch *Channel) leave(cmd *abi.UCMIDCmd) (any, error) {
 	g := ch.s.groups[cmd.ID]
 	if g == nil || g.id.channel != ch {
 		return nil, abi.Errorf(unix.ENOENT, "this channel has no membership %d", cmd.ID)
+	}
+	if err := ch.inject("rdma_leave_multicast", g.id, g.id.service.Remote); err != nil {
+		return nil, err
 	}
 	g.leave()
 	return abi.DestroyResp{EventsReported: g.reported}, nil

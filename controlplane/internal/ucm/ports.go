@@ -22,8 +22,11 @@ type portKey struct{ space, port uint16 }
 // packet's, and the interface that a link-local one names.
 func address(s abi.UCMSockaddr) (a netip.AddrPort, index int, err error) {
 	a = s.AddrPort()
+	if s.Family == unix.AF_IB {
+		return a, 0, abi.Errorf(unix.EAFNOSUPPORT, "roced has no AF_IB addresses; give the IPv4 or IPv6 address")
+	}
 	if !a.IsValid() {
-		return a, 0, abi.Errorf(unix.EAFNOSUPPORT, "address family %d is neither IPv4 nor IPv6", s.Family)
+		return a, 0, abi.Errorf(unix.EINVAL, "address family %d is neither IPv4 nor IPv6", s.Family)
 	}
 	if needsZone(a.Addr()) {
 		index = int(s.Scope)
@@ -51,7 +54,7 @@ func wildcard(family netip.Addr) netip.AddrPort {
 }
 
 func (ch *Channel) bindIP(cmd *abi.UCMBindCmd) (any, error) {
-	id, err := ch.findLive(cmd.ID)
+	id, err := ch.findFor("rdma_bind_addr", cmd.ID)
 	if err != nil {
 		return nil, err
 	}

@@ -2,7 +2,6 @@ package ucm
 
 import (
 	"cmp"
-	"encoding/binary"
 	"errors"
 	"net/netip"
 	"time"
@@ -25,6 +24,9 @@ func (ch *Channel) resolveIP(cmd *abi.UCMResolveCmd) (any, error) {
 	}
 	remote, index, err := address(cmd.Dst)
 	if err != nil {
+		return nil, err
+	}
+	if err := ch.inject("rdma_resolve_addr", id, remote.Addr()); err != nil {
 		return nil, err
 	}
 	if err := ch.s.roomForEvents(ch.client); err != nil {
@@ -127,10 +129,20 @@ func (l *Link) knowsNextHop(src, dst netip.Addr) bool {
 	return err == nil
 }
 
-// run is called without the lock. It leaves a wait for the next hop to a goroutine.
-func (r *resolution) run() {
+// run is called without the lock. It leaves a wait for the next hop to a goroutine. Failures are
+// events; but like the kernel, if it may, it refuses the command itself when the host has no route.
+func (r *resolution) run(mayRefuse bool) (refusal error) {
 	s := r.id.s
-	link, own, route, err := s.route(r.src, r.dst, r.index)
+	route, err := s.config.Route(r.src, r.dst, r.index)
+	if err != nil && mayRefuse {
+		r.withdraw(err)
+		return err
+	}
+	var link *Link
+	var own Address
+	if err == nil {
+		link, own, err = r.source(route)
+	}
 	end := func(err error) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -139,7 +151,7 @@ func (r *resolution) run() {
 	}
 	if err != nil || r.dst.IsMulticast() || link.knowsNextHop(own.IP, r.dst) {
 		end(err)
-		return
+		return nil
 	}
 	timer := time.AfterFunc(r.timeout, func() {
 		s.mu.Lock()
@@ -149,13 +161,29 @@ func (r *resolution) run() {
 	go func() {
 		_, err := link.config.NextHop(own.IP, r.dst, true)
 		timer.Stop()
+		if errors.Is(err, unix.EHOSTUNREACH) {
+			err = abi.Errorf(unix.ETIMEDOUT, "%v", err) // the kernel's word for a silent neighbour
+		}
 		end(err)
 	}()
+	return nil
+}
+
+func (r *resolution) current() bool { return r.id.state == resolving && r.id.resolution == r }
+
+// withdraw ends the resolution with no event.
+func (r *resolution) withdraw(cause error) {
+	r.id.s.mu.Lock()
+	defer r.id.s.mu.Unlock()
+	r.id.client.objects--
+	if r.current() {
+		r.id.giveUpResolving(cause)
+	}
 }
 
 func (r *resolution) finish(link *Link, own Address, route Route, err error) {
 	switch id := r.id; {
-	case id.state != resolving || id.resolution != r:
+	case !r.current():
 	case err != nil:
 		if link != nil {
 			link.stats.unresolved++
@@ -168,21 +196,19 @@ func (r *resolution) finish(link *Link, own Address, route Route, err error) {
 	}
 }
 
-func (s *Service) route(src, dst netip.Addr, index int) (*Link, Address, Route, error) {
-	route, err := s.config.Route(src, dst, index)
-	if err != nil {
-		return nil, Address{}, route, err
+// source finds the link and the address that the route leaves from.
+func (r *resolution) source(route Route) (link *Link, own Address, err error) {
+	if r.src.IsValid() {
+		route.Source, route.Index = r.src, r.index
 	}
-	if src.IsValid() {
-		route.Source, route.Index = src, index
-	}
+	s := r.id.s
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	link, own := s.findAddress(route.Source, route.Index)
+	link, own = s.findAddress(route.Source, route.Index)
 	if link == nil {
 		err = abi.Errorf(unix.ENODEV, "the route leaves from %v, which is on no interface of roced", route.Source)
 	}
-	return link, own, route, err
+	return link, own, err
 }
 
 func (id *id) resolved(link *Link, own Address, peer netip.Addr, routeMTU int) {
@@ -191,10 +217,11 @@ func (id *id) resolved(link *Link, own Address, peer netip.Addr, routeMTU int) {
 		id.local = netip.AddrPortFrom(own.IP, id.local.Port())
 	}
 	id.service = cm.Service{
-		Endpoints: cm.Endpoints{Local: own.IP, Remote: peer},
-		ID:        cm.ServiceID(id.space, id.remote.Port()),
-		Datagram:  id.datagram(),
-		MTU:       uint8(rdma.MTUOf(min(own.PathMTU, cmp.Or(routeMTU, own.PathMTU)))),
+		Endpoints:  cm.Endpoints{Local: own.IP, Remote: peer},
+		ID:         cm.ServiceID(id.space, id.remote.Port()),
+		Datagram:   id.datagram(),
+		ACKTimeout: defaultACKTimeout,
+		MTU:        uint8(rdma.MTUOf(min(own.PathMTU, cmp.Or(routeMTU, own.PathMTU)))),
 		// The UDP source port comes from the flow label, so this spreads connections over paths and queues.
 		FlowLabel: 1 + id.s.rand.Uint32N(1<<20-1),
 	}
@@ -204,17 +231,21 @@ func (id *id) resolved(link *Link, own Address, peer netip.Addr, routeMTU int) {
 	id.postStatus(rdma.CMAddrResolved, 0)
 }
 
+func (id *id) giveUpResolving(cause error) {
+	id.logCause("rdma_cm could not resolve an address", "address", id.remote.Addr(), "err", cause)
+	id.state, id.remote = bound, netip.AddrPort{}
+}
+
 func (id *id) unresolved(err error) {
-	id.s.logCause("rdma_cm could not resolve an address", "address", id.remote.Addr(), "pid", id.client.owner.PID, "err", err)
+	id.giveUpResolving(err)
 	errno := unix.EHOSTUNREACH
 	errors.As(err, &errno)
-	id.state, id.remote = bound, netip.AddrPort{}
 	id.postStatus(rdma.CMAddrError, -int32(errno))
 }
 
 // resolveRoute has nothing left to find: on IP, the address settles the route.
 func (ch *Channel) resolveRoute(cmd *abi.UCMArgCmd) (any, error) {
-	id, err := ch.findLive(cmd.ID)
+	id, err := ch.findFor("rdma_resolve_route", cmd.ID)
 	if err != nil {
 		return nil, err
 	}
@@ -231,8 +262,6 @@ func (id *id) path() cm.Service {
 	service := id.service
 	if id.conn != nil {
 		service = id.conn.Service
-	} else {
-		service.ACKTimeout = defaultACKTimeout
 	}
 	if id.hasTOS {
 		service.TrafficClass = id.tos
@@ -241,34 +270,4 @@ func (id *id) path() cm.Service {
 		service.ACKTimeout = id.ackTimeout
 	}
 	return service
-}
-
-func (ch *Channel) queryRoute(cmd *abi.UCMIDCmd) (any, error) {
-	id, err := ch.findLive(cmd.ID)
-	if err != nil {
-		return nil, err
-	}
-	return id.route(), nil
-}
-
-func (id *id) route() *abi.UCMRouteResp {
-	const noDeviceIndex = 0xffffffff // librdmacm then goes by the GUID
-	resp := &abi.UCMRouteResp{Src: sockaddr(id.local, id.index), Dst: sockaddr(id.remote, id.index), DeviceIndex: noDeviceIndex}
-	if id.link == nil {
-		return resp
-	}
-	binary.BigEndian.PutUint64(resp.NodeGUID[:], id.link.config.GUID)
-	resp.Port = 1
-	service, p := id.path(), &resp.Paths[0]
-	p.SGID, p.DGID, p.PKey = service.Local.As16(), service.Remote.As16(), [2]byte{0xff, 0xff}
-	if id.state == routeResolved || id.state == connecting {
-		const exactly, rate10G = 2, 3
-		resp.NumPaths = 1
-		binary.BigEndian.PutUint32(p.FlowLabel[:], service.FlowLabel)
-		p.Reversible, p.NumbPath, p.HopLimit, p.TrafficClass = 1, 1, cm.HopLimit, service.TrafficClass
-		p.MTUSelector, p.MTU = exactly, uint32(service.MTU)
-		p.RateSelector, p.Rate = exactly, rate10G
-		p.PacketLifeTimeSelector, p.PacketLifeTime = exactly, max(service.ACKTimeout, 1)-1
-	}
-	return resp
 }

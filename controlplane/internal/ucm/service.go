@@ -44,6 +44,7 @@ type Service struct {
 // client is the account of one process, over all its channels.
 type client struct {
 	owner    Owner
+	program  string // as in /proc/PID/comm
 	channels int
 	objects  int      // IDs, memberships and resolutions under way
 	events   int      // unread
@@ -114,7 +115,7 @@ func (s *Service) Entries() []Entry {
 	defer s.mu.Unlock()
 	entries := make([]Entry, 0, len(s.ids))
 	for _, id := range s.ids {
-		if id.state != idle {
+		if id.state != idle && id.state != boundToIB {
 			entries = append(entries, id.entry())
 		}
 	}

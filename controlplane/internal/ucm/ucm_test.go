@@ -166,10 +166,11 @@ func TestBind(t *testing.T) {
 func TestFailuresEndInBoundedTime(t *testing.T) {
 	onNetwork(t, settings.Limits{}, func(a, b *node) {
 		p := a.open(user)
-		for address, errno := range map[string]unix.Errno{"192.0.2.9:1": unix.ETIMEDOUT, "203.0.113.1:1": unix.ENETUNREACH, "198.51.100.1:1": unix.ENODEV} {
+		for address, errno := range map[string]unix.Errno{"192.0.2.9:1": unix.ETIMEDOUT, "198.51.100.1:1": unix.ENODEV} {
 			p.resolve(tcp, address)
 			p.expect(rdma.CMAddrError, -int32(errno))
 		}
+		p.want(unix.ENETUNREACH, p.try(abi.UCMResolveIP, abi.UCMResolveCmd{ID: p.create(tcp), Dst: sa("203.0.113.1:1")}, nil))
 		p.dial(tcp, "192.0.2.2:7471", "")
 		p.expect(rdma.CMRejected, 8)
 		p.dial(udp, "192.0.2.2:7471", "")
@@ -383,6 +384,10 @@ func FuzzCommands(f *testing.F) {
 			return abi.MarshalUCM(cmd, abi.UCMIDCmd{ID: id, Arg: 2}, abi.UCMEventResp{})
 		}
 		f.Add(simple(abi.UCMInitQPAttr), simple(abi.UCMQueryRoute))
+		for query := range uint32(4) {
+			f.Add(abi.MarshalUCM(abi.UCMBindAddr, abi.UCMBindAddrCmd{ID: id, Size: 48, Addr: abi.NewUCMStorage(&abi.UCMSockaddrIB{Family: unix.AF_IB})}, nil),
+				abi.MarshalUCM(abi.UCMQuery, abi.UCMIDCmd{ID: id, Arg: query}, abi.UCMEventResp{}))
+		}
 		f.Add(simple(abi.UCMDestroyID), simple(abi.UCMGetEvent)[:9])
 		f.Add(abi.MarshalUCM(abi.UCMResolveIP, abi.UCMResolveCmd{ID: id, Dst: sa("192.0.2.1:1")}, nil),
 			abi.MarshalUCM(abi.UCMGetEventAhead, abi.ResponseCmd{}, abi.UCMEventAheadResp{}))
