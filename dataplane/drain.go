@@ -38,7 +38,7 @@ func drain(qps ...*QP) {
 
 // queued returns how many sends wait in a QP that can send them, and the index of the first.
 func (q *QP) queued() (count int, first uint32) {
-	q.worker.Do(engine.Request{Run: func(c engine.Control) {
+	q.worker.Do(engine.Request{QP: q.onEngine, DuringCopy: true, Run: func(c engine.Control) {
 		if s := c.Status(q.onEngine); s.Attr.State == rdma.QPRTS && s.SendQueued > 0 {
 			count, first = s.SendQueued, q.sq.Consumer()
 			c.Ring(q.onEngine)

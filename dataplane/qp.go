@@ -238,8 +238,7 @@ func (q *QP) Modify(a rdma.QPAttr, mask rdma.AttrMask) error {
 
 // Status returns a snapshot. That of a destroyed QP is in the error state.
 func (q *QP) Status() (s QPStatus) {
-	q.worker.Do(engine.Request{Run: func(c engine.Control) { s = c.Status(q.onEngine) }})
-	s.Worker = q.worker.index
+	q.worker.Do(engine.Request{QP: q.onEngine, DuringCopy: true, Run: func(c engine.Control) { s = c.Status(q.onEngine) }})
 	return s
 }
 

@@ -70,6 +70,17 @@ func (r *Ring) SetProducer(index uint32) { r.header.producer.Store(index & r.mas
 // SetConsumer gives the entries before index back.
 func (r *Ring) SetConsumer(index uint32) { r.header.consumer.Store(index & r.mask) }
 
+// SetHandle tells the client that a send queue's QP has moved to another worker.
+func (r *Ring) SetHandle(qpHandle uint32) { r.header.handle.Store(qpHandle + 1) }
+
+// Handle returns the doorbell of a send queue, given its QP's handle. That one works too, at the cost of a detour.
+func (r *Ring) Handle(qpHandle uint32) uint32 {
+	if moved := r.header.handle.Load(); moved != 0 {
+		return moved - 1
+	}
+	return qpHandle
+}
+
 // Distance is the number of entries from one index up to another.
 func (r *Ring) Distance(from, to uint32) int { return int((to - from) & r.mask) }
 

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/roced/roced/dataplane/internal/port"
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/rdma"
 )
@@ -13,8 +14,10 @@ import (
 // in the order of submission, unless it has to wait for a copy. Then it runs as that copy
 // ends, before its client has another.
 type Request struct {
-	// QP is the QP that Run may change. The request waits while that QP has a copy under way.
+	// QP is the QP that Run may change. The request goes to its engine, and waits while it has a copy under way.
 	QP *QP
+	// DuringCopy spares that wait. Run may then only look at the QP, and ring for it.
+	DuringCopy bool
 	// After makes the request wait for whatever copy this client has under way.
 	After *Client
 	Run   func(Control)
@@ -25,23 +28,35 @@ type requestQueue struct {
 	nonEmpty atomic.Bool
 	mu       sync.Mutex
 	waiting  []*Request
+	spare    []*Request // the owner's
 }
 
-// Submit queues a request. Any goroutine may call it, and must then see to it that the owner runs.
-func (e *Engine) Submit(r *Request) {
+// Submit queues a request, here or on the engine of its QP, which it returns.
+// Any goroutine may call it, and must then see to it that that engine runs.
+func (e *Engine) Submit(r *Request) *Engine {
+	if r.QP != nil {
+		e = r.QP.owner.Load()
+	}
 	q := &e.requests
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.waiting = append(q.waiting, r)
 	q.nonEmpty.Store(true)
+	return e
 }
+
+// Serve is Config.Serve.
+func (e *Engine) Serve() { e.serve() }
+
+// forward gives a request to another engine's QP.
+func (e *Engine) forward(r *Request) { e.Submit(r).wake() }
 
 // HasRequests reports whether any were submitted and not yet looked at. Any goroutine may call it.
 func (e *Engine) HasRequests() bool { return e.requests.nonEmpty.Load() }
 
 // ServeRequests runs the requests between two steps, or during a copy.
 func (e *Engine) ServeRequests(now Time) {
-	e.turn.Now = now
+	e.turn.Now, e.turn.Faults = now, e.link.Faults.Active()
 	e.runRequests()
 	e.sendMADs()
 	e.flush()
@@ -54,31 +69,40 @@ func (e *Engine) runRequests() bool {
 	}
 	q.mu.Lock()
 	requests := q.waiting
-	q.waiting = nil
+	q.waiting = q.spare[:0]
 	q.nonEmpty.Store(false)
 	q.mu.Unlock()
 	for _, r := range requests {
-		switch {
-		case r.QP != nil && r.QP.copying != notCopying:
-			r.QP.client.waiting = append(r.QP.client.waiting, r)
-		case r.After != nil && r.After.copy != nil:
-			r.After.waiting = append(r.After.waiting, r)
-		default:
-			r.Run(Control{e, r.QP})
-		}
+		e.run(r)
 	}
+	clear(requests)
+	q.spare = requests
 	return true
+}
+
+func (e *Engine) run(r *Request) {
+	switch {
+	case r.QP != nil && !e.owns(r.QP):
+		e.forward(r)
+	case r.QP != nil && !r.DuringCopy && r.QP.copying != notCopying:
+		r.QP.client.waiting = append(r.QP.client.waiting, r)
+	case r.After != nil && r.After.copy != nil:
+		r.After.waiting = append(r.After.waiting, r)
+	default:
+		r.Run(Control{e, r.QP})
+	}
 }
 
 // Control is what a request may do, while it runs.
 type Control struct {
 	engine *Engine
-	qp     *QP // the request's, which has no copy under way
+	qp     *QP // the request's
 }
 
 // AddClient starts to serve a client. It must write its eventfd when it first rings.
 func (c Control) AddClient(client *Client) {
 	client.bell.Sleep()
+	c.engine.clients[client.ahs] = client
 	c.engine.doorbells.unwatched++
 }
 
@@ -86,11 +110,12 @@ func (c Control) AddClient(client *Client) {
 // it touches no ring, and a request with After runs when it has ended.
 func (c Control) RemoveClient(client *Client) {
 	e := c.engine
-	for _, q := range client.qps {
-		if q != nil {
+	for _, q := range slices.Concat(client.slots...) {
+		if e.owns(q) && !q.destroyed.Load() {
 			e.destroy(q)
 		}
 	}
+	delete(e.clients, client.ahs)
 	client.removed, client.postponed = true, nil
 	if client.watched {
 		e.doorbells.watched = slices.DeleteFunc(e.doorbells.watched, func(other *Client) bool { return other == client })
@@ -100,16 +125,10 @@ func (c Control) RemoveClient(client *Client) {
 }
 
 // AddQP starts to serve the request's QP.
-func (c Control) AddQP() {
-	q, client := c.qp, c.qp.client
-	for len(client.qps) <= q.slot {
-		client.qps = append(client.qps, nil)
-	}
-	client.qps[q.slot] = q
-}
+func (c Control) AddQP() { c.qp.client.addQP(c.qp) }
 
 // Destroyed reports whether the request's QP is. Nothing more may then be done to it.
-func (c Control) Destroyed() bool { return c.qp.destroyed }
+func (c Control) Destroyed() bool { return c.qp.destroyed.Load() }
 
 // Check says whether Modify would accept a change.
 func (c Control) Check(a rdma.QPAttr, mask rdma.AttrMask) error { return c.qp.transport.Check(a, mask) }
@@ -123,6 +142,12 @@ func (c Control) Modify(a rdma.QPAttr, mask rdma.AttrMask, destination func(rdma
 	}
 	now := q.transport.Status()
 	q.mtu = now.Attr.PathMTU.Bytes()
+	if mask&rdma.AttrSQPSN != 0 {
+		q.faults.StartRequests(now.Attr.SQPSN)
+	}
+	if mask&rdma.AttrRQPSN != 0 {
+		q.faults.StartResponses(now.Attr.RQPSN)
+	}
 	switch {
 	case mask&rdma.AttrAV != 0:
 		e.connect(q, destination(now.Attr))
@@ -146,16 +171,26 @@ func (c Control) Fail(cause string) {
 // Destroy ends the request's QP.
 func (c Control) Destroy() { c.engine.destroy(c.qp) }
 
-// Status returns a snapshot of any QP, also during a copy. That of a destroyed QP is in the error state.
+// Status returns a snapshot of the request's QP, also during a copy. That of a destroyed QP is in the error state.
 func (c Control) Status(q *QP) transport.Status {
-	if q.destroyed {
+	if q.destroyed.Load() {
 		return transport.Status{Attr: rdma.QPAttr{State: rdma.QPError, CurState: rdma.QPError}}
 	}
-	return q.transport.Status()
+	status := q.transport.Status()
+	status.Worker = c.engine.index
+	return status
 }
 
-// Ring is a QP's doorbell.
+// Ring is the doorbell of the request's QP.
 func (c Control) Ring(q *QP) { c.engine.schedule(q) }
+
+// Reroute sends through another sender from now on, and receives from more queues.
+func (c Control) Reroute(sender port.Sender, queues ...port.Receiver) {
+	e := c.engine
+	e.flush()
+	e.lanes[toLink].sender = sender
+	e.receiver.queues = append(e.receiver.queues, queues...)
+}
 
 // Counters returns the engine's share of the link's counters.
 func (c Control) Counters() transport.Counters { return c.engine.counters }
@@ -164,6 +199,7 @@ func (e *Engine) connect(q *QP, to *Destination) {
 	e.credit.leave(q, e.schedule)
 	q.to = to
 	if to != nil {
+		q.faults.Peer = to.Flow.Dst
 		e.credit.join(q)
 	}
 }
@@ -173,7 +209,8 @@ func (e *Engine) destroy(q *QP) {
 		e.out.serve(q)
 		q.transport.Acknowledge(&e.turn)
 	}
-	q.destroyed, q.client.qps[q.slot] = true, nil
+	q.destroyed.Store(true)
+	q.client.removeQP(q)
 	e.connect(q, nil)
 	e.timers.remove(q)
 }

@@ -130,7 +130,7 @@ func (e *Engine) endCopy(c *Copy) {
 	for _, q := range c.qps {
 		q.copying = notCopying
 		switch {
-		case q.destroyed:
+		case q.destroyed.Load():
 		case c.kind == placing:
 			e.settle(q)
 		default:
@@ -150,8 +150,9 @@ func (e *Engine) endCopy(c *Copy) {
 	if len(e.copies.spare) < maxSpareCopies {
 		e.copies.spare = append(e.copies.spare, c)
 	}
-	for _, r := range client.waiting {
-		r.Run(Control{e, r.QP})
-	}
+	waiting := client.waiting
 	client.waiting = nil
+	for _, r := range waiting {
+		e.run(r)
+	}
 }

@@ -161,7 +161,7 @@ func (c *credit) grant(s *share, schedule func(*QP)) {
 		if s.used+packets > limit {
 			return
 		}
-		if q := s.waiting.pop(); q.waitsForCredit && q.share == s {
+		if q := s.waiting.pop(); s.client.engine.owns(q) && q.waitsForCredit && q.share == s {
 			q.waitsForCredit = false
 			c.keep(q, packets-q.granted)
 			schedule(q)

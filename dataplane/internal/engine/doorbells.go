@@ -62,14 +62,24 @@ func (e *Engine) takeDoorbells() {
 		c.rangAt = now
 		d.rung = c.bell.Take(d.rung[:0])
 		for _, slot := range d.rung {
-			if int(slot) < len(c.qps) && c.qps[slot] != nil {
-				e.counters[transport.Doorbells]++
-				e.schedule(c.qps[slot])
-				if !d.yields && c.qps[slot].transport.Queued() >= deepQueue {
-					c.deepUntil = now + deepTime
+			if int(slot) < len(c.slots) {
+				for _, q := range c.slots[slot] {
+					e.ring(q)
 				}
 			}
 		}
+	}
+}
+
+func (e *Engine) ring(q *QP) {
+	if !e.owns(q) {
+		e.passRingOn(q)
+		return
+	}
+	e.counters[transport.Doorbells]++
+	e.schedule(q)
+	if !e.doorbells.yields && q.transport.Queued() >= deepQueue {
+		q.client.deepUntil = e.turn.Now + deepTime
 	}
 }
 

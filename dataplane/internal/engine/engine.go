@@ -21,6 +21,7 @@ import (
 	"github.com/roced/roced/dataplane/internal/ids"
 	"github.com/roced/roced/dataplane/internal/port"
 	"github.com/roced/roced/dataplane/internal/transport"
+	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -39,6 +40,8 @@ type Link struct {
 	// OnMAD takes a packet for QP 1 without blocking, or reports false.
 	OnMAD   func(MAD) bool
 	MADRate int // per second
+	Faults  *fault.Set
+	Name    string // of the interface
 
 	engines []*Engine
 	peers   peers
@@ -65,12 +68,16 @@ type Config struct {
 	Window    int // packets that one QP may have in flight
 	// Wake makes the owner call Step soon. Other engines call it.
 	Wake func()
+	// Serve has the requests run, on the caller's goroutine if the engine is free.
+	Serve func()
 }
 
 // Engine is the state of one worker.
 type Engine struct {
 	link          *Link
-	wake          func()
+	index         int // among the link's
+	wake, serve   func()
+	clients       map[*ahTable]*Client
 	turn          transport.Turn
 	counters      transport.Counters
 	steps         uint64
@@ -86,11 +93,13 @@ type Engine struct {
 	lanes     [laneCount]lane
 	out       output
 	mads      mads
+	faults    faults
 }
 
 // New adds an engine to a link. Make them all before any runs.
 func New(cfg Config) *Engine {
-	e := &Engine{link: cfg.Link, wake: cfg.Wake}
+	e := &Engine{link: cfg.Link, index: len(cfg.Link.engines), wake: cfg.Wake, serve: cfg.Serve, clients: map[*ahTable]*Client{}}
+	e.faults.cm.Link = cfg.Link.Name
 	e.credit = credit{cfg.Window, cfg.Quantum, &cfg.Link.peers, map[shareKey]*share{}}
 	e.turn.Out, e.turn.Counters, e.out.engine = &e.out, &e.counters, e
 	e.receiver.queues = cfg.Receivers
@@ -123,7 +132,7 @@ func (e *Engine) StepInProgram(now Time, copier Copier) {
 
 func (e *Engine) beginStep(now Time) {
 	e.steps++
-	e.turn.Now, e.packetsBefore = now, e.packets()
+	e.turn.Now, e.turn.Faults, e.packetsBefore = now, e.link.Faults.Active(), e.packets()
 	e.leaveRunningCopy()
 	e.busy = e.runRequests()
 }
@@ -169,5 +178,6 @@ func (e *Engine) Deadline() Time {
 	if e.copies.ended() || e.receiver.pending() {
 		return 0
 	}
-	return min(e.timers.next(), cmp.Or(e.doorbells.lookAt, Never), e.lanes[toLink].deadline(e.mads.waiting.len() > 0), e.lanes[toSelf].deadline(false))
+	return min(e.timers.next(), e.heldDeadline(), cmp.Or(e.doorbells.lookAt, Never),
+		e.lanes[toLink].deadline(e.mads.waiting.len() > 0), e.lanes[toSelf].deadline(false))
 }

@@ -23,7 +23,7 @@ type loopback struct {
 func (l *loopback) Send(path *port.Path, p *wire.Packet, _ int) ([]byte, uint16) {
 	to := l.from
 	if q := to.link.lookUp(p.DestQP); q != nil {
-		to = q.client.engine
+		to = q.owner.Load()
 	}
 	if !to.receiver.inbox.addLocal(path, p) {
 		l.from.counters[transport.DroppedBacklog]++

@@ -72,7 +72,7 @@ func (e *Engine) sendMADs() {
 			return
 		}
 		mad := e.mads.waiting.pop()
-		e.out.to, e.out.mtu = mad.to, wire.MaxPathMTU
+		e.out.qp, e.out.to, e.out.mtu = nil, mad.to, wire.MaxPathMTU
 		e.out.Send(&wire.Packet{
 			Opcode: wire.UD + wire.OpSendOnly, PKey: wire.DefaultPKey, DestQP: wire.GSI, QKey: wire.GSIQKey, SrcQP: wire.GSI,
 			PSN: wire.PSN(e.link.madPSN.Add(1)), Payload: mad.data,

@@ -8,7 +8,7 @@ import (
 // output takes the packets of the QP whose turn it is.
 type output struct {
 	engine *Engine
-	qp     *QP
+	qp     *QP // nil for QP 1
 	to     *template
 	mtu    int
 }
@@ -36,29 +36,65 @@ func (o *output) Send(p *wire.Packet) { o.send(p, false) }
 // SendRxeFlush is part of transport.Output.
 func (o *output) SendRxeFlush(p *wire.Packet) { o.send(p, true) }
 
+// outgoing is how a packet is to leave.
+type outgoing struct {
+	to       *template
+	mtu      int
+	from     wire.QPN
+	rxeFlush bool
+	corrupt  bool
+	bit      uint64
+}
+
 func (o *output) send(p *wire.Packet, rxeFlush bool) {
-	e, to := o.engine, o.to
-	lane := &e.lanes[toLink]
+	e := o.engine
+	out, state := outgoing{to: o.to, mtu: o.mtu, from: wire.GSI, rxeFlush: rxeFlush}, &e.faults.cm
+	if o.qp != nil {
+		out.from, state = o.qp.number, &o.qp.faults
+	}
+	if e.turn.Faults != nil {
+		e.sendFaulty(state, out, p)
+		return
+	}
+	e.emit(&out, p)
+}
+
+func (e *Engine) laneTo(to *template) *lane {
 	if to.hop.Local {
-		lane = &e.lanes[toSelf]
-	} else if to.multicast && len(e.link.members(to.path.IPUDP())) > 0 {
-		e.lanes[toSelf].use().Send(to.path, p, o.mtu) // a group's members on this link hear it too
+		return &e.lanes[toSelf]
+	}
+	return &e.lanes[toLink]
+}
+
+func (e *Engine) emit(out *outgoing, p *wire.Packet) {
+	to := out.to
+	if out.corrupt && to.hop.Local {
+		e.counters[transport.ICRCErrors]++ // it has no ICRC to fail
+		return
+	}
+	if to.multicast && !to.hop.Local && len(e.link.members(to.path.IPUDP())) > 0 {
+		e.lanes[toSelf].use().Send(to.path, p, out.mtu) // a group's members on this link hear it too
 	}
 	e.counters[transport.SentPackets]++
 	e.counters[transport.SentBytes] += uint64(len(p.Payload))
-	packet, id := lane.use().Send(to.path, p, o.mtu)
+	sender := e.laneTo(to).use()
+	if out.corrupt {
+		// It leaves by itself, because a receiver gives up a whole train whose first packet is damaged.
+		sender.Flush()
+		defer sender.Flush()
+	}
+	packet, id := sender.Send(to.path, p, out.mtu)
 	if packet == nil {
 		return
 	}
-	if rxeFlush && !to.hop.Local {
+	if out.rxeFlush && !to.hop.Local {
 		wire.ResealRxeFlush(packet)
 	}
+	if out.corrupt {
+		corrupt(packet, out.bit, to.path.IPUDP())
+	}
 	if tap := e.link.Tap.Load(); tap != nil {
-		qpn := p.SrcQP
-		if p.Opcode.Service() != wire.UD {
-			qpn = o.qp.number
-		}
-		(*tap)(Tapped{qpn, true, to.path.Link(), to.path.IPUDP(), id, packet, to.hop.Local})
+		(*tap)(Tapped{out.from, true, to.path.Link(), to.path.IPUDP(), id, packet, to.hop.Local})
 	}
 }
 

@@ -7,16 +7,21 @@ import (
 	"github.com/roced/roced/dataplane/internal/port"
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/fault"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
+
+type ahTable = ids.Table[*AH]
 
 // Client is one open context, as one engine sees it.
 type Client struct {
 	engine *Engine
 	bell   *abi.Bell
-	ahs    *ids.Table[*AH]
+	ahs    *ahTable
+	who    fault.Subject
 
-	qps               []*QP // by doorbell slot
+	slots             [][]*QP // those that each doorbell is for; some may have moved away
 	removed           bool
 	watched           bool // its doorbells are polled
 	rangAt, deepUntil Time
@@ -24,7 +29,8 @@ type Client struct {
 
 	copy      *Copy      // the one that is being staged or is under way
 	waiting   []*Request // for that copy
-	postponed *inbox     // datagrams that came while a copy was late; nil if there are none
+	postponed *inbox     // datagrams that came while a copy was late or a QP awaited; nil if there are none
+	awaited   int        // QPs that are moving here
 	resuming  bool       // it is in the queue to have them delivered
 	// SlowUntil is for the Copier to remember a client whose pages block.
 	SlowUntil Time
@@ -32,7 +38,7 @@ type Client struct {
 
 // NewClient makes a client's state. Any goroutine may call it. The client is served after Control.AddClient.
 func (e *Engine) NewClient(bell *abi.Bell, ahs *ids.Table[*AH]) *Client {
-	c := &Client{engine: e, bell: bell, ahs: ahs}
+	c := &Client{engine: e, bell: bell, ahs: ahs, who: fault.Subject{Link: e.link.Name}}
 	for i := range c.ready {
 		c.ready[i].client = c
 	}
@@ -55,25 +61,35 @@ type QP struct {
 	number    wire.QPN
 	slot      int
 	pd        uint32
+	sq        abi.Ring
+	placement
 
-	to        *Destination // nil until a connected QP has an address
-	mtu       int
-	destroyed bool
-	copying   copyState
-	quota     int // what was left of its turn when it began loading
+	to      *Destination // nil until a connected QP has an address
+	mtu     int
+	copying copyState
+	quota   int // what was left of its turn when it began loading
 
 	unsettled  bool // it has had packets in this step
 	scheduled  bool
 	timerIndex int
 	timerAt    Time
 	creditState
+	faults faultState
 }
 
 // NewQP makes a QP in the RESET state. Any goroutine may call it. The QP is served after Control.AddQP.
 func (c *Client) NewQP(slot int, cfg transport.Config) *QP {
 	const maxWindowBytes = 1 << 20
 	cfg.MaxWindow, cfg.MaxWindowBytes = c.engine.credit.window, maxWindowBytes
-	return &QP{client: c, transport: transport.New(cfg), number: cfg.Number, slot: slot, pd: cfg.PD, timerIndex: noTimer}
+	q := &QP{client: c, number: cfg.Number, slot: slot, pd: cfg.PD, sq: cfg.SQ, timerIndex: noTimer}
+	q.faults.QP = c.engine.link.Faults.NewQP(c.who)
+	q.faults.Subject.QP, cfg.Subject = cfg.Number, &q.faults.QP
+	q.transport, q.context = transport.New(cfg), c.ahs
+	q.owner.Store(c.engine)
+	if cfg.Type == rdma.QPTypeUD {
+		q.stayUntil.Store(int64(Never)) // its peers' packets arrive on any queue
+	}
+	return q
 }
 
 // AH is an address handle.
@@ -98,13 +114,15 @@ type Destination struct {
 
 // template is a destination's headers for one next hop.
 type template struct {
+	flow      wire.Flow
+	marked    atomic.Pointer[template]
 	hop       *Hop
 	path      *port.Path
 	multicast bool
 }
 
 func newTemplate(flow wire.Flow, hop *Hop) *template {
-	return &template{hop, port.NewPath(flow, hop.NextHop), flow.Dst.IsMulticast()}
+	return &template{flow: flow, hop: hop, path: port.NewPath(flow, hop.NextHop), multicast: flow.Dst.IsMulticast()}
 }
 
 // current returns the template, made anew if the next hop has changed.

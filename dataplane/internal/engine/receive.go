@@ -30,11 +30,11 @@ func (e *Engine) receive() (busy bool) {
 		busy = true
 	}
 	if !r.inbox.empty() {
-		e.receiveFrom(&r.inbox)
+		e.receiveFrom(&r.inbox, false)
 		busy = true
 	}
 	for _, queue := range r.queues {
-		frames := e.receiveFrom(queue)
+		frames := e.receiveFrom(queue, true)
 		e.counters[transport.ReceivedFrames] += uint64(frames)
 		busy = busy || frames > 0
 	}
@@ -49,12 +49,12 @@ func (e *Engine) receive() (busy bool) {
 	return busy
 }
 
-func (e *Engine) receiveFrom(source port.Receiver) int {
+func (e *Engine) receiveFrom(source port.Receiver, isQueue bool) int {
 	r := &e.receiver
 	r.batch = source.Receive(r.batch[:0])
 	for i := range r.batch {
 		d := &r.batch[i]
-		switch q := e.dispatch(d); {
+		switch q := e.dispatch(d, isQueue); {
 		case q == nil:
 		case q.client.stalled() || q.client.postponed != nil:
 			e.postpone(q.client, d)
@@ -74,7 +74,7 @@ func (e *Engine) postpone(c *Client, d *port.Datagram) {
 	}
 }
 
-// resumeReceiving has a client's postponed datagrams delivered, unless a late copy holds them up again.
+// resumeReceiving has a client's postponed datagrams delivered, unless something holds them up again.
 func (e *Engine) resumeReceiving(c *Client) {
 	if c.postponed != nil && !c.resuming {
 		c.resuming = true
@@ -84,13 +84,13 @@ func (e *Engine) resumeReceiving(c *Client) {
 
 func (e *Engine) receivePostponed(c *Client) {
 	c.resuming = false
-	if c.postponed == nil || c.stalled() {
+	if c.postponed == nil || c.stalled() || c.awaited > 0 {
 		return
 	}
 	r := &e.receiver
 	r.batch = c.postponed.Receive(r.batch[:0])
 	for i := range r.batch {
-		if q := e.dispatch(&r.batch[i]); q != nil {
+		if q := e.dispatch(&r.batch[i], false); q != nil {
 			e.deliver(q, &r.batch[i])
 		}
 	}
@@ -113,7 +113,7 @@ func (e *Engine) settle(q *QP) {
 }
 
 // dispatch returns a datagram's QP if that is this engine's, and otherwise deals with the datagram.
-func (e *Engine) dispatch(d *port.Datagram) *QP {
+func (e *Engine) dispatch(d *port.Datagram, fromQueue bool) *QP {
 	if len(d.Payload) < wire.BTHLen+wire.ICRCLen {
 		e.counters[transport.Malformed]++
 		return nil
@@ -131,10 +131,14 @@ func (e *Engine) dispatch(d *port.Datagram) *QP {
 	}
 	q := e.link.lookUp(qpn)
 	switch {
-	case q != nil && q.client.engine != e:
-		e.handOver(q.client.engine, d)
-	case q == nil || q.destroyed:
+	case q == nil || q.destroyed.Load():
 		e.counters[transport.UnknownQP]++
+	case !e.owns(q) || q.claimant.Load() == e:
+		if client := e.attract(q, fromQueue); client != nil {
+			e.postpone(client, d)
+		} else if !e.owns(q) {
+			e.handOver(q.owner.Load(), d)
+		}
 	default:
 		return q
 	}
@@ -149,6 +153,7 @@ func (l *Link) lookUp(qpn wire.QPN) *QP {
 }
 
 func (e *Engine) handOver(to *Engine, d *port.Datagram) {
+	e.counters[transport.HandedOver]++
 	if !to.receiver.inbox.add(d) {
 		e.counters[transport.DroppedBacklog]++
 	}
@@ -163,7 +168,7 @@ func (e *Engine) fanOut(d *port.Datagram) {
 	}
 	for _, q := range members {
 		d.For = q.number
-		e.handOver(q.client.engine, d)
+		e.handOver(q.owner.Load(), d)
 	}
 }
 
@@ -186,6 +191,11 @@ func (e *Engine) deliver(q *QP, d *port.Datagram) {
 
 // split gives a datagram's packets to their QP, or to QP 1 if q is nil. It reports whether any was good.
 func (e *Engine) split(q *QP, d *port.Datagram) (anyGood bool) {
+	if e.turn.Faults != nil && !d.Local {
+		if src, _ := d.IPUDP.Addrs(); e.cutOff(q, src) {
+			return false
+		}
+	}
 	qpn, size, connected := wire.GSI, d.Segment, q != nil && q.to != nil
 	if q != nil {
 		qpn = q.number

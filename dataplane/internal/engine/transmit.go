@@ -44,9 +44,11 @@ func (e *Engine) expireTimers() {
 
 // transmit reports whether any QP had a turn.
 func (e *Engine) transmit() (busy bool) {
-	e.lanes[toLink].full = false
+	e.lanes[toLink].full, e.lanes[toSelf].full = false, false
+	if len(e.faults.held) > 0 {
+		e.sendHeld()
+	}
 	e.sendMADs()
-	e.lanes[toSelf].full = false
 	for i := range e.lanes {
 		l := &e.lanes[i]
 		work := budget{packets: l.quantum, turns: maxTurns}
@@ -73,10 +75,13 @@ func (e *Engine) serveClient(l *lane, ready *readyQueue, work *budget) {
 			break
 		}
 		q := ready.qps.pop()
-		q.scheduled = false
 		work.turns--
+		if !e.owns(q) {
+			continue
+		}
+		q.scheduled = false
 		switch {
-		case q.destroyed:
+		case q.destroyed.Load():
 		case q.copying != notCopying: // it has had a turn on the other lane
 			e.schedule(q)
 		default:

@@ -9,14 +9,12 @@ import (
 
 	"github.com/roced/roced/dataplane/internal/engine"
 	"github.com/roced/roced/dataplane/internal/ids"
+	"github.com/roced/roced/dataplane/internal/port"
 	"github.com/roced/roced/internal/abi"
 )
 
 // Submit has a request run, and does not wait for that.
-func (w *Worker) Submit(r engine.Request) {
-	w.engine.Submit(&r)
-	w.serveRequests()
-}
+func (w *Worker) Submit(r engine.Request) { w.engine.Submit(&r).Serve() }
 
 // Do runs a request that cannot have to wait for a copy.
 func (w *Worker) Do(r engine.Request) { w.DoWithin(0, r) }
@@ -44,6 +42,19 @@ func (w *Worker) DoWithin(patience time.Duration, r engine.Request) bool {
 	}
 	<-done
 	return true
+}
+
+// Reroute makes the worker send through another sender from now on, and also receive from more queues.
+func (w *Worker) Reroute(sender port.Sender, queues ...port.Queue) {
+	w.Do(engine.Request{Run: func(c engine.Control) {
+		var receivers []port.Receiver
+		for _, q := range queues {
+			receivers = append(receivers, q)
+			w.waiter.addQueue(q.FD())
+		}
+		c.Reroute(sender, receivers...)
+	}})
+	w.wake()
 }
 
 // Client is a client's place on a worker.

@@ -16,6 +16,7 @@ type waiter struct {
 	// asleep is the epoll set and the RX queues. Those stay out of the set, where
 	// each frame would cost its sender a callback even while the worker is awake.
 	asleep              []unix.PollFd
+	queues              []int32
 	epoll, event, timer int
 	armedAt             engine.Time
 	woken, polled       [32]unix.EpollEvent
@@ -48,8 +49,13 @@ func (w *waiter) add(fd int) error {
 		unix.EpollCtl(w.epoll, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLET, Fd: int32(fd)}))
 }
 
+// addQueue makes a new list, because a wait may be using the old one.
 func (w *waiter) addQueue(fd int) {
-	w.asleep = append(w.asleep, unix.PollFd{Fd: int32(fd), Events: unix.POLLIN})
+	w.queues = append(w.queues, int32(fd))
+	w.asleep = nil
+	for _, fd := range w.queues {
+		w.asleep = append(w.asleep, unix.PollFd{Fd: fd, Events: unix.POLLIN})
+	}
 }
 
 // remove is needed before a close, because the client still has the descriptor.
@@ -74,8 +80,8 @@ func (w *waiter) arm(deadline, now engine.Time) {
 	_ = unix.TimerfdSettime(w.timer, 0, &spec, nil) // the arguments are valid
 }
 
-func (w *waiter) wait() []unix.EpollEvent {
-	if _, err := unix.Ppoll(w.asleep, nil, nil); err != nil || w.asleep[0].Revents == 0 {
+func (w *waiter) wait(asleep []unix.PollFd) []unix.EpollEvent {
+	if _, err := unix.Ppoll(asleep, nil, nil); err != nil || asleep[0].Revents == 0 {
 		return nil
 	}
 	n, _ := unix.EpollWait(w.epoll, w.woken[:], 0) // -1 if interrupted

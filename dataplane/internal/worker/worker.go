@@ -23,7 +23,7 @@ import (
 
 // Config describes a worker.
 type Config struct {
-	Engine engine.Config // without Receivers and Wake
+	Engine engine.Config // without Receivers, Wake and Serve
 	Queues []port.Queue
 	Idle   idle.Config
 }
@@ -63,7 +63,7 @@ func New(cfg Config) (*Worker, error) {
 		cfg.Engine.Receivers = append(cfg.Engine.Receivers, q)
 		w.waiter.addQueue(q.FD())
 	}
-	cfg.Engine.Wake = w.wake
+	cfg.Engine.Wake, cfg.Engine.Serve = w.wake, w.serveRequests
 	w.engine = engine.New(cfg.Engine)
 	return w, nil
 }
@@ -148,8 +148,9 @@ func (w *Worker) sleep() {
 	if w.engine.Sleep() && !w.stopping {
 		w.waiter.arm(w.engine.Deadline(), now())
 		w.waiting = true
+		queues := w.waiter.asleep
 		w.unlock()
-		events := w.waiter.wait()
+		events := w.waiter.wait(queues)
 		w.mu.Lock()
 		w.waiting = false
 		w.watch(events, now())
