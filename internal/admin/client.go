@@ -26,6 +26,7 @@ const (
 	PathResources = "/v1/resources"
 	PathCapture   = "/v1/capture"
 	PathReload    = "/v1/reload" // POST
+	PathFaults    = "/v1/faults" // GET lists, POST adds and DELETE clears those in the query parameters "fault"
 	PathMetrics   = "/metrics"
 	PathPprof     = "/debug/pprof/"
 )
@@ -115,8 +116,12 @@ func (f Filter) query() string {
 	return "?" + q.Encode()
 }
 
-func call[T any](ctx context.Context, c *Client, method, path string, f Filter) (reply T, err error) {
-	body, err := c.do(ctx, method, path+f.query())
+func call[T any](ctx context.Context, c *Client, method, path string, f Filter) (T, error) {
+	return decode[T](ctx, c, method, path+f.query())
+}
+
+func decode[T any](ctx context.Context, c *Client, method, path string) (reply T, err error) {
+	body, err := c.do(ctx, method, path)
 	if err != nil {
 		return reply, err
 	}

@@ -59,7 +59,7 @@ var rules = map[Kind]rule{
 var keys = []string{"verb", "host", "link", "peer", "process", "qp", "opcode", "nth", "after", "for", "seed"}
 
 func chanceValue(s *spec, value string) (form string, err error) {
-	if value != "" {
+	if value != "" || s.kind != RNR {
 		s.chance, form, err = parseChance(value)
 	}
 	return form, err

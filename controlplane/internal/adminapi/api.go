@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/roced/roced/internal/admin"
+	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/settings"
 	"github.com/roced/roced/internal/version"
 )
@@ -38,6 +39,7 @@ type Node struct {
 	Resources func(admin.Filter) ([]admin.Resources, error)
 	KillQP    func(f admin.Filter, byUID uint32) (admin.QP, error)
 	OpenTaps  func(admin.Filter) ([]Source, error)
+	Faults    *fault.Set
 	Metrics   http.Handler
 	Log       *slog.Logger
 }
@@ -111,6 +113,7 @@ func (a *API) AdminServer() *http.Server {
 		}
 		return n.Links(admin.Filter{})
 	})))
+	a.handleFaults(mux)
 
 	server := a.server(mux)
 	server.ConnContext = a.connected

@@ -63,14 +63,16 @@ func (e *Engine) release(q *QP, to *Client) {
 	to.engine.Submit(&Request{Run: func(Control) {
 		if moves {
 			q.owner.CompareAndSwap(e, to.engine)
-			to.engine.adopt(q, to)
 		}
 		q.claimant.Store(nil)
+		if moves {
+			to.engine.adopt(q, to)
+		}
 		to.awaited--
 		to.engine.resumeReceiving(to)
 	}})
 	// Only now, so that every request for the QP finds it adopted.
-	if moves && q.claimant.Load() == to.engine {
+	if moves {
 		q.owner.CompareAndSwap(e, to.engine)
 	}
 	to.engine.wake()
@@ -92,7 +94,8 @@ func (e *Engine) adopt(q *QP, client *Client) {
 	e.schedule(q)
 }
 
-func (e *Engine) owns(q *QP) bool { return q.owner.Load() == e }
+// owns reports whether the engine may use a QP. One that it has yet to adopt is not its own.
+func (e *Engine) owns(q *QP) bool { return q.owner.Load() == e && q.claimant.Load() != e }
 
 // addQP makes a QP's slot in the client's bell ring for it.
 func (c *Client) addQP(q *QP) {

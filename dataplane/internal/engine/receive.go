@@ -133,10 +133,10 @@ func (e *Engine) dispatch(d *port.Datagram, fromQueue bool) *QP {
 	switch {
 	case q == nil || q.destroyed.Load():
 		e.counters[transport.UnknownQP]++
-	case !e.owns(q) || q.claimant.Load() == e:
+	case !e.owns(q):
 		if client := e.attract(q, fromQueue); client != nil {
 			e.postpone(client, d)
-		} else if !e.owns(q) {
+		} else {
 			e.handOver(q.owner.Load(), d)
 		}
 	default:

@@ -1,0 +1,35 @@
+package adminapi
+
+import (
+	"errors"
+	"net/http"
+	"strings"
+
+	"github.com/roced/roced/internal/admin"
+	"github.com/roced/roced/internal/fault"
+)
+
+// handleFaults adds the routes of the faults. Each answers with those that the node has afterwards.
+func (a *API) handleFaults(mux *http.ServeMux) {
+	set := a.node.Faults
+	list := reading(func(admin.Filter) ([]fault.Report, error) { return set.List(), nil })
+	change := func(action string, apply func(texts ...string) error) http.HandlerFunc {
+		return a.restricted(action, func(w http.ResponseWriter, r *http.Request) {
+			texts := r.URL.Query()["fault"]
+			switch err := apply(texts...); {
+			case errors.Is(err, fault.ErrNoSuchFault):
+				writeError(w, Refuse(http.StatusNotFound, "%v", err))
+			case err != nil:
+				writeError(w, Refuse(http.StatusBadRequest, "%v", err))
+			default:
+				a.node.Log.Info("faults changed", "action", action, "faults", texts)
+				list(w, r)
+			}
+		})
+	}
+	mux.Handle("GET "+admin.PathFaults, list)
+	mux.Handle("POST "+admin.PathFaults, change("adding a fault", set.Add))
+	mux.Handle("DELETE "+admin.PathFaults, change("clearing a fault", func(texts ...string) error {
+		return set.Clear(strings.Join(texts, ","))
+	}))
+}

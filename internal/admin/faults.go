@@ -1,0 +1,29 @@
+package admin
+
+import (
+	"context"
+	"net/http"
+	"net/url"
+
+	"github.com/roced/roced/internal/fault"
+)
+
+// Faults returns the node's faults.
+func (c *Client) Faults(ctx context.Context) ([]fault.Report, error) {
+	return c.faults(ctx, http.MethodGet, nil)
+}
+
+// AddFaults adds all the faults or none, and returns those that the node then has.
+func (c *Client) AddFaults(ctx context.Context, texts ...string) ([]fault.Report, error) {
+	return c.faults(ctx, http.MethodPost, texts)
+}
+
+// ClearFaults removes a fault, all of a kind, or with no text all. It returns those that are left.
+// If the node has no such fault, the error has the status 404.
+func (c *Client) ClearFaults(ctx context.Context, text string) ([]fault.Report, error) {
+	return c.faults(ctx, http.MethodDelete, []string{text})
+}
+
+func (c *Client) faults(ctx context.Context, method string, texts []string) ([]fault.Report, error) {
+	return decode[[]fault.Report](ctx, c, method, PathFaults+"?"+url.Values{"fault": texts}.Encode())
+}
