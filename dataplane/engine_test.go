@@ -46,6 +46,7 @@ type end struct {
 	rq, cq abi.Ring
 	buf    []byte
 	key    uint32
+	old    bool // it does not follow its QP to another worker
 }
 
 func (e *end) start() uint64 { return uint64(uintptr(unsafe.Pointer(&e.buf[0]))) }
@@ -118,7 +119,11 @@ func (e *end) post(op rdma.WROpcode, size, count int, last rdma.SendFlags) {
 	}
 	e.qp.sq.Slot(head + uint32(count-1)).Send().Flags = last
 	e.qp.sq.SetProducer(head + uint32(count))
-	if worker, wake := e.client.doorbells.Ring(e.qp.Handle()); wake {
+	handle := e.qp.Handle()
+	if !e.old {
+		handle = e.qp.sq.Handle(handle)
+	}
+	if worker, wake := e.client.doorbells.Ring(handle); wake {
 		must(unix.Write(e.client.WakeFDs()[worker], binary.NativeEndian.AppendUint64(make([]byte, 0, 8), 1)))
 	}
 }

@@ -43,11 +43,11 @@ func (qp *QP) StartResponses(psn wire.PSN) { qp.responses = stream{psn: (psn - 1
 
 func (s *stream) occasion(psn wire.PSN) uint64 {
 	ahead := psn.Sub(s.psn)
-	if ahead <= 0 && s.offset > 0 {
+	if ahead <= 0 {
 		s.repeats++
 		return ^s.repeats
 	}
-	s.psn, s.offset = psn, s.offset+uint64(ahead)&wire.Mask24
+	s.psn, s.offset = psn, s.offset+uint64(ahead)
 	return s.offset
 }
 

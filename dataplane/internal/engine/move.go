@@ -7,6 +7,7 @@ import (
 
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // A connected QP moves to the engine whose RX queue its packets arrive on, so that they are not copied from one to the other.
@@ -53,9 +54,12 @@ func (e *Engine) attract(q *QP, fromQueue bool) *Client {
 }
 
 func (e *Engine) release(q *QP, to *Client) {
-	moves := !q.destroyed.Load()
-	if moves {
-		e.flush() // what it has sent leaves before what it will send
+	// What it sends next could overtake what is still in this engine's TX ring. RC mends that, and UC would lose a message.
+	moves := !q.destroyed.Load() && (q.kind == rdma.QPTypeRC || q.transport.Status().Stats.SentPackets == 0)
+	if !moves {
+		q.stayUntil.Store(int64(Never))
+	} else {
+		e.flush()
 		e.timers.remove(q)
 		e.credit.leave(q, e.schedule)
 		q.scheduled = false // its place in the queue is passed over

@@ -61,6 +61,7 @@ type QP struct {
 	number    wire.QPN
 	slot      int
 	pd        uint32
+	kind      rdma.QPType
 	sq        abi.Ring
 	placement
 
@@ -81,7 +82,7 @@ type QP struct {
 func (c *Client) NewQP(slot int, cfg transport.Config) *QP {
 	const maxWindowBytes = 1 << 20
 	cfg.MaxWindow, cfg.MaxWindowBytes = c.engine.credit.window, maxWindowBytes
-	q := &QP{client: c, number: cfg.Number, slot: slot, pd: cfg.PD, sq: cfg.SQ, timerIndex: noTimer}
+	q := &QP{client: c, number: cfg.Number, slot: slot, pd: cfg.PD, kind: cfg.Type, sq: cfg.SQ, timerIndex: noTimer}
 	q.faults.QP = c.engine.link.Faults.NewQP(c.who)
 	q.faults.Subject.QP, cfg.Subject = cfg.Number, &q.faults.QP
 	q.transport, q.context = transport.New(cfg), c.ahs

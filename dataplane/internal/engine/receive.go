@@ -176,6 +176,7 @@ func (e *Engine) fanOut(d *port.Datagram) {
 func (e *Engine) deliver(q *QP, d *port.Datagram) {
 	if src, dst := d.IPUDP.Addrs(); q.to != nil && (src != q.to.Flow.Dst || dst != q.to.Flow.Src) {
 		e.counters[transport.WrongSource]++
+		q.transport.Stray(&e.turn, src, dst)
 		return
 	}
 	if !q.unsettled {
