@@ -34,17 +34,19 @@ type placement struct {
 // minStay keeps a QP from following packets that are spread over several queues.
 const minStay = 100 * time.Millisecond
 
-// attract has another engine's QP come here. It returns the client that is to keep the QP's datagrams until then,
-// or nil if the QP stays.
+// attract has another engine's QP come here, if it may. It returns the client
+// that is to postpone the QP's datagram, or nil if that is to be handed over now.
 func (e *Engine) attract(q *QP, fromQueue bool) *Client {
-	if q.claimant.Load() == e {
-		return e.clients[q.context]
-	}
-	if !fromQueue || e.turn.Now < Time(q.stayUntil.Load()) {
-		return nil
-	}
 	client := e.clients[q.context]
-	if client == nil || !q.claimant.CompareAndSwap(nil, e) {
+	switch {
+	case client == nil || q.claimant.Load() == e:
+		return client
+	case !fromQueue:
+		return nil
+	case e.turn.Now >= Time(q.stayUntil.Load()) && q.claimant.CompareAndSwap(nil, e):
+	case client.postponed != nil: // a QP that would not come may have earlier datagrams there
+		return client
+	default:
 		return nil
 	}
 	q.stayUntil.Store(int64(e.turn.Now + minStay))
