@@ -17,9 +17,24 @@ type AH struct {
 	route  *route
 }
 
+// RouteError says that an address leads nowhere.
+type RouteError struct{ error }
+
+// Unwrap gives the reason.
+func (e *RouteError) Unwrap() error { return e.error }
+
+// routeFor is useRoute for an address that a client gave.
+func (d *Device) routeFor(a rdma.Address) (*route, error) {
+	r, err := d.useRoute(a)
+	if err != nil {
+		return nil, &RouteError{err}
+	}
+	return r, nil
+}
+
 // CreateAH resolves an address.
 func (c *Client) CreateAH(pd uint32, a rdma.Address) (*AH, error) {
-	r, err := c.dev.useRoute(a)
+	r, err := c.dev.routeFor(a)
 	if err != nil {
 		return nil, err
 	}

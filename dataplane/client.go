@@ -21,6 +21,7 @@ import (
 
 // ClientConfig describes a client.
 type ClientConfig struct {
+	Owner Owner
 	// Mem and Maps are the client's /proc/self/mem and /proc/self/maps, which
 	// NewClient takes over. Without them it can register only shared memory.
 	Mem, Maps *os.File
@@ -34,10 +35,17 @@ type ClientConfig struct {
 	RingBytes      int64 // the limit; 0 is 4 GiB
 }
 
+// Owner is a client's process, as the log and faults name it.
+type Owner struct {
+	PID     int
+	Program string
+}
+
 // Client is one open context of a device. Protection domains are numbers that
 // the caller chooses, and have meaning inside one client.
 type Client struct {
 	dev            *Device
+	owner          Owner
 	rings          *ringFile
 	doorbells      *abi.Doorbells
 	space          *memory.Space
@@ -100,7 +108,7 @@ func (d *Device) NewClient(cfg ClientConfig) (*Client, error) {
 		return nil, err
 	}
 	c := &Client{
-		dev: d, rings: rings, doorbells: abi.OpenDoorbells(rings.mem), space: space, ahs: ids.New[*engine.AH](),
+		dev: d, owner: cfg.Owner, rings: rings, doorbells: abi.OpenDoorbells(rings.mem), space: space, ahs: ids.New[*engine.AH](),
 		copiedPayloads: cfg.CopiedPayloads, liveAHs: map[*AH]struct{}{}, slots: make([]numbers, len(d.workers)),
 		qps: map[*QP]struct{}{}, datagramQPs: map[*QP]struct{}{},
 	}
@@ -126,6 +134,10 @@ func (c *Client) WakeFDs() []int {
 	}
 	return fds
 }
+
+// SetFaulty tells the client which of its own verbs faults name: see abi.Doorbells.SetFaulty.
+// Do not call it once Close has begun.
+func (c *Client) SetFaulty(verbs uint32) { c.doorbells.SetFaulty(verbs) }
 
 // OnDemand reports whether the client can register on-demand regions.
 func (c *Client) OnDemand() bool { return c.space.OnDemand() }
@@ -195,11 +207,3 @@ func (c *Client) afterCopies(release func()) error {
 }
 
 var errDestroyed = fmt.Errorf("the object is destroyed: %w", unix.EINVAL)
-
-// checkRange refuses a size that is outside its limits.
-func checkRange(what string, value, low, high int) error {
-	if value < low || value > high {
-		return fmt.Errorf("%s is %d, outside %d to %d: %w", what, value, low, high, unix.EINVAL)
-	}
-	return nil
-}

@@ -36,6 +36,18 @@ func (r *Region) Deregister() error {
 	return r.client.afterCopies(r.region.Release)
 }
 
+// Reregister gives the region's key another range, domain or access. It fails with EBUSY while a window is bound.
+// After it has returned nil, the old memory is not touched again. Only ETIMEDOUT comes with the change made.
+func (r *Region) Reregister(spec RegionSpec) error {
+	old := r.region
+	next, err := old.Replace(spec)
+	if err != nil {
+		return err
+	}
+	r.region = next
+	return r.client.afterCopies(old.Release)
+}
+
 // Window is a memory window.
 type Window struct {
 	client *Client

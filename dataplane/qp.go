@@ -12,6 +12,7 @@ import (
 	"github.com/roced/roced/dataplane/internal/engine"
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -31,6 +32,7 @@ type QPSpec struct {
 	Caps           rdma.QPCaps
 	SignalAll      bool
 	OnEvent        func(rdma.EventType)
+	Watcher        cause.Watcher // may be nil
 }
 
 // QP is a queue pair.
@@ -62,11 +64,11 @@ func (spec *QPSpec) check() error {
 		caps.MaxRecvWR, caps.MaxRecvSGE = 0, 0
 	}
 	return cmp.Or(
-		checkRange("max_send_wr", caps.MaxSendWR, 0, MaxWR),
-		checkRange("max_recv_wr", caps.MaxRecvWR, 0, MaxWR),
-		checkRange("max_send_sge", caps.MaxSendSGE, 0, MaxSGE),
-		checkRange("max_recv_sge", caps.MaxRecvSGE, 0, MaxSGE),
-		checkRange("max_inline_data", caps.MaxInline, 0, MaxInline),
+		cause.CheckSize("max_send_wr", caps.MaxSendWR, 0, MaxWR),
+		cause.CheckSize("max_recv_wr", caps.MaxRecvWR, 0, MaxWR),
+		cause.CheckSize("max_send_sge", caps.MaxSendSGE, 0, MaxSGE),
+		cause.CheckSize("max_recv_sge", caps.MaxRecvSGE, 0, MaxSGE),
+		cause.CheckSize("max_inline_data", caps.MaxInline, 0, MaxInline),
 	)
 }
 
@@ -90,10 +92,12 @@ func (c *Client) CreateQP(spec QPSpec) (*QP, error) {
 	q.onEngine = c.workers[q.worker.index].NewQP(q.slot, transport.Config{
 		Type: spec.Type, Number: q.number, PD: spec.PD, Memory: c.space, SQ: q.sq, RQ: rq,
 		SendCQ: spec.SendCQ.queue, RecvCQ: spec.RecvCQ.queue, MaxSendSGE: q.caps.MaxSendSGE, MaxInline: q.caps.MaxInline,
-		SignalAll: spec.SignalAll, MaxMessage: d.cfg.MaxMessage, CopiedPayloads: c.copiedPayloads,
+		SignalAll: spec.SignalAll, MaxMessage: d.cfg.MaxMessage, CopiedPayloads: c.copiedPayloads, Watcher: spec.Watcher,
 		OnEvent:       orIgnore(spec.OnEvent),
 		OnFirstPacket: func() { d.noteFirstPacket(q.number) },
-		OnFailure:     func(cause string) { d.noteFailure("qpn", uint32(q.number), "cause", cause) },
+		OnFailure: func(why string) {
+			d.noteFailure("qpn", uint32(q.number), "pid", c.owner.PID, "comm", c.owner.Program, "cause", why)
+		},
 	})
 	q.worker.Do(engine.Request{QP: q.onEngine, Run: engine.Control.AddQP})
 	d.mu.Lock()
@@ -119,18 +123,20 @@ func (q *QP) makeRings(spec QPSpec) (rq *transport.RecvQueue, err error) {
 	if q.client.copiedPayloads {
 		entryBytes = max(entryBytes, copiedEntryBytes)
 	}
-	q.sq, q.sendMap, err = rings.alloc(caps.MaxSendWR, entryBytes)
-	if err != nil {
-		return nil, err
-	}
-	caps.MaxSendWR = q.sq.Cap()
+	// The receive queue comes first, as in the order in which clients map them.
 	if spec.SRQ != nil {
-		return spec.SRQ.queue, nil
+		rq = spec.SRQ.queue
+	} else {
+		var ring abi.Ring
+		ring, q.recvMap, err = rings.alloc(caps.MaxRecvWR, recvEntryBytes(caps.MaxRecvSGE))
+		if err != nil {
+			return nil, err
+		}
+		caps.MaxRecvWR, rq = ring.Cap(), transport.NewRecvQueue(ring, spec.PD, caps.MaxRecvSGE)
 	}
-	var ring abi.Ring
-	ring, q.recvMap, err = rings.alloc(caps.MaxRecvWR, recvEntryBytes(caps.MaxRecvSGE))
-	caps.MaxRecvWR = ring.Cap()
-	return transport.NewRecvQueue(ring, spec.PD, caps.MaxRecvSGE), err
+	q.sq, q.sendMap, err = rings.alloc(caps.MaxSendWR, entryBytes)
+	caps.MaxSendWR = q.sq.Cap()
+	return rq, err
 }
 
 func (q *QP) takeNumbers() error {
@@ -216,7 +222,7 @@ func (q *QP) Modify(a rdma.QPAttr, mask rdma.AttrMask) error {
 		// Resolving may take long, so see first that the rest is in order.
 		err := q.change(func(c engine.Control) error { return c.Check(a, mask) })
 		if err == nil {
-			spare, err = d.useRoute(a.Address)
+			spare, err = d.routeFor(a.Address)
 		}
 		if err != nil {
 			return err
@@ -243,10 +249,10 @@ func (q *QP) Status() (s QPStatus) {
 }
 
 // Fail puts the QP in the error state, with a fatal event. If a copy stays blocked, that happens when it ends.
-func (q *QP) Fail(cause string) {
+func (q *QP) Fail(why string) {
 	fail := engine.Request{QP: q.onEngine, Run: func(c engine.Control) {
 		if !c.Destroyed() {
-			c.Fail(cause)
+			c.Fail(why)
 		}
 	}}
 	if !q.worker.DoWithin(copyPatience, fail) {

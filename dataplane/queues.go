@@ -9,6 +9,7 @@ import (
 
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 )
 
@@ -81,6 +82,7 @@ func orIgnore(onEvent func(rdma.EventType)) func(rdma.EventType) {
 // CQSpec describes a completion queue.
 type CQSpec struct {
 	Depth        int
+	Timestamps   bool
 	OnCompletion func() // a completion has fired the armed CQ
 	OnEvent      func(rdma.EventType)
 }
@@ -95,7 +97,7 @@ type CQ struct {
 
 // CreateCQ makes a completion queue.
 func (c *Client) CreateCQ(spec CQSpec) (*CQ, error) {
-	if err := checkRange("the CQ's depth", spec.Depth, 1, MaxCQE); err != nil {
+	if err := cause.CheckSize("the CQ's depth", spec.Depth, 1, MaxCQE); err != nil {
 		return nil, err
 	}
 	cq := &CQ{client: c}
@@ -116,6 +118,9 @@ func (c *Client) CreateCQ(spec CQSpec) (*CQ, error) {
 	arm := c.doorbells.ArmOf(uint32(handle))
 	arm.Fire(true) // disarms what an earlier CQ left
 	cq.handle, cq.queue = handle, transport.NewCQ(ring, arm, spec.OnCompletion, orIgnore(spec.OnEvent))
+	if spec.Timestamps {
+		cq.queue.StampCompletions(abi.StampNow)
+	}
 	return cq, nil
 }
 
@@ -124,7 +129,7 @@ func (cq *CQ) Handle() uint32 { return uint32(cq.handle) }
 
 // Resize moves the CQ to a new Mapping. The client must not poll meanwhile.
 func (cq *CQ) Resize(depth int) error {
-	if err := checkRange("the CQ's depth", depth, 1, MaxCQE); err != nil {
+	if err := cause.CheckSize("the CQ's depth", depth, 1, MaxCQE); err != nil {
 		return err
 	}
 	if depth < cq.Depth() {
@@ -144,9 +149,9 @@ func (cq *CQ) Destroy() {
 
 // SRQSpec describes a shared receive queue.
 type SRQSpec struct {
-	PD                   uint32
-	MaxWR, MaxSGE, Limit int
-	OnEvent              func(rdma.EventType)
+	PD            uint32
+	MaxWR, MaxSGE int
+	OnEvent       func(rdma.EventType)
 }
 
 // SRQ is a shared receive queue.
@@ -161,9 +166,8 @@ func recvEntryBytes(sges int) int { return abi.RecvWQEBytes + sges*abi.SGEBytes 
 // CreateSRQ makes a shared receive queue.
 func (c *Client) CreateSRQ(spec SRQSpec) (*SRQ, error) {
 	if err := cmp.Or(
-		checkRange("the SRQ's max_wr", spec.MaxWR, 1, MaxWR),
-		checkRange("the SRQ's max_sge", spec.MaxSGE, 0, MaxSRQSGE),
-		checkRange("the SRQ's limit", spec.Limit, 0, spec.MaxWR),
+		cause.CheckSize("the SRQ's max_wr", spec.MaxWR, 1, MaxWR),
+		cause.CheckSize("the SRQ's max_sge", spec.MaxSGE, 0, MaxSRQSGE),
 	); err != nil {
 		return nil, err
 	}
@@ -173,7 +177,6 @@ func (c *Client) CreateSRQ(spec SRQSpec) (*SRQ, error) {
 		return nil, err
 	}
 	s.queue = transport.NewSRQ(ring, spec.PD, s.maxSGE, orIgnore(spec.OnEvent))
-	s.queue.SetLimit(spec.Limit)
 	return s, nil
 }
 
@@ -184,7 +187,7 @@ func (s *SRQ) Attr() rdma.SRQAttr {
 
 // Resize moves the SRQ to a new Mapping. The client must not post meanwhile.
 func (s *SRQ) Resize(maxWR int) error {
-	if err := checkRange("the SRQ's max_wr", maxWR, max(1, s.queue.Limit()), MaxWR); err != nil {
+	if err := cause.CheckSize("the SRQ's max_wr", maxWR, max(1, s.queue.Limit()), MaxWR); err != nil {
 		return err
 	}
 	return s.resize(maxWR, s.queue.Resize)
@@ -192,7 +195,7 @@ func (s *SRQ) Resize(maxWR int) error {
 
 // SetLimit asks for an event when fewer than limit receives are left.
 func (s *SRQ) SetLimit(limit int) error {
-	if err := checkRange("the SRQ's limit", limit, 0, s.Depth()); err != nil {
+	if err := cause.CheckSize("the SRQ's limit", limit, 0, s.Depth()); err != nil {
 		return err
 	}
 	s.queue.SetLimit(limit)

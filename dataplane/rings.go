@@ -20,6 +20,10 @@ type Mapping struct {
 // ringFile is the sparse memfd that holds a client's doorbells and rings. The
 // engine maps all of it once, and the client cannot shrink it, so whatever the
 // client does, the engine never touches an unmapped page.
+//
+// Rings are laid out from the end downwards. A client maps each ring by itself, and
+// the kernel places each mapping below the last, so that they merge into one.
+// Otherwise vm.max_map_count would end a client before max_cq or max_qp does.
 type ringFile struct {
 	file  *os.File
 	mem   []byte
@@ -27,7 +31,7 @@ type ringFile struct {
 
 	mu   sync.Mutex
 	used int64
-	end  uint64                // of the space given out so far
+	low  uint64                // the start of the space given out so far
 	free map[uint32][]freeRing // by size; the sizes are few
 	kept int64                 // bytes of free rings that still have their pages
 
@@ -48,8 +52,8 @@ func newRingFile(limit int64) (*ringFile, error) {
 	if err != nil {
 		return nil, fmt.Errorf("make a ring file: %w", err)
 	}
-	f := &ringFile{file: os.NewFile(uintptr(fd), "roced-rings"), limit: limit, end: abi.DoorbellBytes, free: map[uint32][]freeRing{}}
-	size := abi.DoorbellBytes + 4*limit // room for freed rings of other sizes
+	size := (abi.DoorbellBytes + 4*limit) &^ int64(os.Getpagesize()-1) // room for freed rings of other sizes
+	f := &ringFile{file: os.NewFile(uintptr(fd), "roced-rings"), limit: limit, low: uint64(size), free: map[uint32][]freeRing{}}
 	err = unix.Ftruncate(fd, size)
 	if err == nil {
 		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
@@ -69,17 +73,18 @@ func (f *ringFile) alloc(depth, entryBytes int) (abi.Ring, Mapping, error) {
 	size := (abi.RingBytes(depth, entryBytes) + page - 1) &^ (page - 1)
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	m := Mapping{Offset: f.end, Size: uint32(size)}
+	m := Mapping{Size: uint32(size)}
 	free := f.free[m.Size]
 	switch {
-	case f.used+int64(size) > f.limit || len(free) == 0 && f.end+uint64(size) > uint64(len(f.mem)):
+	case f.used+int64(size) > f.limit || len(free) == 0 && f.low < abi.DoorbellBytes+uint64(size):
 		return abi.Ring{}, Mapping{}, fmt.Errorf("a ring of %d bytes on top of %d in use is past the client's ring memory limit of %d: %w",
 			size, f.used, f.limit, unix.ENOMEM)
 	case len(free) > 0:
 		last := free[len(free)-1]
 		m.Offset, f.kept, f.free[m.Size] = last.offset, f.kept-last.kept, free[:len(free)-1]
 	default:
-		f.end += uint64(size)
+		f.low -= uint64(size)
+		m.Offset = f.low
 	}
 	f.used += int64(size)
 	return abi.NewRing(f.mem[m.Offset:][:size], depth, entryBytes), m, nil

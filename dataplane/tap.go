@@ -25,7 +25,8 @@ type Tap struct {
 	dropped atomic.Uint64
 }
 
-const tapQueue = 4096
+// tapQueue holds one burst of a bandwidth test.
+const tapQueue = 1 << 15
 
 // Tap starts copying the packets of a local QP, or of all if qpn is 0.
 func (d *Device) Tap(qpn wire.QPN) *Tap {

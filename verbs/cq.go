@@ -2,12 +2,11 @@ package verbs
 
 import (
 	"context"
-	"fmt"
 	"sync"
 	"sync/atomic"
-	"syscall"
 
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 )
 
@@ -33,7 +32,7 @@ func (d *Device) CreateCQ(depth int) (*CQ, error) {
 		signal(cq.wake)
 	}
 	return created(cq, d.control("create CQ", func() (err error) {
-		if err := inRange("depth", depth, 1, d.limits.MaxCQE); err != nil {
+		if err := cause.CheckSize("depth", depth, 1, d.limits.MaxCQE); err != nil {
 			return err
 		}
 		cq.impl, err = d.impl.CreateCQ(depth, func() { signal(cq.wake) }, onEvent)
@@ -42,13 +41,6 @@ func (d *Device) CreateCQ(depth int) (*CQ, error) {
 		}
 		return err
 	}))
-}
-
-func inRange(what string, v, least, most int) error {
-	if v < least || v > most {
-		return fmt.Errorf("%s is %d, and must be from %d to %d: %w", what, v, least, most, syscall.EINVAL)
-	}
-	return nil
 }
 
 // Depth returns how many completions the queue holds.
@@ -162,7 +154,7 @@ func (cq *CQ) armAndPoll(out []Completion, solicitedOnly bool) (int, error) {
 // Resize makes the queue hold at least depth completions, and keeps those in it.
 func (cq *CQ) Resize(depth int) error {
 	return cq.obj.control("resize CQ", func() error {
-		if err := inRange("depth", depth, 1, cq.obj.dev.limits.MaxCQE); err != nil {
+		if err := cause.CheckSize("depth", depth, 1, cq.obj.dev.limits.MaxCQE); err != nil {
 			return err
 		}
 		cq.mu.Lock()

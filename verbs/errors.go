@@ -6,6 +6,7 @@ import (
 	"net"
 
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/cause"
 )
 
 // Errors to test for with [errors.Is]. A failed completion gives its [Status], and
@@ -29,6 +30,27 @@ type closedError struct{}
 func (closedError) Error() string        { return "use of a closed RDMA object" }
 func (closedError) Is(target error) bool { return target == net.ErrClosed }
 
+// A Cause is the reason for a refused call or a failed QP. Find it with [errors.As].
+// Its message has the values involved.
+type Cause struct {
+	// Kind is a name that never changes, such as "key-range" or "attribute-missing".
+	// It is the one under which rocectl run --check reports the same mistake.
+	Kind string
+	err  error
+}
+
+func (c *Cause) Error() string { return c.err.Error() }
+
+func (c *Cause) Unwrap() error { return c.err }
+
+// withCause shows callers the cause that err has, if any.
+func withCause(err error) error {
+	if c, ok := errors.AsType[*cause.Cause](cause.Classify(err)); ok {
+		return &Cause{Kind: string(c.Kind), err: err}
+	}
+	return err
+}
+
 // A PostError names the first request of a chain that was not posted. Those
 // before it were posted, and those after it were not.
 type PostError struct {
@@ -48,5 +70,5 @@ func failed(op string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("verbs: %s: %w", op, err)
+	return fmt.Errorf("verbs: %s: %w", op, withCause(err))
 }

@@ -121,7 +121,7 @@ func (n *Node) Open(name string) (*Device, error) {
 // OpenRoute opens the device that reaches peer: the one with the address that
 // this host's routing table would send from.
 func (n *Node) OpenRoute(peer netip.Addr) (*Device, error) {
-	source, err := sourceFor(peer)
+	source, err := n.sourceFor(peer)
 	if err != nil {
 		return nil, failed("open device", err)
 	}
@@ -236,9 +236,17 @@ func noDevice(which string, causes []error) error {
 }
 
 // sourceFor asks the routing table which address reaches peer. It sends nothing.
-func sourceFor(peer netip.Addr) (netip.Addr, error) {
+func (n *Node) sourceFor(peer netip.Addr) (netip.Addr, error) {
 	if !peer.IsValid() {
 		return netip.Addr{}, errors.New("the peer has no address")
+	}
+	// A node on a network in memory knows its own routes.
+	for _, p := range backend.Providers(n) {
+		if router, ok := p.(interface {
+			Source(peer netip.Addr) (netip.Addr, error)
+		}); ok {
+			return router.Source(peer)
+		}
 	}
 	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(peer.Unmap(), 4791)))
 	if err != nil {

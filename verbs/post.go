@@ -162,7 +162,7 @@ func (q *recvQueue) post(owner *object, chain []RecvWR) error {
 		err = refused
 	}
 	if err != nil {
-		return &PostError{n, chain[n].ID, err}
+		return &PostError{n, chain[n].ID, withCause(err)}
 	}
 	return nil
 }
@@ -170,7 +170,7 @@ func (q *recvQueue) post(owner *object, chain []RecvWR) error {
 // PostRecv posts a chain of receives. An error is a [*PostError].
 func (qp *QP) PostRecv(chain ...RecvWR) error {
 	if qp.srq != nil && len(chain) > 0 {
-		return &PostError{0, chain[0].ID, invalid("the QP receives from an SRQ; post there")}
+		return &PostError{0, chain[0].ID, withCause(invalid("the QP receives from an SRQ; post there"))}
 	}
 	return qp.recv.post(&qp.obj, chain)
 }
@@ -209,7 +209,7 @@ func (qp *QP) PostSend(chain ...SendWR) error {
 		err = refused
 	}
 	if err != nil {
-		return &PostError{n, chain[n].ID, err}
+		return &PostError{n, chain[n].ID, withCause(err)}
 	}
 	return nil
 }

@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -92,10 +93,10 @@ func (pd *PD) CreateQP(config QPConfig) (*QP, error) {
 }
 
 func (c QPConfig) check(l Limits) error {
-	return cmp.Or(inRange("Type", int(c.Type), int(RC), int(UD)),
-		inRange("MaxSendWR", c.Caps.MaxSendWR, 1, l.MaxWR), inRange("MaxRecvWR", c.Caps.MaxRecvWR, 1, l.MaxWR),
-		inRange("MaxSendSGE", c.Caps.MaxSendSGE, 1, l.MaxSGE), inRange("MaxRecvSGE", c.Caps.MaxRecvSGE, 1, l.MaxSGE),
-		inRange("MaxInline", c.Caps.MaxInline, 0, 1<<16))
+	return cmp.Or(cause.CheckSize("Type", int(c.Type), int(RC), int(UD)),
+		cause.CheckSize("MaxSendWR", c.Caps.MaxSendWR, 1, l.MaxWR), cause.CheckSize("MaxRecvWR", c.Caps.MaxRecvWR, 1, l.MaxWR),
+		cause.CheckSize("MaxSendSGE", c.Caps.MaxSendSGE, 1, l.MaxSGE), cause.CheckSize("MaxRecvSGE", c.Caps.MaxRecvSGE, 1, l.MaxSGE),
+		cause.CheckSize("MaxInline", c.Caps.MaxInline, 0, 1<<16))
 }
 
 func (qp *QP) create(config QPConfig) error {

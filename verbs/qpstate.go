@@ -144,6 +144,13 @@ func (qp *QP) Query() (QPAttr, error) {
 	return attr, err
 }
 
+// Failure says why the QP, or one of its requests, last failed: which key was
+// refused and for what, say, where a completion has only its [Status]. The error
+// wraps a [*Cause]. It is nil if nothing has failed, and always on a kernel device.
+func (qp *QP) Failure() error {
+	return qp.obj.control(fmt.Sprint("QP ", qp.Number()), qp.impl.Failure)
+}
+
 // An Endpoint is what a peer must know of a QP to connect to it by hand. It can
 // be sent as JSON or gob.
 type Endpoint struct {

@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 )
 
@@ -28,8 +29,8 @@ func (pd *PD) CreateSRQ(attr SRQAttr) (*SRQ, error) {
 	attr.MaxWR, attr.MaxSGE = cmp.Or(attr.MaxWR, defaultDepth), cmp.Or(attr.MaxSGE, 1)
 	onEvent := func(e rdma.EventType) { dev.events.push(Event{Type: EventType(e), SRQ: srq}) }
 	return created(srq, pd.obj.control("create SRQ", func() error {
-		err := cmp.Or(inRange("MaxWR", attr.MaxWR, 1, dev.limits.MaxWR), inRange("MaxSGE", attr.MaxSGE, 1, dev.limits.MaxSGE),
-			inRange("Limit", attr.Limit, 0, attr.MaxWR))
+		err := cmp.Or(cause.CheckSize("MaxWR", attr.MaxWR, 1, dev.limits.MaxWR), cause.CheckSize("MaxSGE", attr.MaxSGE, 1, dev.limits.MaxSGE),
+			cause.CheckSize("Limit", attr.Limit, 0, attr.MaxWR))
 		if err != nil {
 			return err
 		}
@@ -64,7 +65,7 @@ func (srq *SRQ) Query() (SRQAttr, error) {
 // Resize makes the queue hold at least maxWR receives, and keeps those in it.
 func (srq *SRQ) Resize(maxWR int) error {
 	return srq.obj.control("resize SRQ", func() error {
-		if err := inRange("the size", maxWR, 1, srq.obj.dev.limits.MaxWR); err != nil {
+		if err := cause.CheckSize("the size", maxWR, 1, srq.obj.dev.limits.MaxWR); err != nil {
 			return err
 		}
 		srq.recv.mu.Lock()
@@ -76,7 +77,7 @@ func (srq *SRQ) Resize(maxWR int) error {
 // SetLimit asks for one [EventSRQLimit] when fewer than limit receives remain.
 func (srq *SRQ) SetLimit(limit int) error {
 	return srq.obj.control("set SRQ limit", func() error {
-		if err := inRange("the limit", limit, 0, srq.obj.dev.limits.MaxWR); err != nil {
+		if err := cause.CheckSize("the limit", limit, 0, srq.obj.dev.limits.MaxWR); err != nil {
 			return err
 		}
 		return srq.impl.SetLimit(limit)

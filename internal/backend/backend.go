@@ -149,6 +149,8 @@ type QP interface {
 	// Modify to RESET is called with the QP's queues and CQs locked.
 	Modify(attr *rdma.QPAttr, mask rdma.AttrMask) error
 	Query() (rdma.QPAttr, error)
+	// Failure returns why the QP last failed, or nil if it has not or the device cannot tell.
+	Failure() error
 	Attach(group rdma.GID) error
 	Detach(group rdma.GID) error
 	// Close is called with both of the QP's CQs locked.

@@ -123,11 +123,11 @@ func (c *Cause) Access() string {
 }
 
 func (c *Cause) Error() string {
-	if sentence := sentences[c.Kind]; sentence != nil {
-		return sentence(c)
-	}
 	if c.Text != "" {
 		return c.Text
+	}
+	if sentence := sentences[c.Kind]; sentence != nil {
+		return sentence(c)
 	}
 	return string(c.Kind) // of a later release
 }

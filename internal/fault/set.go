@@ -150,7 +150,9 @@ func (s *Set) Clear(text string) error {
 		if err != nil {
 			return err
 		}
-		chosen = func(f *fault) bool { return slices.ContainsFunc(specs, func(sp spec) bool { return sp.text == f.text }) }
+		chosen = func(f *fault) bool {
+			return slices.ContainsFunc(specs, func(sp spec) bool { return sp.text == f.text })
+		}
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

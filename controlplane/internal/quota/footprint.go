@@ -43,7 +43,7 @@ func (a *Account) chargeFootprint(f Footprint) error {
 	}
 	switch {
 	case exceeds(descriptors, f.Descriptors, room.Descriptors):
-		return abi.Errorf(unix.EMFILE, "too many connections and completion channels for roced's limit of %d open files; raise its LimitNOFILE", room.Descriptors)
+		return abi.Errorf(unix.EMFILE, "too many connections, completion channels and multicast groups for roced's limit of %d open files; raise its LimitNOFILE", room.Descriptors)
 	case exceeds(mappings, f.Mappings, room.Mappings):
 		return abi.Errorf(unix.ENOMEM, "too many open devices and shared regions for roced's limit of %d mappings; raise vm.max_map_count and restart it", room.Mappings)
 	case exceeds(mappedBytes, f.Bytes, room.Bytes):

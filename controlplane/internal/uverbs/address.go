@@ -1,8 +1,9 @@
 package uverbs
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 	"strings"
 
@@ -11,6 +12,7 @@ import (
 	"github.com/roced/roced/controlplane/internal/quota"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 )
 
@@ -21,23 +23,20 @@ type addressHandle struct {
 	pd *domain
 }
 
-// useAddress turns an address vector into IP addresses and gives them to use.
-// A wrong GID index is the commonest mistake with RoCE, and programs print
-// nothing of the cause, so every failure is logged with the GIDs to choose from.
+// useAddress turns an address vector into IP addresses and gives them to use. A wrong GID index is the
+// commonest mistake with RoCE, so an address that leads nowhere is refused with the GIDs to choose from.
 func (c *context) useAddress(dest abi.QPDest, use func(rdma.Address) error) error {
 	gids := c.link.currentPort().GIDs
 	address, err := resolveGIDs(dest, gids)
 	if err == nil {
 		err = use(address)
-		if err != nil {
-			err = fmt.Errorf("from GID %d (%s) to %s: %w", dest.SGIDIndex, address.Src, address.Dst, err)
+		if !errors.As(err, new(*dataplane.RouteError)) {
+			return err
 		}
+		err = fmt.Errorf("from GID %d (%s) to %s: %w", dest.SGIDIndex, address.Src, address.Dst, err)
 	}
-	if err != nil {
-		err = fmt.Errorf("%w; the GIDs of %s are %s", err, c.link.config.Name, listGIDs(gids))
-		c.Warn("a client's address is unusable", err)
-	}
-	return err
+	errno, _ := errors.AsType[unix.Errno](err)
+	return cause.Errorf(cause.BadAddress, cmp.Or(errno, unix.EIO), "%v; the GIDs of %s are %s", err, c.link.config.Name, listGIDs(gids))
 }
 
 func resolveGIDs(dest abi.QPDest, gids []abi.GID) (a rdma.Address, err error) {
@@ -109,53 +108,5 @@ func (c *context) destroyAH(cmd abi.HandleCmd) error {
 	ah.pd.users--
 	c.ahs.remove(cmd.Handle)
 	c.Account.Adjust(quota.AddressHandles, -1)
-	return nil
-}
-
-func (c *context) attachMulticast(cmd abi.McastCmd) error {
-	qp, err := c.qps.get(cmd.QPHandle)
-	group := netip.AddrFrom16(cmd.GID).Unmap()
-	switch {
-	case err != nil:
-		return err
-	case rdma.QPType(qp.params.QPType) != rdma.QPTypeUD:
-		return abi.Errorf(unix.EINVAL, "only a UD QP can join a multicast group")
-	case !group.IsMulticast():
-		return abi.Errorf(unix.EINVAL, "%s is not a multicast address", group)
-	case qp.groups[group]:
-		return nil
-	}
-	if qp.groups == nil {
-		qp.groups = map[netip.Addr]bool{}
-	}
-	_, err = create(c, quota.Attachments, func() (none struct{}, err error) {
-		if err := c.link.join(group); err != nil {
-			return none, err
-		}
-		if err := qp.Attach(group); err != nil {
-			c.link.leave(group)
-			return none, err
-		}
-		qp.groups[group] = true
-		return none, nil
-	})
-	return err
-}
-
-func (c *context) detachMulticast(cmd abi.McastCmd) error {
-	qp, err := c.qps.get(cmd.QPHandle)
-	if err != nil {
-		return err
-	}
-	group := netip.AddrFrom16(cmd.GID).Unmap()
-	if !qp.groups[group] {
-		return abi.Errorf(unix.EINVAL, "the QP is not attached to %s", group)
-	}
-	if err := qp.Detach(group); err != nil {
-		return err
-	}
-	delete(qp.groups, group)
-	c.link.leave(group)
-	c.Account.Adjust(quota.Attachments, -1)
 	return nil
 }

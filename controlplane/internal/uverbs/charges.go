@@ -4,7 +4,7 @@ import "github.com/roced/roced/controlplane/internal/quota"
 
 // create charges for one object and makes it, or leaves no charge.
 func create[T any](c *context, r quota.Resource, build func() (T, error)) (object T, err error) {
-	if err := c.charge(r, 1); err != nil {
+	if err := c.Account.Charge(r, 1); err != nil {
 		return object, err
 	}
 	object, err = build()
@@ -21,7 +21,7 @@ func createRings[T any](c *context, r quota.Resource, build func() (T, error), d
 		if err != nil {
 			return object, err
 		}
-		err = c.charge(quota.RingBytes, c.unchargedRings())
+		err = c.Account.Charge(quota.RingBytes, c.unchargedRings())
 		if err != nil {
 			destroy(object)
 		}
@@ -38,7 +38,7 @@ func (c *context) resizeRing(size uint32, from, to int, resize func() error) err
 		for depth := from; depth < to; depth = 2*depth + 1 {
 			grown *= 2
 		}
-		if err := c.charge(quota.RingBytes, grown-int64(size)); err != nil {
+		if err := c.Account.Charge(quota.RingBytes, grown-int64(size)); err != nil {
 			return err
 		}
 	}
@@ -57,7 +57,6 @@ func (c *context) unchargedRings() int64 {
 func createWithFootprint[T any](c *context, r quota.Resource, f quota.Footprint, build func() (T, error)) (T, error) {
 	return create(c, r, func() (object T, err error) {
 		if err := c.Account.ChargeFootprint(f); err != nil {
-			c.Warn("a client reached a limit", err)
 			return object, err
 		}
 		object, err = build()
@@ -68,14 +67,8 @@ func createWithFootprint[T any](c *context, r quota.Resource, f quota.Footprint,
 	})
 }
 
-// charge reserves n of a resource, or refuses and names the limit.
-func (c *context) charge(r quota.Resource, n int64) error {
-	err := c.Account.Charge(r, n)
-	if err != nil {
-		c.Warn("a client reached a limit", err)
-	}
-	return err
-}
-
 // An event queue has two descriptors, and a third while it has a backlog.
 var channelFootprint = quota.Footprint{Descriptors: 3}
+
+// A multicast group takes a socket for the kernel's membership, and without XDP one to receive on.
+var groupFootprint = quota.Footprint{Descriptors: 2}

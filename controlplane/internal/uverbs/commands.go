@@ -2,56 +2,72 @@ package uverbs
 
 import (
 	"encoding/binary"
+	"errors"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/controlplane/internal/session"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/cause"
+	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/ipc"
 )
 
 // handler runs one command, and returns what belongs at its response pointer.
 type handler func(*context, abi.Request) ([]byte, error)
 
-var handlers = map[abi.Command]handler{
-	abi.CmdGetContext:    plain((*context).getContext),
-	abi.CmdQueryDevice:   plain((*context).queryDevice),
-	abi.CmdExQueryDevice: (*context).queryDeviceEx,
-	abi.CmdQueryPort:     plain((*context).queryPort),
+// A verb is what a command stands for.
+type verb struct {
+	name fault.Verb // empty for a command that no function of libibverbs is
+	run  handler
+	// object finds the QP, CQ or SRQ that the call is about, if any. Before the call, response is nil.
+	object finder
+}
 
-	abi.CmdAllocPD:     plain((*context).allocPD),
-	abi.CmdDeallocPD:   silent((*context).deallocPD),
-	abi.CmdRegMR:       plain((*context).regMR),
-	abi.CmdRegSharedMR: plain((*context).regSharedMR),
-	abi.CmdDeregMR:     silent((*context).deregMR),
-	abi.CmdLocateRange: plain((*context).locateRange),
-	abi.CmdAllocMW:     plain((*context).allocMW),
-	abi.CmdDeallocMW:   silent((*context).deallocMW),
+var verbs = map[abi.Command]verb{
+	abi.CmdGetContext:    {"ibv_open_device", plain((*context).getContext), nil},
+	abi.CmdQueryDevice:   {"ibv_query_device", plain((*context).queryDevice), nil},
+	abi.CmdExQueryDevice: {"ibv_query_device", (*context).queryDeviceEx, nil},
+	abi.CmdQueryPort:     {"ibv_query_port", plain((*context).queryPort), nil},
 
-	abi.CmdCreateCompChannel:  plain((*context).createChannel),
-	abi.CmdDestroyCompChannel: silent((*context).destroyChannel),
-	abi.CmdCreateCQ:           plain((*context).createCQ),
-	abi.CmdExCreateCQ:         extended((*context).createCQEx),
-	abi.CmdResizeCQ:           plain((*context).resizeCQ),
-	abi.CmdDestroyCQ:          plain((*context).destroyCQ),
+	abi.CmdAllocPD:     {"ibv_alloc_pd", plain((*context).allocPD), nil},
+	abi.CmdDeallocPD:   {"ibv_dealloc_pd", silent((*context).deallocPD), nil},
+	abi.CmdRegMR:       {"ibv_reg_mr", plain((*context).regMR), nil},
+	abi.CmdRegSharedMR: {"ibv_reg_mr", plain((*context).regSharedMR), nil},
+	abi.CmdReregMR:     {"ibv_rereg_mr", plain((*context).reregMR), nil},
+	abi.CmdDeregMR:     {"ibv_dereg_mr", silent((*context).deregMR), nil},
+	abi.CmdLocateRange: {"ibv_advise_mr", plain((*context).locateRange), nil},
+	abi.CmdAllocMW:     {"ibv_alloc_mw", plain((*context).allocMW), nil},
+	abi.CmdDeallocMW:   {"ibv_dealloc_mw", silent((*context).deallocMW), nil},
 
-	abi.CmdCreateSRQ:  plain((*context).createSRQ),
-	abi.CmdCreateXSRQ: plain((*context).createXSRQ),
-	abi.CmdModifySRQ:  (*context).modifySRQ,
-	abi.CmdQuerySRQ:   plain((*context).querySRQ),
-	abi.CmdDestroySRQ: plain((*context).destroySRQ),
+	abi.CmdCreateCompChannel:  {"ibv_create_comp_channel", plain((*context).createChannel), nil},
+	abi.CmdDestroyCompChannel: {"ibv_destroy_comp_channel", silent((*context).destroyChannel), nil},
+	abi.CmdCreateCQ:           {"ibv_create_cq", plain((*context).createCQ), made(aCQ)},
+	abi.CmdExCreateCQ:         {"ibv_create_cq", extended((*context).createCQEx), made(aCQ)},
+	abi.CmdResizeCQ:           {"ibv_resize_cq", plain((*context).resizeCQ), named(aCQ, objectHandle)},
+	abi.CmdDestroyCQ:          {"ibv_destroy_cq", plain((*context).destroyCQ), named(aCQ, objectHandle)},
 
-	abi.CmdCreateQP:   plain((*context).createQP),
-	abi.CmdExCreateQP: extended((*context).createQPEx),
-	abi.CmdModifyQP:   silent((*context).modifyQP),
-	abi.CmdExModifyQP: extended((*context).modifyQPEx),
-	abi.CmdQueryQP:    plain((*context).queryQP),
-	abi.CmdDestroyQP:  plain((*context).destroyQP),
+	abi.CmdCreateSRQ:  {"ibv_create_srq", plain((*context).createSRQ), made(anSRQ)},
+	abi.CmdCreateXSRQ: {"ibv_create_srq", plain((*context).createXSRQ), made(anSRQ)},
+	abi.CmdModifySRQ:  {"ibv_modify_srq", (*context).modifySRQ, named(anSRQ, firstHandle)},
+	abi.CmdQuerySRQ:   {"ibv_query_srq", plain((*context).querySRQ), named(anSRQ, objectHandle)},
+	abi.CmdDestroySRQ: {"ibv_destroy_srq", plain((*context).destroySRQ), named(anSRQ, objectHandle)},
 
-	abi.CmdCreateAH:    plain((*context).createAH),
-	abi.CmdDestroyAH:   silent((*context).destroyAH),
-	abi.CmdAttachMcast: silent((*context).attachMulticast),
-	abi.CmdDetachMcast: silent((*context).detachMulticast),
+	abi.CmdCreateQP:   {"ibv_create_qp", plain((*context).createQP), made(aQP)},
+	abi.CmdExCreateQP: {"ibv_create_qp", extended((*context).createQPEx), made(aQP)},
+	abi.CmdModifyQP:   {"ibv_modify_qp", silent((*context).modifyQP), named(aQP, modifiedHandle)},
+	abi.CmdExModifyQP: {"ibv_modify_qp", extended((*context).modifyQPEx), named(aQP, modifiedHandle)},
+	abi.CmdQueryQP:    {"ibv_query_qp", plain((*context).queryQP), named(aQP, objectHandle)},
+	abi.CmdDestroyQP:  {"ibv_destroy_qp", plain((*context).destroyQP), named(aQP, objectHandle)},
+
+	abi.CmdCreateAH:    {"ibv_create_ah", plain((*context).createAH), nil},
+	abi.CmdDestroyAH:   {"ibv_destroy_ah", silent((*context).destroyAH), nil},
+	abi.CmdAttachMcast: {"ibv_attach_mcast", silent((*context).attachMulticast), named(aQP, memberHandle)},
+	abi.CmdDetachMcast: {"ibv_detach_mcast", silent((*context).detachMulticast), named(aQP, memberHandle)},
+
+	abi.CmdWatch:     {"", silent((*context).openWatch), nil},
+	abi.CmdAskFault:  {"", plain((*context).askFault), nil},
+	abi.CmdQPFailure: {"", silent((*context).qpFailure), nil},
 }
 
 // Command runs a verbs command, or a batch.
@@ -68,14 +84,23 @@ func (c *context) run(msg []byte) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	run := handlers[req.Command]
-	if run == nil {
+	v, known := verbs[req.Command]
+	if !known {
 		return listing{c.server}.run(msg)
 	}
 	if !c.started && req.Command != abi.CmdGetContext {
 		return nil, abi.Errorf(unix.EINVAL, "the first command must be GET_CONTEXT")
 	}
-	return run(c, req)
+	data, err := c.runWithFaults(v, req)
+	if err != nil && v.name != "" && !isProbe(v.name, err) {
+		c.Warn("refused "+string(v.name), err)
+	}
+	return data, cause.Classify(err)
+}
+
+// isProbe reports a refusal that libraries draw on purpose, to learn what a device has and how large its QPs can be.
+func isProbe(name fault.Verb, err error) bool {
+	return errors.Is(err, unix.EOPNOTSUPP) || name == "ibv_create_qp" && errors.Is(err, unix.EINVAL)
 }
 
 // both is a response of the kernel's followed by one of the driver's.

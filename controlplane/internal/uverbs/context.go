@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"net/netip"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -25,6 +26,7 @@ type context struct {
 	async   *eventQueue
 	started bool          // GET_CONTEXT has run
 	call    *session.Call // the command in progress
+	watch   *watch        // nil unless the client is being checked
 
 	pds      table[domain]
 	regions  table[region]
@@ -35,41 +37,12 @@ type context struct {
 	qps      table[queuePair]
 	ahs      table[addressHandle]
 	byKey    map[uint32]*region
-}
+	groups   map[netip.Addr]int // how many of its QPs are attached to each
 
-// table holds one kind of object by handle.
-type table[T any] struct {
-	noun    string
-	objects map[uint32]*T
-	next    uint32
+	// Under Server.mu.
+	serial uint64 // orders the contexts of a node
+	mapped bool   // client has its doorbell area
 }
-
-func (t *table[T]) get(handle uint32) (*T, error) {
-	if object := t.objects[handle]; object != nil {
-		return object, nil
-	}
-	return nil, abi.Errorf(unix.EINVAL, "no %s has handle %d", t.noun, handle)
-}
-
-func (t *table[T]) set(handle uint32, object *T) {
-	if t.objects == nil {
-		t.objects = map[uint32]*T{}
-	}
-	t.objects[handle] = object
-}
-
-// add gives an object a handle that was not used lately, and is positive as an int32.
-func (t *table[T]) add(object *T) uint32 {
-	for {
-		t.next = (t.next + 1) % (1 << 31)
-		if t.objects[t.next] == nil {
-			t.set(t.next, object)
-			return t.next
-		}
-	}
-}
-
-func (t *table[T]) remove(handle uint32) { delete(t.objects, handle) }
 
 // OpenContext is the session.Opener for abi.FileVerbs.
 func (s *Server) OpenContext(conn *session.Session, call *session.Call) (session.File, error) {
@@ -84,7 +57,7 @@ func (s *Server) OpenContext(conn *session.Session, call *session.Call) (session
 	if n := len(call.Received); n != 0 && n != 2 {
 		return nil, abi.Errorf(unix.EINVAL, "a greeting carries the client's mem and maps files or none, not %d", n)
 	}
-	c := &context{Session: conn, server: s, link: link, byKey: map[uint32]*region{}}
+	c := &context{Session: conn, server: s, link: link, byKey: map[uint32]*region{}, groups: map[netip.Addr]int{}}
 	c.pds.noun, c.regions.noun, c.windows.noun, c.channels.noun = "PD", "memory region", "memory window", "completion channel"
 	c.cqs.noun, c.srqs.noun, c.qps.noun, c.ahs.noun = "CQ", "SRQ", "QP", "address handle"
 	c.async, err = newEventQueue(true)
@@ -97,7 +70,10 @@ func (s *Server) OpenContext(conn *session.Session, call *session.Call) (session
 	}
 
 	// A local client that sends its memory files asks to be reached through them.
-	config := dataplane.ClientConfig{Local: conn.Local && len(call.Received) == 0, RingBytes: s.config.Ledger.Limits().ClientRingBytes + ringSlack}
+	config := dataplane.ClientConfig{
+		Owner: dataplane.Owner{PID: conn.Peer.PID, Program: conn.Peer.Comm},
+		Local: conn.Local && len(call.Received) == 0, RingBytes: s.config.Ledger.Limits().ClientRingBytes + ringSlack,
+	}
 	if len(call.Received) > 0 {
 		config.Mem = os.NewFile(uintptr(call.Received[0]), "client memory")
 		config.Maps = os.NewFile(uintptr(call.Received[1]), "client maps")
@@ -108,12 +84,13 @@ func (s *Server) OpenContext(conn *session.Session, call *session.Call) (session
 		}
 	}
 	config.CopiedPayloads = conn.Hello.Features&abi.FeatureCopiedPayloads != 0
-	conn.Accepted |= conn.Hello.Features & abi.FeatureCopiedPayloads
+	conn.Accepted |= conn.Hello.Features & (abi.FeatureCopiedPayloads | abi.FeatureTimestamps)
 	c.client, err = link.config.Device.NewClient(config)
 	if err != nil {
 		c.leave()
 		return nil, err
 	}
+	c.setMapped(true)
 	call.Sending = append([]int{int(c.client.RingFile().Fd())}, c.client.WakeFDs()...)
 	info, err := c.client.RingFile().Stat()
 	if err == nil {
@@ -133,6 +110,8 @@ func (c *context) enter() bool {
 	if c.link.removed {
 		return false
 	}
+	c.server.opened++
+	c.serial = c.server.opened
 	c.link.contexts[c] = true
 	c.link.open.Add(1)
 	return true
@@ -149,21 +128,19 @@ func (c *context) leave() {
 // Close frees everything. The client's descriptors end only afterwards, when
 // the engine has let go of its rings, so that the client may then flush them.
 func (c *context) Close() {
+	c.setMapped(false)
 	for _, qp := range c.qps.objects {
 		c.unlist(qp)
-		for group := range qp.groups {
-			c.link.leave(group)
-		}
+	}
+	for group := range c.groups {
+		c.link.leave(group)
 	}
 	c.client.Close()
+	c.closeWatch()
 	for _, channel := range c.channels.objects {
 		channel.events.close()
 	}
 	c.leave()
-}
-
-func errBusy(noun string, users int) error {
-	return abi.Errorf(unix.EBUSY, "the %s is still in use (%d users); destroy those first", noun, users)
 }
 
 // eventSource is an object that has asynchronous events.

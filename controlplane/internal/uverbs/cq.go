@@ -6,6 +6,7 @@ import (
 	"github.com/roced/roced/controlplane/internal/quota"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/cause"
 )
 
 type completionChannel struct {
@@ -36,7 +37,7 @@ func (c *context) destroyChannel(cmd abi.HandleCmd) error {
 		return err
 	}
 	if channel.users > 0 {
-		return errBusy("completion channel", channel.users)
+		return cause.Busy("completion channel", "CQs", channel.users)
 	}
 	channel.events.close()
 	c.channels.remove(cmd.Handle)
@@ -46,32 +47,32 @@ func (c *context) destroyChannel(cmd abi.HandleCmd) error {
 }
 
 func (c *context) createCQ(cmd abi.CreateCQCmd) (both[abi.CreateCQResp, abi.MMInfo], error) {
-	return c.newCQ(cmd.CQParams)
+	return c.newCQ(cmd.CQParams, false)
 }
 
 func (c *context) createCQEx(cmd abi.ExCreateCQCmd) (resp both[abi.ExCreateCQResp, abi.MMInfo], err error) {
 	if cmd.CompMask != 0 {
 		return resp, abi.Errorf(unix.EINVAL, "unknown comp_mask %#x", cmd.CompMask)
 	}
-	if cmd.Flags != 0 {
-		return resp, abi.Errorf(unix.EOPNOTSUPP, "CQ flags %#x: timestamps and ignoring overruns are not supported", cmd.Flags)
+	if others := cmd.Flags &^ abi.CQTimestamps; others != 0 {
+		return resp, abi.Errorf(unix.EOPNOTSUPP, "CQ flags %#x, such as ignoring overruns, are not supported", others)
 	}
-	made, err := c.newCQ(cmd.CQParams)
+	made, err := c.newCQ(cmd.CQParams, cmd.Flags&abi.CQTimestamps != 0)
 	resp.Core = abi.ExCreateCQResp{CreateCQResp: made.Core, ExResp: exResp[abi.ExCreateCQResp]()}
 	resp.Driver = made.Driver
 	return resp, err
 }
 
-func (c *context) newCQ(p abi.CQParams) (resp both[abi.CreateCQResp, abi.MMInfo], err error) {
+func (c *context) newCQ(p abi.CQParams, timestamps bool) (resp both[abi.CreateCQResp, abi.MMInfo], err error) {
 	if p.CompVector >= compVectors {
 		return resp, abi.Errorf(unix.EINVAL, "there is no completion vector %d; the device has %d", p.CompVector, compVectors)
 	}
 	cq := &completionQueue{async: eventSource{queue: c.async, element: p.UserHandle}}
-	spec := dataplane.CQSpec{Depth: int(p.CQE), OnEvent: cq.async.raise, OnCompletion: func() {}}
+	spec := dataplane.CQSpec{Depth: int(p.CQE), Timestamps: timestamps, OnEvent: cq.async.raise, OnCompletion: func() {}}
 	if p.CompChannel >= 0 {
-		cq.channel, err = c.channels.get(uint32(p.CompChannel))
-		if err != nil {
-			return resp, err
+		cq.channel = c.channels.objects[uint32(p.CompChannel)]
+		if cq.channel == nil {
+			return resp, abi.Errorf(unix.EBADF, "the completion channel is not one of this context")
 		}
 		cq.completions = eventSource{queue: cq.channel.events, element: p.UserHandle}
 		spec.OnCompletion = func() { cq.completions.raise(0) }
@@ -109,7 +110,7 @@ func (c *context) destroyCQ(cmd abi.ObjectCmd) (resp abi.DestroyCQResp, err erro
 		return resp, err
 	}
 	if cq.users > 0 {
-		return resp, errBusy("CQ", cq.users)
+		return resp, cause.Busy("CQ", "send and receive queues", cq.users)
 	}
 	cq.Destroy()
 	c.cqs.remove(cmd.Handle)

@@ -3,6 +3,7 @@ package uverbs
 import (
 	"encoding/binary"
 	"math"
+	"runtime"
 
 	"golang.org/x/sys/unix"
 
@@ -46,7 +47,6 @@ const (
 )
 
 const (
-	compVectors = 1
 	// No vendor's ID: programs turn on vendor features for the IDs that they know.
 	noVendor    = 0xffffff
 	pageSizes   = 0xfffff000
@@ -60,6 +60,9 @@ const (
 	physicalDisabled  = 3
 	physicalLinkUp    = 5
 )
+
+// compVectors is one for each core, as on a NIC, for programs that choose by core. They are all alike.
+var compVectors = uint32(runtime.NumCPU())
 
 // speed is an Ethernet speed in InfiniBand's terms.
 type speed struct {
@@ -104,7 +107,7 @@ func (c *context) queryDevice(abi.ResponseCmd) (abi.QueryDeviceResp, error) {
 	limits := c.server.config.Ledger.Limits()
 	// Programs read these into an int.
 	clamp := func(n int) uint32 { return uint32(min(n, math.MaxInt32)) }
-	qps, keys := clamp(min(limits.ClientQPs, limits.QPs)), clamp(min(limits.ClientRegions, limits.Regions))
+	qps, keys := clamp(min(limits.ClientQPs, limits.QPs, c.link.config.Device.Info().Workers*abi.QPSlots)), clamp(min(limits.ClientRegions, limits.Regions))
 	objects := clamp(limits.ClientObjects)
 	var guid [8]byte
 	binary.BigEndian.PutUint64(guid[:], c.link.config.GUID)
@@ -117,7 +120,7 @@ func (c *context) queryDevice(abi.ResponseCmd) (abi.QueryDeviceResp, error) {
 		MaxResRdAtom: clamp(int(qps) * dataplane.MaxRdAtomic),
 		MaxCQ:        min(objects, abi.MaxCQs), MaxCQE: dataplane.MaxCQE,
 		MaxSRQ: objects, MaxSRQWR: dataplane.MaxWR, MaxSRQSGE: dataplane.MaxSRQSGE,
-		MaxAH: objects, MaxMcastGrp: objects, MaxMcastQPAttach: min(qps, objects), MaxTotalMcastQPAttach: objects,
+		MaxAH: objects, MaxMcastGrp: min(objects, maxGroups), MaxMcastQPAttach: min(qps, objects), MaxTotalMcastQPAttach: objects,
 	}, nil
 }
 
@@ -137,6 +140,9 @@ func (c *context) queryDeviceEx(r abi.Request) ([]byte, error) {
 	}
 	if c.client.OnDemand() {
 		resp.ODPCaps = abi.ODPCaps{GeneralCaps: abi.ODPSupported | abi.ODPImplicit, RCODPCaps: odpRC, UCODPCaps: odpUC, UDODPCaps: odpUD}
+	}
+	if c.Accepted&abi.FeatureTimestamps != 0 {
+		resp.TimestampMask, resp.HCACoreClock = math.MaxUint64, abi.ClockKHz
 	}
 	resp.ResponseLength = uint32(min(r.Out, binary.Size(resp)))
 	return abi.Marshal(resp)[:resp.ResponseLength], nil

@@ -27,6 +27,7 @@ func FuzzCommands(f *testing.F) {
 		abi.CmdQueryPort: abi.QueryPortCmd{PortNum: 1}, abi.CmdExQueryDevice: abi.ExQueryDeviceCmd{},
 		abi.CmdRegMR:   abi.RegMRCmd{PDHandle: 1, Start: 4096, HCAVA: 4096, Length: 8},
 		abi.CmdAllocMW: abi.AllocMWCmd{PDHandle: 1, MWType: 2}, abi.CmdLocateRange: abi.LocateRangeCmd{PDHandle: 1},
+		abi.CmdReregMR:     abi.ReregMRCmd{MRHandle: 1, Flags: abi.ReregPD, PDHandle: 1},
 		abi.CmdRegSharedMR: abi.RegSharedMRCmd{}, abi.CmdResizeCQ: abi.ResizeCQCmd{CQE: 100},
 		abi.CmdCreateCQ:   abi.CreateCQCmd{CQParams: abi.CQParams{CQE: 1, CompChannel: 1}},
 		abi.CmdExCreateCQ: abi.ExCreateCQCmd{CQParams: abi.CQParams{CQE: 1, CompChannel: abi.NoCompChannel}},
@@ -39,7 +40,7 @@ func FuzzCommands(f *testing.F) {
 		abi.CmdCreateAH:    abi.CreateAHCmd{PDHandle: 1, DGID: dest.DGID, SGIDIndex: 1, IsGlobal: 1, PortNum: 1},
 		abi.CmdAttachMcast: group, abi.CmdDetachMcast: group,
 	}
-	for cmd := range handlers {
+	for cmd := range verbs {
 		req, ok := requests[cmd]
 		if !ok {
 			req = [4]uint32{1} // a handle of 1, or after a response pointer, of 0

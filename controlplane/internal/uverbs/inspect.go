@@ -103,9 +103,10 @@ func (s *Server) inspect(link string, qpn wire.QPN, use func(*queuePair)) bool {
 		qp = l.qps[qpn]
 	}
 	s.mu.Unlock()
-	if qp == nil {
-		return false
-	}
+	return qp != nil && qp.ifListed(use)
+}
+
+func (qp *queuePair) ifListed(use func(*queuePair)) bool {
 	qp.inspecting.Lock()
 	defer qp.inspecting.Unlock()
 	if qp.listed {

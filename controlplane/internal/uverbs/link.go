@@ -23,6 +23,8 @@ const GIDTableLen = 256
 
 const (
 	portNumber = 1
+	// maxGroups leaves half of the XDP program's table to the link's own addresses.
+	maxGroups = 8192
 	// libibverbs picks the provider by the start of the device's name.
 	namePrefix = "rxe"
 )
@@ -156,7 +158,7 @@ func (l *Link) Remove(cause string) {
 		return
 	}
 	if err := l.files.Remove(); err != nil {
-		s.config.Log.Warn("cannot remove a device from the tree", "device", l.config.Name, "error", err)
+		s.config.Log.Warn("cannot remove a device from the tree", "device", l.config.Name, "err", err)
 	}
 
 	s.mu.Lock()
@@ -176,13 +178,16 @@ func (l *Link) Remove(cause string) {
 }
 
 func (l *Link) broadcast(kind rdma.EventType) {
-	e := event{element: portNumber, kind: kind, port: true}
-	if kind == rdma.EventDeviceFatal {
-		e.element = 0
-	}
 	for c := range l.contexts {
-		c.async.post(e, nil)
+		c.async.post(portEvent(kind), nil)
 	}
+}
+
+func portEvent(kind rdma.EventType) event {
+	if kind == rdma.EventDeviceFatal {
+		return event{kind: kind, port: true}
+	}
+	return event{element: portNumber, kind: kind, port: true}
 }
 
 func (l *Link) currentPort() Port {
@@ -194,6 +199,9 @@ func (l *Link) currentPort() Port {
 func (l *Link) join(group netip.Addr) error {
 	l.groupsMu.Lock()
 	defer l.groupsMu.Unlock()
+	if l.groups[group] == 0 && len(l.groups) == maxGroups {
+		return abi.Errorf(unix.ENOMEM, "%s is in %d multicast groups, which is its max_mcast_grp", l.config.Name, maxGroups)
+	}
 	if l.groups[group] == 0 && l.config.Join != nil {
 		if err := l.config.Join(group); err != nil {
 			return fmt.Errorf("joining %s on %s: %w", group, l.config.Netdev, err)
@@ -215,7 +223,7 @@ func (l *Link) leave(group netip.Addr) {
 		return
 	}
 	if err := l.config.Leave(group); err != nil {
-		l.server.config.Log.Debug("cannot leave a multicast group", "device", l.config.Name, "group", group, "error", err)
+		l.server.config.Log.Debug("cannot leave a multicast group", "device", l.config.Name, "group", group, "err", err)
 	}
 }
 

@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"errors"
 	"math"
 	"os"
 
@@ -9,6 +10,7 @@ import (
 	"github.com/roced/roced/controlplane/internal/quota"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 )
 
@@ -39,7 +41,7 @@ func (c *context) deallocPD(cmd abi.HandleCmd) error {
 		return err
 	}
 	if pd.users > 0 {
-		return errBusy("PD", pd.users)
+		return cause.Busy("PD", "QPs, SRQs, regions, windows or address handles", pd.users)
 	}
 	c.pds.remove(cmd.Handle)
 	c.Account.Adjust(quota.Domains, -1)
@@ -68,6 +70,9 @@ func (c *context) register(cmd abi.RegMRCmd, shared *dataplane.SharedPages) (res
 	if err != nil {
 		return resp, err
 	}
+	if cmd.Length == 0 && cmd.Start%uint64(os.Getpagesize()) == 0 {
+		return resp, abi.Errorf(unix.EINVAL, "0 bytes at %#x touch no page, and a region needs one", cmd.Start)
+	}
 	if shared != nil {
 		mr.footprint = quota.Footprint{Mappings: 1, Bytes: int64(min(shared.Length, quota.AddressSpace))}
 	}
@@ -80,6 +85,45 @@ func (c *context) register(cmd abi.RegMRCmd, shared *dataplane.SharedPages) (res
 	c.byKey[mr.Key()] = mr
 	c.Account.Adjust(quota.RegionBytes, mr.size())
 	return abi.RegMRResp{MRHandle: c.regions.add(mr), LKey: mr.Key(), RKey: mr.Key()}, nil
+}
+
+// reregMR keeps the region's handle and key.
+func (c *context) reregMR(cmd abi.ReregMRCmd) (resp abi.ReregMRResp, err error) {
+	if cmd.Flags == 0 {
+		return resp, abi.Errorf(unix.EINVAL, "the flags name nothing to change")
+	}
+	if unknown := cmd.Flags &^ (abi.ReregTranslation | abi.ReregPD | abi.ReregAccess); unknown != 0 {
+		return resp, abi.Errorf(unix.EOPNOTSUPP, "unknown flags %#x", unknown)
+	}
+	mr, err := c.regions.get(cmd.MRHandle)
+	if err != nil {
+		return resp, err
+	}
+	spec := mr.spec
+	if cmd.Flags&abi.ReregTranslation != 0 {
+		spec.Addr, spec.Length, spec.IOVA = cmd.Start, cmd.Length, cmd.HCAVA
+	}
+	if cmd.Flags&abi.ReregPD != 0 {
+		spec.PD = cmd.PDHandle
+	}
+	if cmd.Flags&abi.ReregAccess != 0 {
+		spec.Access = rdma.Access(cmd.AccessFlags)
+	}
+	pd, err := c.pds.get(spec.PD)
+	if err != nil {
+		return resp, err
+	}
+	err = mr.Reregister(spec)
+	if err != nil && !errors.Is(err, unix.ETIMEDOUT) {
+		return resp, err
+	}
+	mr.pd.users--
+	pd.users++
+	c.Account.Adjust(quota.RegionBytes, -mr.size())
+	c.Account.ReleaseFootprint(mr.footprint)
+	mr.pd, mr.spec, mr.footprint = pd, spec, quota.Footprint{}
+	c.Account.Adjust(quota.RegionBytes, mr.size())
+	return abi.ReregMRResp{LKey: mr.Key(), RKey: mr.Key()}, err
 }
 
 // size is what a region adds to its owner's registered memory. An on-demand

@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"fmt"
 	"net/netip"
 	"sync"
 
@@ -9,8 +10,17 @@ import (
 	"github.com/roced/roced/controlplane/internal/quota"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
+)
+
+// The QP types that the kernel has and roced lacks.
+const (
+	qpTypeRawPacket = 8
+	qpTypeXRCSend   = 9
+	qpTypeXRCRecv   = 10
+	qpTypeDriver    = 0xff
 )
 
 type queuePair struct {
@@ -67,10 +77,14 @@ func (c *context) specify(qp *queuePair) (spec dataplane.QPSpec, err error) {
 	p := qp.params
 	spec = dataplane.QPSpec{
 		Type: rdma.QPType(p.QPType), PD: p.PDHandle, SignalAll: p.SQSigAll != 0, OnEvent: qp.async.raise,
-		Caps: p.Caps(),
+		Caps: p.Caps(), Watcher: c.watcher(),
 	}
-	if spec.Type != rdma.QPTypeRC && spec.Type != rdma.QPTypeUC && spec.Type != rdma.QPTypeUD {
+	switch spec.Type {
+	case rdma.QPTypeRC, rdma.QPTypeUC, rdma.QPTypeUD:
+	case qpTypeRawPacket, qpTypeXRCSend, qpTypeXRCRecv, qpTypeDriver:
 		return spec, abi.Errorf(unix.EOPNOTSUPP, "QP type %d is not supported; roced has RC, UC and UD", p.QPType)
+	default:
+		return spec, abi.Errorf(unix.EINVAL, "%d is no QP type; set qp_type to IBV_QPT_RC, IBV_QPT_UC or IBV_QPT_UD", p.QPType)
 	}
 	qp.pd, err = c.pds.get(p.PDHandle)
 	if err != nil {
@@ -110,15 +124,25 @@ func (c *context) modifyQP(cmd abi.ModifyQPCmd) error {
 	if err != nil {
 		return err
 	}
+	if err := c.applyAttributes(qp, cmd); err != nil {
+		return fmt.Errorf("QP %d: %w", qp.Number(), err)
+	}
+	return nil
+}
+
+func (c *context) applyAttributes(qp *queuePair, cmd abi.ModifyQPCmd) error {
 	mask := rdma.AttrMask(cmd.AttrMask)
+	if unknown := mask &^ (rdma.AttrDestQP<<1 - 1); unknown != 0 {
+		return abi.Errorf(unix.EOPNOTSUPP, "the attributes %v, such as a rate limit, are not supported", unknown)
+	}
 	if mask&rdma.AttrDestQP != 0 && cmd.DestQPNum > wire.Mask24 {
-		return abi.Errorf(unix.EINVAL, "destination QP number %#x has more than 24 bits", cmd.DestQPNum)
+		return abi.Errorf(unix.EINVAL, "destination QP number %d has more than 24 bits", cmd.DestQPNum)
 	}
 	attr := cmd.Attr()
 	if mask&rdma.AttrAV == 0 {
 		return qp.modify(attr, mask)
 	}
-	err = c.useAddress(cmd.Dest, func(a rdma.Address) error {
+	err := c.useAddress(cmd.Dest, func(a rdma.Address) error {
 		attr.Address = a
 		return qp.modify(attr, mask)
 	})
@@ -129,10 +153,6 @@ func (c *context) modifyQP(cmd abi.ModifyQPCmd) error {
 }
 
 func (c *context) modifyQPEx(cmd abi.ExModifyQPCmd) (resp both[struct{}, struct{}], err error) {
-	const attrRateLimit = 1 << 25
-	if cmd.AttrMask&attrRateLimit != 0 {
-		return resp, abi.Errorf(unix.EOPNOTSUPP, "QP rate limits are not supported")
-	}
 	return resp, c.modifyQP(cmd.ModifyQPCmd)
 }
 
@@ -154,13 +174,24 @@ func (c *context) queryQP(cmd abi.QueryQPCmd) (abi.QueryQPResp, error) {
 	return resp, nil
 }
 
+func (c *context) qpFailure(cmd abi.HandleCmd) error {
+	qp, err := c.qps.get(cmd.Handle)
+	if err != nil {
+		return err
+	}
+	if status := qp.Status(); status.Failure != nil {
+		return &abi.Error{Errno: unix.ECONNABORTED, Text: status.LastError, Cause: status.Failure}
+	}
+	return nil
+}
+
 func (c *context) destroyQP(cmd abi.ObjectCmd) (resp abi.DestroyResp, err error) {
 	qp, err := c.qps.get(cmd.Handle)
 	if err != nil {
 		return resp, err
 	}
 	if n := len(qp.groups); n > 0 {
-		return resp, abi.Errorf(unix.EBUSY, "the QP is attached to %d multicast groups; detach it first", n)
+		return resp, cause.Errorf(cause.InUse, unix.EBUSY, "QP %d is attached to %d multicast groups; detach it first", qp.Number(), n)
 	}
 	if err := qp.Destroy(); err != nil {
 		return resp, err

@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
+	"os"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -17,6 +18,7 @@ import (
 	"github.com/roced/roced/controlplane/internal/sysfs"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/ipc"
 	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/internal/rdma"
@@ -42,7 +44,9 @@ type rig struct {
 	sessions *session.Server
 	ledger   *quota.Ledger
 	link     *Link
+	faults   *fault.Set
 	runDir   string
+	logPath  string
 	joined   chan string // "+group" and "-group"
 }
 
@@ -55,6 +59,13 @@ type rigConfig struct {
 }
 
 func newRig(t testing.TB, config rigConfig) *rig {
+	r := &rig{runDir: lab.Dir(t), joined: make(chan string, 16), faults: fault.NewSet(fault.Config{})}
+	r.logPath = filepath.Join(r.runDir, "log")
+	logFile, err := os.Create(r.logPath)
+	lab.Check(t, err)
+	t.Cleanup(func() { _ = logFile.Close() })
+	log := slog.New(slog.NewTextHandler(logFile, nil))
+
 	host, _ := lab.Pair(t, lab.Link{})
 	var device *dataplane.Device
 	host.Do(func() {
@@ -63,7 +74,7 @@ func newRig(t testing.TB, config rigConfig) *rig {
 		// With XDP, all sockets are made here. Without, each multicast join would bind one outside the namespace.
 		device, err = dataplane.Open(dataplane.Config{
 			Interface: netdev.Name, Index: netdev.Index, MTU: netdev.MTU, Kind: "veth", MAC: [6]byte(netdev.HardwareAddr),
-			Mode: dataplane.ModeGeneric, Workers: 2,
+			Mode: dataplane.ModeGeneric, Workers: 2, Log: log,
 			Resolve: func(_, _ netip.Addr) (dataplane.NextHop, error) { return dataplane.NextHop{}, unix.ENETUNREACH },
 		})
 		lab.Check(t, err)
@@ -71,12 +82,10 @@ func newRig(t testing.TB, config rigConfig) *rig {
 		lab.Check(t, device.SetAddresses([]netip.Addr{ownAddress}))
 	})
 
-	r := &rig{runDir: lab.Dir(t), joined: make(chan string, 16)}
 	tree, err := sysfs.New(r.runDir)
 	lab.Check(t, err)
-	log := slog.New(slog.DiscardHandler)
 	r.ledger = quota.NewLedger(config.Limits, cmp.Or(config.Room, quota.SystemRoom()))
-	r.Server = New(Config{Ledger: r.ledger, Tree: tree, Log: log})
+	r.Server = New(Config{Ledger: r.ledger, Tree: tree, Faults: r.faults, Log: log})
 	r.sessions = session.New(session.Config{Ledger: r.ledger, Log: log, Openers: map[abi.FileKind]session.Opener{
 		abi.FileVerbs: r.OpenContext, abi.FileList: r.OpenListing, abi.FileCM: config.OpenCM,
 	}})
@@ -120,6 +129,13 @@ func (r *rig) greet(t testing.TB, kind abi.FileKind) (*ipc.Conn, []int, error) {
 	conn, fds, err := ipc.Greet(r.dial(t), ipc.Greeting{Kind: kind, Device: deviceName})
 	t.Cleanup(func() { ipc.CloseFDs(fds) })
 	return conn, fds, err
+}
+
+func (r *rig) expectLog(t testing.TB, text string) {
+	lab.Eventually(t, "the log to say "+text, func() bool {
+		log, err := os.ReadFile(r.logPath)
+		return err == nil && strings.Contains(string(log), text)
+	})
 }
 
 // awaitEmpty waits until nothing is held or charged.

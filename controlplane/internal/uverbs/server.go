@@ -1,7 +1,7 @@
 // Package uverbs plays the kernel's part for verbs programs. It owns each client's
 // objects, charges for them, and frees them when the client's connection ends.
 //
-// Only a connection's goroutine touches that connection's objects. What others may
+// Only a connection's goroutine changes that connection's objects. What others may
 // look at (links, contexts, the indexes of QPs) is under Server.mu, which is never
 // held across a call into the dataplane or the CM. Workers reach this package only through
 // eventQueue.post.
@@ -14,26 +14,34 @@ import (
 	"github.com/roced/roced/controlplane/internal/quota"
 	"github.com/roced/roced/controlplane/internal/session"
 	"github.com/roced/roced/controlplane/internal/sysfs"
+	"github.com/roced/roced/internal/fault"
 )
 
 // Config is what a Server needs from its node.
 type Config struct {
 	Ledger *quota.Ledger
 	Tree   *sysfs.Tree // may be nil
+	Faults *fault.Set  // may be nil
 	Log    *slog.Logger
 }
 
 // Server holds the verbs devices of one node. Its methods are safe from any goroutine.
 type Server struct {
-	config Config
+	config       Config
+	stopWatching func()
 
 	mu     sync.Mutex
 	closed bool
+	opened uint64 // contexts so far
 	links  map[string]*Link
 }
 
 // New returns a Server with no links.
-func New(config Config) *Server { return &Server{config: config, links: map[string]*Link{}} }
+func New(config Config) *Server {
+	s := &Server{config: config, links: map[string]*Link{}}
+	s.stopWatching = config.Faults.Watch(fault.Watcher{Changed: s.announceFaults, Event: s.raiseEverywhere})
+	return s
+}
 
 // OpenListing is the session.Opener for abi.FileList.
 func (s *Server) OpenListing(*session.Session, *session.Call) (session.File, error) {
@@ -42,6 +50,7 @@ func (s *Server) OpenListing(*session.Session, *session.Call) (session.File, err
 
 // Close removes every link.
 func (s *Server) Close() {
+	s.stopWatching()
 	s.mu.Lock()
 	s.closed = true
 	s.mu.Unlock()

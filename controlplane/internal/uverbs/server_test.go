@@ -68,13 +68,13 @@ func TestCommandsThatAreRefused(t *testing.T) {
 	expectError(t, c.Call(99, nil), unix.EOPNOTSUPP, "command 0x63")
 	expectError(t, c.Call(abi.CmdRegMR, abi.HandleCmd{}), unix.ENOSPC, "too short")
 	expectError(t, c.Call(abi.CmdAllocPD, abi.ResponseCmd{}), unix.ENOSPC, "response needs 4 bytes")
-	expectError(t, c.Call(abi.CmdDeallocPD, abi.HandleCmd{Handle: 999}), unix.EINVAL, "no PD has handle 999")
+	expectError(t, c.Call(abi.CmdDeallocPD, abi.HandleCmd{Handle: 999}), unix.ENOENT, "no PD has handle 999")
 	expectError(t, c.Call(abi.CmdDeallocPD, abi.HandleCmd{Handle: c.pd}), unix.EBUSY, "PD is still in use")
 	expectError(t, c.Call(abi.CmdDestroyCQ, abi.ObjectCmd{Handle: c.cq}, new(abi.DestroyCQResp)), unix.EBUSY, "CQ is still in use")
 	expectError(t, c.Call(abi.CmdQueryPort, abi.QueryPortCmd{PortNum: 2}, new(abi.QueryPortResp)), unix.EINVAL, "no port 2")
 	expectError(t, c.Call(abi.CmdRegSharedMR, abi.RegSharedMRCmd{}, new(abi.RegMRResp)), unix.EBADF, "one memfd")
 	expectError(t, c.Call(abi.CmdExQueryDevice, [2]uint64{0, 1}, new(abi.ExQueryDeviceResp)), unix.EOPNOTSUPP, "does not know")
-	expectError(t, other.Call(abi.CmdDestroyQP, abi.ObjectCmd{Handle: qp.QPHandle}, new(abi.DestroyResp)), unix.EINVAL, "no QP has handle")
+	expectError(t, other.Call(abi.CmdDestroyQP, abi.ObjectCmd{Handle: qp.QPHandle}, new(abi.DestroyResp)), unix.ENOENT, "no QP has handle")
 	expectError(t, rawErr, unix.EOPNOTSUPP, "QP type 8")
 	expectError(t, ah(func(a *abi.CreateAHCmd) { a.IsGlobal = 0 }), unix.EINVAL, "no GID")
 	expectError(t, ah(func(a *abi.CreateAHCmd) { a.SGIDIndex = 5 }), unix.ENODATA, usable)
@@ -142,7 +142,7 @@ func TestDaemonKeepsRoomForItself(t *testing.T) {
 
 	r = newRig(t, rigConfig{})
 	c = r.open(t)
-	huge := abi.RegSharedMRCmd{RegMRCmd: abi.RegMRCmd{PDHandle: c.pd}, SharedLength: 1 << 63}
+	huge := abi.RegSharedMRCmd{RegMRCmd: abi.RegMRCmd{PDHandle: c.pd, Length: 1}, SharedLength: 1 << 63}
 	_, err = c.CallFDs(abi.CmdRegSharedMR, []int{0}, huge, new(abi.RegMRResp))
 	expectError(t, err, unix.ENOMEM, "address space")
 	_ = c.Close()

@@ -6,6 +6,7 @@ import (
 	"github.com/roced/roced/controlplane/internal/quota"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/cause"
 )
 
 const srqTypeBasic = 0
@@ -27,12 +28,14 @@ func (c *context) createSRQ(cmd abi.CreateSRQCmd) (resp createSRQResp, err error
 	}
 	srq.SRQ, err = createRings(c, quota.SharedQueues, func() (*dataplane.SRQ, error) {
 		return c.client.CreateSRQ(dataplane.SRQSpec{
-			PD: cmd.PDHandle, MaxWR: int(cmd.MaxWR), MaxSGE: int(cmd.MaxSGE), Limit: int(cmd.SRQLimit), OnEvent: srq.async.raise,
+			PD: cmd.PDHandle, MaxWR: int(cmd.MaxWR), MaxSGE: int(cmd.MaxSGE), OnEvent: srq.async.raise,
 		})
 	}, (*dataplane.SRQ).Destroy)
 	if err != nil {
 		return resp, err
 	}
+	// The manual calls the limit irrelevant here, so programs may leave it unset. rxe arms it.
+	_ = srq.SetLimit(int(cmd.SRQLimit))
 	srq.pd.users++
 	handle, attr := c.srqs.add(srq), srq.Attr()
 	resp.Core = abi.CreateSRQResp{SRQHandle: handle, MaxWR: uint32(attr.MaxWR), MaxSGE: uint32(attr.MaxSGE)}
@@ -100,7 +103,7 @@ func (c *context) destroySRQ(cmd abi.ObjectCmd) (resp abi.DestroyResp, err error
 		return resp, err
 	}
 	if srq.users > 0 {
-		return resp, errBusy("SRQ", srq.users)
+		return resp, cause.Busy("SRQ", "QPs", srq.users)
 	}
 	srq.Destroy()
 	srq.pd.users--

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 )
 
@@ -49,6 +50,25 @@ type Region struct {
 
 // Register checks a range and gives it a key.
 func (s *Space) Register(spec RegionSpec) (*Region, error) {
+	return s.register(spec, func() (uint32, error) {
+		key, err := s.newKey()
+		return key | rand.Uint32()&tagMask, err
+	})
+}
+
+// Replace registers a range under the region's key, or changes nothing. The old
+// region is then revoked, and accesses to it may still be under way.
+func (r *Region) Replace(spec RegionSpec) (*Region, error) {
+	return r.space.register(spec, func() (uint32, error) {
+		if !r.hasKey() {
+			return 0, fmt.Errorf("the region's key is revoked; deregister it again: %w", unix.EINVAL)
+		}
+		return r.key, r.checkUnbound()
+	})
+}
+
+// register calls takeKey with mu held.
+func (s *Space) register(spec RegionSpec, takeKey func() (uint32, error)) (*Region, error) {
 	if err := s.checkSpec(spec); err != nil {
 		return nil, err
 	}
@@ -62,12 +82,12 @@ func (s *Space) Register(spec RegionSpec) (*Region, error) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	key, err := s.newKey()
+	key, err := takeKey()
 	if err != nil {
 		r.Release()
 		return nil, err
 	}
-	r.key = key | rand.Uint32()&tagMask
+	r.key = key
 	s.keys.Set(key>>tagBits, grant{
 		key: r.key, pd: spec.PD, access: spec.Access, iova: spec.IOVA, length: spec.Length, addr: spec.Addr, region: r,
 	})
@@ -77,9 +97,9 @@ func (s *Space) Register(spec RegionSpec) (*Region, error) {
 func (s *Space) checkSpec(spec RegionSpec) error {
 	switch a := spec.Access; {
 	case a&^knownAccess != 0:
-		return fmt.Errorf("unknown access flags %v: %w", a&^knownAccess, unix.EINVAL)
+		return cause.Errorf(cause.BadAccess, unix.EINVAL, "unknown access flags %v", a&^knownAccess)
 	case a&remoteChanges != 0 && a&rdma.AccessLocalWrite == 0:
-		return fmt.Errorf("remote write and atomic access need local write access: %w", unix.EINVAL)
+		return cause.Errorf(cause.BadAccess, unix.EINVAL, "remote write and atomic access need local write access; add LOCAL_WRITE to %v", a)
 	case a&rdma.AccessFlushPersistent != 0:
 		return fmt.Errorf("roced cannot make memory persistent, so it refuses %v: %w", rdma.AccessFlushPersistent, unix.EOPNOTSUPP)
 	case a&rdma.AccessOnDemand != 0 && !s.OnDemand():
@@ -110,13 +130,13 @@ func (r *Region) reach(spec RegionSpec) error {
 	if s.from == nil || r.onDemand {
 		return nil
 	}
-	write, want := spec.Access&rdma.AccessLocalWrite != 0, "readable"
+	write, want := spec.Access&(rdma.AccessLocalWrite|rdma.AccessMWBind) != 0, "readable" // as the kernel pins them
 	if write {
 		want = "writable"
 	}
 	mappings, ok := s.from.Mappings(spec.Addr, spec.Length, write)
 	if !ok {
-		return fmt.Errorf("the %d bytes at %#x are not all mapped and %s: %w", spec.Length, spec.Addr, want, unix.EFAULT)
+		return &cause.Cause{Kind: cause.NotMapped, Errno: unix.EFAULT, Range: cause.Range{Start: spec.Addr, Length: spec.Length}, Names: want}
 	}
 	r.shared = append(r.shared, slices.DeleteFunc(mappings, func(m Mapping) bool { return m.Inode == 0 })...)
 	return nil
@@ -154,11 +174,23 @@ func (r *Region) Key() uint32 { return r.key }
 func (r *Region) Revoke() error {
 	r.space.mu.Lock()
 	defer r.space.mu.Unlock()
-	if r.windows > 0 {
-		return fmt.Errorf("%d memory windows are still bound to the region: %w", r.windows, unix.EBUSY)
+	if err := r.checkUnbound(); err != nil {
+		return err
 	}
-	if g := r.space.keys.Get(r.key >> tagBits); g != nil && g.region == r && g.window == nil { // not so when it is repeated
+	if r.hasKey() { // not so when it is repeated
 		r.space.keys.Delete(r.key >> tagBits)
+	}
+	return nil
+}
+
+func (r *Region) hasKey() bool {
+	g := r.space.keys.Get(r.key >> tagBits)
+	return g != nil && g.region == r && g.window == nil
+}
+
+func (r *Region) checkUnbound() error {
+	if r.windows > 0 {
+		return cause.Busy("memory region", "bound memory windows", r.windows)
 	}
 	return nil
 }

@@ -1,20 +1,13 @@
 package memory
 
 import (
-	"errors"
 	"fmt"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
-)
-
-// Why a bind or an invalidation is refused.
-var (
-	ErrBound          = errors.New("a type 2 window must be invalidated before it is bound again, and cannot be empty")
-	ErrZeroBased      = errors.New("a type 1 window cannot be zero-based")
-	ErrNotInvalidable = errors.New("only the key of a bound type 2 window can be invalidated")
 )
 
 // Window gives remote access to part of a region, under a key of its own.
@@ -74,13 +67,15 @@ func (s *Space) Bind(pd, qpn uint32, args abi.BindArgs) error {
 	zeroBased := args.Access&rdma.AccessZeroBased != 0
 	switch {
 	case old == nil || old.window == nil:
-		return ErrKey
+		return badWindow("bind", args.WindowKey, "no window has this key")
 	case old.pd != pd:
-		return ErrDomain
-	case old.window.type2 && (old.region != nil || args.Length == 0):
-		return ErrBound
+		return badWindow("bind", args.WindowKey, "the window is of another protection domain than the QP")
+	case old.window.type2 && old.region != nil:
+		return badWindow("bind", args.WindowKey, "a type 2 window must be invalidated before it is bound again")
+	case old.window.type2 && args.Length == 0:
+		return badWindow("bind", args.WindowKey, "a type 2 window cannot be empty")
 	case !old.window.type2 && zeroBased:
-		return ErrZeroBased
+		return badWindow("bind", args.WindowKey, "a type 1 window cannot be zero-based")
 	}
 	next := grant{key: old.window.Key() | args.NewKey&tagMask}
 	if args.Length > 0 {
@@ -90,7 +85,7 @@ func (s *Space) Bind(pd, qpn uint32, args abi.BindArgs) error {
 		}
 		span, err := s.Local(pd, args.RegionKey, args.Addr, int(args.Length), need)
 		if err != nil {
-			return err
+			return s.Explain(err, cause.Cause{Op: "a window bind", Key: args.RegionKey, Range: cause.Range{Start: args.Addr, Length: args.Length}}, need)
 		}
 		next.region, next.addr, next.length = span.grant.region, span.addr, args.Length
 		next.access = args.Access & (remoteChanges | rdma.AccessRemoteRead | rdma.AccessFlushGlobal)
@@ -105,20 +100,23 @@ func (s *Space) Bind(pd, qpn uint32, args abi.BindArgs) error {
 	return nil
 }
 
-// Invalidate unbinds a type 2 window. A peer can do so only on the QP that the
-// window is bound to; the owner, who passes qpn 0, on any.
+// Invalidate unbinds a type 2 window. Its owner and a peer alike can do so only on the QP that it is bound to.
 func (s *Space) Invalidate(pd, qpn, key uint32) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	g := s.keys.Get(key >> tagBits)
 	switch {
 	case g == nil || g.key != key:
-		return ErrKey
+		return badWindow("invalidate", key, "no window has this key")
 	case g.window == nil || !g.window.type2 || g.region == nil:
-		return ErrNotInvalidable
-	case g.pd != pd || qpn != 0 && qpn != g.qpn:
-		return ErrDomain
+		return badWindow("invalidate", key, "only the key of a bound type 2 window can be invalidated")
+	case g.pd != pd || qpn != g.qpn:
+		return badWindow("invalidate", key, fmt.Sprintf("the window is bound to QP %d, and only that QP can invalidate it", g.qpn))
 	}
 	s.rebind(g, grant{key: key})
 	return nil
+}
+
+func badWindow(operation string, key uint32, reason string) error {
+	return &cause.Cause{Kind: cause.BadWindow, Key: key, Text: fmt.Sprintf("cannot %s R_Key %#x: %s", operation, key, reason)}
 }

@@ -102,3 +102,5 @@ func (q *qp) Close() error {
 	}
 	return err
 }
+
+func (*qp) Failure() error { return nil }

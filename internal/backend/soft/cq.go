@@ -38,6 +38,9 @@ func (d *device) CreateCQ(depth int, onCompletion func(), onEvent func(rdma.Even
 func (c *cq) Depth() int { return c.depth }
 
 func (c *cq) Poll(out []rdma.WC) (int, error) {
+	if err := c.dev.injected(abi.VerbPollCQ, c.handle); err != nil {
+		return 0, err
+	}
 	lost := c.dev.Err() // read first, so that what completed before the loss is delivered
 	tail, ready := c.ring.Peek()
 	if ready == 0 && c.dev.engine != nil && !c.released && lost == nil {
@@ -57,6 +60,9 @@ func (c *cq) Poll(out []rdma.WC) (int, error) {
 }
 
 func (c *cq) Arm(solicitedOnly bool) error {
+	if err := c.dev.injected(abi.VerbReqNotifyCQ, c.handle); err != nil {
+		return err
+	}
 	c.dev.bells.Arm(c.handle, solicitedOnly)
 	if c.dev.engine != nil && c.dev.Err() == nil {
 		c.dev.engine.Release()

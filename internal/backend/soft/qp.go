@@ -27,7 +27,7 @@ func (p *pd) CreateQP(spec backend.QPSpec) (backend.QP, error) {
 		sendCQ: spec.SendCQ.(*cq), recvCQ: spec.RecvCQ.(*cq), datagram: spec.Type == rdma.QPTypeUD,
 		userHandle: d.listen(spec.OnEvent, nil),
 	}
-	q.dev, q.sq.dev = d, d
+	q.dev, q.sq.dev, q.verb, q.sq.verb = d, d, abi.VerbPostRecv, abi.VerbPostSend
 	params := abi.QPParams{
 		UserHandle: q.userHandle, PDHandle: p.handle, SendCQHandle: q.sendCQ.handle, RecvCQHandle: q.recvCQ.handle, QPType: uint8(spec.Type),
 		QPSizes: abi.NewQPSizes(spec.Caps),
@@ -44,10 +44,13 @@ func (p *pd) CreateQP(spec backend.QPSpec) (backend.QP, error) {
 		return nil, err
 	}
 	q.handle, q.number, q.maxSGE = resp.QPHandle, resp.QPN, int(resp.MaxRecvSGE)
-	q.caps = resp.Caps()
-	err := q.sq.open(d, rxe.SQ)
-	if err == nil && spec.SRQ == nil {
-		err = q.open(d, rxe.RQ)
+	q.caps, q.owner, q.sq.owner = resp.Caps(), q.handle, q.handle
+	var err error
+	if spec.SRQ == nil {
+		err = q.open(d, rxe.RQ) // first, so that the two mappings merge
+	}
+	if err == nil {
+		err = q.sq.open(d, rxe.SQ)
 	}
 	if err != nil {
 		return nil, errors.Join(err, q.free())
@@ -123,6 +126,10 @@ func (q *qp) Query() (rdma.QPAttr, error) {
 	var r abi.QueryQPResp
 	err := q.dev.call(abi.CmdQueryQP, abi.QueryQPCmd{QPHandle: q.handle, AttrMask: uint32(rdma.AttrDestQP<<1 - 1)}, &r)
 	return r.Attr(), err
+}
+
+func (q *qp) Failure() error {
+	return q.dev.call(abi.CmdQPFailure, abi.HandleCmd{Handle: q.handle})
 }
 
 func (q *qp) Attach(group rdma.GID) error {

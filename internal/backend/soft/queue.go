@@ -15,6 +15,8 @@ import (
 type workQueue struct {
 	mappedRing
 	dev    *device
+	verb   abi.ProgramVerb // that posts to it
+	owner  uint32          // the handle of its QP or SRQ
 	head   uint32
 	free   int
 	staged int
@@ -24,6 +26,9 @@ type workQueue struct {
 func (q *workQueue) next() (abi.Slot, error) {
 	if q.staged == 0 {
 		if err := q.dev.Err(); err != nil {
+			return nil, err
+		}
+		if err := q.dev.injected(q.verb, q.owner); err != nil {
 			return nil, err
 		}
 		q.head, q.free = q.Reserve()

@@ -27,6 +27,7 @@ func (p *pd) CreateSRQ(attr rdma.SRQAttr, onEvent func(rdma.EventType)) (backend
 		return nil, err
 	}
 	s.dev, s.handle, s.maxSGE = d, resp.SRQHandle, int(resp.MaxSGE)
+	s.verb, s.owner = abi.VerbPostSRQRecv, s.handle
 	if err := s.open(d, rxe.MMInfo); err != nil {
 		return nil, errors.Join(err, s.Close())
 	}

@@ -1,0 +1,63 @@
+package uverbs
+
+import (
+	"maps"
+	"slices"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/cause"
+)
+
+// table holds one kind of object by handle. Only the connection's goroutine may use it, except for list.
+type table[T any] struct {
+	noun string
+	next uint32
+
+	mu      sync.Mutex // held to change objects, and to list them
+	objects map[uint32]*T
+}
+
+func (t *table[T]) get(handle uint32) (*T, error) {
+	if object := t.objects[handle]; object != nil {
+		return object, nil
+	}
+	return nil, &cause.Cause{Kind: cause.UnknownHandle, Errno: unix.ENOENT, Op: t.noun, Got: uint64(handle)}
+}
+
+func (t *table[T]) set(handle uint32, object *T) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.objects == nil {
+		t.objects = map[uint32]*T{}
+	}
+	t.objects[handle] = object
+}
+
+// add gives an object a handle that was not used lately, and is positive as an int32.
+func (t *table[T]) add(object *T) uint32 {
+	for {
+		t.next = (t.next + 1) % (1 << 31)
+		if t.objects[t.next] == nil {
+			t.set(t.next, object)
+			return t.next
+		}
+	}
+}
+
+func (t *table[T]) remove(handle uint32) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.objects, handle)
+}
+
+// list returns the objects, in the order of their handles.
+func (t *table[T]) list() (objects []*T) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, handle := range slices.Sorted(maps.Keys(t.objects)) {
+		objects = append(objects, t.objects[handle])
+	}
+	return objects
+}
