@@ -160,7 +160,7 @@ func (c *Classifier) setQP(qpn wire.QPN, live bool) error {
 		err = c.objects.RocedQps.Put(index, word)
 	}
 	if err != nil {
-		return fmt.Errorf("set QP %#x in the XDP program: %w", uint32(qpn), err)
+		return fmt.Errorf("set QP %d in the XDP program: %w", uint32(qpn), err)
 	}
 	return nil
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/roced/roced/controlplane/internal/uverbs"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/admin"
+	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -75,6 +76,11 @@ func (n *Node) describe(l *link) admin.Link {
 		d.State, d.ActiveMTU = states[port.active], port.mtu.Bytes()
 		d.Backend, d.XDPMode = info.Backend, info.XDPMode
 		d.Trains, d.ZeroCopy, d.Queues, d.Workers = info.Trains, info.ZeroCopy, info.Queues, info.Workers
+		for _, f := range n.faults.List() {
+			if f.State != fault.Ended {
+				d.Faults = append(d.Faults, f.Fault)
+			}
+		}
 		for index, gid := range port.gids {
 			if gid.Addr.IsValid() {
 				d.GIDs = append(d.GIDs, admin.GID{Index: index, Addr: gid.Addr, Netdev: gid.Netdev, VLAN: gid.VLAN})

@@ -11,7 +11,9 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"net"
+	"os"
 	"slices"
 	"sync"
 	"time"
@@ -24,6 +26,7 @@ import (
 	"github.com/roced/roced/controlplane/internal/ucm"
 	"github.com/roced/roced/controlplane/internal/uverbs"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/settings"
 )
 
@@ -43,10 +46,12 @@ type Node struct {
 	kernel    offload.Kernel
 	tree      *sysfs.Tree // nil if embedded
 	ledger    *quota.Ledger
+	faults    *fault.Set
 	sessions  *session.Server
 	verbs     *uverbs.Server
 	cm        *ucm.Service
-	listeners *listeners // nil if embedded
+	listeners *listeners    // nil if embedded
+	news      chan struct{} // has a value when a link has changed by itself
 	closed    chan struct{}
 	running   sync.WaitGroup
 	close     func() error
@@ -73,7 +78,14 @@ type Engine interface {
 // Start opens the links and begins to serve. It fails if an interface exists
 // and cannot be served. A daemon waits for one that does not exist yet.
 func Start(config settings.Node) (*Node, error) {
-	n := &Node{log: config.Log, embedded: config.Embedded, config: config, kernel: offload.System(), closed: make(chan struct{})}
+	n := &Node{
+		log: config.Log, embedded: config.Embedded, config: config, faults: config.Faults, kernel: offload.System(),
+		news: make(chan struct{}, 1), closed: make(chan struct{}),
+	}
+	if n.faults == nil {
+		host, _ := os.Hostname() // without one, no fault can name this host
+		n.faults = fault.NewSet(fault.Config{Host: host, Seed: rand.Uint64()})
+	}
 	if n.log == nil {
 		n.log = slog.New(slog.DiscardHandler)
 	}
@@ -134,7 +146,7 @@ func (n *Node) stop() error {
 		n.cm.Close()
 	}
 	if err := n.tree.Remove(); err != nil {
-		n.log.Warn("cannot remove the device tree", "error", err)
+		n.log.Warn("cannot remove the device tree", "err", err)
 	}
 	if n.host != nil {
 		n.host.Close()
@@ -148,6 +160,9 @@ func (n *Node) stop() error {
 // Connect returns an in-process connection that is served as one to verbs.sock
 // is. Its contexts use this process's addresses directly.
 func (n *Node) Connect() (*net.UnixConn, error) { return n.sessions.ConnectLocal() }
+
+// Faults returns the faults that the node injects.
+func (n *Node) Faults() *fault.Set { return n.faults }
 
 // Engine returns the engine of the verbs device of that name, or nil.
 func (n *Node) Engine(device string) (engine Engine) {
@@ -292,12 +307,15 @@ func freeName(links []*link) string {
 func (n *Node) follow() {
 	poll := time.NewTicker(pollInterval)
 	defer poll.Stop()
+	defer n.faults.Watch(fault.Watcher{Changed: n.nudge})()
+	n.nudge() // for the faults that came before the watcher
 	for {
 		interfaces := false
 		select {
 		case <-n.closed:
 			return
 		case <-poll.C:
+		case <-n.news:
 		case <-n.host.Changed():
 			interfaces = true
 		}
@@ -306,6 +324,14 @@ func (n *Node) follow() {
 		n.reconcileAll()
 		n.changing.Unlock()
 		time.Sleep(settleTime)
+	}
+}
+
+// nudge has follow look at the links soon. It never blocks.
+func (n *Node) nudge() {
+	select {
+	case n.news <- struct{}{}:
+	default:
 	}
 }
 

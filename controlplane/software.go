@@ -18,6 +18,7 @@ import (
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/admin"
+	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/settings"
 )
@@ -28,6 +29,7 @@ type software struct {
 	config   settings.Link
 	log      *slog.Logger
 	host     *netwatch.Host
+	faults   *fault.Set
 	resolver *netwatch.Resolver
 	device   *dataplane.Device
 	verbs    *uverbs.Link
@@ -58,7 +60,7 @@ type portState struct {
 func (n *Node) openSoftware(l *link, iface *netwatch.Interface, vlans []*netwatch.Interface) (_ *software, err error) {
 	c := l.config
 	s := &software{
-		name: l.name, config: c, log: n.log.With("netdev", iface.Name), host: n.host,
+		name: l.name, config: c, log: n.log.With("netdev", iface.Name), host: n.host, faults: n.faults,
 		resolver: n.host.NewResolver(), gone: make(chan struct{}), groups: map[netip.Addr]func(){},
 	}
 	s.port.Store(new(portState))
@@ -82,7 +84,7 @@ func (n *Node) openSoftware(l *link, iface *netwatch.Interface, vlans []*netwatc
 		s.device, err = dataplane.Open(dataplane.Config{
 			Interface: iface.Name, Index: iface.Index, Kind: iface.Kind, MTU: iface.MTU, MAC: iface.MAC,
 			Mode: mode, Trains: c.Trains, Workers: c.Workers, CPUs: c.CPUs, Driven: n.embedded,
-			DSCP: c.DSCP, ECN: c.ECN, MaxMessage: c.MaxMessage, MADRate: c.CMRate, Log: n.log,
+			DSCP: c.DSCP, ECN: c.ECN, MaxMessage: c.MaxMessage, MADRate: c.CMRate, Faults: n.faults, Log: n.log,
 			Resolve: s.resolve, InNamespace: n.host.Do,
 			OnMAD: func(m dataplane.MAD) { s.cm.Receive(m.Src, m.Dst, m.Data) }, OnFirstPacket: s.cm.FirstPacket,
 		})
@@ -152,7 +154,7 @@ func (s *software) update(iface *netwatch.Interface, vlans []*netwatch.Interface
 	mtu := min(iface.MTU, s.device.Info().MaxMTU)
 	gids, omitted := old.gids.Update(iface, vlans)
 	port := &portState{mtu: dataplane.PathMTU(mtu), gids: gids}
-	port.active = iface.Up && port.mtu != 0
+	port.active = iface.Up && port.mtu != 0 && !s.faults.PortDown(iface.Name)
 
 	s.warning = ""
 	switch {
@@ -167,7 +169,7 @@ func (s *software) update(iface *netwatch.Interface, vlans []*netwatch.Interface
 	case omitted > 0:
 		s.warning = fmt.Sprintf("the GID table holds %d addresses, and %d are left out", netwatch.MaxGIDs, omitted)
 	}
-	if s.iface == iface && slices.Equal(old.gids, gids) {
+	if s.iface == iface && old.active == port.active && slices.Equal(old.gids, gids) {
 		return
 	}
 	s.iface = iface

@@ -26,6 +26,7 @@ import (
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/dataplane/internal/worker"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -78,6 +79,7 @@ type Config struct {
 	// OnFirstPacket goes with OnMAD, and is told when a connected QP first hears from its peer. In a flood it may not be.
 	OnFirstPacket func(wire.QPN)
 	MADRate       int // per second; 0 is 50,000
+	Faults        *fault.Set
 	Log           *slog.Logger
 }
 

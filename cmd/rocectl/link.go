@@ -71,7 +71,11 @@ func linkTable(w io.Writer, links []admin.Link) error {
 		for _, gid := range l.GIDs {
 			gids = append(gids, gid.Addr.String())
 		}
-		t.Row(l.Name, l.Netdev, l.State, orBlank(l.ActiveMTU), l.Backend, l.XDPMode, onOff(l.Trains), strings.Join(gids, ","), l.Reason)
+		reason := l.Reason
+		if len(l.Faults) > 0 {
+			reason = fmt.Sprintf("injected faults: %s; %s", strings.Join(l.Faults, " "), reason)
+		}
+		t.Row(l.Name, l.Netdev, l.State, orBlank(l.ActiveMTU), l.Backend, l.XDPMode, onOff(l.Trains), strings.Join(gids, ","), reason)
 	}
 	return t.Flush()
 }
@@ -86,6 +90,9 @@ func linkDetails(w io.Writer, links []admin.Link) error {
 			"backend", l.Backend, "reason", l.Reason, "offload", l.Offload, "driver", l.Driver,
 			"mac", l.MAC, "mtu", l.MTU, "active_mtu", l.ActiveMTU, "xdp_mode", l.XDPMode,
 			"trains", onOff(l.Trains), "zero_copy", onOff(l.ZeroCopy), "queues", l.Queues, "workers", l.Workers)
+		for _, fault := range l.Faults {
+			t.Row("fault", fault)
+		}
 		for _, gid := range l.GIDs {
 			entry := fmt.Sprintf("%s dev %s", gid.Addr, gid.Netdev)
 			if gid.VLAN != 0 {

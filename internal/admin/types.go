@@ -69,6 +69,8 @@ type Link struct {
 	Queues    int    `json:"queues"`
 	Workers   int    `json:"workers"`
 	GIDs      []GID  `json:"gids"`
+
+	Faults []string `json:"faults,omitempty"` // the node's injected faults that have not ended
 }
 
 // GID is one entry of a link's GID table.

@@ -12,12 +12,14 @@ import (
 	"strconv"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/fault"
 )
 
 // Node is everything that a node can be told. Start from DefaultNode.
 type Node struct {
 	Links  []Link
 	Limits Limits
+	Faults *fault.Set // nil: the node makes an empty set; a reload keeps it
 
 	// Embedded makes a node for the calling process alone: nothing on disk, no
 	// admin API, and engines that run on their callers' polling. It must be

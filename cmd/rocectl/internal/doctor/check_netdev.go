@@ -20,6 +20,9 @@ func (d netdev) check(r *report) {
 		} else if d.serving() {
 			r.ok("link", "%s serves it with the %s back end: %s", d.served.Name, d.served.Backend, d.served.Reason)
 		}
+		if len(d.served.Faults) > 0 {
+			r.add(Warning, "faults", "rocectl fault clear", "faults are injected: %s", strings.Join(d.served.Faults, " "))
+		}
 	}
 	switch {
 	case d.err != nil:

@@ -71,6 +71,10 @@ func TestFindings(t *testing.T) {
 		{"warning xdp-mode: GRO", func(_ *host, d *netdev) { d.xdpFeatures = xdpBasic }},
 		{"failure xdp-mode: driver ice lacks", func(_ *host, d *netdev) { d.xdpFeatures, d.XDPMode = 0, "native" }},
 		{"warning queues: ethtool -L eth0", func(_ *host, d *netdev) { d.queues = 64 }},
+		{"warning faults: loss=1% port-down; rocectl fault clear", func(h *host, d *netdev) {
+			serving(h, d)
+			d.served.Faults = []string{"loss=1%", "port-down"}
+		}},
 		{"failure link: the cause", func(h *host, d *netdev) {
 			serving(h, d)
 			d.served = &admin.Link{State: admin.StateFailed, Backend: admin.BackendNone, Reason: "the cause"}
