@@ -164,7 +164,7 @@ func describeQP(l *link, qp uverbs.QPInfo) admin.QP {
 			MaxRdAtomic: attr.MaxRdAtomic, MaxDestRdAtomic: attr.MaxDestRdAtomic,
 			SendDepth: qp.Caps.MaxSendWR, RecvDepth: qp.Caps.MaxRecvWR, SendQueued: status.SendQueued, RecvQueued: status.RecvQueued,
 			Worker: status.Worker, Window: status.Window, RTTMicros: float64(status.RTT) / float64(time.Microsecond),
-			LastError: status.LastError, Counters: admin.QPCounters(status.Stats),
+			LastError: status.LastError, LastCause: status.Failure, Counters: admin.QPCounters(status.Stats),
 		},
 	}
 }

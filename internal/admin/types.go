@@ -14,6 +14,7 @@ import (
 	"strconv"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/cause"
 )
 
 // SocketName is the admin API's socket in the run directory.
@@ -98,28 +99,29 @@ type QP struct {
 
 // QPDetail is what roced knows of a QP that it serves itself.
 type QPDetail struct {
-	Src             netip.Addr `json:"src,omitzero"`
-	Dst             netip.Addr `json:"dst,omitzero"`
-	PathMTU         int        `json:"path_mtu"` // bytes
-	TrafficClass    uint8      `json:"traffic_class"`
-	HopLimit        uint8      `json:"hop_limit"`
-	QKey            uint32     `json:"qkey"`
-	Access          []string   `json:"access"` // remote_write, remote_read, remote_atomic
-	Timeout         uint8      `json:"timeout"`
-	RetryCount      uint8      `json:"retry_cnt"`
-	RNRRetry        uint8      `json:"rnr_retry"`
-	MinRNRTimer     uint8      `json:"min_rnr_timer"`
-	MaxRdAtomic     uint8      `json:"max_rd_atomic"`
-	MaxDestRdAtomic uint8      `json:"max_dest_rd_atomic"`
-	SendDepth       int        `json:"sq_depth"`
-	RecvDepth       int        `json:"rq_depth"`
-	SendQueued      int        `json:"sq_queued"`
-	RecvQueued      int        `json:"rq_queued"`
-	Worker          int        `json:"worker"`
-	Window          int        `json:"window"` // packets
-	RTTMicros       float64    `json:"rtt_us"`
-	LastError       string     `json:"last_error"`
-	Counters        QPCounters `json:"counters"`
+	Src             netip.Addr   `json:"src,omitzero"`
+	Dst             netip.Addr   `json:"dst,omitzero"`
+	PathMTU         int          `json:"path_mtu"` // bytes
+	TrafficClass    uint8        `json:"traffic_class"`
+	HopLimit        uint8        `json:"hop_limit"`
+	QKey            uint32       `json:"qkey"`
+	Access          []string     `json:"access"` // remote_write, remote_read, remote_atomic
+	Timeout         uint8        `json:"timeout"`
+	RetryCount      uint8        `json:"retry_cnt"`
+	RNRRetry        uint8        `json:"rnr_retry"`
+	MinRNRTimer     uint8        `json:"min_rnr_timer"`
+	MaxRdAtomic     uint8        `json:"max_rd_atomic"`
+	MaxDestRdAtomic uint8        `json:"max_dest_rd_atomic"`
+	SendDepth       int          `json:"sq_depth"`
+	RecvDepth       int          `json:"rq_depth"`
+	SendQueued      int          `json:"sq_queued"`
+	RecvQueued      int          `json:"rq_queued"`
+	Worker          int          `json:"worker"`
+	Window          int          `json:"window"` // packets
+	RTTMicros       float64      `json:"rtt_us"`
+	LastError       string       `json:"last_error"`
+	LastCause       *cause.Cause `json:"last_cause,omitempty"`
+	Counters        QPCounters   `json:"counters"`
 }
 
 // QPCounters count since the QP was created.
