@@ -105,7 +105,7 @@ func (q *qp) StageSend(wr *backend.SendWR) error {
 func (q *qp) CommitSend() (int, error) {
 	n := q.sq.publish()
 	if n > 0 {
-		q.dev.ring(q.handle)
+		q.dev.ring(q.sq.Handle(q.handle))
 	}
 	return n, nil
 }
