@@ -116,7 +116,7 @@ func (n *Node) start() (err error) {
 	}
 	n.ledger = quota.NewLedger(n.config.Limits, quota.SystemRoom())
 	n.cm = n.newCM()
-	n.verbs = uverbs.New(uverbs.Config{Ledger: n.ledger, Tree: n.tree, Log: n.log})
+	n.verbs = uverbs.New(uverbs.Config{Ledger: n.ledger, Tree: n.tree, Faults: n.faults, Log: n.log})
 	n.sessions = session.New(session.Config{Ledger: n.ledger, Log: n.log, Openers: map[abi.FileKind]session.Opener{
 		abi.FileVerbs: n.verbs.OpenContext, abi.FileList: n.verbs.OpenListing, abi.FileCM: n.openCM,
 	}})
