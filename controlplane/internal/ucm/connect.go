@@ -148,10 +148,13 @@ func (ch *Channel) disconnect(cmd *abi.HandleCmd) (any, error) {
 }
 
 func (ch *Channel) notify(cmd *abi.UCMArgCmd) (any, error) {
+	const eventPathMigrated = 6
 	id, err := ch.findConn("rdma_notify", cmd.ID)
 	switch {
 	case err != nil:
 		return nil, err
+	case cmd.Arg == eventPathMigrated && id.conn.State == cm.Established:
+		return nil, nil // there is only the one path
 	case rdma.EventType(cmd.Arg) != rdma.EventEstablished:
 		return nil, abi.Errorf(unix.EINVAL, "rdma_cm has no use for event %d", cmd.Arg)
 	case id.conn.State == cm.Established:

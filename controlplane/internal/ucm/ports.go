@@ -73,7 +73,12 @@ func (id *id) bind(local netip.AddrPort, index int) error {
 	var own Address
 	if ip := local.Addr(); !ip.IsUnspecified() && !ip.IsLoopback() {
 		link, own = id.s.findAddress(ip, index)
-		if link == nil {
+		switch {
+		case id.kernelErrors && needsZone(ip) && index == 0:
+			return abi.Errorf(unix.EINVAL, "the link-local address %v needs its interface, as in %[1]v%%eth0", ip)
+		case id.kernelErrors && link == nil && !id.s.config.HasAddress(ip):
+			return abi.Errorf(unix.EADDRNOTAVAIL, "%v is not an address of this host", ip)
+		case link == nil:
 			return abi.Errorf(unix.ENODEV, "no interface of roced has the address %v; see rocectl link", ip)
 		}
 	}
@@ -119,7 +124,11 @@ func (id *id) checkPort(local netip.AddrPort, reuse bool) error {
 			continue
 		}
 		if covers(local.Addr(), id.afOnly, other.local.Addr()) || other.covers(local.Addr()) {
-			return abi.Errorf(unix.EADDRINUSE, "%s port %d is in use on %v; see rocectl cm", spaceNames[id.space], local.Port(), other.local.Addr())
+			errno := unix.EADDRINUSE
+			if id.kernelErrors && (local.Addr().IsUnspecified() || other.local.Addr().IsUnspecified()) {
+				errno = unix.EADDRNOTAVAIL
+			}
+			return abi.Errorf(errno, "%s port %d is in use on %v; see rocectl cm", spaceNames[id.space], local.Port(), other.local.Addr())
 		}
 	}
 	return nil

@@ -6,9 +6,7 @@ import (
 	"github.com/roced/roced/internal/abi"
 )
 
-// The commands that take a sockaddr_storage. For IP addresses each leads to its older twin, which
-// package verbs uses. That promises ENODEV for any address that no link has, and takes a link-local
-// address without its zone. So the kernel's stricter checks are made here.
+// The commands that take a sockaddr_storage. For IP addresses each leads to its older twin.
 
 const noSubnetAdministrator = "RoCE has no subnet administrator to ask for services; resolve a host name instead"
 
@@ -19,19 +17,12 @@ func checkSize(a *abi.UCMStorage, size uint16) error {
 	return nil
 }
 
-// checkSource checks the address that an idle ID is about to bind.
-func (ch *Channel) checkSource(handle uint32, source abi.UCMSockaddr) error {
-	local, index, err := address(source)
-	if id := ch.s.ids[handle]; err != nil || id == nil || id.state != idle {
-		return nil //nolint:nilerr // the twin refuses these
+// useKernelErrors marks an ID as librdmacm's. Package verbs, which gives the older commands, promises
+// ENODEV for any address that no link has, EADDRINUSE for any clash, and needs no zone in a link-local address.
+func (ch *Channel) useKernelErrors(handle uint32) {
+	if id, err := ch.find(handle); err == nil {
+		id.kernelErrors = true
 	}
-	switch ip := local.Addr(); {
-	case needsZone(ip) && index == 0:
-		return abi.Errorf(unix.EINVAL, "the link-local address %v needs its interface, as in %[1]v%%eth0", ip)
-	case !ip.IsUnspecified() && !ip.IsLoopback() && index == 0 && !ch.s.config.HasAddress(ip):
-		return abi.Errorf(unix.EADDRNOTAVAIL, "%v is not an address of this host", ip)
-	}
-	return nil
 }
 
 func (ch *Channel) bindAddr(cmd *abi.UCMBindAddrCmd) (any, error) {
@@ -44,9 +35,7 @@ func (ch *Channel) bindAddr(cmd *abi.UCMBindAddrCmd) (any, error) {
 	if cmd.Addr.Family() == unix.AF_IB && cmd.Addr.IB().GID == [16]byte{} {
 		return nil, ch.bindToIB(cmd.ID)
 	}
-	if err := ch.checkSource(cmd.ID, cmd.Addr.IP()); err != nil {
-		return nil, err
-	}
+	ch.useKernelErrors(cmd.ID)
 	return ch.bindIP(&abi.UCMBindCmd{ID: cmd.ID, Addr: cmd.Addr.IP()})
 }
 
@@ -74,12 +63,10 @@ func (ch *Channel) resolveAddr(cmd *abi.UCMResolveAddrCmd) (any, error) {
 	if err == nil && cmd.SrcSize != 0 {
 		err = checkSize(&cmd.Src, cmd.SrcSize)
 	}
-	if err == nil {
-		err = ch.checkSource(cmd.ID, cmd.Src.IP())
-	}
 	if err != nil {
 		return nil, err
 	}
+	ch.useKernelErrors(cmd.ID)
 	return ch.resolveIP(&abi.UCMResolveCmd{ID: cmd.ID, Src: cmd.Src.IP(), Dst: cmd.Dst.IP(), TimeoutMS: cmd.TimeoutMS})
 }
 

@@ -45,7 +45,7 @@ CASE(bind_tells_device_and_port)
 		MUST(same_address(rdma_get_local_addr(id), AT(addresses[i], port)));
 		MUST(same_address(rdma_get_peer_addr(id), AT(i == 0 ? "0.0.0.0" : "::", 0)));
 		MUST(is_gid_of(&id->route.addr.addr.ibaddr.sgid, addresses[i]));
-		EQUAL(id->route.addr.addr.ibaddr.pkey, 0xffff);
+		DIFFERS(id->route.addr.addr.ibaddr.pkey, 0xffff, 0, "Linux reads the P_Key from an IPoIB address, which Ethernet lacks");
 		EQUAL(bind_error(id, addresses[i], 0), EINVAL);
 	}
 }
@@ -91,7 +91,7 @@ CASE(ports_are_exclusive)
 	struct rdma_cm_id *first = new_id(RDMA_PS_TCP), *second = new_id(RDMA_PS_TCP);
 	EQUAL(bind_error(first, OWN_IPV4, CM_PORT), 0);
 	EQUAL(bind_error(second, OWN_IPV4, CM_PORT), EADDRINUSE);
-	EQUAL(bind_error(second, "0.0.0.0", CM_PORT), EADDRINUSE);
+	EQUAL(bind_error(second, "0.0.0.0", CM_PORT), EADDRNOTAVAIL); // as for any clash with a wildcard
 	EQUAL(bind_error(new_id(RDMA_PS_UDP), OWN_IPV4, CM_PORT), 0);
 	EQUAL(bind_error(new_id(RDMA_PS_IB), OWN_IPV4, CM_PORT), 0);
 	EQUAL(bind_error(new_id(RDMA_PS_TCP), OWN_IPV6, CM_PORT), 0);
@@ -113,7 +113,7 @@ CASE(reused_port_cannot_listen)
 CASE(ipv6_wildcard_takes_ipv4_unless_told)
 {
 	struct rdma_cm_id *both = new_listener(RDMA_PS_TCP, "::");
-	EQUAL(bind_error(new_id(RDMA_PS_TCP), "0.0.0.0", CM_PORT), EADDRINUSE);
+	EQUAL(bind_error(new_id(RDMA_PS_TCP), "0.0.0.0", CM_PORT), EADDRNOTAVAIL);
 	EQUAL(set_flag(both, RDMA_OPTION_ID_AFONLY, 1), EINVAL);
 	MUST(rdma_connect(new_client(RDMA_PS_TCP, OWN_IPV4), NULL) == 0);
 	MUST(same_address(rdma_get_local_addr(next_request(both)), AT(OWN_IPV4, CM_PORT)));
@@ -143,7 +143,8 @@ CASE(resolving_fills_in_the_route)
 		EQUAL(id->route.num_paths, 1);
 		const struct ibv_sa_path_rec *path = id->route.path_rec;
 		MUST(is_gid_of(&path->sgid, addresses[i]) && is_gid_of(&path->dgid, addresses[i]));
-		MUST(path->mtu == IBV_MTU_1024 && path->pkey == 0xffff && path->reversible && path->dlid == 0 && path->sl == 0);
+		MUST(path->mtu == IBV_MTU_1024 && path->pkey == 0xffff && path->dlid == 0 && path->sl == 0);
+		DIFFERS(path->reversible, 1, 0, "Linux loses the bit as it packs the path record");
 		EQUAL(path->packet_life_time, 16);
 		EQUAL(ERRNO_OF(rdma_resolve_route(id, PATIENCE_MS)), EINVAL);
 	}

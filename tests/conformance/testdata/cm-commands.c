@@ -100,7 +100,7 @@ CASE(queries)
 	struct sockaddr_ib source;
 	memcpy(&source, &r.src_addr, sizeof(source));
 	MUST(r.src_size == sizeof(source) && r.dst_size == sizeof(source) && r.port_num == 1 && r.node_guid != 0);
-	MUST(source.sib_family == AF_IB && source.sib_pkey == 0xffff);
+	EQUAL(source.sib_family, AF_IB);
 	EQUAL(be64toh(source.sib_sid), RDMA_PS_UDP << 16 | 7471);
 
 	struct rdma_ucm_query_path_resp paths = {.num_paths = 9};

@@ -115,7 +115,8 @@ CASE(calls_out_of_order)
 	EQUAL(ERRNO_OF(rdma_connect(id, NULL)), EINVAL);
 	EQUAL(ERRNO_OF(rdma_reject(server, NULL, 0)), EINVAL);
 	EQUAL(ERRNO_OF(rdma_notify(server, IBV_EVENT_COMM_EST)), EISCONN);
-	EQUAL(ERRNO_OF(rdma_notify(server, IBV_EVENT_PATH_MIG)), EINVAL);
+	EQUAL(ERRNO_OF(rdma_notify(server, IBV_EVENT_PATH_MIG)), 0);
+	EQUAL(ERRNO_OF(rdma_notify(server, IBV_EVENT_QP_FATAL)), EINVAL);
 	must_carry_a_send(id, server);
 }
 
@@ -198,7 +199,7 @@ CASE(program_gives_the_path)
 	struct ibv_path_data paths[2] = {{.flags = IBV_PATH_FLAG_ALTERNATE}};
 	paths[1].flags = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL;
 	paths[1].path = (struct ibv_path_record){
-		.sgid = ends->sgid, .dgid = ends->dgid, .pkey = ends->pkey, .flowlabel_hoplimit = htobe32(0x12345 << 8 | 64), .tclass = 0x20,
+		.sgid = ends->sgid, .dgid = ends->dgid, .pkey = 0xffff, .flowlabel_hoplimit = htobe32(0x12345 << 8 | 64), .tclass = 0x20,
 		.reversible_numpath = IBV_PATH_RECORD_REVERSIBLE, .mtu = EXACTLY | IBV_MTU_512, .packetlifetime = EXACTLY | 18};
 	EQUAL(set_path(client, paths, sizeof(paths[0])), EINVAL);
 	EQUAL(set_path(client, paths, sizeof(paths) - 1), EINVAL);
@@ -325,5 +326,6 @@ CASE(joining_is_checked)
 	EQUAL(ERRNO_OF(rdma_join_multicast(new_id(RDMA_PS_UDP), AT(GROUP, 0), NULL)), EINVAL);
 	EQUAL(ERRNO_OF(rdma_join_multicast(bound_id(RDMA_PS_TCP), AT(GROUP, 0), NULL)), EINVAL);
 	EQUAL(ERRNO_OF(rdma_join_multicast(bound_id(RDMA_PS_UDP), AT("0.0.0.0", 0), NULL)), EINVAL);
-	EQUAL(ERRNO_OF(rdma_join_multicast(bound_id(RDMA_PS_UDP), AT(ABSENT_IPV4, 0), NULL)), EINVAL);
+	DIFFERS(ERRNO_OF(rdma_join_multicast(bound_id(RDMA_PS_UDP), AT(ABSENT_IPV4, 0), NULL)), EINVAL, 0,
+		"Linux joins an address that is no group's");
 }
