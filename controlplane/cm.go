@@ -18,7 +18,7 @@ import (
 func (n *Node) newCM() *ucm.Service {
 	return ucm.New(ucm.Config{
 		Route: n.route, HasAddress: func(ip netip.Addr) bool { return n.host.State().Owner(ip) != nil },
-		Limits: n.config.Limits, Log: n.log,
+		Faults: n.faults, Limits: n.config.Limits, Log: n.log,
 	})
 }
 

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"net/netip"
 	"strconv"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -46,6 +47,8 @@ const (
 	// UCMGetEventAhead is roced's own. It is GET_EVENT with the answers to the
 	// commands that always follow, which saves a connection a quarter of its round trips.
 	UCMGetEventAhead UCMCommand = 0xc0
+	// UCMProbe is roced's own too. It tests the path of an ID that has a route.
+	UCMProbe UCMCommand = 0xc1
 )
 
 // The port spaces.
@@ -295,4 +298,16 @@ type UCMWriteEventCmd struct {
 	Type   rdma.CMEventType
 	Status int32
 	Arg    uint64
+}
+
+// UCMProbeCmd sends one probe. An event follows: CMInternal with a UCMEcho, or CMUnreachable.
+type UCMProbeCmd struct {
+	ID, TimeoutMS uint32
+	MTU           uint32 // the rdma.MTU to try, or 0 for a plain MAD
+}
+
+// UCMEcho describes the answer to a probe.
+type UCMEcho struct {
+	RoundTrip time.Duration
+	PeerMTU   uint64 // the rdma.MTU of the peer's link, or 0 if the peer does not tell it
 }

@@ -134,6 +134,7 @@ func TestKernel(t *testing.T) {
 	}
 
 	d.rxeAddr, d.rocedAddr = guest.Addr4, h.Addr4
+	t.Run("rocectl ping", func(t *testing.T) { pingKernel(t, sw, h.Host, guest) })
 	d.run(t, "roced's first REQ, REP, RTU and DREQ are lost", func(d duel, t *testing.T) {
 		defer sw.Heal()
 		for _, attribute := range []int{0x10, 0x13, 0x14, 0x15} {

@@ -101,6 +101,7 @@ type Conn struct {
 	connected   bool // it has been established
 	closing     bool // disconnect as soon as it is established
 	released    bool // the caller wants no more events
+	probe       bool
 
 	last     MAD // what a timeout or the peer's duplicate makes us send again
 	retries  int

@@ -24,6 +24,8 @@ type Config struct {
 	MaxReadDepth uint8      // READs and atomics in flight on one QP, each way
 	MaxHalfOpen  int        // incoming connections that are not yet established
 	Rand         *rand.Rand // for IDs and starting PSNs
+	// PathMTU gives the largest that a local address carries, coded as in a Service.
+	PathMTU func(local netip.Addr) uint8
 }
 
 // Packet is a MAD to send.
@@ -45,6 +47,7 @@ const (
 	Disconnected                  // call Disconnect, which does no harm a second time
 	RTUOverdue                    // call DataArrived if the QP has had a packet
 	TimeWaitOver                  // the QP of a disconnected Conn may be used again
+	Echo                          // a probe was answered; Status is the peer's path MTU, or 0
 )
 
 // Event is news of a Conn.

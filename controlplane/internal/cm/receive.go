@@ -8,7 +8,7 @@ import (
 // Receive handles a MAD that came to e.Local from e.Remote. It fails only for
 // one that does not parse; a message that fits no connection is counted.
 func (m *Manager) Receive(now time.Time, e Endpoints, data []byte) error {
-	mad, err := Parse(data)
+	mad, err := Parse(unpad(data))
 	if err != nil {
 		if errors.Is(err, ErrMalformed) {
 			m.Stats.Malformed++
@@ -17,7 +17,7 @@ func (m *Manager) Receive(now time.Time, e Endpoints, data []byte) error {
 		}
 		return err
 	}
-	in := inbound{m, now, e, mad}
+	in := inbound{m, now, e, mad, len(data)}
 	expected := false
 	switch msg := mad.Message.(type) {
 	case *REQ:
@@ -53,6 +53,7 @@ type inbound struct {
 	now  time.Time
 	from Endpoints
 	mad  MAD
+	size int // with any padding
 }
 
 // answer replies without keeping any state.
@@ -344,6 +345,10 @@ func (in inbound) lap(lap *LAP) bool {
 }
 
 func (in inbound) sidrREQ(req *SIDRREQ) bool {
+	if req.ServiceID == probeService {
+		in.answerProbe(req)
+		return true
+	}
 	if c := in.byRequest[peerKey{in.from, true, req.RequestID}]; c != nil {
 		in.Stats.Duplicates++
 		if c.State == TimeWait {
@@ -367,6 +372,10 @@ func (in inbound) sidrREP(rep *SIDRREP) bool {
 	c := in.byID[rep.RequestID]
 	if c == nil || !c.Service.Datagram || c.State != REQSent || c.Service.Endpoints != in.from {
 		return false
+	}
+	if c.probe {
+		c.echoed(rep)
+		return true
 	}
 	e := Event{Kind: Connected, Status: uint16(rep.Status), Params: Params{
 		QPN: rep.QPN, QKey: rep.QKey, ECE: ECE{rep.VendorID, in.mad.Modifier}, PrivateData: rep.PrivateData[:],

@@ -23,7 +23,7 @@ var (
 )
 
 func newTestManager(seed uint64) *Manager {
-	return NewManager(Config{GUID: seed, MaxReadDepth: 16, MaxHalfOpen: 4, Rand: rand.New(rand.NewPCG(seed, 0))})
+	return NewManager(Config{GUID: seed, MaxReadDepth: 16, MaxHalfOpen: 4, Rand: rand.New(rand.NewPCG(seed, 0)), PathMTU: func(netip.Addr) uint8 { return 3 }})
 }
 
 // A scenario says what the two programs do. Its outcomes are the events that

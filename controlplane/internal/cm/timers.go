@@ -51,6 +51,9 @@ func (c *Conn) expire(now time.Time) {
 			c.report(Event{Kind: TimeWaitOver})
 		}
 		c.Forget()
+	case c.probe:
+		c.report(Event{Kind: TimedOut})
+		c.Forget()
 	case c.State == REQReceived || c.retries == maxRetries:
 		c.giveUp(now)
 	default:

@@ -28,6 +28,7 @@ var commands = map[abi.UCMCommand]command{
 	abi.UCMMigrateID:        {decoded((*Channel).migrateID), 4},
 	abi.UCMGetEvent:         {decoded((*Channel).getEvent), binary.Size(abi.UCMEventResp{}) - 12},
 	abi.UCMGetEventAhead:    {decoded((*Channel).getEventAhead), binary.Size(abi.UCMEventAheadResp{})},
+	abi.UCMProbe:            {decoded((*Channel).probe), 0},
 	abi.UCMWriteEvent:       {decoded((*Channel).writeEvent), 0},
 	abi.UCMSetOption:        {(*Channel).setOption, 0},
 	abi.UCMBindIP:           {decoded((*Channel).bindIP), 0},

@@ -153,7 +153,7 @@ func (w *network) nextHop(src, dst netip.Addr, wait bool) (Sender, error) {
 
 func (w *network) send(src, dst netip.Addr, mads [][]byte) error {
 	for _, data := range mads {
-		mad, err := cm.Parse(data)
+		mad, err := cm.Parse(data[:cm.MADSize]) // a probe is longer
 		if err != nil {
 			return err
 		}

@@ -60,6 +60,7 @@ type id struct {
 	conn          *cm.Conn
 	claim         *claim // the QP number in conn
 	repeat        *repeat
+	prober        *prober
 	groups        map[*group]struct{}
 
 	backlog, pending int
@@ -170,6 +171,7 @@ func (id *id) detach() {
 	if id.conn != nil && id.state != deviceGone {
 		id.conn.Release(time.Now())
 	}
+	id.prober.stop()
 	id.releaseQP()
 	id.releasePort()
 	id.offerHeld()

@@ -35,6 +35,7 @@ func (s *Service) AddLink(config LinkConfig) *Link {
 	l := &Link{s: s, config: config, claims: map[wire.QPN]*claim{}, outbox: map[cm.Endpoints]*outbox{}}
 	l.manager = cm.NewManager(cm.Config{
 		GUID: config.GUID, MaxReadDepth: cmp.Or(config.MaxReadDepth, 128), MaxHalfOpen: s.config.Limits.CMHalfOpen, Rand: s.rand,
+		PathMTU: l.pathMTU,
 	})
 	l.timer = time.AfterFunc(time.Hour, l.expire)
 	l.timer.Stop()
@@ -137,8 +138,8 @@ func (l *Link) takeEvents() {
 		for _, e := range events {
 			if e.Kind == cm.Request {
 				l.offer(&request{link: l, conn: e.Conn, params: e.Params})
-			} else if id, ok := e.Conn.Owner.(*id); ok {
-				id.deliver(e)
+			} else if owner, ok := e.Conn.Owner.(interface{ deliver(cm.Event) }); ok {
+				owner.deliver(e)
 			}
 		}
 	}

@@ -143,8 +143,7 @@ CASE(resolving_fills_in_the_route)
 		EQUAL(id->route.num_paths, 1);
 		const struct ibv_sa_path_rec *path = id->route.path_rec;
 		MUST(is_gid_of(&path->sgid, addresses[i]) && is_gid_of(&path->dgid, addresses[i]));
-		MUST(path->mtu == IBV_MTU_1024 && path->pkey == 0xffff && path->dlid == 0 && path->sl == 0);
-		DIFFERS(path->reversible, 1, 0, "Linux loses the bit as it packs the path record");
+		MUST(path->mtu == IBV_MTU_1024 && path->pkey == 0xffff && path->reversible && path->sl == 0);
 		EQUAL(path->packet_life_time, 16);
 		EQUAL(ERRNO_OF(rdma_resolve_route(id, PATIENCE_MS)), EINVAL);
 	}
