@@ -21,9 +21,9 @@ type Mapping struct {
 // engine maps all of it once, and the client cannot shrink it, so whatever the
 // client does, the engine never touches an unmapped page.
 //
-// Rings are laid out from the end downwards. A client maps each ring by itself, and
-// the kernel places each mapping below the last, so that they merge into one.
-// Otherwise vm.max_map_count would end a client before max_cq or max_qp does.
+// The file is given out in blocks, and each block from its end downwards. A client maps
+// each ring by itself, and the kernel places each mapping below the last, so those of a
+// block merge. Otherwise vm.max_map_count would stop a client short of max_cq and max_qp.
 type ringFile struct {
 	file  *os.File
 	mem   []byte
@@ -31,7 +31,8 @@ type ringFile struct {
 
 	mu   sync.Mutex
 	used int64
-	low  uint64                // the start of the space given out so far
+	end  uint64                // of the newest block
+	room Mapping               // what is left of it
 	free map[uint32][]freeRing // by size; the sizes are few
 	kept int64                 // bytes of free rings that still have their pages
 
@@ -47,13 +48,15 @@ type freeRing struct {
 // which spares a program that opens and closes connections the page faults.
 const maxKeptBytes = 4 << 20
 
+const blockBytes = 1 << 20
+
 func newRingFile(limit int64) (*ringFile, error) {
 	fd, err := unix.MemfdCreate("roced-rings", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
 		return nil, fmt.Errorf("make a ring file: %w", err)
 	}
-	size := (abi.DoorbellBytes + 4*limit) &^ int64(os.Getpagesize()-1) // room for freed rings of other sizes
-	f := &ringFile{file: os.NewFile(uintptr(fd), "roced-rings"), limit: limit, low: uint64(size), free: map[uint32][]freeRing{}}
+	size := abi.DoorbellBytes + blockBytes + 4*limit // room for freed rings of other sizes
+	f := &ringFile{file: os.NewFile(uintptr(fd), "roced-rings"), limit: limit, end: abi.DoorbellBytes, free: map[uint32][]freeRing{}}
 	err = unix.Ftruncate(fd, size)
 	if err == nil {
 		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
@@ -74,17 +77,20 @@ func (f *ringFile) alloc(depth, entryBytes int) (abi.Ring, Mapping, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	m := Mapping{Size: uint32(size)}
-	free := f.free[m.Size]
+	free, block := f.free[m.Size], max(blockBytes, m.Size)
 	switch {
-	case f.used+int64(size) > f.limit || len(free) == 0 && f.low < abi.DoorbellBytes+uint64(size):
+	case f.used+int64(size) > f.limit || len(free) == 0 && f.room.Size < m.Size && f.end+uint64(block) > uint64(len(f.mem)):
 		return abi.Ring{}, Mapping{}, fmt.Errorf("a ring of %d bytes on top of %d in use is past the client's ring memory limit of %d: %w",
 			size, f.used, f.limit, unix.ENOMEM)
 	case len(free) > 0:
 		last := free[len(free)-1]
 		m.Offset, f.kept, f.free[m.Size] = last.offset, f.kept-last.kept, free[:len(free)-1]
 	default:
-		f.low -= uint64(size)
-		m.Offset = f.low
+		if f.room.Size < m.Size {
+			f.room, f.end = Mapping{f.end, block}, f.end+uint64(block)
+		}
+		f.room.Size -= m.Size
+		m.Offset = f.room.Offset + uint64(f.room.Size)
 	}
 	f.used += int64(size)
 	return abi.NewRing(f.mem[m.Offset:][:size], depth, entryBytes), m, nil

@@ -121,7 +121,7 @@ func (c *context) leave() {
 	c.server.mu.Lock()
 	delete(c.link.contexts, c)
 	c.server.mu.Unlock()
-	c.async.Close()
+	c.async.close()
 	c.link.open.Done()
 }
 
