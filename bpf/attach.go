@@ -24,8 +24,8 @@ const (
 // MTU, offloads and queue count. Generic mode can still work.
 var ErrNoNative = errors.New("the driver refuses native XDP")
 
-// driverRefusals are the errors by which drivers say so.
-var driverRefusals = []unix.Errno{unix.EOPNOTSUPP, unix.EINVAL, unix.ERANGE, unix.ENOSPC}
+// driverRefusals are the errors by which drivers say so. ixgbe, ice and bnxt give ENOMEM when they lack queues.
+var driverRefusals = []unix.Errno{unix.EOPNOTSUPP, unix.EINVAL, unix.ERANGE, unix.ENOSPC, unix.ENOMEM}
 
 // A BusyError reports another XDP program on the interface. That program stays attached.
 type BusyError struct {
@@ -38,9 +38,9 @@ func (e *BusyError) Error() string {
 	case xdpProgRocedClassify:
 		return fmt.Sprintf("another roced's XDP program (%s, id %d) is attached; stop that roced, or use another interface", e.Name, e.ID)
 	case "":
-		return fmt.Sprintf("another XDP program (id %d) is attached; remove it, or start with --xdp-mode off", e.ID)
+		return fmt.Sprintf("another XDP program (id %d) is attached; remove it", e.ID)
 	}
-	return fmt.Sprintf("another XDP program (%s, id %d) is attached; remove it, or start with --xdp-mode off", e.Name, e.ID)
+	return fmt.Sprintf("another XDP program (%s, id %d) is attached; remove it", e.Name, e.ID)
 }
 
 // Unwrap gives the kernel's error.
@@ -68,9 +68,21 @@ func (c *Classifier) Attach(ifindex int, mode Mode) error {
 		return busy
 	}
 	if errno, ok := errors.AsType[unix.Errno](err); ok && mode == Native && slices.Contains(driverRefusals, errno) {
-		return fmt.Errorf("%w (%w); start with --xdp-mode generic", ErrNoNative, errno)
+		return fmt.Errorf("%w (%w)", ErrNoNative, errno)
 	}
 	return fmt.Errorf("attach the XDP program: %w", err)
+}
+
+// Detach takes the classifier off its interface. Its counters can still be read.
+func (c *Classifier) Detach() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	attached := c.link
+	if attached == nil {
+		return nil
+	}
+	c.link = nil
+	return attached.Close()
 }
 
 // occupant describes the XDP program on an interface, or returns nil if it finds none.

@@ -92,7 +92,7 @@ func TestForeignProgramStays(t *testing.T) {
 	defer attached.Close()
 
 	c := serving(t)
-	want := fmt.Sprintf("another XDP program (firewall, id %d) is attached; remove it, or start with --xdp-mode off", id)
+	want := fmt.Sprintf("another XDP program (firewall, id %d) is attached; remove it", id)
 	for _, mode := range []Mode{Native, Generic} {
 		if busy, ok := errors.AsType[*BusyError](c.Attach(veth, mode)); !ok || busy.Error() != want {
 			t.Errorf("mode %d: got %v, want %s", mode, busy, want)

@@ -48,9 +48,9 @@ func Load(frags bool) (*Classifier, error) {
 	switch err := spec.LoadAndAssign(&c.objects, nil); {
 	case errors.Is(err, unix.EPERM):
 		// The library's own text blames the locked-memory limit, which BPF no longer counts against.
-		return nil, fmt.Errorf("load the XDP program: %w; it needs CAP_BPF and CAP_NET_ADMIN, or start with --xdp-mode off", unix.EPERM)
+		return nil, fmt.Errorf("load the XDP program: %w; it needs CAP_BPF and CAP_NET_ADMIN, outside any user namespace", unix.EPERM)
 	case err != nil:
-		return nil, fmt.Errorf("load the XDP program: %w; it needs Linux 5.18 or later with AF_XDP, or start with --xdp-mode off", err)
+		return nil, fmt.Errorf("load the XDP program: %w; it needs Linux 5.18 or later with AF_XDP", err)
 	}
 	return c, nil
 }
@@ -166,13 +166,4 @@ func (c *Classifier) setQP(qpn wire.QPN, live bool) error {
 }
 
 // Close takes the classifier off its interface and out of the kernel.
-func (c *Classifier) Close() error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	var err error
-	if c.link != nil {
-		err = c.link.Close()
-		c.link = nil
-	}
-	return errors.Join(err, c.objects.Close())
-}
+func (c *Classifier) Close() error { return errors.Join(c.Detach(), c.objects.Close()) }

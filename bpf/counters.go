@@ -57,3 +57,17 @@ func (c *Classifier) Counters() ([]rdma.Counter, error) {
 	}
 	return list, nil
 }
+
+// Steered returns how many frames the classifier has sent to a socket, and how many it has dropped for want of one.
+func (c *Classifier) Steered() (redirected, noSocket uint64, err error) {
+	list, err := c.Counters()
+	for i := range list {
+		switch counter := counters[i]; {
+		case counter.first == xdpOutcomeCLASS_SEND && counter.last == xdpOutcomeCLASS_CNP:
+			redirected = list[i].Value
+		case counter.first == xdpOutcomeDROP_QUEUE:
+			noSocket = list[i].Value
+		}
+	}
+	return redirected, noSocket, err
+}

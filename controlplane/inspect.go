@@ -74,6 +74,11 @@ func (n *Node) describe(l *link) admin.Link {
 	case s != nil:
 		port, info := s.shown.Load(), s.device.Info()
 		d.State, d.ActiveMTU = states[port.active], port.mtu.Bytes()
+		health := s.health.Load()
+		d.Fallback, d.Problem = health.fallback, health.problem
+		if port.active && d.Problem != "" {
+			d.State = admin.StateImpaired
+		}
 		d.Backend, d.XDPMode = info.Backend, info.XDPMode
 		d.Trains, d.ZeroCopy, d.Queues, d.Workers = info.Trains, info.ZeroCopy, info.Queues, info.Workers
 		for _, f := range n.faults.List() {
@@ -276,6 +281,6 @@ func (n *Node) openTaps(f admin.Filter) ([]adminapi.Source, error) {
 func (n *Node) newAPI() *adminapi.API {
 	return adminapi.New(adminapi.Node{
 		Config: n.currentConfig, Links: n.selectLinks, QPs: n.qps, Stats: n.Stats, CMIDs: n.cmIDs, Resources: n.resources,
-		KillQP: n.killQP, OpenTaps: n.openTaps, Metrics: metricsHandler(n), Log: n.log,
+		KillQP: n.killQP, Faults: n.faults, OpenTaps: n.openTaps, Metrics: metricsHandler(n), Log: n.log,
 	})
 }

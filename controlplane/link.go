@@ -64,7 +64,7 @@ func (n *Node) reconcile(l *link) error {
 
 func (n *Node) serve(l *link, state *netwatch.State, iface *netwatch.Interface) (reason string, err error) {
 	policy := offload.Policy{Mode: l.config.Offload, Drivers: l.config.OffloadDrivers}
-	decision, err := policy.Decide(n.ports, state.Carriers(iface))
+	decision, err := policy.Decide(n.ports, n.carriers(state, iface))
 	if err != nil {
 		return "", err
 	}
@@ -87,19 +87,33 @@ func (n *Node) serve(l *link, state *netwatch.State, iface *netwatch.Interface) 
 			n.log.Warn("a kernel device may take this link's packets", "netdev", iface.Name, "reason", reason)
 		}
 	}
-	if s := l.software; s != nil && s.warning != "" {
-		reason += "; " + s.warning
+	if s := l.software; s != nil {
+		reason = joinReasons(joinReasons(reason, s.modeReason()), s.warning)
 	}
 	return reason, nil
 }
 
+// carriers returns the interfaces whose kernel RDMA devices would see a link's traffic. Below anything but
+// VLANs and bonds that depends on the device, whose GID table tells whether it has taken the link's addresses.
+func (n *Node) carriers(state *netwatch.State, iface *netwatch.Interface) []int {
+	carriers := state.Carriers(iface)
+	for _, port := range n.ports {
+		if !slices.Contains(carriers, port.Netdev) && slices.Contains(state.Below(iface), port.Netdev) &&
+			slices.ContainsFunc(n.kernel.GIDs(port), func(gid offload.GID) bool { return gid.Netdev == iface.Name }) {
+			carriers = append(carriers, port.Netdev)
+		}
+	}
+	return carriers
+}
+
 func (n *Node) serveSoftware(l *link, state *netwatch.State, iface *netwatch.Interface, reason string) error {
+	queues, _ := n.host.Driver(iface).Queues()
 	switch s := l.software; {
 	case s == nil:
 		n.closeBackend(l, reason)
 	case !sameEngine(s.config, l.config):
 		n.closeBackend(l, "the link's settings changed")
-	case s.queues > 0 && n.host.Driver(iface).RXQueues() > s.queues:
+	case s.queues > 0 && queues > s.queues:
 		// Waiting would not spare the connections: their packets may now go to a queue with no socket.
 		n.closeBackend(l, "the interface has more receive queues")
 	case s.mtuNeedsReopen(iface) && !n.inUse(s):
@@ -127,7 +141,7 @@ func (n *Node) serveSoftware(l *link, state *netwatch.State, iface *netwatch.Int
 	n.reportThreads()
 	info := s.device.Info()
 	n.log.Info("link served", "netdev", iface.Name, "device", s.name, "backend", info.Backend, "xdp_mode", info.XDPMode,
-		"trains", info.Trains, "queues", info.Queues, "workers", info.Workers, "reason", reason)
+		"trains", info.Trains, "zero_copy", info.ZeroCopy, "queues", info.Queues, "workers", info.Workers, "reason", joinReasons(reason, s.modeReason()))
 	return nil
 }
 

@@ -59,7 +59,7 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 		if d.State == admin.StateActive {
 			up = 1
 		}
-		emit(gauge, "link_up", "1 if the link is served and its port is active.", up, on...)
+		emit(gauge, "link_up", "1 if the link is served, its port is active, and it is not impaired.", up, on...)
 		emit(gauge, "link_info", "How the link is served, as labels.", 1, append(on, "backend", d.Backend, "xdp_mode", d.XDPMode, "driver", d.Driver)...)
 		emit(gauge, "link_active_mtu_bytes", "The largest RoCE payload of a packet.", float64(d.ActiveMTU), on...)
 

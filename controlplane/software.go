@@ -40,11 +40,14 @@ type software struct {
 
 	// port changes at the start of an update, and shown, for the admin API, when all of it works.
 	port, shown atomic.Pointer[portState]
+	health      atomic.Pointer[health]
 
 	// Under Node.changing.
 	iface      *netwatch.Interface
-	addressErr error  // of the last change of addresses
-	warning    string // what an operator should know of the port
+	addressErr error     // of the last change of addresses
+	warning    string    // what an operator should know of the port
+	watch      *xdpWatch // nil unless XDP serves the link
+	leftXDP    string    // why it no longer does
 
 	// Under the lock that uverbs holds for Join and Leave.
 	groups map[netip.Addr]func()
@@ -64,26 +67,23 @@ func (n *Node) openSoftware(l *link, iface *netwatch.Interface, vlans []*netwatc
 		resolver: n.host.NewResolver(), gone: make(chan struct{}), groups: map[netip.Addr]func(){},
 	}
 	s.port.Store(new(portState))
+	s.health.Store(new(health))
 	defer func() {
 		if err != nil {
 			s.close(err.Error())
 		}
 	}()
 
-	mode := dataplane.Mode(c.XDPMode)
-	if !iface.Ethernet && mode == dataplane.ModeAuto {
-		mode = dataplane.ModeOff
-	} else if !iface.Ethernet && mode != dataplane.ModeOff {
-		return nil, fmt.Errorf("xdp-mode %s needs an Ethernet interface; use auto or off", mode)
-	}
 	// The CM sends nothing before update gives it addresses, and by then there is a device.
 	guid := nodeGUID(iface)
 	s.cm = n.cm.AddLink(s.cmConfig(guid, n.verbs))
-	queues := n.host.Driver(iface).RXQueues()
+	queues, _ := n.host.Driver(iface).Queues()
+	gids, _ := netwatch.GIDTable{}.Update(iface, vlans)
 	err = n.host.Do(func() (err error) {
 		s.device, err = dataplane.Open(dataplane.Config{
 			Interface: iface.Name, Index: iface.Index, Kind: iface.Kind, MTU: iface.MTU, MAC: iface.MAC,
-			Mode: mode, Trains: c.Trains, Workers: c.Workers, CPUs: c.CPUs, Driven: n.embedded,
+			Below: n.host.State().Below(iface), Addresses: gids.Addrs(),
+			Mode: dataplane.Mode(c.XDPMode), Trains: c.Trains, ZeroCopy: c.ZeroCopy, Workers: c.Workers, CPUs: c.CPUs, Driven: n.embedded,
 			DSCP: c.DSCP, ECN: c.ECN, MaxMessage: c.MaxMessage, MADRate: c.CMRate, Faults: n.faults, Log: n.log,
 			Resolve: s.resolve, InNamespace: n.host.Do,
 			OnMAD: func(m dataplane.MAD) { s.cm.Receive(m.Src, m.Dst, m.Data) }, OnFirstPacket: s.cm.FirstPacket,
@@ -94,7 +94,7 @@ func (n *Node) openSoftware(l *link, iface *netwatch.Interface, vlans []*netwatc
 		return nil, err
 	}
 	if info := s.device.Info(); info.Backend == admin.BackendXDP {
-		s.queues = max(info.Queues, queues)
+		s.queues, s.watch = max(info.Queues, queues), &xdpWatch{sentry: n.host.NewSentry(n.nudge)}
 	}
 	s.update(iface, vlans)
 	if s.addressErr != nil {
@@ -127,6 +127,9 @@ func nodeGUID(iface *netwatch.Interface) uint64 {
 func (s *software) close(cause string) {
 	close(s.gone)
 	s.resolver.Close()
+	if s.watch != nil {
+		s.watch.sentry.Close()
+	}
 	if s.cm != nil {
 		s.cm.Remove()
 	}
@@ -147,9 +150,20 @@ func (s *software) mtuNeedsReopen(iface *netwatch.Interface) bool {
 	return dataplane.PathMTU(iface.MTU) > dataplane.PathMTU(s.device.Info().MaxMTU)
 }
 
-// update follows the interface. The engine learns first and clients last, so
-// that what an event announces already works.
+// update follows the interface, and has the link check itself.
 func (s *software) update(iface *netwatch.Interface, vlans []*netwatch.Interface) {
+	s.updatePort(iface, vlans)
+	problem := ""
+	if s.addressErr != nil {
+		problem = s.addressErr.Error()
+	} else if iface.Master != 0 && len(s.port.Load().gids) == 1 {
+		problem = "the interface is a port of a bridge or a bond, and has no address; serve the one that has"
+	}
+	s.checkHealth(problem)
+}
+
+// updatePort tells the engine first and clients last, so that what an event announces already works.
+func (s *software) updatePort(iface *netwatch.Interface, vlans []*netwatch.Interface) {
 	old := s.port.Load()
 	mtu := min(iface.MTU, s.device.Info().MaxMTU)
 	gids, omitted := old.gids.Update(iface, vlans)
@@ -162,10 +176,6 @@ func (s *software) update(iface *netwatch.Interface, vlans []*netwatch.Interface
 		s.warning = fmt.Sprintf("MTU %d is too small for RoCE; raise it", iface.MTU)
 	case s.mtuNeedsReopen(iface):
 		s.warning = fmt.Sprintf("MTU %d takes effect once no program has the device open", iface.MTU)
-	case s.addressErr != nil:
-		s.warning = s.addressErr.Error()
-	case iface.Master != 0 && len(gids) == 1:
-		s.warning = "the interface is a port of a bridge or a bond, and has no address; serve the one that has"
 	case omitted > 0:
 		s.warning = fmt.Sprintf("the GID table holds %d addresses, and %d are left out", netwatch.MaxGIDs, omitted)
 	}
@@ -178,8 +188,10 @@ func (s *software) update(iface *netwatch.Interface, vlans []*netwatch.Interface
 	defer s.shown.Store(port)
 	if !slices.Equal(old.gids, gids) {
 		s.addressErr = s.device.SetAddresses(gids.Addrs())
-		if s.addressErr != nil && s.verbs != nil {
-			s.log.Warn("an address cannot be served", "err", s.addressErr)
+		if s.watch != nil && s.addressErr == nil {
+			if err := s.watch.sentry.Watch(gids); err != nil {
+				s.log.Warn("packets that pass XDP by will go unnoticed", "err", err)
+			}
 		}
 		s.resolver.MarkStale() // a peer's address may have become ours, or ceased to be
 		s.log.Debug("addresses changed", "gids", gids.Addrs())

@@ -27,6 +27,7 @@ import (
 	"github.com/roced/roced/dataplane/internal/worker"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/fault"
+	"github.com/roced/roced/internal/linkmode"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -58,11 +59,14 @@ const (
 type Config struct {
 	Interface string
 	Index     int
-	Kind      string // the netlink link type
+	Kind      string       // the netlink link type
+	Below     []int        // the indexes of the interfaces that it is stacked on
+	Addresses []netip.Addr // those that SetAddresses will give first, on which the mode may depend
 	MTU       int
 	MAC       [6]byte
 	Mode      Mode
 	Trains    string // "auto", "on" or "off"
+	ZeroCopy  string // likewise
 	Workers   int    // 0 chooses by the number of CPUs
 	CPUs      []int  // worker i is pinned to CPUs[i%len(CPUs)]
 	// Driven has the callers of Drive run the engine. A goroutine takes over when they stop.
@@ -89,14 +93,17 @@ type Info struct {
 	XDPMode          string
 	Trains, ZeroCopy bool
 	Queues, Workers  int
-	MaxMTU           int // the largest link MTU that works without opening the device again
+	MaxMTU           int    // the largest link MTU that works without opening the device again
+	Reason           string // why sockets suit the interface better than XDP, if auto found so
+	Fallback         string // what kept auto from the back end that it wanted
+	TrainsRefused    bool   // the kernel would not segment one, so Trains has become false
 }
 
 // Device is the engine of one link.
 type Device struct {
 	cfg     Config
 	port    port.Port
-	info    port.Info
+	info    port.Info // as it was opened
 	link    engine.Link
 	workers []*linkWorker
 	downs   atomic.Uint64
@@ -105,6 +112,8 @@ type Device struct {
 	notes   chan []any // QP failures, logged off the workers
 	closed  chan struct{}
 	helpers sync.WaitGroup
+
+	sourcePort atomic.Uint32 // the only one that the port can send from, or 0
 
 	mu     sync.Mutex // guards the changes to link, and the fields below
 	addrs  []netip.Addr
@@ -134,7 +143,10 @@ func Open(cfg Config) (*Device, error) {
 	if cfg.Log == nil {
 		cfg.Log = slog.New(slog.DiscardHandler)
 	}
-	p, err := port.Open(port.Config{Interface: cfg.Interface, Index: cfg.Index, Kind: cfg.Kind, MTU: cfg.MTU, Mode: cfg.Mode, Trains: cfg.Trains})
+	p, err := port.Open(port.Config{
+		Interface: cfg.Interface, Index: cfg.Index, Below: cfg.Below, Addresses: cfg.Addresses,
+		Settings: linkmode.Settings{Mode: cfg.Mode, Trains: cfg.Trains, ZeroCopy: cfg.ZeroCopy},
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -144,7 +156,9 @@ func Open(cfg Config) (*Device, error) {
 		notes: make(chan []any, 256), closed: make(chan struct{}),
 	}
 	d.link.QPs, d.link.OnMAD, d.link.MADRate = ids.New[*engine.QP](), d.noteMAD, cmp.Or(cfg.MADRate, defaultMADRate)
+	d.link.Faults, d.link.Name = cfg.Faults, cfg.Interface
 	d.link.Groups.Store(&map[netip.Addr][]*engine.QP{})
+	d.sourcePort.Store(uint32(d.info.SourcePort))
 	d.SetMTU(cfg.MTU)
 	err = errors.Join(p.Steer(wire.GSI, true), p.Steer(wire.Multicast, true))
 	for i := 0; i < cfg.Workers && err == nil; i++ {
@@ -216,11 +230,13 @@ func (d *Device) release() error {
 
 // Info says how the link is served.
 func (d *Device) Info() Info {
+	p := d.port.Info()
 	info := Info{
-		Backend: "xdp", XDPMode: string(d.info.Mode), Trains: d.info.Trains, ZeroCopy: d.info.ZeroCopy,
-		Queues: len(d.port.Queues()), Workers: len(d.workers), MaxMTU: d.info.MaxMTU,
+		Backend: "xdp", XDPMode: string(p.Mode), Trains: p.Trains, ZeroCopy: p.ZeroCopy,
+		Queues: len(d.port.Queues()), Workers: len(d.workers), MaxMTU: p.MaxMTU,
+		Reason: p.Reason, Fallback: p.Fallback, TrainsRefused: p.TrainsRefused,
 	}
-	if d.info.Mode == port.Off {
+	if p.Mode == port.Off {
 		info.Backend = "socket"
 	}
 	return info
@@ -239,7 +255,7 @@ func PathMTU(linkMTU int) rdma.MTU {
 
 // SetMTU follows a change of the link's MTU.
 func (d *Device) SetMTU(linkMTU int) {
-	d.link.PathMTU.Store(int32(max(PathMTU(min(linkMTU, d.info.MaxMTU)), rdma.MTU256).Bytes()))
+	d.link.PathMTU.Store(int32(max(PathMTU(min(linkMTU, d.port.Info().MaxMTU)), rdma.MTU256).Bytes()))
 }
 
 // LinkDown counts a loss of the link's carrier.

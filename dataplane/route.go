@@ -1,6 +1,7 @@
 package dataplane
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -39,13 +40,19 @@ func (d *Device) SetAddresses(addrs []netip.Addr) error {
 
 // steerAddresses is called with mu held.
 func (d *Device) steerAddresses() error {
-	steer := func() error {
-		return d.port.SetAddresses(slices.AppendSeq(slices.Clone(d.addrs), maps.Keys(*d.link.Groups.Load())))
-	}
+	return d.inNamespace(func() error { return d.port.SetAddresses(d.destinations()) }) // the socket port opens a socket for each
+}
+
+// destinations are the link's addresses and groups. It is called with mu held.
+func (d *Device) destinations() []netip.Addr {
+	return slices.AppendSeq(slices.Clone(d.addrs), maps.Keys(*d.link.Groups.Load()))
+}
+
+func (d *Device) inNamespace(f func() error) error {
 	if d.cfg.InNamespace == nil {
-		return steer()
+		return f()
 	}
-	return d.cfg.InNamespace(steer) // the socket port opens a socket for each address
+	return d.cfg.InNamespace(f)
 }
 
 func (d *Device) isLocal(addr netip.Addr) bool {
@@ -87,13 +94,15 @@ func (d *Device) useRoute(a rdma.Address) (*route, error) {
 		d.routes[key] = r
 	}
 	r.users++
-	r.update(h)
+	d.setHop(r, *h)
 	return r, nil
 }
 
-func (r *route) update(h *engine.Hop) {
-	if old := r.hop.Load(); old == nil || *old != *h {
-		r.hop.Store(h)
+// setHop is called with mu held.
+func (d *Device) setHop(r *route, h engine.Hop) {
+	h.SourcePort = uint16(d.sourcePort.Load())
+	if old := r.hop.Load(); old == nil || *old != h {
+		r.hop.Store(&h)
 	}
 }
 
@@ -116,7 +125,9 @@ func (d *Device) Refresh() {
 	d.mu.Unlock()
 	for _, r := range routes {
 		if h, err := d.resolve(r.key); err == nil {
-			r.update(h)
+			d.mu.Lock()
+			d.setHop(r, *h)
+			d.mu.Unlock()
 		}
 	}
 }
@@ -133,9 +144,7 @@ func (d *Device) flowOf(a rdma.Address, sourcePort uint16, reactsToCNP bool) wir
 	if f.HopLimit == 0 {
 		f.HopLimit = defaultHopLimit
 	}
-	if d.info.SourcePort != 0 {
-		f.SrcPort = d.info.SourcePort
-	}
+	f.SrcPort = cmp.Or(uint16(d.sourcePort.Load()), f.SrcPort)
 	return f
 }
 

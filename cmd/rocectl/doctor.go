@@ -29,7 +29,7 @@ It exits with 1 if it finds a failure; warnings alone give 0.`,
 			o.ConfigErr = err
 			if err == nil {
 				for _, link := range settings.Node.Links {
-					o.Configured = append(o.Configured, doctor.Target{Netdev: link.Interface, XDPMode: link.XDPMode})
+					o.Configured = append(o.Configured, doctor.Target{Netdev: link.Interface, XDPMode: link.XDPMode, Trains: link.Trains, ZeroCopy: link.ZeroCopy})
 				}
 			}
 			findings := doctor.Examine(cmd.Context(), o)

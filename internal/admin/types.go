@@ -30,10 +30,11 @@ func RunDir() string {
 
 // Values of Link.State.
 const (
-	StateActive = "ACTIVE"
-	StateDown   = "DOWN"   // no carrier, or an MTU too small for RoCE
-	StateAbsent = "ABSENT" // the interface does not exist yet
-	StateFailed = "FAILED" // it cannot be served; Reason says why
+	StateActive   = "ACTIVE"
+	StateImpaired = "IMPAIRED" // up, but it cannot carry all its traffic; Problem says why
+	StateDown     = "DOWN"     // no carrier, or an MTU too small for RoCE
+	StateAbsent   = "ABSENT"   // the interface does not exist yet
+	StateFailed   = "FAILED"   // it cannot be served; Reason says why
 )
 
 // Values of Link.Backend.
@@ -70,6 +71,10 @@ type Link struct {
 	Queues    int    `json:"queues"`
 	Workers   int    `json:"workers"`
 	GIDs      []GID  `json:"gids"`
+
+	// Reason repeats these two.
+	Fallback string `json:"fallback,omitempty"` // why it has left the back end or the trains that it wanted
+	Problem  string `json:"problem,omitempty"`  // why it cannot carry all its traffic
 
 	Faults []string `json:"faults,omitempty"` // the node's injected faults that have not ended
 }

@@ -239,3 +239,24 @@ func TestSwitchesTakeEverySpellingAsFlags(t *testing.T) {
 		}
 	}
 }
+
+// The file has every key of the first release, none of them at its default.
+func TestTheFirstReleasesFileKeepsItsMeaning(t *testing.T) {
+	file, err := os.ReadFile("testdata/version1.yaml")
+	if err != nil {
+		t.Fatal(err)
+	}
+	s, err := load(t, "a.yaml", string(file))
+	if err != nil {
+		t.Fatal(err)
+	}
+	var printed strings.Builder
+	if err := s.Print(&printed); err != nil {
+		t.Fatal(err)
+	}
+	for line := range strings.Lines(string(file) + "    zero-copy: \"auto\"\n") {
+		if !strings.Contains(printed.String(), line) {
+			t.Errorf("the settings in effect lack %q", line)
+		}
+	}
+}

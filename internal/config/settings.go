@@ -27,6 +27,7 @@ func linkSettings(l *settings.Link) []setting {
 	return []setting{
 		{"xdp-mode", "how packets arrive; off uses a UDP socket and needs no privilege", oneOf(&l.XDPMode, "auto", "native", "generic", "off")},
 		{"trains", "send runs of packets with UDP segmentation", oneOf(&l.Trains, "auto", "on", "off")},
+		{"zero-copy", "let the NIC's driver share packet memory with roced, in native XDP", oneOf(&l.ZeroCopy, "auto", "on", "off")},
 		{"offload", "let a RoCE NIC own its link", oneOf(&l.Offload, "auto", "require", "off")},
 		{"offload-drivers", "kernel drivers whose devices may own a link", list(&l.OffloadDrivers, driver)},
 		{"workers", "engine threads for each link; 0 chooses by the number of CPUs", number(&l.Workers, 0, 32)},

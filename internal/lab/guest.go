@@ -21,9 +21,7 @@ import (
 type VM struct {
 	CPUs      int
 	MemoryMiB int
-	// NIC names a NIC to emulate on a switch, such as igb. Such a guest runs Debian's newest
-	// kernel, and has no rxe0.
-	NIC string
+	Newest    bool // it runs the newest kernel of Debian's backports instead
 }
 
 // NewGuest boots a guest with no network outside. Its eth0 is 192.0.2.1 and 2001:db8::1, and one
@@ -40,49 +38,89 @@ func NewGuest(t T, vm VM, l Link) *Host {
 func (s *Switch) AddGuest(vm VM) *Host {
 	s.t.Helper()
 	g := &Host{t: s.t}
-	s.nextPort(g)
-	s.Run("ip tuntap add", g.Port, "mode tap; ip link set", g.Port, "mtu", s.link.mtu(), "master br0 up")
+	s.addTap(g)
 	g.boot(s.Host, vm, s.link, "-t "+g.Port)
-	s.Run("until [[ $(bridge link show dev", g.Port, ") == *forwarding* ]]; do sleep .02; done")
+	s.awaitForwarding(g)
 	return g
+}
+
+func (s *Switch) addTap(h *Host) {
+	s.t.Helper()
+	s.nextPort(h)
+	s.Run("ip tuntap add", h.Port, "mode tap; ip link set", h.Port, "mtu", s.link.mtu(), "master br0 up")
+}
+
+func (s *Switch) awaitForwarding(h *Host) {
+	s.t.Helper()
+	s.Run("until [[ $(bridge link show dev", h.Port, ") == *forwarding* ]]; do sleep .02; done")
+}
+
+// AddNICs boots one guest with the newest kernel and no rxe, and plugs in an emulated NIC for each of
+// QEMU's devices, such as "igb" or "virtio-net-pci,mrg_rxbuf=off". Each is the eth0 of a host inside
+// the guest. It is up with MTU 1500, but may not have its carrier yet.
+func (s *Switch) AddNICs(vm VM, devices ...string) (hosts []*Host) {
+	s.t.Helper()
+	options := ""
+	for _, device := range devices {
+		h := new(Host)
+		s.addTap(h)
+		hosts, options = append(hosts, h), fmt.Sprintf("%s -n %s:%s,mac=%v", options, h.Port, device, h.MAC)
+	}
+	g := &Host{t: s.t}
+	vm.Newest = true
+	g.boot(s.Host, vm, s.link, options)
+	for _, h := range hosts {
+		g.nest(h)
+		g.Run(fmt.Sprintf(`path=$(grep -l %v /sys/class/net/*/address); path=${path%%/*}; ip link set "${path##*/}" netns %s name eth0`, h.MAC, h.Name))
+		h.Run("ip link set eth0 up")
+		h.addAddresses("eth0")
+		s.awaitForwarding(h)
+	}
+	return hosts
+}
+
+// nest makes inner a new namespace inside the guest.
+func (h *Host) nest(inner *Host) *Host {
+	h.t.Helper()
+	inner.Name = fmt.Sprint("nested", hostCount.Add(1))
+	inner.RunDir, inner.t, inner.guest, inner.nested = "/run/"+inner.Name, h.t, h.guest, true
+	// A mount that is made inside "ip netns exec" would end with it.
+	(&Host{Name: "guest", t: h.t, guest: h.guest}).Run("ip netns add", inner.Name)
+	inner.Run(prepareNamespace)
+	return inner
 }
 
 // PairIn is [Pair] inside a guest. The namespaces last as long as the guest.
 func PairIn(g *Host, l Link) (a, b *Host) {
 	g.t.Helper()
-	nest := func() *Host {
-		name := fmt.Sprint("nested", hostCount.Add(1))
-		h := &Host{Name: name, RunDir: "/run/" + name, t: g.t, guest: g.guest, nested: true}
-		g.Run("ip netns add", name)
-		h.Run(prepareNamespace)
-		return h
-	}
-	return pair(nest(), nest(), l)
+	return pair(g.nest(new(Host)), g.nest(new(Host)), l)
 }
 
 // boot starts QEMU in the namespace outside, and returns when h takes commands.
-func (h *Host) boot(outside *Host, vm VM, l Link, tap string) {
+func (h *Host) boot(outside *Host, vm VM, l Link, network string) {
 	t := h.t
 	t.Helper()
 	agent := goBuild(t, "tests/lab/guest-agent", false)
 	h.Name, h.RunDir, h.Share = "guest", "/run/roced", Dir(t)
 
 	launcher := Path(t, "tests/lab/rxe-vm")
-	if vm.NIC != "" {
-		launcher, tap = Path(t, "tests/lab/nic-vm"), tap+" -n "+vm.NIC
+	if vm.Newest {
+		launcher = Path(t, "tests/lab/nic-vm")
 		// The first call downloads packages, which it could not do in the namespace.
 		if out, err := exec.Command(launcher, "-p").CombinedOutput(); err != nil {
 			t.Fatalf("nic-vm -p: %v\n%s", err, out)
 		}
 	}
 
+	if h.MAC != nil {
+		network += fmt.Sprintf(" -a %v/24 -a %v/64 -e %v -m %d", h.Addr4, h.Addr6, h.MAC, l.mtu())
+	}
 	socket := filepath.Join(Dir(t), "control")
 	listener, err := net.Listen("unix", socket)
 	Check(t, err)
 	defer listener.Close()
 	// The time limit is only a backstop: the guest ends with the test, or with the janitor.
-	qemu := outside.Start("cd /; exec", Quote(launcher), tap, "-k", socket, "-s", h.Share,
-		fmt.Sprintf("-a %v/24 -a %v/64 -e %v -m %d", h.Addr4, h.Addr6, h.MAC, l.mtu()),
+	qemu := outside.Start("cd /; exec", Quote(launcher), network, "-k", socket, "-s", h.Share,
 		"-c", max(vm.CPUs, 1), "-M", cmp.Or(vm.MemoryMiB, 1024), "-T 3600",
 		Quote("echo ready; "+agent+" /dev/vport*p2"))
 	t.Cleanup(func() {

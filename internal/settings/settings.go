@@ -49,6 +49,7 @@ type Link struct {
 	Interface      string
 	XDPMode        string // auto, native, generic, off
 	Trains         string // auto, on, off
+	ZeroCopy       string // auto, on, off
 	Offload        string // auto, require, off
 	OffloadDrivers []string
 	Workers        int   // 0: by CPU count
@@ -94,7 +95,7 @@ func OffloadDrivers() []string { return slices.Sorted(slices.Values(KernelDriver
 // DefaultLink returns the default settings for an interface.
 func DefaultLink(name string) Link {
 	return Link{
-		Interface: name, XDPMode: "auto", Trains: "auto",
+		Interface: name, XDPMode: "auto", Trains: "auto", ZeroCopy: "auto",
 		Offload: "auto", OffloadDrivers: []string{"mlx5", "hns"},
 		ECN: true, MaxMessage: 1 << 31, CMRate: 50000,
 	}
@@ -118,5 +119,5 @@ func GroupID(name string) (int, error) {
 // KernelDrivers are the names of the kernel's RDMA drivers, indexed by enum rdma_driver_id.
 var KernelDrivers = []string{
 	"unknown", "mlx5", "mlx4", "cxgb3", "cxgb4", "mthca", "bnxt_re", "ocrdma", "nes", "irdma", "vmw_pvrdma",
-	"qedr", "hns", "usnic", "rxe", "hfi1", "qib", "efa", "siw", "erdma", "mana",
+	"qedr", "hns", "usnic", "rxe", "hfi1", "qib", "efa", "siw", "erdma", "mana", "ionic",
 }

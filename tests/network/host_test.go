@@ -94,11 +94,12 @@ func TestForeignXDPProgramStays(t *testing.T) {
 			lab.Check(t, err)
 		})
 		lab.Product(t)
-		expectFailure(t, a, 1, `eth0: .*firewall.*--xdp-mode off`, "roced --interface eth0")
-		expectMatch(t, a.Run("ip link show eth0"), "name firewall")
+		expectFailure(t, a, 1, `eth0: .*firewall.*--xdp-mode off`, "roced --interface eth0 --xdp-mode generic")
 
-		p := serve(t, a, b, "--xdp-mode off")
+		p := serve(t, a, b)
+		expectFallback(t, a, p.nodeA, "firewall")
 		p.connect4().transfer()
+		expectMatch(t, a.Run("ip link show eth0"), "name firewall")
 		p.nodeA.Stop()
 		p.nodeB.Stop()
 		lab.Check(t, attached.Close())
@@ -118,13 +119,16 @@ func TestLockedMemoryLimit(t *testing.T) {
 	lab.Product(t)
 	a.Run("chown 64011", a.RunDir)
 	user := asUser(64011, "bpf", "net_admin", "net_raw")
-	out, status := a.Try("prlimit --memlock=8388608", user, "timeout 60 roced --interface eth0")
+	out, status := a.Try("prlimit --memlock=8388608", user, "timeout 60 roced --interface eth0 --xdp-mode generic")
 	expectMatch(t, out, `(?i)ulimit -l|LimitMEMLOCK|CAP_IPC_LOCK`)
 	needed := regexp.MustCompile(`(\d{7,}) bytes`).FindStringSubmatch(out)
 	if status != 1 || needed == nil {
 		t.Fatalf("exit status %d, and no number of bytes in: %s", status, out)
 	}
-	a.RocedUnder(asUser(64011, "bpf", "net_admin", "net_raw", "ipc_lock"))
+	limited := a.RocedUnder("prlimit --memlock=8388608 " + user)
+	expectFallback(t, a, limited, "locked memory")
+	limited.Stop()
+	a.RocedUnder(asUser(64011, "bpf", "net_admin", "net_raw", "ipc_lock"), "--xdp-mode generic")
 	b.Roced()
 	dial(open(t, a, "eth0"), open(t, b, "eth0"), b.Addr4).transfer()
 }
@@ -170,6 +174,9 @@ func TestLeastPrivilege(t *testing.T) {
 				h.Run("chown 64012", h.RunDir, "; ip neigh flush all")
 				h.RocedUnder(asUser(64012, capabilities...), "--xdp-mode", mode)
 			}
+			if link := a.Run("rocectl link"); strings.Contains(link, "fell back") {
+				t.Errorf("these capabilities are not enough:\n%s", link)
+			}
 			onA, onB := open(t, a, "eth0"), open(t, b, "eth0")
 			dial(onA, onB, b.Addr4).transfer()
 			dial(onA, onB, b.Addr6).transfer()
@@ -180,7 +187,7 @@ func TestLeastPrivilege(t *testing.T) {
 	a, _ := lab.Pair(t, lab.Link{})
 	lab.Product(t)
 	a.Run("chown 64012", a.RunDir)
-	expectFailure(t, a, 1, "--xdp-mode off", asUser(64012), "roced --interface eth0")
+	expectFailure(t, a, 1, "--xdp-mode off", asUser(64012), "roced --interface eth0 --xdp-mode native")
 }
 
 // This machine's kernel may lack 802.1Q, so both ends are in a guest: the kernel's rxe on eth0,

@@ -1,34 +1,110 @@
-//go:build soak
-
 // Package nic_test runs roced on real Ethernet drivers, in a guest that emulates their NICs.
 package nic_test
 
 import (
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/netip"
 	"regexp"
+	"strings"
+	"syscall"
 	"testing"
 
+	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/lab"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }
 
-// With zero-copy, a frame stays in the TX ring until the NIC has sent it, so the ring fills.
-func TestSoakIGBZeroCopy(t *testing.T) {
-	sw := lab.NewSwitch(t, lab.Link{})
-	host := sw.AddHost()
-	host.Roced()
-	guest := sw.AddGuest(lab.VM{CPUs: 2, NIC: "igb"})
-	node := guest.Roced()
-	// Attaching the program and binding the sockets each reset the NIC.
-	guest.Run("until ping -c3 -i.5 -w2", host.Addr4, "; do sleep .2; done")
-	if link := guest.Run("rocectl link show"); !regexp.MustCompile(`zero_copy +on`).MatchString(link) {
-		t.Fatalf("no zero-copy:\n%s", link)
+// served is a host with a daemon.
+type served struct {
+	*lab.Host
+	t    *testing.T
+	node *lab.Node
+}
+
+func serve(t *testing.T, h *lab.Host, flags ...string) served {
+	t.Helper()
+	h = h.In(t)
+	return served{h, t, h.Roced(flags...)}
+}
+
+func (s served) link() admin.Link {
+	s.t.Helper()
+	var links []admin.Link
+	lab.Check(s.t, json.Unmarshal([]byte(s.Run("rocectl link --json")), &links))
+	return links[0]
+}
+
+// expectLink checks how the link is served, as in "ACTIVE native zero-copy trains: reason".
+func (s served) expectLink(pattern string) {
+	s.t.Helper()
+	l := s.link()
+	words := []string{l.State, l.XDPMode}
+	if l.ZeroCopy {
+		words = append(words, "zero-copy")
 	}
-	server := host.Start("rocectl perf write_bw")
-	server.Expect("(?i)listening|waiting")
-	t.Log(guest.Run("rocectl perf write_bw --verify --duration 3s", host.Addr4))
-	server.Wait()
-	if dropped := node.Counter("send_err"); dropped != 0 {
-		t.Errorf("roced dropped %d of its own packets", dropped)
+	if l.Trains {
+		words = append(words, "trains")
+	}
+	if got := strings.Join(words, " ") + ": " + l.Reason; !regexp.MustCompile("^" + pattern).MatchString(got) {
+		s.t.Errorf("the link is %q, want %q", got, pattern)
+	}
+}
+
+// awaitPath waits for a NIC's carrier, which attaching a program or binding a socket takes away for a moment.
+func awaitPath(from *lab.Host, to netip.Addr) {
+	from.Run("until ping -c3 -i.2 -w2", to, "; do sleep .2; done")
+}
+
+// exercise does every operation in both directions between two addresses.
+func exercise(client served, from netip.Addr, server served, to netip.Addr, pathMTU int) {
+	t := client.t
+	t.Helper()
+	awaitPath(client.Host, to)
+	before := client.node.Counters()
+	listener := server.In(t).Start(everyOperation, "listen", to, to)
+	listener.Expect("listening")
+	if out := client.Run(everyOperation, "dial", from, to); !strings.Contains(out, fmt.Sprintln("verified at path MTU", pathMTU)) {
+		t.Errorf("want path MTU %d: %s", pathMTU, out)
+	}
+	listener.Wait()
+	after := client.node.Counters()
+	for _, name := range []string{"send_err", "icrc_errors"} {
+		if after[name] != before[name] {
+			t.Errorf("%s went from %d to %d", name, before[name], after[name])
+		}
+	}
+}
+
+// With zero-copy, a frame stays in the TX ring until the NIC has sent it, so the ring fills.
+func TestIGBZeroCopy(t *testing.T) {
+	lab.Product(t)
+	sw := lab.NewSwitch(t, lab.Link{})
+	peer := serve(t, sw.AddHost())
+	igb := serve(t, sw.AddNICs(lab.VM{CPUs: 2}, "igb")[0])
+	exercise(igb, igb.Addr4, peer, peer.Addr4, 1024)
+	igb.expectLink("ACTIVE native zero-copy:")
+
+	// All of the NIC's traffic lands in roced's memory, and must get through while roced takes nothing from there.
+	igb.node.Signal(syscall.SIGSTOP)
+	packet := make([]byte, 12+8+256+4)
+	packet[0], packet[2], packet[3], packet[7] = 0x64, 0xff, 0xff, 1 // UD SEND, the default P_Key, QP 1
+	peer.Do(func() {
+		conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(igb.Addr4, 4791)))
+		lab.Check(t, err)
+		defer conn.Close()
+		for range 20 {
+			for range 200 {
+				_, err = conn.Write(packet)
+				lab.Check(t, err)
+			}
+			peer.Run("ping -c1 -i.2 -w30", igb.Addr4)
+		}
+	})
+	igb.node.Signal(syscall.SIGCONT)
+	if igb.node.Counter("rx_ring_drops") == 0 {
+		t.Error("the packets did not fill roced's receive ring")
 	}
 }

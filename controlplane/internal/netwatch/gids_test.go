@@ -93,12 +93,18 @@ func TestCarriers(t *testing.T) {
 		&Interface{Index: 1, Name: "port0", Master: 3}, &Interface{Index: 2, Name: "port1", Master: 3},
 		&Interface{Index: 3, Name: "bond0", Kind: "bond"}, &Interface{Index: 4, Name: "bond0.7", Kind: "vlan", Parent: 3, VLAN: 7},
 		&Interface{Index: 5, Name: "br0", Kind: "bridge"}, &Interface{Index: 6, Name: "bridged", Master: 5},
+		&Interface{Index: 7, Name: "mac0", Kind: "macvlan", Parent: 4},
 	)
 	for name, want := range map[string][]int{
-		"port0": {1, 3}, "bond0": {3, 1, 2}, "bond0.7": {4, 3, 1, 2}, "br0": {5}, "bridged": {6},
+		"port0": {1, 3}, "bond0": {3, 1, 2}, "bond0.7": {4, 3, 1, 2}, "br0": {5}, "bridged": {6}, "mac0": {7},
 	} {
 		if got := s.Carriers(s.ByName(name)); !slices.Equal(got, want) {
 			t.Errorf("%s: got %v, want %v", name, got, want)
+		}
+	}
+	for name, want := range map[string][]int{"port0": nil, "bond0.7": {3, 1, 2}, "br0": {6}, "mac0": {4, 3, 1, 2}} {
+		if got := s.Below(s.ByName(name)); !slices.Equal(got, want) {
+			t.Errorf("below %s: got %v, want %v", name, got, want)
 		}
 	}
 }

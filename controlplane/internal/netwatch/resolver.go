@@ -16,11 +16,14 @@ const (
 	sweepAfter = 4096
 )
 
-// Hop is how to frame a packet for a peer.
+// Hop is how to frame a packet for a peer. It converts to the data plane's NextHop.
 type Hop struct {
 	SrcMAC, DstMAC [6]byte
 	VLAN           uint16
-	Index          int // the interface that owns the source address
+	Priorities     [4]uint8 // see Interface
+	Index          int      // the interface that owns the source address
+	HopLimit       uint8    // the route's, which Linux puts in place of a program's; 0 for a group
+	SourcePort     uint16   // left to the data plane
 }
 
 // Resolver finds and caches the next hops of one link.
@@ -183,7 +186,7 @@ func (r *Resolver) lookUp(src GID, dst netip.Addr) (p path, err error) {
 	case dev == nil || !dev.Up:
 		return p, fmt.Errorf("%s is down: %w", src.Netdev, unix.ENETDOWN)
 	}
-	p.hop = Hop{SrcMAC: dev.MAC, VLAN: src.VLAN, Index: dev.Index}
+	p.hop = Hop{SrcMAC: dev.MAC, VLAN: src.VLAN, Priorities: dev.Priorities, Index: dev.Index}
 	if dst.IsMulticast() {
 		p.hop.DstMAC, p.current = multicastMAC(dst), true
 		return p, nil
@@ -201,6 +204,7 @@ func (r *Resolver) lookUp(src GID, dst netip.Addr) (p path, err error) {
 	if err != nil {
 		return p, fmt.Errorf("%s: %w", dev.Name, err)
 	}
+	p.hop.HopLimit = r.host.hopLimit(route, dev, dst)
 	if dev.NoARP || !dev.Ethernet {
 		p.hop.DstMAC, p.current = dev.MAC, true
 		return p, nil

@@ -1,10 +1,14 @@
 package netwatch
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/vishvananda/netlink"
@@ -17,7 +21,8 @@ type Route struct {
 	Index   int        // the interface that it leaves by
 	Src     netip.Addr // the source that the kernel prefers
 	Gateway netip.Addr // zero if the destination is on the link
-	MTU     int        // zero unless the route has its own
+	// These are zero unless the route has its own.
+	MTU, HopLimit int
 }
 
 // recentRoute is an answer that a burst of connections to one peer can share.
@@ -69,7 +74,7 @@ func (h *Host) Route(src, dst netip.Addr, index int) (Route, error) {
 	if err != nil {
 		return Route{}, fmt.Errorf("no route to %s: %w", dst, err)
 	}
-	r := Route{Index: route.LinkIndex, Src: fromIP(route.Src), Gateway: fromIP(route.Gw), MTU: route.MTU}
+	r := Route{Index: route.LinkIndex, Src: fromIP(route.Src), Gateway: fromIP(route.Gw), MTU: route.MTU, HopLimit: route.Hoplimit}
 	if via, ok := route.Via.(*netlink.Via); ok {
 		r.Gateway = fromIP(via.Addr)
 	}
@@ -85,6 +90,23 @@ func (h *Host) routeGet(dst netip.Addr, options *netlink.RouteGetOptions) (netli
 		return netlink.Route{}, unix.ENETUNREACH
 	}
 	return routes[0], nil
+}
+
+// hopLimit is the route's own, or else the host's default.
+func (h *Host) hopLimit(route Route, dev *Interface, dst netip.Addr) uint8 {
+	const usual = 64
+	limit, file := route.HopLimit, "/proc/sys/net/ipv4/ip_default_ttl"
+	if dst.Is6() {
+		file = "/proc/sys/net/ipv6/conf/" + dev.Name + "/hop_limit"
+	}
+	if limit == 0 {
+		_ = h.Do(func() error { // a sandbox may hide the file
+			text, err := os.ReadFile(file)
+			limit, _ = strconv.Atoi(strings.TrimSpace(string(text)))
+			return err
+		})
+	}
+	return uint8(cmp.Or(limit, usual))
 }
 
 // neighbour is the key of the kernel's neighbour table.

@@ -21,10 +21,12 @@ type Interface struct {
 	Ethernet bool
 	NoARP    bool
 	Up       bool // and has a carrier
-	Parent   int  // of a VLAN, if it is in this namespace
+	Parent   int  // of a VLAN, macvlan or ipvlan, if it is in this namespace
 	Master   int  // the bond or bridge that this is a port of
 	VLAN     uint16
-	Addrs    []netip.Addr // in the kernel's order
+	// Priorities are a VLAN's 802.1p priorities, by bits 3 and 4 of the ToS.
+	Priorities [4]uint8
+	Addrs      []netip.Addr // in the kernel's order
 }
 
 // State is every interface at one moment. It is never changed.
@@ -78,13 +80,25 @@ func (s *State) VLANs(link *Interface) []*Interface {
 // the bond that link is a port of.
 func (s *State) Carriers(link *Interface) []int {
 	indexes := []int{link.Index}
-	for s.byIndex[link.Parent] != nil && !slices.Contains(indexes, link.Parent) {
+	for link.Kind == "vlan" && s.byIndex[link.Parent] != nil && !slices.Contains(indexes, link.Parent) {
 		link = s.byIndex[link.Parent]
 		indexes = append(indexes, link.Index)
 	}
 	for _, i := range s.Interfaces {
 		if link.Kind == "bond" && i.Master == link.Index || i.Kind == "bond" && link.Master == i.Index {
 			indexes = append(indexes, i.Index)
+		}
+	}
+	return indexes
+}
+
+// Below returns the indexes of all the interfaces that link is stacked on: parents and ports, at any depth.
+func (s *State) Below(link *Interface) (indexes []int) {
+	for next := []*Interface{link}; len(next) > 0; next = next[1:] {
+		for _, i := range s.Interfaces {
+			if (i.Index == next[0].Parent || i.Master == next[0].Index) && i != link && !slices.Contains(indexes, i.Index) {
+				indexes, next = append(indexes, i.Index), append(next, i)
+			}
 		}
 	}
 	return indexes
@@ -141,10 +155,14 @@ func newInterface(link netlink.Link) *Interface {
 	if i.Ethernet {
 		copy(i.MAC[:], a.HardwareAddr)
 	}
-	if vlan, ok := link.(*netlink.Vlan); ok && a.NetNsID < 0 {
+	if slices.Contains([]string{"vlan", "macvlan", "macvtap", "ipvlan", "ipvtap"}, i.Kind) && a.NetNsID < 0 {
 		i.Parent = a.ParentIndex
-		if vlan.VlanProtocol == netlink.VLAN_PROTOCOL_8021Q {
-			i.VLAN = uint16(vlan.VlanId)
+	}
+	if vlan, ok := link.(*netlink.Vlan); ok && i.Parent != 0 && vlan.VlanProtocol == netlink.VLAN_PROTOCOL_8021Q {
+		i.VLAN = uint16(vlan.VlanId)
+		// Linux gives a ToS one of these four socket priorities, and looks that up in the egress map.
+		for class, priority := range [...]uint32{0, 2, 6, 4} {
+			i.Priorities[class] = uint8(vlan.EgressQosMap[priority])
 		}
 	}
 	return i

@@ -52,7 +52,9 @@ func TestPolicyOnRecordedReplies(t *testing.T) {
 		{"InfiniBand port", "auto", "mlx5_0", idMLX5, "ib", active, false, "refused", "not RoCE"},
 		{"rxe", "auto", "rxe0", idRxe, "roce", active, false, "refused", "rdma link delete rxe0"},
 		{"named like mlx5", "auto", "mlx5_0", idBnxtRE, "roce", active, false, "refused", "add bnxt_re to offload-drivers"},
-		{"iWARP", "auto", "siw0", idSIW, "iw", active, false, "refused", "siw0 (siw)"},
+		{"iWARP", "auto", "siw0", idSIW, "iw", active, false, "software", "siw0 (siw) speaks iWARP"},
+		{"required, iWARP", "require", "siw0", idSIW, "iw", active, false, "refused", "siw0 (siw) speaks iWARP"},
+		{"ionic", "auto", "ionic_0", 21, "roce", active, false, "refused", "add ionic to offload-drivers"},
 		{"off on iWARP", "off", "siw0", idSIW, "iw", active, false, "software", "offload is off"},
 	} {
 		r := recorded(t)

@@ -24,12 +24,14 @@ type Decision struct {
 // Decide applies the policy to a link. carriers are the interfaces on which a
 // device would see the link's traffic. An error means that nobody may serve it.
 func (p Policy) Decide(ports []Port, carriers []int) (Decision, error) {
-	var listed, foreign, rawOnly *Port
+	var listed, foreign, rawOnly, iWARP *Port
 	for _, port := range ports {
 		switch {
 		case !slices.Contains(carriers, port.Netdev):
 		case port.Protocol == "": // what mlx5 leaves when RoCE is turned off
 			rawOnly = &port
+		case port.Protocol == "iw": // runs over TCP, and leaves UDP 4791 alone
+			iWARP = &port
 		case port.Protocol != "roce" || !slices.Contains(p.Drivers, port.Driver):
 			foreign = &port
 		case listed == nil || port.Active && !listed.Active:
@@ -63,6 +65,8 @@ func (p Policy) Decide(ports []Port, carriers []int) (Decision, error) {
 	reason := "no kernel RDMA device is on this link"
 	if rawOnly != nil {
 		reason = fmt.Sprintf("%s has RoCE turned off", rawOnly)
+	} else if iWARP != nil {
+		reason = fmt.Sprintf("%s speaks iWARP, not RoCE", iWARP)
 	}
 	if p.Mode == "require" {
 		return Decision{}, fmt.Errorf("offload is required, but %s; load the NIC's RDMA driver (%s) with RoCE on, or set offload to auto", reason, drivers)

@@ -70,5 +70,9 @@ func (s *packetSocket) carry(buf []byte, trains []train) (int, unix.Errno) {
 		}
 		s.messages.setData(i, buf[at-vnetHeaderLen:t.end])
 	}
-	return s.messages.send(s.fd, len(trains))
+	n, errno := s.messages.send(s.fd, len(trains))
+	if errno == unix.EINVAL { // before Linux 6.2
+		errno = errNoSegmentation
+	}
+	return n, errno
 }

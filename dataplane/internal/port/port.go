@@ -3,35 +3,35 @@
 package port
 
 import (
-	"fmt"
+	"cmp"
 	"net/netip"
 
+	"github.com/roced/roced/internal/linkmode"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
 // Mode says how packets reach roced.
-type Mode string
+type Mode = linkmode.Mode
 
 // The modes.
 const (
-	Auto    Mode = "auto"
-	Native  Mode = "native"
-	Generic Mode = "generic"
-	Off     Mode = "off"
+	Auto    = linkmode.Auto
+	Native  = linkmode.Native
+	Generic = linkmode.Generic
+	Off     = linkmode.Off
 )
 
 // Config describes the interface, in the calling thread's network namespace.
 type Config struct {
 	Interface string
 	Index     int
-	Kind      string // the netlink link type
-	MTU       int
-	Mode      Mode
-	Trains    string // "auto", "on" or "off"
+	Below     []int        // the indexes of the interfaces that it is stacked on
+	Addresses []netip.Addr // those that it starts with
+	linkmode.Settings
 }
 
-// Info says what Open chose.
+// Info says how a port serves its link.
 type Info struct {
 	Mode             Mode // never Auto
 	Trains, ZeroCopy bool
@@ -40,6 +40,12 @@ type Info struct {
 	Backlog int
 	// SourcePort is the only UDP source port that the port can send from, or 0.
 	SourcePort uint16
+	// Reason says why sockets suit the interface better than XDP, if auto found so.
+	Reason string
+	// Fallback says what kept auto from the back end that it wanted.
+	Fallback string
+	// TrainsRefused says that the kernel would not segment a train, so that Trains has become false.
+	TrainsRefused bool
 }
 
 // Port is one interface. Only its senders and receivers are for the packet path.
@@ -57,6 +63,25 @@ type Port interface {
 	Counters() (classifier []rdma.Counter, ringDrops uint64)
 	// Close gives the interface back. No sender or receiver may be in use.
 	Close() error
+}
+
+// XDP is a Port that receives through the classifier, and can give that up.
+type XDP interface {
+	Port
+	// Progress tells whether the classifier's frames arrive.
+	Progress() Progress
+	// OpenSockets makes the port one of UDP sockets, on these addresses, from its next NewSender on.
+	// It returns their queue. The older queues and senders stay valid until Close.
+	OpenSockets([]netip.Addr) (Queue, error)
+	// Detach takes the classifier off the interface, and restores what attaching it changed.
+	Detach() error
+}
+
+// Progress counts an XDP port's frames. Only changes mean anything. A frame is never in Arrived before it is in Steered.
+type Progress struct {
+	Steered  uint64 // by the classifier to a socket
+	Arrived  uint64 // at a socket, even if there was no room
+	NoSocket uint64 // on an RX queue that has none
 }
 
 // Datagram is one UDP datagram: a packet, or a train of one QP's packets.
@@ -107,32 +132,22 @@ type Sender interface {
 // SendStats are a sender's counters.
 type SendStats struct{ Frames, Doorbells, Dropped uint64 }
 
-// Open takes over the interface's RoCE traffic.
-func Open(cfg Config) (Port, error) {
-	var p Port
-	var err error
-	switch cfg.Mode {
-	case Off:
-		p, err = openUDP(cfg)
-	case Auto, Native, Generic, "":
-		p, err = openXDP(cfg)
-	default:
-		err = fmt.Errorf("XDP mode %q is none of auto, native, generic and off", cfg.Mode)
-	}
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", cfg.Interface, err)
-	}
-	return p, nil
-}
-
 // NextHop is the link layer of a path.
 type NextHop struct {
 	SrcMAC, DstMAC [6]byte
 	VLAN           uint16 // 0 if untagged
-	Index          int    // the netdev that has the source address
+	// Priorities are the VLAN priorities of the four classes that Linux makes of bits 3 and 4 of a traffic class.
+	Priorities [4]uint8
+	Index      int // the netdev that has the source address
+	// These replace a flow's own, unless they are 0.
+	HopLimit   uint8
+	SourcePort uint16
 }
 
-const maxHeader = wire.EthernetLen + wire.VLANLen + wire.IPv6Len + wire.UDPLen
+const (
+	maxHeader         = wire.EthernetLen + wire.VLANLen + wire.IPv6Len + wire.UDPLen
+	vlanPriorityShift = 13
+)
 
 // Path is the template of the headers below the BTH. It never changes.
 type Path struct {
@@ -145,6 +160,10 @@ type Path struct {
 
 // NewPath builds a template.
 func NewPath(flow wire.Flow, hop NextHop) *Path {
+	flow.HopLimit, flow.SrcPort = cmp.Or(hop.HopLimit, flow.HopLimit), cmp.Or(hop.SourcePort, flow.SrcPort)
+	if hop.VLAN != 0 {
+		hop.VLAN |= uint16(hop.Priorities[flow.TrafficClass>>3&3]) << vlanPriorityShift
+	}
 	p := &Path{flow: flow, index: hop.Index}
 	p.header = wire.AppendEthernet(p.room[:0], hop.DstMAC, hop.SrcMAC, hop.VLAN, flow.Src.Is6())
 	p.ipAt = len(p.header)

@@ -2,6 +2,7 @@ package port
 
 import (
 	"bytes"
+	"encoding/binary"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
@@ -96,7 +97,7 @@ func TestTrainsSplitBackIntoTheirPackets(t *testing.T) {
 			arrive(&Datagram{IPUDP: e, Payload: buf[t.start:t.end]})
 		}
 		return n, 0
-	}, true, stats)
+	}, true, new(atomic.Bool), stats)
 	for range 2000 {
 		qp := r.IntN(8) / 7
 		p := wire.Packet{Opcode: wire.Opcode(r.IntN(int(wire.OpFetchAdd))), DestQP: wire.QPN(qp)}
@@ -148,6 +149,47 @@ func TestAFrameInSeveralChunksArrivesWhole(t *testing.T) {
 		s.Receive(nil)
 		if s.fill.producer.Load() != 2 || s.fill.slots[1] != second {
 			t.Errorf("the fill ring got %v back", s.fill.slots)
+		}
+	}
+}
+
+func TestRefusedTrainsAreSentPacketByPacket(t *testing.T) {
+	const packets = 3 * wire.MaxTrainPackets
+	var got []wire.PSN
+	refused, stats, path := new(atomic.Bool), new(SendStats), testPath()
+	s := newTrainSender(func(buf []byte, trains []train) (int, unix.Errno) {
+		first := trains[0]
+		if first.count > 1 {
+			return 0, unix.EIO
+		}
+		var p wire.Packet
+		if packet := buf[first.start:first.end]; !path.IPUDP().Seed(len(packet)).Check(packet) || p.Parse(packet) != nil || p.Payload[1023] != byte(p.PSN) {
+			t.Fatalf("packet %d is damaged", len(got))
+		}
+		got = append(got, p.PSN)
+		return 1, 0
+	}, true, refused, stats)
+	var sent []wire.PSN
+	for range 2 { // the second round finds trains given up
+		for range packets {
+			psn := wire.PSN(len(sent))
+			s.Send(path, &wire.Packet{Opcode: wire.OpSendMiddle, PSN: psn, Payload: bytes.Repeat([]byte{byte(psn)}, 1024)}, 1024)
+			sent = append(sent, psn)
+		}
+		s.Flush()
+	}
+	if info := (Info{Trains: true}).afterRefusal(refused); !slices.Equal(got, sent) || stats.Dropped > 0 || info.Trains || !info.TrainsRefused {
+		t.Errorf("%d of %d packets left; %+v, %+v", len(got), len(sent), *stats, info)
+	}
+}
+
+func TestTheHopGivesThePriorityAndTheHopLimit(t *testing.T) {
+	hop := NextHop{VLAN: 7, Priorities: [4]uint8{0, 5, 3, 1}, HopLimit: 17}
+	for class, tag := range map[uint8]uint16{0x02: 0x0007, 0x6a: 0xa007, 0x10: 0x6007, 0xb8: 0x2007} {
+		flow := testPath().flow
+		flow.TrafficClass, flow.HopLimit = class, 1
+		if path := NewPath(flow, hop); binary.BigEndian.Uint16(path.Link()[14:]) != tag || path.IPUDP()[8] != 17 {
+			t.Errorf("traffic class %#x gives % x", class, path.header)
 		}
 	}
 }

@@ -2,6 +2,8 @@ package port
 
 import (
 	"math"
+	"slices"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -33,10 +35,21 @@ type train struct {
 // carrier takes up to maxTrains finished trains away. It returns how many, or why it could not take the first.
 type carrier func(buf []byte, trains []train) (int, unix.Errno)
 
+// errNoSegmentation is how the kernel refuses to segment a datagram: under IPsec, or on older kernels without checksum offload.
+const errNoSegmentation = unix.EIO
+
+// afterRefusal corrects a port's Info by the flag that its train senders share.
+func (i Info) afterRefusal(refused *atomic.Bool) Info {
+	i.TrainsRefused = refused.Load()
+	i.Trains = i.Trains && !i.TrainsRefused
+	return i
+}
+
 // trainSender gathers packets into trains, by the rule in package wire.
 type trainSender struct {
 	carry      carrier
 	stats      *SendStats
+	refused    *atomic.Bool // set when it gives up trains
 	maxPackets int
 	buf        []byte
 	trains     []train
@@ -46,8 +59,8 @@ type trainSender struct {
 	seed       wire.Seed // of its packets, with ID 0
 }
 
-func newTrainSender(carry carrier, trains bool, stats *SendStats) *trainSender {
-	s := &trainSender{carry: carry, stats: stats, maxPackets: 1, buf: make([]byte, trainBufferBytes), trains: make([]train, 0, maxTrains)}
+func newTrainSender(carry carrier, trains bool, refused *atomic.Bool, stats *SendStats) *trainSender {
+	s := &trainSender{carry: carry, stats: stats, refused: refused, maxPackets: 1, buf: make([]byte, trainBufferBytes), trains: make([]train, 0, maxTrains)}
 	if trains {
 		s.maxPackets = wire.MaxTrainPackets
 	}
@@ -118,6 +131,9 @@ func (s *trainSender) Flush() bool {
 	rest := s.trains
 	for s.open, s.full = false, false; len(rest) > 0 && !s.full; {
 		n, errno := s.carry(s.buf, rest[:min(len(rest), maxTrains)])
+		if errno == errNoSegmentation && rest[0].count > 1 {
+			return s.giveUpTrains(rest)
+		}
 		s.full = errno == unix.EAGAIN
 		if errno != 0 && !s.full {
 			s.stats.Dropped += uint64(rest[0].count)
@@ -129,6 +145,24 @@ func (s *trainSender) Flush() bool {
 	}
 	s.keep(rest)
 	return !s.full
+}
+
+// giveUpTrains sends the packets of the waiting trains one by one, as it will all later ones. Each needs a new ICRC, for IP ID 0.
+func (s *trainSender) giveUpTrains(waiting []train) bool {
+	s.refused.Store(true)
+	old := s.buf
+	s.maxPackets, s.buf, s.trains = 1, make([]byte, len(old)), make([]train, 0, maxTrains)
+	for _, t := range waiting {
+		for packet := range slices.Chunk(old[t.start:t.end], t.segment) {
+			var p wire.Packet
+			if p.Parse(packet) == nil {
+				s.Send(t.path, &p, wire.MaxPathMTU)
+			} else {
+				s.stats.Dropped++
+			}
+		}
+	}
+	return s.Flush()
 }
 
 // keep moves the trains that wait to the start of the buffer.

@@ -1,17 +1,18 @@
 package port
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/bpf"
-	"github.com/roced/roced/internal/ethtool"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -33,6 +34,8 @@ type udpPort struct {
 	info  Info
 	poll  int // an epoll descriptor over the sockets
 
+	trainsRefused atomic.Bool
+
 	mu      sync.RWMutex // held for reading while a descriptor is in use
 	sockets map[netip.Addr]int
 	addrs   map[int32]netip.Addr
@@ -44,14 +47,12 @@ type udpPort struct {
 	events   [udpBatch]unix.EpollEvent
 }
 
-func openUDP(cfg Config) (*udpPort, error) {
+func openUDP(index int, addrs []netip.Addr, trains bool) (*udpPort, error) {
 	p := &udpPort{
-		index: cfg.Index, sockets: map[netip.Addr]int{}, addrs: map[int32]netip.Addr{},
+		index: index, sockets: map[netip.Addr]int{}, addrs: map[int32]netip.Addr{},
 		messages: newMessages(udpBatch), buffers: make([]byte, udpBatch*maxDatagram),
-		info: Info{Mode: Off, MaxMTU: anyMTU, SourcePort: wire.Port},
+		info: Info{Mode: Off, Trains: trains, MaxMTU: anyMTU, SourcePort: wire.Port},
 	}
-	// Whether a NIC's own segmentation numbers the IP IDs as the ICRCs assume is not known.
-	p.info.Trains = cfg.Trains == "on" || cfg.Trains != "off" && (cfg.Kind == "veth" || ethtool.Interface{Name: cfg.Interface}.CutsInSoftware())
 	for i := range udpBatch {
 		p.messages.setData(i, p.buffers[i*maxDatagram:][:maxDatagram])
 	}
@@ -66,6 +67,10 @@ func openUDP(cfg Config) (*udpPort, error) {
 	p.poll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	if err != nil {
 		return nil, fmt.Errorf("epoll: %w", err)
+	}
+	err = p.SetAddresses(addrs)
+	if err != nil {
+		return nil, errors.Join(err, p.Close())
 	}
 	return p, nil
 }
@@ -105,8 +110,7 @@ func (p *udpPort) bind(addr netip.Addr) (int, error) {
 	if err != nil {
 		_ = unix.Close(fd)
 		if errors.Is(err, unix.EADDRINUSE) {
-			return 0, fmt.Errorf("UDP port %d is taken, by another roced or by the kernel's rdma_rxe module; "+
-				"stop it, or use XDP: %w", wire.Port, err)
+			return 0, fmt.Errorf("UDP port %d is taken, by another roced or by the kernel's rdma_rxe module (%w); stop it", wire.Port, err)
 		}
 		return 0, fmt.Errorf("bind UDP port %d on %v: %w", wire.Port, addr, err)
 	}
@@ -115,7 +119,7 @@ func (p *udpPort) bind(addr netip.Addr) (int, error) {
 	return fd, nil
 }
 
-func (p *udpPort) Info() Info                         { return p.info }
+func (p *udpPort) Info() Info                         { return p.info.afterRefusal(&p.trainsRefused) }
 func (p *udpPort) Queues() []Queue                    { return []Queue{p} }
 func (p *udpPort) FD() int                            { return p.poll }
 func (p *udpPort) Steer(wire.QPN, bool) error         { return nil }
@@ -148,11 +152,14 @@ func (p *udpPort) SetAddresses(addrs []netip.Addr) (err error) {
 			continue
 		}
 		fd, bindErr := p.bind(addr)
+		if errors.Is(bindErr, unix.EAFNOSUPPORT) {
+			continue // a kernel without IPv6, where GID 0 reaches only this node
+		}
 		if bindErr == nil {
 			p.sockets[addr], p.addrs[int32(fd)] = fd, addr
 			bindErr = unix.EpollCtl(p.poll, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(fd)})
 		}
-		err = errors.Join(err, bindErr)
+		err = cmp.Or(err, bindErr) // mostly all fail alike
 	}
 	return err
 }
@@ -231,7 +238,7 @@ func (p *udpPort) NewSender(_ int, stats *SendStats) (Sender, error) {
 			describe(m, n, buf, &trains[n])
 		}
 		return m.send(fd, n)
-	}, p.info.Trains, stats), nil
+	}, p.info.Trains, &p.trainsRefused, stats), nil
 }
 
 // describe makes a train the ith message.

@@ -3,6 +3,7 @@ package port
 import (
 	"errors"
 	"fmt"
+	"math/bits"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -33,9 +34,12 @@ const (
 // xskConfig says how to bind a queue.
 type xskConfig struct {
 	index, queue int
-	rxChunks     int // a power of two
-	zeroCopy     bool
-	multiBuffer  bool
+	rxChunks     int // the length of the RX ring, a power of two
+	// nicChunks are chunks that the RX ring has no room for. In zero-copy all of a queue's traffic lands
+	// in our chunks, and these keep the NIC supplied for the host's other traffic if the worker stalls.
+	nicChunks   int
+	zeroCopy    bool
+	multiBuffer bool
 }
 
 // xsk is the AF_XDP socket of one queue.
@@ -55,8 +59,7 @@ var errNoQueue = errors.New("the kernel refuses an AF_XDP socket with these flag
 func openXSK(cfg xskConfig) (*xsk, error) {
 	fd, err := unix.Socket(unix.AF_XDP, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return nil, fmt.Errorf("open an AF_XDP socket, which needs CAP_NET_RAW and CONFIG_XDP_SOCKETS; "+
-			"--xdp-mode off needs neither: %w", err)
+		return nil, fmt.Errorf("open an AF_XDP socket, which needs CAP_NET_RAW and CONFIG_XDP_SOCKETS: %w", err)
 	}
 	s := &xsk{fd: fd}
 	s.kick = func() unix.Errno { return kick(unix.SYS_SENDTO, fd) }
@@ -75,12 +78,16 @@ type lockedMemoryError struct{ perQueue, queues int }
 
 func (e *lockedMemoryError) Error() string {
 	return fmt.Sprintf("AF_XDP needs %d bytes of locked memory (%d for each RX queue), more than the limit leaves; "+
-		"raise it (ulimit -l, or LimitMEMLOCK= in the unit), grant CAP_IPC_LOCK, or start with --xdp-mode off",
+		"raise it (ulimit -l, or LimitMEMLOCK= in the unit), or grant CAP_IPC_LOCK",
 		e.perQueue*e.queues, e.perQueue)
 }
 
 func (s *xsk) setUp(cfg xskConfig) (err error) {
-	size := txBytes + cfg.rxChunks*chunkBytes
+	chunks := cfg.rxChunks
+	if cfg.nicChunks > 0 {
+		chunks += cfg.nicChunks + 2*rxBatchChunks // a batch may be between the two rings
+	}
+	size, fillLength := txBytes+chunks*chunkBytes, 1<<bits.Len(uint(chunks-1))
 	s.umem, err = unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
 		return fmt.Errorf("map %d bytes for AF_XDP: %w", size, err)
@@ -99,7 +106,7 @@ func (s *xsk) setUp(cfg xskConfig) (err error) {
 	var at unix.XDPMmapOffsets
 	err = errors.Join(err,
 		unix.SetsockoptInt(s.fd, unix.SOL_XDP, unix.XDP_RX_RING, cfg.rxChunks),
-		unix.SetsockoptInt(s.fd, unix.SOL_XDP, unix.XDP_UMEM_FILL_RING, cfg.rxChunks),
+		unix.SetsockoptInt(s.fd, unix.SOL_XDP, unix.XDP_UMEM_FILL_RING, fillLength),
 		unix.SetsockoptInt(s.fd, unix.SOL_XDP, unix.XDP_TX_RING, txChunks),
 		unix.SetsockoptInt(s.fd, unix.SOL_XDP, unix.XDP_UMEM_COMPLETION_RING, txChunks),
 		getsockopt(s.fd, unix.SOL_XDP, unix.XDP_MMAP_OFFSETS, &at),
@@ -109,17 +116,17 @@ func (s *xsk) setUp(cfg xskConfig) (err error) {
 	}
 	err = errors.Join(
 		s.rx.mmap(s.fd, unix.XDP_PGOFF_RX_RING, at.Rx, cfg.rxChunks),
-		s.fill.mmap(s.fd, unix.XDP_UMEM_PGOFF_FILL_RING, at.Fr, cfg.rxChunks),
+		s.fill.mmap(s.fd, unix.XDP_UMEM_PGOFF_FILL_RING, at.Fr, fillLength),
 		s.tx.mmap(s.fd, unix.XDP_PGOFF_TX_RING, at.Tx, txChunks),
 		s.done.mmap(s.fd, unix.XDP_UMEM_PGOFF_COMPLETION_RING, at.Cr, txChunks),
 	)
 	if err != nil {
 		return fmt.Errorf("map the AF_XDP rings: %w", err)
 	}
-	for i := range s.fill.slots {
+	for i := range chunks {
 		s.fill.slots[i] = txBytes + uint64(i)*stride
 	}
-	s.fill.producer.Store(uint32(cfg.rxChunks))
+	s.fill.producer.Store(uint32(chunks))
 	s.frames, s.multiBuffer = s.umem[:txBytes], cfg.multiBuffer
 	return nil
 }
@@ -139,7 +146,7 @@ func (s *xsk) bind(cfg xskConfig) error {
 	}
 	switch {
 	case errors.Is(err, unix.EBUSY):
-		return fmt.Errorf("another program has an AF_XDP socket on queue %d; stop it, or start with --xdp-mode off: %w", cfg.queue, err)
+		return fmt.Errorf("another program has an AF_XDP socket on queue %d (%w); stop it", cfg.queue, err)
 	case err != nil:
 		return fmt.Errorf("queue %d: %w: %w", cfg.queue, errNoQueue, err)
 	}

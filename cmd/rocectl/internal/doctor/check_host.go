@@ -19,7 +19,7 @@ func judge(h *host) []Finding {
 	r := new(report)
 	h.checkConfig(r)
 	h.checkDaemon(r)
-	// Without XDP, roced asks nothing of the kernel or of its privileges.
+	// Where it can use sockets, roced asks nothing of the kernel or of its privileges.
 	r.lenient = !slices.ContainsFunc(h.interfaces, netdev.needsXDP)
 	h.checkKernel(r)
 	if h.daemonErr != nil { // a daemon that runs has privileges of its own
@@ -34,7 +34,7 @@ func judge(h *host) []Finding {
 	}
 	for _, dev := range h.interfaces {
 		r.netdev, r.lenient = dev.Netdev, h.guessed
-		dev.check(r)
+		dev.check(r, len(h.portUsers) > 0)
 	}
 	return r.findings
 }
@@ -122,7 +122,7 @@ func lockedMemory(queues int) uint64 {
 func (h *host) checkLockedMemory(r *report) {
 	var need uint64
 	for _, dev := range h.interfaces {
-		if dev.needsXDP() {
+		if dev.wantsXDP() {
 			need += lockedMemory(dev.queues)
 		}
 	}

@@ -1,35 +1,59 @@
 package doctor
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 
 	"github.com/roced/roced/internal/admin"
+	"github.com/roced/roced/internal/linkmode"
 	"github.com/roced/roced/internal/wire"
 )
 
 // serving reports whether the daemon has the interface open.
 func (d netdev) serving() bool { return d.served != nil && d.served.Backend != admin.BackendNone }
 
-func (d netdev) needsXDP() bool { return d.XDPMode != "off" && !d.serving() }
+// choice is what roced would try on the interface.
+func (d netdev) choice() (linkmode.Choice, error) {
+	return linkmode.Choose(d.Facts, linkmode.Settings{Mode: linkmode.Mode(d.XDPMode), Trains: d.Trains, ZeroCopy: d.ZeroCopy})
+}
 
-func (d netdev) check(r *report) {
+// wantsXDP reports whether a roced that started now would try XDP first.
+func (d netdev) wantsXDP() bool {
+	choice, err := d.choice()
+	return err == nil && choice.Plans[0].Mode != linkmode.Off && !d.serving()
+}
+
+// needsXDP reports whether it could not fall back to sockets.
+func (d netdev) needsXDP() bool {
+	return d.wantsXDP() && (d.XDPMode == "native" || d.XDPMode == "generic" || d.ZeroCopy == "on")
+}
+
+func (d netdev) checkServed(r *report) {
+	l := d.served
+	switch {
+	case l.State == admin.StateFailed:
+		r.add(Failure, "link", "remove the cause, then rocectl reload", "roced cannot serve it: %s", l.Reason)
+	case l.Problem != "":
+		r.add(Failure, "link", "remove the cause; roced notices when packets arrive again", "it cannot carry all its traffic: %s", l.Problem)
+	case l.Fallback != "":
+		r.add(Warning, "link", "if the link is too slow, remove the cause and restart roced",
+			"%s serves it with the %s back end, having fallen back: %s", l.Name, l.Backend, l.Fallback)
+	case d.serving():
+		r.ok("link", "%s serves it with the %s back end: %s", l.Name, l.Backend, l.Reason)
+	}
+	if len(l.Faults) > 0 {
+		r.add(Warning, "faults", "rocectl fault clear", "faults are injected: %s", strings.Join(l.Faults, " "))
+	}
+}
+
+func (d netdev) check(r *report, portTaken bool) {
 	if d.served != nil {
-		if d.served.State == admin.StateFailed {
-			r.add(Failure, "link", "remove the cause, then rocectl reload", "roced cannot serve it: %s", d.served.Reason)
-		} else if d.serving() {
-			r.ok("link", "%s serves it with the %s back end: %s", d.served.Name, d.served.Backend, d.served.Reason)
-		}
-		if len(d.served.Faults) > 0 {
-			r.add(Warning, "faults", "rocectl fault clear", "faults are injected: %s", strings.Join(d.served.Faults, " "))
-		}
+		d.checkServed(r)
 	}
 	switch {
 	case d.err != nil:
 		r.add(Failure, "interface", "name one that ip link lists, and run rocectl doctor in roced's network namespace", "%v", d.err)
-		return
-	case !d.ethernet && d.XDPMode != "off":
-		r.add(Failure, "interface", "use an Ethernet interface, or "+withoutXDP, "it is not Ethernet")
 		return
 	case !d.up:
 		r.add(Failure, "interface", fmt.Sprintf("ip link set %s up, and check the cable or the other end", shellWord(d.Netdev)), "it is down")
@@ -47,7 +71,8 @@ func (d netdev) check(r *report) {
 			"the kernel has an RDMA device on it: %s", strings.Join(d.rdmaDevices, ", "))
 	}
 	if d.XDPMode != "off" {
-		d.checkXDP(r)
+		d.checkMode(r)
+		d.checkXDP(r, portTaken)
 	}
 }
 
@@ -57,7 +82,7 @@ var overhead = wire.IPv6Len + wire.UDPLen + wire.OpWriteOnlyImm.Info().HeaderLen
 func (d netdev) checkMTU(r *report) {
 	const smallest, usual = 256, 1024
 	path := wire.MaxPathMTU
-	for path >= smallest && path+overhead > d.mtu {
+	for path >= smallest && path+overhead > d.MTU {
 		path /= 2
 	}
 	if d.serving() && d.served.ActiveMTU > 0 {
@@ -66,43 +91,58 @@ func (d netdev) checkMTU(r *report) {
 	remedy := fmt.Sprintf("ip link set %s mtu 1500", shellWord(d.Netdev))
 	switch {
 	case path < smallest:
-		r.add(Failure, "mtu", remedy, "%d is too small for RoCE", d.mtu)
+		r.add(Failure, "mtu", remedy, "%d is too small for RoCE", d.MTU)
 	case path < usual:
-		r.add(Warning, "mtu", remedy, "%d gives RoCE MTU %d, and most peers use %d", d.mtu, path, usual)
+		r.add(Warning, "mtu", remedy, "%d gives RoCE MTU %d, and most peers use %d", d.MTU, path, usual)
 	case path < wire.MaxPathMTU:
-		r.ok("mtu", "%d gives RoCE MTU %d; 4200 along the whole path would give %d", d.mtu, path, wire.MaxPathMTU)
+		r.ok("mtu", "%d gives RoCE MTU %d; 4200 along the whole path would give %d", d.MTU, path, wire.MaxPathMTU)
 	default:
-		r.ok("mtu", "%d gives RoCE MTU %d", d.mtu, path)
+		r.ok("mtu", "%d gives RoCE MTU %d", d.MTU, path)
 	}
 }
 
-// Bits of enum netdev_xdp_act in linux/netdev.h.
-const (
-	xdpBasic    = 1 << 0
-	xdpRedirect = 1 << 1
-	xdpZeroCopy = 1 << 3
-)
-
-func (d netdev) checkXDP(r *report) {
-	if d.xdpProgram != "" && !d.serving() {
-		r.add(Failure, "xdp-program", fmt.Sprintf("stop its owner (bpftool net and bpftool link show it), run ip link set %s xdp off, or %s", shellWord(d.Netdev), withoutXDP),
-			"another XDP program (%s) is attached", d.xdpProgram)
-	}
-	native := d.xdpFeatures&(xdpBasic|xdpRedirect) == xdpBasic|xdpRedirect
-	switch {
+func (d netdev) checkMode(r *report) {
+	native := d.Has(linkmode.XDPBasic | linkmode.XDPRedirect)
+	switch choice, err := d.choice(); {
 	case d.serving():
-		r.ok("xdp-mode", "driver %s, in %s mode", d.driver, d.served.XDPMode)
-	case !d.xdpKnown:
-		r.ok("xdp-mode", "this kernel does not tell what driver %s supports; roced finds out when it attaches", d.driver)
-	case native && d.xdpFeatures&xdpZeroCopy != 0:
-		r.ok("xdp-mode", "driver %s has native XDP with zero-copy", d.driver)
-	case native:
-		r.ok("xdp-mode", "driver %s has native XDP, in copy mode", d.driver)
-	case d.XDPMode == "native":
-		r.add(Failure, "xdp-mode", "set xdp-mode to auto", "xdp-mode is native, which driver %s lacks", d.driver)
+		r.ok("xdp-mode", "driver %s, in %s mode", d.Driver, d.served.XDPMode)
+	case err != nil:
+		cause, remedy, _ := strings.Cut(err.Error(), "; ")
+		r.add(Failure, "xdp-mode", cmp.Or(remedy, "set xdp-mode to auto"), "%s", cause)
+	case choice.Reason != "":
+		r.ok("xdp-mode", "auto picks sockets: %s", choice.Reason)
+	case d.XDPMode == "generic" && d.Kind != "veth":
+		r.add(Warning, "xdp-mode", "set xdp-mode to auto", "generic XDP slows the interface's other traffic, by turning off GRO or copying it")
+	case !d.XDPKnown:
+		r.ok("xdp-mode", "this kernel does not tell what driver %s supports; roced finds out when it attaches", d.Driver)
+	case !native && d.XDPMode == "native":
+		r.add(Failure, "xdp-mode", "set xdp-mode to auto", "xdp-mode is native, which driver %s lacks", d.Driver)
+	case choice.Plans[0].ZeroCopy:
+		r.ok("xdp-mode", "driver %s has native XDP; roced will try it with zero-copy", d.Driver)
 	default:
-		r.add(Warning, "xdp-mode", "use the physical interface below it, if there is one, or compare the speed of --xdp-mode off",
-			"driver %s has no native XDP; generic XDP works, but turns off the interface's GRO", d.driver)
+		r.ok("xdp-mode", "driver %s has native XDP; roced will try %s mode, without zero-copy", d.Driver, choice.Plans[0].Mode)
+	}
+}
+
+// checkXDP looks at what matters only while XDP serves the interface.
+func (d netdev) checkXDP(r *report, portTaken bool) {
+	if !d.wantsXDP() && (!d.serving() || d.served.Backend != admin.BackendXDP) {
+		return
+	}
+	if d.xdpProgram != "" && !d.serving() {
+		status, outcome := Warning, ", so roced will use sockets"
+		if d.needsXDP() || portTaken {
+			status, outcome = Failure, ""
+		}
+		r.add(status, "xdp-program", fmt.Sprintf("stop its owner (bpftool net and bpftool link show it), run ip link set %s xdp off, or %s", shellWord(d.Netdev), withoutXDP),
+			"another XDP program (%s) is attached%s", d.xdpProgram, outcome)
+	}
+	if d.IPsec {
+		r.add(Warning, "ipsec", "set xdp-mode and zero-copy to auto", "%s", linkmode.ReasonIPsec)
+	}
+	if d.arpRival != "" {
+		r.add(Warning, "subnet", "sysctl -w net.ipv4.conf.all.arp_ignore=1",
+			"%s is in the same subnet and answers ARP for this interface, so peers may send there, past XDP", d.arpRival)
 	}
 	const many = 16
 	if d.queues > many {

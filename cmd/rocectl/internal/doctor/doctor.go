@@ -9,6 +9,7 @@ import (
 	"fmt"
 
 	"github.com/roced/roced/internal/admin"
+	"github.com/roced/roced/internal/linkmode"
 )
 
 // Status is how serious a finding is.
@@ -30,9 +31,9 @@ type Finding struct {
 	Remedy string `json:"remedy,omitempty"`
 }
 
-// Target is an interface, and the XDP mode that it is configured for.
+// Target is an interface, and how it is configured.
 type Target struct {
-	Netdev, XDPMode string
+	Netdev, XDPMode, Trains, ZeroCopy string
 }
 
 // Options say what to examine.
@@ -77,16 +78,15 @@ type host struct {
 // netdev is what the probes found out about an interface.
 type netdev struct {
 	Target
-	err          error
-	served       *admin.Link // nil unless the daemon has it configured
-	driver       string
-	ethernet, up bool
-	mtu, queues  int
-	addresses    []string // but link-local ones
-	xdpKnown     bool     // the kernel tells what the driver supports
-	xdpFeatures  uint64
-	xdpProgram   string   // the attached one
-	rdmaDevices  []string // the kernel's, on this interface
+	linkmode.Facts
+	err         error
+	served      *admin.Link // nil unless the daemon has it configured
+	up          bool
+	queues      int
+	addresses   []string // but link-local ones
+	xdpProgram  string   // the attached one
+	rdmaDevices []string // the kernel's, on this interface
+	arpRival    string   // another interface in its subnet that answers ARP for its addresses
 }
 
 // report collects findings.

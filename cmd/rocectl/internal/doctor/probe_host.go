@@ -52,12 +52,9 @@ func (h *host) targets(o Options) (targets []Target) {
 		names, h.guessed = ethernetInterfaces(), true
 	}
 	for _, name := range names {
-		target := Target{name, o.XDPMode}
+		target := Target{Netdev: name, XDPMode: o.XDPMode}
 		if i := slices.IndexFunc(o.Configured, func(t Target) bool { return t.Netdev == name }); i >= 0 {
 			target = o.Configured[i]
-		}
-		if slices.ContainsFunc(h.links, func(l admin.Link) bool { return l.Netdev == name && l.Backend == admin.BackendSocket }) {
-			target.XDPMode = "off"
 		}
 		targets = append(targets, target)
 	}

@@ -2,9 +2,9 @@ package doctor
 
 import (
 	"cmp"
-	"encoding/binary"
 	"fmt"
 	"net"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -12,10 +12,9 @@ import (
 
 	"github.com/cilium/ebpf"
 	"github.com/vishvananda/netlink"
-	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"github.com/roced/roced/internal/ethtool"
+	"github.com/roced/roced/internal/linkmode"
 )
 
 func ethernetInterfaces() (names []string) {
@@ -36,16 +35,17 @@ func probeNetdev(target Target) netdev {
 		return d
 	}
 	attrs := link.Attrs()
-	d.ethernet, d.up, d.mtu = attrs.EncapType == "ether", attrs.Flags&net.FlagRunning != 0, attrs.MTU
-	driver := ethtool.Interface{Name: attrs.Name}
-	d.driver, d.queues = cmp.Or(driver.Driver(), link.Type()), cmp.Or(driver.RXQueues(), attrs.NumRxQueues, 1)
 	addresses, _ := netlink.AddrList(link, netlink.FAMILY_ALL)
+	var all []netip.Addr
 	for _, a := range addresses {
+		addr, _ := netip.AddrFromSlice(a.IP)
+		all = append(all, addr.Unmap())
 		if !a.IP.IsLinkLocalUnicast() {
 			d.addresses = append(d.addresses, a.IP.String())
 		}
 	}
-	d.xdpFeatures, d.xdpKnown = xdpFeatures(attrs.Index)
+	d.Facts, d.err = linkmode.Probe(attrs.Name, all)
+	d.up, d.queues, d.arpRival = attrs.Flags&net.FlagRunning != 0, cmp.Or(d.RXQueues, attrs.NumRxQueues, 1), arpRival(attrs.Index, all)
 	if attrs.Xdp != nil && attrs.Xdp.Attached {
 		d.xdpProgram = describeProgram(ebpf.ProgramID(attrs.Xdp.ProgId))
 	}
@@ -53,34 +53,26 @@ func probeNetdev(target Target) netdev {
 	return d
 }
 
-// xdpFeatures asks the "netdev" family of generic netlink, which Linux has from 6.3.
-func xdpFeatures(index int) (features uint64, known bool) {
-	const commandDevGet, attrIndex, attrFeatures = 1, 1, 3
-	name := nl.NewRtAttr(unix.CTRL_ATTR_FAMILY_NAME, nl.ZeroTerminated("netdev"))
-	family := askGeneric(unix.GENL_ID_CTRL, unix.CTRL_CMD_GETFAMILY, name, unix.CTRL_ATTR_FAMILY_ID)
-	if len(family) != 2 {
-		return 0, false
+// arpRival names another interface that is in a subnet of these addresses, and that Linux lets answer ARP for them.
+func arpRival(index int, addrs []netip.Addr) string {
+	others, _ := netlink.AddrList(nil, netlink.FAMILY_V4)
+	for _, other := range others {
+		if other.LinkIndex == index || !slices.ContainsFunc(addrs, func(a netip.Addr) bool { return other.Contains(a.AsSlice()) }) {
+			continue
+		}
+		link, err := netlink.LinkByIndex(other.LinkIndex)
+		if err == nil && link.Attrs().RawFlags&(unix.IFF_RUNNING|unix.IFF_NOARP|unix.IFF_LOOPBACK) == unix.IFF_RUNNING && !restrictsARP(link.Attrs().Name) {
+			return link.Attrs().Name
+		}
 	}
-	value := askGeneric(binary.NativeEndian.Uint16(family), commandDevGet, nl.NewRtAttr(attrIndex, nl.Uint32Attr(uint32(index))), attrFeatures)
-	if len(value) != 8 {
-		return 0, false
-	}
-	return binary.NativeEndian.Uint64(value), true
+	return ""
 }
 
-// askGeneric returns one attribute of the reply to a generic netlink command, or
-// nil. It writes the header itself: nl.Genlmsg leaves junk in the reserved
-// bytes, which newer families refuse.
-func askGeneric(family uint16, command byte, argument *nl.RtAttr, want uint16) []byte {
-	const version = 1
-	request := nl.NewNetlinkRequest(int(family), 0)
-	request.AddRawData(append([]byte{command, version, 0, 0}, argument.Serialize()...))
-	replies, err := request.Execute(unix.NETLINK_GENERIC, 0)
-	if err != nil || len(replies) == 0 {
-		return nil
-	}
-	attrs, _ := nl.ParseRouteAttrAsMap(replies[0][nl.SizeofGenlmsg:])
-	return attrs[want].Value
+func restrictsARP(name string) bool {
+	return slices.ContainsFunc([]string{"all/arp_ignore", "all/arp_filter", name + "/arp_ignore", name + "/arp_filter"}, func(file string) bool {
+		value, _ := os.ReadFile("/proc/sys/net/ipv4/conf/" + file)
+		return string(value) != "0\n"
+	})
 }
 
 func describeProgram(id ebpf.ProgramID) string {

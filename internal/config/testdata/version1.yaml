@@ -1,0 +1,32 @@
+run-dir: "/run/other"
+group: 5
+admin-group: 4
+metrics-listen: "127.0.0.1:9791"
+pprof: true
+log-level: "warn"
+log-format: "json"
+max-connections: 101
+max-client-connections: 11
+max-qps: 102
+max-client-qps: 12
+max-regions: 103
+max-client-regions: 13
+max-client-objects: 14
+max-ring-memory: "2GiB"
+max-client-ring-memory: "1GiB"
+max-cm-ids: 105
+max-client-cm-ids: 15
+max-cm-backlog: 16
+max-cm-half-open: 17
+links:
+  - interface: "eth0"
+    xdp-mode: "native"
+    trains: "off"
+    offload: "off"
+    offload-drivers: "rxe"
+    workers: 3
+    cpus: 0
+    dscp: 26
+    ecn: false
+    max-message: "1GiB"
+    max-cm-rate: 900
