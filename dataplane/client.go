@@ -118,7 +118,7 @@ func (d *Device) NewClient(cfg ClientConfig) (*Client, error) {
 			c.Close()
 			return nil, err
 		}
-		place.Client.Identify(cfg.Owner.PID, cfg.Owner.Program)
+		place.Identify(cfg.Owner.PID, cfg.Owner.Program)
 		c.workers = append(c.workers, place)
 	}
 	return c, nil

@@ -3,6 +3,7 @@ package decode
 import (
 	"encoding/binary"
 	"fmt"
+	"slices"
 
 	"github.com/gopacket/gopacket/layers"
 
@@ -146,7 +147,7 @@ func unwrap(frame []byte) (inner []byte, tunnels []string) {
 		frame, tunnels = rest, append(tunnels, t.name)
 		if t.carries != carriesFrames {
 			header := binary.BigEndian.AppendUint16(make([]byte, wire.EthernetLen-2), uint16(t.carries))
-			frame = append(header, rest...)
+			frame = slices.Concat(header, rest)
 		}
 	}
 	return frame, tunnels

@@ -96,7 +96,7 @@ func TestTunnels(t *testing.T) {
 func TestFrameThatTheSwitchTruncated(t *testing.T) {
 	frame := framesOf("rc-write-multi.pcap")[0]
 	mirrored := encapsulate(false, layers.IPProtocolGRE, 0, "100088be 00000001 10000401 00000000", frame[:len(frame)-4])
-	withFCS := append(mirrored, 1, 2, 3, 4)
+	withFCS := slices.Concat(mirrored, []byte{1, 2, 3, 4})
 	if _, sum, _ := listing(pcap(layers.LinkTypeEthernet, all, withFCS)); sum != (Summary{Packets: 1, Unchecked: 1}) {
 		t.Errorf("got %v, want one packet whose ICRC is cut off", sum)
 	}
