@@ -4,17 +4,19 @@
 
 #include <string.h>
 
+#include "faults.h"
 #include "verbs.h"
 #include "yield.h"
 
 _Static_assert(sizeof(struct ibv_wc) == sizeof(struct ib_uverbs_wc), "a ring's entry is copied out as it is");
 
-// Finds a CQ's record. It does so after the daemon has gone too, for the flushed work.
-static int find(const struct ibv_context *ibcontext, uint32_t handle, struct context **context, struct cq **cq)
+// Finds a CQ's record for a call of a verb. It does so after the daemon has gone too, for the flushed work.
+static int find(const struct ibv_context *ibcontext, uint32_t handle, enum program_verb verb, struct context **context, struct cq **cq)
 {
 	*context = verbs_context_of(ibcontext);
 	*cq = *context ? table_get(&(*context)->objects.cqs, handle) : NULL;
-	return *cq ? connection_check_owner(&(*context)->connection) : -EINVAL;
+	int result = *cq ? connection_check_owner(&(*context)->connection) : -ENOENT;
+	return result < 0 ? result : fault_of(*context, verb, handle);
 }
 
 // Takes no lock, so that threads that spin on one CQ do not hold each other up. A ring that a
@@ -34,8 +36,8 @@ static bool worth_locking(const struct context *context, struct cq *cq)
 	return yield_on_empty(&context->bells, &cq->empty_round) && !surely_empty(&cq->queue);
 }
 
-// Moves up to wanted completions out of a locked CQ, and returns their number.
-static int take(const struct cq *cq, int wanted, void *to)
+// Moves the first size bytes of up to wanted completions out of a locked CQ, and returns their number.
+static int take(const struct cq *cq, int wanted, void *to, size_t size)
 {
 	const struct ring *ring = &cq->queue.ring;
 	if (!ring->shared)
@@ -44,7 +46,7 @@ static int take(const struct cq *cq, int wanted, void *to)
 	uint32_t end = ring_producer(ring);
 	int taken = 0;
 	for (; taken < wanted && index != end; taken++) {
-		to = mempcpy(to, ring_slot(ring, index), sizeof(struct ib_uverbs_wc));
+		to = mempcpy(to, ring_slot(ring, index), size);
 		index = ring_next(ring, index);
 	}
 	if (taken > 0) {
@@ -58,11 +60,11 @@ int poll_cq(struct ibv_cq *ibcq, int wanted, struct ibv_wc *wc)
 {
 	struct context *context;
 	struct cq *cq;
-	int result = find(ibcq->context, ibcq->handle, &context, &cq);
+	int result = find(ibcq->context, ibcq->handle, VERB_POLL_CQ, &context, &cq);
 	if (result < 0 || !worth_locking(context, cq))
 		return result;
 	pthread_mutex_lock(&cq->queue.lock);
-	result = take(cq, wanted, wc);
+	result = take(cq, wanted, wc, sizeof(*wc));
 	pthread_mutex_unlock(&cq->queue.lock);
 	return result;
 }
@@ -71,7 +73,7 @@ int req_notify_cq(struct ibv_cq *ibcq, int solicited_only)
 {
 	struct context *context;
 	struct cq *cq;
-	int result = find(ibcq->context, ibcq->handle, &context, &cq);
+	int result = find(ibcq->context, ibcq->handle, VERB_REQ_NOTIFY_CQ, &context, &cq);
 	if (result == 0)
 		result = connection_check(&context->connection);
 	if (result == 0) {
@@ -89,9 +91,13 @@ static struct cq *polled(const struct ibv_cq_ex *ibcq)
 
 static int advance(struct ibv_cq_ex *ibcq, struct cq *cq)
 {
-	int taken = take(cq, 1, &cq->current);
+	struct completion entry;
+	int taken = take(cq, 1, &entry, sizeof(entry));
 	if (taken <= 0)
 		return taken < 0 ? taken : -ENOENT;
+	cq->current = entry.wc;
+	cq->current_clock = entry.clock;
+	cq->current_wall = entry.wall;
 	ibcq->wr_id = cq->current.wr_id;
 	ibcq->status = cq->current.status;
 	return 0;
@@ -101,7 +107,7 @@ static int start_poll(struct ibv_cq_ex *ibcq, struct ibv_poll_cq_attr *attr)
 {
 	struct context *context;
 	struct cq *cq;
-	int result = attr && attr->comp_mask ? -EINVAL : find(ibcq->context, ibcq->handle, &context, &cq);
+	int result = attr && attr->comp_mask ? -EINVAL : find(ibcq->context, ibcq->handle, VERB_POLL_CQ, &context, &cq);
 	if (result < 0)
 		return verbs_result(result);
 	if (!worth_locking(context, cq))
@@ -140,6 +146,26 @@ READER(uint32_t, read_slid, slid)
 READER(uint8_t, read_sl, sl)
 READER(uint8_t, read_dlid_path_bits, dlid_path_bits)
 
+static uint64_t read_completion_ts(struct ibv_cq_ex *ibcq)
+{
+	return polled(ibcq)->current_clock;
+}
+
+static uint64_t read_completion_wallclock_ns(struct ibv_cq_ex *ibcq)
+{
+	return polled(ibcq)->current_wall;
+}
+
+// As on mlx5, tv_nsec holds all of the clock's ticks.
+int query_rt_values(__attribute__((unused)) struct ibv_context *ibcontext, struct ibv_values_ex *values)
+{
+	if (values->comp_mask & ~IBV_VALUES_MASK_RAW_CLOCK)
+		return verbs_result(-EINVAL);
+	if (values->comp_mask)
+		values->raw_clock = (struct timespec){.tv_nsec = (long)now_ns()};
+	return 0;
+}
+
 void completions_take_over(struct ibv_cq_ex *cq)
 {
 	cq->start_poll = start_poll;
@@ -155,4 +181,6 @@ void completions_take_over(struct ibv_cq_ex *cq)
 	cq->read_slid = read_slid;
 	cq->read_sl = read_sl;
 	cq->read_dlid_path_bits = read_dlid_path_bits;
+	cq->read_completion_ts = read_completion_ts;
+	cq->read_completion_wallclock_ns = read_completion_wallclock_ns;
 }

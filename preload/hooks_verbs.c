@@ -4,64 +4,18 @@
 // are public ABI, since verbs.h inlines the calls, and the library puts its own functions there.
 // A program that takes ibv_open_device from dlsym passes by, and uses the stock provider's.
 
-#include <dlfcn.h>
-#include <limits.h>
-#include <link.h>
-#include <stdio.h>
-#include <string.h>
-
 #include "builders.h"
 #include "completions.h"
 #include "receives.h"
 #include "sends.h"
+#include "symbols.h"
 #include "verbs.h"
-
-#define OPEN_NAME "ibv_open_device"
-#define OPEN_VERSION "IBVERBS_1.1"
 
 typedef struct ibv_context *open_function(struct ibv_device *device);
 
 // The version is not the default one, so that dlsym does not take this library for libibverbs.
 HOOK open_function open_device_hook;
-__asm__(".symver open_device_hook, " OPEN_NAME "@" OPEN_VERSION);
-
-// Looks in a loaded library, and in those that it needs.
-static open_function *look_in(const char *library)
-{
-	void *handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
-	if (!handle)
-		return NULL;
-	open_function *found = dlvsym(handle, OPEN_NAME, OPEN_VERSION);
-	dlclose(handle);
-	return found == open_device_hook ? NULL : found;
-}
-
-static int copy_libibverbs_path(struct dl_phdr_info *library, __attribute__((unused)) size_t size, void *path)
-{
-	const char *name = basename(library->dlpi_name);
-	if (strncmp(name, "libibverbs", strlen("libibverbs")) != 0)
-		return 0;
-	(void)snprintf(path, PATH_MAX, "%s", library->dlpi_name);
-	return 1;
-}
-
-// Finds what the loader would have given the caller. A plug-in or a Python module has libibverbs
-// in a scope of its own, perhaps under another name. After a tail call the caller is unknown, and
-// any libibverbs has to do. The answer is not kept, because a plug-in can be unloaded.
-static open_function *find_real(const void *caller)
-{
-	open_function *found = dlvsym(RTLD_NEXT, OPEN_NAME, OPEN_VERSION);
-	if (found)
-		return found;
-	Dl_info info;
-	if (dladdr(caller, &info))
-		found = look_in(info.dli_fname);
-	char path[PATH_MAX];
-	if (!found && dl_iterate_phdr(copy_libibverbs_path, path))
-		found = look_in(path);
-	dlerror(); // the failed lookups are not the program's
-	return found;
-}
+__asm__(".symver open_device_hook, ibv_open_device@" VERBS_VERSION);
 
 static struct ibv_cq_ex *create_cq_ex(struct ibv_context *ibcontext, struct ibv_cq_init_attr_ex *attr)
 {
@@ -70,7 +24,12 @@ static struct ibv_cq_ex *create_cq_ex(struct ibv_context *ibcontext, struct ibv_
 		errno = EBADF;
 		return NULL;
 	}
-	struct ibv_cq_ex *cq = context->create_cq_ex(ibcontext, attr);
+	// The provider refuses timestamps, so only the daemon hears of them.
+	struct ibv_cq_init_attr_ex known = *attr;
+	known.wc_flags &= ~(uint64_t)(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK);
+	verbs_creating_stamped_cq = known.wc_flags != attr->wc_flags;
+	struct ibv_cq_ex *cq = context->create_cq_ex(ibcontext, &known);
+	verbs_creating_stamped_cq = false;
 	if (cq)
 		completions_take_over(cq);
 	return cq;
@@ -104,11 +63,12 @@ static void take_over(struct ibv_context *ibcontext, struct context *context)
 	context->create_qp_ex = extended->create_qp_ex;
 	extended->create_cq_ex = create_cq_ex;
 	extended->create_qp_ex = create_qp_ex;
+	extended->query_rt_values = query_rt_values;
 }
 
 struct ibv_context *open_device_hook(struct ibv_device *device)
 {
-	open_function *real = find_real(__builtin_return_address(0));
+	open_function *real = real_verb("ibv_open_device", open_device_hook, __builtin_return_address(0));
 	if (!real) {
 		notice("ibv_open_device was called, but no libibverbs is loaded");
 		errno = ENOSYS;

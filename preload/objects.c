@@ -19,7 +19,7 @@ static int open_ring(struct objects *objects, struct queue *queue, struct mminfo
 
 static int open_completions(struct objects *objects, struct cq *cq, const struct mminfo *place)
 {
-	return open_ring(objects, &cq->queue, *place, sizeof(struct ib_uverbs_wc));
+	return open_ring(objects, &cq->queue, *place, sizeof(struct completion));
 }
 
 static int open_receives(struct objects *objects, struct queue *queue, const struct mminfo *place)

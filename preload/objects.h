@@ -20,6 +20,7 @@ struct queue {
 struct cq {
 	struct queue queue;
 	struct ib_uverbs_wc current;  // from ibv_start_poll to ibv_end_poll
+	uint64_t current_clock, current_wall;
 	_Atomic uint64_t empty_round; // see yield.h
 };
 

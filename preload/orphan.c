@@ -30,7 +30,9 @@ static void flush_queue(const struct ring *wq, const struct ring *cq, struct ib_
 			return;
 		// Both kinds of work request begin with their ID.
 		memcpy(&wc.wr_id, ring_slot(wq, from), sizeof(wc.wr_id));
-		memcpy(ring_slot(cq, to), &wc, sizeof(wc));
+		struct timespec wall;
+		clock_gettime(CLOCK_REALTIME, &wall);
+		*(struct completion *)ring_slot(cq, to) = (struct completion){wc, now_ns(), wall.tv_sec * 1000000000ULL + wall.tv_nsec};
 		ring_set_consumer(wq, ring_next(wq, from));
 		ring_set_producer(cq, ring_next(cq, to));
 	}

@@ -28,6 +28,7 @@ enum {
 
 	FEATURE_COPIED_PAYLOADS = 1,
 	FEATURE_WITNESS = 2,
+	FEATURE_TIMESTAMPS = 8,
 
 	SEND_COPIED = 1 << 30, // a send flag: a copy of the payload follows the one SGE
 
@@ -35,6 +36,7 @@ enum {
 	CMD_DESTROY_COMP_CHANNEL = 0xc3,
 	CMD_LOCATE_RANGE = 0xc4,
 	CMD_BATCH = 0xc5,
+	CMD_ASK_FAULT = 0xc9,
 };
 
 struct hello {
@@ -76,12 +78,19 @@ struct shared_pages {
 	uint64_t shared_length;
 };
 
+// An entry of a CQ. Only a CQ that was made with timestamps has the times.
+struct completion {
+	struct ib_uverbs_wc wc;
+	uint64_t clock, wall; // CLOCK_MONOTONIC and CLOCK_REALTIME, in ns
+};
+
 // The start of the ring file.
 struct doorbells {
 	struct bell {
 		_Atomic uint32_t asleep;
 		_Atomic uint32_t yields;
 		_Alignas(0x80) _Atomic uint64_t summary;
+		_Alignas(0x100) _Atomic uint32_t faulty_verbs; // in the first bell only: see faults.h
 		_Alignas(0x1000) _Atomic uint64_t rung[QP_SLOTS / 64];
 	} workers[MAX_WORKERS];
 	_Atomic uint32_t arms[MAX_CQS];

@@ -3,6 +3,7 @@
 #include "receives.h"
 
 #include "entries.h"
+#include "faults.h"
 #include "verbs.h"
 #include "yield.h"
 
@@ -31,9 +32,12 @@ static int post_locked(const struct queue *queue, struct ibv_recv_wr **wr)
 }
 
 // A queue of NULL refuses all. Receives are taken after the daemon has gone, and are then flushed.
-static int post(const struct context *context, struct queue *queue, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
+static int post(struct context *context, struct queue *queue, enum program_verb verb, uint32_t handle, struct ibv_recv_wr *wr,
+		struct ibv_recv_wr **bad_wr)
 {
 	int result = queue ? connection_check_owner(&context->connection) : -EINVAL;
+	if (result == 0)
+		result = fault_of(context, verb, handle);
 	if (result == 0) {
 		pthread_mutex_lock(&queue->lock);
 		result = post_locked(queue, &wr);
@@ -49,11 +53,12 @@ int post_recv(struct ibv_qp *ibqp, struct ibv_recv_wr *wr, struct ibv_recv_wr **
 {
 	struct context *context = verbs_context_of(ibqp->context);
 	struct qp *qp = context ? table_get(&context->objects.qps, ibqp->handle) : NULL;
-	return post(context, qp && qp->state != IBV_QPS_RESET ? &qp->recv : NULL, wr, bad_wr);
+	return post(context, qp && qp->state != IBV_QPS_RESET ? &qp->recv : NULL, VERB_POST_RECV, ibqp->handle, wr, bad_wr);
 }
 
 int post_srq_recv(struct ibv_srq *ibsrq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
 {
 	struct context *context = verbs_context_of(ibsrq->context);
-	return post(context, context ? table_get(&context->objects.srqs, ibsrq->handle) : NULL, wr, bad_wr);
+	struct queue *srq = context ? table_get(&context->objects.srqs, ibsrq->handle) : NULL;
+	return post(context, srq, VERB_POST_SRQ_RECV, ibsrq->handle, wr, bad_wr);
 }

@@ -9,6 +9,7 @@
 #include <sys/param.h>
 
 #include "entries.h"
+#include "faults.h"
 #include "verbs.h"
 #include "yield.h"
 
@@ -16,7 +17,7 @@ int sender_find(struct sender *s, const struct ibv_qp *ibqp)
 {
 	s->context = verbs_context_of(ibqp->context);
 	s->qp = s->context ? table_get(&s->context->objects.qps, ibqp->handle) : NULL;
-	return s->qp ? connection_check_owner(&s->context->connection) : -EINVAL;
+	return s->qp ? connection_check_owner(&s->context->connection) : -ENOENT;
 }
 
 void sender_start(struct sender s)
@@ -25,6 +26,7 @@ void sender_start(struct sender s)
 	s.qp->cursor = ring_producer(&s.qp->send.ring);
 	s.qp->last = NULL;
 	s.qp->error = connection_check(&s.context->connection);
+	sender_fail(s, fault_of(s.context, VERB_POST_SEND, s.qp->handle));
 	if (s.qp->state < IBV_QPS_RTS)
 		sender_fail(s, -EINVAL);
 }
@@ -171,7 +173,9 @@ void sender_finish(struct sender s, uint32_t end)
 	pthread_mutex_unlock(&s.qp->send.lock);
 	if (first != end) {
 		yield_note_progress();
-		bells_ring(&s.context->bells, s.qp->handle);
+		// A QP that has moved to another worker has its new doorbell, plus 1, in the ring's header.
+		uint32_t moved = __atomic_load_n(&ring->shared->pad_1[0], __ATOMIC_RELAXED);
+		bells_ring(&s.context->bells, moved ? moved - 1 : s.qp->handle);
 	}
 }
 

@@ -8,28 +8,43 @@
 #include "command.h"
 #include "events.h"
 #include "prefetch.h"
+#include "shortage.h"
 
 PER_THREAD bool verbs_opening_fast_path;
+PER_THREAD bool verbs_creating_stamped_cq;
+
+// Takes back what the provider has published, so that it does not run once the QP is ready.
+// The lock waits out a move to RTS that is under way, after which the requests stand.
+static int refuse_early_sends(struct connection *c, const struct qp *qp)
+{
+	int cancel_state;
+	int result = connection_lock(c, &cancel_state);
+	if (result < 0)
+		return result;
+	if (qp->state < IBV_QPS_RTS) {
+		ring_set_producer(&qp->send.ring, ring_consumer(&qp->send.ring));
+		result = -EINVAL;
+	}
+	connection_unlock(c, cancel_state);
+	return result;
+}
 
 // The stock provider rings after it has published its sends.
 static int ring_for_provider(struct context *context, const struct ib_uverbs_post_send *cmd)
 {
 	const struct qp *qp = table_get(&context->objects.qps, cmd->qp_handle);
 	if (!qp)
-		return -EINVAL;
-	if (qp->state < IBV_QPS_RTS) {
-		// They are refused, so they must not run once the QP is ready.
-		ring_set_producer(&qp->send.ring, ring_consumer(&qp->send.ring));
-		return -EINVAL;
-	}
-	bells_ring(&context->bells, qp->handle);
-	return 0;
+		return -ENOENT;
+	int result = qp->state < IBV_QPS_RTS ? refuse_early_sends(&context->connection, qp) : 0;
+	if (result == 0)
+		bells_ring(&context->bells, qp->handle);
+	return result;
 }
 
 static int arm_for_provider(struct context *context, const struct ib_uverbs_req_notify_cq *cmd)
 {
 	if (!table_get(&context->objects.cqs, cmd->cq_handle))
-		return -EINVAL;
+		return -ENOENT;
 	bells_arm(&context->bells, cmd->cq_handle, cmd->solicited_only);
 	return 0;
 }
@@ -61,9 +76,12 @@ static ssize_t doorbell(void *object, const void *command, size_t len)
 static int translate_request(const struct context *context, struct command *cmd)
 {
 	switch (cmd->number) {
-	case IB_USER_VERBS_CMD_CREATE_CQ:
+	case IB_USER_VERBS_CMD_CREATE_CQ: // which libibverbs also uses for an extended CQ with no flags
+		((struct ib_uverbs_create_cq *)cmd->request)->reserved = verbs_creating_stamped_cq ? IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION : 0;
 		return events_name_channel(context, &((struct ib_uverbs_create_cq *)cmd->request)->comp_channel);
 	case EXTENDED(IB_USER_VERBS_EX_CMD_CREATE_CQ):
+		if (verbs_creating_stamped_cq)
+			((struct ib_uverbs_ex_create_cq *)cmd->request)->flags |= IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION;
 		return events_name_channel(context, &((struct ib_uverbs_ex_create_cq *)cmd->request)->comp_channel);
 	default:
 		return 0;
@@ -95,7 +113,11 @@ static int relay_locked(struct context *context, const struct command *cmd, stru
 		return register_region(context, cmd->request, x);
 	if (cmd->number == IB_USER_VERBS_CMD_DEREG_MR)
 		return deregister_region(context, cmd->request, x);
+	if (cmd->number == IB_USER_VERBS_CMD_REREG_MR) // its range may change, so the daemon reads its payloads from now on
+		regions_remove(&context->regions, ((const struct ib_uverbs_rereg_mr *)cmd->request)->mr_handle);
 	int result = connection_exchange_locked(&context->connection, x);
+	if (result == -EHOSTUNREACH) // the kernel's word for a neighbour that does not answer
+		return -ETIMEDOUT;
 	return result < 0 ? result : objects_record(&context->objects, &context->connection, cmd, x);
 }
 
@@ -127,6 +149,8 @@ static ssize_t write_command(void *object, const void *command, size_t len)
 	if (result < 0)
 		return result;
 
+	int writers_errno = errno;
+	shortage_explain(&context->objects, &cmd, writers_errno);
 	struct exchange x = {.command = cmd.bytes, .command_len = len};
 	// Programs fail here for a wrong GID or attribute, and print no more than that they failed.
 	x.explain = cmd.number == IB_USER_VERBS_CMD_MODIFY_QP || cmd.number == IB_USER_VERBS_CMD_CREATE_AH;
@@ -142,6 +166,7 @@ static ssize_t write_command(void *object, const void *command, size_t len)
 		memset(cmd.response, 0, cmd.room);
 		memcpy(cmd.response, x.data, x.data_len < cmd.room ? x.data_len : cmd.room);
 	}
+	errno = writers_errno; // the provider cleans up after a failure with commands, and then reports errno
 	return (ssize_t)len;
 }
 
@@ -162,7 +187,7 @@ static const struct file_ops verbs_ops = {
 int verbs_open(const char *device)
 {
 	struct context *context;
-	int fd = context_open(device, verbs_opening_fast_path ? FEATURE_COPIED_PAYLOADS : 0, &context);
+	int fd = context_open(device, verbs_opening_fast_path ? FEATURE_COPIED_PAYLOADS | FEATURE_TIMESTAMPS : 0, &context);
 	if (fd < 0)
 		return fd;
 	fd = file_install(fd, &verbs_ops, context);

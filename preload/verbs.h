@@ -5,6 +5,8 @@
 
 // Set while a thread opens a device whose sends the library will post itself.
 extern PER_THREAD bool verbs_opening_fast_path;
+// Set while a thread makes a CQ with timestamps.
+extern PER_THREAD bool verbs_creating_stamped_cq;
 
 // Opens a device, and returns the program's descriptor.
 int verbs_open(const char *device);
