@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "faults.h"
+#include "purge.h"
 #include "verbs.h"
 #include "yield.h"
 
@@ -116,6 +117,8 @@ static int start_poll(struct ibv_cq_ex *ibcq, struct ibv_poll_cq_attr *attr)
 	result = advance(ibcq, cq);
 	if (result < 0)
 		pthread_mutex_unlock(&cq->queue.lock);
+	else
+		purge_open_polls++;
 	return verbs_result(result);
 }
 
@@ -126,6 +129,7 @@ static int next_poll(struct ibv_cq_ex *ibcq)
 
 static void end_poll(struct ibv_cq_ex *ibcq)
 {
+	purge_open_polls--;
 	pthread_mutex_unlock(&polled(ibcq)->queue.lock);
 }
 

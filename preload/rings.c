@@ -1,7 +1,7 @@
 // The library's own view of the rings.
 //
 // The ring file is sparse, and too large to map whole under a limit on address space. The daemon
-// fills it from one end, so a few windows cover every ring, and most new rings need no mmap.
+// fills it from the start, so a few windows cover every ring, and most new rings need no mmap.
 
 #include "rings.h"
 

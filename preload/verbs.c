@@ -8,6 +8,7 @@
 #include "command.h"
 #include "events.h"
 #include "prefetch.h"
+#include "purge.h"
 #include "shortage.h"
 
 PER_THREAD bool verbs_opening_fast_path;
@@ -128,6 +129,7 @@ static int relay(struct context *context, const struct command *cmd, struct exch
 	if (result < 0)
 		return result;
 	struct queue *resized = objects_begin_resize(&context->objects, cmd);
+	struct purge stale = purge_prepare(&context->objects, cmd);
 	int cancel_state;
 	result = connection_lock(c, &cancel_state);
 	if (result == 0) {
@@ -136,6 +138,8 @@ static int relay(struct context *context, const struct command *cmd, struct exch
 	}
 	if (resized)
 		objects_end_resize(resized);
+	if (result == 0 && (c->welcome.features & FEATURE_COPIED_PAYLOADS)) // else the provider polls, under a lock of its own
+		purge_run(stale);
 	return result;
 }
 
