@@ -2,23 +2,33 @@ package ipc
 
 import (
 	"encoding/binary"
+	"encoding/json"
 	"errors"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/cause"
 )
 
 const replyHeaderBytes = 8
 
-// replyOf returns a reply's header and the rest. It cuts an error's text to fit the room.
+// replyOf returns a reply's header and the rest. The data of a refusal is its cause in JSON, if it
+// has one and that leaves half of the room. The text is cut to fit.
 func replyOf(data []byte, err error, room int) (abi.ReplyHeader, []byte) {
 	if err == nil {
 		return abi.ReplyHeader{DataLen: uint32(len(data))}, data
 	}
 	errno, text := unix.EIO, err.Error()
 	errors.As(err, &errno)
-	return abi.ReplyHeader{Errno: uint32(errno)}, []byte(text[:min(len(text), room-replyHeaderBytes)])
+	data = nil
+	if c, ok := errors.AsType[*cause.Cause](err); ok {
+		if encoded, _ := json.Marshal(c); len(encoded) <= room/2 {
+			data = encoded
+		}
+	}
+	text = text[:min(len(text), room-replyHeaderBytes-len(data))]
+	return abi.ReplyHeader{Errno: uint32(errno), DataLen: uint32(len(data))}, append(data, text...)
 }
 
 func appendHeader(b []byte, h abi.ReplyHeader) []byte {
@@ -42,7 +52,11 @@ func ParseReply(b []byte) ([]byte, error) {
 		return nil, abi.Errorf(unix.EPROTO, "reply announces %d bytes and has %d", h.DataLen, len(b))
 	}
 	if h.Errno != 0 {
-		return nil, &abi.Error{Errno: unix.Errno(h.Errno), Text: string(b[h.DataLen:])}
+		refusal := &abi.Error{Errno: unix.Errno(h.Errno), Text: string(b[h.DataLen:])}
+		if json.Unmarshal(b[:h.DataLen], &refusal.Cause) != nil {
+			refusal.Cause = nil
+		}
+		return nil, refusal
 	}
 	return b[:h.DataLen], nil
 }
