@@ -81,7 +81,7 @@ func (n *Node) openSoftware(l *link, iface *netwatch.Interface, vlans []*netwatc
 	gids, _ := netwatch.GIDTable{}.Update(iface, vlans)
 	err = n.host.Do(func() (err error) {
 		s.device, err = dataplane.Open(dataplane.Config{
-			Interface: iface.Name, Index: iface.Index, Kind: iface.Kind, MTU: iface.MTU, MAC: iface.MAC,
+			Interface: iface.Name, Index: iface.Index, MTU: iface.MTU, MAC: iface.MAC,
 			Below: n.host.State().Below(iface), Addresses: gids.Addrs(),
 			Mode: dataplane.Mode(c.XDPMode), Trains: c.Trains, ZeroCopy: c.ZeroCopy, Workers: c.Workers, CPUs: c.CPUs, Driven: n.embedded,
 			DSCP: c.DSCP, ECN: c.ECN, MaxMessage: c.MaxMessage, MADRate: c.CMRate, Faults: n.faults, Log: n.log,

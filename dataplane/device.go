@@ -59,7 +59,6 @@ const (
 type Config struct {
 	Interface string
 	Index     int
-	Kind      string       // the netlink link type
 	Below     []int        // the indexes of the interfaces that it is stacked on
 	Addresses []netip.Addr // those that SetAddresses will give first, on which the mode may depend
 	MTU       int

@@ -92,7 +92,7 @@ func linkedPair(t testing.TB, mode Mode, workers int, mapped bool) (a, b *end) {
 			link := must(net.InterfaceByName("eth0"))
 			hop := NextHop{SrcMAC: [6]byte(h.MAC), DstMAC: [6]byte(other.MAC), Index: link.Index}
 			dev = must(Open(Config{
-				Interface: link.Name, Index: link.Index, Kind: "veth", MTU: link.MTU, Mode: mode, Workers: workers, Driven: true,
+				Interface: link.Name, Index: link.Index, MTU: link.MTU, Mode: mode, Workers: workers, Driven: true,
 				Resolve: func(_, _ netip.Addr) (NextHop, error) { return hop, nil },
 			}))
 			check(dev.SetAddresses([]netip.Addr{h.Addr4}))

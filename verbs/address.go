@@ -18,7 +18,7 @@ type Address struct {
 	// longest prefix with Dest.
 	Source       netip.Addr
 	TrafficClass uint8  // the IP header's DSCP and ECN bits
-	HopLimit     uint8  // 0 means 64
+	HopLimit     uint8  // to a multicast group, where 0 means 64; unicast takes the route's, as in Linux
 	FlowLabel    uint32 // 20 bits
 }
 

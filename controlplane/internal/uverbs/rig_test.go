@@ -73,7 +73,7 @@ func newRig(t testing.TB, config rigConfig) *rig {
 		lab.Check(t, err)
 		// With XDP, all sockets are made here. Without, each multicast join would bind one outside the namespace.
 		device, err = dataplane.Open(dataplane.Config{
-			Interface: netdev.Name, Index: netdev.Index, MTU: netdev.MTU, Kind: "veth", MAC: [6]byte(netdev.HardwareAddr),
+			Interface: netdev.Name, Index: netdev.Index, MTU: netdev.MTU, MAC: [6]byte(netdev.HardwareAddr),
 			Mode: dataplane.ModeGeneric, Workers: 2, Log: log,
 			Resolve: func(_, _ netip.Addr) (dataplane.NextHop, error) { return dataplane.NextHop{}, unix.ENETUNREACH },
 		})
