@@ -91,6 +91,7 @@ lab-setup:
 	@go mod download
 	@apt-cache show linux-image-6.12-amd64 >/dev/null 2>&1 || scripts/as-root apt-get -qq update
 	@scripts/as-root tests/lab/rxe-vm -p >/dev/null
+	@scripts/as-root tests/lab/nic-vm -p >/dev/null
 
 test-setup:
 	@scripts/install-packages build lab test

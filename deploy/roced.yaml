@@ -13,6 +13,9 @@
 # auto, native or generic receive through XDP. off uses a UDP socket.
 #xdp-mode: auto
 
+# Whether the NIC's driver shares packet memory with roced: auto, on or off.
+#zero-copy: auto
+
 # auto leaves a link to its RoCE NIC, if it has one. Or: require, off.
 #offload: auto
 #offload-drivers: [mlx5, hns]

@@ -102,7 +102,7 @@ func TestDoctorWithoutADaemon(t *testing.T) {
 
 	// The limit that it advises covers what roced itself asks for.
 	h.Run("install -d -o 65534", h.RunDir)
-	refusal, _ := h.Try("ulimit -l 64; caps=+bpf,+net_admin,+net_raw; setpriv --reuid 65534 --inh-caps $caps --ambient-caps $caps roced --interface eth0")
+	refusal, _ := h.Try("ulimit -l 64; caps=+bpf,+net_admin,+net_raw; setpriv --reuid 65534 --inh-caps $caps --ambient-caps $caps roced --interface eth0 --xdp-mode generic")
 	advised, needed := number(t, advice, `ulimit -l (\d+)`)*1024, number(t, refusal, `needs (\d+) bytes`)
 	if advised < needed || advised > 2*needed {
 		t.Errorf("doctor advises %.0f bytes of locked memory, and roced needs %.0f", advised, needed)
