@@ -106,7 +106,7 @@ func (e *end) check(i int, n uint64, length int) error {
 	for at < length-1 && got[at] == want[at] {
 		at++
 	}
-	return fmt.Errorf("verification failed: byte %d of message %d on QP %#x is %#02x, not %#02x", at, n, e.lanes[i].qp.Number(), got[at], want[at])
+	return fmt.Errorf("verification failed: byte %d of message %d on QP %d is %#02x, not %#02x", at, n, e.lanes[i].qp.Number(), got[at], want[at])
 }
 
 // arrived checks the completion of a receive, and counts it.
@@ -118,7 +118,7 @@ func (e *end) arrived(c *verbs.Completion) error {
 	case c.Status != verbs.StatusSuccess:
 		return requestFailed(c)
 	case c.Length != e.Size:
-		return fmt.Errorf("message %d on QP %#x has %d bytes, not %d", n, c.QP, c.Length, e.Size)
+		return fmt.Errorf("message %d on QP %d has %d bytes, not %d", n, c.QP, c.Length, e.Size)
 	case e.Verify:
 		return e.check(int(c.ID), n, e.Size)
 	}
@@ -126,5 +126,5 @@ func (e *end) arrived(c *verbs.Completion) error {
 }
 
 func requestFailed(c *verbs.Completion) error {
-	return fmt.Errorf("a request on QP %#x failed: %w", c.QP, c.Err())
+	return fmt.Errorf("a request on QP %d failed: %w", c.QP, c.Err())
 }

@@ -69,7 +69,7 @@ func (e *end) fetch(ctx context.Context, i int) error {
 	case e.op == verbs.OpRead:
 		return e.check(i, n, e.Size)
 	case e.counter(i) != n:
-		return fmt.Errorf("verification failed: fetch-add %d on QP %#x found %d", n, l.qp.Number(), e.counter(i))
+		return fmt.Errorf("verification failed: fetch-add %d on QP %d found %d", n, l.qp.Number(), e.counter(i))
 	}
 	return nil
 }
