@@ -24,8 +24,7 @@ var everyOperation = lab.Program("every-operation", func(args []string) error {
 	e.reliable()
 	e.unreliable()
 	if e.dials {
-		e.receive(e.conn.QP(), slotBye)
-		check(e.conn.Close())
+		e.receive(e.conn.QP(), slotBye) // and its exit ends the connection
 	} else {
 		check(e.conn.QP().PostSend(verbs.SendWR{}))
 		<-e.conn.Done()
