@@ -48,6 +48,8 @@ func (s Syndrome) String() string {
 		return "ACK"
 	case s.IsRNR():
 		return "RNR NAK"
+	case s == AckSelective:
+		return "selective ACK"
 	case s == NAKSequence:
 		return "NAK PSN sequence error"
 	case s == NAKInvalidRequest:

@@ -37,6 +37,9 @@ func SegmentSize(udpPayload []byte, pathMTU int) int {
 	if info.Mask == 0 || len(udpPayload) < info.HeaderLen {
 		return 0
 	}
+	if Opcode(udpPayload[0]) == OpAck && Syndrome(udpPayload[info.aeth]) == AckSelective {
+		return 0 // a report has a payload of any length
+	}
 	var length uint32
 	if info.Mask.Has(HasRETH) {
 		length = be.Uint32(udpPayload[info.reth+12:])

@@ -56,8 +56,10 @@ func cores(side int) string {
 	if *pin {
 		return fmt.Sprint("taskset -c ", side)
 	}
-	return "taskset -c 0,1"
+	return bothCores
 }
+
+const bothCores = "taskset -c 0,1"
 
 // startNodes returns the node of b.
 func startNodes(a, b *lab.Host, flags string) *lab.Node {

@@ -78,6 +78,7 @@ func allRows() []row {
 		{name: "connect_serial", what: "the same, one after the other", value: connections(1).in(perSecond)},
 		{name: "train_ceiling", what: "raw trains into AF_XDP", value: ceiling("train_bw_1024").in(gbps), base: tcpBW},
 	}...)
+	rows = append(rows, pathRows()...)
 	for _, mode := range []string{"auto", "native", "off"} {
 		rows = append(rows, row{name: "tcp_beside_" + mode, what: "TCP beside an idle roced", value: tcp("tcp_bw", bulk, "--xdp-mode "+mode).in(gbps), base: tcpBW})
 	}

@@ -141,7 +141,7 @@ func TestBusyQPsHoldUpNoOtherClient(t *testing.T) {
 // UC has no window and no retransmission, so only the link holds it back, and every loss counts.
 func TestSlowLinkLosesNothing(t *testing.T) {
 	const mbitPerSecond, messages = 100, 200
-	for _, mode := range []string{"auto", "off"} {
+	for _, mode := range []string{"generic", "off"} {
 		t.Run(mode, func(t *testing.T) {
 			t.Parallel()
 			a, b := lab.SlowPair(t, mbitPerSecond)

@@ -278,7 +278,12 @@ const bulkSize = 64 << 10
 // bulk returns a step that completes one WRITE of bulkSize, with depth of them in flight.
 func bulk(t *testing.T, qp *verbs.QP, to verbs.Remote, depth int) func(context.Context) error {
 	t.Helper()
-	wr := verbs.SendWR{Op: verbs.OpWrite, Local: must(qp.PD().Alloc(bulkSize, allAccess)).SGE(0, bulkSize), Remote: to}
+	return bulkOf(t, verbs.OpWrite, qp, to, depth)
+}
+
+func bulkOf(t *testing.T, op verbs.Op, qp *verbs.QP, to verbs.Remote, depth int) func(context.Context) error {
+	t.Helper()
+	wr := verbs.SendWR{Op: op, Local: must(qp.PD().Alloc(bulkSize, allAccess)).SGE(0, bulkSize), Remote: to}
 	for range depth - 1 {
 		lab.Check(t, qp.PostSend(wr))
 	}

@@ -28,6 +28,8 @@ var cases = []struct {
 	{"NoAccessAfterDeregistration", noAccessAfterDeregistration, false, true},
 
 	{"GoBackN", goBackN, false, true},
+	{"GoBackNWithMigReq", goBackNWithMigReq, false, false},
+	{"GreetingIsADuplicate", greetingIsADuplicate, false, true},
 	{"LostAtomicAck", lostAtomicAck, false, true},
 	{"RNRTimer", rnrTimer, false, true},
 	{"FatalNAKs", fatalNAKs, false, true},

@@ -15,32 +15,67 @@ const Never Time = math.MaxInt64
 
 // Controller is the congestion control of one QP. Its packets are numbered without wrapping.
 type Controller interface {
-	// Window is how many request packets may be unacknowledged.
+	// Window is how many packets, of requests or of the responses that they ask for, may be in flight.
 	Window() int
-	// Acknowledged counts packets that have arrived.
-	Acknowledged(packets int)
-	// Lost is a sure sign that a packet is lost, when those before next have been sent.
-	Lost(packet, next int64)
+	// Acknowledged counts packets that have arrived, of those that were in flight.
+	Acknowledged(now Time, packets, inFlight int)
+	// WentBack says that all from a lost packet on is sent again, when those before next have been sent.
+	WentBack(now Time, packet, next int64)
+	// Missed says that count packets from one on are lost, and that only they are sent again.
+	// It reports whether they begin an episode: the losses among packets that were in flight together.
+	Missed(now Time, packet, next int64, count int) (first bool)
+	// Undo says that all which the latest episode missed has arrived after all.
+	Undo()
 	// TimedOut says that nothing was acknowledged for a whole ACK timeout.
-	TimedOut(next int64)
+	TimedOut(now Time, next int64)
 	// Notified says that a CNP has arrived.
 	Notified(now Time)
 
-	// Allow returns how many of count packets, requests or responses, may go now.
-	// If none, Deadline says when to ask again.
+	// Pace returns how many of count packets may join the flight now, and Paced counts those that did.
+	Pace(now Time, count int) int
+	Paced(packets int)
+	// Allow returns how many of count packets, requests or responses, may go now, and Sent counts those that did.
 	Allow(now Time, count, mtu int) int
-	// Sent counts what went.
 	Sent(payloadBytes, packets int)
+	// Deadline is when to ask again, if Pace or Allow gave nothing.
 	Deadline() Time
 	// Expire is called at or after the deadline, and at other times too.
 	Expire(now Time)
 }
 
-// New returns the controller that QPs have: a window of up to limit packets
-// for networks that drop, and DCQCN for those that mark.
-func New(limit int, rtt *RTT) Controller {
-	return &struct {
-		window
-		dcqcn
-	}{newWindow(limit, rtt), dcqcn{rtt: rtt}}
+// Limits are the largest windows, in packets, on a short path and on a long one.
+type Limits struct{ Short, Long int }
+
+// controller has a paced window for networks that drop, and DCQCN for those that mark.
+type controller struct {
+	window
+	dcqcn
+	pacer pacer
+}
+
+// New returns the controller that QPs have.
+func New(limits Limits, mtu int, rtt *RTT) Controller {
+	return &controller{newWindow(limits, mtu, rtt), dcqcn{rtt: rtt}, pacer{wakeAt: Never}}
+}
+
+func (c *controller) Pace(now Time, count int) int {
+	if !c.window.rtt.long() {
+		return count
+	}
+	return c.pacer.allow(now, count, &c.window)
+}
+
+func (c *controller) Paced(packets int) {
+	if c.window.rtt.long() {
+		c.pacer.tokens -= float64(packets)
+	}
+}
+
+func (c *controller) Deadline() Time { return min(c.dcqcn.Deadline(), c.pacer.wakeAt) }
+
+func (c *controller) Expire(now Time) {
+	c.dcqcn.Expire(now)
+	if now >= c.pacer.wakeAt {
+		c.pacer.wakeAt = Never
+	}
 }

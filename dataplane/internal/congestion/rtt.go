@@ -1,29 +1,54 @@
 package congestion
 
-import "time"
+import (
+	"cmp"
+	"time"
+)
 
-// RTT follows the round trip time as TCP does (RFC 6298). Smoothed is 0 until the first sample.
+// RTT follows a QP's round trip time as TCP does (RFC 6298). Its times are 0 until the first sample.
 type RTT struct {
 	Smoothed, Deviation Time
-	least, latest       Time
+	Least               Time // of the path, as of the latest sample
+	latest              Time
+	earlier             [2]Time
+	assumed             bool
 }
 
-// Sample takes one measured round trip.
-func (e *RTT) Sample(rtt Time) {
+// Assume takes a time that may be longer than the round trip. It sets the timers until the next sample.
+func (e *RTT) Assume(rtt Time) { e.Smoothed, e.Deviation, e.assumed = rtt, 0, true }
+
+// Sample takes one measured round trip on a path.
+func (e *RTT) Sample(path *Path, now, rtt Time) {
 	rtt = max(rtt, time.Microsecond)
-	if e.Smoothed == 0 {
-		*e = RTT{rtt, rtt / 2, rtt, rtt}
+	if e.Smoothed == 0 || e.assumed {
+		e.Smoothed, e.Deviation, e.assumed = rtt, rtt/2, false
 	}
 	e.Deviation += ((rtt - e.Smoothed).Abs() - e.Deviation) / 4
 	e.Smoothed += (rtt - e.Smoothed) / 8
-	e.least, e.latest = min(e.least, rtt), rtt
+	e.earlier = [...]Time{cmp.Or(e.latest, rtt), cmp.Or(e.earlier[0], rtt)}
+	e.Least, e.latest = path.sample(now, rtt), rtt
 }
 
+// long reports whether the path holds packets that no queue does.
+func (e *RTT) long() bool { return e.Least > hostTime }
+
+// minQueue is the least delay that tells a queue from the hosts' own unevenness.
+const minQueue = 300 * time.Microsecond
+
+// slow reports a round trip that could hide a queue.
+func (e *RTT) slow() bool { return min(e.latest, e.Smoothed) > minQueue }
+
 // queueing reports whether packets seem to wait in a queue, so that a loss is not by chance.
-func (e *RTT) queueing() bool { return min(e.latest, e.Smoothed) > 300*time.Microsecond }
+// A queue lasts, and a busy host's delays come and go, so it goes by the least of the last samples.
+func (e *RTT) queueing() bool {
+	return min(e.latest, e.earlier[0], e.earlier[1])-e.Least > min(max(e.Least/4, minQueue), time.Millisecond)
+}
+
+// filling reports that a long path has begun to queue, by the measure of RFC 9406.
+func (e *RTT) filling() bool {
+	return e.long() && e.latest-e.Least > min(max(e.Least/8, 4*time.Millisecond), 16*time.Millisecond)
+}
 
 // bloated reports a queue so long that more in flight would only bring the ACK
 // timeout nearer. A slow software peer queues without ever dropping.
-func (e *RTT) bloated() bool {
-	return e.latest > 4*time.Millisecond+min(e.least, 16*time.Millisecond)
-}
+func (e *RTT) bloated() bool { return max(e.latest, e.Smoothed) > 4*time.Millisecond+2*e.Least }

@@ -4,11 +4,14 @@ import (
 	"net/netip"
 	"sync"
 	"sync/atomic"
+
+	"github.com/roced/roced/dataplane/internal/transport"
 )
 
 // credit keeps what a link's QPs have in flight to one peer within what that peer's receive
 // ring can hold. Each client that sends to the peer from some engine has an equal share, so
-// none waits for another, and the QPs of a share take turns at it.
+// none waits for another, and the QPs of a share take turns at it. Packets that are between the
+// hosts fill no ring, so on a long path a share is larger by what the path has been seen to hold.
 type credit struct {
 	window, quantum int
 	peers           *peers
@@ -19,11 +22,13 @@ type credit struct {
 type peers struct {
 	mu     sync.Mutex
 	byAddr map[netip.Addr]*peer
+	held   transport.HeldBytes
 }
 
 type peer struct {
 	shares int          // guarded by peers.mu
 	active atomic.Int32 // shares that are in use
+	path   transport.Path
 }
 
 type shareKey struct {
@@ -37,6 +42,13 @@ type share struct {
 	qps     int
 	used    int // packets in flight, and those granted
 	waiting queue[*QP]
+
+	onPath     int // packets that it may have beyond its part of the ring
+	delivered  int // since measuredAt
+	measuredAt Time
+
+	epoch   uint32 // of the path
+	drainTo int    // nothing is added until so few are in flight; 0 if there is no such wait
 }
 
 // creditState is a connected QP's part of its share.
@@ -76,6 +88,7 @@ func (c *credit) join(q *QP) {
 	}
 	q.share = c.shares[key]
 	q.share.qps++
+	q.transport.Share(&q.share.peer.path, &c.peers.held)
 }
 
 func (c *credit) leave(q *QP, schedule func(*QP)) {
@@ -83,6 +96,7 @@ func (c *credit) leave(q *QP, schedule func(*QP)) {
 	if s == nil {
 		return
 	}
+	q.transport.Share(nil, nil)
 	s.use(-q.granted - q.charged)
 	q.creditState = creditState{} // its place in the queue is passed over
 	c.grant(s, schedule)
@@ -99,6 +113,32 @@ func (s *share) use(packets int) {
 	if change := min(s.used, 1) - wasActive; change != 0 {
 		s.peer.active.Add(int32(change))
 	}
+	if s.used <= s.drainTo {
+		s.drainTo = 0
+	}
+}
+
+const (
+	// pathGain lets a share double in each round trip, as a window does.
+	pathGain = 2
+	// At each epoch of the path a share drains to this part, unless it has less than minDrained in flight.
+	drainedPart, minDrained = 8, 32
+)
+
+// follow counts packets that have arrived, and keeps the share in step with its path.
+func (s *share) follow(now Time, delivered int) {
+	path := &s.peer.path
+	if epoch := path.Epoch(); epoch != s.epoch {
+		s.epoch = epoch
+		if s.used >= minDrained {
+			s.drainTo = s.used / drainedPart
+		}
+	}
+	s.delivered += delivered
+	if elapsed := now - s.measuredAt; elapsed > path.Least() {
+		s.onPath = max(int(pathGain*Time(s.delivered)*path.Distance()/elapsed), s.onPath*3/4)
+		s.delivered, s.measuredAt = 0, now
+	}
 }
 
 // minShare lets every client move, however many there are.
@@ -106,7 +146,10 @@ const minShare = 4
 
 // limit is the size of a share that is in use, or about to be.
 func (c *credit) limit(s *share) int {
-	return max((c.window+c.quantum)/(int(s.peer.active.Load())+1-min(s.used, 1)), minShare)
+	if s.drainTo > 0 {
+		return 0
+	}
+	return max((c.window+c.quantum)/(int(s.peer.active.Load())+1-min(s.used, 1)), minShare) + s.onPath
 }
 
 // take returns how many packets a QP may add to its flight in this turn.
@@ -150,6 +193,9 @@ func (c *credit) charge(q *QP, inFlight int, schedule func(*QP)) {
 		inFlight = 0 // a lone packet needs no credit
 	}
 	q.share.use(inFlight - q.charged)
+	if inFlight < q.charged {
+		q.share.follow(q.client.engine.turn.Now, q.charged-inFlight)
+	}
 	q.charged = inFlight
 	c.grant(q.share, schedule)
 }

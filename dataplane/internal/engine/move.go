@@ -64,7 +64,7 @@ func (e *Engine) release(q *QP, to *Client) {
 		e.flush()
 		e.timers.remove(q)
 		e.credit.leave(q, e.schedule)
-		q.scheduled = false // its place in the queue is passed over
+		q.scheduled, q.backlogged = false, false // its places in the queues are passed over
 	}
 	to.engine.Submit(&Request{Run: func(Control) {
 		if moves {

@@ -71,6 +71,7 @@ type QP struct {
 	quota   int // what was left of its turn when it began loading
 
 	unsettled  bool // it has had packets in this step
+	backlogged bool // it is in the receiver's backlog
 	scheduled  bool
 	timerIndex int
 	timerAt    Time

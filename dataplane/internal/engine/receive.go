@@ -14,19 +14,24 @@ type receiver struct {
 	queues    []port.Receiver
 	inbox     inbox          // from other engines, and from this link to itself
 	resumed   queue[*Client] // those with postponed datagrams that can be delivered
+	backlog   queue[*QP]     // those that hold packets whose turn has come
 	batch     []port.Datagram
 	packet    wire.Packet
 	icrc      icrcChecker
 	unsettled []*QP
 }
 
-func (r *receiver) pending() bool { return r.resumed.len() > 0 || !r.inbox.empty() }
+func (r *receiver) pending() bool { return r.resumed.len()+r.backlog.len() > 0 || !r.inbox.empty() }
 
 // receive takes one batch from each source, and reports whether any had one.
 func (e *Engine) receive() (busy bool) {
 	r := &e.receiver
 	for range r.resumed.len() {
 		e.receivePostponed(r.resumed.pop())
+		busy = true
+	}
+	for range r.backlog.len() {
+		e.receiveBacklog(r.backlog.pop())
 		busy = true
 	}
 	if !r.inbox.empty() {
@@ -172,6 +177,30 @@ func (e *Engine) fanOut(d *port.Datagram) {
 	}
 }
 
+func (e *Engine) beginReceiving(q *QP) {
+	if !q.unsettled {
+		q.unsettled = true
+		e.receiver.unsettled = append(e.receiver.unsettled, q)
+	}
+	e.batchFor(q.client)
+}
+
+// receiveBacklog lets a QP take some of the packets that waited behind a gap. A QP that
+// cannot now has a turn to come, after which it is queued again.
+func (e *Engine) receiveBacklog(q *QP) {
+	if !e.owns(q) || q.destroyed.Load() {
+		return
+	}
+	q.backlogged = false
+	if q.client.stalled() {
+		e.schedule(q)
+		return
+	}
+	e.beginReceiving(q)
+	q.transport.Resume(&e.turn)
+	e.noteStaged(q, placing)
+}
+
 // deliver gives a datagram to its QP. A connected QP takes only those from its peer.
 func (e *Engine) deliver(q *QP, d *port.Datagram) {
 	if src, dst := d.IPUDP.Addrs(); q.to != nil && (src != q.to.Flow.Dst || dst != q.to.Flow.Src) {
@@ -179,11 +208,7 @@ func (e *Engine) deliver(q *QP, d *port.Datagram) {
 		q.transport.Stray(&e.turn, src, dst)
 		return
 	}
-	if !q.unsettled {
-		q.unsettled = true
-		e.receiver.unsettled = append(e.receiver.unsettled, q)
-	}
-	e.batchFor(q.client)
+	e.beginReceiving(q)
 	if good := e.split(q, d); good && q.to != nil && d.IPUDP.Congested() {
 		q.transport.Congested(&e.turn)
 	}

@@ -203,14 +203,11 @@ func (e *end) postRecv(id uint64, pieces [][]byte) bool {
 // control submits a request for the QP, and calls returned when it has run.
 func (e *end) control(run func(Control), returned func()) {
 	r := Request{QP: e.qp, Run: func(c Control) {
-		c.qp = e.qp
 		run(c)
 		e.reap()
 		returned()
 	}}
-	if e.world.controlIgnoresCopy {
-		r.QP = nil
-	}
+	r.DuringCopy = e.world.controlIgnoresCopy
 	e.node().submit(r)
 }
 

@@ -359,7 +359,7 @@ func (w *world) checkAck(from *host, p *wire.Packet) {
 	}
 	i := slices.IndexFunc(w.ends, func(e *end) bool { return e.qp.number == p.DestQP && e.host() != from })
 	e, covered := w.ends[i], p.PSN
-	if p.Opcode == wire.OpAck && p.Syndrome.IsAck() {
+	if p.Opcode == wire.OpAck && p.Syndrome.IsAck() || p.IsReport() {
 		covered = covered.Add(1)
 	}
 	for ; e.acked < e.posted && e.messages[e.acked].endPSN.Sub(covered) <= 0 && !e.peer.stopped; e.acked++ {

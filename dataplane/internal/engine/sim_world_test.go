@@ -37,9 +37,53 @@ type conditions struct {
 	txRing          int  // frames
 	frameTime       Time // on the wire
 	slowCopies      float64
+
+	delay, jitter Time       // each way; jitter reorders
+	bottleneck    bottleneck // towards the second host
+	stack         stack      // of the second host
 }
 
-func (c conditions) lossless() bool { return c.loss+c.duplication+c.reordering+c.corruption == 0 }
+// bottleneck is a queue that drops when it is full. Its zero value is none.
+type bottleneck struct {
+	frameTime Time
+	frames    int
+	freeAt    Time
+}
+
+// admit returns how long a frame waits there.
+func (b *bottleneck) admit(now Time) (wait Time, admitted bool) {
+	wait = max(b.freeAt-now, 0)
+	if wait > Time(b.frames)*b.frameTime {
+		return 0, false
+	}
+	b.freeAt = now + wait + b.frameTime
+	return wait, true
+}
+
+// stack is what a host passes for. Any but roced has only go-back-N.
+type stack uint8
+
+const (
+	roced stack = iota
+	rxe         // it does not set MigReq; nor did the first roced
+	nic         // it does
+)
+
+// disguise keeps the second host's engines from what its stack would not know, and holds the wire to the standard.
+func (w *world) disguise(from *host, p *wire.Packet) {
+	_, greeting := p.Greeting()
+	if p.IsReport() || greeting && w.stack == rxe {
+		w.failf("%v with PSN %d is not for a standard peer", p.Opcode, p.PSN)
+	}
+	if greeting {
+		p.Addr = 0
+	}
+	p.MigReq = from == w.hosts[1] && w.stack == nic
+}
+
+func (c conditions) lossless() bool {
+	return c.loss+c.duplication+c.reordering+c.corruption == 0 && c.jitter == 0 && c.bottleneck.frames == 0
+}
 
 // plant is a fault that the checks must notice. The zero value is none.
 type plant struct {
@@ -160,7 +204,7 @@ func (n *node) wake() {
 }
 
 func (n *node) submit(r Request) {
-	n.engine.Submit(&r)
+	n = n.host.nodes[n.engine.Submit(&r).index] // that of its QP, which may have moved
 	n.calls++
 	if w := n.host.world; w.rand.IntN(2) == 0 { // the caller finds the engine free
 		n.engine.ServeRequests(w.now)
@@ -171,7 +215,7 @@ func (n *node) submit(r Request) {
 const (
 	stepTime   = time.Microsecond
 	packetTime = 400 * time.Nanosecond
-	maxFutile  = 50
+	maxFutile  = 200 // more than a stream has messages, each of which a step may only flush
 )
 
 func (n *node) step() {
@@ -257,6 +301,7 @@ func (n *node) Copy(c *Copy) bool {
 	}
 	if w.settleEarly && c.kind == placing {
 		n.engine.settle(c.qps[0])
+		return false // that has spoilt the batch
 	}
 	n.copyLater(c, max(delay, w.someTime()))
 	return false
@@ -297,6 +342,9 @@ func (n *node) Send(path *port.Path, original *wire.Packet, _ int) ([]byte, uint
 		w.failf("promise 6: %v was given to a full TX ring", p.Opcode)
 		return nil, 0
 	}
+	if w.stack != roced {
+		w.disguise(n.host, &p)
+	}
 	if w.rewrite != nil {
 		w.rewrite(n.host, &p)
 	}
@@ -325,7 +373,17 @@ func (w *world) carry(from *host, d port.Datagram, late bool) {
 		if w.rand.Float64() < w.loss {
 			continue
 		}
-		arriving, delay := d, latency
+		arriving, delay := d, latency+w.delay
+		if w.jitter > 0 {
+			delay += Time(w.rand.Int64N(int64(2*w.jitter))) - w.jitter
+		}
+		if from == w.hosts[0] && w.bottleneck.frames > 0 {
+			wait, admitted := w.bottleneck.admit(w.now)
+			if !admitted {
+				continue
+			}
+			delay += wait
+		}
 		if w.rand.Float64() < w.corruption {
 			arriving.Payload = slices.Clone(d.Payload)
 			arriving.Payload[5+w.rand.IntN(len(d.Payload)-5)] ^= 1 << w.rand.IntN(8)

@@ -21,6 +21,7 @@ func chooseConditions(r *rand.Rand) conditions {
 		engines: pick(r, 1, 2, 3), quantum: pick(r, 2, 5, 128), window: pick(r, 2, 16, 1024), txRing: pick(r, 16, 64, 4096),
 		frameTime: pick(r, 0, time.Microsecond, 100*time.Microsecond), slowCopies: pick(r, 0, 0.05, 0.5),
 	}
+	c.stack, c.delay = pick(r, roced, roced, roced, rxe, nic), pick(r, 0, 0, 0, time.Millisecond, 40*time.Millisecond)
 	if r.IntN(2) == 0 {
 		c.loss, c.duplication = pick(r, 0, 0.01, 0.1, 0.2), pick(r, 0, 0.02, 0.2)
 		c.reordering, c.corruption = pick(r, 0, 0.02, 0.2), pick(r, 0, 0.02)
@@ -65,7 +66,11 @@ func newSimulation(seed uint64, p plant, change func(*conditions)) *world {
 		there := programs[pick(r, 0, 1, 1, 1, 1)]
 		a, b := connect(pick(r, programs[0]...), pick(r, there...), s, 3<<20)
 		for _, e := range []*end{a, b} {
-			for range 1 + r.IntN(20) {
+			most := 20
+			if s.mtu <= rdma.MTU512 && !c.lossless() {
+				most = 80 // for several gaps at once
+			}
+			for range 1 + r.IntN(most) {
 				e.addMessage()
 			}
 			e.messages[len(e.messages)-1].flags |= rdma.SendSignaled
@@ -123,12 +128,19 @@ func (w *world) finish() error {
 		e.audit()
 	}
 	for _, h := range w.hosts {
-		h.auditCounter(!slices.ContainsFunc(w.ends, func(e *end) bool { return e.disturbed }))
+		if held := h.link.peers.held.Load(); held != 0 && !w.anyDisturbed() {
+			w.failf("QPs at rest hold %d bytes of early packets", held)
+		}
+		h.auditCounter(!w.anyDisturbed())
 		if !h.poisonIntact(h.parts...) {
 			w.failf("promise 1: memory was written after it was given back")
 		}
 	}
 	return w.err
+}
+
+func (w *world) anyDisturbed() bool {
+	return slices.ContainsFunc(w.ends, func(e *end) bool { return e.disturbed })
 }
 
 func TestSimulationOfSeeds(t *testing.T) { simulateSeeds(t, 500) }
@@ -147,6 +159,7 @@ func simulateSeeds(t *testing.T, runs uint64) {
 	for _, c := range []transport.Counter{
 		transport.DuplicateRequests, transport.OutOfSequenceRequests, transport.RNRsReceived, transport.SequenceNAKsReceived,
 		transport.Timeouts, transport.Probes, transport.Retransmits, transport.BlockedCopies, transport.QPErrors, transport.Sleeps,
+		transport.HeldPackets, transport.SelectiveAcksSent, transport.QPMoves,
 	} {
 		t.Logf("%s: %d", transport.CounterInfo[c].Name, total[c])
 		if total[c] == 0 {
@@ -190,7 +203,7 @@ func TestRepeatedREADsOnlyMoveForward(t *testing.T) {
 				t.Fatalf("seed %d: a READ was asked for from PSN %#x, and later from %#x", seed, start, p.PSN)
 			}
 			starts[key] = p.PSN
-		}}, func(c *conditions) { c.loss = 0.1 })
+		}}, func(c *conditions) { c.loss, c.stack = 0.1, pick(rand.New(rand.NewPCG(seed, 1)), rxe, nic) })
 		if err := w.finish(); err != nil {
 			t.Fatalf("seed %d: %v", seed, err)
 		}

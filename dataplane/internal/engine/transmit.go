@@ -123,8 +123,12 @@ func (e *Engine) takeTurn(q *QP, quota int) {
 	e.account(q)
 }
 
-// account brings the timers and the credit up to date with a QP.
+// account brings the timers, the credit and the backlog up to date with a QP.
 func (e *Engine) account(q *QP) {
 	e.timers.noLaterThan(q, q.transport.Deadline())
 	e.credit.charge(q, q.transport.InFlight(), e.schedule)
+	if q.transport.Backlogged() && !q.backlogged {
+		q.backlogged = true
+		e.receiver.backlog.push(q)
+	}
 }

@@ -13,22 +13,28 @@ import (
 func (q *QP) receiveResponse(t *Turn, p *wire.Packet) {
 	r := &q.req
 	s := r.seqOf(p.PSN)
-	if s < r.unacked || s >= r.high || r.aborted {
-		q.noteStrayResponse(p)
-		return // stale, or for nothing that was sent
-	}
 	switch m := p.Mask(); {
+	case r.aborted:
+	case p.IsReport():
+		q.receiveReport(t, p)
+	case s < r.unacked && !m.Has(wire.Ack) && q.agreed():
+		q.noteDuplicates(t, 1)
+	case s < r.unacked || s >= r.high: // stale, or for nothing that was sent
+		q.noteStrayResponse(p)
 	case m.Has(wire.HasAETH) && !p.Syndrome.IsAck():
 		q.acknowledge(t, s)
-		q.receiveNAK(t, p.Syndrome, s)
+		q.receiveNAK(t, p, s)
 	case m.Has(wire.Ack):
 		if !q.acknowledge(t, s+1) {
-			q.repairLoss(t, r.recovery.responseGap(s))
+			q.receiveEarlyResponse(t, p, s)
 		}
 	case q.acknowledge(t, s):
 		q.receiveData(t, p, s)
 	default:
-		q.repairLoss(t, r.recovery.responseGap(s))
+		q.receiveEarlyResponse(t, p, s)
+	}
+	if int(r.high-r.unacked) > q.cfg.MaxWindow+maxReadPackets && q.selective == nil && q.mayBeRoced(p) {
+		q.needSelective().board.greetingDue = true // on a long path, going back even once is dear
 	}
 }
 
@@ -80,7 +86,7 @@ func (q *QP) receiveData(t *Turn, p *wire.Packet, s seq) {
 		q.abort(t, r.acking, rdma.WCLocalProtection, err)
 		return
 	}
-	if s < r.next && s+1 == q.partEnd(w, s) {
+	if s < r.next && s+1 == w.partEnd(s) {
 		r.rdAtomics--
 	}
 	r.recovery.responded()
@@ -93,14 +99,17 @@ var nakStatus = map[wire.Syndrome]rdma.WCStatus{
 	wire.NAKRemoteOperation: rdma.WCRemoteOp,
 }
 
-func (q *QP) receiveNAK(t *Turn, syndrome wire.Syndrome, s seq) {
+func (q *QP) receiveNAK(t *Turn, p *wire.Packet, s seq) {
+	syndrome := p.Syndrome
 	if syndrome.IsRNR() {
 		q.receiveRNR(t, syndrome, s)
 		return
 	}
 	q.stats.NAKsRcvd++
 	if syndrome == wire.NAKSequence {
-		q.repairLoss(t, q.req.recovery.sequenceNAK())
+		if q.req.recovery.sequenceNAK() == goBack && !q.tryGreeting(p) {
+			q.goBack(t)
+		}
 	} else if status, known := nakStatus[syndrome]; known {
 		index := q.req.indexOf(s)
 		q.abort(t, index, status, &cause.Cause{Kind: cause.PeerRefused, Op: q.req.at(index).op().name, Names: syndrome.String()})
@@ -116,10 +125,12 @@ func (q *QP) abort(t *Turn, index uint32, status rdma.WCStatus, err error) {
 }
 
 // distrustResponses keeps requests that were answered in this turn from completing with success.
-func (r *requester) distrustResponses() {
+func (q *QP) distrustResponses() {
+	r := &q.req
+	defer q.forgetGaps()
 	for i := r.head; i != r.fetched; i++ {
 		if w := r.at(i); w.op().mask.Has(wire.RdAtomic) {
-			r.unacked = min(r.unacked, w.start)
+			r.unacked, r.acking = min(r.unacked, w.start), r.head
 			return
 		}
 	}

@@ -51,6 +51,8 @@ const (
 	FaultDrops
 	QPMoves
 	HandedOver
+	HeldPackets
+	SelectiveAcksSent
 	counterCount
 )
 
@@ -65,7 +67,7 @@ var CounterInfo = [counterCount]struct{ Name, Help string }{
 	OutOfSequenceRequests: {"out_of_seq_request", "Gaps seen in arriving requests"},
 	RNRsReceived:          {"rcvd_rnr_err", "RNR NAKs received"},
 	RNRsSent:              {"send_rnr_err", "RNR NAKs sent because no receive was posted"},
-	SequenceNAKsReceived:  {"rcvd_seq_err", "Sequence error NAKs received, and gaps seen in responses"},
+	SequenceNAKsReceived:  {"rcvd_seq_err", "Sequence error NAKs received, gaps seen in responses, and gaps that selective repeat took for lost"},
 	AcksDeferred:          {"ack_deferred", "Requests for an ACK that a later ACK answered"},
 	RetriesExceeded:       {"retry_exceeded_err", "QPs that failed because the peer did not answer"},
 	RNRRetriesExceeded:    {"retry_rnr_exceeded_err", "QPs that failed because the peer posted no receive"},
@@ -105,6 +107,8 @@ var CounterInfo = [counterCount]struct{ Name, Help string }{
 	FaultDrops:            {"fault_drops", "Packets that a fault on demand dropped"},
 	QPMoves:               {"qp_moves", "QPs that moved to the worker of their RX queue"},
 	HandedOver:            {"handed_over_dgrams", "Datagrams copied from one worker to another"},
+	HeldPackets:           {"held_pkts", "Packets that came early, and were kept until their turn"},
+	SelectiveAcksSent:     {"sent_selective_acks", "ACKs that told another roced which later packets had arrived"},
 }
 
 // Stats are one QP's counters.

@@ -140,6 +140,7 @@ func (n *network) newEnd(s setup, qpn, dest wire.QPN) *end {
 // raise takes the QP through the states up to one.
 func (e *end) raise(a rdma.QPAttr, to rdma.QPState) {
 	has := map[rdma.QPType]rdma.AttrMask{rdma.QPTypeRC: reliableAttrs, rdma.QPTypeUC: connectedAttrs, rdma.QPTypeUD: datagramAttrs}[e.cfg.Type]
+	e.Share(new(Path), new(HeldBytes))
 	for a.State = e.attr.State + 1; a.State <= to; a.State++ {
 		check(e.Modify(&e.turn, a, rdma.AttrState|has&transitions[[2]rdma.QPState{a.State - 1, a.State}].required))
 	}
@@ -259,6 +260,7 @@ func (e *end) step() bool {
 		}
 	}
 	e.inbox = e.inbox[:0]
+	e.Resume(t)
 	t.Batch.Run()
 	e.Settle(t)
 	t.Batch.Reset()
@@ -272,7 +274,7 @@ func (e *end) step() bool {
 		next = e.Transmit(t)
 		t.Batch.Reset()
 	}
-	return next != Idle
+	return next != Idle || e.Backlogged()
 }
 
 // step moves to the next event, but not past limit.

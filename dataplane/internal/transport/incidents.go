@@ -152,7 +152,7 @@ func (q *QP) noteAccess(p *wire.Packet, span memory.Span) {
 	// Of the parts in which roced asks for one long READ, only the last counts.
 	depth, resources := 1, &q.resp.resources
 	for i := resources.due; i < resources.count && depth <= int(q.attr.MaxDestRdAtomic); i++ {
-		if res := resources.at(i); res.fresh && seq(res.packets) != q.partPackets() {
+		if res := resources.at(i); res.fresh && !q.mayBePart(int(res.packets)) {
 			depth++
 		}
 	}

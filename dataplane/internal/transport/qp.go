@@ -3,7 +3,7 @@
 // It has no sockets, goroutines or clock, and makes no copy that could block: it stages
 // those in a Batch, which its driver runs. The driver gives a QP either
 //
-//	Receive, Receive, ..., run the batch if the QP is Staged, Settle
+//	Receive or Resume, any number of times, run the batch if the QP is Staged, Settle
 //
 // or
 //
@@ -47,7 +47,7 @@ type Config struct {
 	CopiedPayloads bool // the client may set abi.SendCopied
 	MaxMessage     uint32
 	Subject        *inject.QP // what faults know of the QP
-	// MaxWindow and MaxWindowBytes bound what is sent and not yet acknowledged.
+	// MaxWindow and MaxWindowBytes bound what is in flight on a short path.
 	MaxWindow, MaxWindowBytes int
 	OnEvent                   func(rdma.EventType)
 	// OnFirstPacket is called when a connected QP first hears from its peer.
@@ -80,6 +80,7 @@ type Turn struct {
 	Quota, Credit int
 
 	packet     wire.Packet
+	report     wire.Report
 	gathered   [wire.MaxPathMTU]byte
 	loaded     bool // this Transmit follows a NeedLoad, and must not stage more
 	spareLists [][]rdma.WC
@@ -106,6 +107,10 @@ type QP struct {
 	mtu     int
 	req     requester
 	resp    responder
+
+	selective *selective // nil while go-back-N has nothing to do
+	path      *Path
+	heldBytes *HeldBytes
 
 	stage     memory.Stage
 	received  []rdma.WC // receive completions that wait for the stage
@@ -184,6 +189,9 @@ func (q *QP) Receive(t *Turn, p *wire.Packet, ipHeader []byte) {
 	case q.sending():
 		q.receiveResponse(t, p)
 	}
+	if q.selective != nil {
+		q.Resume(t)
+	}
 }
 
 // Staged reports whether the QP has accesses in the turn's batch.
@@ -197,6 +205,9 @@ func (q *QP) Settle(t *Turn) {
 		q.storeFailed(t, storeTag(tag))
 	}
 	q.stage.Reset()
+	if q.selective != nil {
+		q.selective.allowance = takenAtOnce
+	}
 	if len(q.received) > 0 && q.resp.responding() {
 		q.holdReplies()
 	}
@@ -277,9 +288,10 @@ func (q *QP) send(t *Turn, p *wire.Packet) {
 	t.Out.Send(p)
 }
 
-// newPacket returns the turn's packet, addressed to the peer.
+// newPacket returns the turn's packet, addressed to the peer. A QP with no alternate path
+// is in the state Migrated, which MigReq stands for.
 func (q *QP) newPacket(t *Turn) *wire.Packet {
-	t.packet = wire.Packet{PKey: wire.DefaultPKey, DestQP: q.attr.DestQP}
+	t.packet = wire.Packet{PKey: wire.DefaultPKey, DestQP: q.attr.DestQP, MigReq: true}
 	return &t.packet
 }
 
@@ -289,9 +301,9 @@ func (q *QP) Deadline() Time {
 	case q.attr.State == rdma.QPError:
 		return q.flushAt
 	case q.sending():
-		return min(q.req.congestion.Deadline(), q.resp.deadline(), q.req.deadline())
+		return min(q.req.congestion.Deadline(), q.resp.deadline(), q.req.deadline(), q.selectiveDeadline())
 	case q.receiving():
-		return min(q.req.congestion.Deadline(), q.resp.deadline())
+		return min(q.req.congestion.Deadline(), q.resp.deadline(), q.selectiveDeadline())
 	}
 	return Never
 }
@@ -300,6 +312,9 @@ func (q *QP) Deadline() Time {
 func (q *QP) Expire(t *Turn) {
 	if q.receiving() {
 		q.req.congestion.Expire(t.Now)
+	}
+	if q.selective != nil {
+		q.expireSelective(t)
 	}
 	if t.Now >= q.resp.deadline() {
 		q.resp.endAckDelay()
@@ -349,6 +364,7 @@ type Status struct {
 	Worker                 int          // left for the driver to fill in
 	Window                 int          // in packets
 	RTT                    time.Duration
+	SelectiveRepeat        bool // it has agreed on that with its peer
 }
 
 // Status returns a snapshot.
@@ -356,6 +372,7 @@ func (q *QP) Status() Status {
 	s := Status{
 		Attr: q.attr, SendQueued: q.cfg.SQ.Distance(q.req.head, q.cfg.SQ.Producer()),
 		RecvQueued: q.cfg.RQ.Len(), Stats: q.stats, LastError: q.lastError, Failure: q.failure, RTT: q.req.rtt.Smoothed,
+		SelectiveRepeat: q.agreed(),
 	}
 	if q.reliable() && q.req.congestion != nil {
 		s.Window = q.req.congestion.Window()

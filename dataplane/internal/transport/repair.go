@@ -9,10 +9,10 @@ import (
 
 // progress moves the oldest unacknowledged packet forward.
 func (r *requester) progress(now Time, unacked seq) {
-	packets := int(unacked - r.unacked)
+	packets, inFlight := int(unacked-r.unacked), int(r.next-r.unacked)
 	r.unacked, r.next, r.probesDue = unacked, max(r.next, unacked), 0
 	r.recovery.acknowledged(now)
-	r.congestion.Acknowledged(packets)
+	r.congestion.Acknowledged(now, packets, inFlight)
 	if r.empty() {
 		r.unasked = 0
 		r.acks.allAcknowledged()
@@ -20,17 +20,26 @@ func (r *requester) progress(now Time, unacked seq) {
 }
 
 // rewind goes back to the oldest unacknowledged packet.
-func (r *requester) rewind() {
+func (q *QP) rewind() {
+	r := &q.req
 	r.next, r.sending, r.rdAtomics, r.probesDue, r.unasked = r.unacked, r.acking, 0, 0, 0
+	q.forgetGaps()
 }
 
-// repairLoss acts on a sure sign of loss.
-func (q *QP) repairLoss(t *Turn, what repair) {
-	if r := &q.req; what == goBack {
-		t.Counters[SequenceNAKsReceived]++
-		r.congestion.Lost(int64(r.unacked), int64(r.high))
-		r.rewind()
+func (q *QP) forgetGaps() {
+	if q.selective != nil {
+		q.selective.board.forget(q.req.unacked)
+		q.req.departed = 0
 	}
+}
+
+// goBack acts on a sure sign of loss.
+func (q *QP) goBack(t *Turn) {
+	r := &q.req
+	t.Counters[SequenceNAKsReceived]++
+	r.congestion.WentBack(t.Now, int64(r.unacked), int64(r.high))
+	r.recovery.repeating(t.Now, r.unacked, r.high)
+	q.rewind()
 }
 
 func (q *QP) receiveRNR(t *Turn, syndrome wire.Syndrome, s seq) {
@@ -40,7 +49,7 @@ func (q *QP) receiveRNR(t *Turn, syndrome wire.Syndrome, s seq) {
 	switch r.recovery.rnrNAK(t.Now, syndrome.RNRDelay()) {
 	case goBack:
 		q.noteRNR(t)
-		r.rewind()
+		q.rewind()
 	case retryLimit:
 		t.Counters[RNRRetriesExceeded]++
 		q.abort(t, r.indexOf(s), rdma.WCRNRRetryExceeded, q.peerHasNoReceive())
@@ -59,19 +68,33 @@ func (q *QP) expireRequests(t *Turn) {
 		q.noteSilence(t)
 		t.Counters[Probes]++
 		r.acks.probed(t.Now)
-		r.probesDue = 2
-		if what == probeAgain && r.holder(r.unacked).op().mask.Has(wire.RdAtomic) {
-			r.rewind() // this asks for the whole response again, so the first probe leaves it out
-		}
+		q.startProbe(what)
 	case goBack:
 		q.countTimeout(t)
-		r.congestion.TimedOut(int64(r.high))
-		r.rewind()
+		r.congestion.TimedOut(t.Now, int64(r.high))
+		q.rewind()
 	case retryLimit:
 		q.countTimeout(t)
 		t.Counters[RetriesExceeded]++
 		q.abort(t, r.indexOf(r.unacked), rdma.WCRetryExceeded, q.unanswered())
 		q.completeSends(t)
+	}
+}
+
+func (q *QP) startProbe(what repair) {
+	r, s := &q.req, q.selective
+	switch {
+	case q.agreed():
+		q.survey()
+	case s != nil && s.board.awaiting: // the peer is no roced, or the greeting was lost
+		s.board.greetingDue = true
+		if what == probeAgain {
+			q.rewind()
+		}
+	case what == probeAgain && r.holder(r.unacked).op().mask.Has(wire.RdAtomic):
+		q.rewind() // this asks for the whole response again, so the first probe leaves it out
+	default:
+		r.probesDue = 2
 	}
 }
 
@@ -92,11 +115,11 @@ func (q *QP) sendProbes(t *Turn) Next {
 		}
 		index := r.indexOf(s)
 		switch w := r.at(index); {
-		case w.status != uint8(rdma.WCSuccess), !newest && (s == r.next-1 || w.op().mask.Has(wire.RdAtomic)):
+		case w.failed(), !newest && (s == r.next-1 || w.op().mask.Has(wire.RdAtomic)):
 			continue
 		case w.op().mask.Has(wire.RdAtomic):
 			// Once Linux has repeated the end of a READ, it ignores requests for what lies before that.
-			from := max(r.unacked, q.partStart(w, s))
+			from := max(r.unacked, w.partStart(s))
 			q.sendRdAtomicRequest(t, index, from, int(s+1-from))
 		default:
 			if _, next := q.sendPackets(t, index, s, 1, 1); next == NeedLoad || next == NeedTurn {

@@ -3,6 +3,7 @@ package transport
 import (
 	"math"
 	"math/bits"
+	"sort"
 
 	"github.com/roced/roced/dataplane/internal/congestion"
 	"github.com/roced/roced/internal/rdma"
@@ -36,6 +37,8 @@ type requester struct {
 	wqes    []sendWQE
 
 	flight
+	longest   int   // the most that the flight may span
+	departed  int   // packets of the flight that selective repeat knows to have arrived, or to be lost
 	rdAtomics int   // READs and the like sent since the last rewind, whose responses are not complete
 	unasked   int   // the latest packets, if they are whole messages that asked for no ACK
 	probesDue uint8 // packets of a probe that are still to send
@@ -52,28 +55,36 @@ type requester struct {
 // choosePolicies is called when the QP learns its path.
 func (q *QP) choosePolicies() {
 	r := &q.req
-	r.recovery, r.acks = newGoBackN(&q.attr, &r.flight, &r.rtt), new(delayedAcks)
-	r.congestion = congestion.New(min(q.cfg.MaxWindow, q.cfg.MaxWindowBytes/q.mtu), &r.rtt)
+	r.recovery, r.acks, r.longest = newGoBackN(&q.attr, &r.flight, &r.rtt, &q.path), new(delayedAcks), longestFlight(q.mtu)
+	limits := congestion.Limits{Short: min(q.cfg.MaxWindow, q.cfg.MaxWindowBytes/q.mtu), Long: r.longest}
+	r.congestion = congestion.New(limits, q.mtu, &r.rtt)
 }
 
-// room is how many more packets may be outstanding.
-func (r *requester) room() int {
-	return r.recovery.limit(r.congestion.Window()) - int(r.next-r.unacked)
+// What is sent and not yet acknowledged is bounded on any path, since the peer may have to hold all of it.
+const (
+	maxFlightPackets = 16 << 10
+	maxFlightBytes   = 16 << 20
+)
+
+func longestFlight(mtu int) int { return min(maxFlightPackets, maxFlightBytes/mtu) }
+
+// windowRoom is how many more packets may be on their way.
+func (r *requester) windowRoom() int {
+	return r.recovery.limit(r.congestion.Window()) - int(r.next-r.unacked) + r.departed
 }
+
+// room is how many more packets may join the flight.
+func (r *requester) room() int { return min(r.windowRoom(), r.longest-int(r.next-r.unacked)) }
 
 // inFlight leaves out the messages that asked for no ACK: they have most likely arrived.
-func (r *requester) inFlight() int { return max(int(r.next-r.unacked)-r.unasked, 0) }
+func (r *requester) inFlight() int { return max(int(r.next-r.unacked)-r.departed-r.unasked, 0) }
 
 // seqOf places a PSN next to the oldest unacknowledged one.
 func (r *requester) seqOf(psn wire.PSN) seq { return r.unacked + seq(psn.Sub(r.unacked.psn())) }
 
 // indexOf finds the entry that holds a packet which was sent and is not complete.
 func (r *requester) indexOf(s seq) uint32 {
-	i := r.head
-	for i+1 != r.fetched && r.at(i).end <= s {
-		i++
-	}
-	return i
+	return r.head + uint32(sort.Search(int(r.fetched-r.head)-1, func(i int) bool { return r.at(r.head+uint32(i)).end > s }))
 }
 
 // catchUp keeps the other indexes from falling behind head.
@@ -94,6 +105,11 @@ func (q *QP) sendRequests(t *Turn) Next {
 	if r.aborted || r.recovery.limit(1) == 0 {
 		return Idle
 	}
+	if q.selective != nil {
+		if next := q.sendRepairs(t); next != progressed {
+			return next
+		}
+	}
 	if next := q.sendProbes(t); next != progressed {
 		return next
 	}
@@ -107,7 +123,7 @@ func (q *QP) sendRequests(t *Turn) Next {
 		w := r.at(r.sending)
 		next := progressed
 		switch {
-		case w.status != uint8(rdma.WCSuccess):
+		case w.failed():
 			return Idle
 		case r.next >= w.end:
 			r.sending++
@@ -151,7 +167,7 @@ func (q *QP) sendBurst(t *Turn, w *sendWQE) Next {
 			return NeedCredit
 		}
 	}
-	allowed = r.congestion.Allow(t.Now, allowed, q.mtu)
+	allowed = r.congestion.Allow(t.Now, r.congestion.Pace(t.Now, allowed), q.mtu)
 	if allowed == 0 {
 		return Idle
 	}
@@ -235,6 +251,7 @@ func (q *QP) advance(t *Turn, packets int) {
 	r.next += seq(packets)
 	r.high = max(r.high, r.next)
 	t.Credit -= packets
+	r.congestion.Paced(packets)
 	if !q.reliable() {
 		r.unacked = r.next
 	}
@@ -244,25 +261,44 @@ func (q *QP) advance(t *Turn, packets int) {
 // parts, which the window can pace. Their bounds are fixed, because a repeated
 // request must lie within the one that it repeats.
 const (
+	minReadPackets = 8
 	maxReadPackets = 256
 	maxReadBytes   = 256 << 10
 )
 
-func (q *QP) partPackets() seq { return seq(min(maxReadPackets, maxReadBytes>>(7+q.attr.PathMTU))) }
+// choosePart returns the logarithm of the packets in each part of a new READ. A part comes as one burst,
+// so behind a full queue it is no longer than the window. Go-back-N keeps to long parts, which are fewer to ask for again.
+func (q *QP) choosePart() uint8 {
+	packets := min(maxReadPackets, maxReadBytes/q.mtu)
+	if q.agreed() {
+		packets = min(packets, max(q.req.congestion.Window(), minReadPackets))
+	}
+	return uint8(bits.Len(uint(packets)) - 1)
+}
+
+// mayBePart reports whether a response of so many packets could be a part that the peer has chosen.
+func (q *QP) mayBePart(packets int) bool {
+	if q.agreed() {
+		return packets >= minReadPackets && bits.OnesCount(uint(packets)) == 1
+	}
+	return packets == min(maxReadPackets, maxReadBytes/q.mtu)
+}
 
 // partStart and partEnd bound the request whose response includes packet s.
-func (q *QP) partStart(w *sendWQE, s seq) seq { return w.start + (s-w.start)&^(q.partPackets()-1) }
-func (q *QP) partEnd(w *sendWQE, s seq) seq   { return min(w.end, q.partStart(w, s)+q.partPackets()) }
+func (w *sendWQE) partStart(s seq) seq { return w.start + (s-w.start)>>w.part<<w.part }
+func (w *sendWQE) partEnd(s seq) seq   { return min(w.end, w.partStart(s)+1<<w.part) }
 
 // sendRdAtomic sends a request that has a response of its own.
 func (q *QP) sendRdAtomic(t *Turn, w *sendWQE) Next {
 	r := &q.req
-	packets := int(q.partEnd(w, r.next) - r.next)
+	packets := int(w.partEnd(r.next) - r.next)
 	switch {
 	case r.rdAtomics >= max(1, int(q.attr.MaxRdAtomic)), r.room() <= 0:
 		return Idle
 	case r.needsCredit(w) && t.Credit <= 0:
 		return NeedCredit
+	case r.congestion.Pace(t.Now, 1) == 0:
+		return Idle
 	}
 	r.rdAtomics++
 	r.asksForAck(t.Now, r.next, ackNecessary, 0)
@@ -290,7 +326,7 @@ func (q *QP) sendRdAtomicRequest(t *Turn, index uint32, from seq, packets int) {
 			p.Length = 0
 		}
 		// The peer drops one of the two, or takes it for a duplicate.
-		q.req.rxeFlush = q.req.rxeFlush || from < q.req.high
+		q.req.rxeFlush = q.req.rxeFlush || from < q.req.high && !q.agreed()
 		if q.req.rxeFlush {
 			defer t.Out.SendRxeFlush(p)
 		}

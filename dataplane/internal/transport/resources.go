@@ -48,7 +48,35 @@ func (resources *resourceQueue) full() bool {
 	return resources.slots != nil && resources.at(resources.count).fresh
 }
 
-func (r *responder) responding() bool { return r.resources.due < r.resources.count }
+// replay is a part of a response that selective repeat has asked for again. Replays and
+// first responses leave in the order of their requests, so that neither starves the other.
+type replay struct {
+	resource
+	after uint64 // how many resources there were when it was asked for
+}
+
+// maxReplays bounds what a peer can have waiting. It asks again for those that were dropped.
+const maxReplays = 1024
+
+func (r *responder) responding() bool {
+	return r.resources.due < r.resources.count || r.replays.len() > 0
+}
+
+// waitingResponses yields them in the order of sending.
+func (r *responder) waitingResponses(yield func(*resource) bool) {
+	for i, replays := r.resources.due, r.replays.all(); i < r.resources.count || len(replays) > 0; {
+		var res *resource
+		if len(replays) > 0 && replays[0].after <= i {
+			res, replays = &replays[0].resource, replays[1:]
+		} else {
+			res = r.resources.at(i)
+			i++
+		}
+		if res.due && !yield(res) {
+			return
+		}
+	}
+}
 
 // dropResponses gives up the responses to the expected request and those after it.
 func (r *responder) dropResponses() {
@@ -78,6 +106,10 @@ func (q *QP) receiveDuplicate(t *Turn, p *wire.Packet, m wire.Mask) {
 	r := &q.resp
 	t.Counters[DuplicateRequests]++
 	if !m.Has(wire.RdAtomic) {
+		if q.agreed() {
+			q.selective.reporter.duplicates++
+			q.selective.reporter.due = true
+		}
 		if r.pendingAck == 0 {
 			r.pendingAck = wire.AckNoCredits
 		}
@@ -99,12 +131,25 @@ func (q *QP) receiveDuplicate(t *Turn, p *wire.Packet, m wire.Mask) {
 		if res.due && p.PSN.Sub(res.next) >= 0 && res.fresh {
 			return // it is about to be sent anyway
 		}
-		res.due, res.started, res.next, res.length = true, false, p.PSN, 0
-		if m.Has(wire.Read) {
-			res.addr, res.rkey, res.length = p.Addr, p.RKey, p.Length
+		switch {
+		case !q.agreed():
+			res.restart(p)
+			resources.due = min(resources.due, i-1)
+		case r.replays.len() < maxReplays:
+			again := replay{*res, resources.count}
+			again.fresh = false
+			again.restart(p)
+			r.replays.push(again)
 		}
-		resources.due = min(resources.due, i-1)
 		return
+	}
+}
+
+// restart makes the response due from where a repeated request asks for it.
+func (res *resource) restart(p *wire.Packet) {
+	res.due, res.started, res.next, res.length = true, false, p.PSN, 0
+	if p.Opcode == wire.OpReadRequest {
+		res.addr, res.rkey, res.length = p.Addr, p.RKey, p.Length
 	}
 }
 
@@ -129,25 +174,40 @@ func (r *responder) firstHeldRequest() (index uint32, held bool) {
 // which would otherwise tell the requester that they were lost.
 func (q *QP) sendResponses(t *Turn) Next {
 	after := Idle
-	for resources := &q.resp.resources; resources.due < resources.count; resources.due++ {
-		res := resources.at(resources.due)
-		for res.due {
-			if t.Quota <= 0 {
-				return NeedTurn
-			}
-			if next := q.sendResponse(t, res); next != progressed {
+	for resources, replays := &q.resp.resources, &q.resp.replays; q.resp.responding(); {
+		if replays.len() > 0 && replays.front().after <= resources.due {
+			if next := q.sendWholeResponse(t, &replays.front().resource); next != progressed {
 				return max(next, after)
 			}
+			replays.pop()
+			continue
 		}
+		res := resources.at(resources.due)
+		if next := q.sendWholeResponse(t, res); next != progressed {
+			return max(next, after)
+		}
+		resources.due++
 		if res.holdsRequests {
 			res.holdsRequests, after = false, NeedTurn
-			if later := resources.at(resources.due + 1); resources.due+1 < resources.count && later.due {
+			if later := resources.at(resources.due); resources.due < resources.count && later.due {
 				q.sendAck(t, wire.AckNoCredits, later.psn.Add(-1), later.msn-1)
 			}
 		}
 	}
 	q.sendPendingAck(t)
 	return after
+}
+
+func (q *QP) sendWholeResponse(t *Turn, res *resource) Next {
+	for res.due {
+		if t.Quota <= 0 {
+			return NeedTurn
+		}
+		if next := q.sendResponse(t, res); next != progressed {
+			return next
+		}
+	}
+	return progressed
 }
 
 // Acknowledge sends the ACK of all that has completed, if that is still to come. Call it before
@@ -178,17 +238,19 @@ func (q *QP) sendPendingAck(t *Turn) {
 	if r.pendingAck == 0 || r.responding() || !q.receiving() {
 		return
 	}
-	psn := r.expected
 	switch {
+	case r.pendingAck.IsAck() && q.reporting():
+		q.sendReport(t)
 	case r.pendingAck.IsAck():
-		psn = r.expected.Add(-1)
+		q.sendAck(t, r.pendingAck, r.expected.Add(-1), r.msn)
 	case r.pendingAck.IsRNR():
 		q.stats.RNRsSent++
 		t.Counters[RNRsSent]++
+		q.sendAck(t, r.pendingAck, r.expected, r.msn)
 	default:
 		q.stats.NAKsSent++
+		q.sendAck(t, r.pendingAck, r.expected, r.msn)
 	}
-	q.sendAck(t, r.pendingAck, psn, r.msn)
 	r.pendingAck, r.ackAt, r.settled.unacked = 0, 0, false
 }
 
@@ -221,7 +283,7 @@ func (q *QP) sendResponse(t *Turn, res *resource) Next {
 		case data == nil && t.loaded:
 			return NeedTurn
 		case data == nil:
-			q.loadResponses(t, count)
+			q.loadResponses(t, res, count)
 			return NeedLoad
 		}
 	}
@@ -249,16 +311,18 @@ func (q *QP) readSpan(res *resource, packets int) (memory.Span, error) {
 
 // loadResponses stages the loads of some packets of the first response. If those
 // are all that it has, it goes on with the next ones, as far as the turn reaches.
-func (q *QP) loadResponses(t *Turn, first int) {
-	resources, packets := &q.resp.resources, t.Quota
-	if first < q.packetsFor(int(resources.at(resources.due).length)) {
-		packets = first
+func (q *QP) loadResponses(t *Turn, first *resource, count int) {
+	packets := t.Quota
+	if count < q.packetsFor(int(first.length)) {
+		packets = count
 	}
-	for i := resources.due; i < resources.count && packets > 0; i++ {
-		res := resources.at(i)
-		if span, err := q.readSpan(res, packets); err == nil && res.due {
+	for res := range q.resp.waitingResponses {
+		if span, err := q.readSpan(res, packets); err == nil {
 			q.stage.Load(t.Batch, span)
 			packets -= q.packetsFor(span.Len)
+		}
+		if packets <= 0 {
+			return
 		}
 	}
 }

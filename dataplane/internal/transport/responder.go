@@ -42,6 +42,7 @@ type responder struct {
 	injected rdma.WCStatus
 
 	resources resourceQueue
+	replays   fifo[replay]
 }
 
 // fault is why a request is refused.
@@ -128,9 +129,19 @@ func (q *QP) checkPSN(t *Turn, p *wire.Packet, m wire.Mask) bool {
 	case ahead == 0:
 		return true
 	}
+	if number, is := p.Greeting(); is && ahead < 0 {
+		q.receiveGreeting(number)
+		return false
+	}
 	q.noteOutOfSequence(t, p)
-	if ahead < 0 {
+	switch {
+	case ahead < 0:
 		q.receiveDuplicate(t, p, m)
+		return false
+	case q.mayBeRoced(p) && !r.nakSent.IsRNR():
+		q.receiveEarlyRequest(t, p)
+	}
+	if q.agreed() {
 		return false
 	}
 	// One NAK answers a gap. If the numbers start over and the gap is still

@@ -12,10 +12,15 @@ import (
 type retransmission interface {
 	// sending is told of packets before the flight includes them.
 	sending(now Time)
+	// repeating is told of packets that are sent again, whose ACK then measures nothing.
+	repeating(now Time, from, to seq)
 	// askedForAck is told of a packet whose ACK can measure the round trip.
 	askedForAck(now Time, s seq)
 	// acknowledged is told when the flight's oldest packet has moved on.
 	acknowledged(now Time)
+	// timedPacket is the one whose round trip is being measured, or noSeq. It may arrive beyond a gap.
+	timedPacket() seq
+	timedPacketArrived(now Time)
 
 	// sequenceNAK, responseGap and rnrNAK are told of those signs from the peer.
 	sequenceNAK() repair
@@ -48,10 +53,12 @@ const (
 // goBackN is the specification's recovery, set off in three ways. A NAK, or a gap in
 // the responses, acts at once. Silence for a few round trips sends a probe, which draws
 // an ACK or a NAK. Only silence for the QP's whole timeout spends a retry.
+// Selective repeat replaces the first, and keeps the timers.
 type goBackN struct {
 	attr   *rdma.QPAttr
 	flight *flight
 	rtt    *congestion.RTT
+	path   **Path // the driver may change it
 
 	waitingSince Time // the last progress or timeout
 	quietSince   Time // the last progress or packet sent
@@ -64,6 +71,8 @@ type goBackN struct {
 	lastGap      seq   // the latest response seen beyond a gap
 	timed        seq   // the packet whose round trip is being measured
 	timedAt      Time
+	doubtful     bool // a timer has fired since, so the measurement may be too long
+	overdue      Time // the previous measurement, if it was doubtful and longer than any probe waits; else 0
 }
 
 const (
@@ -77,10 +86,11 @@ const (
 	maxProbeWait    = 2 * time.Second
 	maxBackoff      = 10
 	probesInTimeout = 4
+	tripsInTimeout  = 8
 )
 
-func newGoBackN(attr *rdma.QPAttr, f *flight, rtt *congestion.RTT) *goBackN {
-	return &goBackN{attr: attr, flight: f, rtt: rtt, lastGap: noSeq, timed: noSeq}
+func newGoBackN(attr *rdma.QPAttr, f *flight, rtt *congestion.RTT, path **Path) *goBackN {
+	return &goBackN{attr: attr, flight: f, rtt: rtt, path: path, lastGap: noSeq, timed: noSeq}
 }
 
 func (g *goBackN) sending(now Time) {
@@ -90,32 +100,54 @@ func (g *goBackN) sending(now Time) {
 	g.quietSince = now
 }
 
-// askedForAck takes no sample once a timer has made it unclear which copy an ACK answers.
+func (g *goBackN) repeating(now Time, from, to seq) {
+	if from <= g.timed && g.timed < to {
+		g.timed = noSeq
+	}
+	g.quietSince = now
+}
+
+// askedForAck times only a packet's first copy, since an ACK does not say which one it answers.
 func (g *goBackN) askedForAck(now Time, s seq) {
-	if g.timed == noSeq && !g.expired {
-		g.timed, g.timedAt = s, now
+	if g.timed == noSeq && s >= g.flight.high {
+		g.timed, g.timedAt, g.doubtful = s, now, false
+	}
+}
+
+func (g *goBackN) timedPacket() seq { return g.timed }
+
+// timedPacketArrived goes by a doubtful measurement only if there is no other, or if it is the second in a
+// row that outlasts every probe. The path may then be so long that there would never be a better one.
+func (g *goBackN) timedPacketArrived(now Time) {
+	took, overdue := now-g.timedAt, g.overdue
+	g.timed, g.overdue = noSeq, 0
+	switch {
+	case !g.doubtful:
+		g.rtt.Sample(*g.path, now, took)
+		g.backoff = 0
+	case g.rtt.Smoothed == 0:
+		g.rtt.Assume(took)
+	case took < g.longestProbeWait():
+	case overdue == 0:
+		g.overdue = took
+	default:
+		g.rtt.Assume(min(took, overdue))
 	}
 }
 
 func (g *goBackN) acknowledged(now Time) {
 	if g.timed != noSeq && g.flight.unacked > g.timed {
-		g.rtt.Sample(now - g.timedAt)
-		g.timed, g.backoff = noSeq, 0
+		g.timedPacketArrived(now)
 	}
 	g.waitingSince, g.quietSince = now, now
 	g.retries, g.rnrRetries, g.expired, g.rnrRecovery = 0, 0, false, false
-}
-
-func (g *goBackN) goBack() repair {
-	g.timed = noSeq
-	return goBack
 }
 
 func (g *goBackN) sequenceNAK() repair {
 	if g.rnrUntil != 0 {
 		return noRepair
 	}
-	return g.goBack()
+	return goBack
 }
 
 // responseGap acts on the first response beyond a missing one. Those that
@@ -142,14 +174,20 @@ func (g *goBackN) rnrNAK(now, delay Time) repair {
 		g.rnrRetries++
 	}
 	g.rnrUntil, g.rnrRecovery, g.retries, g.expired = now+delay, true, 0, false
-	return g.goBack()
+	g.timed = noSeq
+	return goBack
 }
 
+// timeoutAt leaves time for a repair on a path that is too long for the QP's timeout.
 func (g *goBackN) timeoutAt() Time {
 	if g.attr.Timeout == 0 {
 		return Never
 	}
-	return g.waitingSince + timeoutUnit<<max(g.attr.Timeout, minTimeoutCode)
+	return g.waitingSince + max(timeoutUnit<<max(g.attr.Timeout, minTimeoutCode), tripsInTimeout*g.rtt.Smoothed)
+}
+
+func (g *goBackN) longestProbeWait() Time {
+	return min(maxProbeWait, (g.timeoutAt()-g.waitingSince)/probesInTimeout)
 }
 
 // probeAt backs off, but leaves several probes in each timeout: on a very lossy
@@ -158,7 +196,7 @@ func (g *goBackN) probeAt(extraWait Time) Time {
 	if g.flight.next == g.flight.unacked {
 		return Never
 	}
-	longest := min(maxProbeWait, (g.timeoutAt()-g.waitingSince)/probesInTimeout)
+	longest := g.longestProbeWait()
 	wait := min(firstProbeWait, longest)
 	if g.rtt.Smoothed != 0 {
 		wait = max(minProbeWait, 2*g.rtt.Smoothed+4*g.rtt.Deviation) + extraWait
@@ -182,7 +220,7 @@ func (g *goBackN) expire(now Time) repair {
 		return noRepair
 	}
 	again := g.expired
-	g.expired, g.timed, g.lastGap = true, noSeq, noSeq
+	g.expired, g.doubtful, g.lastGap = true, true, noSeq
 	if now >= g.timeoutAt() {
 		if g.retries >= g.attr.RetryCount {
 			return retryLimit

@@ -55,7 +55,7 @@ func (q *QP) storeFailed(t *Turn, tag storeTag) {
 		return
 	}
 	// No later response can be trusted to be in memory either.
-	q.req.distrustResponses()
+	q.distrustResponses()
 	if tag&tagResponse != 0 {
 		q.abort(t, q.req.indexOf(q.req.seqOf(tag.psn())), rdma.WCLocalProtection, &cause.Cause{Kind: cause.Unreachable})
 		return

@@ -57,11 +57,13 @@ type sendWQE struct {
 	opcode     uint8
 	flags      uint8
 	sges       uint8
+	part       uint8 // of a READ: see choosePart
 	copied     bool  // its payload follows its SGE in the ring
 	status     uint8 // an rdma.WCStatus; if not success, the send queue stops here
 }
 
 func (w *sendWQE) op() *operation            { return &operations[w.opcode] }
+func (w *sendWQE) failed() bool              { return w.status != uint8(rdma.WCSuccess) }
 func (w *sendWQE) has(f rdma.SendFlags) bool { return rdma.SendFlags(w.flags)&f != 0 }
 
 // at returns a fetched entry.
@@ -164,7 +166,7 @@ func (q *QP) checkSend(slot abi.Slot, w *sendWQE, sges uint32) (rdma.WCStatus, e
 	case int(sges) > q.cfg.MaxSendSGE:
 		return rdma.WCLocalQPOp, fmt.Errorf("%d SGEs are more than the QP's %d", sges, q.cfg.MaxSendSGE)
 	case op.mask.Has(wire.RdAtomic):
-		w.sges = uint8(sges) // as on hardware, the list is checked as the response fills it
+		w.sges, w.part = uint8(sges), q.choosePart() // as on hardware, the list is checked as the response fills it
 	default:
 		w.sges = uint8(sges)
 		if status, err := q.checkList(slot.SendSGEs()[:sges], int(w.length)); err != nil {
@@ -206,7 +208,7 @@ func (q *QP) completeSends(t *Turn) {
 	from, failed := r.head, false
 	for ; r.head != r.fetched; r.head++ {
 		w := r.at(r.head)
-		failed = w.status != uint8(rdma.WCSuccess)
+		failed = w.failed()
 		if failed || w.end > r.unacked {
 			break
 		}

@@ -173,6 +173,7 @@ func (q *QP) Modify(t *Turn, a rdma.QPAttr, mask rdma.AttrMask) error {
 
 // reset discards all queued work without completions.
 func (q *QP) reset() {
+	q.releaseHeld()
 	*q = QP{cfg: q.cfg, service: q.service, mtu: wire.MaxPathMTU, stats: q.stats, lastError: q.lastError, failure: q.failure}
 	q.discardSends()
 	if !q.cfg.RQ.shared {
@@ -191,6 +192,7 @@ const (
 func (q *QP) enterError(t *Turn) {
 	q.Acknowledge(t)
 	q.attr.State, q.draining = rdma.QPError, false
+	q.releaseHeld()
 	q.flushSends(t)
 	q.flushEvery = firstFlush
 	q.flushReceives(t)
