@@ -39,9 +39,9 @@ build: ## Build roced, rocectl and the preload library into bin/
 	$(GO_BUILD) -o $(BIN)/ ./cmd/rocectl
 	$(MAKE) -C preload OUT='$(abspath $(BIN))'
 
-demo: ## Move data between two nodes in network namespaces; needs only Go and root
+demo: ## Move data between the two hosts of a lab; needs only Go
 	CGO_ENABLED=0 $(GO_BUILD) -o build/demo/ ./cmd/roced ./cmd/rocectl
-	scripts/as-root build/demo/rocectl demo
+	build/demo/rocectl demo
 
 test: test-setup ## Run the tests, as root, after installing the Debian packages that are missing
 	@go list -export -deps -test ./... >/dev/null # compiles on every core

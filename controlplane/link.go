@@ -70,7 +70,7 @@ func (n *Node) serve(l *link, state *netwatch.State, iface *netwatch.Interface) 
 	}
 	reason = decision.Reason
 	// Any number of embedded nodes may point at the same hardware.
-	if l.claim == nil && (decision.Port == nil || !n.embedded) {
+	if l.claim == nil && n.virtual == nil && (decision.Port == nil || !n.embedded) {
 		if err := n.host.Do(func() (err error) { l.claim, err = claimInterface(iface.Index); return err }); err != nil {
 			return "", err
 		}

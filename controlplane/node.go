@@ -42,6 +42,7 @@ const (
 type Node struct {
 	log       *slog.Logger
 	embedded  bool
+	virtual   *Virtual // nil if the links are the kernel's
 	host      *netwatch.Host
 	kernel    offload.Kernel
 	tree      *sysfs.Tree // nil if embedded
@@ -77,10 +78,12 @@ type Engine interface {
 
 // Start opens the links and begins to serve. It fails if an interface exists
 // and cannot be served. A daemon waits for one that does not exist yet.
-func Start(config settings.Node) (*Node, error) {
+func Start(config settings.Node) (*Node, error) { return start(config, nil) }
+
+func start(config settings.Node, virtual *Virtual) (*Node, error) {
 	n := &Node{
 		log: config.Log, embedded: config.Embedded, config: config, faults: config.Faults, kernel: offload.System(),
-		news: make(chan struct{}, 1), closed: make(chan struct{}),
+		virtual: virtual, news: make(chan struct{}, 1), closed: make(chan struct{}),
 	}
 	if n.faults == nil {
 		host, _ := os.Hostname() // without one, no fault can name this host
@@ -106,7 +109,7 @@ func (n *Node) start() (err error) {
 			return err
 		}
 	}
-	n.host, err = netwatch.Open(n.log)
+	n.host, err = n.openHost()
 	if err != nil {
 		return err
 	}
@@ -338,6 +341,9 @@ func (n *Node) nudge() {
 // scan reads the kernel's RDMA devices, and the interfaces if asked. After a
 // failure the last good reading stands, and the next scan reads both.
 func (n *Node) scan(interfaces bool) {
+	if n.virtual != nil {
+		return
+	}
 	var err error
 	if interfaces || n.scanErr != "" {
 		_, err = n.host.Scan()

@@ -72,7 +72,8 @@ type Config struct {
 	Driven     bool
 	DSCP       uint8 // for traffic that names no class of its own
 	ECN        bool
-	MaxMessage uint32 // 0 is 2 GiB
+	MaxMessage uint32  // 0 is 2 GiB
+	Switch     *Switch // if set, the link is on that, and the kernel has no such interface
 	// Resolve finds a next hop, in bounded time. It is not asked for the link's own addresses.
 	Resolve func(src, dst netip.Addr) (NextHop, error)
 	// InNamespace, if set, runs a function in the link's network namespace.
@@ -143,7 +144,7 @@ func Open(cfg Config) (*Device, error) {
 		cfg.Log = slog.New(slog.DiscardHandler)
 	}
 	p, err := port.Open(port.Config{
-		Interface: cfg.Interface, Index: cfg.Index, Below: cfg.Below, Addresses: cfg.Addresses,
+		Interface: cfg.Interface, Index: cfg.Index, Below: cfg.Below, Addresses: cfg.Addresses, Switch: cfg.Switch,
 		Settings: linkmode.Settings{Mode: cfg.Mode, Trains: cfg.Trains, ZeroCopy: cfg.ZeroCopy},
 	})
 	if err != nil {

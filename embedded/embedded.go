@@ -5,7 +5,9 @@
 // program sleeps in a wait, or does something else, a goroutine runs the engine.
 //
 // The node takes UDP port 4791 of its interfaces for itself, so no roced may serve
-// them. It needs the privileges that roced needs; with XDPMode "off" it needs none.
+// them. It uses XDP if it has the privileges that roced needs, and otherwise sockets.
+//
+// For tests, [StartNetwork] makes any number of connected nodes in memory, with faults on demand.
 package embedded
 
 import (

@@ -22,9 +22,8 @@ func demoCommand(g *globals) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "demo",
 		Short: "Move data between two nodes on this machine",
-		Long: `Make two network namespaces and a veth pair, start roced in each, and run SEND, WRITE, READ and an
-atomic between them, with checked contents. It needs root, touches none of the machine's interfaces,
-and removes what it made, also on Ctrl-C.`,
+		Long: `Start a lab of two hosts, and run SEND, WRITE, READ and an atomic between them, with checked contents.
+It needs no root, touches none of the machine's interfaces, and leaves nothing.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if o.Duration <= 0 {
@@ -42,7 +41,7 @@ and removes what it made, also on Ctrl-C.`,
 			switch {
 			case ctx.Err() != nil:
 				fmt.Fprintln(out)
-				return errors.New("interrupted; the nodes and their namespaces are gone")
+				return errors.New("interrupted; the lab is gone")
 			case err != nil:
 				return err
 			case g.json:
@@ -73,25 +72,29 @@ func demoProgress(w io.Writer, live bool) func(demo.Result) {
 }
 
 func demoReport(w io.Writer, r demo.Report) error {
-	fmt.Fprintln(w, "\nrocectl qp, on a and on b:")
+	fmt.Fprintln(w, "\nrocectl qp, on each host:")
 	if err := qpTable(w, r.QPs); err != nil {
 		return err
 	}
 	fmt.Fprintln(w, "\nrocectl stat, without the counters at zero:")
-	a, b := r.Stats[0], r.Stats[1]
-	t := text.NewTable(w, "COUNTER", a.Netdev, b.Netdev)
-	for _, name := range a.Names() {
-		if a.Counters[name]+b.Counters[name] > 0 || name == "icrc_errors" || name == "xdp_dropped" {
-			t.Row(name, a.Counters[name], b.Counters[name])
+	t := text.NewTable(w, []any{"COUNTER", "h1", "h2"}[:1+len(r.Stats)]...)
+	for _, name := range r.Stats[0].Names() {
+		row, shown := []any{name}, name == "icrc_errors" || name == "xdp_dropped"
+		for _, host := range r.Stats {
+			row, shown = append(row, host.Counters[name]), shown || host.Counters[name] > 0
+		}
+		if shown {
+			t.Row(row...)
 		}
 	}
 	if err := t.Flush(); err != nil {
 		return err
 	}
-	if r.Links[1].Backend == admin.BackendXDP {
-		fmt.Fprintf(w, "\nb received %d RoCE packets in %d frames (a train is one frame), and XDP redirected %d.\n",
-			b.Counters["rcvd_pkts"], b.Counters["rcvd_frames"], b.Counters["xdp_redirected"])
+	if last := len(r.Links) - 1; r.Links[last].Backend == admin.BackendXDP {
+		counters := r.Stats[last].Counters
+		fmt.Fprintf(w, "\nh2 received %d RoCE packets in %d frames (a train is one frame), and XDP redirected %d.\n",
+			counters["rcvd_pkts"], counters["rcvd_frames"], counters["xdp_redirected"])
 	}
-	_, err := fmt.Fprintln(w, "The nodes and their namespaces are gone.")
+	_, err := fmt.Fprintln(w, "\nThe lab is gone. To run your own programs in one: rocectl lab --hosts 2 -- COMMAND")
 	return err
 }

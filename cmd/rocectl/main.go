@@ -18,6 +18,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/roced/roced/cmd/rocectl/internal/lab"
 	"github.com/roced/roced/cmd/rocectl/internal/text"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/admin"
@@ -55,7 +56,19 @@ func usagef(format string, args ...any) error {
 	return usageError{fmt.Errorf(format, args...)}
 }
 
+// commandEnded carries the status of the user's command out of RunE, and why it could not run, if so.
+type commandEnded struct {
+	status lab.Status
+	err    error
+}
+
+func (commandEnded) Error() string { return "the command ended" }
+
+// exit is what RunE returns to end rocectl as the user's command ended.
+func exit(status lab.Status, err error) error { return commandEnded{status, err} }
+
 func main() {
+	lab.Main()
 	os.Exit(execute(os.Args[1:]))
 }
 
@@ -69,12 +82,23 @@ func execute(args []string) int {
 	if err == nil {
 		return exitOK
 	}
-	fmt.Fprintf(os.Stderr, "rocectl: %s\n", text.EscapeLines(err.Error()))
+	if ended, ok := errors.AsType[commandEnded](err); ok {
+		if ended.err != nil {
+			say("%v", ended.err)
+		}
+		ended.status.Exit()
+	}
+	say("%v", err)
 	if !started || errors.As(err, new(usageError)) {
 		fmt.Fprintf(os.Stderr, "Run '%s --help' for usage.\n", cmd.CommandPath())
 		return exitUsage
 	}
 	return exitFailure
+}
+
+// say writes a message of rocectl's own to standard error.
+func say(format string, args ...any) {
+	fmt.Fprintln(os.Stderr, "rocectl:", text.EscapeLines(fmt.Sprintf(format, args...)))
 }
 
 // onStart has every command under cmd call f just before it runs. Cobra's
@@ -95,8 +119,9 @@ func newRoot() *cobra.Command {
 	g := new(globals)
 	root := &cobra.Command{
 		Use:   "rocectl",
-		Short: "Inspect, measure and troubleshoot a roced node",
+		Short: "Run an RDMA lab, or inspect, measure and troubleshoot a roced node",
 		Long: `rocectl talks to the roced daemon through the sockets in its run directory.
+rocectl lab needs no daemon: it runs a cluster of its own for as long as a command.
 
 It exits with 0 on success, 1 on failure and 2 on wrong usage.`,
 		Version:           version.String(),

@@ -15,6 +15,7 @@ func init() { register(runCommand) }
 
 func runCommand(g *globals) *cobra.Command {
 	var options run.Options
+	var ownInterface string
 	cmd := &cobra.Command{
 		Use:   "run [flags] -- COMMAND [ARG...]",
 		Short: "Run an unmodified RDMA program on this node",
@@ -25,11 +26,19 @@ On a link that hardware owns, the command runs on the kernel's device instead.
 A process gets one kind or the other: that of --link, or of a device that its
 arguments name, or else hardware if any is active.
 
+With --interface no daemon is needed: run starts a node on that interface, for as
+long as the command runs. That needs no capability, and no writable root. The
+node takes its settings from roced's variables, such as ROCED_XDP_MODE.
+
 With ROCED_DEBUG=1, the cause of every refused call goes to standard error.`,
 		Example: `  rocectl run -- ibv_devinfo
-  rocectl run -- ib_write_bw 192.0.2.2`,
+  rocectl run -- ib_write_bw 192.0.2.2
+  rocectl run --interface eth0 -- ib_write_bw`,
 		Args: cobra.MinimumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
+			if cmd.Flags().Changed("interface") {
+				return runWithNode(cmd, g, ownInterface, args, options)
+			}
 			links, err := admin.NewClient(g.runDir).Links(cmd.Context())
 			if err != nil {
 				return err
@@ -47,6 +56,7 @@ With ROCED_DEBUG=1, the cause of every refused call goes to standard error.`,
 	}
 	flags := cmd.Flags()
 	flags.SetInterspersed(false) // flags after COMMAND are its own
+	flags.StringVar(&ownInterface, "interface", "", "run a node on the interface of this `name`, for as long as the command")
 	flags.StringVar(&options.Link, "link", "", "device or interface `name` that decides between roced and hardware")
 	flags.BoolVar(&options.SharePages, "share-pages", false, "move the pages of large regions to shared memory, for speed")
 	return cmd

@@ -16,6 +16,7 @@ import (
 
 	"github.com/roced/roced/controlplane"
 	"github.com/roced/roced/internal/config"
+	"github.com/roced/roced/internal/priority"
 	"github.com/roced/roced/internal/version"
 )
 
@@ -58,8 +59,8 @@ func serve(settings *config.Settings, load func() (*config.Settings, error), std
 			return errors.New("roced is stopping")
 		}
 	}
-	settings.Node.OnThreads = makeRoomFor
-	raisePriority()
+	settings.Node.OnThreads = priority.MakeRoomFor
+	priority.Raise()
 	var err error
 	s.node, err = controlplane.Start(settings.Node)
 	if err != nil {

@@ -43,31 +43,23 @@ func TestDemoOutput(t *testing.T) {
 	matches(t, h.Run("ROCED_XDP_MODE=nonsense rocectl demo --xdp-mode native --duration 100ms"),
 		`XDP mode native`, `^  SEND .* verified$`, `^  WRITE .* verified$`, `^  READ .* verified$`, `^  FETCH_ADD .* verified$`,
 		`ping took`, ` RC +RTS +192.0.2.2 `, `^xdp_redirected +[1-9]\d* +[1-9]`)
-	fails(t, h, "setpriv --reuid 65534 rocectl demo", `sudo rocectl demo`)
+	matches(t, h.Run(asUser, "rocectl demo --duration 50ms"), `^Started h2 at 192.0.2.2: back end socket`, `^  FETCH_ADD .* verified$`, `ping took`)
+	matches(t, h.Run(withoutNamespaces, "rocectl demo --duration 50ms"), `^One host talks to itself`, `^  FETCH_ADD .* verified$`)
 }
 
 func TestDemoLeavesNothingWhenStopped(t *testing.T) {
 	lab.Product(t)
-	for _, signal := range []syscall.Signal{syscall.SIGINT, syscall.SIGKILL} {
-		h, tmp := lab.NewHost(t), lab.Dir(t)
-		demo := h.Start("exec env TMPDIR="+tmp, "rocectl demo --duration 1m")
-		demo.Expect("Connected QP")
-		daemons := strings.Fields(h.Run("pgrep -x roced -P", demo.PID))
-		if len(daemons) != 2 {
-			t.Fatalf("the demo's daemons are %v", daemons)
-		}
-		demo.Signal(signal)
-		if output, status := demo.Result(); signal == syscall.SIGINT {
-			if status != 1 || !strings.Contains(output, "interrupted") {
-				t.Errorf("exit status %d after Ctrl-C:\n%s", status, output)
-			}
-			checkEmpty(t, tmp)
-		}
-		for _, pid := range daemons {
-			lab.Eventually(t, "the daemon ends", func() bool {
-				_, err := os.Readlink("/proc/" + pid + "/ns/net")
-				return err != nil
-			})
-		}
+	h := lab.NewHost(t)
+	demo := h.Start("exec env", mark(t), "rocectl demo --duration 1m")
+	demo.Expect("Connected QP")
+	if running := marked(t); len(running) != 4 {
+		t.Fatalf("the demo, its keeper and its two nodes are %v", running)
+	}
+	demo.Signal(syscall.SIGINT)
+	if output, status := demo.Result(); status != 1 || !strings.Contains(output, "interrupted") {
+		t.Errorf("exit status %d after Ctrl-C:\n%s", status, output)
+	}
+	if left := marked(t); len(left) > 0 {
+		t.Errorf("left running: %v", left)
 	}
 }

@@ -24,6 +24,7 @@ import (
 // whatever namespace that goroutine's thread is.
 type Host struct {
 	log     *slog.Logger
+	fixed   *Interface // the only one, if the host is from Fixed
 	ns      netns.NsHandle
 	handle  *netlink.Handle
 	raw     map[int]*nl.SocketHandle // for requests that handle lacks
@@ -107,6 +108,9 @@ func (h *Host) State() *State { return h.state.Load() }
 
 // Driver is the way to what no netlink route message tells of an interface, nor announces a change of.
 func (h *Host) Driver(i *Interface) ethtool.Interface {
+	if h.fixed != nil {
+		return ethtool.Interface{Socket: -1} // which tells nothing
+	}
 	return ethtool.Interface{Name: i.Name, Socket: h.raw[unix.NETLINK_ROUTE].Socket.GetFd()}
 }
 
@@ -115,6 +119,9 @@ const threadNamespace = "/proc/thread-self/ns/net"
 // Do runs f on a thread that is in the host's namespace. Only a node that is
 // embedded in a process with threads in several namespaces has to switch.
 func (h *Host) Do(f func() error) error {
+	if h.fixed != nil {
+		return f()
+	}
 	result := make(chan error, 1)
 	go func() {
 		runtime.LockOSThread()

@@ -54,6 +54,9 @@ func (h *Host) RecentRoute(src, dst netip.Addr, index int) (Route, error) {
 // Route looks dst up, as "ip route get" does. src may be the zero Addr, and
 // index, which confines the route to one interface, may be 0.
 func (h *Host) Route(src, dst netip.Addr, index int) (Route, error) {
+	if h.fixed != nil {
+		return h.fixedRoute(dst)
+	}
 	options := &netlink.RouteGetOptions{SrcAddr: src.AsSlice(), OifIndex: index}
 	route, err := h.routeGet(dst, options)
 	if err == nil && index != 0 && route.LinkIndex != index && dst.Is6() {
@@ -190,6 +193,9 @@ func (h *Host) udpSocket(family int) (fd int, err error) {
 // answers IGMP or MLD and the NIC lets the group's frames in, until leave is
 // called. It needs no privilege.
 func (h *Host) Join(index int, group netip.Addr) (leave func(), err error) {
+	if h.fixed != nil {
+		return func() {}, nil
+	}
 	// A socket has few memberships (igmp_max_memberships is 20), so each gets its own.
 	fd, err := h.udpSocket(int(neighbour{addr: group}.family()))
 	if err != nil {

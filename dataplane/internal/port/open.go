@@ -19,6 +19,9 @@ func Open(cfg Config) (Port, error) {
 }
 
 func openInterface(cfg Config) (Port, error) {
+	if cfg.Switch != nil {
+		return cfg.Switch.open(cfg)
+	}
 	facts, err := linkmode.Probe(cfg.Interface, cfg.Addresses)
 	if err != nil {
 		return nil, err

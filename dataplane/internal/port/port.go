@@ -28,6 +28,7 @@ type Config struct {
 	Index     int
 	Below     []int        // the indexes of the interfaces that it is stacked on
 	Addresses []netip.Addr // those that it starts with
+	Switch    *Switch      // if set, the port is on that, and the kernel has no such interface
 	linkmode.Settings
 }
 

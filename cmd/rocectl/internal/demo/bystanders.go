@@ -2,26 +2,31 @@ package demo
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"io"
 	"net"
-	"net/netip"
 	"time"
 
 	"golang.org/x/net/icmp"
 	"golang.org/x/net/ipv4"
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/cmd/rocectl/internal/lab"
 )
 
 const patience = 10 * time.Second
 
 // ping sends an ICMP echo request, and returns the round-trip time.
-func ping(from, to *host) (time.Duration, error) {
-	var conn *icmp.PacketConn
-	if err := from.do(func() (err error) {
-		conn, err = icmp.ListenPacket("ip4:icmp", from.addr.String())
-		return err
-	}); err != nil {
+func ping(l *lab.Lab, from, to lab.Host) (time.Duration, error) {
+	socket, err := l.Socket(from, unix.AF_INET, unix.SOCK_RAW, unix.IPPROTO_ICMP)
+	if err != nil {
+		return 0, err
+	}
+	defer socket.Close()
+	conn, err := net.FilePacketConn(socket)
+	if err != nil {
 		return 0, err
 	}
 	defer conn.Close()
@@ -31,7 +36,7 @@ func ping(from, to *host) (time.Duration, error) {
 	}
 	start := time.Now()
 	_ = conn.SetDeadline(start.Add(patience))
-	if _, err := conn.WriteTo(request, &net.IPAddr{IP: to.addr.AsSlice()}); err != nil {
+	if _, err := conn.WriteTo(request, &net.IPAddr{IP: to.Addr.AsSlice()}); err != nil {
 		return 0, err
 	}
 	for reply := make([]byte, 1500); ; {
@@ -43,23 +48,27 @@ func ping(from, to *host) (time.Duration, error) {
 }
 
 // sendByTCP sends size random bytes, and checks that they arrive.
-func sendByTCP(from, to *host, size int) error {
-	var listener *net.TCPListener
-	if err := to.do(func() (err error) {
-		listener, err = net.ListenTCP("tcp4", net.TCPAddrFromAddrPort(netip.AddrPortFrom(to.addr, 0)))
-		return err
-	}); err != nil {
+func sendByTCP(l *lab.Lab, from, to lab.Host, size int) error {
+	server, err := l.Socket(to, unix.AF_INET, unix.SOCK_STREAM, 0)
+	if err != nil {
 		return err
 	}
-	defer listener.Close()
-	var sender net.Conn
-	if err := from.do(func() (err error) {
-		sender, err = net.DialTimeout("tcp4", listener.Addr().String(), patience)
-		return err
-	}); err != nil {
+	defer server.Close()
+	sender, err := l.Socket(from, unix.AF_INET, unix.SOCK_STREAM, 0)
+	if err != nil {
 		return err
 	}
 	defer sender.Close()
+	address := &unix.SockaddrInet4{Addr: to.Addr.As4(), Port: 7}
+	err = cmp.Or(unix.Bind(int(server.Fd()), address), unix.Listen(int(server.Fd()), 1), unix.Connect(int(sender.Fd()), address))
+	if err != nil {
+		return err
+	}
+	listener, err := net.FileListener(server)
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
 	receiver, err := listener.Accept()
 	if err != nil {
 		return err

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/roced/roced/cmd/rocectl/internal/lab"
 	"github.com/roced/roced/verbs"
 )
 
@@ -40,12 +41,12 @@ type end struct {
 	source, sink *verbs.Region
 }
 
-func (e *end) open(h *host) (err error) {
-	e.node, err = verbs.OpenNode(h.runDir)
+func (e *end) open(h lab.Host) (err error) {
+	e.node, err = verbs.OpenNode(h.RunDir)
 	if err != nil {
 		return err
 	}
-	device, err := e.node.Open(h.netdev())
+	device, err := e.node.Open("")
 	if err != nil {
 		return err
 	}
@@ -75,12 +76,12 @@ func (e *end) connect(peer *end) error {
 }
 
 // pair is a connection from a to b. This process is a client of both nodes, so
-// it sees the memory at both ends; the data goes over the veth pair.
+// it sees the memory at both ends; the data goes over the switch.
 type pair struct {
 	a, b end
 }
 
-func newPair(a, b *host) (*pair, error) {
+func newPair(a, b lab.Host) (*pair, error) {
 	p := new(pair)
 	err := errors.Join(p.a.open(a), p.b.open(b))
 	if err == nil {

@@ -2,6 +2,7 @@
 package run
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os/exec"
@@ -39,21 +40,47 @@ func Prepare(args, env []string, links []admin.Link, options Options) (*Launch, 
 	if err != nil {
 		return nil, err
 	}
+	l := &Launch{Path: path, Args: args, Env: slices.Clone(env), Note: note}
+	software := link.Backend != admin.BackendHardware
+	if software {
+		library, err := FindLibrary()
+		if err != nil {
+			return nil, err
+		}
+		if err := cmp.Or(checkProgram(path, library), CheckProvider(path)); err != nil {
+			return nil, err
+		}
+	}
+	if err := l.leadToNode(options, software); err != nil {
+		return nil, err
+	}
+	return l, nil
+}
+
+// Environment adds to env what leads any program to a node's software devices.
+// Even with an error, the result serves programs that need no library.
+func Environment(env []string, options Options) ([]string, error) {
+	l := &Launch{Env: slices.Clone(env)}
+	err := l.leadToNode(options, true)
+	return l.Env, err
+}
+
+// leadToNode sets the environment. Only software devices need the library.
+func (l *Launch) leadToNode(options Options, software bool) error {
 	// The command may change its directory.
 	runDir, err := filepath.Abs(options.RunDir)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	l := &Launch{Path: path, Args: args, Env: slices.Clone(env), Note: note}
 	l.setenv(abi.RunDirEnv, runDir)
 
 	// An outer rocectl run may have put the library there.
 	preloads := strings.FieldsFunc(l.getenv("LD_PRELOAD"), func(r rune) bool { return r == ':' || r == ' ' })
 	preloads = slices.DeleteFunc(preloads, func(p string) bool { return filepath.Base(p) == libraryName })
-	if link.Backend != admin.BackendHardware {
+	if software {
 		library, err := l.reachLibrary()
 		if err != nil {
-			return nil, err
+			return err
 		}
 		preloads = append(preloads, library) // last, as a sanitizer's runtime must be first
 		if options.SharePages {
@@ -61,7 +88,7 @@ func Prepare(args, env []string, links []admin.Link, options Options) (*Launch, 
 		}
 	}
 	l.setenv("LD_PRELOAD", strings.Join(preloads, ":"))
-	return l, nil
+	return nil
 }
 
 // Exec replaces this process with the command. It returns only if that fails.
@@ -69,16 +96,10 @@ func (l *Launch) Exec() error {
 	return fmt.Errorf("cannot run %s: %w", l.Path, syscall.Exec(l.Path, l.Args, l.Env))
 }
 
-// reachLibrary returns the preload library as LD_PRELOAD can name it, if the program can work with it.
+// reachLibrary returns the preload library as LD_PRELOAD can name it.
 func (l *Launch) reachLibrary() (string, error) {
 	library, err := FindLibrary()
 	if err != nil {
-		return "", err
-	}
-	if err := checkProgram(l.Path, library); err != nil {
-		return "", err
-	}
-	if err := CheckProvider(l.Path); err != nil {
 		return "", err
 	}
 	// The loader splits LD_PRELOAD at spaces and colons, and LD_LIBRARY_PATH at colons and semicolons.

@@ -1,4 +1,5 @@
-package main
+// Package priority schedules a process that is nothing but a node.
+package priority
 
 import (
 	"os"
@@ -9,11 +10,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// raisePriority lets a worker that wakes take the core from a program that
+// Raise lets a worker that wakes take the core from a program that
 // spins on its CQ. It covers every thread, and so all later ones, because the
 // Go scheduler needs other threads to run before it lets a worker go on.
 // Without CAP_SYS_NICE there is still the short time slice.
-func raisePriority() {
+func Raise() {
 	const slice = 100 * time.Microsecond
 	threads, _ := os.ReadDir("/proc/self/task") // without /proc, the priority stays
 	for _, thread := range threads {
@@ -30,8 +31,8 @@ func raisePriority() {
 	}
 }
 
-// makeRoomFor keeps two Ps of the Go scheduler free of the goroutines that hold theirs while they wait.
-func makeRoomFor(threads int) {
+// MakeRoomFor keeps two Ps of the Go scheduler free of the goroutines that hold theirs while they wait.
+func MakeRoomFor(threads int) {
 	if want := threads + 2; runtime.GOMAXPROCS(0) < want {
 		runtime.GOMAXPROCS(want)
 	}

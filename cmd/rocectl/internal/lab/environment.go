@@ -1,0 +1,86 @@
+package lab
+
+import (
+	"cmp"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+const (
+	binDir      = "bin"
+	namesFile   = "hostfile"
+	defaultPath = "/usr/local/bin:/usr/bin:/bin"
+)
+
+// RunDir is where a command finds the node of its own host.
+func (l *Lab) RunDir() string {
+	if l.Root == "" {
+		return l.Hosts[0].RunDir
+	}
+	return filepath.Join(l.Dir, ownRunDir)
+}
+
+// Environ adds to env what leads rocectl and MPI to the lab's hosts.
+func (l *Lab) Environ(env []string) []string {
+	env = setenv(slices.Clone(env), dirVariable, l.Dir)
+	env = setenv(env, "PATH", filepath.Join(l.Dir, binDir)+":"+cmp.Or(getenv(env, "PATH"), defaultPath))
+	defaults := l.mpiSettings()
+	for _, name := range slices.Sorted(maps.Keys(defaults)) {
+		if getenv(env, name) == "" {
+			env = setenv(env, name, defaults[name])
+		}
+	}
+	return env
+}
+
+// mpiSettings are defaults: the user's own variables and mpirun's flags come first.
+func (l *Lab) mpiSettings() map[string]string {
+	settings := map[string]string{
+		// Ranks go round the hosts, as many times as it takes. Each host would bind its first rank to the same core.
+		"OMPI_MCA_rmaps_base_mapping_policy":    "node:oversubscribe", // Open MPI 4
+		"OMPI_MCA_hwloc_base_binding_policy":    "none",
+		"PRTE_MCA_rmaps_default_mapping_policy": "node:oversubscribe", // Open MPI 5
+		"PRTE_MCA_hwloc_default_binding_policy": "none",
+		"OMPI_MCA_mpi_yield_when_idle":          "1",
+	}
+	if os.Geteuid() == 0 { // as it is in most CI containers
+		settings["OMPI_ALLOW_RUN_AS_ROOT"], settings["OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"] = "1", "1"
+	}
+	if len(l.Hosts) == 1 {
+		return settings
+	}
+	names, agent := filepath.Join(l.Dir, namesFile), filepath.Join(l.Dir, binDir, agentName)
+	maps.Copy(settings, map[string]string{
+		"OMPI_MCA_orte_default_hostfile": names,
+		"OMPI_MCA_plm_rsh_agent":         agent,
+		"PRTE_MCA_prte_default_hostfile": names,
+		"PRTE_MCA_plm_ssh_agent":         agent,
+		"HYDRA_HOST_FILE":                names, // MPICH
+		"HYDRA_LAUNCHER":                 "rsh",
+		"HYDRA_LAUNCHER_EXEC":            agent,
+
+		// Left alone, Open MPI uses UCX only on Mellanox NICs, and UCX and libfabric may prefer TCP.
+		"OMPI_MCA_pml":                     "ucx",
+		"OMPI_MCA_opal_common_ucx_tls":     "any",
+		"OMPI_MCA_opal_common_ucx_devices": "any",
+		"UCX_TLS":                          "^tcp",
+	})
+	return settings
+}
+
+func getenv(env []string, name string) string {
+	for _, entry := range env {
+		if value, ok := strings.CutPrefix(entry, name+"="); ok {
+			return value
+		}
+	}
+	return ""
+}
+
+func setenv(env []string, name, value string) []string {
+	env = slices.DeleteFunc(env, func(entry string) bool { return strings.HasPrefix(entry, name+"=") })
+	return append(env, name+"="+value)
+}

@@ -1,0 +1,201 @@
+// Package lab runs nodes for as long as a command: a cluster in namespaces of its own, one host
+// where there can be no namespaces, or a node on an interface of the machine.
+//
+// The running program plays every part, so its main function must begin with [Main].
+//
+//	caller          starts the keeper, and holds a socket to it
+//	└─ keeper       makes the hosts and the switch, starts every process, and adopts orphans
+//	   ├─ node      one for each host
+//	   └─ command   one for each call of Run, from the caller or from inside
+//
+// When that socket closes, as it does however the caller ends, the keeper kills all that descends from it.
+// If the keeper dies first, the caller does so. Nothing but those processes holds the namespaces, and the
+// lab's files are in a file system that only the namespaces hold.
+package lab
+
+import (
+	"encoding/gob"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// The lab's directory, and what it holds beside a run directory for each host.
+const (
+	dirVariable = "ROCED_LAB"
+	hostsFile   = "hosts.json"
+	socketName  = "keeper.sock"
+	// ownRunDir is the host's own run directory. It has one path on all, since MPI copies the environment between hosts.
+	ownRunDir = "here"
+)
+
+// Config describes a lab.
+type Config struct {
+	Hosts    int
+	XDPMode  string
+	LogLevel string // of what the nodes write to standard error
+	Seed     uint64 // of the faults
+	// Interface, if set, makes one node on that interface of the machine, in place of a network.
+	// It takes its other settings from roced's variables, and keeps its sockets in RunDir if that is set.
+	Interface, RunDir string
+}
+
+// Lab is a running lab.
+type Lab struct {
+	Hosts []Host
+	// Dir is the lab's directory as its commands see it, and Root+Dir as this process does.
+	Root, Dir string
+	// NotIsolated, if not nil, says why the one host has no namespaces, and so no network.
+	NotIsolated error
+
+	config Config
+	keeper *exec.Cmd
+	leash  *os.File
+	elders []int // children of this process that are not the lab's
+}
+
+// plan is what the keeper and the nodes are told.
+type plan struct {
+	Config
+	Isolated bool // the keeper has namespaces of its own
+	Confined bool // one of them is a user namespace
+}
+
+// outcome is the answer to a plan.
+type outcome struct {
+	Dir          string
+	Err          string
+	NoNamespaces bool // is the cause of Err
+}
+
+// NamespaceError is a failure to make or to furnish namespaces.
+type NamespaceError struct{ error }
+
+const namespaceRemedy = `Several hosts need user namespaces, or root with CAP_SYS_ADMIN and CAP_NET_ADMIN; one host needs neither.
+  Docker:       docker run --security-opt seccomp=unconfined --security-opt apparmor=unconfined
+  Kubernetes:   seccompProfile and appArmorProfile of type Unconfined, in the securityContext
+  Ubuntu:       sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+  Elsewhere:    sudo sysctl user.max_user_namespaces=10000, and kernel.unprivileged_userns_clone=1 if there is one`
+
+// Start returns a lab whose nodes all serve. The caller closes it.
+func Start(config Config) (*Lab, error) {
+	if err := adoptOrphans(); err != nil {
+		return nil, err
+	}
+	l := &Lab{config: config, elders: children()}
+	err := l.start(plan{Config: config, Isolated: config.Interface == "", Confined: !privileged()})
+	if errors.As(err, new(NamespaceError)) {
+		if config.Hosts > 1 {
+			return nil, fmt.Errorf("cannot make %d hosts: %w\n%s", config.Hosts, err, namespaceRemedy)
+		}
+		l.NotIsolated, err = err, l.start(plan{Config: config})
+	}
+	if err != nil {
+		return nil, err
+	}
+	l.Hosts = config.hosts(l.Root + l.Dir)
+	return l, nil
+}
+
+func (l *Lab) start(p plan) error {
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return os.NewSyscallError("socketpair", err)
+	}
+	theirs := os.NewFile(uintptr(pair[1]), "caller")
+	l.leash, l.keeper = os.NewFile(uintptr(pair[0]), "keeper"), part(keeperName)
+	l.keeper.Stdin, l.keeper.Stderr = theirs, os.Stderr
+	// In a process group of its own, the keeper outlives a signal to the caller's whole job.
+	l.keeper.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	if p.Isolated {
+		isolate(l.keeper.SysProcAttr, p.Confined)
+	}
+	err = l.keeper.Start()
+	_ = theirs.Close()
+	if err != nil {
+		_ = l.leash.Close()
+		if pathErr, ok := errors.AsType[*os.PathError](err); ok && p.Isolated {
+			return NamespaceError{refusal(pathErr.Err)}
+		}
+		return fmt.Errorf("start the lab's keeper: %w", err)
+	}
+
+	result, err := order(l.leash, p)
+	l.Root, l.Dir = "", result.Dir
+	if p.Isolated {
+		l.Root = fmt.Sprintf("/proc/%d/root", l.keeper.Process.Pid)
+	}
+	if err != nil {
+		l.Close()
+	}
+	return err
+}
+
+// order gives a plan to the keeper or to a node, and waits until it has been carried out.
+func order(conn *os.File, p any) (result outcome, err error) {
+	err = gob.NewEncoder(conn).Encode(p)
+	if err == nil {
+		err = gob.NewDecoder(conn).Decode(&result)
+	}
+	switch {
+	case err != nil:
+		return result, fmt.Errorf("the lab's %s ended as it started: %w", conn.Name(), err)
+	case result.NoNamespaces:
+		return result, NamespaceError{errors.New(result.Err)}
+	case result.Err != "":
+		return result, errors.New(result.Err)
+	}
+	return result, nil
+}
+
+// answer tells whoever gave the order how it went.
+func answer(dir string, err error) {
+	result := outcome{Dir: dir, NoNamespaces: errors.As(err, new(NamespaceError))}
+	if err != nil {
+		result.Err = err.Error()
+	}
+	_ = gob.NewEncoder(os.Stdin).Encode(result) // if they have gone, the next read tells
+}
+
+// Close returns when nothing of a lab that Start gave is left.
+func (l *Lab) Close() {
+	_ = l.leash.Close()
+	if l.keeper.Wait() == nil {
+		return
+	}
+	killChildren(l.elders)
+	if l.Root == "" && l.Dir != "" {
+		_ = os.RemoveAll(l.Dir) // it is ours, so only a failing file system can refuse
+	}
+}
+
+// Current returns the lab in which this process runs, or nil.
+func Current() (*Lab, error) {
+	l := &Lab{Dir: os.Getenv(dirVariable)}
+	if l.Dir == "" {
+		return nil, nil
+	}
+	list, err := os.ReadFile(filepath.Join(l.Dir, hostsFile))
+	if err == nil {
+		err = json.Unmarshal(list, &l.Hosts)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s names no running lab: %w", dirVariable, err)
+	}
+	return l, nil
+}
+
+// Hosts returns the hosts of the lab in which this process runs, and none outside a lab.
+func Hosts() ([]Host, error) {
+	l, err := Current()
+	if l == nil {
+		return nil, err
+	}
+	return l.Hosts, nil
+}

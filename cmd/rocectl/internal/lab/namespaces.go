@@ -1,0 +1,178 @@
+package lab
+
+import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	sharedMemory = "/dev/shm"
+	// isolatedName is the lab's directory in a /dev/shm of its own. The dot hides it from "rm -r /dev/shm/*".
+	isolatedName = ".roced-lab"
+)
+
+// privileged reports whether this process can make a network with no user namespace, in which XDP is refused.
+func privileged() bool {
+	const needed = 1<<unix.CAP_SYS_ADMIN | 1<<unix.CAP_NET_ADMIN
+	var caps [2]unix.CapUserData
+	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &caps[0])
+	return err == nil && caps[0].Effective&needed == needed
+}
+
+// isolate gives the keeper its namespaces. In a user namespace, the user and the group keep their numbers.
+func isolate(attr *syscall.SysProcAttr, confined bool) {
+	attr.Cloneflags = unix.CLONE_NEWNS | unix.CLONE_NEWNET
+	if confined {
+		attr.Cloneflags |= unix.CLONE_NEWUSER
+		attr.UidMappings = []syscall.SysProcIDMap{{ContainerID: os.Geteuid(), HostID: os.Geteuid(), Size: 1}}
+		attr.GidMappings = []syscall.SysProcIDMap{{ContainerID: os.Getegid(), HostID: os.Getegid(), Size: 1}}
+		attr.AmbientCaps = []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_NET_ADMIN, unix.CAP_NET_RAW}
+	}
+}
+
+// refusal explains the errno with which the keeper's namespaces were refused.
+func refusal(err error) error {
+	if errors.Is(err, unix.ENOSPC) {
+		return errors.New("a limit on namespaces, such as user.max_user_namespaces, is 0 or used up")
+	}
+	return fmt.Errorf("user namespaces are forbidden here (%w)", err)
+}
+
+func mount(source, target, kind string, flags uintptr) error {
+	if err := unix.Mount(source, target, kind, flags, ""); err != nil {
+		return fmt.Errorf("mount on %s in a new namespace: %w", target, err)
+	}
+	return nil
+}
+
+func bind(source, target string) error { return mount(source, target, "", unix.MS_BIND|unix.MS_REC) }
+
+// cover is bind for a target that the machine may lack.
+func cover(source, target string) error {
+	if err := bind(source, target); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// isolatedDir makes the lab's directory, where only the keeper's mount namespace has it.
+func isolatedDir() (string, error) {
+	dir := filepath.Join(sharedMemory, isolatedName)
+	err := mount("", "/", "", unix.MS_SLAVE|unix.MS_REC)
+	if err == nil {
+		err = newSharedMemory(isolatedName) // that of an outer lab
+	}
+	if err != nil {
+		return "", NamespaceError{err}
+	}
+	return dir, os.Mkdir(dir, 0o755)
+}
+
+// newSharedMemory gives the calling thread's mount namespace a /dev/shm with no shared memory in it.
+// The directories of the old one stay, but for one, since people build and work there.
+func newSharedMemory(omitted string) error {
+	old, err := os.Open(sharedMemory)
+	if err != nil {
+		return err
+	}
+	defer old.Close()
+	entries, err := old.ReadDir(0)
+	if err != nil {
+		return err
+	}
+	if err := mount("tmpfs", sharedMemory, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV); err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		if !entry.IsDir() || entry.Name() == omitted {
+			continue
+		}
+		target := filepath.Join(sharedMemory, entry.Name())
+		if err := os.Mkdir(target, 0o755); err != nil {
+			return err
+		}
+		if err := cover(fmt.Sprintf("/proc/self/fd/%d/%s", old.Fd(), entry.Name()), target); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// furnish makes the hosts' namespaces, which differ in all that programs tell hosts apart by.
+func (k *keeper) furnish() error {
+	if err := errors.Join(os.Mkdir(k.path(ownRunDir), 0o755), k.resolveNames()); err != nil {
+		return err
+	}
+	for _, s := range k.hosts {
+		if err := s.do(func() error { return k.becomeHost(s.Host) }); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+var hostsDatabase = regexp.MustCompile(`(?m)^[ \t]*hosts[ \t]*:.*$`)
+
+// resolveNames puts the hosts first in /etc/hosts, and keeps the machine's name services from being asked for them.
+func (k *keeper) resolveNames() error {
+	var table []byte
+	for _, s := range k.hosts {
+		table = fmt.Appendln(table, s.Addr, s.Name)
+	}
+	// A file that cannot be read adds nothing.
+	known, _ := os.ReadFile("/etc/hosts")
+	services, _ := os.ReadFile("/etc/nsswitch.conf")
+	return errors.Join(
+		os.WriteFile(k.path("hosts"), append(table, known...), 0o644),
+		cover(k.path("hosts"), "/etc/hosts"),
+		os.WriteFile(k.path("nsswitch.conf"), hostsDatabase.ReplaceAll(services, []byte("hosts: files")), 0o644),
+		cover(k.path("nsswitch.conf"), "/etc/nsswitch.conf"),
+		cover(os.DevNull, "/var/run/nscd/socket"),
+	)
+}
+
+// becomeHost moves the calling thread into a new host.
+func (k *keeper) becomeHost(h Host) error {
+	if err := unix.Unshare(unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWUTS | unix.CLONE_NEWIPC); err != nil {
+		return fmt.Errorf("make the namespaces of %s: %w", h.Name, refusal(err))
+	}
+	id := make([]byte, 16)
+	rand.Read(id)
+	bootID, sysfs := filepath.Join(h.RunDir, ".boot_id"), filepath.Join(h.RunDir, ".sys")
+	err := errors.Join(
+		os.NewSyscallError("sethostname", unix.Sethostname([]byte(h.Name))),
+		newSharedMemory(""),
+		os.MkdirAll(sysfs, 0o755),
+		bind(h.RunDir, k.path(ownRunDir)),
+		// UCX takes processes with one boot ID to be on one host.
+		os.WriteFile(bootID, fmt.Appendf(nil, "%x-%x-%x-%x-%x\n", id[:4], id[4:6], id[6:8], id[8:10], id[10:]), 0o444),
+		bind(bootID, "/proc/sys/kernel/random/boot_id"),
+	)
+	// A container that masks part of /sys refuses a new one. Its own interfaces then show there, which RDMA can bear.
+	if err == nil && mount("sysfs", sysfs, "sysfs", unix.MS_RDONLY|unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC) == nil {
+		err = errors.Join(cover(sysfs+"/class/net", "/sys/class/net"), cover(sysfs+"/devices/virtual/net", "/sys/devices/virtual/net"))
+	}
+	if err == nil && k.Confined {
+		err = withholdCapabilities()
+	}
+	return err
+}
+
+// withholdCapabilities keeps the calling thread's capabilities from the programs that it starts.
+func withholdCapabilities() error {
+	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
+	var caps [2]unix.CapUserData
+	if err := unix.Capget(&header, &caps[0]); err != nil {
+		return os.NewSyscallError("capget", err)
+	}
+	caps[0].Inheritable, caps[1].Inheritable = 0, 0 // and with them the ambient ones
+	return os.NewSyscallError("capset", unix.Capset(&header, &caps[0]))
+}

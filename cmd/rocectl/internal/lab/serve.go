@@ -1,0 +1,155 @@
+package lab
+
+import (
+	"cmp"
+	"encoding/gob"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"slices"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/ipc"
+)
+
+// On the keeper's socket, each side begins with one byte that carries descriptors, and goes on in gob.
+// The client sends a request and then signals. The keeper sends a reply and, for a command, then its status.
+
+// maxDescriptors is how many one message can carry (SCM_MAX_FD).
+const maxDescriptors = 253
+
+type request struct {
+	Host string
+
+	Path, Dir   string
+	Args, Env   []string
+	Umask       int
+	Descriptors []int // the number that each is to have
+
+	Socket *[3]int // in place of a command: the arguments of socket(2)
+}
+
+type reply struct {
+	Err   string
+	Errno syscall.Errno
+}
+
+func sendDescriptors(conn *net.UnixConn, fds ...int) error {
+	return ipc.WriteMessage(conn, []byte{0}, fds...)
+}
+
+func receiveDescriptors(conn *net.UnixConn) ([]int, error) {
+	oob := make([]byte, unix.CmsgSpace(4*maxDescriptors))
+	_, n, _, _, err := conn.ReadMsgUnix(make([]byte, 1), oob)
+	if err != nil || n == 0 {
+		return nil, err
+	}
+	_, data, _, err := unix.ParseOneSocketControlMessage(oob[:n])
+	if err != nil {
+		return nil, err
+	}
+	return unix.ParseUnixRights(&unix.SocketControlMessage{Header: unix.Cmsghdr{Level: unix.SOL_SOCKET, Type: unix.SCM_RIGHTS}, Data: data})
+}
+
+// serve carries out one client's request. Errors in writing to it show as the end of its input.
+func (k *keeper) serve(conn *net.UnixConn) {
+	defer conn.Close()
+	in, out := gob.NewDecoder(conn), gob.NewEncoder(conn)
+	var r request
+	fds, err := receiveDescriptors(conn)
+	err = cmp.Or(err, in.Decode(&r))
+	host := slices.IndexFunc(k.hosts, func(s *site) bool { return s.Name == r.Host })
+	if err == nil && (host < 0 || len(fds) != len(r.Descriptors)) {
+		err = errors.New("the request names no host, or the keeper has too many open files")
+	}
+
+	var (
+		pid   int
+		ended <-chan syscall.WaitStatus
+		made  []int
+	)
+	group := processGroup(conn)
+	if err == nil {
+		err = k.hosts[host].do(func() (err error) {
+			if r.Socket == nil {
+				pid, ended, err = k.startCommand(r, fds, group)
+				return err
+			}
+			fd, err := unix.Socket(r.Socket[0], r.Socket[1]|unix.SOCK_CLOEXEC, r.Socket[2])
+			if err == nil {
+				made = []int{fd}
+			}
+			return err
+		})
+	}
+	_ = sendDescriptors(conn, made...)
+	ipc.CloseFDs(append(fds, made...))
+	var result reply
+	if err != nil {
+		result.Err = err.Error()
+		result.Errno, _ = errors.AsType[syscall.Errno](err)
+	}
+	_ = out.Encode(result)
+	if ended == nil {
+		return
+	}
+	go k.relay(in, pid, group)
+	_ = out.Encode(<-ended)
+}
+
+// processGroup returns the client's, if a child of the keeper can join it, and otherwise 0.
+func processGroup(conn *net.UnixConn) (group int) {
+	var peer *unix.Ucred
+	if err := ipc.Control(conn, func(fd int) (err error) {
+		peer, err = unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+		return err
+	}); err != nil {
+		return 0
+	}
+	// Each is -1 for a client that has gone.
+	ours, _ := unix.Getsid(0)
+	theirs, _ := unix.Getsid(int(peer.Pid))
+	group, _ = unix.Getpgid(int(peer.Pid))
+	if ours != theirs {
+		return 0
+	}
+	return max(group, 0)
+}
+
+// startCommand puts the command in its client's process group, as if it were the client's child.
+// So the terminal and the shell's job control treat it as they would without a lab.
+func (k *keeper) startCommand(r request, fds []int, group int) (int, <-chan syscall.WaitStatus, error) {
+	attr := &syscall.ProcAttr{Env: r.Env, Dir: r.Dir, Sys: &syscall.SysProcAttr{Setpgid: group != 0, Pgid: group, Setsid: group == 0}}
+	const closed = ^uintptr(0)
+	for i, number := range r.Descriptors {
+		for len(attr.Files) <= number {
+			attr.Files = append(attr.Files, closed)
+		}
+		attr.Files[number] = uintptr(fds[i])
+	}
+	// The keeper is in the caller's directory already, which the user may be unable to reach by its path.
+	if here, _ := unix.Getwd(); here == r.Dir {
+		attr.Dir = ""
+	} else if _, err := os.Stat(r.Dir); err != nil {
+		return 0, nil, fmt.Errorf("%s lacks the working directory %s", r.Host, r.Dir)
+	}
+	pid, ended, err := k.family.start(r.Path, r.Args, r.Umask, attr)
+	if errors.Is(err, unix.ENOEXEC) { // a script with no #! line, which shells run too
+		return k.family.start("/bin/sh", append([]string{"sh", r.Path}, r.Args[1:]...), r.Umask, attr)
+	}
+	return pid, ended, err
+}
+
+// relay gives a command the signals that its client gets, and kills it if the client dies.
+func (k *keeper) relay(in *gob.Decoder, pid, clientGroup int) {
+	for alive := true; alive; {
+		var s signalled
+		if in.Decode(&s) != nil {
+			s, alive = signalled{Signal: unix.SIGKILL}, false
+		}
+		k.family.ifRunning(pid, func() { s.passTo(pid, clientGroup) })
+	}
+}

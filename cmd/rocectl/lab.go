@@ -1,0 +1,181 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+
+	"github.com/spf13/cobra"
+
+	"github.com/roced/roced/cmd/rocectl/internal/capture"
+	"github.com/roced/roced/cmd/rocectl/internal/lab"
+	"github.com/roced/roced/cmd/rocectl/internal/run"
+	"github.com/roced/roced/internal/admin"
+)
+
+func init() { register(labCommand) }
+
+type labOptions struct {
+	lab.Config
+	run     run.Options
+	faults  []string
+	capture string
+}
+
+func labCommand(*globals) *cobra.Command {
+	var o labOptions
+	cmd := &cobra.Command{
+		Use:   "lab [flags] [-- COMMAND [ARG...]]",
+		Short: "Run a command in an RDMA cluster of its own",
+		Long: `Lab makes hosts h1, h2 and so on, at 192.0.2.1 upwards, each with an RDMA device, and runs COMMAND
+on h1, or else a shell. It needs no root and no daemon. When the command ends, so does the lab,
+with all that still runs in it, and rocectl exits as the command did.
+
+The hosts share the machine's files, and have no way to the machine's network.
+Open MPI and MPICH spread their ranks over them.`,
+		Example: `  rocectl lab -- make test
+  rocectl lab --hosts 4 -- mpirun -n 4 ./app
+  rocectl lab --hosts 2 --fault loss=1% --fault delay=2ms --seed 7 -- ./test.sh`,
+		Args: cobra.ArbitraryArgs,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if err := o.validate(); err != nil {
+				return usageError{err}
+			}
+			return o.runCommand(cmd, orShell(args))
+		},
+	}
+	flags := cmd.Flags()
+	flags.SetInterspersed(false) // flags after COMMAND are its own
+	flags.IntVar(&o.Hosts, "hosts", 1, "the `number` of hosts")
+	flags.StringArrayVar(&o.faults, "fault", nil, "a `fault` such as loss=1% or errno=ENOMEM,verb=ibv_reg_mr,nth=3; see rocectl fault --help")
+	flags.Uint64Var(&o.Seed, "seed", 0, "the `number` that fixes the faults' decisions (default: a random one, which is printed)")
+	flags.StringVar(&o.capture, "capture", "", "record every host's RoCE packets in this pcapng `file`")
+	flags.StringVar(&o.LogLevel, "log-level", "error", "the least `level` that the nodes log on standard error: debug, info, warn or error")
+	flags.BoolVar(&o.run.SharePages, "share-pages", false, "move the pages of large regions to shared memory, for speed")
+	addXDPModeFlag(cmd, &o.XDPMode)
+	cmd.AddCommand(labExecCommand())
+	return cmd
+}
+
+func (o *labOptions) validate() error {
+	if o.Hosts < 1 || o.Hosts > lab.MaxHosts {
+		return fmt.Errorf("--hosts must be 1 to %d", lab.MaxHosts)
+	}
+	if new(slog.Level).UnmarshalText([]byte(o.LogLevel)) != nil {
+		return errors.New("--log-level must be debug, info, warn or error")
+	}
+	if o.capture == "-" {
+		return errors.New("standard output is the command's; give --capture a file or a named pipe")
+	}
+	for _, text := range o.faults {
+		if err := o.Faults("h1").Check(text); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func orShell(args []string) []string {
+	if len(args) == 0 {
+		return []string{cmp.Or(os.Getenv("SHELL"), "/bin/sh")}
+	}
+	return args
+}
+
+func (o *labOptions) runCommand(cmd *cobra.Command, args []string) error {
+	faults := labFaults{ownSeed: !cmd.Flags().Changed("seed")}
+	if faults.ownSeed {
+		o.Seed = 1 + rand.Uint64N(1e9)
+	}
+	l, err := lab.Start(o.Config)
+	if err != nil {
+		return err
+	}
+	defer l.Close()
+	if l.NotIsolated != nil {
+		say("h1 shares this machine's name and TCP ports, so call it localhost: %v", l.NotIsolated)
+	}
+	var recording *capture.Recording
+	if o.capture != "" {
+		recording, err = record(cmd, l, o.capture)
+		if err != nil {
+			return err
+		}
+	}
+	env := o.environment(l, args[0])
+	faults.hosts, faults.seed = l.Hosts, o.Seed
+	if err := faults.add(cmd.Context(), o.faults); err != nil {
+		return err
+	}
+
+	status, err := l.Run(l.Hosts[0], args, env)
+
+	faults.report(cmd.Context())
+	if recording != nil {
+		written, dropped, failure := recording.Finish()
+		if failure != nil {
+			status, err = cmp.Or(status, lab.Exited(exitFailure)), errors.Join(err, fmt.Errorf("--capture: %w", failure))
+		} else if dropped > 0 {
+			say("%s has %d packets, and lacks %d that came too fast", o.capture, written, dropped)
+		}
+	}
+	return exit(status, err)
+}
+
+// environment is the command's. Go programs on package verbs need neither the library nor the provider, so a lack of either is only told.
+func (o *labOptions) environment(l *lab.Lab, program string) []string {
+	o.run.RunDir = l.RunDir()
+	env, err := run.Environment(l.Environ(os.Environ()), o.run)
+	if err == nil {
+		path, _ := exec.LookPath(program) // Run reports a program that is missing
+		err = run.CheckProvider(path)
+	}
+	if err != nil {
+		say("programs on libibverbs may find no device: %v", err)
+	}
+	return env
+}
+
+func record(cmd *cobra.Command, l *lab.Lab, file string) (*capture.Recording, error) {
+	var sources []capture.Source
+	for _, h := range l.Hosts {
+		sources = append(sources, capture.Source{Name: h.Name, Node: admin.NewClient(h.RunDir)})
+	}
+	recording, err := capture.Record(cmd.Context(), file, sources)
+	if err != nil {
+		return nil, fmt.Errorf("--capture: %w", err)
+	}
+	return recording, nil
+}
+
+func labExecCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "exec HOST [-- COMMAND [ARG...]]",
+		Short: "Run a command on a host of the lab",
+		Long: `Exec runs COMMAND, or else a shell, on a host of the lab that it is in. The command has the caller's
+environment, directory, open files and terminal, and gets its signals. rocectl exits as the command does.`,
+		Example: "  rocectl lab exec h2 -- ib_write_bw &",
+		Args:    cobra.MinimumNArgs(1),
+		RunE: func(_ *cobra.Command, args []string) error {
+			l, err := lab.Current()
+			if l == nil {
+				return cmp.Or(err, errors.New("lab exec works inside a lab, as in: rocectl lab --hosts 2 -- rocectl lab exec h2 -- hostname"))
+			}
+			h, err := l.Find(args[0])
+			if err != nil {
+				return usageError{err}
+			}
+			args = args[1:]
+			if len(args) > 0 && args[0] == "--" {
+				args = args[1:]
+			}
+			return exit(l.Run(h, orShell(args), os.Environ()))
+		},
+	}
+	cmd.Flags().SetInterspersed(false)
+	return cmd
+}
