@@ -32,6 +32,7 @@ type Controller interface {
 	Notified(now Time)
 
 	// Pace returns how many of count packets may join the flight now, and Paced counts those that did.
+	// They are only for a path that is long.
 	Pace(now Time, count int) int
 	Paced(packets int)
 	// Allow returns how many of count packets, requests or responses, may go now, and Sent counts those that did.
@@ -58,18 +59,9 @@ func New(limits Limits, mtu int, rtt *RTT) Controller {
 	return &controller{newWindow(limits, mtu, rtt), dcqcn{rtt: rtt}, pacer{wakeAt: Never}}
 }
 
-func (c *controller) Pace(now Time, count int) int {
-	if !c.window.rtt.long() {
-		return count
-	}
-	return c.pacer.allow(now, count, &c.window)
-}
+func (c *controller) Pace(now Time, count int) int { return c.pacer.allow(now, count, &c.window) }
 
-func (c *controller) Paced(packets int) {
-	if c.window.rtt.long() {
-		c.pacer.tokens -= float64(packets)
-	}
-}
+func (c *controller) Paced(packets int) { c.pacer.tokens -= float64(packets) }
 
 func (c *controller) Deadline() Time { return min(c.dcqcn.Deadline(), c.pacer.wakeAt) }
 

@@ -29,8 +29,8 @@ func (e *RTT) Sample(path *Path, now, rtt Time) {
 	e.Least, e.latest = path.sample(now, rtt), rtt
 }
 
-// long reports whether the path holds packets that no queue does.
-func (e *RTT) long() bool { return e.Least > hostTime }
+// Long reports whether the path holds packets that no queue does.
+func (e *RTT) Long() bool { return e.Least > hostTime }
 
 // minQueue is the least delay that tells a queue from the hosts' own unevenness.
 const minQueue = 300 * time.Microsecond
@@ -46,7 +46,7 @@ func (e *RTT) queueing() bool {
 
 // filling reports that a long path has begun to queue, by the measure of RFC 9406.
 func (e *RTT) filling() bool {
-	return e.long() && e.latest-e.Least > min(max(e.Least/8, 4*time.Millisecond), 16*time.Millisecond)
+	return e.Long() && e.latest-e.Least > min(max(e.Least/8, 4*time.Millisecond), 16*time.Millisecond)
 }
 
 // bloated reports a queue so long that more in flight would only bring the ACK

@@ -60,12 +60,12 @@ func (w *window) starting() bool { return w.size < w.threshold }
 
 func (w *window) Acknowledged(now Time, packets, inFlight int) {
 	limit := w.limits.Short
-	if w.rtt.long() {
+	if w.rtt.Long() {
 		limit = w.limits.Long
 	}
 	switch {
 	case w.size >= limit:
-	case w.size >= initialWindow && w.rtt.long() && inFlight < w.size/2: // what is not used has not been tried
+	case w.size >= initialWindow && w.rtt.Long() && inFlight < w.size/2: // what is not used has not been tried
 	case w.size >= initialWindow && !w.competing && w.rtt.bloated():
 	case w.starting() && w.rtt.filling():
 		w.grow(float64(packets) / 4)

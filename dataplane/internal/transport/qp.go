@@ -186,11 +186,14 @@ func (q *QP) Receive(t *Turn, p *wire.Packet, ipHeader []byte) {
 		q.receiveDatagram(t, p, ipHeader)
 	case m.Has(wire.Request):
 		q.receiveRequest(t, p)
+		if q.selective != nil {
+			q.resumeRequests(t)
+		}
 	case q.sending():
 		q.receiveResponse(t, p)
-	}
-	if q.selective != nil {
-		q.Resume(t)
+		if q.selective != nil {
+			q.resumeResponses(t)
+		}
 	}
 }
 

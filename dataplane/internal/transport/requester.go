@@ -76,6 +76,19 @@ func (r *requester) windowRoom() int {
 // room is how many more packets may join the flight.
 func (r *requester) room() int { return min(r.windowRoom(), r.longest-int(r.next-r.unacked)) }
 
+func (r *requester) pace(now Time, count int) int {
+	if r.rtt.Long() {
+		return r.congestion.Pace(now, count)
+	}
+	return count
+}
+
+func (r *requester) paced(packets int) {
+	if r.rtt.Long() {
+		r.congestion.Paced(packets)
+	}
+}
+
 // inFlight leaves out the messages that asked for no ACK: they have most likely arrived.
 func (r *requester) inFlight() int { return max(int(r.next-r.unacked)-r.departed-r.unasked, 0) }
 
@@ -167,7 +180,7 @@ func (q *QP) sendBurst(t *Turn, w *sendWQE) Next {
 			return NeedCredit
 		}
 	}
-	allowed = r.congestion.Allow(t.Now, r.congestion.Pace(t.Now, allowed), q.mtu)
+	allowed = r.congestion.Allow(t.Now, r.pace(t.Now, allowed), q.mtu)
 	if allowed == 0 {
 		return Idle
 	}
@@ -251,7 +264,7 @@ func (q *QP) advance(t *Turn, packets int) {
 	r.next += seq(packets)
 	r.high = max(r.high, r.next)
 	t.Credit -= packets
-	r.congestion.Paced(packets)
+	r.paced(packets)
 	if !q.reliable() {
 		r.unacked = r.next
 	}
@@ -297,7 +310,7 @@ func (q *QP) sendRdAtomic(t *Turn, w *sendWQE) Next {
 		return Idle
 	case r.needsCredit(w) && t.Credit <= 0:
 		return NeedCredit
-	case r.congestion.Pace(t.Now, 1) == 0:
+	case r.pace(t.Now, 1) == 0:
 		return Idle
 	}
 	r.rdAtomics++

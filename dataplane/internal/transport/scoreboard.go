@@ -269,8 +269,12 @@ func (q *QP) takeStock(t *Turn) {
 	if !s.agreed {
 		return
 	}
+	from := max(b.answered, r.unacked)
+	if from >= b.heldBase+seq(len(b.held)*blockPackets) {
+		b.held = b.held[:0]
+	}
 	if r.empty() {
-		b.held, b.lostPackets = b.held[:0], 0
+		b.lostPackets = 0
 		b.suspects.clear()
 		b.lost.clear()
 		b.repeated.clear()
@@ -283,7 +287,6 @@ func (q *QP) takeStock(t *Turn) {
 	}
 	r.departed = 0
 	if r.next == r.high {
-		from := max(b.answered, r.unacked)
 		unreported := int(max(b.horizon-max(b.reach, from), 0))
 		r.departed = min(b.heldFrom(from)+unreported+s.responses.count+b.lostPackets, int(r.next-r.unacked))
 	}
@@ -344,7 +347,7 @@ func (q *QP) repairFirst(t *Turn) Next {
 		b.lostPackets -= sent
 		g.from = run.to
 		r.recovery.repeating(t.Now, run.from, run.to)
-		r.congestion.Paced(sent)
+		r.paced(sent)
 		q.stats.Retransmits += uint64(sent)
 		t.Counters[Retransmits] += uint64(sent)
 	}
@@ -369,7 +372,7 @@ func (q *QP) repeat(t *Turn, run gap) (seq, Next) {
 	case count <= 0 || w.failed():
 		return run.from, Idle
 	}
-	count = r.congestion.Pace(t.Now, count)
+	count = r.pace(t.Now, count)
 	switch {
 	case count == 0:
 		return run.from, Idle

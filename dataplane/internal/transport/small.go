@@ -23,7 +23,7 @@ func (q *QP) sendSmall(t *Turn) {
 	if count <= 0 {
 		return
 	}
-	count = r.congestion.Allow(t.Now, r.congestion.Pace(t.Now, count), q.mtu)
+	count = r.congestion.Allow(t.Now, r.pace(t.Now, count), q.mtu)
 	bytes, lone := q.stats.SentBytes, r.posted-r.fetched == 1
 	p, sent := q.newPacket(t), 0
 	for ; sent < count; sent++ {
