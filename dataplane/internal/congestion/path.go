@@ -19,6 +19,7 @@ type Path struct {
 	mu                sync.Mutex
 	current, previous Time // the least of each epoch
 	endsAt            Time
+	floor             Time // the least of all epochs
 }
 
 const (
@@ -29,8 +30,8 @@ const (
 	hostTime = 500 * time.Microsecond
 )
 
-// sample returns the least round trip.
-func (p *Path) sample(now, rtt Time) Time {
+// sample returns the least round trip of late, and of all time.
+func (p *Path) sample(now, rtt Time) (least, floor Time) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if now >= p.endsAt {
@@ -39,9 +40,9 @@ func (p *Path) sample(now, rtt Time) Time {
 		p.epoch.Add(1)
 	}
 	p.current = min(p.current, rtt)
-	least := min(p.current, p.previous)
+	least, p.floor = min(p.current, p.previous), min(cmp.Or(p.floor, rtt), rtt)
 	p.least.Store(int64(least))
-	return least
+	return least, p.floor
 }
 
 // Least is 0 until the first sample.

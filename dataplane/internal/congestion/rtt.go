@@ -9,7 +9,7 @@ import (
 type RTT struct {
 	Smoothed, Deviation Time
 	Least               Time // of the path, as of the latest sample
-	latest              Time
+	floor, latest       Time
 	earlier             [2]Time
 	assumed             bool
 }
@@ -26,7 +26,8 @@ func (e *RTT) Sample(path *Path, now, rtt Time) {
 	e.Deviation += ((rtt - e.Smoothed).Abs() - e.Deviation) / 4
 	e.Smoothed += (rtt - e.Smoothed) / 8
 	e.earlier = [...]Time{cmp.Or(e.latest, rtt), cmp.Or(e.earlier[0], rtt)}
-	e.Least, e.latest = path.sample(now, rtt), rtt
+	e.Least, e.floor = path.sample(now, rtt)
+	e.latest = rtt
 }
 
 // Long reports whether the path holds packets that no queue does.
@@ -40,8 +41,9 @@ func (e *RTT) slow() bool { return min(e.latest, e.Smoothed) > minQueue }
 
 // queueing reports whether packets seem to wait in a queue, so that a loss is not by chance.
 // A queue lasts, and a busy host's delays come and go, so it goes by the least of the last samples.
+// Other senders' queue may never drain, so it holds those against the least that the path has ever had.
 func (e *RTT) queueing() bool {
-	return min(e.latest, e.earlier[0], e.earlier[1])-e.Least > min(max(e.Least/4, minQueue), time.Millisecond)
+	return min(e.latest, e.earlier[0], e.earlier[1])-e.floor > min(max(e.floor/4, minQueue), time.Millisecond)
 }
 
 // filling reports that a long path has begun to queue, by the measure of RFC 9406.
