@@ -26,18 +26,22 @@ type transfer struct {
 
 // newTransfer moves data from the first host to the second.
 func newTransfer(x, y *program, opcode rdma.WROpcode) *transfer {
+	return newTransferOf(x, y, opcode, bulkBytes, transport.MaxRdAtomic)
+}
+
+func newTransferOf(x, y *program, opcode rdma.WROpcode, length int, rdAtomic uint8) *transfer {
 	if opcode == rdma.WRRead {
 		x, y = y, x
 	}
-	local, remote := x.host.alloc(bulkBytes), y.host.alloc(bulkBytes)
-	a, b := connect(x, y, shape{kind: rdma.QPTypeRC, mtu: rdma.MTU1024, depth: 255, rdAtomic: 128}, 64)
+	local, remote := x.host.alloc(length), y.host.alloc(length)
+	a, b := connect(x, y, shape{kind: rdma.QPTypeRC, mtu: rdma.MTU1024, depth: 255, rdAtomic: rdAtomic}, 64)
 	a.region, b.region, a.stopped, b.stopped = x.register(local), y.register(remote), true, true
-	m := &message{opcode: opcode, length: bulkBytes, pieces: [][]byte{local}}
+	m := &message{opcode: opcode, length: length, pieces: [][]byte{local}}
 	m.args.RDMA().Addr = addrOf(remote)
 	return &transfer{from: a, request: m}
 }
 
-func (tr *transfer) packets() int { return (tr.posted - tr.from.sq.Len()) * bulkBytes / 1024 }
+func (tr *transfer) packets() int { return (tr.posted - tr.from.sq.Len()) * tr.request.length / 1024 }
 
 // runTransfers returns each one's share of the link's rate.
 func (w *world) runTransfers(t *testing.T, d Time, transfers ...*transfer) (shares []float64) {
@@ -131,6 +135,18 @@ func TestWindowFollowsAChangingPath(t *testing.T) {
 	w.runTransfers(t, 3*time.Second, tr)
 	if share := w.runTransfers(t, 500*time.Millisecond, tr)[0]; share < 0.9 {
 		t.Errorf("%.2f of the link after its delay has grown", share)
+	}
+}
+
+// Only between roced peers do the parts of a READ count as one against max_rd_atomic.
+func TestLongREADsFillALongPath(t *testing.T) {
+	for stack, want := range map[stack][2]float64{roced: {0.6, 1}, nic: {0.1, 0.35}} {
+		w, x, y := newPath(t, conditions{delay: 10 * time.Millisecond, stack: stack})
+		tr := newTransferOf(x, y, rdma.WRRead, 4<<20, 1)
+		w.runTransfers(t, 300*time.Millisecond, tr)
+		if share := w.runTransfers(t, time.Second, tr)[0]; share < want[0] || share > want[1] {
+			t.Errorf("stack %d: %.2f of the link, want %v", stack, share, want)
+		}
 	}
 }
 

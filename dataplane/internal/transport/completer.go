@@ -33,8 +33,8 @@ func (q *QP) receiveResponse(t *Turn, p *wire.Packet) {
 	default:
 		q.receiveEarlyResponse(t, p, s)
 	}
-	if int(r.high-r.unacked) > q.cfg.MaxWindow+maxReadPackets && q.selective == nil && q.mayBeRoced(p) {
-		q.needSelective().board.greetingDue = true // on a long path, going back even once is dear
+	if r.rtt.Long() && q.selective == nil {
+		q.greetEarly(p)
 	}
 }
 
@@ -88,6 +88,9 @@ func (q *QP) receiveData(t *Turn, p *wire.Packet, s seq) {
 	}
 	if s < r.next && s+1 == w.partEnd(s) {
 		r.rdAtomics--
+		if s+1 != w.end {
+			r.innerParts--
+		}
 	}
 	r.recovery.responded()
 	r.progress(t.Now, s+1)

@@ -22,7 +22,8 @@ func (r *requester) progress(now Time, unacked seq) {
 // rewind goes back to the oldest unacknowledged packet.
 func (q *QP) rewind() {
 	r := &q.req
-	r.next, r.sending, r.rdAtomics, r.probesDue, r.unasked = r.unacked, r.acking, 0, 0, 0
+	r.next, r.sending, r.probesDue, r.unasked = r.unacked, r.acking, 0, 0
+	r.rdAtomics, r.innerParts = 0, 0
 	q.forgetGaps()
 }
 

@@ -37,13 +37,14 @@ type requester struct {
 	wqes    []sendWQE
 
 	flight
-	longest   int   // the most that the flight may span
-	departed  int   // packets of the flight that selective repeat knows to have arrived, or to be lost
-	rdAtomics int   // READs and the like sent since the last rewind, whose responses are not complete
-	unasked   int   // the latest packets, if they are whole messages that asked for no ACK
-	probesDue uint8 // packets of a probe that are still to send
-	aborted   bool  // the QP fails once what is acknowledged has completed
-	rxeFlush  bool  // a FLUSH went unanswered, so each now goes with rxe's ICRC as well
+	longest    int   // the most that the flight may span
+	departed   int   // packets of the flight that selective repeat knows to have arrived, or to be lost
+	rdAtomics  int   // READs and the like sent since the last rewind, whose responses are not complete
+	innerParts int   // those of them that are parts of a READ, and not its last
+	unasked    int   // the latest packets, if they are whole messages that asked for no ACK
+	probesDue  uint8 // packets of a probe that are still to send
+	aborted    bool  // the QP fails once what is acknowledged has completed
+	rxeFlush   bool  // a FLUSH went unanswered, so each now goes with rxe's ICRC as well
 
 	// The responder uses the last two as well.
 	recovery   retransmission
@@ -301,12 +302,18 @@ func (q *QP) mayBePart(packets int) bool {
 func (w *sendWQE) partStart(s seq) seq { return w.start + (s-w.start)>>w.part<<w.part }
 func (w *sendWQE) partEnd(s seq) seq   { return min(w.end, w.partStart(s)+1<<w.part) }
 
+// rdAtomicsFull counts a long READ once if the peer is a roced, which always has MaxRdAtomic resources.
+func (q *QP) rdAtomicsFull() bool {
+	r, limit := &q.req, max(1, int(q.attr.MaxRdAtomic))
+	return r.rdAtomics >= limit && (!q.agreed() || r.rdAtomics-r.innerParts >= limit || r.rdAtomics >= MaxRdAtomic)
+}
+
 // sendRdAtomic sends a request that has a response of its own.
 func (q *QP) sendRdAtomic(t *Turn, w *sendWQE) Next {
 	r := &q.req
 	packets := int(w.partEnd(r.next) - r.next)
 	switch {
-	case r.rdAtomics >= max(1, int(q.attr.MaxRdAtomic)), r.room() <= 0:
+	case q.rdAtomicsFull(), r.room() <= 0:
 		return Idle
 	case r.needsCredit(w) && t.Credit <= 0:
 		return NeedCredit
@@ -314,6 +321,9 @@ func (q *QP) sendRdAtomic(t *Turn, w *sendWQE) Next {
 		return Idle
 	}
 	r.rdAtomics++
+	if r.next+seq(packets) != w.end {
+		r.innerParts++
+	}
 	r.asksForAck(t.Now, r.next, ackNecessary, 0)
 	q.sendRdAtomicRequest(t, r.sending, r.next, packets)
 	q.advance(t, packets)

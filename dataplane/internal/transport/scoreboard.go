@@ -94,6 +94,13 @@ func (b *scoreboard) heldFrom(s seq) (count int) {
 	return count
 }
 
+// greetEarly does not wait for a loss on a long path, once going back would be dear, or a READ is held up by its parts.
+func (q *QP) greetEarly(p *wire.Packet) {
+	if r := &q.req; q.mayBeRoced(p) && (int(r.high-r.unacked) > q.cfg.MaxWindow+maxReadPackets || r.innerParts > 0) {
+		q.needSelective().board.greetingDue = true
+	}
+}
+
 // tryGreeting is told of a sign of loss in a packet. It reports whether going back is needless, or can wait.
 func (q *QP) tryGreeting(p *wire.Packet) bool {
 	if !q.mayBeRoced(p) {
