@@ -50,6 +50,7 @@ var suite = []struct {
 	{"NoReceive", testNoReceive},
 	{"NoPeer", testNoPeer},
 	{"BadArguments", testBadArguments},
+	{"Causes", testCauses},
 	{"Busy", testBusy},
 	{"UseAfterClose", testUseAfterClose},
 	{"CloseDuringUse", testCloseDuringUse},

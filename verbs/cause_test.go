@@ -1,0 +1,36 @@
+package verbs_test
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"syscall"
+
+	"github.com/roced/roced/verbs"
+)
+
+func (r *rig) because(err error, kind, text string) {
+	r.Helper()
+	if c, ok := errors.AsType[*verbs.Cause](err); !ok || c.Kind != kind || !strings.Contains(c.Error(), text) {
+		r.Errorf("got %v, want the cause %s with %q", err, kind, text)
+	}
+}
+
+func testCauses(r *rig) {
+	r.because(second(r.a.dev.CreateCQ(0)), "bad-size", "depth is 0")
+	a, b := r.pair()
+	local, remote := r.region(r.a, 64), r.region(r.b, 32)
+	r.ok(b.Failure())
+	r.fails("a WRITE past the end", r.try(a, verbs.SendWR{Op: verbs.OpWrite, Local: local.SGE(0, 64), Remote: remote.Remote(0)}), verbs.StatusRemoteAccess)
+	if r.a.dev.Info().Hardware {
+		r.ok(a.Failure())
+		return
+	}
+	r.because(a.Failure(), "peer-refused", "remote access error")
+	r.because(b.Failure(), "key-range", fmt.Sprintf("32 bytes at %#x", remote.Remote(0).Addr))
+
+	err := a.Modify(verbs.QPAttr{State: verbs.StateRTS}, verbs.AttrState)
+	r.because(err, "bad-transition", "from ERR to RTS")
+	r.fails("a bad transition", err, syscall.EINVAL)
+	r.because(r.a.pd.Close(), "in-use", "PD")
+}
