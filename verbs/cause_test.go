@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strings"
 	"syscall"
+	"testing"
 
 	"github.com/roced/roced/verbs"
 )
@@ -33,4 +34,19 @@ func testCauses(r *rig) {
 	r.because(err, "bad-transition", "from ERR to RTS")
 	r.fails("a bad transition", err, syscall.EINVAL)
 	r.because(r.a.pd.Close(), "in-use", "PD")
+}
+
+func TestInjectedFaults(t *testing.T) {
+	r, _, daemon := oneDaemon(t)
+	a, b := r.pair()
+	must(daemon.Admin.AddFaults(t.Context(), "errno=ENOMEM,verb=ibv_post_send,nth=1", "errno=EAGAIN,verb=ibv_post_recv,nth=1",
+		"errno=EIO,verb=ibv_poll_cq,nth=1", "errno=EPERM,verb=ibv_alloc_pd,nth=1"))(t)
+	for errno, err := range map[syscall.Errno]error{
+		syscall.ENOMEM: a.PostSend(verbs.SendWR{Op: verbs.OpWrite}), syscall.EAGAIN: b.PostRecv(verbs.RecvWR{}),
+		syscall.EIO: second(a.SendCQ().Poll(make([]verbs.Completion, 1))), syscall.EPERM: second(r.a.dev.AllocPD()),
+	} {
+		r.fails("the first call", err, errno)
+		r.because(err, "injected", errno.Error())
+	}
+	r.do(a, verbs.SendWR{Op: verbs.OpWrite})
 }

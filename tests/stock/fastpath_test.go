@@ -14,6 +14,15 @@ func TestFastPath(t *testing.T) {
 	expectNoClients(t, a)
 }
 
+func TestFaultsInTheFastPath(t *testing.T) {
+	a := rocedAlone(t)
+	_, err := a.node.Admin.AddFaults(t.Context(),
+		"errno=ENOMEM,verb=ibv_post_send,nth=2", "errno=EAGAIN,verb=ibv_post_recv,nth=2", "errno=EBUSY,verb=ibv_post_srq_recv,nth=2",
+		"errno=EIO,verb=ibv_poll_cq,nth=2", "errno=EPERM,verb=ibv_req_notify_cq,nth=2", "event=QP_FATAL,verb=ibv_post_send,nth=4")
+	lab.Check(t, err)
+	runChecks(t, a, buildCheck(t, "faults"), "second-calls")
+}
+
 func TestSpinningThreadYields(t *testing.T) {
 	runWithStoppedDaemon(t, buildCheck(t, "fastpath"), "yielding")
 }

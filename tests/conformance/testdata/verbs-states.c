@@ -211,3 +211,31 @@ CASE(chain_stops_at_the_bad_request)
 	MUST(ibv_post_recv(r.responder, &too_many, &bad) == EINVAL && bad == &too_many);
 	MUST(ibv_post_recv(r.responder, &endless, &bad) == ENOMEM && bad == &endless);
 }
+
+// Gives the ID of the first completion that is left after the QP of the requests 1 and 3 is reset or destroyed.
+static uint64_t first_left(bool destroy)
+{
+	struct device d = open_device();
+	struct ibv_qp *qps[] = {new_qp(&d, d.cq, NULL), new_qp(&d, d.cq, NULL), new_qp(&d, d.cq, NULL)};
+	for (size_t i = 0; i < COUNT(qps); i++)
+		bring_to(&d, qps[i], IBV_QPS_RTS);
+	for (int id = 1; id <= 4; id++) {
+		struct ibv_cq *cq;
+		void *context;
+		struct ibv_qp *qp = qps[id % 2 ? 0 : id / 2];
+		MUST(ibv_req_notify_cq(d.cq, 0) == 0 && post_empty(qp, IBV_WR_RDMA_WRITE, id) == 0);
+		MUST(ibv_get_cq_event(d.channel, &cq, &context) == 0);
+	}
+	EQUAL(destroy ? ibv_destroy_qp(qps[0]) : move_to(qps[0], IBV_QPS_RESET), 0);
+	struct ibv_wc left[4];
+	int count = ibv_poll_cq(d.cq, 4, left);
+	MUST(count == (left[0].wr_id == 1 ? 4 : 2) && left[count - 1].wr_id == 4);
+	return left[0].wr_id;
+}
+
+CASE(completions_go_with_their_qp)
+{
+	const char *reason = "the rxe provider leaves the completions of a QP that is reset or destroyed, and those of NICs drop them";
+	DIFFERS(first_left(false), 2, 1, reason);
+	DIFFERS(first_left(true), 2, 1, reason);
+}
