@@ -77,10 +77,12 @@ var commandValues = map[string]any{
 	"CMD_DESTROY_COMP_CHANNEL": CmdDestroyCompChannel, "CMD_LOCATE_RANGE": CmdLocateRange,
 	"MAX_WORKERS": MaxWorkers, "1 + MAX_WORKERS": MaxFiles, "QP_SLOTS": QPSlots, "MAX_CQS": MaxCQs,
 	"ARM_SOLICITED": armSolicited, "ARM_ANY": armAny, "SLOTS_PER_SUMMARY_BIT": 64 * wordsPerSummaryBit,
-	"sizeof(struct doorbells)":         DoorbellBytes,
-	"offsetof(struct doorbells, arms)": offsetIn[Doorbells]("arms"),
-	"offsetof(struct bell, summary)":   offsetIn[Bell]("summary"),
-	"offsetof(struct bell, rung)":      offsetIn[Bell]("rung"),
+	"sizeof(struct doorbells)":            DoorbellBytes,
+	"offsetof(struct doorbells, arms)":    offsetIn[Doorbells]("arms"),
+	"offsetof(struct bell, summary)":      offsetIn[Bell]("summary"),
+	"offsetof(struct bell, faulty_verbs)": offsetIn[Bell]("faulty"),
+	"CMD_ASK_FAULT":                       CmdAskFault, "FEATURE_TIMESTAMPS": FeatureTimestamps, "offsetof(struct completion, clock)": WCBytes,
+	"offsetof(struct bell, rung)": offsetIn[Bell]("rung"),
 }
 
 func offsetIn[T any](name string) uintptr {
