@@ -1,6 +1,6 @@
 // Saves a connection's set-up some round trips to the daemon.
 //
-// librdmacm asks for an ID's route, and then for the attributes of each QP state, one at a time.
+// librdmacm asks for an ID's addresses, its path, and the attributes of each QP state, one at a time.
 // So the first question takes the later ones along in a batch. The answers hold until the channel
 // carries any other command, and for a moment at most: the program cannot tell that from a device
 // on which a peer's message took that much longer to arrive.
@@ -14,11 +14,32 @@
 
 enum { LIFETIME_NS = 5 * 1000 * 1000 };
 
-// QUERY_ROUTE has the same size, and its ID in the same place.
+// QUERY has the same layout, with its option in the place of the state.
 struct question {
 	struct rdma_ucm_cmd_hdr header;
 	struct rdma_ucm_init_qp_attr request;
 };
+
+// The questions, in the order in which librdmacm asks them.
+static const struct step {
+	uint32_t command, subject;
+} steps[LOOKAHEAD_STEPS] = {
+	{RDMA_USER_CM_CMD_QUERY, RDMA_USER_CM_QUERY_ADDR},
+	{RDMA_USER_CM_CMD_QUERY, RDMA_USER_CM_QUERY_GID},
+	{RDMA_USER_CM_CMD_QUERY, RDMA_USER_CM_QUERY_PATH},
+	{RDMA_USER_CM_CMD_INIT_QP_ATTR, IBV_QPS_INIT},
+	{RDMA_USER_CM_CMD_INIT_QP_ATTR, IBV_QPS_RTR},
+	{RDMA_USER_CM_CMD_INIT_QP_ATTR, IBV_QPS_RTS},
+};
+
+// Returns LOOKAHEAD_STEPS for any other command.
+static unsigned step_of(const struct question *question)
+{
+	unsigned i = 0;
+	while (i < LOOKAHEAD_STEPS && (steps[i].command != question->header.cmd || steps[i].subject != question->request.qp_state))
+		i++;
+	return i;
+}
 
 // Takes the next reply from a batch's, and returns the length of its data, or -1 for a refusal.
 static ssize_t next_reply(const char **at, const char *end, const char **data)
@@ -37,7 +58,7 @@ static ssize_t next_reply(const char **at, const char *end, const char **data)
 	return part.header.errno_ == 0 ? *at - *data : -1;
 }
 
-// Asks a question, and for the attributes of the states from first on.
+// Asks a question, and those of the steps from first on.
 static int ask_ahead(struct lookahead *ahead, struct connection *c, struct exchange *x, const struct question *question, unsigned first)
 {
 	struct {
@@ -45,14 +66,14 @@ static int ask_ahead(struct lookahead *ahead, struct connection *c, struct excha
 		struct __attribute__((packed)) {
 			uint32_t len;
 			struct question question;
-		} parts[1 + LOOKAHEAD_STATES];
+		} parts[LOOKAHEAD_STEPS];
 	} batch = {CMD_BATCH, {{sizeof(*question), *question}}};
 	unsigned count = 1;
-	for (unsigned i = first; i < LOOKAHEAD_STATES; i++, count++) {
+	for (unsigned i = first; i < LOOKAHEAD_STEPS; i++, count++) {
 		batch.parts[count].len = sizeof(*question);
 		batch.parts[count].question = (struct question){
-			{RDMA_USER_CM_CMD_INIT_QP_ATTR, sizeof(question->request), sizeof(ahead->attributes[i])},
-			{.id = question->request.id, .qp_state = IBV_QPS_INIT + i},
+			{steps[i].command, sizeof(question->request), sizeof(ahead->answers[i].data)},
+			{.id = question->request.id, .qp_state = steps[i].subject},
 		};
 	}
 	*ahead = (struct lookahead){.id = question->request.id, .expiry_ns = now_ns() + LIFETIME_NS};
@@ -69,10 +90,13 @@ static int ask_ahead(struct lookahead *ahead, struct connection *c, struct excha
 		return connection_exchange_locked(c, x); // for the refusal and its cause
 	x->data_len = len;
 	memcpy(x->data, data, len);
-	for (unsigned i = first; i < LOOKAHEAD_STATES; i++) {
-		ahead->known[i] = next_reply(&at, end, &data) == sizeof(ahead->attributes[i]);
-		if (ahead->known[i])
-			memcpy(&ahead->attributes[i], data, sizeof(ahead->attributes[i]));
+	for (unsigned i = first; i < LOOKAHEAD_STEPS; i++) {
+		struct answer *answer = &ahead->answers[i];
+		len = next_reply(&at, end, &data);
+		if (len > 0 && (size_t)len <= sizeof(answer->data)) {
+			answer->len = len;
+			memcpy(answer->data, data, len);
+		}
 	}
 	return 0;
 }
@@ -82,18 +106,15 @@ int lookahead_exchange(struct lookahead *ahead, struct connection *c, struct exc
 	struct question question = {0};
 	if (x->command_len == sizeof(question))
 		memcpy(&question, x->command, sizeof(question));
-	if (question.header.cmd == RDMA_USER_CM_CMD_QUERY_ROUTE)
-		return ask_ahead(ahead, c, x, &question, 0);
-
-	unsigned state = question.request.qp_state - IBV_QPS_INIT;
-	if (question.header.cmd != RDMA_USER_CM_CMD_INIT_QP_ATTR || state >= LOOKAHEAD_STATES ||
-	    question.header.out < sizeof(ahead->attributes[state])) {
+	unsigned step = step_of(&question);
+	if (step == LOOKAHEAD_STEPS) {
 		ahead->expiry_ns = 0;
 		return connection_exchange_locked(c, x);
 	}
-	if (ahead->id != question.request.id || !ahead->known[state] || now_ns() >= ahead->expiry_ns)
-		return ask_ahead(ahead, c, x, &question, state + 1);
-	x->data_len = sizeof(ahead->attributes[state]);
-	memcpy(x->data, &ahead->attributes[state], x->data_len);
+	const struct answer *answer = &ahead->answers[step];
+	if (ahead->id != question.request.id || answer->len == 0 || answer->len > question.header.out || now_ns() >= ahead->expiry_ns)
+		return ask_ahead(ahead, c, x, &question, step + 1);
+	x->data_len = answer->len;
+	memcpy(x->data, answer->data, answer->len);
 	return 0;
 }

@@ -4,14 +4,17 @@
 
 #include "connection.h"
 
-enum { LOOKAHEAD_STATES = 3 }; // INIT, RTR and RTS
+// An ID's addresses, GIDs and path, and its QP attributes for INIT, RTR and RTS.
+enum { LOOKAHEAD_STEPS = 6 };
 
-// The QP attributes of one ID, fetched before librdmacm asks. The connection's lock guards them.
+// Answers about one ID, fetched before librdmacm asks. The connection's lock guards them.
 struct lookahead {
 	uint32_t id;
 	uint64_t expiry_ns;
-	bool known[LOOKAHEAD_STATES];
-	struct ib_uverbs_qp_attr attributes[LOOKAHEAD_STATES];
+	struct answer {
+		size_t len;					    // 0 if it is not known
+		char data[sizeof(struct rdma_ucm_query_addr_resp)]; // the longest
+	} answers[LOOKAHEAD_STEPS];
 };
 
 // Is connection_exchange_locked for an rdma_cm channel, with fewer round trips.
