@@ -16,9 +16,9 @@ const noOffloads = ",guest_tso4=off,guest_tso6=off,guest_ecn=off,guest_ufo=off,g
 
 // bench is one guest with every NIC, each in a host of its own, and a peer outside.
 type bench struct {
-	sw                                 *lab.Switch
-	peer, igb, e1000e, vmxnet3         *lab.Host
-	virtio, virtioPlain, virtioUnmerge *lab.Host
+	sw                                  *lab.Switch
+	peer, igb, e1000e, vmxnet3          *lab.Host
+	virtio, virtioPlain, virtioUnmerged *lab.Host
 }
 
 func TestSoakDrivers(t *testing.T) {
@@ -28,7 +28,7 @@ func TestSoakDrivers(t *testing.T) {
 	b.peer.Run("ip link set eth0 mtu 1500")
 	nics := b.sw.AddNICs(lab.VM{CPUs: 2, MemoryMiB: 1536},
 		"igb", "e1000e", "vmxnet3", "virtio-net-pci", "virtio-net-pci"+noOffloads, "virtio-net-pci,mrg_rxbuf=off")
-	b.igb, b.e1000e, b.vmxnet3, b.virtio, b.virtioPlain, b.virtioUnmerge = nics[0], nics[1], nics[2], nics[3], nics[4], nics[5]
+	b.igb, b.e1000e, b.vmxnet3, b.virtio, b.virtioPlain, b.virtioUnmerged = nics[0], nics[1], nics[2], nics[3], nics[4], nics[5]
 
 	for _, c := range []struct {
 		name        string
@@ -46,7 +46,7 @@ func TestSoakDrivers(t *testing.T) {
 		{"virtio", b.virtio, 1500, "", "ACTIVE off.*rx-gro-hw"},
 		{"virtio without offloads", b.virtioPlain, 1500, "", "ACTIVE native"},
 		{"virtio without offloads, with MTU 9000", b.virtioPlain, 9000, "", "ACTIVE native"},
-		{"virtio without mergeable buffers", b.virtioUnmerge, 1500, "", "ACTIVE off.*no mergeable buffers"},
+		{"virtio without mergeable buffers", b.virtioUnmerged, 1500, "", "ACTIVE off.*no mergeable buffers"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			setMTU(t, c.mtu, c.nic, b.peer)
@@ -59,6 +59,7 @@ func TestSoakDrivers(t *testing.T) {
 	}
 	t.Run("igb with a VLAN", b.testVLAN)
 	t.Run("igb with trains", b.testTrains)
+	t.Run("igb leaves zero-copy", b.testLeavingZeroCopy)
 	t.Run("offloads are restored", b.testRestoring)
 	t.Run("a program that never runs", b.testProgramThatNeverRuns)
 	t.Run("bond", b.testBond)
@@ -96,13 +97,24 @@ func (b *bench) testVLAN(t *testing.T) {
 	}
 }
 
-// QEMU's igb cannot segment UDP, although its driver offers that.
+// QEMU's igb makes IP fragments of a datagram that it should segment.
 func (b *bench) testTrains(t *testing.T) {
 	b.igb.In(t).Run("ethtool -K eth0 tx-udp-segmentation off")
 	t.Cleanup(func() { b.igb.In(t).Run("ethtool -K eth0 tx-udp-segmentation on") })
 	igb, peer := serve(t, b.igb, "--trains on"), serve(t, b.peer)
 	exercise(igb, igb.Addr4, peer, peer.Addr4, 1024)
 	igb.expectLink("ACTIVE native zero-copy trains:")
+}
+
+// The AF_XDP sockets stay bound, and the driver must go back to its own buffers all the same.
+func (b *bench) testLeavingZeroCopy(t *testing.T) {
+	igb, peer := serve(t, b.igb), serve(t, b.peer)
+	igb.expectLink(`\w+ native zero-copy:`)
+	igb.Run("ip xfrm policy add src", igb.Addr4, "dst 203.0.113.1 dir out tmpl proto esp")
+	t.Cleanup(func() { igb.Run("ip xfrm policy flush") })
+	igb.node.Expect("link fell back")
+	exercise(igb, igb.Addr4, peer, peer.Addr4, 1024)
+	igb.expectLink("ACTIVE off:.*fell back: an IPsec policy")
 }
 
 func (b *bench) testRestoring(t *testing.T) {
@@ -121,7 +133,7 @@ func (b *bench) testRestoring(t *testing.T) {
 
 // Without mergeable buffers, virtio_net takes a native program and does not call it.
 func (b *bench) testProgramThatNeverRuns(t *testing.T) {
-	nic, peer := serve(t, b.virtioUnmerge, "--xdp-mode native --zero-copy off"), serve(t, b.peer)
+	nic, peer := serve(t, b.virtioUnmerged, "--xdp-mode native --zero-copy off"), serve(t, b.peer)
 	awaitPath(nic.Host, peer.Addr4)
 	peer.Start("rocectl perf write_bw", nic.Addr4)
 	nic.node.Until("the link to be impaired", func() bool { return nic.link().State == admin.StateImpaired })
@@ -143,9 +155,9 @@ func (b *bench) testBond(t *testing.T) {
 	if out, status := h.Try("roced --interface eth0 --xdp-mode native"); status != 1 || !strings.Contains(out, "a bond's ports") {
 		t.Errorf("native mode on a bond: exit status %d: %s", status, out)
 	}
-	for flags, link := range map[string]string{"": "ACTIVE off.*a bond's ports", "--xdp-mode generic": "ACTIVE generic:"} {
-		t.Run(flags, func(t *testing.T) {
-			bond, peer := serve(t, h, flags), serve(t, b.peer)
+	for mode, link := range map[string]string{"auto": "ACTIVE off.*a bond's ports", "generic": "ACTIVE generic:"} {
+		t.Run(mode, func(t *testing.T) {
+			bond, peer := serve(t, h, "--xdp-mode", mode), serve(t, b.peer)
 			exercise(bond, bond.Addr4, peer, peer.Addr4, 1024)
 			bond.expectLink(link)
 		})

@@ -66,7 +66,8 @@ func TestWithRxeAsTheNIC(t *testing.T) {
 	for _, step := range []struct {
 		name string
 		run  func(guest)
-	}{{"reports", testReports}, {"switching", testSwitching}, {"policies", testPolicies}, {"bond and VLAN", testBondAndVLAN}} {
+	}{{"reports", testReports}, {"switching", testSwitching}, {"policies", testPolicies}, {"bond and VLAN", testBondAndVLAN},
+		{"macvlan", testStackedInterfaces}} {
 		if !t.Run(step.name, func(t *testing.T) { step.run(guest{t, host.In(t), node.In(t)}) }) {
 			return
 		}
@@ -185,4 +186,19 @@ func testBondAndVLAN(g guest) {
 	out, _ := g.configure("{interface: bond7.9, offload: require, offload-drivers: rxe}")
 	g.expect(out, "rxe1")
 	g.awaitLink("bond7.9", "rxe1", admin.BackendHardware)
+}
+
+// The kernel gives a device the addresses of every interface above its own.
+func testStackedInterfaces(g guest) {
+	g.Host.Run(`ip -batch - <<-END
+		link add low0 up type veth peer name far1
+		link set far1 up
+		link add link low0 name mac0 up type macvlan
+		address add 203.0.113.1/24 dev mac0
+		END
+		rdma link add rxe2 type rxe netdev low0
+		until grep -qs mac0 /sys/class/infiniband/rxe2/ports/1/gid_attrs/ndevs/?; do sleep .1; done`)
+	out, _ := g.configure("{interface: mac0, offload: require, offload-drivers: rxe}")
+	g.expect(out, "rxe2")
+	g.awaitLink("mac0", "rxe2", admin.BackendHardware)
 }

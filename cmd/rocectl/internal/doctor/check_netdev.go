@@ -70,6 +70,10 @@ func (d netdev) check(r *report, portTaken bool) {
 		r.add(Warning, "rdma-device", "roced hands the link to an mlx5 or hns device; remove any other with rdma link delete NAME",
 			"the kernel has an RDMA device on it: %s", strings.Join(d.rdmaDevices, ", "))
 	}
+	if d.Kind == "device" && !d.CutsInSoftware && (d.Trains == "on" || d.serving() && d.served.Trains) {
+		r.add(Warning, "trains", fmt.Sprintf("if transfers fail, ethtool -K %s tx-udp-segmentation off", shellWord(d.Netdev)),
+			"the NIC cuts trains itself, and not every NIC makes valid RoCE packets of them")
+	}
 	if d.XDPMode != "off" {
 		d.checkMode(r)
 		d.checkXDP(r, portTaken)

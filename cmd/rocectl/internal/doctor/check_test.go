@@ -73,6 +73,7 @@ func TestFindings(t *testing.T) {
 		{"warning rdma-device: rxe0", func(_ *host, d *netdev) { d.rdmaDevices = []string{"rxe0"} }},
 		{"failure xdp-program: (cil_xdp_entry, id 41)", func(_ *host, d *netdev) { d.xdpProgram, d.XDPMode = "cil_xdp_entry, id 41", "native" }},
 		{"warning xdp-program: will use sockets", func(_ *host, d *netdev) { d.xdpProgram = "cil_xdp_entry, id 41" }},
+		{"warning trains: tx-udp-segmentation off", func(_ *host, d *netdev) { d.Kind, d.Trains = "device", "on" }},
 		{"warning subnet: arp_ignore=1", func(_ *host, d *netdev) { d.arpRival = "eth1" }},
 		{"", func(_ *host, d *netdev) { d.IPsec, d.arpRival = true, "eth1" }}, // sockets mind neither
 		{"warning ipsec: in the clear", func(_ *host, d *netdev) { d.IPsec, d.XDPMode = true, "native" }},
