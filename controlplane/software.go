@@ -152,6 +152,9 @@ func (s *software) mtuNeedsReopen(iface *netwatch.Interface) bool {
 
 // update follows the interface, and has the link check itself.
 func (s *software) update(iface *netwatch.Interface, vlans []*netwatch.Interface) {
+	if s.addressErr != nil { // whoever had the port may have let go
+		s.setAddresses(s.port.Load().gids)
+	}
 	s.updatePort(iface, vlans)
 	problem := ""
 	if s.addressErr != nil {
@@ -187,12 +190,7 @@ func (s *software) updatePort(iface *netwatch.Interface, vlans []*netwatch.Inter
 	s.port.Store(port)
 	defer s.shown.Store(port)
 	if !slices.Equal(old.gids, gids) {
-		s.addressErr = s.device.SetAddresses(gids.Addrs())
-		if s.watch != nil && s.addressErr == nil {
-			if err := s.watch.sentry.Watch(gids); err != nil {
-				s.log.Warn("packets that pass XDP by will go unnoticed", "err", err)
-			}
-		}
+		s.setAddresses(gids)
 		s.resolver.MarkStale() // a peer's address may have become ours, or ceased to be
 		s.log.Debug("addresses changed", "gids", gids.Addrs())
 	}
@@ -219,6 +217,16 @@ func (s *software) updatePort(iface *netwatch.Interface, vlans []*netwatch.Inter
 	}
 	if err := s.verbs.Update(s.verbsPort()); err != nil {
 		s.log.Warn("publishing the port's state", "err", err)
+	}
+}
+
+func (s *software) setAddresses(gids netwatch.GIDTable) {
+	s.addressErr = s.device.SetAddresses(gids.Addrs())
+	if s.watch == nil || s.addressErr != nil {
+		return
+	}
+	if err := s.watch.sentry.Watch(gids); err != nil {
+		s.log.Warn("packets that pass XDP by will go unnoticed", "err", err)
 	}
 }
 

@@ -147,6 +147,24 @@ func TestALinkThatCannotFallBackIsImpaired(t *testing.T) {
 	}
 }
 
+func TestAnAddressWhosePortIsTaken(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, "--xdp-mode off")
+	added := netip.MustParseAddr("192.0.2.102")
+	var squatter net.PacketConn
+	p.b.Run("echo 1 >/proc/sys/net/ipv4/ip_nonlocal_bind")
+	p.b.Do(func() {
+		var err error
+		squatter, err = net.ListenPacket("udp4", netip.AddrPortFrom(added, 4791).String())
+		lab.Check(t, err)
+	})
+	p.b.Run("ip address add", added, "dev eth0")
+	expectMatch(t, awaitState(t, p.nodeB, "eth0", admin.StateImpaired).Problem, "UDP port 4791 is taken")
+	lab.Check(t, squatter.Close())
+	awaitState(t, p.nodeB, "eth0", admin.StateActive)
+	dial(p.onA, p.onB, added).transfer()
+}
+
 // misroute gives the classifier on eth0 a socket of another interface. The kernel then drops what it redirects, as it does below a bond.
 func misroute(t *testing.T) {
 	eth0, err := netlink.LinkByName("eth0")

@@ -35,7 +35,7 @@ func (d netdev) checkServed(r *report) {
 	case l.State == admin.StateFailed:
 		r.add(Failure, "link", "remove the cause, then rocectl reload", "roced cannot serve it: %s", l.Reason)
 	case l.Problem != "":
-		r.add(Failure, "link", "remove the cause; roced notices when packets arrive again", "it cannot carry all its traffic: %s", l.Problem)
+		r.add(Failure, "link", "remove the cause; roced finds out by itself once traffic flows", "it cannot carry all its traffic: %s", l.Problem)
 	case l.Fallback != "":
 		r.add(Warning, "link", "if the link is too slow, remove the cause and restart roced",
 			"%s serves it with the %s back end, having fallen back: %s", l.Name, l.Backend, l.Fallback)
