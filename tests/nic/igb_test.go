@@ -103,6 +103,10 @@ func TestIGBZeroCopy(t *testing.T) {
 			peer.Run("ping -c1 -i.2 -w30", igb.Addr4)
 		}
 	})
+	// The pings alone prove too little: an igb that runs out of buffers uses some twice.
+	if sockets := igb.Run("ss --xdp -e"); strings.Count(sockets, "rx fill ring empty:0,") != 2 {
+		t.Errorf("the NIC ran out of buffers:\n%s", sockets)
+	}
 	igb.node.Signal(syscall.SIGCONT)
 	if igb.node.Counter("rx_ring_drops") == 0 {
 		t.Error("the packets did not fill roced's receive ring")
