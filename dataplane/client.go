@@ -86,14 +86,19 @@ func (cfg *ClientConfig) openSpace() (*memory.Space, error) {
 	if cfg.Mem == nil && cfg.Maps == nil {
 		return memory.NewSpace(nil, cfg.Local), nil
 	}
-	process, err := memory.OpenProcess(cfg.Mem, cfg.Maps)
+	process, err := cfg.openProcess()
 	if err != nil {
 		return nil, err
 	}
-	if cfg.PID != 0 {
+	return memory.NewSpace(process, cfg.Local), nil
+}
+
+func (cfg *ClientConfig) openProcess() (*memory.Process, error) {
+	process, err := memory.OpenProcess(cfg.Mem, cfg.Maps)
+	if err == nil && cfg.PID != 0 {
 		process.UsePID(cfg.PID, cfg.Witness)
 	}
-	return memory.NewSpace(process, cfg.Local), nil
+	return process, err
 }
 
 // NewClient opens a context.

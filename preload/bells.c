@@ -5,7 +5,6 @@
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
-#include "files.h"
 #include "process.h"
 
 int bells_open(struct bells *bells, int ring_file, const int *eventfds, unsigned workers)
@@ -13,9 +12,8 @@ int bells_open(struct bells *bells, int ring_file, const int *eventfds, unsigned
 	int result = 0;
 	bells->workers = workers;
 	for (unsigned i = 0; i < workers; i++) {
-		bells->wake[i] = fd_make_private(eventfds[i]);
-		if (bells->wake[i] < 0)
-			result = bells->wake[i];
+		int made = fd_make_private(&bells->wake[i], eventfds[i], FD_KEPT_BY_CHILD);
+		result = made < 0 ? made : result;
 	}
 	void *shared = mmap(NULL, sizeof(*bells->shared), PROT_READ | PROT_WRITE, MAP_SHARED, ring_file, 0);
 	if (shared == MAP_FAILED)
@@ -29,7 +27,7 @@ void bells_release(struct bells *bells)
 	if (bells->shared)
 		munmap(bells->shared, sizeof(*bells->shared));
 	for (unsigned i = 0; i < bells->workers; i++)
-		fd_close_private(bells->wake[i]);
+		fd_close_private(&bells->wake[i]);
 }
 
 // All of this is sequentially consistent. The worker sets asleep and then reads the summary, so
@@ -47,7 +45,7 @@ void bells_ring(struct bells *bells, uint32_t qp_handle)
 	if (bell->asleep && atomic_exchange(&bell->asleep, 0)) {
 		// A raw call, as write is a cancellation point and this wake-up must not be lost.
 		const uint64_t one = 1;
-		syscall(SYS_write, bells->wake[worker], &one, sizeof(one));
+		REAL(syscall)(SYS_write, bells->wake[worker], &one, sizeof(one));
 	}
 }
 

@@ -2,12 +2,13 @@
 
 #include <stdbool.h>
 
+#include "files.h"
 #include "protocol.h"
 
 // A context's way to its workers.
 struct bells {
 	struct doorbells *shared;
-	int wake[MAX_WORKERS]; // eventfds
+	private_fd wake[MAX_WORKERS]; // eventfds
 	unsigned workers;
 };
 

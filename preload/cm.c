@@ -115,7 +115,8 @@ static void release(void *channel)
 	free(channel);
 }
 
-static const struct file_ops channel_ops = {.device_node = true, .write = write_command, .closing = end, .release = release};
+static const struct file_ops channel_ops = {
+	.device_node = true, .write = write_command, .forked = connection_forked, .closing = end, .release = release};
 
 int cm_open(void)
 {

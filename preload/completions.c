@@ -16,8 +16,7 @@ static int find(const struct ibv_context *ibcontext, uint32_t handle, enum progr
 {
 	*context = verbs_context_of(ibcontext);
 	*cq = *context ? table_get(&(*context)->objects.cqs, handle) : NULL;
-	int result = *cq ? connection_check_owner(&(*context)->connection) : -ENOENT;
-	return result < 0 ? result : fault_of(*context, verb, handle);
+	return *cq ? fault_of(*context, verb, handle) : -ENOENT;
 }
 
 // Takes no lock, so that threads that spin on one CQ do not hold each other up. A ring that a
@@ -30,11 +29,11 @@ static bool surely_empty(const struct queue *queue)
 	       shared == queue->settled;
 }
 
-static bool worth_locking(const struct context *context, struct cq *cq)
+static bool worth_locking(struct context *context, struct cq *cq)
 {
 	if (!surely_empty(&cq->queue))
 		return true;
-	return yield_on_empty(&context->bells, &cq->empty_round) && !surely_empty(&cq->queue);
+	return (orphan_look(&context->watcher, cq) || yield_on_empty(&context->bells, &cq->empty_round)) && !surely_empty(&cq->queue);
 }
 
 // Moves the first size bytes of up to wanted completions out of a locked CQ, and returns their number.

@@ -3,13 +3,16 @@
 #include "connection.h"
 
 #include <fcntl.h>
+#include <limits.h>
 #include <sched.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include "own_memory.h"
 #include "process.h"
+#include "witness.h"
 
 enum {
 	BRIEF_WAIT_NS = 100 * 1000,
@@ -17,6 +20,7 @@ enum {
 	CROWDED_NS = 1000 * 1000,
 	// The process then sleeps for its replies, for this many times as long as that took.
 	CROWDED_PAUSES = 50,
+	REPEAT_AFTER_NS = 1000 * 1000,
 };
 
 union rights {
@@ -24,7 +28,7 @@ union rights {
 	char bytes[CMSG_SPACE(sizeof(((struct exchange *)0)->received))];
 };
 
-static int dial(void)
+static int dial(private_fd *home, enum fd_heredity heredity)
 {
 	struct sockaddr_un address = {.sun_family = AF_UNIX};
 	int len = snprintf(address.sun_path, sizeof(address.sun_path), "%s/" SOCKET_NAME, run_dir());
@@ -36,7 +40,7 @@ static int dial(void)
 	if (fd < 0)
 		return -errno;
 	if (TEMP_FAILURE_RETRY(REAL(connect)(fd, (struct sockaddr *)&address, sizeof(address))) == 0)
-		return fd_make_private(fd);
+		return fd_make_private(home, fd, heredity);
 
 	int error = errno;
 	REAL(close)(fd);
@@ -62,12 +66,12 @@ static ssize_t send_command(int socket, const struct exchange *x)
 		message.msg_control = &rights;
 		message.msg_controllen = CMSG_SPACE(bytes);
 	}
-	return TEMP_FAILURE_RETRY(sendmsg(socket, &message, MSG_NOSIGNAL));
+	return TEMP_FAILURE_RETRY(REAL(sendmsg)(socket, &message, MSG_NOSIGNAL));
 }
 
 // Most replies come sooner than an idle core wakes, so the thread keeps its core for a moment,
 // and offers it to the daemon meanwhile.
-static ssize_t await_message(int socket, struct msghdr *message)
+static ssize_t await_message(const private_fd *socket, struct msghdr *message)
 {
 	static _Atomic uint64_t crowded_until;
 	uint64_t start = now_ns();
@@ -77,21 +81,27 @@ static ssize_t await_message(int socket, struct msghdr *message)
 		now = now_ns();
 		if (now - before > CROWDED_NS)
 			crowded_until = now + (now - before) * CROWDED_PAUSES;
-		ssize_t got = REAL(recvmsg)(socket, message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+		ssize_t got = REAL(recvmsg)(*socket, message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
 		if (got >= 0 || errno != EAGAIN)
 			return got;
 	}
-	return TEMP_FAILURE_RETRY(REAL(recvmsg)(socket, message, MSG_CMSG_CLOEXEC));
+	return TEMP_FAILURE_RETRY(REAL(recvmsg)(*socket, message, MSG_CMSG_CLOEXEC));
+}
+
+static const private_fd *command_socket(const struct connection *c)
+{
+	return c->own >= 0 ? &c->own : &c->first;
 }
 
 static int receive_reply(struct connection *c, struct exchange *x)
 {
 	union rights rights;
 	struct reply_header header;
-	struct iovec parts[] = {{&header, sizeof(header)}, {x->data, sizeof(x->data)}};
+	struct iovec room = x->long_data.iov_base ? x->long_data : (struct iovec){x->data, sizeof(x->data)};
+	struct iovec parts[] = {{&header, sizeof(header)}, room};
 	struct msghdr message = {
 		.msg_iov = parts, .msg_iovlen = COUNT(parts), .msg_control = &rights, .msg_controllen = sizeof(rights)};
-	ssize_t got = await_message(c->socket, &message);
+	ssize_t got = await_message(command_socket(c), &message);
 	if (got < (ssize_t)sizeof(header)) {
 		connection_lose(c);
 		return -EIO;
@@ -111,16 +121,18 @@ static int receive_reply(struct connection *c, struct exchange *x)
 
 	// Libraries probe with commands that they expect to fail, so most refusals pass in silence.
 	int error = (int)header.errno_;
+	if (error == EINPROGRESS)
+		return -error;
 	if (x->explain || error == ENOMEM || error == EMFILE || (debugging() && error != EAGAIN))
-		notice("%.*s", (int)(rest - x->data_len), x->data + x->data_len);
+		notice("%.*s", (int)(rest - x->data_len), (char *)room.iov_base + x->data_len);
 	return -error;
 }
 
-int connection_exchange_locked(struct connection *c, struct exchange *x)
+static int exchange_once(struct connection *c, struct exchange *x)
 {
 	x->data_len = 0;
 	x->receiving = 0;
-	if (send_command(c->socket, x) < 0) {
+	if (send_command(*command_socket(c), x) < 0) {
 		if (errno != EPIPE && errno != ECONNRESET)
 			return -errno;
 		connection_lose(c);
@@ -132,29 +144,85 @@ int connection_exchange_locked(struct connection *c, struct exchange *x)
 	return result;
 }
 
+int connection_exchange_locked(struct connection *c, struct exchange *x)
+{
+	int result = exchange_once(c, x);
+	while (result == -EINPROGRESS && (c->welcome.features & FEATURE_REPEATS)) {
+		pthread_mutex_unlock(&c->lock);
+		nanosleep(&(struct timespec){.tv_nsec = REPEAT_AFTER_NS}, NULL);
+		pthread_mutex_lock(&c->lock);
+		result = c->closed ? -EIO : exchange_once(c, x);
+	}
+	return result;
+}
+
 void close_received(struct exchange *x)
 {
 	while (x->receiving > 0)
 		REAL(close)(x->received[--x->receiving]);
 }
 
-int connection_refuse_child(void)
+static int greet(struct connection *c, const struct greeting *greeting, bool with_memory, struct exchange *x)
 {
-	notice("a forked child cannot use its parent's RDMA objects; open the device again after the fork");
-	return -EACCES;
+	struct {
+		struct hello hello;
+		struct hello_witness witness;
+	} message = {{PROTOCOL_MAGIC, PROTOCOL_VERSION, greeting->kind, greeting->features, ""}, {0}};
+	memcpy(message.hello.device, greeting->device, strnlen(greeting->device, sizeof(message.hello.device)));
+	if (greeting->kind == HELLO_VERBS)
+		message.hello.features |= FEATURE_REPEATS;
+	if (with_memory && own_memory_open(x->send)) {
+		x->sending = 2;
+		message.witness.addr = witness_address();
+	}
+	if (message.witness.addr != 0)
+		message.hello.features |= FEATURE_WITNESS;
+	x->command = &message;
+	x->command_len = message.witness.addr != 0 ? sizeof(message) : sizeof(message.hello);
+	x->explain = true;
+	int result = exchange_once(c, x);
+	x->command = NULL;
+	while (x->sending > 0)
+		REAL(close)(x->send[--x->sending]);
+	return result;
+}
+
+// Sends the daemon a new socket through the first one, which takes neither a path nor a permission.
+static int join(struct connection *c, bool with_memory)
+{
+	int pair[2];
+	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair) < 0)
+		return -errno;
+	const uint32_t command = CMD_JOIN;
+	struct exchange x = {.command = &command, .command_len = sizeof(command), .send = {pair[1]}, .sending = 1};
+	bool sent = send_command(c->first, &x) >= 0;
+	REAL(close)(pair[1]);
+	fd_close_private(&c->own);
+	int result = fd_make_private(&c->own, pair[0], FD_LOST_BY_CHILD);
+	x.sending = 0;
+	if (result == 0)
+		result = greet(c, &(struct greeting){.kind = c->kind, .device = ""}, with_memory && sent, &x);
+	if (result == 0)
+		c->pid = getpid();
+	else
+		fd_close_private(&c->own);
+	return result;
 }
 
 int connection_lock(struct connection *c, int *cancel_state)
 {
-	int result = c->pid == getpid() ? connection_check(c) : connection_refuse_child();
+	int result = connection_check(c);
 	if (result < 0)
 		return result;
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, cancel_state);
 	pthread_mutex_lock(&c->lock);
-	if (!c->closed)
-		return 0;
-	connection_unlock(c, *cancel_state);
-	return -EIO;
+	if (c->closed)
+		result = -EIO;
+	else if (c->pid != getpid())
+		result = join(c, c->kind == HELLO_VERBS);
+	if (result < 0)
+		connection_unlock(c, *cancel_state);
+	return result;
 }
 
 void connection_unlock(struct connection *c, int cancel_state)
@@ -174,66 +242,107 @@ int connection_exchange(struct connection *c, struct exchange *x)
 	return result;
 }
 
+static struct connection unconnected(uint32_t kind)
+{
+	return (struct connection){
+		.kind = kind, .pid = getpid(), .forks_before = fork_count, .first = -1, .own = -1, .twin = -1, .lock = PTHREAD_MUTEX_INITIALIZER};
+}
+
 int connection_open(struct connection *c, const struct greeting *greeting, struct exchange *x)
 {
-	int socket = dial();
-	if (socket < 0)
-		return socket;
-	*c = (struct connection){
-		.pid = getpid(), .fork_depth = fork_depth, .lock = PTHREAD_MUTEX_INITIALIZER, .socket = socket, .twin = -1};
-
-	struct {
-		struct hello hello;
-		struct hello_witness witness;
-	} message = {{PROTOCOL_MAGIC, PROTOCOL_VERSION, greeting->kind, greeting->features, ""}, {greeting->witness}};
-	memcpy(message.hello.device, greeting->device, strnlen(greeting->device, sizeof(message.hello.device)));
-	x->command = &message;
-	x->command_len = greeting->features & FEATURE_WITNESS ? sizeof(message) : sizeof(message.hello);
-	x->explain = true;
-	int result = connection_exchange_locked(c, x);
-	x->command = NULL;
+	*c = unconnected(greeting->kind);
+	int result = dial(&c->first, FD_KEPT_BY_CHILD);
+	if (result == 0)
+		result = greet(c, greeting, greeting->kind == HELLO_VERBS, x);
 	if (result == 0 && (x->data_len < sizeof(c->welcome) || x->receiving == 0))
 		result = -EPROTO;
-	if (result == 0) {
-		int twin = REAL(fcntl)(x->received[0], F_DUPFD_CLOEXEC, 0);
-		result = twin < 0 ? -errno : fd_make_private(twin);
-	}
+	if (result == 0)
+		result = fd_make_private(&c->twin, REAL(fcntl)(x->received[0], F_DUPFD_CLOEXEC, 0), FD_KEPT_BY_CHILD);
 	if (result < 0) {
 		close_received(x);
-		fd_close_private(socket);
+		connection_release(c);
 		return result;
 	}
-	c->twin = result;
 	memcpy(&c->welcome, x->data, sizeof(c->welcome));
 	return 0;
+}
+
+int connection_ask(struct exchange *x)
+{
+	int cancel_state;
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+	struct connection c = unconnected(HELLO_LIST);
+	const void *command = x->command;
+	size_t command_len = x->command_len;
+	int result = dial(&c.own, FD_LOST_BY_CHILD);
+	if (result == 0)
+		result = greet(&c, &(struct greeting){.kind = HELLO_LIST, .device = ""}, false, x);
+	x->command = command;
+	x->command_len = command_len;
+	if (result == 0)
+		result = exchange_once(&c, x);
+	connection_release(&c);
+	pthread_setcancelstate(cancel_state, NULL);
+	return result;
 }
 
 void connection_lose(struct connection *c)
 {
 	static _Atomic bool told;
-	if (!atomic_exchange(&c->lost, true) && !atomic_exchange(&told, true))
+	if (!atomic_exchange(&c->lost, true) && !c->closed && !atomic_exchange(&told, true))
 		notice("the daemon has stopped, or has removed the device; its log has the cause");
+}
+
+// The kernel has freed a file's ports and objects when its last close returns, and programs rely on it.
+// The daemon closes a socket only after that. A child that has given no command does not wait.
+static void await_end(struct connection *c)
+{
+	if (c->pid != getpid())
+		return;
+	if (c->forks_before != fork_count || c->own >= 0) { // another process may have the first socket
+		if (c->own < 0 && !c->lost)
+			join(c, false);
+		fd_close_private(&c->first);
+	}
+	char byte;
+	shutdown(*command_socket(c), SHUT_WR);
+	TEMP_FAILURE_RETRY(recv(*command_socket(c), &byte, 1, 0));
 }
 
 void connection_end(struct connection *c)
 {
 	pthread_mutex_lock(&c->lock);
-	bool ended = atomic_exchange(&c->closed, true);
+	if (!atomic_exchange(&c->closed, true))
+		await_end(c);
 	c->lost = true;
+	fd_close_private(&c->first);
+	fd_close_private(&c->own);
 	pthread_mutex_unlock(&c->lock);
-	if (ended)
-		return;
-
-	// The kernel has freed a file's ports and objects when close returns, and programs rely on it.
-	char byte;
-	shutdown(c->socket, SHUT_WR);
-	TEMP_FAILURE_RETRY(recv(c->socket, &byte, 1, 0));
-	shutdown(c->socket, SHUT_RDWR);
 }
 
 void connection_release(struct connection *c)
 {
-	fd_close_private(c->socket);
-	fd_close_private(c->twin);
+	fd_close_private(&c->first);
+	fd_close_private(&c->own);
+	fd_close_private(&c->twin);
 	pthread_mutex_destroy(&c->lock);
+}
+
+void connection_forked(void *connection)
+{
+	struct connection *c = connection;
+	c->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+	c->pid = 0; // in a new PID namespace, the child can have its parent's number
+}
+
+void connections_join(void)
+{
+	for (int fd = fd_next_known(0, INT_MAX); fd >= 0; fd = fd_next_known(fd + 1U, INT_MAX)) {
+		struct file *file = file_get(fd);
+		int cancel_state;
+		if (file && file->ops->device_node && connection_lock(file->object, &cancel_state) == 0)
+			connection_unlock(file->object, cancel_state);
+		if (file)
+			file_put(file);
+	}
 }

@@ -2,18 +2,22 @@
 
 #include <errno.h>
 #include <pthread.h>
+#include <sys/uio.h>
 
 #include "files.h"
 #include "protocol.h"
 
+// An open file in the daemon. A forked child keeps the first socket, which holds the file open,
+// but gives its commands on a socket of its own.
 struct connection {
-	pid_t pid;
-	unsigned fork_depth;
-	struct welcome welcome;
-	_Atomic bool lost;   // it takes no more commands
-	_Atomic bool closed; // by the program; set under the lock
-	int socket;
-	int twin;	      // a private duplicate of the program's descriptor
+	uint32_t kind;
+	pid_t pid;		// the process that can give commands now
+	unsigned forks_before;	// fork_count when it was opened
+	struct welcome welcome; // of the first socket
+	_Atomic bool lost;	// it takes no more commands
+	_Atomic bool closed;	// by the program; set under the lock
+	private_fd first, own;
+	private_fd twin;      // a duplicate of the program's descriptor
 	pthread_mutex_t lock; // one command at a time
 };
 
@@ -21,7 +25,6 @@ struct greeting {
 	uint32_t kind;
 	uint32_t features;
 	const char *device;
-	uint64_t witness;
 };
 
 struct exchange {
@@ -32,37 +35,37 @@ struct exchange {
 	bool explain; // print the cause of any refusal
 
 	_Alignas(8) char data[2048];
+	struct iovec long_data; // if set, it takes the place of data
 	size_t data_len;
 	int received[1 + MAX_WORKERS]; // the caller's to close
 	unsigned receiving;
 };
 
-// Connects and greets. x brings the descriptors to send, and returns those of the welcome, of
-// which the first is for the program. After success, connection_release must follow.
+// Connects and greets. x returns the descriptors of the welcome, of which the first is for the
+// program. After success, connection_release must follow.
 int connection_open(struct connection *c, const struct greeting *greeting, struct exchange *x);
-// Between these the thread has the connection to itself and cannot be cancelled.
+// Between these the thread cannot be cancelled. It has the connection to itself, except
+// while a command of its own waits in the daemon for a neighbour or for pages.
 int connection_lock(struct connection *c, int *cancel_state);
 void connection_unlock(struct connection *c, int cancel_state);
 int connection_exchange_locked(struct connection *c, struct exchange *x);
 int connection_exchange(struct connection *c, struct exchange *x);
+// Gives one command on a new connection to the list of devices.
+int connection_ask(struct exchange *x);
 void close_received(struct exchange *x);
 // Records that the daemon has gone.
 void connection_lose(struct connection *c);
-// Returns once the daemon has freed all that the connection owned.
+// Returns once the daemon has freed all that the file owned, unless another process still has it.
 void connection_end(struct connection *c);
 void connection_release(struct connection *c);
 
-int connection_refuse_child(void);
-
-// Fails in a forked child of the process that connected.
-static inline int connection_check_owner(const struct connection *c)
-{
-	return c->fork_depth == fork_depth ? 0 : connection_refuse_child();
-}
+// Serves file_ops.forked, for an object that begins with its connection.
+void connection_forked(void *connection);
+// Gives a forked child its own socket to each device node now, instead of at its first command.
+void connections_join(void);
 
 // Fails if the connection cannot take a command. It makes no system call.
 static inline int connection_check(const struct connection *c)
 {
-	int result = connection_check_owner(c);
-	return result == 0 && c->lost ? -EIO : result;
+	return c->lost ? -EIO : 0;
 }

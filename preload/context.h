@@ -11,8 +11,8 @@
 
 // An open verbs device.
 struct context {
-	_Atomic unsigned refs; // its own file's, and one for each event file
 	struct connection connection;
+	_Atomic unsigned refs; // its own file's, and one for each event file
 	struct bells bells;
 	struct watcher watcher;
 	struct shares shares;
@@ -25,6 +25,8 @@ struct context {
 
 // Returns the program's descriptor, which is not yet a file, and a context with one reference.
 int context_open(const char *device, uint32_t features, struct context **out);
+// Serves file_ops.forked.
+void context_forked(void *context);
 // Frees all that the context has, here and in the daemon, but not the context itself.
 void context_end(struct context *context);
 void context_put(struct context *context);

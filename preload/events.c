@@ -5,11 +5,13 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 struct events {
 	struct context *context;
 	enum event_kind kind;
 	uint32_t handle;	 // of a completion channel
+	pid_t creator;
 	_Atomic bool fatal_seen; // among asynchronous events
 };
 
@@ -39,7 +41,8 @@ static ssize_t after_read(void *object, void *buffer, size_t len, size_t got)
 static void release(void *object)
 {
 	struct events *events = object;
-	if (events->kind == EVENTS_COMPLETION) {
+	// A child closes what it has inherited without a thought for its parent, which may still use it.
+	if (events->kind == EVENTS_COMPLETION && events->creator == getpid()) {
 		struct {
 			struct ib_uverbs_cmd_hdr header;
 			uint32_t handle;
@@ -61,7 +64,7 @@ int events_install(struct context *context, struct exchange *x, enum event_kind 
 	struct events *events = malloc(sizeof(*events));
 	if (!events)
 		return -ENOMEM;
-	*events = (struct events){.context = context, .kind = kind};
+	*events = (struct events){.context = context, .kind = kind, .creator = getpid()};
 	memcpy(&events->handle, x->data, sizeof(events->handle));
 	context->refs++;
 	x->receiving = 0;

@@ -25,7 +25,10 @@ typedef struct file *_Atomic slot;
 
 static slot *_Atomic pages[PAGES];
 static _Atomic int highest = -1;
-static struct file private_marker;
+
+// A private descriptor's entry is a file too. Its object is the descriptor's home.
+static const struct file_ops private_ops[2];
+static pthread_key_t sleeping_on;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; // for growth and free_files
 static struct file *free_files;
@@ -34,7 +37,7 @@ static struct file *free_files;
 // descriptors, and must leave it alone.
 static _Atomic pid_t owner;
 
-unsigned fork_depth;
+_Atomic unsigned fork_count;
 
 static slot *find_slot(int fd)
 {
@@ -50,9 +53,15 @@ static struct file *peek(int fd)
 	return s ? *s : NULL;
 }
 
+static bool is_private(const struct file *file)
+{
+	return file->ops == &private_ops[FD_LOST_BY_CHILD] || file->ops == &private_ops[FD_KEPT_BY_CHILD];
+}
+
 static void before_fork(void)
 {
 	pthread_mutex_lock(&lock);
+	fork_count++;
 }
 
 static void in_parent(void)
@@ -60,21 +69,39 @@ static void in_parent(void)
 	pthread_mutex_unlock(&lock);
 }
 
-// The child lets go of the connections, so that the daemon sees them end with the parent.
+#define FOR_EACH_KNOWN(fd) for (int fd = fd_next_known(0, INT_MAX); (fd) >= 0; (fd) = fd_next_known((fd) + 1U, INT_MAX))
+
+// The other threads are gone, so their references are counted out.
 static void in_child(void)
 {
 	pthread_mutex_unlock(&lock);
 	owner = getpid();
-	fork_depth++;
-	for (int fd = fd_next_known(0, INT_MAX); fd >= 0; fd = fd_next_known(fd + 1U, INT_MAX))
-		if (peek(fd) == &private_marker)
-			fd_close_private(fd);
+	FOR_EACH_KNOWN(fd)
+		peek(fd)->refs = 0;
+	struct file *in_use = pthread_getspecific(sleeping_on);
+	if (in_use)
+		in_use->refs++;
+	FOR_EACH_KNOWN(fd) {
+		struct file *file = peek(fd);
+		file->refs++;
+		if (file->ops == &private_ops[FD_LOST_BY_CHILD])
+			fd_close_private(file->object);
+		else if (file->ops->forked)
+			file->ops->forked(file->object);
+	}
+}
+
+static void put_at_thread_exit(void *file)
+{
+	file_put(file);
 }
 
 static void start(void)
 {
 	owner = getpid();
 	pthread_atfork(before_fork, in_parent, in_child);
+	if (pthread_key_create(&sleeping_on, put_at_thread_exit) != 0)
+		sleeping_on = PTHREAD_KEYS_MAX; // no key, so a cancelled thread keeps its file open
 }
 
 // Gives the table's reference to whatever fd was.
@@ -95,7 +122,9 @@ static bool store(int fd, struct file *file)
 	if (!s)
 		return false;
 	struct file *old = atomic_exchange(s, file);
-	if (old && old != &private_marker)
+	if (old && is_private(old) && *(private_fd *)old->object == fd) // it was closed where no hook could see it
+		*(private_fd *)old->object = -1;
+	if (old)
 		file_put(old);
 	return true;
 }
@@ -125,7 +154,6 @@ int file_install(int fd, const struct file_ops *ops, void *object)
 	if (file) {
 		file->ops = ops;
 		file->object = object;
-		file->fork_depth = fork_depth;
 		file->dev = st.st_dev;
 		file->ino = st.st_ino;
 		file->refs = 1;
@@ -148,7 +176,7 @@ struct file *file_get(int fd)
 {
 	for (;;) {
 		struct file *file = peek(fd);
-		if (!file || file == &private_marker)
+		if (!file || is_private(file))
 			return NULL;
 		unsigned refs = file->refs;
 		if (refs == 0 || !atomic_compare_exchange_weak(&file->refs, &refs, refs + 1))
@@ -159,10 +187,15 @@ struct file *file_get(int fd)
 	}
 }
 
-bool file_replaced(int fd, struct file *file)
+static bool still_is(int fd, const struct file *file)
 {
 	struct stat st;
-	if (REAL(fstat)(fd, &st) == 0 && st.st_dev == file->dev && st.st_ino == file->ino)
+	return REAL(fstat)(fd, &st) == 0 && st.st_dev == file->dev && st.st_ino == file->ino;
+}
+
+bool file_replaced(int fd, struct file *file)
+{
+	if (still_is(fd, file))
 		return false;
 	struct file *expected = file;
 	if (getpid() == owner && atomic_compare_exchange_strong(find_slot(fd), &expected, NULL))
@@ -186,11 +219,24 @@ void file_put(struct file *file)
 	int saved = errno;
 	int cancel_state;
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-	if (file->fork_depth == fork_depth) // else the object's locks and threads are the parent's
+	if (file->ops->release)
 		file->ops->release(file->object);
 	recycle(file);
 	pthread_setcancelstate(cancel_state, NULL);
 	errno = saved;
+}
+
+struct file *file_sleep(struct file *file)
+{
+	struct file *outer = pthread_getspecific(sleeping_on);
+	pthread_setspecific(sleeping_on, file);
+	return outer;
+}
+
+void file_wake(struct file *file, struct file *outer)
+{
+	pthread_setspecific(sleeping_on, outer);
+	file_put(file);
 }
 
 static void announce_close(int fd)
@@ -200,7 +246,7 @@ static void announce_close(int fd)
 		return;
 	int cancel_state;
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-	if (file->ops->closing && file->refs == 2 && file->fork_depth == fork_depth) // the table's and ours
+	if (file->ops->closing && file->refs == 2) // the table's and ours
 		file->ops->closing(file->object);
 	pthread_setcancelstate(cancel_state, NULL);
 	file_put(file);
@@ -216,34 +262,65 @@ void file_replace(int fd, int from)
 		file_put(file);
 }
 
-int fd_make_private(int fd)
+// Returns a duplicate among the high numbers, or -1 if there is no room or fd is high enough.
+static int duplicate_above(int fd, bool unless_high)
 {
-	struct rlimit limit;
-	if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-		int base = limit.rlim_cur / 2 < PRIVATE_BASE ? (int)(limit.rlim_cur / 2) : PRIVATE_BASE;
-		int moved = fd < base ? REAL(fcntl)(fd, F_DUPFD_CLOEXEC, base) : -1;
-		if (moved >= 0) {
-			REAL(close)(fd);
-			fd = moved;
-		}
-	}
-	if (store(fd, &private_marker))
-		return fd;
-	REAL(close)(fd);
-	return -ENOMEM;
+	struct rlimit limit = {0};
+	getrlimit(RLIMIT_NOFILE, &limit);
+	int base = limit.rlim_cur / 2 < PRIVATE_BASE ? (int)(limit.rlim_cur / 2) : PRIVATE_BASE;
+	return unless_high && fd >= base ? -1 : REAL(fcntl)(fd, F_DUPFD_CLOEXEC, base);
 }
 
-void fd_close_private(int fd)
+int fd_make_private(private_fd *home, int fd, enum fd_heredity heredity)
 {
+	*home = -1;
 	if (fd < 0)
+		return -errno;
+	int moved = duplicate_above(fd, true);
+	if (moved >= 0) {
+		REAL(close)(fd);
+		fd = moved;
+	}
+	fd = file_install(fd, &private_ops[heredity], (void *)home);
+	if (fd < 0)
+		return fd;
+	*home = fd;
+	return 0;
+}
+
+void fd_close_private(private_fd *home)
+{
+	int fd = atomic_exchange(home, -1);
+	const struct file *file = peek(fd);
+	if (!file || !is_private(file) || file->object != (void *)home)
 		return;
-	*find_slot(fd) = NULL;
-	REAL(close)(fd);
+	bool ours = still_is(fd, file);
+	store(fd, NULL);
+	if (ours)
+		REAL(close)(fd);
 }
 
 bool fd_is_private(int fd)
 {
-	return peek(fd) == &private_marker && getpid() == owner;
+	const struct file *file = peek(fd);
+	return file && is_private(file) && getpid() == owner && still_is(fd, file);
+}
+
+int fd_vacate(int fd)
+{
+	if (!fd_is_private(fd))
+		return 0;
+	const struct file *file = peek(fd);
+	private_fd *home = file->object;
+	int moved = duplicate_above(fd, false);
+	if (moved < 0)
+		moved = REAL(fcntl)(fd, F_DUPFD_CLOEXEC, 0);
+	moved = moved < 0 ? -EMFILE : file_install(moved, file->ops, (void *)home);
+	if (moved < 0)
+		return moved;
+	*home = moved;
+	store(fd, NULL);
+	return REAL(close)(fd);
 }
 
 int fd_next_known(unsigned fd, unsigned last)

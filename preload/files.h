@@ -4,17 +4,23 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
-// What one kind of file does. Only release is required.
+// What one kind of file does. Each of these may be missing.
 struct file_ops {
-	bool device_node; // fstat shows a character device
+	bool device_node; // fstat shows a character device, which cannot be read. Its object begins with its connection
 	// Serves a write that needs no system call, or returns 0 to leave it to write.
 	ssize_t (*doorbell)(void *object, const void *command, size_t len);
 	// May sleep where the thread can be cancelled.
 	ssize_t (*write)(void *object, const void *command, size_t len);
-	// Turns what read() gave into what the kernel would give. Without it, the file cannot be read.
+	// Serves a socket's write, send, sendto and sendmsg.
+	ssize_t (*send)(int fd, const void *message, size_t len);
+	// The program is about to read from the start of the file.
+	void (*before_read)(void);
+	// Turns what read() gave into what the kernel would give.
 	ssize_t (*after_read)(void *object, void *buffer, size_t len, size_t got);
 	// Serves RDMA_VERBS_IOCTL.
-	int (*ioctl)(void *object, const void *request);
+	int (*ioctl)(void *object, void *request);
+	// Runs in a forked child, whose locks may be held by threads that it does not have.
+	void (*forked)(void *object);
 	// The file's last descriptor is about to close, and no call is using it.
 	void (*closing)(void *object);
 	void (*release)(void *object);
@@ -25,15 +31,13 @@ struct file {
 	_Atomic unsigned refs;
 	const struct file_ops *ops;
 	void *object;
-	unsigned fork_depth; // of the process that opened it
 	dev_t dev;
 	ino_t ino;
 	struct file *next_free;
 };
 
-// How many forks lie between this process and the first one that opened a device. What was
-// made at a smaller depth is an ancestor's.
-extern unsigned fork_depth;
+// How often this process and its ancestors have forked since the first file was opened.
+extern _Atomic unsigned fork_count;
 
 // Makes fd a file, and returns it. On failure it closes fd, and the object stays the caller's.
 int file_install(int fd, const struct file_ops *ops, void *object);
@@ -47,13 +51,23 @@ bool file_replaced(int fd, struct file *file);
 // Is file_get, but returns NULL for such a descriptor.
 struct file *file_get_checked(int fd);
 void file_put(struct file *file);
+// Between these, a thread that is cancelled puts the file as it ends. file_wake takes what
+// file_sleep returned, and puts the file. Unlike a cleanup handler, this survives a siglongjmp.
+struct file *file_sleep(struct file *file);
+void file_wake(struct file *file, struct file *outer);
 // Records that fd is now a duplicate of from, or with a from of -1, that it is about to close.
 void file_replace(int fd, int from);
 
-// A private descriptor is the library's own. The program cannot close or replace it, and a
-// forked child loses it. fd_make_private takes over fd and returns its new number.
-int fd_make_private(int fd);
-void fd_close_private(int fd);
+// A private descriptor is the library's own. The program cannot close it, and it moves out of the
+// way of a dup2, so its number is read afresh for each use. That is -1 once it is closed.
+typedef _Atomic int private_fd;
+enum fd_heredity { FD_LOST_BY_CHILD, FD_KEPT_BY_CHILD };
+
+// Takes over fd, and keeps its number in home. An fd of -1 fails with errno.
+int fd_make_private(private_fd *home, int fd, enum fd_heredity heredity);
+void fd_close_private(private_fd *home);
 bool fd_is_private(int fd);
+// Frees the number fd if a private descriptor has it.
+int fd_vacate(int fd);
 // Returns the first descriptor from fd to last that is a file or private, or -1.
 int fd_next_known(unsigned fd, unsigned last);

@@ -2,44 +2,53 @@
 
 #include <fcntl.h>
 #include <limits.h>
-#include <pthread.h>
+#include <linux/close_range.h>
 #include <rdma/rdma_user_ioctl_cmds.h>
 #include <stdarg.h>
+#include <stdio.h>
 #include <sys/ioctl.h>
+#include <sys/single_threaded.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
 
 #include "files.h"
 #include "process.h"
 
-void __chk_fail(void) __attribute__((noreturn));
-
-static void put(void *file)
-{
-	file_put(file);
-}
-
 // A call that sleeps keeps its file open, as in the kernel: rping closes its channel under a
 // thread that waits on it, and fails if that thread wakes. These two take over the reference.
-static ssize_t write_file(struct file *file, const void *buffer, size_t len)
+static ssize_t write_file(int fd, struct file *file, const void *buffer, size_t len)
 {
-	volatile ssize_t result = -EINVAL;
-	pthread_cleanup_push(put, file);
+	struct file *outer = file_sleep(file);
+	ssize_t result = -EINVAL;
 	if (file->ops->write)
 		result = file->ops->write(file->object, buffer, len);
-	pthread_cleanup_pop(true);
+	else if (file->ops->send)
+		result = file->ops->send(fd, buffer, len);
+	file_wake(file, outer);
 	return libc_result(result);
 }
 
 static ssize_t read_events(int fd, struct file *file, void *buffer, size_t len)
 {
-	volatile ssize_t result;
-	pthread_cleanup_push(put, file);
-	result = REAL(read)(fd, buffer, len);
+	struct file *outer = file_sleep(file);
+	ssize_t result = REAL(read)(fd, buffer, len);
 	// An event passes unchanged, so only the end of the file is worth the system call that
 	// tells whether the descriptor is still this file's.
 	if (result > 0 || (result == 0 && !file_replaced(fd, file)))
 		result = libc_result(file->ops->after_read(file->object, buffer, len, result));
-	pthread_cleanup_pop(true);
+	file_wake(file, outer);
 	return result;
+}
+
+// Returns what kind of file fd is, or NULL.
+static const struct file_ops *kind_of(int fd)
+{
+	struct file *file = file_get_checked(fd);
+	if (!file)
+		return NULL;
+	const struct file_ops *ops = file->ops;
+	file_put(file);
+	return ops;
 }
 
 HOOK ssize_t write(int fd, const void *buffer, size_t len)
@@ -49,7 +58,7 @@ HOOK ssize_t write(int fd, const void *buffer, size_t len)
 		return REAL(write)(fd, buffer, len);
 	ssize_t result = file->ops->doorbell ? file->ops->doorbell(file->object, buffer, len) : 0;
 	if (result == 0 && !file_replaced(fd, file))
-		return write_file(file, buffer, len);
+		return write_file(fd, file, buffer, len);
 	file_put(file);
 	return result != 0 ? libc_result(result) : REAL(write)(fd, buffer, len);
 }
@@ -61,16 +70,56 @@ HOOK ssize_t read(int fd, void *buffer, size_t len)
 		return REAL(read)(fd, buffer, len);
 	if (file->ops->after_read)
 		return read_events(fd, file, buffer, len);
-	bool replaced = file_replaced(fd, file);
 	file_put(file);
-	return replaced ? REAL(read)(fd, buffer, len) : libc_result(-EINVAL);
+	const struct file_ops *ops = kind_of(fd);
+	if (ops && ops->device_node)
+		return libc_result(-EINVAL);
+	if (ops && ops->before_read && lseek(fd, 0, SEEK_CUR) == 0)
+		ops->before_read();
+	return REAL(read)(fd, buffer, len);
 }
 
 HOOK ssize_t __read_chk(int fd, void *buffer, size_t len, size_t room)
 {
-	if (len > room)
-		__chk_fail();
+	check_room(len, room);
 	return read(fd, buffer, len);
+}
+
+HOOK ssize_t pread(int fd, void *buffer, size_t len, off_t offset)
+{
+	const struct file_ops *ops = offset == 0 ? kind_of(fd) : NULL;
+	if (ops && ops->before_read)
+		ops->before_read();
+	return REAL(pread)(fd, buffer, len, offset);
+}
+TWIN(pread64, pread);
+
+HOOK ssize_t __pread_chk(int fd, void *buffer, size_t len, off_t offset, size_t room)
+{
+	check_room(len, room);
+	return pread(fd, buffer, len, offset);
+}
+TWIN(__pread64_chk, __pread_chk);
+
+HOOK ssize_t send(int fd, const void *message, size_t len, int flags)
+{
+	const struct file_ops *ops = kind_of(fd);
+	return ops && ops->send ? libc_result(ops->send(fd, message, len)) : REAL(send)(fd, message, len, flags);
+}
+
+HOOK ssize_t sendto(int fd, const void *message, size_t len, int flags, __CONST_SOCKADDR_ARG to, socklen_t to_len)
+{
+	const struct file_ops *ops = kind_of(fd);
+	return ops && ops->send ? libc_result(ops->send(fd, message, len)) : REAL(sendto)(fd, message, len, flags, to, to_len);
+}
+
+HOOK ssize_t sendmsg(int fd, const struct msghdr *message, int flags)
+{
+	const struct file_ops *ops = kind_of(fd);
+	if (!ops || !ops->send)
+		return REAL(sendmsg)(fd, message, flags);
+	const struct iovec *part = message->msg_iov;
+	return libc_result(message->msg_iovlen == 1 ? ops->send(fd, part->iov_base, part->iov_len) : -EOPNOTSUPP);
 }
 
 HOOK int ioctl(int fd, unsigned long request, ...)
@@ -87,28 +136,6 @@ HOOK int ioctl(int fd, unsigned long request, ...)
 	return (int)libc_result(result);
 }
 
-// The libraries refuse a device node that is not a character device.
-HOOK int fstat(int fd, struct stat *st)
-{
-	int result = REAL(fstat)(fd, st);
-	struct file *file = result == 0 ? file_get_checked(fd) : NULL;
-	if (!file)
-		return result;
-	if (file->ops->device_node) {
-		st->st_mode = S_IFCHR | 0666;
-		st->st_size = 0;
-	}
-	file_put(file);
-	return result;
-}
-TWIN(fstat64, fstat);
-
-HOOK int __fxstat(__attribute__((unused)) int version, int fd, struct stat *st)
-{
-	return fstat(fd, st);
-}
-TWIN(__fxstat64, __fxstat);
-
 HOOK int close(int fd)
 {
 	if (fd_is_private(fd))
@@ -117,28 +144,56 @@ HOOK int close(int fd)
 	return REAL(close)(fd);
 }
 
+HOOK int fclose(FILE *stream)
+{
+	int saved = errno;
+	int fd = fileno(stream);
+	errno = saved;
+	file_replace(fd, -1);
+	return REAL(fclose)(stream);
+}
+
 // Closes from first up to the last known descriptor in the range, around the private ones, and
 // returns where the rest of the range begins.
 static unsigned close_known(unsigned first, unsigned last)
 {
+	int saved = errno;
 	for (int fd = fd_next_known(first, last); fd >= 0; fd = fd_next_known(first, last))
 		for (; first <= (unsigned)fd; first++)
 			close((int)first);
+	errno = saved;
 	return first;
 }
 
 HOOK int close_range(unsigned first, unsigned last, int flags)
 {
-	// With a flag, the call closes nothing or works on a copy of the descriptor table.
-	if (flags != 0 || first > last)
+	// With a flag, the call closes nothing, or works on a copy of a descriptor table that other threads keep.
+	bool closes = flags == 0 || (flags == CLOSE_RANGE_UNSHARE && __libc_single_threaded);
+	if (!closes || first > last)
 		return REAL(close_range)(first, last, flags);
 	first = close_known(first, last);
-	return first <= last ? REAL(close_range)(first, last, 0) : 0;
+	return first <= last ? REAL(close_range)(first, last, flags) : 0;
 }
 
 HOOK void closefrom(int first)
 {
 	REAL(closefrom)((int)close_known(first < 0 ? 0 : first, INT_MAX));
+}
+
+// Portable programs reach close_range this way, since libc has not had it for long.
+HOOK __attribute__((no_sanitize("address"))) long syscall(long number, ...)
+{
+	long a[6];
+	va_list args;
+	va_start(args, number);
+	for (size_t i = 0; i < COUNT(a); i++)
+		a[i] = va_arg(args, long);
+	va_end(args);
+	if (number == SYS_close_range)
+		return close_range(a[0], a[1], (int)a[2]);
+	if (number == SYS_close && fd_is_private((int)a[0]))
+		return libc_result(-EBADF);
+	return REAL(syscall)(number, a[0], a[1], a[2], a[3], a[4], a[5]);
 }
 
 static int duplicated(int fd, int from)
@@ -154,12 +209,12 @@ HOOK int dup(int from)
 
 HOOK int dup2(int from, int to)
 {
-	return fd_is_private(to) ? (int)libc_result(-EBUSY) : duplicated(REAL(dup2)(from, to), from);
+	return libc_result(fd_vacate(to)) < 0 ? -1 : duplicated(REAL(dup2)(from, to), from);
 }
 
 HOOK int dup3(int from, int to, int flags)
 {
-	return fd_is_private(to) ? (int)libc_result(-EBUSY) : duplicated(REAL(dup3)(from, to, flags), from);
+	return libc_result(fd_vacate(to)) < 0 ? -1 : duplicated(REAL(dup3)(from, to, flags), from);
 }
 
 HOOK int fcntl(int fd, int command, ...)

@@ -1,133 +1,170 @@
-// The libc calls that name a file or make a socket.
+// The libc calls that open a file by name, ask about one, or make a socket.
 
 #include <alloca.h>
-#include <dirent.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <linux/netlink.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/inotify.h>
 #include <sys/socket.h>
+#include <sys/statfs.h>
+#include <sys/statvfs.h>
+#include <sys/xattr.h>
 
-#include "nodes.h"
-#include "paths.h"
+#include "attributes.h"
+#include "netlink.h"
 #include "process.h"
 
-// The buffer lives until the hook returns.
-#define REDIRECTED(name) redirect(name, alloca(sizeof(struct path)))
+// Gives open's optional argument.
+#define MODE_AFTER(flags)                                                                          \
+	({                                                                                         \
+		va_list args;                                                                      \
+		va_start(args, flags);                                                             \
+		mode_t given = ((flags)&O_CREAT) || ((flags)&O_TMPFILE) == O_TMPFILE ? va_arg(args, mode_t) : 0; \
+		va_end(args);                                                                      \
+		given;                                                                             \
+	})
 
-static bool takes_mode(int flags)
+HOOK int open(const char *name, int flags, ...)
 {
-	return (flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE;
-}
-
-HOOK int open(const char *path, int flags, ...)
-{
-	va_list args;
-	va_start(args, flags);
-	mode_t mode = takes_mode(flags) ? va_arg(args, mode_t) : 0;
-	va_end(args);
-	const char *node = device_node(path);
-	return node ? (int)libc_result(node_open(node, flags)) : REAL(open)(REDIRECTED(path), flags, mode);
+	struct path path;
+	name = redirect(AT_FDCWD, name, !(flags & O_NOFOLLOW), &path);
+	return path.kind == PATH_OTHER ? REAL(open)(name, flags, MODE_AFTER(flags)) : (int)libc_result(attribute_open(&path, flags));
 }
 TWIN(open64, open);
 
-HOOK int openat(int dir, const char *path, int flags, ...)
+HOOK int openat(int dir, const char *name, int flags, ...)
 {
-	va_list args;
-	va_start(args, flags);
-	mode_t mode = takes_mode(flags) ? va_arg(args, mode_t) : 0;
-	va_end(args);
-	const char *node = device_node(path);
-	return node ? (int)libc_result(node_open(node, flags)) : REAL(openat)(dir, REDIRECTED(path), flags, mode);
+	struct path path;
+	name = redirect(dir, name, !(flags & O_NOFOLLOW), &path);
+	return path.kind == PATH_OTHER ? REAL(openat)(dir, name, flags, MODE_AFTER(flags)) : (int)libc_result(attribute_open(&path, flags));
 }
 TWIN(openat64, openat);
 
 // Programs built with _FORTIFY_SOURCE call these when they give no mode.
-HOOK int __open_2(const char *path, int flags)
+HOOK int __open_2(const char *name, int flags)
 {
-	return open(path, flags, 0);
+	return open(name, flags, 0);
 }
 TWIN(__open64_2, __open_2);
 
-HOOK int __openat_2(int dir, const char *path, int flags)
+HOOK int __openat_2(int dir, const char *name, int flags)
 {
-	return openat(dir, path, flags, 0);
+	return openat(dir, name, flags, 0);
 }
 TWIN(__openat64_2, __openat_2);
 
-HOOK FILE *fopen(const char *path, const char *mode)
+HOOK FILE *fopen(const char *name, const char *mode)
 {
-	return REAL(fopen)(REDIRECTED(path), mode);
+	struct path path;
+	name = redirect(AT_FDCWD, name, true, &path);
+	if (path.kind == PATH_OTHER)
+		return REAL(fopen)(name, mode);
+	int flags = (mode[0] == 'r' && !strchr(mode, '+') ? O_RDONLY : O_RDWR) | (strchr(mode, 'e') ? O_CLOEXEC : 0);
+	int fd = (int)libc_result(attribute_open(&path, flags));
+	FILE *stream = fd < 0 ? NULL : fdopen(fd, mode);
+	if (fd >= 0 && !stream)
+		close(fd);
+	return stream;
 }
 TWIN(fopen64, fopen);
 
-HOOK DIR *opendir(const char *path)
+HOOK FILE *freopen(const char *name, const char *mode, FILE *stream)
 {
-	return REAL(opendir)(REDIRECTED(path));
+	struct path path;
+	name = redirect(AT_FDCWD, name, true, &path);
+	attribute_refresh(&path);
+	return REAL(freopen)(name, mode, stream);
+}
+TWIN(freopen64, freopen);
+
+// Defines a hook that only redirects its argument called name. The room lives until the hook returns.
+#define REDIRECTING(type, call, parameters, arguments, dir, follow)                                \
+	HOOK type call parameters                                                                  \
+	{                                                                                          \
+		name = redirect(dir, name, follow, alloca(sizeof(struct path)));                   \
+		return REAL(call) arguments;                                                       \
+	}
+
+REDIRECTING(int, access, (const char *name, int mode), (name, mode), AT_FDCWD, true)
+REDIRECTING(int, eaccess, (const char *name, int mode), (name, mode), AT_FDCWD, true)
+TWIN(euidaccess, eaccess);
+REDIRECTING(int, faccessat, (int dir, const char *name, int mode, int flags), (dir, name, mode, flags), dir, !(flags & AT_SYMLINK_NOFOLLOW))
+REDIRECTING(int, statfs, (const char *name, struct statfs *st), (name, st), AT_FDCWD, true)
+TWIN(statfs64, statfs);
+REDIRECTING(int, statvfs, (const char *name, struct statvfs *st), (name, st), AT_FDCWD, true)
+TWIN(statvfs64, statvfs);
+REDIRECTING(long, pathconf, (const char *name, int limit), (name, limit), AT_FDCWD, true)
+REDIRECTING(ssize_t, getxattr, (const char *name, const char *key, void *value, size_t len), (name, key, value, len), AT_FDCWD, true)
+REDIRECTING(ssize_t, lgetxattr, (const char *name, const char *key, void *value, size_t len), (name, key, value, len), AT_FDCWD, false)
+REDIRECTING(ssize_t, listxattr, (const char *name, char *keys, size_t len), (name, keys, len), AT_FDCWD, true)
+REDIRECTING(ssize_t, llistxattr, (const char *name, char *keys, size_t len), (name, keys, len), AT_FDCWD, false)
+REDIRECTING(int, inotify_add_watch, (int fd, const char *name, uint32_t mask), (fd, name, mask), AT_FDCWD, !(mask & IN_DONT_FOLLOW))
+
+// A node is a link in the tree, but not to the program.
+static ssize_t read_link(const struct path *path, ssize_t result)
+{
+	return path->kind == PATH_NODE && result >= 0 ? libc_result(-EINVAL) : result;
 }
 
-HOOK int scandir(const char *path, struct dirent ***list, int (*keep)(const struct dirent *),
-		 int (*order)(const struct dirent **, const struct dirent **))
+HOOK ssize_t readlink(const char *name, char *target, size_t len)
 {
-	return REAL(scandir)(REDIRECTED(path), list, keep, order);
-}
-TWIN(scandir64, scandir);
-
-HOOK int access(const char *path, int mode)
-{
-	return REAL(access)(REDIRECTED(path), mode);
+	struct path path;
+	name = redirect(AT_FDCWD, name, false, &path);
+	return read_link(&path, REAL(readlink)(name, target, len));
 }
 
-HOOK int faccessat(int dir, const char *path, int mode, int flags)
+HOOK ssize_t readlinkat(int dir, const char *name, char *target, size_t len)
 {
-	return REAL(faccessat)(dir, REDIRECTED(path), mode, flags);
+	struct path path;
+	name = redirect(dir, name, false, &path);
+	return read_link(&path, REAL(readlinkat)(dir, name, target, len));
 }
 
-HOOK ssize_t readlink(const char *path, char *target, size_t len)
+HOOK ssize_t __readlink_chk(const char *name, char *target, size_t len, size_t room)
 {
-	return REAL(readlink)(REDIRECTED(path), target, len);
+	check_room(len, room);
+	return readlink(name, target, len);
 }
 
-HOOK int stat(const char *path, struct stat *st)
+HOOK ssize_t __readlinkat_chk(int dir, const char *name, char *target, size_t len, size_t room)
 {
-	return REAL(stat)(REDIRECTED(path), st);
-}
-TWIN(stat64, stat);
-
-HOOK int lstat(const char *path, struct stat *st)
-{
-	return REAL(lstat)(REDIRECTED(path), st);
-}
-TWIN(lstat64, lstat);
-
-HOOK int fstatat(int dir, const char *path, struct stat *st, int flags)
-{
-	return REAL(fstatat)(dir, REDIRECTED(path), st, flags);
-}
-TWIN(fstatat64, fstatat);
-
-HOOK int statx(int dir, const char *path, int flags, unsigned mask, struct statx *st)
-{
-	return REAL(statx)(dir, REDIRECTED(path), flags, mask, st);
+	check_room(len, room);
+	return readlinkat(dir, name, target, len);
 }
 
-// Programs built against a glibc before 2.33 call these. There is one version of struct stat.
-HOOK int __xstat(__attribute__((unused)) int version, const char *path, struct stat *st)
+HOOK char *realpath(const char *name, char *resolved)
 {
-	return stat(path, st);
+	struct path path;
+	name = redirect(AT_FDCWD, name, true, &path);
+	// Before glibc 2.36, dlsym finds a version of realpath that does not allocate.
+	if (!path.shown)
+		return resolved ? REAL(realpath)(name, resolved) : REAL(canonicalize_file_name)(name);
+	if (REAL(access)(name, F_OK) < 0)
+		return NULL;
+	size_t len = strlen(path.shown);
+	len -= len > 1 && path.shown[len - 1] == '/';
+	if (!resolved)
+		return strndup(path.shown, len);
+	*(char *)mempcpy(resolved, path.shown, len) = '\0';
+	return resolved;
 }
-TWIN(__xstat64, __xstat);
 
-HOOK int __lxstat(__attribute__((unused)) int version, const char *path, struct stat *st)
+HOOK char *__realpath_chk(const char *name, char *resolved, size_t room)
 {
-	return lstat(path, st);
+	check_room(PATH_MAX, room);
+	return realpath(name, resolved);
 }
-TWIN(__lxstat64, __lxstat);
 
-// Where the kernel answers RDMA netlink, even with no device, libibverbs does not look in sysfs.
+HOOK char *canonicalize_file_name(const char *name)
+{
+	return realpath(name, NULL);
+}
+
 HOOK int socket(int domain, int type, int protocol)
 {
-	if (domain == AF_NETLINK && protocol == NETLINK_RDMA)
-		return (int)libc_result(-EPROTONOSUPPORT);
-	return REAL(socket)(domain, type, protocol);
+	return domain == AF_NETLINK && protocol == NETLINK_RDMA ? (int)libc_result(netlink_open(type)) : REAL(socket)(domain, type, protocol);
 }

@@ -1,4 +1,4 @@
 #pragma once
 
-// Opens what device_node named, and returns the program's descriptor.
+// Opens a node of /dev/infiniband, and returns the program's descriptor.
 int node_open(const char *node, int flags);

@@ -61,7 +61,7 @@ static int add_srq(struct objects *objects, const struct ib_uverbs_create_srq_re
 }
 
 static int add_qp(struct objects *objects, const struct ib_uverbs_create_qp_resp *resp, const struct rxe_create_qp_resp *places,
-		  uint32_t send_cq, uint32_t recv_cq)
+		  uint32_t send_cq, uint32_t recv_cq, uint32_t srq)
 {
 	struct qp *qp = malloc(sizeof(*qp));
 	if (!qp)
@@ -71,6 +71,7 @@ static int add_qp(struct objects *objects, const struct ib_uverbs_create_qp_resp
 		.recv = new_queue(resp->max_recv_sge),
 		.send_cq = table_get(&objects->cqs, send_cq),
 		.recv_cq = table_get(&objects->cqs, recv_cq),
+		.srq = places->rq_mi.size == 0 ? table_get(&objects->srqs, srq) : NULL,
 		.handle = resp->qp_handle,
 		.number = resp->qpn,
 		.max_inline = resp->max_inline_data,
@@ -169,10 +170,10 @@ int objects_record(struct objects *objects, struct connection *c, const struct c
 	case EXTENDED(IB_USER_VERBS_EX_CMD_CREATE_CQ):
 		return undo_on_failure(add_cq(objects, cq, driver_response), c, IB_USER_VERBS_CMD_DESTROY_CQ, x);
 	case IB_USER_VERBS_CMD_CREATE_QP:
-		result = add_qp(objects, qp, (const void *)(qp + 1), plain->send_cq_handle, plain->recv_cq_handle);
+		result = add_qp(objects, qp, (const void *)(qp + 1), plain->send_cq_handle, plain->recv_cq_handle, plain->srq_handle);
 		return undo_on_failure(result, c, IB_USER_VERBS_CMD_DESTROY_QP, x);
 	case EXTENDED(IB_USER_VERBS_EX_CMD_CREATE_QP):
-		result = add_qp(objects, qp, driver_response, extended->send_cq_handle, extended->recv_cq_handle);
+		result = add_qp(objects, qp, driver_response, extended->send_cq_handle, extended->recv_cq_handle, extended->srq_handle);
 		return undo_on_failure(result, c, IB_USER_VERBS_CMD_DESTROY_QP, x);
 	case IB_USER_VERBS_CMD_CREATE_SRQ:
 	case IB_USER_VERBS_CMD_CREATE_XSRQ:
@@ -191,9 +192,6 @@ int objects_record(struct objects *objects, struct connection *c, const struct c
 	case IB_USER_VERBS_CMD_DESTROY_CQ:
 		free(table_take(&objects->cqs, ((const struct ib_uverbs_destroy_cq *)cmd->request)->cq_handle));
 		return 0;
-	case IB_USER_VERBS_CMD_DESTROY_QP:
-		free(table_take(&objects->qps, ((const struct ib_uverbs_destroy_qp *)cmd->request)->qp_handle));
-		return 0;
 	case IB_USER_VERBS_CMD_DESTROY_SRQ:
 		free(table_take(&objects->srqs, ((const struct ib_uverbs_destroy_srq *)cmd->request)->srq_handle));
 		return 0;
@@ -203,6 +201,18 @@ int objects_record(struct objects *objects, struct connection *c, const struct c
 	default:
 		return 0;
 	}
+}
+
+int objects_destroy_qp(struct objects *objects, struct connection *c, uint32_t handle, struct exchange *x)
+{
+	struct qp *qp = table_get(&objects->qps, handle);
+	int result = connection_exchange_locked(c, x);
+	if (result < 0)
+		return result;
+	if (table_get(&objects->qps, handle) == qp)
+		table_take(&objects->qps, handle);
+	free(qp);
+	return 0;
 }
 
 void objects_release(struct objects *objects)

@@ -28,6 +28,7 @@ struct qp {
 	struct queue send;
 	struct queue recv; // has no ring if the QP uses an SRQ
 	struct cq *send_cq, *recv_cq;
+	struct queue *srq;
 	uint32_t handle, number, max_inline;
 	_Atomic uint8_t state; // as the last ibv_modify_qp left it
 
@@ -51,4 +52,6 @@ struct queue *objects_begin_resize(struct objects *objects, const struct command
 void objects_end_resize(struct queue *queue);
 // Records what a command that succeeded did. If a new object cannot be recorded, it is destroyed.
 int objects_record(struct objects *objects, struct connection *c, const struct command *cmd, const struct exchange *x);
+// Runs the DESTROY_QP in x. While that waits, a new QP can get the same handle.
+int objects_destroy_qp(struct objects *objects, struct connection *c, uint32_t handle, struct exchange *x);
 void objects_release(struct objects *objects);

@@ -68,11 +68,8 @@ static int prefetch(struct connection *c, const struct advice *advice, const str
 	return result < 0 && (advice->flags & IB_UVERBS_ADVISE_MR_FLAG_FLUSH) ? -EFAULT : 0;
 }
 
-int prefetch_ioctl(struct connection *c, const void *request)
+int prefetch_ioctl(struct connection *c, const struct ib_uverbs_ioctl_hdr *header)
 {
-	const struct ib_uverbs_ioctl_hdr *header = request;
-	if (!header || header->object_id != UVERBS_OBJECT_MR || header->method_id != UVERBS_METHOD_ADVISE_MR)
-		return -ENOTTY;
 	struct advice advice = parse(header);
 	if (advice.kind > IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT)
 		return -EOPNOTSUPP;

@@ -22,9 +22,15 @@ _Static_assert(sizeof(void *) == 8, "the hooks take each 64-bit call for its pla
 // not safe everywhere that they are; REAL covers a call that comes even earlier. The library makes
 // and closes its own descriptors through them alone, so that a sanitizer sees both or neither.
 #define REAL_CALLS(X)                                                                              \
-	X(open) X(openat) X(fopen) X(opendir) X(scandir) X(access) X(faccessat) X(readlink)        \
-	X(stat) X(lstat) X(fstat) X(fstatat) X(statx) X(socket) X(read) X(write) X(ioctl)          \
-	X(close) X(close_range) X(closefrom) X(dup) X(dup2) X(dup3) X(fcntl) X(connect) X(recvmsg)
+	X(open) X(openat) X(fopen) X(freopen) X(access) X(eaccess) X(faccessat) X(pathconf)        \
+	X(readlink) X(readlinkat) X(realpath) X(canonicalize_file_name) X(inotify_add_watch)       \
+	X(getxattr) X(lgetxattr) X(listxattr) X(llistxattr) X(statfs) X(statvfs)                   \
+	X(stat) X(lstat) X(fstat) X(fstatat) X(statx) X(chdir) X(fchdir) X(getcwd) X(chroot)       \
+	X(get_current_dir_name) X(opendir) X(readdir) X(rewinddir) X(seekdir) X(closedir)          \
+	X(scandir) X(scandirat) X(glob) X(ftw) X(fts_open) X(fts_read) X(fts_children)             \
+	X(socket) X(connect) X(send) X(sendto) X(sendmsg) X(recvmsg) X(read) X(pread) X(write)     \
+	X(ioctl) X(close) X(fclose) X(close_range) X(closefrom) X(dup) X(dup2) X(dup3) X(fcntl)    \
+	X(munmap) X(mprotect) X(mremap) X(syscall)
 #define REAL_ENUM(name) REAL_##name,
 enum real_call { REAL_CALLS(REAL_ENUM) REAL_COUNT };
 void *real_call(enum real_call call);
@@ -37,6 +43,15 @@ static inline ssize_t libc_result(ssize_t result)
 		return result;
 	errno = (int)-result;
 	return -1;
+}
+
+void __chk_fail(void) __attribute__((noreturn));
+
+// What the fortified spelling of a call adds.
+static inline void check_room(size_t len, size_t room)
+{
+	if (len > room)
+		__chk_fail();
 }
 
 const char *run_dir(void);

@@ -15,6 +15,7 @@ enum {
 	PROTOCOL_MAGIC = 0x64636f72,
 	PROTOCOL_VERSION = 1,
 	MAX_COMMAND_BYTES = 4096,
+	MAX_REPLY_BYTES = 49152,
 
 	MAX_WORKERS = 32,
 	QP_SLOTS = 1 << 15, // a QP's handle is its worker times this, plus its slot
@@ -25,10 +26,12 @@ enum {
 
 	HELLO_VERBS = 1,
 	HELLO_CM = 2,
+	HELLO_LIST = 3,
 
 	FEATURE_COPIED_PAYLOADS = 1,
 	FEATURE_WITNESS = 2,
 	FEATURE_TIMESTAMPS = 8,
+	FEATURE_REPEATS = 16,
 
 	SEND_COPIED = 1 << 30, // a send flag: a copy of the payload follows the one SGE
 
@@ -36,7 +39,11 @@ enum {
 	CMD_DESTROY_COMP_CHANNEL = 0xc3,
 	CMD_LOCATE_RANGE = 0xc4,
 	CMD_BATCH = 0xc5,
+	CMD_NETLINK = 0xc6,
+	CMD_JOIN = 0xc7,
 	CMD_ASK_FAULT = 0xc9,
+	CMD_REFRESH_COUNTERS = 0xcb,
+	CMD_QUERY_GIDS = 0xcc,
 };
 
 struct hello {
@@ -69,6 +76,12 @@ struct locate_range {
 	uint32_t lkey;
 	uint32_t pd_handle;
 	uint32_t access;
+};
+
+struct query_gids {
+	uint32_t port;
+	uint32_t first;
+	uint32_t count;
 };
 
 // Follows an ib_uverbs_reg_mr in CMD_REG_SHARED_MR.

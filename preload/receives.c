@@ -35,9 +35,7 @@ static int post_locked(const struct queue *queue, struct ibv_recv_wr **wr)
 static int post(struct context *context, struct queue *queue, enum program_verb verb, uint32_t handle, struct ibv_recv_wr *wr,
 		struct ibv_recv_wr **bad_wr)
 {
-	int result = queue ? connection_check_owner(&context->connection) : -EINVAL;
-	if (result == 0)
-		result = fault_of(context, verb, handle);
+	int result = queue ? fault_of(context, verb, handle) : -EINVAL;
 	if (result == 0) {
 		pthread_mutex_lock(&queue->lock);
 		result = post_locked(queue, &wr);

@@ -28,7 +28,7 @@ static struct window *window_over(struct ring_file *file, uint64_t start, uint64
 		return NULL;
 	w->start = start / WINDOW_BYTES * WINDOW_BYTES;
 	w->end = (end + WINDOW_BYTES - 1) / WINDOW_BYTES * WINDOW_BYTES;
-	w->memory = mmap(NULL, w->end - w->start, PROT_READ | PROT_WRITE, MAP_SHARED, file->fd, (off_t)w->start);
+	w->memory = mmap(NULL, w->end - w->start, PROT_READ | PROT_WRITE, MAP_SHARED, *file->fd, (off_t)w->start);
 	if (w->memory == MAP_FAILED) {
 		free(w);
 		return NULL;

@@ -5,6 +5,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "files.h"
+
 // A queue in the ring file, with one producer and one consumer. One slot always stays empty.
 struct ring {
 	struct rxe_queue_buf *shared; // NULL if there is no ring
@@ -13,7 +15,7 @@ struct ring {
 
 // The parts of a ring file that the library has mapped. They stay until ring_file_release.
 struct ring_file {
-	int fd;
+	const private_fd *fd;
 	struct window *windows;
 };
 

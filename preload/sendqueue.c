@@ -17,7 +17,7 @@ int sender_find(struct sender *s, const struct ibv_qp *ibqp)
 {
 	s->context = verbs_context_of(ibqp->context);
 	s->qp = s->context ? table_get(&s->context->objects.qps, ibqp->handle) : NULL;
-	return s->qp ? connection_check_owner(&s->context->connection) : -ENOENT;
+	return s->qp ? 0 : -ENOENT;
 }
 
 void sender_start(struct sender s)

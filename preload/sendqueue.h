@@ -16,7 +16,7 @@ struct sender {
 	struct qp *qp;
 };
 
-// Fails if the QP is not this process's.
+// Fails if the library has no record of the QP.
 int sender_find(struct sender *s, const struct ibv_qp *ibqp);
 // Locks the queue. It is a fault if the QP cannot send.
 void sender_start(struct sender s);

@@ -2,13 +2,14 @@
 // daemon maps, so that it copies with memcpy instead of through /proc/PID/mem.
 //
 // A write during a move would be lost. So pages move only while the program has one thread, with
-// signals blocked, and while no other region covers them. They move back when the last region on
-// them goes, if the same holds; a forked child always gets private copies. Whatever cannot be
-// shared stays on /proc/PID/mem, which reaches the same pages.
+// signals blocked, and while no other region covers them. They become private again when the last
+// region on them goes, and in a forked child. Whatever cannot be shared stays on /proc/PID/mem,
+// which reaches the same pages.
 
 #include "share.h"
 
 #include <fcntl.h>
+#include <infiniband/verbs.h>
 #include <inttypes.h>
 #include <rdma/ib_user_ioctl_verbs.h>
 #include <search.h>
@@ -18,6 +19,8 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/param.h>
+#include <sys/resource.h>
+#include <sys/sysmacros.h>
 
 #include "files.h"
 #include "orphan.h"
@@ -28,6 +31,9 @@ enum {
 	MOST_EXTENTS = 128, // each takes one of the program's descriptors
 };
 
+// A memfd is this much longer than its pages, so that mremap can grow them.
+static const off_t ROOM_TO_GROW = (off_t)1 << 46;
+
 struct range {
 	uintptr_t start, end;
 };
@@ -35,7 +41,8 @@ struct range {
 // Pages that were moved. They are the memfd, from its start.
 struct extent {
 	struct range pages;
-	int fd;
+	private_fd fd;
+	dev_t dev;
 	ino_t ino;
 	int users; // the regions that overlap it
 	struct extent *next;
@@ -101,35 +108,64 @@ static bool single_threaded(void)
 	return REAL(stat)("/proc/self/task", &st) == 0 && st.st_nlink - 2 == 1 + orphan_threads();
 }
 
+struct mapping {
+	struct range pages;
+	int protection;
+	bool shared;
+	uintptr_t offset;
+	dev_t dev;
+	ino_t ino;
+};
+
+// Reads a line of a maps file: start-end perms offset major:minor inode name
+static bool next_mapping(FILE *maps, struct mapping *m)
+{
+	char line[128];
+	char *at;
+	if (!fgets(line, sizeof(line), maps))
+		return false;
+	for (int c = strchr(line, '\n') ? '\n' : 0; c != '\n' && c != EOF;)
+		c = getc(maps);
+	m->pages.start = strtoul(line, &at, 16);
+	m->pages.end = strtoul(at + 1, &at, 16);
+	m->protection = (at[1] == 'r' ? PROT_READ : 0) | (at[2] == 'w' ? PROT_WRITE : 0) | (at[3] == 'x' ? PROT_EXEC : 0);
+	m->shared = at[4] == 's';
+	m->offset = strtoul(at + strlen(" rw-p"), &at, 16);
+	unsigned major = strtoul(at, &at, 16);
+	m->dev = makedev(major, strtoul(at + 1, &at, 16));
+	m->ino = strtoul(at, NULL, 10);
+	return true;
+}
+
+static FILE *open_maps(void)
+{
+	return REAL(fopen)("/proc/thread-self/maps", "re");
+}
+
+static bool shares_extent(const struct mapping *m, const struct extent *e)
+{
+	return m->shared && m->dev == e->dev && m->ino == e->ino;
+}
+
 // Reports whether pages are wholly read-write memory of one kind: the memfd of an extent, in
 // place, or without one, private anonymous memory that is not this thread's stack.
 static bool mapped_as(struct range pages, const struct extent *extent)
 {
-	FILE *maps = REAL(fopen)("/proc/self/maps", "re");
+	FILE *maps = open_maps();
 	if (!maps)
 		return false;
-	char *line = NULL;
-	size_t room = 0;
 	uintptr_t stack = (uintptr_t)__builtin_frame_address(0);
 	uintptr_t next = pages.start;
-	while (next < pages.end && getline(&line, &room, maps) > 0) {
-		// start-end perms offset major:minor inode name
-		char *at;
-		struct range vma = {.start = strtoul(line, &at, 16)};
-		vma.end = strtoul(at + 1, &at, 16);
-		if (vma.end <= next)
+	for (struct mapping m; next < pages.end && next_mapping(maps, &m);) {
+		if (m.pages.end <= next)
 			continue;
-		const char *permissions = at + 1;
-		uintptr_t offset = strtoul(permissions + strlen("rw-p"), &at, 16);
-		ino_t ino = strtoul(strchrnul(at + 1, ' '), NULL, 10);
-		bool fits = extent ? ino == extent->ino && vma.start - offset == extent->pages.start
-				   : ino == 0 && (stack < vma.start || stack >= vma.end);
-		if (vma.start > next || !fits || strncmp(permissions, extent ? "rw-s" : "rw-p", strlen("rw-p")) != 0)
+		bool fits = extent ? shares_extent(&m, extent) && m.pages.start - m.offset == extent->pages.start
+				   : !m.shared && m.ino == 0 && (stack < m.pages.start || stack >= m.pages.end);
+		if (m.pages.start > next || !fits || m.protection != (PROT_READ | PROT_WRITE))
 			break;
-		next = vma.end;
+		next = m.pages.end;
 	}
-	free(line);
-	(void)fclose(maps);
+	(void)REAL(fclose)(maps);
 	return next >= pages.end;
 }
 
@@ -145,11 +181,45 @@ static bool move(struct range pages, int fd)
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &old);
 	memcpy(copy, (void *)pages.start, len);
-	bool moved = mremap(copy, len, len, MREMAP_MAYMOVE | MREMAP_FIXED, (void *)pages.start) != MAP_FAILED;
+	bool moved = REAL(mremap)(copy, len, len, MREMAP_MAYMOVE | MREMAP_FIXED, (void *)pages.start) != MAP_FAILED;
 	pthread_sigmask(SIG_SETMASK, &old, NULL);
 	if (!moved)
-		munmap(copy, len);
+		REAL(munmap)(copy, len);
 	return moved;
+}
+
+static bool copy_back(const struct mapping *m)
+{
+	void *start = (void *)m->pages.start;
+	bool moved = REAL(mprotect)(start, length(m->pages), m->protection | PROT_READ) == 0 && move(m->pages, -1);
+	return REAL(mprotect)(start, length(m->pages), m->protection) == 0 && moved;
+}
+
+// Makes pages private while other threads may write them: the kernel copies each page on its own.
+// The file is then emptied, so that a page that the program gives back reads as zeros.
+static bool copy_on_write(const struct mapping *m, int fd)
+{
+	void *start = (void *)m->pages.start;
+	size_t len = length(m->pages);
+	if (mmap(start, len, m->protection | PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, fd, (off_t)m->offset) == MAP_FAILED)
+		return false;
+	if (madvise(start, len, MADV_POPULATE_WRITE) == 0)
+		fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)m->offset, (off_t)len);
+	return REAL(mprotect)(start, len, m->protection) == 0;
+}
+
+// Makes all of an extent private, wherever the program has moved, grown or split it.
+static bool unshare_extent(const struct extent *e, bool alone)
+{
+	FILE *maps = open_maps();
+	if (!maps)
+		return false;
+	bool done = true;
+	for (struct mapping m; next_mapping(maps, &m);)
+		if (shares_extent(&m, e))
+			done &= alone ? copy_back(&m) : copy_on_write(&m, e->fd);
+	(void)REAL(fclose)(maps);
+	return done;
 }
 
 static void before_fork(void)
@@ -172,12 +242,14 @@ static void in_parent(void)
 
 static void in_child(void)
 {
-	for (const struct extent *e = extents; e; e = e->next)
-		if (mapped_as(e->pages, e) && !move(e->pages, -1))
-			notice("no memory to copy shared pages after a fork; the child shares them with its parent");
 	// The memfds were private descriptors, and are closed already.
-	extents = NULL;
-	regions = NULL;
+	while (extents) {
+		struct extent *e = extents;
+		extents = e->next;
+		if (!unshare_extent(e, true))
+			notice("cannot copy shared pages after a fork; the child shares them with its parent");
+		free(e);
+	}
 	if (fork_pipe[0] >= 0) {
 		REAL(close)(fork_pipe[0]);
 		REAL(close)(fork_pipe[1]);
@@ -195,20 +267,24 @@ static struct extent *new_extent(struct range pages)
 	int count = 0;
 	for (const struct extent *e = extents; e; e = e->next)
 		count++;
-	if (count >= MOST_EXTENTS || !single_threaded() || registered(pages) || !mapped_as(pages, NULL))
+	struct rlimit file_size = {0}; // a memfd beyond it would bring SIGXFSZ
+	getrlimit(RLIMIT_FSIZE, &file_size);
+	if (count >= MOST_EXTENTS || file_size.rlim_cur != RLIM_INFINITY || !single_threaded() || registered(pages) || !mapped_as(pages, NULL))
 		return NULL;
 	struct extent *e = malloc(sizeof(*e));
-	int fd = e ? memfd_create("roced-pages", MFD_CLOEXEC | MFD_ALLOW_SEALING) : -1;
-	if (fd >= 0)
-		fd = fd_make_private(fd);
+	if (!e)
+		return NULL;
+	*e = (struct extent){.pages = pages, .next = extents};
 	struct stat st;
-	if (fd < 0 || ftruncate(fd, (off_t)length(pages)) < 0 || REAL(fstat)(fd, &st) < 0 ||
-	    REAL(fcntl)(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0 || !move(pages, fd)) {
-		fd_close_private(fd);
+	if (fd_make_private(&e->fd, memfd_create("roced-pages", MFD_CLOEXEC | MFD_ALLOW_SEALING), FD_LOST_BY_CHILD) < 0 ||
+	    ftruncate(e->fd, (off_t)length(pages) + ROOM_TO_GROW) < 0 || REAL(fstat)(e->fd, &st) < 0 ||
+	    REAL(fcntl)(e->fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0 || !move(pages, e->fd)) {
+		fd_close_private(&e->fd);
 		free(e);
 		return NULL;
 	}
-	*e = (struct extent){pages, fd, st.st_ino, 0, extents};
+	e->dev = st.st_dev;
+	e->ino = st.st_ino;
 	extents = e;
 	return e;
 }
@@ -229,16 +305,14 @@ static struct extent *share(struct range *pages)
 // Lets go of the extents that no region covers. One that cannot move back yet is kept for a later try.
 static void collect(void)
 {
-	if (!extents || !single_threaded())
-		return;
 	for (struct extent **link = &extents; *link;) {
 		struct extent *e = *link;
-		if (e->users > 0 || (mapped_as(e->pages, e) && !move(e->pages, -1))) {
+		if (e->users > 0 || !unshare_extent(e, single_threaded())) {
 			link = &e->next;
 			continue;
 		}
 		*link = e->next;
-		fd_close_private(e->fd);
+		fd_close_private(&e->fd);
 		free(e);
 	}
 }
@@ -290,6 +364,19 @@ int share_register(struct shares *shares, struct connection *c, struct exchange 
 	}
 	pthread_mutex_unlock(&lock);
 	return result;
+}
+
+void share_reregistering(struct shares *shares, const struct ib_uverbs_rereg_mr *cmd)
+{
+	struct region **node = tfind(&(struct region){.handle = cmd->mr_handle}, &shares->tree, compare);
+	if (!node || !(cmd->flags & IBV_REREG_MR_CHANGE_TRANSLATION))
+		return;
+	struct region *r = *node;
+	pthread_mutex_lock(&lock);
+	count_users(r, -1);
+	r->bytes = (struct range){MIN(r->bytes.start, cmd->start), MAX(r->bytes.end, cmd->start + cmd->length)};
+	count_users(r, 1);
+	pthread_mutex_unlock(&lock);
 }
 
 void share_deregistered(struct shares *shares, uint32_t handle)

@@ -1,12 +1,14 @@
 // /dev/infiniband/uverbsN. The program's descriptor is the daemon's ring file, so the provider
-// maps its rings with no help, and an ioctl fails in the way that makes libibverbs use write().
+// maps its rings with no help, and most ioctls fail in the way that makes libibverbs use write().
 
 #include "verbs.h"
 
+#include <rdma/ib_user_ioctl_cmds.h>
 #include <string.h>
 
 #include "command.h"
 #include "events.h"
+#include "gids.h"
 #include "prefetch.h"
 #include "purge.h"
 #include "shortage.h"
@@ -114,8 +116,12 @@ static int relay_locked(struct context *context, const struct command *cmd, stru
 		return register_region(context, cmd->request, x);
 	if (cmd->number == IB_USER_VERBS_CMD_DEREG_MR)
 		return deregister_region(context, cmd->request, x);
-	if (cmd->number == IB_USER_VERBS_CMD_REREG_MR) // its range may change, so the daemon reads its payloads from now on
+	if (cmd->number == IB_USER_VERBS_CMD_DESTROY_QP)
+		return objects_destroy_qp(&context->objects, &context->connection, ((const struct ib_uverbs_destroy_qp *)cmd->request)->qp_handle, x);
+	if (cmd->number == IB_USER_VERBS_CMD_REREG_MR) { // its range may change, so the daemon reads its payloads from now on
 		regions_remove(&context->regions, ((const struct ib_uverbs_rereg_mr *)cmd->request)->mr_handle);
+		share_reregistering(&context->shares, cmd->request);
+	}
 	int result = connection_exchange_locked(&context->connection, x);
 	if (result == -EHOSTUNREACH) // the kernel's word for a neighbour that does not answer
 		return -ETIMEDOUT;
@@ -125,15 +131,14 @@ static int relay_locked(struct context *context, const struct command *cmd, stru
 static int relay(struct context *context, const struct command *cmd, struct exchange *x)
 {
 	struct connection *c = &context->connection;
-	int result = connection_check(c); // a forked child must not wait for a lock that it copied
-	if (result < 0)
-		return result;
 	struct queue *resized = objects_begin_resize(&context->objects, cmd);
 	struct purge stale = purge_prepare(&context->objects, cmd);
 	int cancel_state;
-	result = connection_lock(c, &cancel_state);
+	int result = connection_lock(c, &cancel_state);
 	if (result == 0) {
-		result = relay_locked(context, cmd, x);
+		result = orphan_watch(&context->watcher); // in a forked child
+		if (result == 0)
+			result = relay_locked(context, cmd, x);
 		connection_unlock(c, cancel_state);
 	}
 	if (resized)
@@ -174,9 +179,19 @@ static ssize_t write_command(void *object, const void *command, size_t len)
 	return (ssize_t)len;
 }
 
-static int serve_ioctl(void *object, const void *request)
+static int serve_ioctl(void *object, void *request)
 {
-	return prefetch_ioctl(&((struct context *)object)->connection, request);
+	struct connection *c = &((struct context *)object)->connection;
+	struct ib_uverbs_ioctl_hdr *header = request;
+	if (!header)
+		return -EFAULT;
+	if (header->object_id == UVERBS_OBJECT_MR && header->method_id == UVERBS_METHOD_ADVISE_MR)
+		return prefetch_ioctl(c, header);
+	if (header->object_id == UVERBS_OBJECT_DEVICE && header->method_id == UVERBS_METHOD_QUERY_GID_ENTRY)
+		return gids_query_entry(c, header);
+	if (header->object_id == UVERBS_OBJECT_DEVICE && header->method_id == UVERBS_METHOD_QUERY_GID_TABLE)
+		return gids_query_table(c, header);
+	return -EPROTONOSUPPORT;
 }
 
 static void release(void *context)
@@ -186,7 +201,8 @@ static void release(void *context)
 }
 
 static const struct file_ops verbs_ops = {
-	.device_node = true, .doorbell = doorbell, .write = write_command, .ioctl = serve_ioctl, .release = release};
+	.device_node = true, .doorbell = doorbell, .write = write_command, .ioctl = serve_ioctl,
+	.forked = context_forked, .release = release};
 
 int verbs_open(const char *device)
 {

@@ -52,6 +52,7 @@ var commandStructs = map[string]any{
 	"rxe_create_qp_resp": RxeCreateQPResp{}, "rxe_create_srq_resp": RxeCreateSRQResp{},
 
 	"hello": Hello{}, "welcome": Welcome{}, "reply_header": ReplyHeader{}, "locate_range": LocateRangeCmd{},
+	"query_gids": QueryGIDsCmd{},
 	"reg_shared_mr": struct {
 		_                                      RegMRCmd
 		SharedOffset, SharedAddr, SharedLength uint64
@@ -75,6 +76,8 @@ var commandValues = map[string]any{
 	"PROTOCOL_MAGIC": ProtocolMagic, "PROTOCOL_VERSION": ProtocolVersion, "MAX_COMMAND_BYTES": MaxCommandBytes,
 	"HELLO_VERBS": FileVerbs, "HELLO_CM": FileCM, "CMD_REG_SHARED_MR": CmdRegSharedMR,
 	"CMD_DESTROY_COMP_CHANNEL": CmdDestroyCompChannel, "CMD_LOCATE_RANGE": CmdLocateRange,
+	"HELLO_LIST": FileList, "FEATURE_REPEATS": FeatureRepeats, "CMD_JOIN": CmdJoin, "MAX_REPLY_BYTES": MaxReplyBytes,
+	"CMD_NETLINK": CmdNetlink, "CMD_REFRESH_COUNTERS": CmdRefreshCounters, "CMD_QUERY_GIDS": CmdQueryGIDs,
 	"MAX_WORKERS": MaxWorkers, "1 + MAX_WORKERS": MaxFiles, "QP_SLOTS": QPSlots, "MAX_CQS": MaxCQs,
 	"ARM_SOLICITED": armSolicited, "ARM_ANY": armAny, "SLOTS_PER_SUMMARY_BIT": 64 * wordsPerSummaryBit,
 	"sizeof(struct doorbells)":            DoorbellBytes,

@@ -69,6 +69,8 @@ const (
 	FeatureWitness
 	// FeatureTimestamps says that the client can read a completion's Stamp, so the device reports its clock.
 	FeatureTimestamps Features = 8
+	// FeatureRepeats says that the client repeats a command for as long as it is refused with EINPROGRESS.
+	FeatureRepeats Features = 16
 )
 
 // Welcome is the data of the reply to a Hello.
@@ -107,6 +109,9 @@ const (
 	CmdAskFault Command = 0xc9
 	// CmdQPFailure takes a HandleCmd. It is refused with the cause for which that QP last failed, if it has.
 	CmdQPFailure Command = 0xca
+	// CmdJoin carries a socket, on which a forked child then greets to use the same file.
+	// It has no sizes after it, and gets no reply.
+	CmdJoin Command = 0xc7
 )
 
 // ProgramVerb is a verb that a client carries out by itself.

@@ -40,8 +40,11 @@ func splitParts(parts [][]byte, b []byte) ([][]byte, error) {
 }
 
 // IsBatch reports whether a message is a batch.
-func IsBatch(msg []byte) bool {
-	return len(msg) >= batchHeaderBytes && abi.Command(binary.NativeEndian.Uint32(msg)) == abi.CmdBatch
+func IsBatch(msg []byte) bool { return Leads(msg, abi.CmdBatch) }
+
+// Leads reports whether a message begins with a command's number.
+func Leads(msg []byte, command abi.Command) bool {
+	return len(msg) >= batchHeaderBytes && abi.Command(binary.NativeEndian.Uint32(msg)) == command
 }
 
 // Answer runs the command that msg is, or each command of a batch, and returns the data of the reply.

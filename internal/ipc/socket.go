@@ -92,6 +92,19 @@ func (s *Socket) Interrupt() {
 	_ = Control(s.conn, func(fd int) error { return unix.Shutdown(fd, unix.SHUT_RDWR) }) // fails only once closed
 }
 
+// HungUp reports whether the connection has ended, at either end. Any goroutine may call it.
+func (s *Socket) HungUp() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	fds := []unix.PollFd{{Events: unix.POLLRDHUP}}
+	err := Control(s.conn, func(fd int) error {
+		fds[0].Fd = int32(fd)
+		_, _ = unix.Poll(fds, 0) // a signal interrupts it only if there is nothing to report
+		return nil
+	})
+	return err != nil || fds[0].Revents != 0
+}
+
 // Close is Interrupt, and frees the descriptor.
 func (s *Socket) Close() error {
 	s.Interrupt()
@@ -127,7 +140,7 @@ func WriteMessage(c syscall.Conn, b []byte, fds ...int) error {
 }
 
 // ReadMessage receives one message into buf. The caller owns the descriptors. A message that does
-// not fit, or whose descriptors do not, is consumed and gives an *Error.
+// not fit, or whose descriptors do not, is consumed and gives its start with an *Error.
 func ReadMessage(c syscall.Conn, buf []byte) (msg []byte, fds []int, err error) {
 	oob := make([]byte, unix.CmsgSpace(4*abi.MaxFiles))
 	var n, oobn, flags int
@@ -153,7 +166,7 @@ func ReadMessage(c syscall.Conn, buf []byte) (msg []byte, fds []int, err error) 
 	}
 	if err != nil {
 		CloseFDs(fds)
-		return nil, nil, err
+		return buf[:n], nil, err
 	}
 	return buf[:n], fds, nil
 }

@@ -11,7 +11,7 @@ import (
 
 const (
 	verbsChecks   = "srq-resize-and-limit send-queue-drain cq-overflow unread-events stale-completions on-demand read-only-memory early-send cq-resize window-of-type-1"
-	processChecks = "threads fork-and-exec dup-and-close cm-channel channel-closed-unseen"
+	processChecks = "threads fork-and-exec dup-and-close cm-channel channel-closed-unseen cm-waiter"
 )
 
 func buildCheck(t *testing.T, name string) string {
@@ -38,7 +38,7 @@ func TestVerbs(t *testing.T) {
 func TestProcesses(t *testing.T) {
 	a := rocedAlone(t)
 	check := buildCheck(t, "process")
-	runChecks(t, a, check, processChecks+" cm-waiter") // AddressSanitizer cannot follow a cancelled thread
+	runChecks(t, a, check, processChecks)
 	a.start(check, "event-costs-one-read").Wait()
 	a.Run("rocectl run --share-pages --", check, "shared-pages")
 	expectNoClients(t, a)

@@ -49,6 +49,13 @@ func (f *cmFile) Command(call *Call) ([]byte, error) {
 	return f.channel.Command(call.Msg)
 }
 
+// Inherit is part of Inheritable. All that an heir does counts as done by the process that opened the channel.
+func (f *cmFile) Inherit(*Session, *Call) (File, error) { return inheritedChannel{f}, nil }
+
+type inheritedChannel struct{ *cmFile }
+
+func (inheritedChannel) Close() {}
+
 func (f *cmFile) setReady(ready bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()

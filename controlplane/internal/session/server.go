@@ -1,8 +1,8 @@
 // Package session accepts the connections of clients, finds out who they are, and
 // passes each one's messages to the file that its Hello asked for.
 //
-// Each connection has one goroutine, which alone calls its file, so a command
-// that blocks delays only its own client.
+// Each connection has its own goroutine, so a command that blocks delays no other
+// client. A file's commands run one at a time, except for what they give to Call.Meanwhile.
 package session
 
 import (
@@ -82,10 +82,10 @@ func (s *Server) Serve(l *net.UnixListener) error {
 		case errors.Is(err, net.ErrClosed):
 			return nil
 		case err != nil:
-			s.warn("cannot accept a client", "error", err)
+			s.warn("cannot accept a client", "err", err)
 			time.Sleep(acceptPause) // out of descriptors or memory, until a client leaves
 		default:
-			s.admit(sock, false)
+			s.admit(new(Session), sock)
 		}
 	}
 }
@@ -107,7 +107,7 @@ func (s *Server) ConnectLocal() (*net.UnixConn, error) {
 		}
 		return nil, err
 	}
-	s.admit(ours, true)
+	s.admit(&Session{Local: true}, ours)
 	return theirs, nil
 }
 
@@ -122,12 +122,12 @@ func (s *Server) Close() {
 	s.running.Wait()
 }
 
-func (s *Server) admit(sock *net.UnixConn, local bool) {
-	session := &Session{server: s, sock: ipc.NewSocket(sock), Local: local}
+func (s *Server) admit(session *Session, sock *net.UnixConn) {
+	session.server, session.sock = s, ipc.NewSocket(sock)
 	var err error
 	session.Peer, err = identify(sock)
 	if err != nil {
-		s.warn("cannot identify a client", "error", err)
+		s.warn("cannot identify a client", "err", err)
 		_ = sock.Close()
 		return
 	}
@@ -182,7 +182,7 @@ func (s *Server) refuse(session *Session, cause error) {
 	}
 	go func() {
 		defer time.AfterFunc(refusalTimeout, session.Interrupt).Stop()
-		session.exchange(make([]byte, abi.MaxCommandBytes), func(*Call) ([]byte, error) { return nil, cause })
+		session.exchange(new(Call), make([]byte, abi.MaxCommandBytes), func(*Call) ([]byte, error) { return nil, cause })
 		_ = session.sock.Close()
 		<-s.refusals
 	}()
@@ -207,6 +207,12 @@ func unixConn(fd int) (*net.UnixConn, error) {
 	f := os.NewFile(uintptr(fd), "socket pair")
 	defer f.Close()
 	conn, err := net.FileConn(f)
-	sock, _ := conn.(*net.UnixConn)
-	return sock, err
+	if err != nil {
+		return nil, err
+	}
+	sock, ok := conn.(*net.UnixConn)
+	if !ok {
+		return nil, errors.Join(unix.EAFNOSUPPORT, conn.Close())
+	}
+	return sock, nil
 }

@@ -23,6 +23,9 @@ type Call struct {
 	Msg      []byte
 	Received []int
 	Sending  []int // stay their owner's
+
+	session *Session
+	parked  bool // another goroutine has taken over the connection
 }
 
 // Session is one connection.
@@ -37,62 +40,92 @@ type Session struct {
 
 	server *Server
 	sock   *ipc.Socket
-	call   Call // the one in progress
+	file   *openFile // an heir has it from the start
+	view   File      // the file as this connection sees it
+	over   chan struct{}
 	activity
+	parking parking
 }
 
 // Warn logs a failure that the client caused, at a rate that clients cannot raise.
 func (s *Session) Warn(msg string, err error) {
-	s.server.warn(msg, "pid", s.Peer.PID, "comm", s.Peer.Comm, "error", err)
+	s.server.warn(msg, "pid", s.Peer.PID, "comm", s.Peer.Comm, "err", err)
 }
 
 // Interrupt ends the connection, whether it waits for a command or for room for a reply.
 func (s *Session) Interrupt() { s.sock.Interrupt() }
 
 func (s *Session) run() {
-	buf := make([]byte, abi.MaxCommandBytes)
-	var f File
 	timer := time.AfterFunc(helloTimeout, s.Interrupt)
-	alive := s.exchange(buf, func(call *Call) (data []byte, err error) {
+	alive := s.exchange(new(Call), make([]byte, abi.MaxCommandBytes), func(call *Call) (data []byte, err error) {
 		timer.Stop()
-		f, err = s.greet(call)
+		s.view, err = s.greet(call)
 		if err != nil {
+			s.view = nil
 			s.Warn("refused a connection", err)
 			return nil, err
 		}
+		s.Accepted |= s.Hello.Features & abi.FeatureRepeats
 		return abi.Marshal(&abi.Welcome{Token: s.Token, Features: s.Accepted}), nil
 	})
 	timer.Stop()
-	if f == nil {
+	if s.view == nil {
 		return
 	}
-	defer f.Close()
-	for alive {
-		s.noteCommand()
-		alive = s.exchange(buf, f.Command)
+	if s.file == nil {
+		s.file = newOpenFile(s, s.view)
+	}
+	defer s.file.leave(s)
+	if alive {
+		s.over = make(chan struct{})
+		s.serve(nil)
+		<-s.over
 	}
 }
 
-// exchange answers one message, and reports whether the connection lives on.
-func (s *Session) exchange(buf []byte, handle func(*Call) ([]byte, error)) bool {
+// serve answers commands until the connection ends or one of them is parked. It first gives the refusal that is owed, if any.
+func (s *Session) serve(owed error) {
+	buf := make([]byte, abi.MaxCommandBytes)
+	var call Call
+	for alive := owed == nil || s.reply(buf[:0], nil, owed, nil); alive; {
+		s.noteCommand()
+		alive = s.exchange(&call, buf, s.command)
+	}
+	if !call.parked {
+		close(s.over)
+	}
+}
+
+// exchange answers one message, and reports whether this goroutine goes on with the connection.
+func (s *Session) exchange(c *Call, buf []byte, handle func(*Call) ([]byte, error)) bool {
 	var data []byte
-	c := &s.call
-	*c = Call{}
+	*c = Call{session: s}
 	err := s.retry(func() (err error) {
 		c.Msg, c.Received, err = ipc.ReadMessage(s.sock, buf)
 		return err
 	})
+	if err != nil && !errors.As(err, new(*abi.Error)) {
+		return false
+	}
+	// A reply to this one would reach another process.
+	if s.view != nil && isJoin(c.Msg) {
+		s.file.join(c)
+		ipc.CloseFDs(c.Received)
+		return true
+	}
 	if err == nil {
 		data, err = handle(c)
 		ipc.CloseFDs(c.Received)
-	} else if !errors.As(err, new(*abi.Error)) {
-		return false
 	}
 	if err != nil {
 		c.Sending = nil
 	}
-	reply := ipc.AppendReply(buf[len(c.Msg):len(c.Msg)], data, err) // behind the message, which data may point into
-	return s.retry(func() error { return ipc.WriteMessage(s.sock, reply, c.Sending...) }) == nil
+	return !c.parked && s.reply(buf[len(c.Msg):len(c.Msg)], data, err, c.Sending) // behind the message, which data may point into
+}
+
+func (s *Session) reply(buf, data []byte, refusal error, fds []int) bool {
+	reply := ipc.AppendReply(buf, data, refusal)
+	return s.retry(func() error { return ipc.WriteMessage(s.sock, reply, fds...) }) == nil
 }
 
 func (s *Session) greet(call *Call) (File, error) {
@@ -115,6 +148,9 @@ func (s *Session) greet(call *Call) (File, error) {
 		return nil, err
 	}
 	s.Witness = witness.Addr
+	if s.file != nil {
+		return s.file.inherit(s, call)
+	}
 	open := s.server.config.Openers[s.Hello.Kind]
 	if open == nil {
 		return nil, abi.Errorf(unix.EINVAL, "the greeting asks for a file of unknown kind %d", s.Hello.Kind)

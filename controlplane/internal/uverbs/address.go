@@ -83,17 +83,20 @@ func (c *context) createAH(cmd abi.CreateAHCmd) (resp both[abi.HandleResp, abi.R
 		DGID: cmd.DGID, FlowLabel: cmd.FlowLabel, SGIDIndex: cmd.SGIDIndex, HopLimit: cmd.HopLimit,
 		TrafficClass: cmd.TrafficClass, IsGlobal: cmd.IsGlobal, PortNum: cmd.PortNum,
 	}
+	ah.pd.users++
 	ah.AH, err = create(c, quota.AddressHandles, func() (made *dataplane.AH, err error) {
 		err = c.useAddress(dest, func(a rdma.Address) error {
-			made, err = c.client.CreateAH(cmd.PDHandle, a)
-			return err
+			return c.call.Meanwhile(func() error {
+				made, err = c.client.CreateAH(cmd.PDHandle, a)
+				return err
+			})
 		})
 		return made, err
 	})
 	if err != nil {
+		ah.pd.users--
 		return resp, err
 	}
-	ah.pd.users++
 	resp.Core.Handle = c.ahs.add(ah)
 	resp.Driver.AHNum = ah.Number()
 	return resp, nil

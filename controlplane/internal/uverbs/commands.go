@@ -67,12 +67,17 @@ var verbs = map[abi.Command]verb{
 
 	abi.CmdWatch:     {"", silent((*context).openWatch), nil},
 	abi.CmdAskFault:  {"", plain((*context).askFault), nil},
+	abi.CmdQueryGIDs: {"", (*context).queryGIDs, nil},
 	abi.CmdQPFailure: {"", silent((*context).qpFailure), nil},
 }
 
 // Command runs a verbs command, or a batch.
 func (c *context) Command(received *session.Call) ([]byte, error) {
-	c.call = received
+	return c.commandOf(caller{peer: &c.Peer}, received)
+}
+
+func (c *context) commandOf(who caller, received *session.Call) ([]byte, error) {
+	c.caller, c.call = who, received
 	if ipc.IsBatch(received.Msg) {
 		c.call = new(session.Call) // with no descriptors: a later command could close one that an earlier one returns
 	}
@@ -92,7 +97,7 @@ func (c *context) run(msg []byte) ([]byte, error) {
 		return nil, abi.Errorf(unix.EINVAL, "the first command must be GET_CONTEXT")
 	}
 	data, err := c.runWithFaults(v, req)
-	if err != nil && v.name != "" && !isProbe(v.name, err) {
+	if err != nil && v.name != "" && !errors.Is(err, session.ErrRepeat) && !isProbe(v.name, err) {
 		c.Warn("refused "+string(v.name), err)
 	}
 	return data, cause.Classify(err)

@@ -2,7 +2,6 @@ package uverbs
 
 import (
 	"net/netip"
-	"os"
 
 	"golang.org/x/sys/unix"
 
@@ -26,6 +25,7 @@ type context struct {
 	async   *eventQueue
 	started bool          // GET_CONTEXT has run
 	call    *session.Call // the command in progress
+	caller  caller        // who gave it
 	watch   *watch        // nil unless the client is being checked
 
 	pds      table[domain]
@@ -54,9 +54,6 @@ func (s *Server) OpenContext(conn *session.Session, call *session.Call) (session
 	if link.config.Device == nil {
 		return nil, abi.Errorf(unix.ENODEV, "%s is a hardware device; open it through the system's libibverbs", device)
 	}
-	if n := len(call.Received); n != 0 && n != 2 {
-		return nil, abi.Errorf(unix.EINVAL, "a greeting carries the client's mem and maps files or none, not %d", n)
-	}
 	c := &context{Session: conn, server: s, link: link, byKey: map[uint32]*region{}, groups: map[netip.Addr]int{}}
 	c.pds.noun, c.regions.noun, c.windows.noun, c.channels.noun = "PD", "memory region", "memory window", "completion channel"
 	c.cqs.noun, c.srqs.noun, c.qps.noun, c.ahs.noun = "CQ", "SRQ", "QP", "address handle"
@@ -74,14 +71,9 @@ func (s *Server) OpenContext(conn *session.Session, call *session.Call) (session
 		Owner: dataplane.Owner{PID: conn.Peer.PID, Program: conn.Peer.Comm},
 		Local: conn.Local && len(call.Received) == 0, RingBytes: s.config.Ledger.Limits().ClientRingBytes + ringSlack,
 	}
-	if len(call.Received) > 0 {
-		config.Mem = os.NewFile(uintptr(call.Received[0]), "client memory")
-		config.Maps = os.NewFile(uintptr(call.Received[1]), "client maps")
-		call.Received = nil
-		if conn.Witness != 0 && conn.Peer.MayCopyByPID(config.Mem, conn.Witness) {
-			config.PID, config.Witness = conn.Peer.PID, conn.Witness
-			conn.Accepted |= abi.FeatureWitness
-		}
+	if err := takeMemory(conn, call, &config); err != nil {
+		c.leave()
+		return nil, err
 	}
 	config.CopiedPayloads = conn.Hello.Features&abi.FeatureCopiedPayloads != 0
 	conn.Accepted |= conn.Hello.Features & (abi.FeatureCopiedPayloads | abi.FeatureTimestamps)

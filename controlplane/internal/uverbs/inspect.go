@@ -80,7 +80,7 @@ func (s *Server) QPs() []QPInfo {
 func (s *Server) QP(link string, qpn wire.QPN) (info QPInfo, ok bool) {
 	ok = s.inspect(link, qpn, func(qp *queuePair) {
 		info = QPInfo{
-			Link: link, Owner: qp.owner.Peer, Number: qpn, Type: rdma.QPType(qp.params.QPType), PD: qp.params.PDHandle,
+			Link: link, Owner: qp.creator, Number: qpn, Type: rdma.QPType(qp.params.QPType), PD: qp.params.PDHandle,
 			Caps: qp.Caps(), SRQ: qp.srq != nil, Status: qp.Status(),
 		}
 	})

@@ -58,7 +58,7 @@ func (l *Link) addTarget(qp *queuePair, t target) error {
 	defer l.targetsMu.Unlock()
 	for other := range l.targets[t] {
 		// A QP that has failed sends no more, and its peer's number may have been given out again.
-		if !other.owner.Peer.SameUser(qp.owner.Peer.Process) && other.Status().Attr.State != rdma.QPError {
+		if !other.creator.SameUser(qp.creator.Process) && other.Status().Attr.State != rdma.QPError {
 			return abi.Errorf(unix.EPERM, "QP %d of %v is connected to another user's QP", uint32(t.qpn), t.dst)
 		}
 	}
@@ -107,7 +107,7 @@ func (s *Server) QPOwner(link string, qpn wire.QPN) (owner session.Process, exis
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if l := s.links[link]; l != nil && l.qps[qpn] != nil {
-		return l.qps[qpn].owner.Peer.Process, true
+		return l.qps[qpn].creator.Process, true
 	}
 	return owner, false
 }

@@ -56,6 +56,7 @@ type Port struct {
 type Link struct {
 	server *Server
 	config LinkConfig
+	index  uint32 // see Server.newIndex
 	open   sync.WaitGroup
 
 	updating sync.Mutex // orders Update and Remove; taken before Server.mu
@@ -95,7 +96,7 @@ func (s *Server) AddLink(config LinkConfig) (*Link, error) {
 	if err := s.insert(l); err != nil {
 		return nil, err
 	}
-	if err := l.Update(config.Port); err != nil {
+	if err := cmp.Or(l.refreshCounters(), l.Update(config.Port)); err != nil {
 		l.Remove(err.Error())
 		return nil, err
 	}
@@ -115,6 +116,7 @@ func (s *Server) insert(l *Link) error {
 	for taken[l.files.Number] {
 		l.files.Number++
 	}
+	l.index = s.newIndex()
 	s.links[l.config.Name] = l
 	return nil
 }
@@ -130,7 +132,10 @@ func (l *Link) Update(port Port) error {
 	if l.removed {
 		return nil
 	}
-	err := l.files.Publish(sysfs.Port{Active: port.Active, Rate: linkSpeed(port.SpeedMbps).name, GIDTableLen: GIDTableLen, GIDs: port.GIDs})
+	err := l.files.Publish(sysfs.Port{
+		Active: port.Active, Rate: linkSpeed(port.SpeedMbps).name, Capabilities: portCapCM | portCapIPBasedGID,
+		GIDTableLen: GIDTableLen, GIDs: port.GIDs,
+	})
 
 	l.server.mu.Lock()
 	defer l.server.mu.Unlock()

@@ -14,7 +14,17 @@ type listing struct{ server *Server }
 
 func (listing) Close() {}
 
-func (f listing) Command(call *session.Call) ([]byte, error) { return f.run(call.Msg) }
+// Command also serves the commands that wait for a link's updates, which a context must not.
+func (f listing) Command(call *session.Call) ([]byte, error) {
+	req, _ := abi.ParseCommand(call.Msg) // run reports a bad one
+	switch req.Command {
+	case abi.CmdNetlink:
+		return f.server.netlink(req.Body)
+	case abi.CmdRefreshCounters:
+		return nil, f.server.refreshCounters()
+	}
+	return f.run(call.Msg)
+}
 
 func (f listing) run(msg []byte) ([]byte, error) {
 	req, err := abi.ParseCommand(msg)

@@ -65,6 +65,7 @@ func (c *context) regSharedMR(cmd abi.RegSharedMRCmd) (abi.RegMRResp, error) {
 func (c *context) register(cmd abi.RegMRCmd, shared *dataplane.SharedPages) (resp abi.RegMRResp, err error) {
 	mr := &region{spec: dataplane.RegionSpec{
 		PD: cmd.PDHandle, Addr: cmd.Start, Length: cmd.Length, IOVA: cmd.HCAVA, Access: rdma.Access(cmd.AccessFlags), Shared: shared,
+		Heir: c.caller.memory,
 	}}
 	mr.pd, err = c.pds.get(cmd.PDHandle)
 	if err != nil {
@@ -101,7 +102,7 @@ func (c *context) reregMR(cmd abi.ReregMRCmd) (resp abi.ReregMRResp, err error) 
 	}
 	spec := mr.spec
 	if cmd.Flags&abi.ReregTranslation != 0 {
-		spec.Addr, spec.Length, spec.IOVA = cmd.Start, cmd.Length, cmd.HCAVA
+		spec.Addr, spec.Length, spec.IOVA, spec.Heir = cmd.Start, cmd.Length, cmd.HCAVA, c.caller.memory
 	}
 	if cmd.Flags&abi.ReregPD != 0 {
 		spec.PD = cmd.PDHandle
@@ -113,7 +114,9 @@ func (c *context) reregMR(cmd abi.ReregMRCmd) (resp abi.ReregMRResp, err error) 
 	if err != nil {
 		return resp, err
 	}
-	err = mr.Reregister(spec)
+	pd.users++
+	err = c.regions.waitWith(c.call, mr, func() error { return mr.Reregister(spec) })
+	pd.users--
 	if err != nil && !errors.Is(err, unix.ETIMEDOUT) {
 		return resp, err
 	}
@@ -141,7 +144,7 @@ func (c *context) deregMR(cmd abi.HandleCmd) error {
 		return err
 	}
 	key := mr.Key()
-	if err := mr.Deregister(); err != nil {
+	if err := c.regions.waitWith(c.call, mr, mr.Deregister); err != nil {
 		return err
 	}
 	mr.pd.users--
@@ -194,7 +197,7 @@ func (c *context) deallocMW(cmd abi.HandleCmd) error {
 	if err != nil {
 		return err
 	}
-	if err := mw.Dealloc(); err != nil {
+	if err := c.windows.waitWith(c.call, mw, mw.Dealloc); err != nil {
 		return err
 	}
 	mw.pd.users--

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/controlplane/internal/quota"
+	"github.com/roced/roced/controlplane/internal/session"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/cause"
@@ -26,6 +27,7 @@ const (
 type queuePair struct {
 	*dataplane.QP
 	owner          *context
+	creator        session.Peer
 	params         abi.QPParams
 	async          eventSource
 	pd             *domain
@@ -55,7 +57,7 @@ func (c *context) createQPEx(cmd abi.ExCreateQPCmd) (resp both[abi.ExCreateQPRes
 }
 
 func (c *context) newQP(p abi.QPParams) (resp both[abi.CreateQPResp, abi.RxeCreateQPResp], err error) {
-	qp := &queuePair{owner: c, params: p, async: eventSource{queue: c.async, element: p.UserHandle}}
+	qp := &queuePair{owner: c, creator: *c.caller.peer, params: p, async: eventSource{queue: c.async, element: p.UserHandle}}
 	spec, err := c.specify(qp)
 	if err != nil {
 		return resp, err
@@ -124,7 +126,7 @@ func (c *context) modifyQP(cmd abi.ModifyQPCmd) error {
 	if err != nil {
 		return err
 	}
-	if err := c.applyAttributes(qp, cmd); err != nil {
+	if err := c.qps.waitWith(c.call, qp, func() error { return c.applyAttributes(qp, cmd) }); err != nil {
 		return fmt.Errorf("QP %d: %w", qp.Number(), err)
 	}
 	return nil
@@ -193,12 +195,14 @@ func (c *context) destroyQP(cmd abi.ObjectCmd) (resp abi.DestroyResp, err error)
 	if n := len(qp.groups); n > 0 {
 		return resp, cause.Errorf(cause.InUse, unix.EBUSY, "QP %d is attached to %d multicast groups; detach it first", qp.Number(), n)
 	}
-	if err := qp.Destroy(); err != nil {
+	if err := c.qps.waitWith(c.call, qp, qp.Destroy); err != nil {
 		return resp, err
 	}
 	c.unlist(qp)
 	qp.holdParts(-1)
-	c.qps.remove(cmd.Handle)
+	if c.qps.objects[cmd.Handle] == qp { // a new QP may have the handle already
+		c.qps.remove(cmd.Handle)
+	}
 	c.Account.Adjust(quota.QueuePairs, -1)
 	c.settleRings()
 	return abi.DestroyResp{EventsReported: qp.async.withdraw()}, nil

@@ -1,7 +1,7 @@
 // Package uverbs plays the kernel's part for verbs programs. It owns each client's
 // objects, charges for them, and frees them when the client's connection ends.
 //
-// Only a connection's goroutine changes that connection's objects. What others may
+// Only the command in progress changes a context's objects. What others may
 // look at (links, contexts, the indexes of QPs) is under Server.mu, which is never
 // held across a call into the dataplane or the CM. Workers reach this package only through
 // eventQueue.post.
@@ -30,10 +30,11 @@ type Server struct {
 	config       Config
 	stopWatching func()
 
-	mu     sync.Mutex
-	closed bool
-	opened uint64 // contexts so far
-	links  map[string]*Link
+	mu        sync.Mutex
+	closed    bool
+	lastIndex int64
+	opened    uint64 // contexts so far
+	links     map[string]*Link
 }
 
 // New returns a Server with no links.

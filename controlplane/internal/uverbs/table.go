@@ -7,23 +7,39 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/session"
 	"github.com/roced/roced/internal/cause"
 )
 
-// table holds one kind of object by handle. Only the connection's goroutine may use it, except for list.
+// table holds one kind of object by handle. Only the command in progress may use it, except for list.
 type table[T any] struct {
 	noun string
 	next uint32
+	busy map[*T]bool // a command is waiting with these
 
 	mu      sync.Mutex // held to change objects, and to list them
 	objects map[uint32]*T
 }
 
 func (t *table[T]) get(handle uint32) (*T, error) {
-	if object := t.objects[handle]; object != nil {
+	object := t.objects[handle]
+	if t.busy[object] {
+		return nil, session.ErrRepeat
+	}
+	if object != nil {
 		return object, nil
 	}
 	return nil, &cause.Cause{Kind: cause.UnknownHandle, Errno: unix.ENOENT, Op: t.noun, Got: uint64(handle)}
+}
+
+// waitWith runs work on an object, while the context's other commands go on. Those that name the object must be repeated.
+func (t *table[T]) waitWith(call *session.Call, object *T, work func() error) error {
+	if t.busy == nil {
+		t.busy = map[*T]bool{}
+	}
+	t.busy[object] = true
+	defer delete(t.busy, object)
+	return call.Meanwhile(work)
 }
 
 func (t *table[T]) set(handle uint32, object *T) {

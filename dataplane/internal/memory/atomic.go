@@ -74,14 +74,14 @@ func (sp Span) wordID() wordID {
 	r := sp.grant.region
 	shared := r.shared
 	if r.onDemand && sp.mapped() == nil {
-		shared, _ = r.space.from.Mappings(sp.addr, uint64(sp.Len), false) // if there are none, the read fails
+		shared, _ = r.from.Mappings(sp.addr, uint64(sp.Len), false) // if there are none, the read fails
 	}
 	for _, m := range shared {
 		if m.Inode != 0 && sp.addr >= m.Start && sp.addr < m.End {
 			return wordID{inode: m.Inode, offset: m.Offset + sp.addr - m.Start}
 		}
 	}
-	return wordID{pid: r.space.pid, offset: sp.addr}
+	return wordID{pid: r.pid, offset: sp.addr}
 }
 
 type pendingUpdate struct {
@@ -137,14 +137,14 @@ func (u pendingUpdate) run(a *access) (released <-chan struct{}) {
 }
 
 func (u pendingUpdate) runUnmapped(a *access) bool {
-	b := a.stage.batch
+	b, from := a.stage.batch, a.span.from()
 	word := b.word[:]
 	b.segments = append(b.segments[:0], Segment{a.span.addr, word})
-	if b.from.Read(b.segments, a.span.grant.region.onDemand) < len(word) {
+	if from.Read(b.segments, a.span.grant.region.onDemand) < len(word) {
 		return false
 	}
 	old := binary.NativeEndian.Uint64(word)
 	*u.original = old
 	binary.NativeEndian.PutUint64(word, u.apply(old))
-	return u.Op == CompareSwap && old != u.Compare || b.from.Write(b.segments) == len(word)
+	return u.Op == CompareSwap && old != u.Compare || from.Write(b.segments) == len(word)
 }

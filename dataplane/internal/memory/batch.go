@@ -55,7 +55,6 @@ type access struct {
 // So many packets cost one system call, and that call, which may block, is made outside
 // the protocol code. A batch holds either loads, or stores and atomics.
 type Batch struct {
-	from     AddressSpace
 	buf      []byte
 	accesses []access
 	updates  []pendingUpdate
@@ -75,10 +74,7 @@ func (b *Batch) Reset() {
 // Bytes is how much the batch copies.
 func (b *Batch) Bytes() int { return len(b.buf) }
 
-func (b *Batch) add(a access) {
-	b.from = a.span.grant.region.space.from
-	b.accesses = append(b.accesses, a)
-}
+func (b *Batch) add(a access) { b.accesses = append(b.accesses, a) }
 
 // reserve returns the place of n more bytes in the buffer.
 func (b *Batch) reserve(n int) (at int) {
@@ -120,10 +116,13 @@ func (b *Batch) Try() (released <-chan struct{}) {
 
 // transfer makes the next run of loads or stores in one call. It goes past at least one.
 func (b *Batch) transfer() {
-	kind, end := b.accesses[b.done].kind, b.done
+	kind, from, end := b.accesses[b.done].kind, b.accesses[b.done].span.from(), b.done
 	b.segments = b.segments[:0]
 	for ; end < len(b.accesses) && b.accesses[end].kind == kind && !b.accesses[end].stage.failed; end++ {
 		a := &b.accesses[end]
+		if a.span.from() != from {
+			break
+		}
 		if n := len(b.segments); n > 0 && !a.ordered && b.segments[n-1].end() == a.span.addr {
 			last := &b.segments[n-1]
 			last.Data = last.Data[:len(last.Data)+a.span.Len] // neighbours in a batch are neighbours in its buffer
@@ -133,9 +132,9 @@ func (b *Batch) transfer() {
 	}
 	var copied int
 	if kind == load {
-		copied = b.from.Read(b.segments, b.onDemand)
+		copied = from.Read(b.segments, b.onDemand)
 	} else {
-		copied = b.from.Write(b.segments)
+		copied = from.Write(b.segments)
 	}
 	for b.done < end {
 		a := &b.accesses[b.done]

@@ -52,6 +52,7 @@ func pidOf(f *os.File, name string) int {
 	}
 	target, err := os.Readlink(fmt.Sprint("/proc/self/fd/", f.Fd()))
 	dir, base := path.Split(target)
+	dir, _, _ = strings.Cut(dir, "/task/") // a thread's file counts as its process's
 	pid, notPID := strconv.Atoi(path.Base(dir))
 	if err != nil || base != name || notPID != nil {
 		return 0

@@ -26,6 +26,7 @@ type RegionSpec struct {
 	Addr, Length, IOVA uint64
 	Access             rdma.Access
 	Shared             *SharedPages
+	Heir               *Heir // whose memory it is; nil for the client's own
 }
 
 // SharedPages says that the client's addresses from Addr on are a sealed memfd
@@ -38,6 +39,8 @@ type SharedPages struct {
 // Region is a registered range of memory.
 type Region struct {
 	space      *Space
+	from       AddressSpace // nil if only the mapped part can be reached
+	pid        int
 	key        uint32
 	windows    int
 	onDemand   bool
@@ -72,7 +75,10 @@ func (s *Space) register(spec RegionSpec, takeKey func() (uint32, error)) (*Regi
 	if err := s.checkSpec(spec); err != nil {
 		return nil, err
 	}
-	r := &Region{space: s, onDemand: spec.Access&rdma.AccessOnDemand != 0}
+	r := &Region{space: s, from: s.from, pid: s.pid, onDemand: spec.Access&rdma.AccessOnDemand != 0}
+	if spec.Heir != nil {
+		r.from, r.pid = spec.Heir, spec.Heir.PID()
+	}
 	if err := r.reach(spec); err != nil {
 		r.Release()
 		return nil, err
@@ -121,20 +127,20 @@ func (r *Region) reach(spec RegionSpec) error {
 	switch {
 	case spec.Length == 0 || within(spec.Addr, spec.Length, r.mappedAddr, uint64(len(r.mapped))):
 		return nil
-	case s.local && spec.Shared == nil && spec.Length <= math.MaxInt:
+	case s.local && spec.Heir == nil && spec.Shared == nil && spec.Length <= math.MaxInt:
 		r.mapped, r.mappedAddr = localBytes(spec.Addr, int(spec.Length)), spec.Addr
-	case s.from == nil:
+	case r.from == nil:
 		return fmt.Errorf("only shared memory can be registered: the program could not open /proc/self/mem, "+
-			"as happens after it changes its user: %w", unix.EPERM)
+			"as happens where /proc is not mounted: %w", unix.EPERM)
 	}
-	if s.from == nil || r.onDemand {
+	if r.from == nil || r.onDemand {
 		return nil
 	}
 	write, want := spec.Access&(rdma.AccessLocalWrite|rdma.AccessMWBind) != 0, "readable" // as the kernel pins them
 	if write {
 		want = "writable"
 	}
-	mappings, ok := s.from.Mappings(spec.Addr, spec.Length, write)
+	mappings, ok := r.from.Mappings(spec.Addr, spec.Length, write)
 	if !ok {
 		return &cause.Cause{Kind: cause.NotMapped, Errno: unix.EFAULT, Range: cause.Range{Start: spec.Addr, Length: spec.Length}, Names: want}
 	}

@@ -150,8 +150,11 @@ func (sp Span) Aligned() bool { return sp.addr%8 == 0 }
 
 func (sp Span) skip(n int) Span { return Span{sp.grant, sp.addr + uint64(n), sp.Len - n} }
 
-func (sp Span) holds(addr uint64, length int) bool {
-	return within(addr, uint64(length), sp.addr, uint64(sp.Len))
+func (sp Span) from() AddressSpace { return sp.grant.region.from }
+
+// holds reports whether the span has the first length bytes of another.
+func (sp Span) holds(other Span, length int) bool {
+	return within(other.addr, uint64(length), sp.addr, uint64(sp.Len)) && sp.from() == other.from()
 }
 
 // mapped returns the bytes if they are mapped here, else nil.

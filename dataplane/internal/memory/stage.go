@@ -72,7 +72,7 @@ func (st *Stage) Load(b *Batch, sp Span) {
 	}
 	g := sp.grant
 	if uint64(sp.Len) <= pageSize {
-		if st.Staged() && b.accesses[st.end-1].span.holds(sp.addr, sp.Len) {
+		if st.Staged() && b.accesses[st.end-1].span.holds(sp, sp.Len) {
 			return
 		}
 		start := max(sp.addr&^(pageSize-1), g.addr)
@@ -98,7 +98,7 @@ func (st *Stage) View(sp Span, need int) ([]byte, error) {
 		return nil, nil
 	}
 	for range st.end - st.first {
-		if a := &b.accesses[st.next]; a.span.holds(sp.addr, need) {
+		if a := &b.accesses[st.next]; a.span.holds(sp, need) {
 			if a.failed {
 				return nil, ErrUnreached
 			}

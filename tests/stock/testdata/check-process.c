@@ -75,9 +75,7 @@ static void fork_and_exec(void)
 	struct pair p = new_pair(&d, d.cq);
 	pid_t pid = fork();
 	if (pid == 0) {
-		MUST(!ibv_alloc_pd(d.context) && errno == EACCES);
-		MUST(ibv_req_notify_cq(d.cq, 0) == EACCES);
-		MUST(stock_provider || post_empty(p.a, IBV_WR_RDMA_WRITE, 1) == EACCES);
+		use(&d);
 		use_own_device();
 		ibv_close_device(d.context);
 		_exit(0);

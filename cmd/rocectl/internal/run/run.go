@@ -83,6 +83,11 @@ func (l *Launch) leadToNode(options Options, software bool) error {
 			return err
 		}
 		preloads = append(preloads, library) // last, as a sanitizer's runtime must be first
+		// A runtime that is linked in comes later still. The library says this too, but a program's own defaults hide it.
+		const anyOrder = "verify_asan_link_order=0"
+		if asan := l.getenv("ASAN_OPTIONS"); !strings.Contains(asan, anyOrder) {
+			l.setenv("ASAN_OPTIONS", strings.TrimSuffix(anyOrder+":"+asan, ":"))
+		}
 		if options.SharePages {
 			l.setenv("ROCED_SHARE_PAGES", "1")
 		}

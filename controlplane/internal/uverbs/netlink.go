@@ -1,0 +1,167 @@
+package uverbs
+
+import (
+	"errors"
+	"maps"
+	"slices"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/controlplane/internal/sysfs"
+	"github.com/roced/roced/internal/abi"
+)
+
+// The preload library relays RDMA netlink, by which libibverbs lists devices and asks
+// whether fork is safe. The answers also serve the rdma tool's dev, link, statistic and system.
+
+// What package nl lacks of rdma/rdma_netlink.h.
+const (
+	nldevPortGet    = 5
+	nldevGetChardev = 15
+
+	nldevNetdevIndex = 50
+	nldevProtocol    = 67
+	nldevChardevType = 69
+	nldevChardevName = 70
+	nldevChardevABI  = 71
+	nldevChardev     = 72
+	nldevDriverID    = 73
+	nldevCopyOnFork  = 93
+
+	nodeTypeCA = 1
+	driverRxe  = 14
+)
+
+// attributes are the payload of a netlink message, or of a nest.
+type attributes []byte
+
+// with adds a string, a nest or a number.
+func (a attributes) with(kind int, value any) attributes {
+	var data []byte
+	switch value := value.(type) {
+	case string:
+		data = nl.ZeroTerminated(value)
+	case attributes:
+		data = value
+	default:
+		data = abi.Marshal(value)
+	}
+	return append(a, nl.NewRtAttr(kind, data).Serialize()...)
+}
+
+func findAttribute(payload []byte, kind uint16) (value []byte) {
+	var h unix.NlAttr
+	for abi.Unmarshal(payload, &h) == nil && h.Len >= unix.SizeofNlAttr && int(h.Len) <= len(payload) {
+		if h.Type == kind {
+			return payload[unix.SizeofNlAttr:h.Len]
+		}
+		payload = payload[min((int(h.Len)+unix.NLA_ALIGNTO-1)&^(unix.NLA_ALIGNTO-1), len(payload)):]
+	}
+	return nil
+}
+
+// netlink returns the messages that answer a request.
+func (s *Server) netlink(request []byte) ([]byte, error) {
+	var h unix.NlMsghdr
+	if abi.Unmarshal(request, &h) != nil || h.Len < unix.SizeofNlMsghdr || int(h.Len) > len(request) {
+		return nil, abi.Errorf(unix.EINVAL, "the %d bytes are not a netlink message", len(request))
+	}
+	var out []byte
+	add := func(kind, flags uint16, payload []byte) {
+		out = append(out, abi.Marshal(&unix.NlMsghdr{Len: uint32(unix.SizeofNlMsghdr + len(payload)), Type: kind, Flags: flags, Seq: h.Seq})...)
+		out = append(out, payload...)
+	}
+	answers, err := s.answerNetlink(int(h.Type)-nl.RDMA_NL_NLDEV<<nl.RDMA_NL_GET_CLIENT_SHIFT, request[unix.SizeofNlMsghdr:h.Len])
+	if err == nil && h.Flags&unix.NLM_F_DUMP != 0 {
+		for _, answer := range answers {
+			add(h.Type, unix.NLM_F_MULTI, answer)
+		}
+		add(unix.NLMSG_DONE, unix.NLM_F_MULTI, make([]byte, 4))
+		return out, nil
+	}
+	for _, answer := range answers {
+		add(h.Type, 0, answer)
+	}
+	if err != nil || h.Flags&unix.NLM_F_ACK != 0 {
+		errno, _ := errors.AsType[unix.Errno](err)
+		add(unix.NLMSG_ERROR, unix.NLM_F_CAPPED, abi.Marshal(&unix.NlMsgerr{Error: -int32(errno), Msg: h}))
+	}
+	return out, nil
+}
+
+func (s *Server) answerNetlink(command int, payload []byte) (answers []attributes, err error) {
+	var describe func(*Link) attributes
+	switch chardev := unix.ByteSliceToString(findAttribute(payload, nldevChardevType)); {
+	case command == nl.RDMA_NLDEV_CMD_SYS_GET:
+		// No page is pinned, so a fork takes none from the program.
+		return []attributes{attributes{}.with(nl.RDMA_NLDEV_SYS_ATTR_NETNS_MODE, uint8(0)).with(nldevCopyOnFork, uint8(1))}, nil
+	case command == nldevGetChardev && chardev == "rdma_cm":
+		return []attributes{describeNode(chardev, 4)}, nil
+	case command == nldevGetChardev && chardev == "uverbs":
+		describe = func(l *Link) attributes {
+			return describeNode(l.files.Node(), 2).with(nldevDriverID, uint32(driverRxe))
+		}
+	case command == nl.RDMA_NLDEV_CMD_GET:
+		describe = (*Link).netlinkDevice
+	case command == nldevPortGet:
+		describe = (*Link).netlinkPort
+	case command == nl.RDMA_NLDEV_CMD_STAT_GET:
+		describe = (*Link).netlinkCounters
+	default:
+		return nil, unix.EOPNOTSUPP
+	}
+	var index uint32
+	named := abi.Unmarshal(findAttribute(payload, nl.RDMA_NLDEV_ATTR_DEV_INDEX), &index) == nil
+	for _, l := range s.sortedLinks() {
+		if l.config.Device != nil && (!named || l.index == index) {
+			answers = append(answers, describe(l))
+		}
+	}
+	if named && answers == nil {
+		return nil, unix.EINVAL
+	}
+	return answers, nil
+}
+
+func describeNode(name string, abiVersion uint64) attributes {
+	return attributes{}.with(nldevChardevName, name).with(nldevChardevABI, abiVersion).with(nldevChardev, uint64(0))
+}
+
+// netlinkName begins every message about a link. In one about the device, the port's number stands for how many it has.
+func (l *Link) netlinkName() attributes {
+	return attributes{}.with(nl.RDMA_NLDEV_ATTR_DEV_INDEX, l.index).with(nl.RDMA_NLDEV_ATTR_DEV_NAME, l.config.Name).
+		with(nl.RDMA_NLDEV_ATTR_PORT_INDEX, uint32(portNumber))
+}
+
+func (l *Link) netlinkDevice() attributes {
+	return l.netlinkName().with(nl.RDMA_NLDEV_ATTR_CAP_FLAGS, uint64(deviceCaps)).with(nl.RDMA_NLDEV_ATTR_FW_VERSION, sysfs.Firmware).
+		with(nl.RDMA_NLDEV_ATTR_NODE_GUID, l.config.GUID).with(nl.RDMA_NLDEV_ATTR_SYS_IMAGE_GUID, l.config.GUID).
+		with(nl.RDMA_NLDEV_ATTR_DEV_NODE_TYPE, uint8(nodeTypeCA)).with(nldevProtocol, "roce")
+}
+
+func (l *Link) netlinkPort() attributes {
+	port := l.currentPort()
+	state, physical := uint8(abi.PortStateDown), uint8(physicalDisabled)
+	if port.Active {
+		state, physical = abi.PortStateActive, physicalLinkUp
+	}
+	a := l.netlinkName().with(nl.RDMA_NLDEV_ATTR_PORT_STATE, state).with(nl.RDMA_NLDEV_ATTR_PORT_PHYS_STATE, physical).
+		with(nl.RDMA_NLDEV_ATTR_NDEV_NAME, l.config.Netdev)
+	if i := slices.IndexFunc(port.GIDs, func(g abi.GID) bool { return g.Netdev == l.config.Netdev }); i >= 0 {
+		a = a.with(nldevNetdevIndex, uint32(port.GIDs[i].Ifindex))
+	}
+	return a
+}
+
+func (l *Link) netlinkCounters() attributes {
+	l.updating.Lock()
+	values := l.counters()
+	l.updating.Unlock()
+	var table attributes
+	for _, name := range slices.Sorted(maps.Keys(values)) {
+		table = table.with(nl.RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY,
+			attributes{}.with(nl.RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY_NAME, name).with(nl.RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY_VALUE, values[name]))
+	}
+	return l.netlinkName().with(nl.RDMA_NLDEV_ATTR_STAT_HWCOUNTERS, table)
+}
