@@ -65,7 +65,7 @@ func describe(c Choice) string {
 	return strings.Join(plans, " > ") + ": " + c.Reason
 }
 
-// The XDP features and offloads are those that the drivers of Linux 6.12 report. Counts of queues are examples.
+// The XDP features and offloads are those that the drivers of Linux 6.12 report. Counts of queues and descriptors are examples.
 func TestAutoOnCommonLinks(t *testing.T) {
 	const (
 		inZeroCopy = "native+zc > native > off > generic: "
