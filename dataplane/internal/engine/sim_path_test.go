@@ -7,6 +7,7 @@ import (
 
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/internal/wire"
 )
 
 // Bulk transfers over long, lossy and disorderly paths, in simulated time.
@@ -34,7 +35,7 @@ func newTransferOf(x, y *program, opcode rdma.WROpcode, length int, rdAtomic uin
 		x, y = y, x
 	}
 	local, remote := x.host.alloc(length), y.host.alloc(length)
-	a, b := connect(x, y, shape{kind: rdma.QPTypeRC, mtu: rdma.MTU1024, depth: 255, rdAtomic: rdAtomic}, 64)
+	a, b := connect(x, y, shape{kind: rdma.QPTypeRC, mtu: rdma.MTU1024, psn: wire.Mask24 - 5000, depth: 255, rdAtomic: rdAtomic}, 64)
 	a.region, b.region, a.stopped, b.stopped = x.register(local), y.register(remote), true, true
 	m := &message{opcode: opcode, length: length, pieces: [][]byte{local}}
 	m.args.RDMA().Addr = addrOf(remote)

@@ -1,6 +1,8 @@
 package transport
 
 import (
+	"math/bits"
+
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -10,7 +12,7 @@ import (
 // progress moves the oldest unacknowledged packet forward.
 func (r *requester) progress(now Time, unacked seq) {
 	packets, inFlight := int(unacked-r.unacked), int(r.next-r.unacked)
-	r.unacked, r.next, r.probesDue = unacked, max(r.next, unacked), 0
+	r.unacked, r.next, r.probes, r.probesDue = unacked, max(r.next, unacked), 0, 0
 	r.recovery.acknowledged(now)
 	r.congestion.Acknowledged(now, packets, inFlight)
 	if r.empty() {
@@ -82,8 +84,12 @@ func (q *QP) expireRequests(t *Turn) {
 	}
 }
 
+// cheapReplay is a flight that is small enough to be sent again at every probe.
+const cheapReplay = 16
+
 func (q *QP) startProbe(what repair) {
 	r, s := &q.req, q.selective
+	r.probes++
 	switch {
 	case q.agreed():
 		q.survey()
@@ -92,6 +98,8 @@ func (q *QP) startProbe(what repair) {
 		if what == probeAgain {
 			q.rewind()
 		}
+	case r.rdAtomics > 0 && r.next-r.unacked > cheapReplay && bits.OnesCount(r.probes) != 1:
+		// Each probe has whole READs sent again, which may be what holds a slow peer up. So these keep backing off.
 	case what == probeAgain && r.holder(r.unacked).op().mask.Has(wire.RdAtomic):
 		q.rewind() // this asks for the whole response again, so the first probe leaves it out
 	default:

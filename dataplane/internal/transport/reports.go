@@ -8,7 +8,7 @@ type reporter struct {
 	sent       uint32
 	greeting   uint32
 	duplicates uint32
-	horizon    wire.PSN // it means nothing unless it is a little ahead of the expected PSN
+	horizon    wire.PSN // one past the furthest packet that has arrived
 }
 
 func (q *QP) receiveGreeting(number uint32) {
@@ -36,6 +36,7 @@ func (q *QP) receiveEarlyRequest(t *Turn, p *wire.Packet) {
 	s.reporter.due = true
 }
 
+// horizon disregards a packet that is further ahead than any flight reaches.
 func (q *QP) horizon() wire.PSN {
 	horizon := q.selective.reporter.horizon
 	if ahead := horizon.Sub(q.resp.expected); ahead < 0 || ahead > 2*maxFlightPackets {

@@ -42,6 +42,7 @@ type requester struct {
 	rdAtomics  int   // READs and the like sent since the last rewind, whose responses are not complete
 	innerParts int   // those of them that are parts of a READ, and not its last
 	unasked    int   // the latest packets, if they are whole messages that asked for no ACK
+	probes     uint  // since the last progress
 	probesDue  uint8 // packets of a probe that are still to send
 	aborted    bool  // the QP fails once what is acknowledged has completed
 	rxeFlush   bool  // a FLUSH went unanswered, so each now goes with rxe's ICRC as well

@@ -50,7 +50,7 @@ func (q *QP) agreed() bool { return q.selective != nil && q.selective.agreed }
 func (q *QP) needSelective() *selective {
 	if q.selective == nil {
 		buffer := reorderBuffer{mtu: q.mtu, budget: q.heldBytes}
-		q.selective = &selective{requests: buffer, responses: buffer, allowance: takenAtOnce}
+		q.selective = &selective{requests: buffer, responses: buffer, allowance: takenAtOnce, reporter: reporter{horizon: q.resp.expected}}
 	}
 	return q.selective
 }

@@ -140,6 +140,17 @@ func TestPeerThatIgnoresGreetingsIsWaitedForOnce(t *testing.T) {
 	}
 }
 
+func TestSilentPeerIsSeldomAskedForALongREAD(t *testing.T) {
+	n, a, _ := pair(t, plain)
+	n.lossy = true
+	longTransfer(t, a, rdma.WRRead)
+	n.run(time.Second)
+	wantStatuses(t, "the READ", &a.sendCQ, rdma.WCRetryExceeded)
+	if asked := a.stats.SentPackets; asked > 8+5 {
+		t.Errorf("asked %d times, want once for each of 8 tries, and 5 probes", asked)
+	}
+}
+
 // FuzzReports gives arbitrary reports to a QP with work outstanding. The work must end, one way or another.
 func FuzzReports(f *testing.F) {
 	for _, r := range []wire.Report{
