@@ -117,10 +117,14 @@ func (d duel) closedPorts(t *testing.T) {
 
 func TestKernel(t *testing.T) {
 	t.Parallel()
+	testKernel(t, lab.VM{})
+}
+
+func testKernel(t *testing.T, vm lab.VM) {
 	lab.Product(t)
 	sw := lab.NewSwitch(t, lab.Link{Cut: true})
 	h := start(t, sw.AddHost())
-	guest := sw.AddGuest(lab.VM{})
+	guest := sw.AddGuest(vm)
 	d := &duel{rxe: guest, roced: h.Host, port: 7200}
 	for family, addrs := range map[string][2]netip.Addr{"IPv4": {guest.Addr4, h.Addr4}, "IPv6": {guest.Addr6, h.Addr6}} {
 		d.rxeAddr, d.rocedAddr = addrs[0], addrs[1]

@@ -50,3 +50,5 @@ func TestSoakSilentHost(t *testing.T) {
 	_, err := start(t, x).node.Dial(patient(t), at(b.Addr4, 7471), verbs.ConnConfig{})
 	wantError(t, err, syscall.ETIMEDOUT, "check that the peer runs RoCEv2")
 }
+
+func TestSoakNewestKernel(t *testing.T) { testKernel(t, lab.VM{Newest: true}) }

@@ -115,12 +115,14 @@ func (n network) do(qp *verbs.QP, wr verbs.SendWR) {
 	n.next(qp.SendCQ())
 }
 
-func TestKernelRxe(t *testing.T) {
+func TestKernelRxe(t *testing.T) { testKernelRxe(t, lab.VM{}) }
+
+func testKernelRxe(t *testing.T, vm lab.VM) {
 	lab.Product(t)
 	lab.RxePeer(t)
 	withoutCgo := buildWithoutCgo(t)
 	sw := lab.NewSwitch(t, lab.Link{})
-	all := network{t, sw, sw.AddHost(), sw.AddGuest(lab.VM{})}
+	all := network{t, sw, sw.AddHost(), sw.AddGuest(vm)}
 	// The switch cuts trains as they leave for the guest, as a NIC would.
 	sw.Run("ethtool -K", all.guest.Port, "tx-udp-segmentation off")
 	all.guest.Run("ping -c1 -W60", all.host.Addr4, "; ping -c1 -W60", all.host.Addr6)
