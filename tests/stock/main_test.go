@@ -20,11 +20,12 @@ const asNobody = "setpriv --reuid nobody --regid nogroup --clear-groups"
 // An end is a host where programs run: on roced, or in a guest on kernel rxe.
 type end struct {
 	*lab.Host
-	node *lab.Node // nil on kernel rxe
+	node   *lab.Node // nil on kernel rxe
+	prefix string    // of other releases than the system's
 }
 
 func onRoced(h *lab.Host, args ...string) end {
-	return end{h, h.Roced(append([]string{"--group nogroup"}, args...)...)}
+	return end{Host: h, node: h.Roced(append([]string{"--group nogroup"}, args...)...)}
 }
 
 func rocedPair(t *testing.T, link lab.Link, args ...string) (a, b end) {
@@ -33,16 +34,19 @@ func rocedPair(t *testing.T, link lab.Link, args ...string) (a, b end) {
 }
 
 func (e end) in(t *testing.T) end {
-	if e.node == nil {
-		return end{Host: e.In(t)}
+	e.Host = e.In(t)
+	if e.node != nil {
+		e.node = e.node.In(t)
 	}
-	return end{e.In(t), e.node.In(t)}
+	return e
 }
 
 // start runs an RDMA program, on roced as an ordinary user.
 func (e end) start(words ...any) *lab.Proc {
 	launcher := "exec"
-	if e.node != nil {
+	if e.prefix != "" { // as root, since the source tree may be closed to others
+		launcher = "exec rocectl run -- env LD_LIBRARY_PATH=" + e.prefix + "/lib"
+	} else if e.node != nil {
 		launcher = "cd /; exec " + asNobody + " rocectl run --"
 	}
 	return e.Start(append([]any{launcher}, words...)...)

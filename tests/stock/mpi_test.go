@@ -2,49 +2,47 @@ package stock
 
 import (
 	"fmt"
-	"os"
-	"path/filepath"
-	"strings"
+	"regexp"
+	"strconv"
 	"testing"
 
 	"github.com/roced/roced/internal/lab"
 )
 
+// The recipes of docs/mpi.md.
 const (
-	mpiOverUCX       = "--mca pml ucx -x UCX_TLS=rc_verbs,ud_verbs,self"
-	mpiOverLibfabric = "--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include verbs -x FI_UNIVERSE_SIZE=4"
+	openMPIOverUCX       = "--mca pml ucx --mca osc sm,ucx --mca btl self -x UCX_TLS=rc_verbs,ud_verbs,self -x UCX_FENCE_MODE=weak"
+	openMPIOverLibfabric = "--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include verbs -x FI_UNIVERSE_SIZE=4"
+	oneSidedOfOpenMPI4   = " --mca osc sm,pt2pt --mca btl self"
+	oneSidedOfOpenMPI5   = " --mca osc sm,rdma --mca btl self,uct --mca btl_uct_memory_domains rxe_roced0"
+	mpichOverUCX         = "-genv MPIR_CVAR_CH4_NETMOD ucx -genv UCX_TLS rc_verbs,ud_verbs,self -genv UCX_FENCE_MODE weak"
+	mpichOverLibfabric   = "-genv MPIR_CVAR_CH4_NETMOD ofi -genv FI_PROVIDER 'verbs;ofi_rxm' -genv FI_UNIVERSE_SIZE 4"
 )
 
-func TestOpenMPI(t *testing.T) { runMPI(t, mpiOverUCX) }
+const checkMPI = "tests/stock/testdata/check-mpi.c"
 
-// runMPI runs check-mpi with one rank on each of four hosts.
-func runMPI(t *testing.T, transport string) {
+func TestOpenMPI(t *testing.T) { runMPI(t, lab.NewHost(t), lab.BuildMPI(t, checkMPI), openMPIOverUCX) }
+
+// runMPI runs check-mpi with one rank on each of a lab's four hosts. A recipe must do without
+// the transports that the lab would choose; with none, those are what is tested.
+func runMPI(t *testing.T, host *lab.Host, program, recipe string) {
 	const ranks = 4
-	program := lab.BuildC(t, "tests/stock/testdata/check-mpi.c", "$(mpicc --showme:compile) $(mpicc --showme:link)")
-	sw := lab.NewSwitch(t, lab.Link{})
-	var ends []end
-	var names []string
-	// The agent stands in for ssh.
-	agent := "#!/bin/sh\nhost=$1; shift\ncase $host in\n"
-	for i := range ranks {
-		e := onRoced(sw.AddHost())
-		ends, names = append(ends, e), append(names, fmt.Sprint("rank", i))
-		agent += fmt.Sprintf("%s) namespace=%s; export ROCED_RUN_DIR=%s;;\n", names[i], e.Name, e.RunDir)
+	lab.Product(t)
+	script := fmt.Sprintf("mpirun -n %d %s", ranks, recipe)
+	if recipe != "" {
+		script = "unset OMPI_MCA_{pml,osc} ${!OMPI_MCA_opal_common_@} ${!UCX_@} ${!FI_@}; " + script + " rocectl run --"
 	}
-	agent += "esac\nexec ip netns exec $namespace unshare -u sh -c \"hostname $host; $*\"\n"
-	agentFile := filepath.Join(lab.Dir(t), "agent")
-	lab.Check(t, os.WriteFile(agentFile, []byte(agent), 0o755))
-
-	// mpirun has a host of its own, so that each rank takes its run directory from the agent.
-	output := sw.AddHost().Run("env -u ROCED_RUN_DIR mpirun --allow-run-as-root -H", strings.Join(names, ","), "-np", ranks,
-		"--mca plm_rsh_agent", agentFile, "--mca plm_rsh_no_tree_spawn 1 --mca if_base_do_not_resolve 1",
-		"--mca mpi_yield_when_idle 1 --bind-to none --mca btl self", transport, "rocectl run --", program)
-	for i, e := range ends {
+	script += fmt.Sprintf(" %s one-sided; for i in {1..%d}; do rocectl lab exec h$i -- rocectl stat; done", program, ranks)
+	output := host.In(t).Run("rocectl lab --hosts", ranks, "-- bash -ec", lab.Quote(script))
+	counts := regexp.MustCompile(` rcvd_pkts +(\d+)`).FindAllStringSubmatch(output, -1)
+	if len(counts) != ranks {
+		t.Fatalf("want the counters of %d hosts:\n%s", ranks, output)
+	}
+	for i, count := range counts {
 		expectOutput(t, output, fmt.Sprintf("ok rank %d of %d", i, ranks))
-		// The largest all-to-all alone brings each rank 3 MiB, in packets of 1 KiB.
-		if got := e.node.Counter("rcvd_pkts"); got < 3<<10 {
+		// The largest all-to-all, put and get alone bring each rank 5 MiB, in packets of 1 KiB.
+		if got, _ := strconv.Atoi(count[1]); got < 5<<10 {
 			t.Errorf("rank %d's roced received %d packets, too few to have carried the messages", i, got)
 		}
 	}
-	expectNoClients(t, ends...)
 }

@@ -18,17 +18,20 @@ const (
 func TestDeviceListings(t *testing.T) {
 	host, _ := lab.Pair(t, lab.Link{})
 	a := onRoced(host)
+	checkListings(t, a)
+	a.Run("ip address add 192.0.2.77/24 dev eth0")
+	lab.Eventually(t, "the new address to be a GID", func() bool {
+		return strings.Contains(a.start("ibv_devinfo -v").Wait(), "::ffff:192.0.2.77")
+	})
+}
+
+func checkListings(t *testing.T, a end) {
 	expectOutput(t, a.start("ibv_devices").Wait(), `rxe_roced0\s+[0-9a-f]{6}fffe[0-9a-f]{6}`)
 	expectOutput(t, a.start("ibv_devinfo -v").Wait(),
 		`state:\s+PORT_ACTIVE`, `active_mtu:\s+1024`, `link_layer:\s+Ethernet`, "ODP_SUPPORT_IMPLICIT",
 		`GID\[  0\]:\s+fe80::\S+, RoCE v2`, `GID\[  1\]:\s+::ffff:192.0.2.1, RoCE v2`, `GID\[  2\]:\s+2001:db8::1, RoCE v2`)
 	expectOutput(t, a.start("fi_info -p verbs").Wait(), "domain: rxe_roced0", "FI_EP_MSG")
 	expectOutput(t, a.start("ucx_info -d").Wait(), "Transport: rc_verbs", "Transport: ud_verbs")
-
-	a.Run("ip address add 192.0.2.77/24 dev eth0")
-	lab.Eventually(t, "the new address to be a GID", func() bool {
-		return strings.Contains(a.start("ibv_devinfo -v").Wait(), "::ffff:192.0.2.77")
-	})
 }
 
 func pingpongs() (all []pairing) {
@@ -87,7 +90,7 @@ func libfabric(flags string) pairing {
 }
 
 func ucx(test string) pairing {
-	const perftest = "env UCX_TLS=rc_verbs,ud_verbs ucx_perftest "
+	const perftest = "env UCX_TLS=rc_verbs,ud_verbs UCX_FENCE_MODE=weak ucx_perftest " // see docs/mpi.md
 	return pairing{server: perftest, client: perftest + test + " SERVER", tcp: ucxPort, want: "Final:"}
 }
 
@@ -146,19 +149,20 @@ func TestPerftest(t *testing.T) {
 }
 
 // rxePair is roced and a guest with the kernel's soft-RoCE, on one switch.
-func rxePair(t *testing.T) (roced, rxe end) {
+func rxePair(t *testing.T, vm lab.VM) (roced, rxe end) {
 	sw := lab.NewSwitch(t, lab.Link{})
 	roced = onRoced(sw.AddHost())
-	rxe = end{Host: sw.AddGuest(lab.VM{})}
+	rxe = end{Host: sw.AddGuest(vm)}
 	rxe.Run("ping -c 1", roced.Addr4) // rxe does not wait for ARP
 	return roced, rxe
 }
 
-// An emulated guest can take longer to answer than perftest's default time-out allows.
+// rxe serves one QP at a time, so in an emulated guest a request can wait for longer than
+// perftest's default time-out allows. TestSoakKernelRxeKeepsQPsWaiting shows it without roced.
 const patient = "-u 20 "
 
 func TestKernelRxeAsPeer(t *testing.T) {
-	roced, rxe := rxePair(t)
+	roced, rxe := rxePair(t, lab.VM{})
 	pairings := []pairing{
 		rping,
 		perftest("ib_write_bw", patient+"-n 20"), perftest("ib_read_bw", patient+"-n 20 -s 4096 -R"),

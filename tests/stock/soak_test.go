@@ -3,8 +3,6 @@
 package stock
 
 import (
-	"os"
-	"os/exec"
 	"path/filepath"
 	"testing"
 
@@ -50,10 +48,11 @@ func TestSoakPrograms(t *testing.T) {
 	}
 }
 
-func TestSoakOpenMPIOverLibfabric(t *testing.T) { runMPI(t, mpiOverLibfabric) }
+func TestSoakKernelRxeAsPeer(t *testing.T)       { pairWithKernel(t, lab.VM{}) }
+func TestSoakNewestKernelRxeAsPeer(t *testing.T) { pairWithKernel(t, lab.VM{Newest: true}) }
 
-func TestSoakKernelRxeAsPeer(t *testing.T) {
-	roced, rxe := rxePair(t)
+func pairWithKernel(t *testing.T, vm lab.VM) {
+	roced, rxe := rxePair(t, vm)
 	pairings := append(perftests(patient+"-n 100", "-R", "-b", "-q 16"), cmPrograms()...)
 	pairings = append(pairings, mckey(2000)) // rxe drops what is still queued when the sender exits
 	t.Run("roced serves", func(t *testing.T) { runAll(t, roced, rxe, pairings...) })
@@ -62,10 +61,9 @@ func TestSoakKernelRxeAsPeer(t *testing.T) {
 
 // Debian 12's provider has neither FLUSH nor prefetch. conda-forge's has both.
 func TestSoakNewerRdmaCore(t *testing.T) {
-	prefix := lab.Path(t, "build/rdma-core")
-	installRdmaCore(t, prefix)
-	check := lab.BuildC(t, "tests/stock/testdata/check-newer.c", "-I"+prefix+"/include -L"+prefix+"/lib -Wl,-rpath,"+prefix+"/lib -libverbs")
-	roced, rxe := rxePair(t)
+	prefix := currentOpenMPI(t)
+	check := lab.BuildC(t, "tests/stock/testdata/check-newer.c", linkWith(prefix), "-libverbs")
+	roced, rxe := rxePair(t, lab.VM{})
 
 	expectOutput(t, roced.Run("rocectl run --", check, "prefetch"), "ok prefetch")
 	expectOutput(t, roced.Run("rocectl run --", prefix+"/bin/ibv_devinfo -v"), "PORT_ACTIVE")
@@ -96,14 +94,4 @@ func TestSoakNewerRdmaCore(t *testing.T) {
 	}
 	t.Run("FLUSH to rxe", func(t *testing.T) { flush(t, rxe, roced) })
 	t.Run("FLUSH from rxe", func(t *testing.T) { flush(t, roced, rxe) })
-}
-
-func installRdmaCore(t *testing.T, prefix string) {
-	if _, err := os.Stat(prefix + "/include/infiniband/verbs.h"); err == nil {
-		return
-	}
-	output, err := exec.CommandContext(t.Context(), "micromamba", "create", "-q", "-y", "-p", prefix, "-c", "conda-forge", "rdma-core>=60").CombinedOutput()
-	if err != nil {
-		t.Fatalf("installing conda-forge's rdma-core, which takes micromamba on the PATH: %v\n%s", err, output)
-	}
 }
