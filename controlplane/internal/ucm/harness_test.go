@@ -82,6 +82,7 @@ func (w *network) add(number byte, limits settings.Limits) *node {
 	n.Service = New(Config{Limits: limits, Route: n.route, HasAddress: n.hasAddress, Faults: fault.NewSet(fault.Config{})})
 	n.link = n.AddLink(LinkConfig{
 		Name: "rxe_test", GUID: uint64(number), NextHop: w.nextHop,
+		DeviceIndex: func() uint32 { return 7 },
 		QPOwner: func(qpn wire.QPN) (Owner, bool) {
 			owner, exists := n.qps[qpn]
 			return owner, exists

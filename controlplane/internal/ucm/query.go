@@ -13,7 +13,7 @@ import (
 // What an ID tells of its addresses and its path: all at once for QUERY_ROUTE, and in parts for QUERY.
 
 const (
-	noDeviceIndex = 0xffffffff // librdmacm then goes by the GUID
+	noDeviceIndex = 0xffffffff
 
 	// In a path record.
 	exactly     = 2 // the selector of a value that is no bound
@@ -47,7 +47,7 @@ func (id *id) route() *abi.UCMRouteResp {
 	if id.link == nil {
 		return resp
 	}
-	resp.NodeGUID, resp.Port = bigEndian(id.link.config.GUID), 1
+	resp.NodeGUID, resp.Port, resp.DeviceIndex = bigEndian(id.link.config.GUID), 1, id.link.config.DeviceIndex()
 	service, p := id.path(), &resp.Paths[0]
 	p.SGID, p.DGID, p.PKey = service.Local.As16(), service.Remote.As16(), defaultPKey
 	if id.hasPath() {
@@ -90,6 +90,7 @@ func (id *id) addrResp(src, dst any) *abi.UCMAddrResp {
 	resp.SrcSize, resp.DstSize = resp.Src.Size(), resp.Dst.Size()
 	if id.link != nil {
 		resp.NodeGUID, resp.Port, resp.PKey = bigEndian(id.link.config.GUID), 1, defaultPKey
+		resp.DeviceIndex = id.link.config.DeviceIndex()
 	}
 	return resp
 }

@@ -59,6 +59,7 @@ func New(config Config) *Service {
 	_, _ = cryptorand.Read(seed[:]) // never fails
 	return &Service{
 		config: config, rand: rand.New(rand.NewChaCha8(seed)),
+		handle:   rand.Uint32N(1 << 23), // a program may still hold IDs of an earlier roced
 		channels: map[uint32]*Channel{}, clients: map[Owner]*client{},
 		ids: map[uint32]*id{}, groups: map[uint32]*group{}, ports: map[portKey]map[*id]struct{}{},
 	}
