@@ -99,6 +99,7 @@ linters:
           deny: *module
           allow:
             - github.com/roced/roced/internal/ethtool
+            - github.com/roced/roced/internal/wire
         bpf:
           files:
             - "${base-path}/bpf/**"

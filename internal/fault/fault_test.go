@@ -70,7 +70,7 @@ func TestWrongFaultsGetARightOne(t *testing.T) {
 		"": "none of the kinds", "los=1%": "none of the kinds", "loss=1": "percentage", "loss=0.01": "percentage", "loss": "percentage",
 		"loss=NaN%": "percentage", "loss=101%": "percentage", "loss=0,5%": "percentage", "delay=2": "unit", "delay=-1ms": "unit",
 		"delay=1h": "up to 10s", "rate=100": "kbit", "rate=100MB": "kbit", "partition=h2": "no value", "loss=1%,hots=h1": `not take "hots"`,
-		"loss=1%,host=h9": "only h1, h2", "loss=1%,peer=db": "IP address", "loss=1%,nth=0": "from 1 on", "loss=1%,nth=5-3": "range",
+		"loss=1%,host=h9": "host needs one of h1, h2", "loss=1%,peer=db": "IP address", "loss=1%,nth=0": "from 1 on", "loss=1%,nth=5-3": "range",
 		"loss=1%,qp=1,qp=2": "QP number", "loss=1%,nth=1,nth=2": "twice", "loss=1%,opcode=recv": "ack, atomic", "loss=1%,host": "needs a value",
 		"errno=ENOMEM": "needs the verb", "errno=EFOO,verb=reg_mr": "errno", "errno=0,verb=reg_mr": "errno", "errno=EIO,verb=x": "ibv_reg_mr",
 		"status=SUCCESS": "REM_ACCESS_ERR", "event=QP_FATAL,nth=2": "names none", "event=QP_FATAL": "verb= or after=", "cm-reject=x": "reason",

@@ -97,7 +97,7 @@ func reasonValue(s *spec, value string) (string, error) {
 	}
 	reason, err := parseNumber(value, 16)
 	if err != nil || reason == 0 {
-		return "", errors.New("it needs the number of a reason for rejection, from 1 to 65535")
+		return "", errors.New("needs the number of a reason for rejection, from 1 to 65535")
 	}
 	s.code = uint32(reason)
 	return strconv.Itoa(int(reason)), nil
@@ -105,7 +105,7 @@ func reasonValue(s *spec, value string) (string, error) {
 
 func noValue(_ *spec, value string) (string, error) {
 	if value != "" {
-		return "", errors.New("it takes no value")
+		return "", errors.New("takes no value")
 	}
 	return "", nil
 }
@@ -161,7 +161,7 @@ func parseKind(kind term, terms []term, hosts hostTable) (spec, error) {
 	s, r := spec{kind: Kind(kind.name), chance: 1}, rules[Kind(kind.name)]
 	form, err := r.value(&s, kind.value)
 	if err != nil {
-		return s, fmt.Errorf("%q: %w", kind, err)
+		return s, fmt.Errorf("%s %w", kind.name, err)
 	}
 	allowed, written := strings.Fields(commonKeys+" "+r.keys), []term{{kind.name, form}}
 	for _, t := range terms {
@@ -178,7 +178,7 @@ func parseKind(kind term, terms []term, hosts hostTable) (spec, error) {
 		}
 		form, err = s.narrow(t, r, hosts)
 		if err != nil {
-			return s, fmt.Errorf("%q: %w", t, err)
+			return s, fmt.Errorf("%s %w", t.name, err)
 		}
 		written = append(written, term{t.name, form})
 	}
@@ -209,7 +209,7 @@ func (s *spec) checkVerb() error {
 // narrow applies a key, and returns its value's one form.
 func (s *spec) narrow(t term, r rule, hosts hostTable) (form string, err error) {
 	if strings.ContainsFunc(t.value, func(r rune) bool { return !unicode.IsPrint(r) || r == unicode.ReplacementChar }) {
-		return "", errors.New("it has a character that cannot be printed")
+		return "", errors.New("has a character that cannot be printed")
 	}
 	form = t.value
 	switch t.name {
@@ -220,7 +220,7 @@ func (s *spec) narrow(t term, r rule, hosts hostTable) (form string, err error) 
 		form = strings.ToLower(form)
 		s.hosts = append(s.hosts, form)
 		if _, known := hosts[form]; !known {
-			err = fmt.Errorf("there is no such host, only %s", list(hosts))
+			err = fmt.Errorf("needs one of %s", list(hosts))
 		}
 	case "peer":
 		return s.addPeer(strings.ToLower(form), hosts)
@@ -230,12 +230,12 @@ func (s *spec) narrow(t term, r rule, hosts hostTable) (form string, err error) 
 		s.process = t.value[strings.LastIndexByte(t.value, '/')+1:]
 		form = s.process
 		if form == "" {
-			err = errors.New("it needs a PID or a program's name")
+			err = errors.New("needs a PID or a program's name")
 		}
 	case "qp":
 		number, err := parseNumber(t.value, 24)
 		if err != nil || number < 2 {
-			return "", errors.New("it needs a QP number, as rocectl qp shows it")
+			return "", errors.New("needs a QP number, as rocectl qp shows it")
 		}
 		s.qp, form = wire.QPN(number), strconv.Itoa(int(number))
 	case "opcode":
@@ -252,7 +252,7 @@ func (s *spec) narrow(t term, r rule, hosts hostTable) (form string, err error) 
 		s.seed, err = parseNumber(t.value, 64)
 		form = strconv.FormatUint(s.seed, 10)
 		if err != nil || s.seed == 0 {
-			err = errors.New("it needs a whole number from 1 on")
+			err = errors.New("needs a whole number from 1 on")
 		}
 	}
 	return form, err
@@ -265,7 +265,7 @@ func (s *spec) addPeer(name string, hosts hostTable) (string, error) {
 		return addr.String(), nil
 	}
 	if len(hosts[name]) == 0 {
-		return "", errors.New("it needs an IP address, or the name of a lab's host")
+		return "", errors.New("needs an IP address, or the name of a lab's host")
 	}
 	s.peers = append(s.peers, hosts[name]...)
 	return name, nil

@@ -13,13 +13,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The values that terms take. Each parser also returns the value in its one form.
+// The values that terms take. Each parser also returns the value in its one form. Its error follows the name of the term.
 
 func parseChance(value string) (float64, string, error) {
 	number, isPercent := strings.CutSuffix(value, "%")
 	percent, err := strconv.ParseFloat(number, 64)
 	if err != nil || !isPercent || !(percent > 0 && percent <= 100) {
-		return 0, "", errors.New("it needs a percentage above 0% and up to 100%")
+		return 0, "", errors.New("needs a percentage above 0% and up to 100%")
 	}
 	return percent / 100, strconv.FormatFloat(percent, 'f', -1, 64) + "%", nil
 }
@@ -27,7 +27,7 @@ func parseChance(value string) (float64, string, error) {
 func parseTime(value string, limit time.Duration) (time.Duration, string, error) {
 	d, err := time.ParseDuration(strings.ToLower(value))
 	if err != nil || d <= 0 || d > limit {
-		return 0, "", fmt.Errorf("it needs a time with its unit (us, ms or s), above 0 and up to %v", limit)
+		return 0, "", fmt.Errorf("needs a time with its unit (us, ms or s), above 0 and up to %v", limit)
 	}
 	return d, strings.Replace(d.String(), "µ", "u", 1), nil
 }
@@ -40,7 +40,7 @@ func parseRate(value string) (float64, string, error) {
 			return n * scale, strconv.FormatFloat(n, 'f', -1, 64) + unit, nil
 		}
 	}
-	return 0, "", errors.New("it needs a rate in kbit, mbit or gbit, from 1kbit to 1000gbit")
+	return 0, "", errors.New("needs a rate in kbit, mbit or gbit, from 1kbit to 1000gbit")
 }
 
 // parseNumber takes decimal, or hexadecimal after 0x. A leading zero does not make it octal.
@@ -64,7 +64,7 @@ func parseRange(value string) (first, last uint64, form string, err error) {
 		form += strconv.FormatUint(last, 10)
 	}
 	if err != nil || first == 0 || last < first {
-		return 0, 0, "", errors.New("it needs a number from 1 on, or a range such as 3-5 or 3-")
+		return 0, 0, "", errors.New("needs a number from 1 on, or a range such as 3-5 or 3-")
 	}
 	return first, last, form, nil
 }
@@ -77,7 +77,7 @@ func parseName[T ~uint32](value, prefix string, names map[string]T) (uint32, str
 			return uint32(code), strings.ToUpper(name), nil
 		}
 	}
-	return 0, "", fmt.Errorf("it needs one of %s", strings.ToUpper(list(names)))
+	return 0, "", fmt.Errorf("needs one of %s", strings.ToUpper(list(names)))
 }
 
 func identifier(value string) string { return strings.ReplaceAll(strings.ToLower(value), "-", "_") }
@@ -99,7 +99,7 @@ func parseErrno(value string) (uint32, string, error) {
 			return uint32(errno), name, nil
 		}
 	}
-	return 0, "", errors.New("it needs the name or number of an errno")
+	return 0, "", errors.New("needs the name or number of an errno")
 }
 
 func parseVerb(value string) (Verb, error) {
@@ -109,7 +109,7 @@ func parseVerb(value string) (Verb, error) {
 			return verb, nil
 		}
 	}
-	return "", fmt.Errorf("it needs one of %s", join(verbs))
+	return "", fmt.Errorf("needs one of %s", join(verbs))
 }
 
 func parseOpcode(value string, allowed opcodes) (opcodes, string, error) {
@@ -119,5 +119,5 @@ func parseOpcode(value string, allowed opcodes) (opcodes, string, error) {
 	}
 	names := maps.Clone(opcodeNames)
 	maps.DeleteFunc(names, func(_ string, op opcodes) bool { return op&allowed == 0 })
-	return 0, "", fmt.Errorf("it needs one of %s", list(names))
+	return 0, "", fmt.Errorf("needs one of %s", list(names))
 }
