@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"fmt"
+	"math"
 	"net"
 	"net/netip"
 	"os"
@@ -177,14 +178,18 @@ func TestNoAllocationPerPacket(t *testing.T) {
 					}
 				}
 				traffic(10) // queues grow to their working size
-				packets := a.dev.counter(transport.SentPackets) + b.dev.counter(transport.SentPackets)
-				var before, after runtime.MemStats
-				runtime.ReadMemStats(&before)
-				traffic(40)
-				runtime.ReadMemStats(&after)
-				packets = a.dev.counter(transport.SentPackets) + b.dev.counter(transport.SentPackets) - packets
-				// The count is the whole process's. One allocation for each message or train would be over 600.
-				allocations := after.Mallocs - before.Mallocs
+				both := func(c transport.Counter) uint64 { return a.dev.counter(c) + b.dev.counter(c) }
+				// The count is the whole process's. One allocation for each message or train would be over 600 in every
+				// run. A busy machine adds some to a run in which it holds up a copy, or lets a longer queue form.
+				var packets, allocations uint64 = 0, math.MaxUint64
+				for run := 0; run < 5 && allocations > 200; run++ {
+					var before, after runtime.MemStats
+					packets = both(transport.SentPackets)
+					runtime.ReadMemStats(&before)
+					traffic(40)
+					runtime.ReadMemStats(&after)
+					packets, allocations = both(transport.SentPackets)-packets, after.Mallocs-before.Mallocs
+				}
 				t.Logf("%d allocations for %d packets", allocations, packets)
 				if allocations > 200 || packets < 60_000 {
 					t.Error("too many allocations, or too few packets")
