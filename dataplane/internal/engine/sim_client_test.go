@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"sync/atomic"
+	"time"
 
 	"github.com/roced/roced/dataplane/internal/ids"
 	"github.com/roced/roced/dataplane/internal/memory"
@@ -124,6 +125,9 @@ func (e *end) connect(peer *end) {
 	a := rdma.QPAttr{
 		Access: allAccess, QKey: testQKey, Port: 1, PathMTU: e.mtu, DestQP: peer.qp.number, RQPSN: e.psn, SQPSN: e.psn, Timeout: 14,
 		RetryCount: 7, RNRRetry: 7, MinRNRTimer: 8, MaxRdAtomic: e.rdAtomic, MaxDestRdAtomic: e.rdAtomic,
+	}
+	if w := e.world; w.stack != roced && Time(w.txRing)*w.frameTime > 100*time.Millisecond {
+		a.Timeout = 16 // under reordering, go-back-N can fill the TX ring with READs that it asks for again
 	}
 	masks := [3]rdma.AttrMask{rdma.AttrPKeyIndex | rdma.AttrPort, 0, rdma.AttrSQPSN}
 	if e.kind == rdma.QPTypeUD {
