@@ -84,7 +84,8 @@ func (b *reorderBuffer) hold(now Time, p *wire.Packet, expected wire.PSN) bool {
 	}
 	in, at := b.blocks[i/blockPackets], i%blockPackets
 	in.packets[at] = *p
-	in.packets[at].Payload = append(in.payloads[at*b.mtu:][:0], p.Payload...)
+	in.packets[at].Payload = in.payloads[at*b.mtu:][:len(p.Payload)]
+	copy(in.packets[at].Payload, p.Payload)
 	in.present |= 1 << at
 	b.count++
 	b.heldAt = now
