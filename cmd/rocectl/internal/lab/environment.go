@@ -46,6 +46,9 @@ func (l *Lab) mpiSettings() map[string]string {
 		"PRTE_MCA_hwloc_default_binding_policy": "none",
 		"OMPI_MCA_mpi_yield_when_idle":          "1",
 	}
+	if l.Root != "" { // In /tmp, Open MPI's files would meet those of another lab's h1, and outlast a kill.
+		settings["OMPI_MCA_orte_tmpdir_base"], settings["PRTE_MCA_prte_tmpdir_base"] = sharedMemory, sharedMemory
+	}
 	if os.Geteuid() == 0 { // as it is in most CI containers
 		settings["OMPI_ALLOW_RUN_AS_ROOT"], settings["OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"] = "1", "1"
 	}
@@ -67,6 +70,11 @@ func (l *Lab) mpiSettings() map[string]string {
 		"OMPI_MCA_opal_common_ucx_tls":     "any",
 		"OMPI_MCA_opal_common_ucx_devices": "any",
 		"UCX_TLS":                          "^tcp",
+		"FI_PROVIDER":                      "^tcp,net,sockets,udp",
+		// For one-sided calls. UCX's other fence reads with a key that only mlx5 has.
+		"OMPI_MCA_osc":             "sm,ucx",
+		"UCX_FENCE_MODE":           "weak",
+		"UCX_WARN_UNUSED_ENV_VARS": "n", // older releases lack that setting
 	})
 	return settings
 }
