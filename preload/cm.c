@@ -1,5 +1,7 @@
 // /dev/infiniband/rdma_cm. The program's descriptor is a socket that the daemon keeps readable
 // while an event waits, so poll and epoll need no help.
+//
+// As in the kernel, a channel outlives its devices. When roced is back, the next new ID connects it again.
 
 #include "cm.h"
 
@@ -9,6 +11,7 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#include "cm_ids.h"
 #include "connection.h"
 #include "files.h"
 #include "lookahead.h"
@@ -17,6 +20,7 @@
 struct channel {
 	struct connection connection;
 	struct lookahead ahead;
+	struct cm_ids ids;
 };
 
 static const struct file_ops channel_ops;
@@ -34,15 +38,60 @@ static int name_channel(uint32_t *field)
 	return result;
 }
 
-static int exchange(struct channel *channel, struct exchange *x)
+static int reconnect(struct channel *channel)
+{
+	struct exchange x = {0};
+	int result = connection_reopen(&channel->connection, &(struct greeting){.kind = HELLO_CM, .device = ""}, &x);
+	if (result < 0)
+		return result;
+	file_renew(channel, x.received[0]);
+	close_received(&x);
+	cm_ids_adopt(&channel->ids);
+	channel->ahead = (struct lookahead){0};
+	return 0;
+}
+
+static int exchange_locked(struct channel *channel, uint32_t command, const void *request, struct exchange *x)
+{
+	struct connection *c = &channel->connection;
+	if (!c->lost) {
+		if (cm_ids_answer(&channel->ids, command, request, x))
+			return 0;
+		int result = lookahead_exchange(&channel->ahead, c, x);
+		if (!c->lost)
+			return result;
+	}
+	cm_ids_orphan(&channel->ids);
+	if (command != RDMA_USER_CM_CMD_CREATE_ID)
+		return cm_ids_answer(&channel->ids, command, request, x) ? 0 : -EIO;
+	return reconnect(channel) < 0 ? -EIO : connection_exchange_locked(c, x);
+}
+
+static int exchange(struct channel *channel, uint32_t command, const void *request, struct exchange *x)
 {
 	int cancel_state;
 	int result = connection_lock(&channel->connection, &cancel_state);
 	if (result < 0)
 		return result;
-	result = lookahead_exchange(&channel->ahead, &channel->connection, x);
+	result = exchange_locked(channel, command, request, x);
+	if (result == 0 && !channel->connection.lost)
+		cm_ids_record(&channel->ids, command, request, x);
 	connection_unlock(&channel->connection, cancel_state);
 	return result;
+}
+
+// Follows a MIGRATE_ID from the channel fd.
+static void move_record(struct channel *to, int fd, uint32_t handle)
+{
+	struct channel *from = file_object(fd, &channel_ops);
+	if (!from)
+		return;
+	pthread_mutex_lock(&from->connection.lock);
+	uint64_t uid = cm_ids_take(&from->ids, handle);
+	pthread_mutex_unlock(&from->connection.lock);
+	pthread_mutex_lock(&to->connection.lock);
+	cm_ids_add(&to->ids, handle, uid);
+	pthread_mutex_unlock(&to->connection.lock);
 }
 
 static int relay(struct channel *channel, const void *command, size_t len)
@@ -53,6 +102,7 @@ static int relay(struct channel *channel, const void *command, size_t len)
 	void *request = bytes + sizeof(*header);
 	// All responses but one have their pointer first.
 	void *response = (void *)((struct rdma_ucm_get_event *)request)->response;
+	const struct rdma_ucm_migrate_id migration = *(struct rdma_ucm_migrate_id *)request;
 	int result = 0;
 
 	if (header->cmd == RDMA_USER_CM_CMD_CREATE_ID) {
@@ -73,8 +123,10 @@ static int relay(struct channel *channel, const void *command, size_t len)
 		return -EFAULT;
 
 	struct exchange x = {.command = bytes, .command_len = len};
-	result = exchange(channel, &x);
+	result = exchange(channel, header->cmd, request, &x);
 	close_received(&x);
+	if (result == 0 && header->cmd == RDMA_USER_CM_CMD_MIGRATE_ID)
+		move_record(channel, (int)migration.fd, migration.id);
 	if (result == 0 && header->out > 0)
 		memcpy(response, x.data, x.data_len < header->out ? x.data_len : header->out);
 	return result;
@@ -112,6 +164,7 @@ static void release(void *channel)
 {
 	end(channel);
 	connection_release(&((struct channel *)channel)->connection);
+	cm_ids_release(&((struct channel *)channel)->ids);
 	free(channel);
 }
 

@@ -146,7 +146,7 @@ static int exchange_once(struct connection *c, struct exchange *x)
 
 int connection_exchange_locked(struct connection *c, struct exchange *x)
 {
-	int result = exchange_once(c, x);
+	int result = c->lost ? -EIO : exchange_once(c, x);
 	while (result == -EINPROGRESS && (c->welcome.features & FEATURE_REPEATS)) {
 		pthread_mutex_unlock(&c->lock);
 		nanosleep(&(struct timespec){.tv_nsec = REPEAT_AFTER_NS}, NULL);
@@ -211,15 +211,15 @@ static int join(struct connection *c, bool with_memory)
 
 int connection_lock(struct connection *c, int *cancel_state)
 {
-	int result = connection_check(c);
-	if (result < 0)
-		return result;
+	int result = 0;
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, cancel_state);
 	pthread_mutex_lock(&c->lock);
 	if (c->closed)
 		result = -EIO;
-	else if (c->pid != getpid())
+	else if (c->pid != getpid() && !c->lost)
 		result = join(c, c->kind == HELLO_VERBS);
+	if (c->lost && !c->closed) // the exchange reports it, unless the caller has a better answer
+		result = 0;
 	if (result < 0)
 		connection_unlock(c, *cancel_state);
 	return result;
@@ -264,6 +264,23 @@ int connection_open(struct connection *c, const struct greeting *greeting, struc
 		return result;
 	}
 	memcpy(&c->welcome, x->data, sizeof(c->welcome));
+	return 0;
+}
+
+int connection_reopen(struct connection *c, const struct greeting *greeting, struct exchange *x)
+{
+	struct connection fresh;
+	int result = connection_open(&fresh, greeting, x);
+	if (result < 0)
+		return result;
+	REAL(fcntl)(fresh.twin, F_SETFL, REAL(fcntl)(c->twin, F_GETFL));
+	fd_close_private(&c->own);
+	fd_move_private(&c->first, &fresh.first);
+	fd_move_private(&c->twin, &fresh.twin);
+	c->pid = fresh.pid;
+	c->forks_before = fresh.forks_before;
+	c->welcome = fresh.welcome;
+	c->lost = false;
 	return 0;
 }
 

@@ -44,6 +44,8 @@ struct exchange {
 // Connects and greets. x returns the descriptors of the welcome, of which the first is for the
 // program. After success, connection_release must follow.
 int connection_open(struct connection *c, const struct greeting *greeting, struct exchange *x);
+// Is connection_open for a connection that is lost and locked. If it fails, nothing has changed.
+int connection_reopen(struct connection *c, const struct greeting *greeting, struct exchange *x);
 // Between these the thread cannot be cancelled. It has the connection to itself, except
 // while a command of its own waits in the daemon for a neighbour or for pages.
 int connection_lock(struct connection *c, int *cancel_state);

@@ -30,7 +30,7 @@ static _Atomic int highest = -1;
 static const struct file_ops private_ops[2];
 static pthread_key_t sleeping_on;
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; // for growth and free_files
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; // for growth, free_files and a file's renewal
 static struct file *free_files;
 
 // The process that the table describes. A child of vfork shares the table but not the
@@ -156,6 +156,7 @@ int file_install(int fd, const struct file_ops *ops, void *object)
 		file->object = object;
 		file->dev = st.st_dev;
 		file->ino = st.st_ino;
+		file->epoll_fd = -1;
 		file->refs = 1;
 		if (store(fd, file))
 			return fd;
@@ -196,6 +197,11 @@ static bool still_is(int fd, const struct file *file)
 bool file_replaced(int fd, struct file *file)
 {
 	if (still_is(fd, file))
+		return false;
+	pthread_mutex_lock(&lock);
+	bool renewed = still_is(fd, file);
+	pthread_mutex_unlock(&lock);
+	if (renewed)
 		return false;
 	struct file *expected = file;
 	if (getpid() == owner && atomic_compare_exchange_strong(find_slot(fd), &expected, NULL))
@@ -262,6 +268,39 @@ void file_replace(int fd, int from)
 		file_put(file);
 }
 
+void file_renew(const void *object, int from)
+{
+	struct stat st;
+	struct file *renewed = NULL;
+	pthread_mutex_lock(&lock);
+	FOR_EACH_KNOWN(fd) {
+		struct file *file = peek(fd);
+		if (!file || file->object != object || !still_is(fd, file))
+			continue;
+		renewed = file;
+		bool watched = file->epoll_fd >= 0 && file->watched_fd == fd && REAL(epoll_ctl)(file->epoll_fd, EPOLL_CTL_DEL, fd, NULL) == 0;
+		REAL(dup3)(from, fd, REAL(fcntl)(fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
+		if (watched)
+			REAL(epoll_ctl)(file->epoll_fd, EPOLL_CTL_ADD, fd, &file->watched_for);
+	}
+	if (renewed && REAL(fstat)(from, &st) == 0)
+		renewed->ino = st.st_ino;
+	pthread_mutex_unlock(&lock);
+}
+
+void file_note_epoll(int epoll_fd, int operation, int fd, const struct epoll_event *event)
+{
+	struct file *file = operation != EPOLL_CTL_DEL ? file_get(fd) : NULL;
+	if (!file)
+		return;
+	pthread_mutex_lock(&lock);
+	file->epoll_fd = epoll_fd;
+	file->watched_fd = fd;
+	file->watched_for = *event;
+	pthread_mutex_unlock(&lock);
+	file_put(file);
+}
+
 // Returns a duplicate among the high numbers, or -1 if there is no room or fd is high enough.
 static int duplicate_above(int fd, bool unless_high)
 {
@@ -298,6 +337,13 @@ void fd_close_private(private_fd *home)
 	store(fd, NULL);
 	if (ours)
 		REAL(close)(fd);
+}
+
+void fd_move_private(private_fd *to, private_fd *from)
+{
+	fd_close_private(to);
+	*to = atomic_exchange(from, -1);
+	peek(*to)->object = (void *)to;
 }
 
 bool fd_is_private(int fd)

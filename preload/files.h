@@ -2,6 +2,7 @@
 
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <sys/epoll.h>
 #include <sys/types.h>
 
 // What one kind of file does. Each of these may be missing.
@@ -32,7 +33,10 @@ struct file {
 	const struct file_ops *ops;
 	void *object;
 	dev_t dev;
-	ino_t ino;
+	_Atomic ino_t ino;
+	// Where the program last added it to an epoll set. epoll_fd is -1 if it has not.
+	int epoll_fd, watched_fd;
+	struct epoll_event watched_for;
 	struct file *next_free;
 };
 
@@ -57,6 +61,10 @@ struct file *file_sleep(struct file *file);
 void file_wake(struct file *file, struct file *outer);
 // Records that fd is now a duplicate of from, or with a from of -1, that it is about to close.
 void file_replace(int fd, int from);
+// Makes every descriptor of an object's file a duplicate of from, also in its epoll set.
+void file_renew(const void *object, int from);
+// Follows an epoll_ctl that succeeded.
+void file_note_epoll(int epoll_fd, int operation, int fd, const struct epoll_event *event);
 
 // A private descriptor is the library's own. The program cannot close it, and it moves out of the
 // way of a dup2, so its number is read afresh for each use. That is -1 once it is closed.
@@ -66,6 +74,8 @@ enum fd_heredity { FD_LOST_BY_CHILD, FD_KEPT_BY_CHILD };
 // Takes over fd, and keeps its number in home. An fd of -1 fails with errno.
 int fd_make_private(private_fd *home, int fd, enum fd_heredity heredity);
 void fd_close_private(private_fd *home);
+// Closes to, and gives it the descriptor of from.
+void fd_move_private(private_fd *to, private_fd *from);
 bool fd_is_private(int fd);
 // Frees the number fd if a private descriptor has it.
 int fd_vacate(int fd);

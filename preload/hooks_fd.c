@@ -136,6 +136,14 @@ HOOK int ioctl(int fd, unsigned long request, ...)
 	return (int)libc_result(result);
 }
 
+HOOK int epoll_ctl(int epoll_fd, int operation, int fd, struct epoll_event *event)
+{
+	int result = REAL(epoll_ctl)(epoll_fd, operation, fd, event);
+	if (result == 0)
+		file_note_epoll(epoll_fd, operation, fd, event);
+	return result;
+}
+
 HOOK int close(int fd)
 {
 	if (fd_is_private(fd))

@@ -41,6 +41,7 @@ func TestProcesses(t *testing.T) {
 	runChecks(t, a, check, processChecks)
 	a.start(check, "event-costs-one-read").Wait()
 	a.Run("rocectl run --share-pages --", check, "shared-pages")
+	a.Run("rocectl run --share-pages --", check, "shared-pages-move")
 	expectNoClients(t, a)
 }
 
@@ -108,6 +109,24 @@ func TestDaemonEnds(t *testing.T) {
 			expectOutput(t, p.Wait(), "roced: the daemon has stopped", "ok daemon-ends")
 		})
 	}
+}
+
+func TestProgramGoesOnAfterARestart(t *testing.T) {
+	a := rocedAlone(t)
+	check := buildCheck(t, "restart")
+	var programs []*lab.Proc
+	for _, checks := range []string{"rdma_cm", "verbs", "stock-provider verbs"} {
+		p := a.start(check, checks)
+		p.Expect("ready")
+		programs = append(programs, p)
+	}
+	a.node.Kill()
+	a = onRoced(a.Host)
+	for _, p := range programs {
+		p.Signal(syscall.SIGUSR1)
+		p.Wait()
+	}
+	expectNoClients(t, a)
 }
 
 // ib_write_bw spins on its CQ, and makes no call in which it could be told.

@@ -304,7 +304,7 @@ static bool pages_are_shared(void)
 	bool found = false;
 	FILE *maps = fopen("/proc/self/maps", "r");
 	while (fgets(line, sizeof(line), maps))
-		found |= strstr(line, "roced-pages") != NULL;
+		found |= strstr(line, "roced-pages") && line[strcspn(line, " ") + strlen(" rw-")] == 's';
 	fclose(maps);
 	return found;
 }
@@ -341,11 +341,41 @@ static void shared_pages(void)
 	MUST(ibv_reg_mr(d.pd, low, 2 * HALF, ALL_ACCESS) && !pages_are_shared());
 }
 
+static void *idle(void *nothing)
+{
+	pause();
+	return nothing;
+}
+
+// Shared pages are moved and grown, and become private again while a second thread runs.
+static void shared_pages_move(void)
+{
+	enum { SIZE = 1 << 20 };
+	struct device d = open_device();
+	char *pages = memset(new_pages(SIZE), 1, SIZE);
+	struct ibv_mr *mr = ibv_reg_mr(d.pd, pages, SIZE, ALL_ACCESS);
+	MUST(mr && pages_are_shared());
+	pages = mremap(pages, SIZE, 2 * SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, new_pages(2 * SIZE));
+	MUST(pages != MAP_FAILED && pages[SIZE - 1] == 1 && pages[2 * SIZE - 1] == 0);
+	pid_t pid = fork();
+	if (pid == 0)
+		_exit(++pages[0] != 2);
+	await_child(pid);
+
+	pthread_t other;
+	MUST(pthread_create(&other, NULL, idle, NULL) == 0);
+	MUST(ibv_dereg_mr(mr) == 0 && !pages_are_shared());
+	pages = mremap(pages, 2 * SIZE, 4 * SIZE, MREMAP_MAYMOVE);
+	MUST(pages != MAP_FAILED && pages[0] == 1 && ++pages[4 * SIZE - 1] == 1);
+	MUST(madvise(pages, PAGE, MADV_DONTNEED) == 0 && pages[0] == 0 && pages[PAGE] == 1);
+}
+
 int main(int, char **argv)
 {
 	static const struct check checks[] = {
 		{"threads", threads}, {"fork-and-exec", fork_and_exec}, {"dup-and-close", dup_and_close},
 		{"cm-channel", cm_channel}, {"daemon-ends", daemon_ends}, {"shared-pages", shared_pages},
+		{"shared-pages-move", shared_pages_move},
 		{"cm-waiter", cm_waiter}, {"posts-without-system-calls", posts_without_system_calls},
 		{"event-costs-one-read", event_costs_one_read}, {"channel-closed-unseen", channel_closed_unseen},
 	};
