@@ -7,6 +7,7 @@
 #include <sys/epoll.h>
 
 #include "connection.h"
+#include "msan.h"
 #include "nodes.h"
 #include "process.h"
 
@@ -29,12 +30,14 @@ static bool is_counter(const struct path *path)
 
 void attribute_refresh(const struct path *path)
 {
+	UNCHECKED_BY_MSAN;
 	if (path->kind == PATH_TREE && is_counter(path))
 		refresh_counters();
 }
 
 int attribute_open(const struct path *path, int flags)
 {
+	UNCHECKED_BY_MSAN;
 	if (path->kind == PATH_NODE && !(flags & (O_PATH | O_DIRECTORY)))
 		return node_open(strrchr(path->shown, '/') + 1, flags);
 	if ((flags & O_ACCMODE) != O_RDONLY || (flags & (O_CREAT | O_TRUNC)))

@@ -10,6 +10,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include "msan.h"
 #include "own_memory.h"
 #include "process.h"
 #include "witness.h"
@@ -116,6 +117,7 @@ static int receive_reply(struct connection *c, struct exchange *x)
 	if (header.data_len > rest)
 		return -EPROTO;
 	x->data_len = header.data_len;
+	msan_note_written(room.iov_base, rest);
 	if (header.errno_ == 0)
 		return message.msg_flags & MSG_CTRUNC ? -EMFILE : 0;
 
@@ -130,6 +132,7 @@ static int receive_reply(struct connection *c, struct exchange *x)
 
 static int exchange_once(struct connection *c, struct exchange *x)
 {
+	UNCHECKED_BY_MSAN;
 	x->data_len = 0;
 	x->receiving = 0;
 	if (send_command(*command_socket(c), x) < 0) {
@@ -164,6 +167,7 @@ void close_received(struct exchange *x)
 
 static int greet(struct connection *c, const struct greeting *greeting, bool with_memory, struct exchange *x)
 {
+	UNCHECKED_BY_MSAN;
 	struct {
 		struct hello hello;
 		struct hello_witness witness;
@@ -286,6 +290,7 @@ int connection_reopen(struct connection *c, const struct greeting *greeting, str
 
 int connection_ask(struct exchange *x)
 {
+	UNCHECKED_BY_MSAN;
 	int cancel_state;
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
 	struct connection c = unconnected(HELLO_LIST);

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "msan.h"
 #include "paths.h"
 #include "process.h"
 
@@ -109,6 +110,7 @@ static bool find_entrance(const char *directory, const char *entrance, struct pa
 
 static struct dirent *next_entrance(DIR *stream)
 {
+	UNCHECKED_BY_MSAN;
 	char directory[PATH_BYTES];
 	if (!path_of_directory(dirfd(stream), directory))
 		return NULL;
@@ -132,6 +134,7 @@ static struct dirent *next_entrance(DIR *stream)
 // Gives a node its type, and reports false for one of the kernel's own entries that the tree hides.
 static bool show_entry(DIR *stream, struct dirent *entry)
 {
+	UNCHECKED_BY_MSAN;
 	char directory[PATH_BYTES];
 	struct path path;
 	bool entrance = path_is_entrance(entry->d_name, strlen(entry->d_name));

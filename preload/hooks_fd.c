@@ -12,12 +12,14 @@
 #include <sys/syscall.h>
 
 #include "files.h"
+#include "msan.h"
 #include "process.h"
 
 // A call that sleeps keeps its file open, as in the kernel: rping closes its channel under a
 // thread that waits on it, and fails if that thread wakes. These two take over the reference.
 static ssize_t write_file(int fd, struct file *file, const void *buffer, size_t len)
 {
+	UNCHECKED_BY_MSAN;
 	struct file *outer = file_sleep(file);
 	ssize_t result = -EINVAL;
 	if (file->ops->write)

@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "msan.h"
 #include "paths.h"
 #include "process.h"
 
@@ -46,6 +47,7 @@ static int scan(DIR *stream, struct dirent ***result, entry_filter *keep, entry_
 // Reports whether a directory is in the tree, or may have an entrance to it.
 static bool shows_tree(int dir, const char *name)
 {
+	UNCHECKED_BY_MSAN;
 	char real[PATH_BYTES];
 	int fd = path_near_tree(name) ? openat(dir, name, O_PATH | O_DIRECTORY | O_CLOEXEC) : -1;
 	if (fd < 0)

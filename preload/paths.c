@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "msan.h"
 #include "process.h"
 #include "protocol.h"
 
@@ -218,6 +219,7 @@ __attribute__((noinline)) static bool resolve(int dir, const char *name, bool fo
 
 const char *redirect(int dir, const char *name, bool follow, struct path *path)
 {
+	UNCHECKED_BY_MSAN;
 	if (name && *name && (mentions_rdma(name) || (name[0] != '/' && (dir == AT_FDCWD ? works_in_tree : holds_directories)))) {
 		int saved = errno;
 		bool resolved = resolve(dir, name, follow, path);

@@ -43,7 +43,7 @@ static void verbs(void)
 	MUST(transfer(r.p.a, IBV_WR_RDMA_READ, r.bytes + PAGE, r.mr->lkey, r.bytes, r.mr->rkey, PAGE) == IBV_WC_SUCCESS && r.bytes[PAGE] == 'r');
 	pid_t child = fork();
 	if (child == 0)
-		_exit(!ibv_alloc_pd(r.d.context));
+		_exit(ibv_dealloc_pd(ibv_alloc_pd(r.d.context)));
 	await_child(child);
 	destroy_pair(r.p);
 	MUST(ibv_dereg_mr(r.mr) == 0);
@@ -62,6 +62,13 @@ static void cm(void)
 	MUST(event->event == RDMA_CM_EVENT_ADDR_RESOLVED && rdma_ack_cm_event(event) == 0 && rdma_destroy_id(id) == 0);
 	rdma_destroy_event_channel(channel);
 }
+
+#ifdef OWN_DEFAULTS
+const char *__asan_default_options(void)
+{
+	return "detect_leaks=1";
+}
+#endif
 
 static volatile int sink;
 
