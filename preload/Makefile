@@ -18,10 +18,11 @@ endif
 build: $(LIBRARY)
 
 # -Bsymbolic: one hook calls another directly. Through an earlier interposer, it could come back to itself.
+# But a program can still stand in for sendmsg, to count the messages to the daemon.
 $(LIBRARY): $(SOURCES) $(wildcard *.h) versions.map Makefile | headers
 	@mkdir -p $(OUT)
 	$(CC) $(CPPFLAGS) $(CFLAGS) $(LANGUAGE) $(WARNINGS) $(INSTRUMENT) -fPIC -fvisibility=hidden \
-		-shared -Wl,-Bsymbolic,-z,now,-z,relro,-z,nodelete,--version-script=versions.map $(LDFLAGS) -o $@ $(SOURCES)
+		-shared -Wl,-Bsymbolic,--export-dynamic-symbol=sendmsg,-z,now,-z,relro,-z,nodelete,--version-script=versions.map $(LDFLAGS) -o $@ $(SOURCES)
 
 # Only libibverbs's header is needed. The library does not link with it.
 headers:

@@ -67,7 +67,7 @@ static ssize_t send_command(int socket, const struct exchange *x)
 		message.msg_control = &rights;
 		message.msg_controllen = CMSG_SPACE(bytes);
 	}
-	return TEMP_FAILURE_RETRY(REAL(sendmsg)(socket, &message, MSG_NOSIGNAL));
+	return TEMP_FAILURE_RETRY(sendmsg(socket, &message, MSG_NOSIGNAL));
 }
 
 // Most replies come sooner than an idle core wakes, so the thread keeps its core for a moment,

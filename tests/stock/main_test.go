@@ -98,13 +98,16 @@ func (p pairing) run(t *testing.T, server, client end) {
 	})
 }
 
-// finish waits for a program to succeed. When all is done, rping closes its
-// channel without stopping the thread that reads it, and on any device that
-// thread may then end the process with an error.
+// lostItsOwnRace reports the way in which rping can end after its last ping: see TestSoakRpingRacesWithItselfOnKernelRxe.
+func lostItsOwnRace(output string, status int) bool {
+	return status == 255 && strings.Contains(output, "rdma_get_cm_event: Bad file descriptor")
+}
+
+// finish waits for a program to succeed.
 func finish(t *testing.T, p *lab.Proc) string {
 	t.Helper()
 	output, status := p.Result()
-	if status != 0 && (status != 255 || !strings.Contains(output, "rdma_get_cm_event: Bad file descriptor")) {
+	if status != 0 && !lostItsOwnRace(output, status) {
 		t.Fatalf("exit status %d:\n%s", status, output)
 	}
 	return output

@@ -65,7 +65,7 @@ func TestSanitizers(t *testing.T) {
 	} {
 		t.Run(sanitizer, func(t *testing.T) {
 			a, dir := a.In(t), lab.Dir(t)
-			a.Run("make -s -C", lab.Path(t, "preload"), "OUT="+dir, "SANITIZE="+sanitizer)
+			a.Run("make -s -C", lab.Path(t, "preload"), "OUT="+dir, "CFLAGS=-g SANITIZE="+sanitizer)
 			for program, checks := range programs {
 				// Linked, the library comes after the sanitizer's runtime, and the program's children are spared both.
 				a.Run("cc -g -fsanitize="+sanitizer, "-o", dir+"/check", lab.Path(t, "tests/stock/testdata/check-"+program+".c"),

@@ -72,7 +72,7 @@ func TestMemorySanitizer(t *testing.T) {
 
 func TestDebugger(t *testing.T) {
 	a := rocedAlone(t)
-	output := a.start("gdb -nx -batch -ex 'set breakpoint pending on' -ex 'break ibv_dereg_mr' -ex run -ex 'info threads' -ex continue --args",
+	output := a.start("gdb -nx -batch -ex 'set breakpoint pending on' -ex 'break ibv_dereg_mr' -ex run -ex continue --args",
 		buildCheck(t, "tools"), "verbs cm").Wait()
-	expectOutput(t, output, `Breakpoint 1, .*ibv_dereg_mr`, "ok cm", "exited normally")
+	expectOutput(t, output, `hit Breakpoint 1.* ibv_dereg_mr`, "ok cm", "exited normally")
 }
