@@ -7,6 +7,31 @@ import (
 	"github.com/roced/roced/internal/lab"
 )
 
+// TestRunWithItsOwnNode runs both ends as the first process of a container that has no capability and a read-only root.
+func TestRunWithItsOwnNode(t *testing.T) {
+	lab.Product(t)
+	a, b := lab.Pair(t, lab.Link{})
+	contained := func(command string) string {
+		return "unshare --mount --ipc --pid --fork --kill-child --mount-proc bash -ec " + lab.Quote(
+			"mount -o remount,bind,ro /; mount -t tmpfs shm /dev/shm; exec "+withoutNamespaces+" env ROCED_RUN_DIR=/tmp/roced-absent "+command)
+	}
+	server := b.Start(contained("rocectl run --interface eth0 -- ibv_rc_pingpong -g 1 -n 50 -c"))
+	b.AwaitTCP(18515)
+	matches(t, a.Run(contained("rocectl run --interface eth0 -- ibv_rc_pingpong -g 1 -n 50 -c "+b.Addr4.String())),
+		`^rocectl: eth0 falls back to the socket back end: .*not permitted`, `^50 iters in`)
+	server.Wait()
+
+	// It stops with the command, also as root, where it has XDP, and frees the interface and the run directory.
+	output, status := a.Try("env", mark(t), "rocectl run --interface eth0 -- sh -c 'rocectl link; ls $ROCED_RUN_DIR; setsid sleep 600 & exit 9'")
+	matches(t, output, ` ACTIVE +1024 +xdp `, `^admin.sock$`)
+	if left, link := marked(t), a.Run("ip link show eth0"); status != 9 || len(left) > 0 || strings.Contains(link, "xdp") {
+		t.Errorf("exit status %d; left running: %v; %s", status, left, link)
+	}
+	checkEmpty(t, a.RunDir)
+	matches(t, a.Run("ROCED_XDP_MODE=off rocectl run --interface eth0 -- rocectl link"), ` ACTIVE +1024 +socket `)
+	fails(t, a, "rocectl run --interface eth9 -- true", `eth9: no such interface`)
+}
+
 // TestContainers runs the recipes of docs/operating.md, with namespaces and
 // capability sets in the place of a container engine.
 func TestContainers(t *testing.T) {

@@ -6,6 +6,8 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"slices"
+	"sync"
 	"syscall"
 	"time"
 
@@ -15,10 +17,14 @@ import (
 // A command shares its client's process group. A signal to the group, such as Ctrl-C, reaches it directly, and must not
 // be passed on too: many programs take a second one as an order to skip their cleaning up. A signal to the client
 // alone must be passed on. A process cannot tell the two apart, so the client keeps a witness in the group,
-// which reports the signals that it gets.
+// and asks whether that got the signal too.
 
-// witnessDelay is how far apart the client and its witness may notice one signal.
-const witnessDelay = 200 * time.Millisecond
+const (
+	// witnessWait is how long the witness gives a signal to arrive, once it is asked.
+	witnessWait = 50 * time.Millisecond
+	// witnessMemory is how long it keeps one that it is not asked about.
+	witnessMemory = 3 * time.Second
+)
 
 // signalled says that the client got a signal.
 type signalled struct {
@@ -46,32 +52,59 @@ func notify(c chan<- os.Signal) {
 	}
 }
 
-// witness writes a zero when it is ready, and then the number of each signal, until its input closes.
+// witness reads the numbers of signals until its input closes, and answers each with 1 if it got that signal, or 0.
 func witness() error {
 	caught := make(chan os.Signal, 16)
 	notify(caught)
+	var mu sync.Mutex
+	seen := map[syscall.Signal][]time.Time{}
 	go func() {
-		for number := byte(0); ; number = byte((<-caught).(syscall.Signal)) {
-			_, _ = os.Stdout.Write([]byte{number}) // if the client has gone, the input closes
+		for sig := range caught {
+			mu.Lock()
+			seen[sig.(syscall.Signal)] = append(seen[sig.(syscall.Signal)], time.Now())
+			mu.Unlock()
 		}
 	}()
-	_, err := io.Copy(io.Discard, os.Stdin)
-	return err
+	take := func(sig syscall.Signal) bool {
+		mu.Lock()
+		defer mu.Unlock()
+		times := slices.DeleteFunc(seen[sig], func(at time.Time) bool { return time.Since(at) > witnessMemory })
+		seen[sig] = times[min(len(times), 1):]
+		return len(times) > 0
+	}
+	// The first answer, to no question, says that the witness is ready.
+	for message := []byte{0}; ; {
+		_, _ = os.Stdout.Write(message) // if the client has gone, the input closes
+		if n, _ := os.Stdin.Read(message); n == 0 {
+			return nil
+		}
+		sig := syscall.Signal(message[0])
+		message[0] = 0
+		// Steps, and not a deadline, so that time for which this process did not run counts for little.
+		for range witnessWait / time.Millisecond {
+			if take(sig) {
+				message[0] = 1
+				break
+			}
+			time.Sleep(time.Millisecond)
+		}
+	}
 }
 
 // signals are those that a client gets while its command runs.
 type signals struct {
-	own     chan os.Signal
-	witness *exec.Cmd
-	reports io.Reader
-	done    chan struct{}
+	own       chan os.Signal
+	witness   *exec.Cmd
+	questions io.Writer
+	answers   io.Reader
+	done      chan struct{}
 }
 
-func catchSignals() (*signals, error) {
-	s := &signals{own: make(chan os.Signal, 16), witness: part(witnessName), done: make(chan struct{})}
-	_, err := s.witness.StdinPipe()
+func catchSignals() (s *signals, err error) {
+	s = &signals{own: make(chan os.Signal, 16), witness: part(witnessName), done: make(chan struct{})}
+	s.questions, err = s.witness.StdinPipe()
 	if err == nil {
-		s.reports, err = s.witness.StdoutPipe()
+		s.answers, err = s.witness.StdoutPipe()
 	}
 	if err == nil {
 		err = s.witness.Start()
@@ -79,9 +112,16 @@ func catchSignals() (*signals, error) {
 	if err != nil {
 		return nil, fmt.Errorf("start %s: %w", witnessName, err)
 	}
-	_, _ = s.reports.Read(make([]byte, 1)) // without a witness, every signal is passed on
+	s.answer()
 	notify(s.own)
 	return s, nil
+}
+
+// answer is no if the witness has gone, so that every signal is then passed on.
+func (s *signals) answer() bool {
+	message := []byte{0}
+	_, _ = s.answers.Read(message)
+	return message[0] == 1
 }
 
 // stop ends the forwarding. The signals stay caught, so that a late one does not cut short what the client has left to do.
@@ -91,44 +131,17 @@ func (s *signals) stop() {
 	_ = s.witness.Wait()
 }
 
-// forward reports each signal once, until stop. Call it when the command has started.
+// forward reports each signal, until stop. Call it when the command has started.
 func (s *signals) forward(report func(signalled)) {
-	// These may have come before the command had joined the group.
-	for len(s.own) > 0 {
-		report(signalled{Signal: (<-s.own).(syscall.Signal)})
-	}
-	witnessed := make(chan syscall.Signal, 16)
-	go func() {
-		for number := make([]byte, 1); ; {
-			if _, err := s.reports.Read(number); err != nil {
-				return
-			}
-			select {
-			case witnessed <- syscall.Signal(number[0]):
-			case <-s.done:
-			}
-		}
-	}()
-	seen := map[syscall.Signal]time.Time{} // by the witness, and not yet by the client
-	for {
+	// Those that wait already may have come before the command had joined the group.
+	for early := len(s.own); ; early-- {
 		select {
 		case <-s.done:
 			return
-		case sig := <-witnessed:
-			seen[sig] = time.Now()
 		case caught := <-s.own:
 			sig := caught.(syscall.Signal)
-			timeout := time.After(witnessDelay)
-			for waiting := true; waiting && time.Since(seen[sig]) > witnessDelay; {
-				select {
-				case other := <-witnessed:
-					seen[other] = time.Now()
-				case <-timeout:
-					waiting = false
-				}
-			}
-			report(signalled{sig, time.Since(seen[sig]) <= witnessDelay})
-			delete(seen, sig)
+			_, _ = s.questions.Write([]byte{byte(sig)}) // as for the answer
+			report(signalled{sig, s.answer() && early <= 0})
 		}
 	}
 }
