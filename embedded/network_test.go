@@ -139,11 +139,11 @@ func TestNetworkMulticast(t *testing.T) {
 		lab.Check(t, err)
 		pd, err := dev.AllocPD()
 		lab.Check(t, err)
-		qp, err := pd.CreateQP(verbs.QPConfig{Type: verbs.UD})
+		qp, err := pd.CreateQP(verbs.QPConfig{Type: verbs.UD, QKey: key})
 		lab.Check(t, err)
 		inbox, err := pd.Alloc(verbs.GRHSize+5, verbs.AccessLocalWrite)
 		lab.Check(t, err)
-		lab.Check(t, errors.Join(qp.Activate(key), qp.Attach(group), qp.PostRecv(verbs.RecvWR{Local: inbox.SGE(0, verbs.GRHSize+5)})))
+		lab.Check(t, errors.Join(qp.Attach(group), qp.PostRecv(verbs.RecvWR{Local: inbox.SGE(0, verbs.GRHSize+5)})))
 		qps, inboxes = append(qps, qp), append(inboxes, inbox)
 	}
 	handle, err := qps[0].PD().CreateAH(verbs.Address{Dest: group})

@@ -5,6 +5,7 @@ CFLAGS ?= -O2 -g
 
 SOURCES := $(wildcard *.c)
 LIBRARY := $(OUT)/libroced-preload.so
+HEAP    := $(OUT)/libroced-heap.so
 
 # The hooks define both spellings of each libc call, so no macro may rename or wrap one.
 LANGUAGE := -std=gnu11 -D_GNU_SOURCE -U_FORTIFY_SOURCE -U_FILE_OFFSET_BITS -U_TIME_BITS
@@ -15,14 +16,20 @@ endif
 
 .PHONY: build headers objects tidy
 
-build: $(LIBRARY)
+build: $(LIBRARY) $(HEAP)
 
 # -Bsymbolic: one hook calls another directly. Through an earlier interposer, it could come back to itself.
 # But a program can still stand in for sendmsg, to count the messages to the daemon.
-$(LIBRARY): $(SOURCES) $(wildcard *.h) versions.map Makefile | headers
+$(LIBRARY): $(SOURCES) $(wildcard *.h) heap/heap.h versions.map Makefile | headers
 	@mkdir -p $(OUT)
 	$(CC) $(CPPFLAGS) $(CFLAGS) $(LANGUAGE) $(WARNINGS) $(INSTRUMENT) -fPIC -fvisibility=hidden \
 		-shared -Wl,-Bsymbolic,--export-dynamic-symbol=sendmsg,-z,now,-z,relro,-z,nodelete,--version-script=versions.map $(LDFLAGS) -o $@ $(SOURCES)
+
+# It has no sanitizer, which would allocate through it.
+$(HEAP): $(wildcard heap/*) Makefile
+	@mkdir -p $(OUT)
+	$(CC) $(CPPFLAGS) $(CFLAGS) $(LANGUAGE) $(WARNINGS) -fPIC -fno-builtin \
+		-shared -Wl,-z,now,-z,relro,-z,nodelete,--version-script=heap/versions.map $(LDFLAGS) -o $@ heap/heap.c
 
 # Only libibverbs's header is needed. The library does not link with it.
 headers:
@@ -35,4 +42,4 @@ $(OUT)/%.o: %.c $(wildcard *.h) | headers
 	$(CC) $(CPPFLAGS) $(LANGUAGE) $(WARNINGS) -c -o $@ $<
 
 tidy: headers
-	clang-tidy --quiet $(SOURCES) -- $(LANGUAGE) $(WARNINGS)
+	clang-tidy --quiet $(SOURCES) heap/heap.c -- $(LANGUAGE) $(WARNINGS)

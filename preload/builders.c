@@ -4,6 +4,7 @@
 
 #include <string.h>
 
+#include "check_work.h"
 #include "sendqueue.h"
 #include "verbs.h"
 
@@ -66,10 +67,12 @@ static int wr_complete(struct ibv_qp_ex *qp)
 	if (result < 0)
 		return verbs_result(result);
 	result = s.qp->error;
-	if (result == 0)
+	if (result == 0) {
 		sender_finish(s, s.qp->cursor);
-	else
-		sender_abort(s);
+		return 0;
+	}
+	sender_abort(s);
+	check_refused_send(&qp->qp_base, s.context, NULL, result);
 	return verbs_result(result);
 }
 

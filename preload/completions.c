@@ -4,6 +4,7 @@
 
 #include <string.h>
 
+#include "check_work.h"
 #include "faults.h"
 #include "purge.h"
 #include "verbs.h"
@@ -65,6 +66,8 @@ int poll_cq(struct ibv_cq *ibcq, int wanted, struct ibv_wc *wc)
 		return result;
 	pthread_mutex_lock(&cq->queue.lock);
 	result = take(cq, wanted, wc, sizeof(*wc));
+	if (check_tracking)
+		check_completions(context, (const void *)wc, result);
 	pthread_mutex_unlock(&cq->queue.lock);
 	return result;
 }
@@ -95,6 +98,8 @@ static int advance(struct ibv_cq_ex *ibcq, struct cq *cq)
 	int taken = take(cq, 1, &entry, sizeof(entry));
 	if (taken <= 0)
 		return taken < 0 ? taken : -ENOENT;
+	if (check_tracking)
+		check_completions(verbs_context_of(ibcq->context), &entry.wc, 1);
 	cq->current = entry.wc;
 	cq->current_clock = entry.clock;
 	cq->current_wall = entry.wall;

@@ -15,6 +15,7 @@ struct queue {
 	// The ring's shared part, for a look without the lock. It is NULL during a resize.
 	struct rxe_queue_buf *_Atomic settled;
 	uint32_t max_sge;
+	struct track *track; // of a work queue that is being checked
 };
 
 struct cq {

@@ -41,6 +41,7 @@ enum {
 	CMD_BATCH = 0xc5,
 	CMD_NETLINK = 0xc6,
 	CMD_JOIN = 0xc7,
+	CMD_WATCH = 0xc8,
 	CMD_ASK_FAULT = 0xc9,
 	CMD_REFRESH_COUNTERS = 0xcb,
 	CMD_QUERY_GIDS = 0xcc,

@@ -2,13 +2,14 @@
 
 #include "receives.h"
 
+#include "check_work.h"
 #include "entries.h"
 #include "faults.h"
 #include "verbs.h"
 #include "yield.h"
 
 // Posts from *wr on, and leaves it at the first request that is refused.
-static int post_locked(const struct queue *queue, struct ibv_recv_wr **wr)
+static int post_locked(const struct context *context, const struct queue *queue, struct ibv_recv_wr **wr)
 {
 	const struct ring *ring = &queue->ring;
 	if (!ring->shared)
@@ -27,6 +28,8 @@ static int post_locked(const struct queue *queue, struct ibv_recv_wr **wr)
 		entry_set_list(&entry->dma, (*wr)->sg_list, (*wr)->num_sge);
 		index = ring_next(ring, index);
 	}
+	if (queue->track)
+		check_receives(context, queue, ring_producer(ring), index);
 	ring_set_producer(ring, index);
 	return result;
 }
@@ -38,10 +41,12 @@ static int post(struct context *context, struct queue *queue, enum program_verb 
 	int result = queue ? fault_of(context, verb, handle) : -EINVAL;
 	if (result == 0) {
 		pthread_mutex_lock(&queue->lock);
-		result = post_locked(queue, &wr);
+		result = post_locked(context, queue, &wr);
 		pthread_mutex_unlock(&queue->lock);
 		yield_note_progress();
 	}
+	if (result < 0)
+		check_refused_receive(context, verb == VERB_POST_SRQ_RECV, handle, wr, result);
 	if (bad_wr)
 		*bad_wr = wr;
 	return verbs_result(result);

@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "check_work.h"
 #include "entries.h"
 #include "faults.h"
 #include "verbs.h"
@@ -166,7 +167,8 @@ void sender_finish(struct sender s, uint32_t end)
 {
 	const struct ring *ring = &s.qp->send.ring;
 	uint32_t first = ring_producer(ring);
-	for (uint32_t index = first; index != end; index = ring_next(ring, index))
+	bool readable = !s.qp->send.track || check_sends(s.context, s.qp, first, end);
+	for (uint32_t index = first; readable && index != end; index = ring_next(ring, index))
 		copy_payload(s, ring_slot(ring, index));
 	if (first != end)
 		yield_note_backlog(backlog(ring, end));

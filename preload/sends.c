@@ -2,6 +2,7 @@
 
 #include "sends.h"
 
+#include "check_work.h"
 #include "sendqueue.h"
 #include "verbs.h"
 
@@ -77,6 +78,8 @@ int post_send(struct ibv_qp *ibqp, struct ibv_send_wr *wr, struct ibv_send_wr **
 	int result = sender_find(&s, ibqp);
 	if (result == 0)
 		result = post(s, ibqp->qp_type, &wr);
+	if (result < 0)
+		check_refused_send(ibqp, s.context, wr, result);
 	if (bad_wr)
 		*bad_wr = wr;
 	return verbs_result(result);

@@ -6,6 +6,7 @@
 #include <rdma/ib_user_ioctl_cmds.h>
 #include <string.h>
 
+#include "check.h"
 #include "command.h"
 #include "events.h"
 #include "gids.h"
@@ -163,7 +164,9 @@ static ssize_t write_command(void *object, const void *command, size_t len)
 	struct exchange x = {.command = cmd.bytes, .command_len = len};
 	// Programs fail here for a wrong GID or attribute, and print no more than that they failed.
 	x.explain = cmd.number == IB_USER_VERBS_CMD_MODIFY_QP || cmd.number == IB_USER_VERBS_CMD_CREATE_AH;
+	struct track *destroyed = check_before(context, &cmd);
 	result = relay(context, &cmd, &x);
+	check_after(context, &cmd, &x, result, destroyed);
 	if (result == 0 && cmd.number == IB_USER_VERBS_CMD_GET_CONTEXT)
 		result = events_install(context, &x, EVENTS_ASYNC);
 	if (result == 0 && cmd.number == IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL)
@@ -196,6 +199,7 @@ static int serve_ioctl(void *object, void *request)
 
 static void release(void *context)
 {
+	check_close(context);
 	context_end(context);
 	context_put(context);
 }
@@ -210,6 +214,7 @@ int verbs_open(const char *device)
 	int fd = context_open(device, verbs_opening_fast_path ? FEATURE_COPIED_PAYLOADS | FEATURE_TIMESTAMPS : 0, &context);
 	if (fd < 0)
 		return fd;
+	check_open(context, device);
 	fd = file_install(fd, &verbs_ops, context);
 	if (fd < 0)
 		release(context);

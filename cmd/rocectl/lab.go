@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/roced/roced/cmd/rocectl/internal/capture"
+	"github.com/roced/roced/cmd/rocectl/internal/check"
 	"github.com/roced/roced/cmd/rocectl/internal/lab"
 	"github.com/roced/roced/cmd/rocectl/internal/run"
 	"github.com/roced/roced/internal/admin"
@@ -22,6 +23,7 @@ func init() { register(labCommand) }
 type labOptions struct {
 	lab.Config
 	run     run.Options
+	checks  check.Options
 	faults  []string
 	capture string
 }
@@ -56,6 +58,7 @@ Open MPI and MPICH spread their ranks over them.`,
 	flags.StringVar(&o.capture, "capture", "", "record every host's RoCE packets in this pcapng `file`")
 	flags.StringVar(&o.LogLevel, "log-level", "error", "the least `level` that the nodes log on standard error: debug, info, warn or error")
 	flags.BoolVar(&o.run.SharePages, "share-pages", false, "move the pages of large regions to shared memory, for speed")
+	o.checks.AddFlags(flags)
 	addXDPModeFlag(cmd, &o.XDPMode)
 	cmd.AddCommand(labExecCommand())
 	return cmd
@@ -76,7 +79,7 @@ func (o *labOptions) validate() error {
 			return err
 		}
 	}
-	return nil
+	return o.checks.Validate()
 }
 
 func orShell(args []string) []string {
@@ -112,7 +115,7 @@ func (o *labOptions) runCommand(cmd *cobra.Command, args []string) error {
 		return err
 	}
 
-	status, err := l.Run(l.Hosts[0], args, env)
+	status, err := runInLab(l, o.checks, args, env)
 
 	faults.report(cmd.Context())
 	if recording != nil {

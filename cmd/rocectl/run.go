@@ -1,13 +1,13 @@
 package main
 
 import (
-	"fmt"
 	"os"
 
 	"github.com/spf13/cobra"
 
+	"github.com/roced/roced/cmd/rocectl/internal/check"
+	"github.com/roced/roced/cmd/rocectl/internal/lab"
 	"github.com/roced/roced/cmd/rocectl/internal/run"
-	"github.com/roced/roced/cmd/rocectl/internal/text"
 	"github.com/roced/roced/internal/admin"
 )
 
@@ -15,6 +15,7 @@ func init() { register(runCommand) }
 
 func runCommand(g *globals) *cobra.Command {
 	var options run.Options
+	var checks check.Options
 	var ownInterface string
 	cmd := &cobra.Command{
 		Use:   "run [flags] -- COMMAND [ARG...]",
@@ -30,14 +31,22 @@ With --interface no daemon is needed: run starts a node on that interface, for a
 long as the command runs. That needs no capability, and no writable root. The
 node takes its settings from roced's variables, such as ROCED_XDP_MODE.
 
+With --check, run stays beside the command, explains its failed verbs and
+completions, and reports what passes here and fails on hardware.
+
 With ROCED_DEBUG=1, the cause of every refused call goes to standard error.`,
 		Example: `  rocectl run -- ibv_devinfo
   rocectl run -- ib_write_bw 192.0.2.2
+  rocectl run --check -- ./app
   rocectl run --interface eth0 -- ib_write_bw`,
 		Args: cobra.MinimumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
+			if err := checks.Validate(); err != nil {
+				return usageError{err}
+			}
+			options.SoftwareOnly = checks.Enabled()
 			if cmd.Flags().Changed("interface") {
-				return runWithNode(cmd, g, ownInterface, args, options)
+				return runWithNode(cmd, g, ownInterface, args, options, checks)
 			}
 			links, err := admin.NewClient(g.runDir).Links(cmd.Context())
 			if err != nil {
@@ -49,9 +58,14 @@ With ROCED_DEBUG=1, the cause of every refused call goes to standard error.`,
 				return err
 			}
 			if launch.Note != "" {
-				fmt.Fprintf(os.Stderr, "rocectl: %s\n", text.Escape(launch.Note))
+				say("%s", launch.Note)
 			}
-			return launch.Exec()
+			if !checks.Enabled() {
+				return launch.Exec()
+			}
+			return exit(runChecked(checks, []string{g.runDir}, launch.Env, func(env []string) (lab.Status, error) {
+				return lab.RunChild(launch.Path, args, env)
+			}))
 		},
 	}
 	flags := cmd.Flags()
@@ -59,5 +73,6 @@ With ROCED_DEBUG=1, the cause of every refused call goes to standard error.`,
 	flags.StringVar(&ownInterface, "interface", "", "run a node on the interface of this `name`, for as long as the command")
 	flags.StringVar(&options.Link, "link", "", "device or interface `name` that decides between roced and hardware")
 	flags.BoolVar(&options.SharePages, "share-pages", false, "move the pages of large regions to shared memory, for speed")
+	checks.AddFlags(flags)
 	return cmd
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/cmd/rocectl/internal/check"
 	"github.com/roced/roced/cmd/rocectl/internal/lab"
 	"github.com/roced/roced/cmd/rocectl/internal/run"
 	"github.com/roced/roced/internal/abi"
@@ -15,7 +16,7 @@ import (
 )
 
 // runWithNode is rocectl run --interface.
-func runWithNode(cmd *cobra.Command, g *globals, netdev string, args []string, options run.Options) error {
+func runWithNode(cmd *cobra.Command, g *globals, netdev string, args []string, options run.Options, checks check.Options) error {
 	if strings.TrimSpace(netdev) == "" {
 		return usagef("--interface needs the name of an interface, such as eth0")
 	}
@@ -52,7 +53,7 @@ func runWithNode(cmd *cobra.Command, g *globals, netdev string, args []string, o
 	if launch.Note != "" {
 		say("%s", launch.Note)
 	}
-	return exit(l.Run(l.Hosts[0], args, launch.Env))
+	return exit(runInLab(l, checks, args, launch.Env))
 }
 
 func canCreateIn(dir string) bool {

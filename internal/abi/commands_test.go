@@ -84,6 +84,7 @@ var commandValues = map[string]any{
 	"offsetof(struct doorbells, arms)":    offsetIn[Doorbells]("arms"),
 	"offsetof(struct bell, summary)":      offsetIn[Bell]("summary"),
 	"offsetof(struct bell, faulty_verbs)": offsetIn[Bell]("faulty"),
+	"CMD_WATCH":                           CmdWatch,
 	"CMD_ASK_FAULT":                       CmdAskFault, "FEATURE_TIMESTAMPS": FeatureTimestamps, "offsetof(struct completion, clock)": WCBytes,
 	"offsetof(struct bell, rung)": offsetIn[Bell]("rung"),
 }

@@ -74,7 +74,7 @@ func plan(rows []row) (onHost, inGuest [][]run) {
 			add(r.base.run)
 		}
 		add(r.value.run)
-		if r.value.usesRoced {
+		if r.value.compared {
 			add(run{r.value.probe, *against})
 		}
 	}

@@ -48,7 +48,7 @@ func perftestOnPath(path longpath.Path, program string) *probe {
 	if program == "ib_read_bw" {
 		flags += " -o 128"
 	}
-	return &probe{name: fmt.Sprint(program, ", ", path), usesRoced: true, host: func(t lab.T, v version) reading {
+	return &probe{name: fmt.Sprint(program, ", ", path), compared: true, host: func(t lab.T, v version) reading {
 		a, b := path.Pair(t, bothCores)
 		return stock{program: program, size: bulk}.between(a.Using(string(v)), b.Using(string(v))).run(t, flags, 0)
 	}}

@@ -86,7 +86,7 @@ func (s stock) probe() *probe {
 	// for this round and the later ones.
 	const mostIterations, fewestIterations, seconds = 6400, 100, 3
 	iterations := map[version]int{}
-	return &probe{name: s.String(), usesRoced: true, host: func(t lab.T, v version) reading {
+	return &probe{name: s.String(), compared: s.flags != checked, host: func(t lab.T, v version) reading {
 		test := s.between(v.pair(t, lab.Link{}))
 		if !strings.HasSuffix(s.program, "_lat") {
 			return test.run(t, "-D 1 -f 0 --report_gbits", 0)
@@ -125,7 +125,7 @@ func rxeInGuest(size int) *probe {
 
 func rocedInGuest(size int, flags string) *probe {
 	s := stock{program: "ib_write_bw", size: size, flags: flags}
-	return &probe{name: s.String() + " in the guest", usesRoced: true, guest: func(t lab.T, v version, g *guest) reading {
+	return &probe{name: s.String() + " in the guest", compared: true, guest: func(t lab.T, v version, g *guest) reading {
 		return s.between(g.a.In(t).Using(string(v)), g.b.In(t).Using(string(v))).run(t, guestFlags, 0)
 	}}
 }

@@ -44,10 +44,10 @@ func (r reading) String() string {
 // A probe is a run, either on this machine or in the guest. On this machine each has a new link
 // and new daemons, because attaching XDP changes a veth for good.
 type probe struct {
-	name      string
-	usesRoced bool
-	host      func(lab.T, version) reading
-	guest     func(lab.T, version, *guest) reading
+	name     string
+	compared bool // -against repeats it on the other build
+	host     func(lab.T, version) reading
+	guest    func(lab.T, version, *guest) reading
 }
 
 // cores returns the command prefix for the side that sends (0) or receives (1).
@@ -94,7 +94,7 @@ const qperfPort = 19765
 
 // tcp runs qperf as link-limits does, at any size, and beside roced if that has flags.
 func tcp(test string, size int, roced string) *probe {
-	return &probe{name: strings.TrimSpace(fmt.Sprint("qperf ", test, " ", sizeName(size), " ", roced)), usesRoced: roced != "", host: func(t lab.T, v version) reading {
+	return &probe{name: strings.TrimSpace(fmt.Sprint("qperf ", test, " ", sizeName(size), " ", roced)), compared: roced != "", host: func(t lab.T, v version) reading {
 		a, b := v.pair(t, lab.Link{})
 		if roced != "" {
 			startNodes(a, b, roced)
@@ -124,7 +124,7 @@ func (p perf) probe() *probe {
 	if p.qps > 1 {
 		name += fmt.Sprint(" --qps ", p.qps)
 	}
-	return &probe{name: name, usesRoced: true, host: func(t lab.T, v version) reading {
+	return &probe{name: name, compared: true, host: func(t lab.T, v version) reading {
 		a, b := v.pair(t, lab.Link{MTU: p.mtu})
 		command := "rocectl perf " + p.test
 		if p.embedded {
@@ -152,7 +152,7 @@ func (p perf) probe() *probe {
 
 // connections sets connections up and closes them, that many at a time.
 func connections(atOnce int) *probe {
-	return &probe{name: fmt.Sprint("Dial and Close, ", atOnce, " at once"), usesRoced: true, host: func(t lab.T, v version) reading {
+	return &probe{name: fmt.Sprint("Dial and Close, ", atOnce, " at once"), compared: true, host: func(t lab.T, v version) reading {
 		a, b := v.pair(t, lab.Link{})
 		startNodes(a, b, "")
 		address := fmt.Sprint(b.Addr4, ":7471")
@@ -164,7 +164,7 @@ func connections(atOnce int) *probe {
 
 // idle measures a daemon that has carried traffic, and whose client now waits for a connection.
 func idle() *probe {
-	return &probe{name: "idle", usesRoced: true, host: func(t lab.T, v version) reading {
+	return &probe{name: "idle", compared: true, host: func(t lab.T, v version) reading {
 		a, b := v.pair(t, lab.Link{})
 		node := startNodes(a, b, "")
 		b.Start("rocectl perf send_lat --port 7471").Expect("(?i)listening|waiting")

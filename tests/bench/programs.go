@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/roced/roced/internal/lab"
@@ -9,16 +10,16 @@ import (
 
 const onRoced = "rocectl run --"
 
-// rpc runs testdata/rpc.c over "rdma" or "tcp".
-func rpc(transport string, connections int) *probe {
+// rpc runs testdata/rpc.c over "rdma" or "tcp", with any flags of rocectl run.
+func rpc(transport string, connections int, flags string) *probe {
 	command, rdma := fmt.Sprint("rpc ", transport, " ", connections), transport == "rdma"
-	return &probe{name: command, usesRoced: rdma, host: func(t lab.T, v version) reading {
+	return &probe{name: strings.TrimSpace(command + " " + flags), compared: rdma && flags != checked, host: func(t lab.T, v version) reading {
 		lab.BuildC(t, "tests/bench/testdata/rpc.c", "-libverbs")
 		a, b := v.pair(t, lab.Link{})
 		launcher := ""
 		if rdma {
 			startNodes(a, b, "")
-			launcher = onRoced
+			launcher = "rocectl run " + flags + " --"
 		}
 		b.Start(cores(1), launcher, command).Expect("listening")
 		return reading{perSecond: number(t, `(\d+) per second`, a.Run(cores(0), launcher, command, b.Addr4, duration.Seconds()))}
@@ -26,7 +27,7 @@ func rpc(transport string, connections int) *probe {
 }
 
 func qperfRC() *probe {
-	return &probe{name: "qperf rc_lat", usesRoced: true, host: func(t lab.T, v version) reading {
+	return &probe{name: "qperf rc_lat", compared: true, host: func(t lab.T, v version) reading {
 		a, b := v.pair(t, lab.Link{})
 		startNodes(a, b, "")
 		b.Start(cores(1), onRoced, "qperf")
@@ -38,7 +39,7 @@ func qperfRC() *probe {
 
 func ucmatose(connections int) *probe {
 	command := fmt.Sprint("ucmatose -c ", connections)
-	return &probe{name: command, usesRoced: true, host: func(t lab.T, v version) reading {
+	return &probe{name: command, compared: true, host: func(t lab.T, v version) reading {
 		a, b := v.pair(t, lab.Link{})
 		node := startNodes(a, b, "")
 		server := b.Start(cores(1), onRoced, command)
@@ -57,7 +58,7 @@ func mpi(rdma bool) *probe {
 	if rdma {
 		name, transport = "MPI over UCX", "--mca btl self --mca pml ucx -x UCX_TLS=rc_verbs,ud_verbs,self "+onRoced
 	}
-	return &probe{name: name, usesRoced: rdma, host: func(t lab.T, v version) reading {
+	return &probe{name: name, compared: rdma, host: func(t lab.T, v version) reading {
 		program := lab.BuildMPI(t, "tests/bench/testdata/mpi-latency.c")
 		a, b := v.pair(t, lab.Link{})
 		var node *lab.Node

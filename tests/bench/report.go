@@ -120,7 +120,7 @@ func summarize(rows []row, rounds []round, old string) report {
 			res.BaseName, judged = r.base.String(), res.Ratio
 		}
 		res.Verdict = r.verdict(judged, len(rounds))
-		if old != "" && r.value.usesRoced {
+		if old != "" && r.value.compared {
 			res.Old, res.Gain = r.compare(rounds, old)
 			res.Slower = res.Gain != nil && res.Gain.Median < leastGain
 		}

@@ -40,7 +40,7 @@ func TestRatiosArePairedByRound(t *testing.T) {
 }
 
 func TestGainAboveOneIsBetter(t *testing.T) {
-	p := &probe{usesRoced: true}
+	p := &probe{compared: true}
 	rep := summarize([]row{
 		{value: p.in(gbps)},
 		{value: p.in(micros), lower: true},

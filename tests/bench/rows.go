@@ -24,25 +24,28 @@ type figure struct {
 
 func (p *probe) in(unit string) figure { return figure{run{probe: p}, unit} }
 
-const bulk, small, native, shared = 64 << 10, 64, "--xdp-mode native", "--share-pages"
+const bulk, small, native, shared, checked = 64 << 10, 64, "--xdp-mode native", "--share-pages", "--check"
 
 // stockRows are those of unmodified programs.
 func stockRows(tcpBW, tcpLat figure) []row {
 	var (
 		sendLat         = stock{program: "ib_send_lat", size: small}.probe()
+		writeBW         = stock{program: "ib_write_bw", size: bulk}.probe().in(gbps)
+		writeRate       = stock{program: "ib_write_bw", size: small}.probe().in(mpps)
+		rpc50           = rpc("rdma", 50, "").in(perSecond)
 		mpiRDMA, mpiTCP = mpi(true), mpi(false)
 		connects        = ucmatose(1000)
 	)
 	bandwidth := func(s stock) figure { return s.probe().in(gbps) }
 	return []row{
-		{name: "rpc_1", what: "request and reply, 1 connection", value: rpc("rdma", 1).in(perSecond), base: rpc("tcp", 1).in(perSecond), must: 1, goal: 2},
-		{name: "rpc_50", what: "the same, 50 connections", value: rpc("rdma", 50).in(perSecond), base: rpc("tcp", 50).in(perSecond), must: 0.5, goal: 1},
+		{name: "rpc_1", what: "request and reply, 1 connection", value: rpc("rdma", 1, "").in(perSecond), base: rpc("tcp", 1, "").in(perSecond), must: 1, goal: 2},
+		{name: "rpc_50", what: "the same, 50 connections", value: rpc50, base: rpc("tcp", 50, "").in(perSecond), must: 0.5, goal: 1},
 		{name: "ib_send_lat", what: "perftest, 64 B, median", value: sendLat.in(micros), base: tcpLat, must: 0.7, goal: 0.3, lower: true},
 		{name: "ib_send_lat_tail", what: "its 99th percentile", value: sendLat.in(tailMicros), base: sendLat.in(micros), must: 5, lower: true},
 		{name: "ib_send_lat_service", what: "the median, daemons as under systemd", value: stock{program: "ib_send_lat", size: small, service: true}.probe().in(micros), base: tcpLat, lower: true},
 		{name: "ib_write_lat", what: "perftest, 64 B, median", value: stock{program: "ib_write_lat", size: small}.probe().in(micros), base: tcpLat, lower: true},
 		{name: "qperf_rc_lat", what: "qperf, 64 B, mean", value: qperfRC().in(micros), base: tcpLat, lower: true},
-		{name: "ib_write_bw", what: "perftest, 64 KiB", value: bandwidth(stock{program: "ib_write_bw", size: bulk}), base: tcpBW, must: 1.1, goal: 1.6},
+		{name: "ib_write_bw", what: "perftest, 64 KiB", value: writeBW, base: tcpBW, must: 1.1, goal: 1.6},
 		{name: "ib_read_bw", what: "perftest, 64 KiB", value: bandwidth(stock{program: "ib_read_bw", size: bulk}), base: tcpBW, must: 1.1, goal: 1.6},
 		{name: "ib_write_bw_service", what: "daemons as under systemd", value: bandwidth(stock{program: "ib_write_bw", size: bulk, service: true}), base: tcpBW, must: 0.9, goal: 1.5},
 		{name: "ib_read_bw_service", what: "daemons as under systemd", value: bandwidth(stock{program: "ib_read_bw", size: bulk, service: true}), base: tcpBW, must: 0.9, goal: 1.5},
@@ -52,6 +55,10 @@ func stockRows(tcpBW, tcpLat figure) []row {
 		{name: "ucmatose", what: "1,000 connections, from start to exit", value: connects.in(perSecond), base: figure{run{connects, lab.Release}, perSecond}, must: 2, goal: 5},
 		{name: "mpi_pingpong", what: "Open MPI, 64 B, one way, median", value: mpiRDMA.in(micros), base: mpiTCP.in(micros), lower: true},
 		{name: "mpi_allreduce", what: "Open MPI, 64 KiB, 2 ranks, median", value: mpiRDMA.in(reduceMicros), base: mpiTCP.in(reduceMicros), lower: true},
+		{name: "check_rpc_50", what: "rpc_50 with --check", value: rpc("rdma", 50, checked).in(perSecond), base: rpc50, must: 0.5},
+		{name: "check_send_lat", what: "ib_send_lat with --check", value: stock{program: "ib_send_lat", size: small, flags: checked}.probe().in(micros), base: sendLat.in(micros), must: 2, lower: true},
+		{name: "check_write_bw", what: "ib_write_bw with --check", value: bandwidth(stock{program: "ib_write_bw", size: bulk, flags: checked}), base: writeBW, must: 0.5},
+		{name: "check_write_rate", what: "the same, 64 B", value: stock{program: "ib_write_bw", size: small, flags: checked}.probe().in(mpps), base: writeRate, must: 0.5},
 	}
 }
 

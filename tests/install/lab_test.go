@@ -27,10 +27,14 @@ func inLab(flags, script string) string {
 
 // transfer is a script that moves checked data from h1 to a server at an address of a host, by rdma_cm.
 func transfer(host, address string) string {
-	return fmt.Sprintf(`rocectl lab exec %[1]s -- rdma_server >/dev/null &
+	bind := ""
+	if strings.Contains(address, ":") { // rdma_server's own choice is IPv4
+		bind = "-s " + address
+	}
+	return fmt.Sprintf(`rocectl lab exec %[1]s -- rdma_server %[3]s >/dev/null &
 		until rocectl lab exec %[1]s -- rocectl cm | grep -q LISTEN; do kill -0 $!; done
 		eval "${meanwhile-}"; rdma_client -s %[2]s; wait $!
-		`, host, address)
+		`, host, address, bind)
 }
 
 const transferred = `^rdma_client: end 0$`
@@ -57,7 +61,7 @@ func TestLabHosts(t *testing.T) {
 		t.Errorf("the hosts do not differ in all of: %q", own)
 	}
 	matches(t, output, ` ACTIVE +1024 +socket `, transferred)
-	matches(t, h.Run("stat -c %u:%g", work+"/made"), `^65534:65534$`)
+	matches(t, h.Run("stat", "-c %u:%g", work+"/made"), `^65534:65534$`)
 
 	matches(t, h.Run(inLab("--hosts 2", transfer("h2", "2001:db8::2")+"rocectl link; rocectl stat")), ` ACTIVE +1024 +xdp `, transferred, `xdp_redirected +[1-9]`)
 }

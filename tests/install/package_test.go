@@ -22,7 +22,7 @@ func TestPackages(t *testing.T) {
 	t.Run("contents", func(t *testing.T) {
 		h := h.In(t)
 		for _, listing := range []string{h.Run("cd", root, "; find . -type f"), h.Run("rpm -qlp", rpm)} {
-			matches(t, listing, `/usr/bin/roced$`, `/usr/bin/rocectl$`, `/usr/lib/roced/libroced-preload.so$`,
+			matches(t, listing, `/usr/bin/roced$`, `/usr/bin/rocectl$`, `/usr/lib/roced/libroced-preload.so$`, `/usr/lib/roced/libroced-heap.so$`,
 				`/usr/lib/systemd/system/roced.service$`, `/usr/lib/sysusers.d/roced.conf$`, `/etc/roced/roced.yaml$`,
 				`/man8/roced.8.gz$`, `/man1/rocectl-qp-show.1.gz$`, `/doc/roced/LICENSE$`,
 				`/bash-completion/completions/rocectl$`, `/zsh/.*/_rocectl$`, `/fish/.*/roced.fish$`)

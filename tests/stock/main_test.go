@@ -22,6 +22,7 @@ type end struct {
 	*lab.Host
 	node   *lab.Node // nil on kernel rxe
 	prefix string    // of other releases than the system's
+	flags  string    // of rocectl run
 }
 
 func onRoced(h *lab.Host, args ...string) end {
@@ -45,9 +46,9 @@ func (e end) in(t *testing.T) end {
 func (e end) start(words ...any) *lab.Proc {
 	launcher := "exec"
 	if e.prefix != "" { // as root, since the source tree may be closed to others
-		launcher = "exec rocectl run -- env LD_LIBRARY_PATH=" + e.prefix + "/lib"
+		launcher = "exec rocectl run " + e.flags + " -- env LD_LIBRARY_PATH=" + e.prefix + "/lib"
 	} else if e.node != nil {
-		launcher = "cd /; exec " + asNobody + " rocectl run --"
+		launcher = "cd /; exec " + asNobody + " rocectl run " + e.flags + " --"
 	}
 	return e.Start(append([]any{launcher}, words...)...)
 }
@@ -110,6 +111,7 @@ func finish(t *testing.T, p *lab.Proc) string {
 	if status != 0 && !lostItsOwnRace(output, status) {
 		t.Fatalf("exit status %d:\n%s", status, output)
 	}
+	judgeFindings(t, output)
 	return output
 }
 

@@ -2,6 +2,7 @@ package stock
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -124,17 +125,19 @@ func runAll(t *testing.T, server, client end, pairings ...pairing) {
 	}
 }
 
-func TestPrograms(t *testing.T) {
-	a, b := rocedPair(t, lab.Link{})
-	runAll(t, a, b, pingpongs()...)
-	runAll(t, a, b, cmPrograms()...)
-	runAll(t, a, b,
+func commonPrograms() []pairing {
+	return append(slices.Concat(pingpongs(), cmPrograms()),
 		mckey(5),
 		qperf("rc_bw rc_rdma_read_lat"),
 		fio("write"),
 		libfabric("-p verbs -e msg -I 20 -S 65536"),
 		ucx("-t tag_bw -s 65536 -n 200 -w 10"),
 	)
+}
+
+func TestPrograms(t *testing.T) {
+	a, b := rocedPair(t, lab.Link{})
+	runAll(t, a, b, commonPrograms()...)
 	expectNoClients(t, a, b)
 }
 

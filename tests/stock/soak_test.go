@@ -11,6 +11,15 @@ import (
 
 func TestSoakPerftest(t *testing.T) {
 	a, b := rocedPair(t, lab.Link{})
+	runPerftest(t, a, b)
+}
+
+func TestSoakCheckedPerftest(t *testing.T) {
+	a, b := checkedPair(t)
+	runPerftest(t, a, b)
+}
+
+func runPerftest(t *testing.T, a, b end) {
 	runAll(t, a, b, perftests("", "-R", "-b", "-q 16", "-a -n 20", "-R -b -q 16")...)
 	runAll(t, a, b,
 		perftest("ib_send_bw", "-e"), perftest("ib_send_bw", "--use-srq"), perftest("ib_write_bw", "--odp"),
@@ -22,15 +31,17 @@ func TestSoakPerftest(t *testing.T) {
 
 func TestSoakPrograms(t *testing.T) {
 	for name, c := range map[string]struct {
-		link lab.Link
-		mode string
+		link        lab.Link
+		mode, flags string
 	}{
 		"default":        {mode: "auto"},
-		"native, 4 KiB":  {lab.Link{MTU: 4200}, "native"},
+		"native, 4 KiB":  {link: lab.Link{MTU: 4200}, mode: "native"},
+		"checked":        {mode: "auto", flags: "--check"},
 		"socket, no XDP": {mode: "off"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			a, b := rocedPair(t, c.link, "--xdp-mode", c.mode)
+			a.flags, b.flags = c.flags, c.flags
 			runAll(t, a, b, pingpongs()...)
 			runAll(t, a, b, cmPrograms()...)
 			runAll(t, a, b,

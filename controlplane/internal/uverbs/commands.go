@@ -93,7 +93,7 @@ func (c *context) run(msg []byte) ([]byte, error) {
 	if !known {
 		return listing{c.server}.run(msg)
 	}
-	if !c.started && req.Command != abi.CmdGetContext {
+	if !c.started && req.Command != abi.CmdGetContext && req.Command != abi.CmdWatch {
 		return nil, abi.Errorf(unix.EINVAL, "the first command must be GET_CONTEXT")
 	}
 	data, err := c.runWithFaults(v, req)

@@ -82,6 +82,9 @@ func (q *QP) noteDropped(f fault) {
 	case !q.watched():
 	case f == faultNotReady:
 		q.note(cause.Incident{Outcome: cause.Dropped, Cause: cause.Cause{Kind: cause.NoReceive}})
+	case f == faultDatagramLength:
+		w := &q.resp.recv
+		q.note(cause.Incident{Outcome: cause.Dropped, Cause: cause.Of(q.resp.cause), Queue: cause.ReceiveQueue, ID: w.id, Slot: w.slot})
 	case cause.Of(q.resp.cause).Kind != cause.OutOfOrder: // as is the rest of any message that has lost a packet
 		q.noteRequest(cause.Dropped, rdma.WCSuccess, q.resp.cause)
 	}

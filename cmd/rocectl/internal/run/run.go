@@ -21,6 +21,8 @@ type Options struct {
 	RunDir     string
 	Link       string // a device or an interface; empty to choose by the command
 	SharePages bool
+	// SoftwareOnly refuses a link that hardware owns, whose verbs roced does not see.
+	SoftwareOnly bool
 }
 
 // Launch is a command that is ready to start.
@@ -42,6 +44,9 @@ func Prepare(args, env []string, links []admin.Link, options Options) (*Launch, 
 	}
 	l := &Launch{Path: path, Args: args, Env: slices.Clone(env), Note: note}
 	software := link.Backend != admin.BackendHardware
+	if !software && options.SoftwareOnly {
+		return nil, fmt.Errorf("hardware owns %s, and only a software device can be checked; choose another with --link, or use rocectl lab --check", link.Netdev)
+	}
 	if software {
 		library, err := FindLibrary()
 		if err != nil {

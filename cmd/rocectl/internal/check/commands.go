@@ -1,0 +1,228 @@
+package check
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/cause"
+	"github.com/roced/roced/internal/rdma"
+)
+
+// command is a verbs command with its reply.
+type command struct {
+	abi.Request
+	site    *site
+	errno   syscall.Errno
+	data    []byte
+	text    string
+	memlock uint64 // RLIMIT_MEMLOCK, in a registration
+	mayLock bool   // the process is exempt from it
+}
+
+// decode reads as much of a struct as is there, since extended commands grow from release to release.
+func decode[T any](b []byte) (v T) {
+	const longest = 512
+	padded := make([]byte, longest)
+	copy(padded, b)
+	_ = abi.Unmarshal(padded, &v) // it fits
+	return v
+}
+
+// verb describes a command: its name in libibverbs, and what it destroys.
+type verb struct {
+	name, destroys string
+	hasResponse    bool // a pointer leads the handle
+}
+
+var verbs = map[abi.Command]verb{
+	abi.CmdGetContext: {name: "ibv_open_device"}, abi.CmdQueryDevice: {name: "ibv_query_device"}, abi.CmdQueryPort: {name: "ibv_query_port"},
+	abi.CmdAllocPD: {name: "ibv_alloc_pd"}, abi.CmdDeallocPD: {"ibv_dealloc_pd", nounPD, false},
+	abi.CmdRegMR: {name: "ibv_reg_mr"}, abi.CmdReregMR: {name: "ibv_rereg_mr"}, abi.CmdDeregMR: {"ibv_dereg_mr", nounRegion, false},
+	abi.CmdAllocMW: {name: "ibv_alloc_mw"}, abi.CmdDeallocMW: {"ibv_dealloc_mw", nounWindow, false},
+	abi.CmdCreateAH: {name: "ibv_create_ah"}, abi.CmdDestroyAH: {"ibv_destroy_ah", nounAH, false},
+	abi.CmdCreateCompChannel: {name: "ibv_create_comp_channel"},
+	abi.CmdCreateCQ:          {name: "ibv_create_cq"}, abi.CmdResizeCQ: {name: "ibv_resize_cq"}, abi.CmdDestroyCQ: {"ibv_destroy_cq", nounCQ, true},
+	abi.CmdCreateSRQ: {name: "ibv_create_srq"}, abi.CmdCreateXSRQ: {name: "ibv_create_srq_ex"}, abi.CmdModifySRQ: {name: "ibv_modify_srq"},
+	abi.CmdQuerySRQ: {name: "ibv_query_srq"}, abi.CmdDestroySRQ: {"ibv_destroy_srq", nounSRQ, true},
+	abi.CmdCreateQP: {name: "ibv_create_qp"}, abi.CmdModifyQP: {name: "ibv_modify_qp"}, abi.CmdQueryQP: {name: "ibv_query_qp"},
+	abi.CmdDestroyQP:   {"ibv_destroy_qp", nounQP, true},
+	abi.CmdAttachMcast: {name: "ibv_attach_mcast"}, abi.CmdDetachMcast: {name: "ibv_detach_mcast"},
+}
+
+func (cmd *command) verb() verb {
+	v := verbs[cmd.Command&^abi.CmdExtended]
+	v.name = cmp.Or(v.name, fmt.Sprintf("the verb with command %#x", uint32(cmd.Command)))
+	return v
+}
+
+// victim returns what the command destroys.
+func (cmd *command) victim() objectID {
+	v := cmd.verb()
+	if v.hasResponse {
+		return objectID{v.destroys, decode[abi.ObjectCmd](cmd.Body).Handle}
+	}
+	return objectID{v.destroys, decode[abi.HandleCmd](cmd.Body).Handle}
+}
+
+// follow keeps a device's records in step with its commands.
+func (c *Checker) follow(d *device, cmd *command) {
+	if cmd.Command == abi.CmdRegMR && c.judgeIOVA(d, cmd) && cmd.errno != 0 {
+		return
+	}
+	if cmd.errno != 0 {
+		c.refused(d, cmd)
+		return
+	}
+	handle := decode[abi.HandleResp](cmd.data).Handle
+	switch cmd.Command {
+	case abi.CmdQueryDevice, abi.CmdExQueryDevice:
+		d.noteLimits(decode[abi.QueryDeviceResp](cmd.data))
+	case abi.CmdAllocPD:
+		d.add(nounPD, handle, cmd.site)
+	case abi.CmdAllocMW:
+		d.add(nounWindow, handle, cmd.site, objectID{nounPD, decode[abi.AllocMWCmd](cmd.Body).PDHandle})
+	case abi.CmdCreateAH:
+		d.add(nounAH, handle, cmd.site, objectID{nounPD, decode[abi.CreateAHCmd](cmd.Body).PDHandle})
+	case abi.CmdCreateCQ, abi.CmdExCreateCQ:
+		d.add(nounCQ, handle, cmd.site)
+	case abi.CmdCreateSRQ:
+		req := decode[abi.CreateSRQCmd](cmd.Body)
+		c.addSRQ(d, cmd, req.PDHandle, req.MaxSGE)
+	case abi.CmdCreateXSRQ:
+		req := decode[abi.CreateXSRQCmd](cmd.Body)
+		c.addSRQ(d, cmd, req.PDHandle, req.MaxSGE)
+	case abi.CmdRegMR:
+		c.addRegion(d, cmd)
+	case abi.CmdReregMR:
+		c.changeRegion(d, cmd)
+	case abi.CmdCreateQP:
+		c.addQP(d, cmd, decode[abi.CreateQPCmd](cmd.Body).QPParams)
+	case abi.CmdExCreateQP:
+		c.addQP(d, cmd, decode[abi.QPParams](cmd.Body))
+	case abi.CmdModifyQP, abi.CmdExModifyQP:
+		c.modifyQP(d, cmd)
+	default:
+		c.destroy(d, cmd.victim(), cmd.site)
+	}
+}
+
+func (c *Checker) addSRQ(d *device, cmd *command, pd, sges uint32) {
+	resp := decode[abi.CreateSRQResp](cmd.data)
+	srq := d.add(nounSRQ, resp.SRQHandle, cmd.site, objectID{nounPD, pd})
+	srq.maxSGE, srq.depth = resp.MaxSGE, resp.MaxWR
+	c.judgeSize(d, cmd, "max_sge", limitSGEs, sges)
+}
+
+func (c *Checker) addRegion(d *device, cmd *command) {
+	req, resp := decode[abi.RegMRCmd](cmd.Body), decode[abi.RegMRResp](cmd.data)
+	o := d.add(nounRegion, resp.MRHandle, cmd.site, objectID{nounPD, req.PDHandle})
+	o.region = &region{object: o, key: resp.LKey, addresses: cause.Range{Start: req.Start, Length: req.Length}, access: rdma.Access(req.AccessFlags)}
+	d.regions[resp.LKey] = o.region
+	c.pin(d, cmd, o.region)
+}
+
+func (c *Checker) changeRegion(d *device, cmd *command) {
+	req := decode[abi.ReregMRCmd](cmd.Body)
+	o := d.objects[objectID{nounRegion, req.MRHandle}]
+	if o == nil {
+		return
+	}
+	c.unpin(d, o.region)
+	o.made = cmd.site
+	if req.Flags&abi.ReregTranslation != 0 {
+		o.region.addresses = cause.Range{Start: req.Start, Length: req.Length}
+	}
+	if req.Flags&abi.ReregPD != 0 {
+		o.uses = []objectID{{nounPD, req.PDHandle}}
+	}
+	if req.Flags&abi.ReregAccess != 0 {
+		o.region.access = rdma.Access(req.AccessFlags)
+	}
+	c.pin(d, cmd, o.region)
+}
+
+func (c *Checker) addQP(d *device, cmd *command, p abi.QPParams) {
+	resp := decode[abi.CreateQPResp](cmd.data)
+	sendCQ, recvCQ := objectID{nounCQ, p.SendCQHandle}, objectID{nounCQ, p.RecvCQHandle}
+	o := d.add(nounQP, resp.QPHandle, cmd.site, objectID{nounPD, p.PDHandle}, sendCQ, recvCQ)
+	o.qp = &qp{
+		object: o, device: d, number: resp.QPN, kind: rdma.QPType(p.QPType), caps: resp.Caps(),
+		sendCQ: d.objects[sendCQ], recvCQ: d.objects[recvCQ],
+	}
+	c.qps.add(o.qp)
+	if p.IsSRQ != 0 {
+		o.uses = append(o.uses, objectID{nounSRQ, p.SRQHandle})
+		p.MaxRecvSGE, p.MaxRecvWR = 0, 0
+	}
+	c.judgeSize(d, cmd, "max_send_sge", limitSGEs, p.MaxSendSGE)
+	c.judgeSize(d, cmd, "max_recv_sge", limitSGEs, p.MaxRecvSGE)
+	c.judgeSize(d, cmd, "max_send_wr", limitRequests, p.MaxSendWR)
+	c.judgeSize(d, cmd, "max_recv_wr", limitRequests, p.MaxRecvWR)
+	c.judgeSize(d, cmd, "max_inline_data", limitInline, p.MaxInlineData)
+}
+
+func (c *Checker) modifyQP(d *device, cmd *command) {
+	req := decode[abi.ModifyQPCmd](cmd.Body)
+	o := d.objects[objectID{nounQP, req.QPHandle}]
+	if o == nil {
+		return
+	}
+	q, a, mask := o.qp, req.Attr(), rdma.AttrMask(req.AttrMask)
+	if mask&rdma.AttrAV != 0 {
+		q.attr.Address, q.attr.DestQP, q.connected = req.Dest.Address(), cmp.Or(q.attr.DestQP, a.DestQP), cmd.site
+	}
+	if mask&rdma.AttrPathMTU != 0 {
+		q.attr.PathMTU = a.PathMTU
+	}
+	if mask&rdma.AttrSQPSN != 0 {
+		q.started = cmd.site
+	}
+	if mask&rdma.AttrMaxRdAtomic != 0 {
+		q.attr.MaxRdAtomic = a.MaxRdAtomic
+		c.judgeSize(d, cmd, "max_rd_atomic", limitReads, uint32(a.MaxRdAtomic))
+	}
+	if mask&rdma.AttrMaxDestRdAtomic != 0 {
+		q.attr.MaxDestRdAtomic = a.MaxDestRdAtomic
+		c.judgeSize(d, cmd, "max_dest_rd_atomic", limitReads, uint32(a.MaxDestRdAtomic))
+	}
+	if mask&rdma.AttrState == 0 {
+		return
+	}
+	q.attr.State = a.State
+	if a.State == rdma.QPReset {
+		q.attr, q.connected, q.started, q.failure, q.wasNotReady, q.usedStale, q.peerDepth = rdma.QPAttr{}, nil, nil, nil, false, false, 0
+	}
+}
+
+// mistakes are the refusals that no device would spare a program. With the others, correct programs find out what a device can do.
+var mistakes = []cause.Kind{
+	cause.BadTransition, cause.AttributeMissing, cause.AttributeForbidden, cause.AttributeValue, cause.UnknownHandle,
+	cause.NotMapped, cause.BadAccess, cause.BadAddress, cause.BadArgument,
+}
+
+func (c *Checker) refused(d *device, cmd *command) {
+	why := &cause.Cause{Kind: cause.Other, Errno: cmd.errno}
+	_ = json.Unmarshal(cmd.data, why) // not every refusal has a cause
+	v := cmd.verb()
+	f := warning(kindOf(why), "%s failed with %s: %s", v.name, unix.ErrnoName(cmd.errno), cmp.Or(cmd.text, cmd.errno.Error()))
+	f.at(cmd.site, "called").about(cmd.errno.Error() + why.Names).Cause = why
+	if slices.Contains(mistakes, why.Kind) {
+		f.Severity = severityError
+	}
+	if why.Kind == cause.InUse {
+		const named = 3
+		victim := cmd.victim()
+		for _, o := range d.living() {
+			if slices.Contains(o.uses, victim) && len(f.Places) <= named {
+				f.at(o.made, fmt.Sprintf("it is used by %v, made", o))
+			}
+		}
+	}
+	c.report.add(d.user, f)
+}

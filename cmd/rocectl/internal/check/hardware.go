@@ -1,0 +1,113 @@
+package check
+
+import (
+	"os"
+
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/cause"
+	"github.com/roced/roced/internal/rdma"
+)
+
+// What roced allows, and a NIC or its driver does not.
+
+// nicLimit is the most of something that a common NIC offers. docs/check.md has the sources.
+type nicLimit struct {
+	attribute string // of ibv_query_device; empty if it does not tell
+	most      uint32
+	nic       string
+}
+
+var (
+	limitSGEs     = nicLimit{"max_sge", 13, "Intel's E810"}
+	limitInline   = nicLimit{"", 256, "Marvell's FastLinQ"}
+	limitReads    = nicLimit{"max_qp_rd_atom", 16, "NVIDIA's ConnectX"}
+	limitRequests = nicLimit{"max_qp_wr", 32768, "NVIDIA's ConnectX"}
+)
+
+func (d *device) noteLimits(r abi.QueryDeviceResp) {
+	d.limits = map[string]uint32{limitSGEs.attribute: r.MaxSGE, limitReads.attribute: r.MaxQPRdAtom, limitRequests.attribute: r.MaxQPWR}
+}
+
+// judgeSize spares a size that the program has evidently taken from the device.
+func (c *Checker) judgeSize(d *device, cmd *command, name string, limit nicLimit, size uint32) {
+	if size <= limit.most || size == d.limits[limit.attribute] {
+		return
+	}
+	f := warning(beyondNIC, "%s asks for a %s of %d, and %s allows %d", cmd.verb().name, name, size, limit.nic, limit.most)
+	if limit.attribute == "" {
+		f.fix("ask for less, or try again with less if the call fails")
+	}
+	c.report.add(d.user, f.at(cmd.site, "called").about(name))
+}
+
+var pageBytes = uint64(os.Getpagesize())
+
+// judgeIOVA reports whether a registration has the fault.
+func (c *Checker) judgeIOVA(d *device, cmd *command) bool {
+	req := decode[abi.RegMRCmd](cmd.Body)
+	if req.Start%pageBytes == req.HCAVA%pageBytes {
+		return false
+	}
+	c.report.add(d.user, fault(iovaOffset, "IOVA %#x is at offset %d of its page and address %#x at %d, which Linux refuses with EINVAL",
+		req.HCAVA, req.HCAVA%pageBytes, req.Start, req.Start%pageBytes).at(cmd.site, "registered"))
+	return true
+}
+
+// pinnedBytes is what Linux charges for a region: its whole pages, also if other regions have them.
+func (r *region) pinnedBytes() uint64 {
+	if r.access&rdma.AccessOnDemand != 0 || r.addresses.Length == 0 {
+		return 0
+	}
+	return (r.addresses.Start%pageBytes + r.addresses.Length + pageBytes - 1) / pageBytes * pageBytes
+}
+
+// pin only warns of Linux's default limit, which nobody has chosen and hosts with a NIC raise, and warns an exempt process of any other.
+func (c *Checker) pin(d *device, cmd *command, r *region) {
+	const defaultLimit = 8 << 20
+	d.owner.pinned += r.pinnedBytes()
+	if r.pinnedBytes() == 0 || d.owner.pinned <= cmd.memlock || cmd.mayLock && cmd.memlock == defaultLimit {
+		return
+	}
+	f := fault(memlock, "registering %v brings the process to %d KiB of locked memory, and ulimit -l is %d KiB, so on a NIC it fails with ENOMEM",
+		r.addresses, d.owner.pinned>>10, cmd.memlock>>10)
+	if cmd.mayLock {
+		f.Message += " unless the process has CAP_IPC_LOCK, as this one does"
+	}
+	if cmd.mayLock || cmd.memlock == defaultLimit {
+		f.Severity = severityWarning
+	}
+	c.report.add(d.user, f.at(cmd.site, "registered"))
+}
+
+// unpin is for a region that ends or changes.
+func (c *Checker) unpin(d *device, r *region) {
+	d.owner.pinned -= r.pinnedBytes()
+	if r.lost.Length > 0 {
+		r.lost = cause.Range{}
+		c.ask(d, cause.Request{Key: r.key})
+	}
+}
+
+// waysToLose follow enum giving_back of preload/heap/heap.h.
+var waysToLose = []string{"freed", "freed, which unmapped it", "unmapped", "mapped anew", "remapped", dropped, "dropped by madvise"}
+
+const dropped = "dropped by MADV_DONTNEED"
+
+// memoryLost notes that the program has given back part of a region, or has it again. It reports whether that harms the region.
+func (c *Checker) memoryLost(d *device, at *site, key uint32, lost cause.Range, how uint64) bool {
+	r := d.regions[key]
+	if r == nil || how >= uint64(len(waysToLose)) {
+		return false
+	}
+	if waysToLose[how] == dropped {
+		d.user.readMaps()
+		if d.user.mappingAt(lost.Start).shared { // the same pages come back
+			return false
+		}
+	}
+	r.lost, r.lostHow, r.lostAt = lost, waysToLose[how], at
+	if r.access&(rdma.AccessRemoteRead|rdma.AccessRemoteWrite|rdma.AccessRemoteAtomic|rdma.AccessMWBind) != 0 {
+		c.ask(d, cause.Request{Key: key, Lost: lost})
+	}
+	return true
+}

@@ -1,0 +1,44 @@
+package stock
+
+import (
+	"regexp"
+	"testing"
+
+	"github.com/roced/roced/internal/lab"
+)
+
+// trueWarnings are the findings of --check that stock programs earn, each with the programs that do.
+var trueWarnings = map[string]string{
+	"leak":           `qperf|ib_send_bw|ib_atomic_lat`, // they exit with objects alive
+	"in-use":         `qperf|fio`,                      // they destroy objects out of order
+	"memlock":        `.`,                              // the tests leave ulimit -l at Linux's 8 MiB
+	"bad-size":       `fi_pingpong`,                    // it tries sizes until one is refused
+	"beyond-nic":     `fi_pingpong`,
+	"buffer-changed": `ucx_perftest`, // it marks its last put in the buffer of those before it
+}
+
+var finding = regexp.MustCompile(`(?s)roced check: (error|warning): [^\n]*\[(\S+)\]\n.*?process: (\S+)`)
+
+// judgeFindings fails at any other finding.
+func judgeFindings(t *testing.T, output string) {
+	t.Helper()
+	for _, f := range finding.FindAllStringSubmatch(output, -1) {
+		programs, known := trueWarnings[f[2]]
+		if f[1] == "error" || !known || !regexp.MustCompile(programs).MatchString(f[3]) {
+			t.Errorf("a false alarm:\n%s", f[0])
+		}
+	}
+}
+
+func checkedPair(t *testing.T) (a, b end) {
+	a, b = rocedPair(t, lab.Link{})
+	a.flags, b.flags = "--check", "--check"
+	return a, b
+}
+
+func TestCheckRaisesNoFalseAlarm(t *testing.T) {
+	a, b := checkedPair(t)
+	runAll(t, a, b, commonPrograms()...)
+	runAll(t, a, b, perftests("-n 100")...)
+	runMPI(t, lab.NewHost(t), lab.BuildMPI(t, checkMPI), "", "--check")
+}
