@@ -4,6 +4,7 @@
 #include <stdbool.h>
 #include <sys/epoll.h>
 #include <sys/types.h>
+#include <sys/uio.h>
 
 // What one kind of file does. Each of these may be missing.
 struct file_ops {
@@ -12,8 +13,8 @@ struct file_ops {
 	ssize_t (*doorbell)(void *object, const void *command, size_t len);
 	// May sleep where the thread can be cancelled.
 	ssize_t (*write)(void *object, const void *command, size_t len);
-	// Serves a socket's write, send, sendto and sendmsg.
-	ssize_t (*send)(int fd, const void *message, size_t len);
+	// Serves a socket's write, writev, send, sendto and sendmsg.
+	ssize_t (*send)(int fd, const struct iovec *parts, size_t count);
 	// The program is about to read from the start of the file.
 	void (*before_read)(void);
 	// Turns what read() gave into what the kernel would give.

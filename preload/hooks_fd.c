@@ -25,7 +25,7 @@ static ssize_t write_file(int fd, struct file *file, const void *buffer, size_t 
 	if (file->ops->write)
 		result = file->ops->write(file->object, buffer, len);
 	else if (file->ops->send)
-		result = file->ops->send(fd, buffer, len);
+		result = file->ops->send(fd, &(struct iovec){(void *)buffer, len}, 1);
 	file_wake(file, outer);
 	return libc_result(result);
 }
@@ -106,22 +106,26 @@ TWIN(__pread64_chk, __pread_chk);
 HOOK ssize_t send(int fd, const void *message, size_t len, int flags)
 {
 	const struct file_ops *ops = kind_of(fd);
-	return ops && ops->send ? libc_result(ops->send(fd, message, len)) : REAL(send)(fd, message, len, flags);
+	return ops && ops->send ? libc_result(ops->send(fd, &(struct iovec){(void *)message, len}, 1)) : REAL(send)(fd, message, len, flags);
 }
 
 HOOK ssize_t sendto(int fd, const void *message, size_t len, int flags, __CONST_SOCKADDR_ARG to, socklen_t to_len)
 {
 	const struct file_ops *ops = kind_of(fd);
-	return ops && ops->send ? libc_result(ops->send(fd, message, len)) : REAL(sendto)(fd, message, len, flags, to, to_len);
+	return ops && ops->send ? libc_result(ops->send(fd, &(struct iovec){(void *)message, len}, 1))
+				: REAL(sendto)(fd, message, len, flags, to, to_len);
 }
 
 HOOK ssize_t sendmsg(int fd, const struct msghdr *message, int flags)
 {
 	const struct file_ops *ops = kind_of(fd);
-	if (!ops || !ops->send)
-		return REAL(sendmsg)(fd, message, flags);
-	const struct iovec *part = message->msg_iov;
-	return libc_result(message->msg_iovlen == 1 ? ops->send(fd, part->iov_base, part->iov_len) : -EOPNOTSUPP);
+	return ops && ops->send ? libc_result(ops->send(fd, message->msg_iov, message->msg_iovlen)) : REAL(sendmsg)(fd, message, flags);
+}
+
+HOOK ssize_t writev(int fd, const struct iovec *parts, int count)
+{
+	const struct file_ops *ops = count >= 0 ? kind_of(fd) : NULL;
+	return ops && ops->send ? libc_result(ops->send(fd, parts, count)) : REAL(writev)(fd, parts, count);
 }
 
 HOOK int ioctl(int fd, unsigned long request, ...)

@@ -35,18 +35,26 @@ static int deliver(int fd, struct nlmsghdr *answer, size_t len)
 	return result;
 }
 
-static ssize_t request(int fd, const void *message, size_t len)
+static ssize_t request(int fd, const struct iovec *parts, size_t count)
 {
 	struct {
 		struct ib_uverbs_cmd_hdr header;
 		char message[MAX_COMMAND_BYTES - sizeof(struct ib_uverbs_cmd_hdr)];
 		_Alignas(8) char answer[MAX_REPLY_BYTES];
-	} *room = len <= sizeof(room->message) ? calloc(1, sizeof(*room)) : NULL;
+	} *room = calloc(1, sizeof(*room));
 	if (!room)
 		return -ENOBUFS;
+	size_t len = 0;
+	for (const struct iovec *part = parts; part < parts + count; len += part++->iov_len) {
+		if (part->iov_len > sizeof(room->message) - len) {
+			free(room);
+			return -EMSGSIZE;
+		}
+		if (part->iov_len > 0)
+			memcpy(room->message + len, part->iov_base, part->iov_len);
+	}
 	struct exchange x = {.command = room, .command_len = sizeof(room->header) + NLMSG_ALIGN(len), .long_data = {room->answer, sizeof(room->answer)}};
 	room->header = (struct ib_uverbs_cmd_hdr){.command = CMD_NETLINK, .in_words = x.command_len / 4};
-	memcpy(room->message, message, len);
 	int result = connection_ask(&x);
 	if (result == 0)
 		result = deliver(fd, (void *)room->answer, x.data_len);

@@ -7,10 +7,13 @@
 #include <ftw.h>
 #include <glob.h>
 #include <limits.h>
+#include <linux/netlink.h>
 #include <net/if.h>
+#include <rdma/rdma_netlink.h>
 #include <stdarg.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
+#include <sys/uio.h>
 
 #define CLASS "/sys/class/infiniband"
 
@@ -238,6 +241,27 @@ CASE(interface_and_device_name_each_other)
 	SAME(line_at(AT_FDCWD, from_interface), attribute("node_guid"));
 	EQUAL(number("device/net/eth0/ifindex"), if_nametoindex("eth0"));
 	EQUAL(listed(text(CLASS "/%s/device/infiniband_verbs", name), d.context->device->dev_name), DT_LNK);
+}
+
+// UCX sends a request in two parts.
+CASE(netlink_names_it)
+{
+	begin();
+	struct {
+		struct nlattr header;
+		uint32_t value;
+	} index = {{sizeof(index), RDMA_NLDEV_ATTR_DEV_INDEX}, ibv_get_device_index(d.context->device)};
+	struct nlmsghdr header = {sizeof(header) + sizeof(index), RDMA_NL_GET_TYPE(RDMA_NL_NLDEV, RDMA_NLDEV_CMD_GET), NLM_F_REQUEST, 7, 0};
+	struct iovec parts[] = {{&header, sizeof(header)}, {&index, sizeof(index)}};
+	int fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_RDMA);
+	struct nlmsghdr answer[64];
+	EQUAL(sendmsg(fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, 0), header.nlmsg_len);
+	MUST(read(fd, answer, sizeof(answer)) > 0 && answer->nlmsg_type == header.nlmsg_type && answer->nlmsg_seq == 7);
+	MUST(memmem(answer, answer->nlmsg_len, name, strlen(name) + 1));
+	index.value ^= 1 << 30;
+	EQUAL(writev(fd, parts, 2), header.nlmsg_len);
+	MUST(recv(fd, answer, sizeof(answer), 0) > 0 && answer->nlmsg_type == NLMSG_ERROR);
+	EQUAL(((struct nlmsgerr *)NLMSG_DATA(answer))->error, -EINVAL);
 }
 
 static const char *sought;
