@@ -126,12 +126,21 @@ func TestManualListsEveryKind(t *testing.T) {
 	}
 }
 
-func TestLabExplainsBothEnds(t *testing.T) {
+// checkInLab runs the server on h2 and the client on h1.
+func checkInLab(t *testing.T, argument string) result {
 	h, binary, dir := lab.NewHost(t), buildPrograms(t), openDir(t)
 	lab.Product(t)
 	file := filepath.Join(openDir(t), "findings.json")
-	script := fmt.Sprintf("rocectl lab exec h2 -- %[1]s server %[2]s & %[1]s client %[2]s; wait", binary, dir)
-	r := readFindings(t, file, h.Start("cd /; exec", lab.AsNobody, "rocectl lab --hosts 2", noLeaks, "--check-json", file, "-- sh -c", lab.Quote(script)))
-	r.expect(t, errorStatus, `at 192.0.2.2 refused it: .* \[key-range\]\n.*`+lineOf(t, "the client's WRITE"),
+	script := fmt.Sprintf("rocectl lab exec h2 -- %[1]s server %[2]s %[3]s & %[1]s client %[2]s %[3]s && wait", binary, dir, argument)
+	return readFindings(t, file, h.Start("cd /; exec", lab.AsNobody, "rocectl lab --hosts 2", noLeaks, "--check-json", file, "-- sh -c", lab.Quote(script)))
+}
+
+func TestLabExplainsBothEnds(t *testing.T) {
+	checkInLab(t, "").expect(t, errorStatus, `at 192.0.2.2 refused it: .* \[key-range\]\n.*`+lineOf(t, "the client's WRITE"),
 		`went to the error state: .*\[key-range\]\n.*`+lineOf(t, "the server's region"))
+}
+
+// Its memory goes before its QPs do. That is neither a finding of its own nor a NAK to its peer.
+func TestEndedProcessAnswersNothing(t *testing.T) {
+	checkInLab(t, "ends").expect(t, errorStatus, `status 12 .* \[peer-failed\]`, `1 error and 0 warnings`)
 }

@@ -109,6 +109,7 @@ type addressSpace struct {
 }
 
 func (s *addressSpace) OnDemand() bool { return true }
+func (s *addressSpace) Ended() bool    { return false }
 func (s *addressSpace) Close()         {}
 
 func (s *addressSpace) PID() int {

@@ -14,6 +14,8 @@ type AddressSpace interface {
 	Mappings(addr, length uint64, write bool) ([]Mapping, bool)
 	// OnDemand reports whether Read can check, and Mappings is cheap.
 	OnDemand() bool
+	// Ended reports whether the process has exited, or called exec.
+	Ended() bool
 	// PID tells the address space from most others.
 	PID() int
 	Close()
@@ -142,6 +144,7 @@ func (b *Batch) transfer() {
 		copied -= a.span.Len
 		if copied < 0 {
 			a.fail()
+			a.stage.ended = from.Ended()
 			return
 		}
 	}

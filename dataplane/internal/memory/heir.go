@@ -53,6 +53,9 @@ func (h *Heir) Mappings(addr, length uint64, write bool) ([]Mapping, bool) {
 // OnDemand is part of AddressSpace.
 func (h *Heir) OnDemand() bool { return h.process != nil && h.process.OnDemand() }
 
+// Ended is part of AddressSpace. The client outlives an heir, and must hear of its failures.
+func (*Heir) Ended() bool { return false }
+
 // PID is part of AddressSpace.
 func (h *Heir) PID() int {
 	if h.process == nil {

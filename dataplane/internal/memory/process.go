@@ -66,6 +66,12 @@ func (p *Process) PID() int { return p.pid }
 // OnDemand is part of AddressSpace.
 func (p *Process) OnDemand() bool { return p.canQuery }
 
+// Ended is part of AddressSpace. The file is then empty, where an unmapped address gives an error.
+func (p *Process) Ended() bool {
+	n, err := unix.Pread(p.memFD, make([]byte, 1), 0)
+	return n == 0 && err == nil
+}
+
 // Close is part of AddressSpace.
 func (p *Process) Close() {
 	_, _ = p.mem.Close(), p.maps.Close() // nothing is buffered

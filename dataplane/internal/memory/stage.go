@@ -8,6 +8,7 @@ type Stage struct {
 	next       int    // the load that served last, where the next search starts
 	failed     bool
 	failedTag  uint64
+	ended      bool
 }
 
 // Reset forgets everything. Call it before the batch is used again.
@@ -18,6 +19,9 @@ func (st *Stage) Staged() bool { return st.batch != nil }
 
 // Failure returns the tag of the first store or atomic that failed. None after it was tried.
 func (st *Stage) Failure() (tag uint64, failed bool) { return st.failedTag, st.failed }
+
+// Ended reports whether an access has failed because its process is gone.
+func (st *Stage) Ended() bool { return st.ended }
 
 const (
 	// tailBytes is the end of a WRITE, which programs poll to learn that all of it is there.

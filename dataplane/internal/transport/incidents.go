@@ -54,7 +54,7 @@ func (q *QP) note(incident cause.Incident) {
 		failure := incident.Cause
 		q.failure = &failure
 	}
-	if q.watched() {
+	if q.watched() && !q.stage.Ended() {
 		incident.QP = uint32(q.cfg.Number)
 		q.cfg.Watcher.Note(incident)
 	}

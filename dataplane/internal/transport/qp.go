@@ -352,9 +352,11 @@ func (q *QP) fail(t *Turn, queue cause.Queue, c cause.Cause) {
 }
 
 func (q *QP) report(t *Turn, format string, args ...any) {
-	t.Counters[QPErrors]++
 	q.lastError = fmt.Sprintf(format, args...)
-	q.cfg.OnFailure(q.lastError)
+	if !q.stage.Ended() {
+		t.Counters[QPErrors]++
+		q.cfg.OnFailure(q.lastError)
+	}
 }
 
 // Status is a snapshot of a QP.

@@ -376,7 +376,10 @@ func (q *QP) reject(t *Turn, f fault) {
 func (q *QP) stop(t *Turn, f fault) {
 	r := &q.resp
 	r.fault = f
-	if q.reliable() {
+	switch {
+	case q.stage.Ended(): // a NIC's QP goes with its process, and answers nothing
+		r.pendingAck, r.ackAt = 0, 0
+	case q.reliable():
 		r.pendingAck = faults[f].nak
 	}
 	q.noteRequest(cause.Failed, cmp.Or(r.injected, faults[f].status), r.cause)

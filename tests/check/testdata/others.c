@@ -116,15 +116,27 @@ static struct card get_card(const char *folder, const char *name)
 	return card;
 }
 
+// Connects to the QP of a card.
+static void meet(const struct card *peer)
+{
+	a.attr.ah_attr.grh.dgid = peer->gid;
+	a.attr.dest_qp_num = peer->qpn;
+	raise_to(&a, IBV_QPS_RTS);
+}
+
 // The two take a folder through which they meet. The server allows less than the client writes.
+// With a second argument it allows enough, but has ended, and only a child keeps its device open.
 PROGRAM(server)
 {
-	struct ibv_mr *mr = ibv_reg_mr(pd, pages(PAGE), 100, ALL); // the server's region
+	struct ibv_mr *mr = ibv_reg_mr(pd, pages(PAGE), arguments[1] ? PAGE : 100, ALL); // the server's region
 	struct card client = get_card(arguments[0], "client");
 	struct card own = {a.attr.ah_attr.grh.dgid, a.qp->qp_num, *mr};
-	a.attr.ah_attr.grh.dgid = client.gid;
-	a.attr.dest_qp_num = client.qpn;
-	raise_to(&a, IBV_QPS_RTS);
+	meet(&client);
+	pid_t server = getpid();
+	if (arguments[1] && fork() > 0)
+		_exit(0);
+	while (getppid() == server)
+		usleep(1000);
 	put_card(arguments[0], "server", &own);
 	get_card(arguments[0], "done");
 }
@@ -133,10 +145,8 @@ PROGRAM(client)
 {
 	put_card(arguments[0], "client", &(struct card){a.attr.ah_attr.grh.dgid, a.qp->qp_num, *a.mr});
 	struct card server = get_card(arguments[0], "server");
-	a.attr.ah_attr.grh.dgid = server.gid;
-	a.attr.dest_qp_num = server.qpn;
-	raise_to(&a, IBV_QPS_RTS);
+	meet(&server);
 	SEND(a.qp, WRITE(a.mr, &server.mr, 101)); // the client's WRITE
-	FAILS(a, REM_ACCESS_ERR);
+	MUST(outcome(a.cq) == (arguments[1] ? IBV_WC_RETRY_EXC_ERR : IBV_WC_REM_ACCESS_ERR));
 	put_card(arguments[0], "done", &server);
 }
