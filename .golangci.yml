@@ -364,6 +364,8 @@ linters:
           list-mode: lax
           deny: *module
           allow:
+            - github.com/roced/roced/internal/backend/soft
+            - github.com/roced/roced/internal/ipc
             - github.com/roced/roced/bpf
             - github.com/roced/roced/verbs
             - github.com/roced/roced/embedded

@@ -34,12 +34,12 @@ func ExampleStartNetwork() {
 	defer network.Close()
 	client, server := network.Hosts[0], network.Hosts[1]
 	if err := network.AddFaults("loss=10%,opcode=send,opcode=write"); err != nil {
-		log.Fatal(err)
+		log.Panic(err)
 	}
 
 	listener, err := server.ListenStream(context.Background(), ":7000")
 	if err != nil {
-		log.Fatal(err)
+		log.Panic(err)
 	}
 	go func() {
 		if conn, err := listener.Accept(); err == nil {
@@ -49,10 +49,10 @@ func ExampleStartNetwork() {
 	}()
 	conn, err := client.DialStream(context.Background(), server.Addr.String()+":7000")
 	if err != nil {
-		log.Fatal(err)
+		log.Panic(err)
 	}
 	if _, err := io.Copy(os.Stdout, conn); err != nil {
-		log.Fatal(err)
+		log.Panic(err)
 	}
 	// Output: hello from h2
 }

@@ -69,6 +69,7 @@ static void in_parent(void)
 	pthread_mutex_unlock(&lock);
 }
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares fd
 #define FOR_EACH_KNOWN(fd) for (int fd = fd_next_known(0, INT_MAX); (fd) >= 0; (fd) = fd_next_known((fd) + 1U, INT_MAX))
 
 // The other threads are gone, so their references are counted out.

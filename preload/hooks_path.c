@@ -86,7 +86,7 @@ TWIN(freopen64, freopen);
 	HOOK type call parameters                                                                  \
 	{                                                                                          \
 		name = redirect(dir, name, follow, alloca(sizeof(struct path)));                   \
-		return REAL(call) arguments;                                                       \
+		return REAL(call) arguments; /* NOLINT(bugprone-macro-parentheses) */              \
 	}
 
 REDIRECTING(int, access, (const char *name, int mode), (name, mode), AT_FDCWD, true)

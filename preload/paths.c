@@ -105,6 +105,7 @@ static const char *real_run_dir(void)
 }
 
 // The tree is the run directory's "sys", and has "dev" inside it.
+// NOLINTNEXTLINE(misc-redundant-expression): that is the assertion
 _Static_assert(sizeof(SYSFS) == sizeof("/" SYSFS_NAME), "a name in /sys is the end of its place in the tree");
 
 bool path_place(const char *name, struct path *path)

@@ -149,6 +149,9 @@ static int relay(struct context *context, const struct command *cmd, struct exch
 	return result;
 }
 
+// What errno was before the ioctl that libibverbs has tried in the place of this write.
+static PER_THREAD int errno_before_ioctl;
+
 static ssize_t write_command(void *object, const void *command, size_t len)
 {
 	struct context *context = object;
@@ -159,7 +162,7 @@ static ssize_t write_command(void *object, const void *command, size_t len)
 	if (result < 0)
 		return result;
 
-	int writers_errno = errno;
+	int writers_errno = errno == EPROTONOSUPPORT ? errno_before_ioctl : errno;
 	shortage_explain(&context->objects, &cmd, writers_errno);
 	struct exchange x = {.command = cmd.bytes, .command_len = len};
 	// Programs fail here for a wrong GID or attribute, and print no more than that they failed.
@@ -194,6 +197,8 @@ static int serve_ioctl(void *object, void *request)
 		return gids_query_entry(c, header);
 	if (header->object_id == UVERBS_OBJECT_DEVICE && header->method_id == UVERBS_METHOD_QUERY_GID_TABLE)
 		return gids_query_table(c, header);
+	if (errno != EPROTONOSUPPORT)
+		errno_before_ioctl = errno;
 	return -EPROTONOSUPPORT;
 }
 

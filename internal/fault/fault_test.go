@@ -52,8 +52,8 @@ func TestWaysOfWriting(t *testing.T) {
 		"errno=EINVAL,verb=connect,nth=2-":                "errno=EINVAL,verb=rdma_connect,nth=2-",
 		"status=12,process=./build/app":                   "status=RETRY_EXC_ERR,process=app",
 		"event=IBV_EVENT_QP_FATAL,verb=post_send":         "event=QP_FATAL,verb=ibv_post_send",
-		"port_down,":                                      "port-down",
-		"loss=1%,host=h2":                                 "",
+		"port_down,":      "port-down",
+		"loss=1%,host=h2": "",
 	} {
 		s := newSet(t, 1, text)
 		if got := names(s); got != want {
