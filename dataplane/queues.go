@@ -116,8 +116,8 @@ func (c *Client) CreateCQ(spec CQSpec) (*CQ, error) {
 		spec.OnCompletion = func() {}
 	}
 	arm := c.doorbells.ArmOf(uint32(handle))
-	arm.Fire(true) // disarms what an earlier CQ left
-	cq.handle, cq.queue = handle, transport.NewCQ(ring, arm, spec.OnCompletion, orIgnore(spec.OnEvent))
+	arm.Reset()
+	cq.handle, cq.queue = handle, transport.NewCQ(ring, arm, c.doorbells.Sleepers(), spec.OnCompletion, orIgnore(spec.OnEvent))
 	if spec.Timestamps {
 		cq.queue.StampCompletions(abi.StampNow)
 	}
@@ -140,6 +140,7 @@ func (cq *CQ) Resize(depth int) error {
 
 // Destroy frees a CQ that no QP uses.
 func (cq *CQ) Destroy() {
+	cq.queue.Close()
 	if cq.free() {
 		cq.client.mu.Lock()
 		defer cq.client.mu.Unlock()

@@ -49,7 +49,7 @@ void bells_ring(struct bells *bells, uint32_t qp_handle)
 	}
 }
 
-void bells_arm(struct bells *bells, uint32_t cq_handle, bool solicited_only)
+void bells_arm(struct bells *bells, uint32_t cq_handle, bool solicited_only, uint32_t quiet)
 {
-	bells->shared->arms[cq_handle % MAX_CQS] |= solicited_only ? ARM_SOLICITED : ARM_ANY;
+	bells->shared->arms[cq_handle % MAX_CQS] |= (solicited_only ? ARM_SOLICITED : ARM_ANY) | quiet;
 }

@@ -17,4 +17,4 @@ int bells_open(struct bells *bells, int ring_file, const int *eventfds, unsigned
 void bells_release(struct bells *bells);
 // Announces new work on a send queue. Only the first ring after a worker fell asleep makes a system call.
 void bells_ring(struct bells *bells, uint32_t qp_handle);
-void bells_arm(struct bells *bells, uint32_t cq_handle, bool solicited_only);
+void bells_arm(struct bells *bells, uint32_t cq_handle, bool solicited_only, uint32_t quiet);

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "check_work.h"
+#include "events.h"
 #include "faults.h"
 #include "purge.h"
 #include "verbs.h"
@@ -80,7 +81,7 @@ int req_notify_cq(struct ibv_cq *ibcq, int solicited_only)
 	if (result == 0)
 		result = connection_check(&context->connection);
 	if (result == 0) {
-		bells_arm(&context->bells, ibcq->handle, solicited_only);
+		bells_arm(&context->bells, ibcq->handle, solicited_only, events_quiet_arming(context, ibcq, cq));
 		yield_note_progress();
 	}
 	return verbs_result(result);

@@ -13,6 +13,7 @@ struct events {
 	uint32_t handle;	 // of a completion channel
 	pid_t creator;
 	_Atomic bool fatal_seen; // among asynchronous events
+	struct quiet_channel quiet;
 };
 
 // An event socket ends with its context. The kernel's files then give errors, after one fatal event
@@ -38,9 +39,28 @@ static ssize_t after_read(void *object, void *buffer, size_t len, size_t got)
 	return sizeof(event);
 }
 
+static ssize_t take(void *object, int fd, void *buffer, size_t len)
+{
+	struct ib_uverbs_comp_event_desc event;
+	uint64_t cq;
+	if (len < sizeof(event) || !quiet_take(&((struct events *)object)->quiet, fd, &cq))
+		return 0;
+	event.cq_handle = cq;
+	memcpy(buffer, &event, sizeof(event));
+	return sizeof(event);
+}
+
+static void watched(void *object, int epoll_fd, int operation, const struct epoll_event *event)
+{
+	struct events *events = object;
+	if (events->kind == EVENTS_COMPLETION && (events->context->connection.welcome.features & FEATURE_QUIET_EVENTS))
+		quiet_note_epoll(&events->quiet, epoll_fd, operation, event);
+}
+
 static void release(void *object)
 {
 	struct events *events = object;
+	quiet_forget_channel(&events->quiet);
 	// A child closes what it has inherited without a thought for its parent, which may still use it.
 	if (events->kind == EVENTS_COMPLETION && events->creator == getpid()) {
 		struct {
@@ -54,7 +74,7 @@ static void release(void *object)
 	free(events);
 }
 
-static const struct file_ops event_ops = {.after_read = after_read, .release = release};
+static const struct file_ops event_ops = {.take = take, .watched = watched, .after_read = after_read, .release = release};
 
 // Both responses that bring a descriptor have its number first, where the daemon put a handle.
 int events_install(struct context *context, struct exchange *x, enum event_kind kind)
@@ -90,4 +110,10 @@ int events_name_channel(const struct context *context, int32_t *field)
 		*field = (int32_t)events->handle;
 	file_put(file);
 	return ours ? 0 : -EBADF;
+}
+
+uint32_t events_quiet_arming(struct context *context, const struct ibv_cq *ibcq, struct cq *cq)
+{
+	struct events *events = ibcq->channel ? file_object(ibcq->channel->fd, &event_ops) : NULL;
+	return events ? quiet_arming(&events->quiet, &cq->quiet, (uintptr_t)ibcq, context->bells.shared, ibcq->handle) : 0;
 }

@@ -148,7 +148,7 @@ static void recycle(struct file *file)
 	pthread_mutex_unlock(&lock);
 }
 
-int file_install(int fd, const struct file_ops *ops, void *object)
+bool file_adopt(int fd, const struct file_ops *ops, void *object)
 {
 	struct stat st;
 	struct file *file = REAL(fstat)(fd, &st) == 0 ? allocate() : NULL;
@@ -160,10 +160,17 @@ int file_install(int fd, const struct file_ops *ops, void *object)
 		file->epoll_fd = -1;
 		file->refs = 1;
 		if (store(fd, file))
-			return fd;
+			return true;
 		file->refs = 0;
 		recycle(file);
 	}
+	return false;
+}
+
+int file_install(int fd, const struct file_ops *ops, void *object)
+{
+	if (file_adopt(fd, ops, object))
+		return fd;
 	REAL(close)(fd);
 	return -ENOMEM;
 }
@@ -291,14 +298,18 @@ void file_renew(const void *object, int from)
 
 void file_note_epoll(int epoll_fd, int operation, int fd, const struct epoll_event *event)
 {
-	struct file *file = operation != EPOLL_CTL_DEL ? file_get(fd) : NULL;
+	struct file *file = file_get(fd);
 	if (!file)
 		return;
-	pthread_mutex_lock(&lock);
-	file->epoll_fd = epoll_fd;
-	file->watched_fd = fd;
-	file->watched_for = *event;
-	pthread_mutex_unlock(&lock);
+	if (file->ops->watched)
+		file->ops->watched(file->object, epoll_fd, operation, event);
+	if (operation != EPOLL_CTL_DEL) {
+		pthread_mutex_lock(&lock);
+		file->epoll_fd = epoll_fd;
+		file->watched_fd = fd;
+		file->watched_for = *event;
+		pthread_mutex_unlock(&lock);
+	}
 	file_put(file);
 }
 

@@ -17,6 +17,10 @@ struct file_ops {
 	ssize_t (*send)(int fd, const struct iovec *parts, size_t count);
 	// The program is about to read from the start of the file.
 	void (*before_read)(void);
+	// Serves a read that needs no system call, or returns 0 to leave it to read.
+	ssize_t (*take)(void *object, int fd, void *buffer, size_t len);
+	// Follows an epoll_ctl that succeeded.
+	void (*watched)(void *object, int epoll_fd, int operation, const struct epoll_event *event);
 	// Turns what read() gave into what the kernel would give.
 	ssize_t (*after_read)(void *object, void *buffer, size_t len, size_t got);
 	// Serves RDMA_VERBS_IOCTL.
@@ -46,6 +50,8 @@ extern _Atomic unsigned fork_count;
 
 // Makes fd a file, and returns it. On failure it closes fd, and the object stays the caller's.
 int file_install(int fd, const struct file_ops *ops, void *object);
+// Makes a descriptor of the program's a file, and reports whether it could.
+bool file_adopt(int fd, const struct file_ops *ops, void *object);
 // Returns the object of fd if it is that kind of file, or NULL. It takes no reference, so it is
 // for calls during which the program may not close the file.
 void *file_object(int fd, const struct file_ops *ops);

@@ -14,6 +14,7 @@
 #include "files.h"
 #include "msan.h"
 #include "process.h"
+#include "quiet.h"
 
 // A call that sleeps keeps its file open, as in the kernel: rping closes its channel under a
 // thread that waits on it, and fails if that thread wakes. These two take over the reference.
@@ -33,7 +34,9 @@ static ssize_t write_file(int fd, struct file *file, const void *buffer, size_t 
 static ssize_t read_events(int fd, struct file *file, void *buffer, size_t len)
 {
 	struct file *outer = file_sleep(file);
-	ssize_t result = REAL(read)(fd, buffer, len);
+	ssize_t result = file->ops->take(file->object, fd, buffer, len);
+	if (result == 0)
+		result = REAL(read)(fd, buffer, len);
 	// An event passes unchanged, so only the end of the file is worth the system call that
 	// tells whether the descriptor is still this file's.
 	if (result > 0 || (result == 0 && !file_replaced(fd, file)))
@@ -148,6 +151,16 @@ HOOK int epoll_ctl(int epoll_fd, int operation, int fd, struct epoll_event *even
 	if (result == 0)
 		file_note_epoll(epoll_fd, operation, fd, event);
 	return result;
+}
+
+HOOK int epoll_wait(int epoll_fd, struct epoll_event *events, int room, int timeout)
+{
+	return quiet_listens(epoll_fd) ? quiet_wait(epoll_fd, events, room, timeout, NULL) : REAL(epoll_wait)(epoll_fd, events, room, timeout);
+}
+
+HOOK int epoll_pwait(int epoll_fd, struct epoll_event *events, int room, int timeout, const sigset_t *mask)
+{
+	return (quiet_listens(epoll_fd) ? quiet_wait : REAL(epoll_pwait))(epoll_fd, events, room, timeout, mask);
 }
 
 HOOK int close(int fd)

@@ -153,7 +153,23 @@ static void record_state(struct objects *objects, const struct ib_uverbs_modify_
 		qp->state = modify->qp_state;
 }
 
-int objects_record(struct objects *objects, struct connection *c, const struct command *cmd, const struct exchange *x)
+static void forget_quiet_events(void *cq)
+{
+	quiet_forget_cq(&((struct cq *)cq)->quiet);
+}
+
+// libibverbs waits until as many events are acknowledged as the response says were read.
+static void remove_cq(struct objects *objects, const struct ib_uverbs_destroy_cq *request, struct ib_uverbs_destroy_cq_resp *response)
+{
+	struct cq *cq = table_take(&objects->cqs, request->cq_handle);
+	if (!cq)
+		return;
+	forget_quiet_events(cq);
+	response->comp_events_reported += cq->quiet.taken;
+	free(cq);
+}
+
+int objects_record(struct objects *objects, struct connection *c, const struct command *cmd, struct exchange *x)
 {
 	if (cmd->driver_offset > x->data_len)
 		return 0;
@@ -190,7 +206,7 @@ int objects_record(struct objects *objects, struct connection *c, const struct c
 		return 0;
 
 	case IB_USER_VERBS_CMD_DESTROY_CQ:
-		free(table_take(&objects->cqs, ((const struct ib_uverbs_destroy_cq *)cmd->request)->cq_handle));
+		remove_cq(objects, cmd->request, (void *)x->data);
 		return 0;
 	case IB_USER_VERBS_CMD_DESTROY_SRQ:
 		free(table_take(&objects->srqs, ((const struct ib_uverbs_destroy_srq *)cmd->request)->srq_handle));
@@ -217,6 +233,7 @@ int objects_destroy_qp(struct objects *objects, struct connection *c, uint32_t h
 
 void objects_release(struct objects *objects)
 {
+	table_each(&objects->cqs, forget_quiet_events);
 	struct table *with_records[] = {&objects->cqs, &objects->qps, &objects->srqs};
 	for (size_t i = 0; i < COUNT(with_records); i++) {
 		table_each(with_records[i], free);

@@ -4,6 +4,7 @@
 
 #include "command.h"
 #include "connection.h"
+#include "quiet.h"
 #include "rings.h"
 #include "table.h"
 
@@ -23,6 +24,7 @@ struct cq {
 	struct ib_uverbs_wc current;  // from ibv_start_poll to ibv_end_poll
 	uint64_t current_clock, current_wall;
 	_Atomic uint64_t empty_round; // see yield.h
+	struct quiet_cq quiet;
 };
 
 struct qp {
@@ -52,7 +54,7 @@ struct objects {
 struct queue *objects_begin_resize(struct objects *objects, const struct command *cmd);
 void objects_end_resize(struct queue *queue);
 // Records what a command that succeeded did. If a new object cannot be recorded, it is destroyed.
-int objects_record(struct objects *objects, struct connection *c, const struct command *cmd, const struct exchange *x);
+int objects_record(struct objects *objects, struct connection *c, const struct command *cmd, struct exchange *x);
 // Runs the DESTROY_QP in x. While that waits, a new QP can get the same handle.
 int objects_destroy_qp(struct objects *objects, struct connection *c, uint32_t handle, struct exchange *x);
 void objects_release(struct objects *objects);

@@ -23,6 +23,11 @@ enum {
 	SLOTS_PER_SUMMARY_BIT = 512,
 	ARM_SOLICITED = 1,
 	ARM_ANY = 2,
+	ARM_QUIET = 4,
+	ARM_FIRED = 8,
+	ARM_OVERDUE = 16,
+	ARM_LISTENER_SHIFT = 8,
+	MAX_LISTENERS = 32,
 
 	HELLO_VERBS = 1,
 	HELLO_CM = 2,
@@ -32,6 +37,7 @@ enum {
 	FEATURE_WITNESS = 2,
 	FEATURE_TIMESTAMPS = 8,
 	FEATURE_REPEATS = 16,
+	FEATURE_QUIET_EVENTS = 32,
 
 	SEND_COPIED = 1 << 30, // a send flag: a copy of the payload follows the one SGE
 
@@ -105,6 +111,7 @@ struct doorbells {
 		_Atomic uint32_t yields;
 		_Alignas(0x80) _Atomic uint64_t summary;
 		_Alignas(0x100) _Atomic uint32_t faulty_verbs; // in the first bell only: see faults.h
+		_Alignas(0x200) _Atomic uint32_t sleepers;     // likewise: see quiet.c
 		_Alignas(0x1000) _Atomic uint64_t rung[QP_SLOTS / 64];
 	} workers[MAX_WORKERS];
 	_Atomic uint32_t arms[MAX_CQS];

@@ -49,7 +49,7 @@ static int arm_for_provider(struct context *context, const struct ib_uverbs_req_
 {
 	if (!table_get(&context->objects.cqs, cmd->cq_handle))
 		return -ENOENT;
-	bells_arm(&context->bells, cmd->cq_handle, cmd->solicited_only);
+	bells_arm(&context->bells, cmd->cq_handle, cmd->solicited_only, 0);
 	return 0;
 }
 
@@ -216,7 +216,7 @@ static const struct file_ops verbs_ops = {
 int verbs_open(const char *device)
 {
 	struct context *context;
-	int fd = context_open(device, verbs_opening_fast_path ? FEATURE_COPIED_PAYLOADS | FEATURE_TIMESTAMPS : 0, &context);
+	int fd = context_open(device, verbs_opening_fast_path ? FEATURE_COPIED_PAYLOADS | FEATURE_TIMESTAMPS | FEATURE_QUIET_EVENTS : 0, &context);
 	if (fd < 0)
 		return fd;
 	check_open(context, device);

@@ -79,6 +79,8 @@ var commandValues = map[string]any{
 	"HELLO_LIST": FileList, "FEATURE_REPEATS": FeatureRepeats, "CMD_JOIN": CmdJoin, "MAX_REPLY_BYTES": MaxReplyBytes,
 	"CMD_NETLINK": CmdNetlink, "CMD_REFRESH_COUNTERS": CmdRefreshCounters, "CMD_QUERY_GIDS": CmdQueryGIDs,
 	"MAX_WORKERS": MaxWorkers, "1 + MAX_WORKERS": MaxFiles, "QP_SLOTS": QPSlots, "MAX_CQS": MaxCQs,
+	"ARM_QUIET": armQuiet, "ARM_FIRED": armFired, "ARM_OVERDUE": armOverdue, "ARM_LISTENER_SHIFT": armListenerShift, "MAX_LISTENERS": maxListeners,
+	"FEATURE_QUIET_EVENTS": FeatureQuietEvents, "offsetof(struct bell, sleepers)": offsetIn[Bell]("sleepers"),
 	"ARM_SOLICITED": armSolicited, "ARM_ANY": armAny, "SLOTS_PER_SUMMARY_BIT": 64 * wordsPerSummaryBit,
 	"sizeof(struct doorbells)":            DoorbellBytes,
 	"offsetof(struct doorbells, arms)":    offsetIn[Doorbells]("arms"),

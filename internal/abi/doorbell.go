@@ -30,14 +30,16 @@ type Doorbells struct {
 
 // Bell is the part of the doorbell area that one worker reads.
 type Bell struct {
-	asleep  atomic.Uint32 // set by the worker; cleared by whoever wakes it
-	yields  atomic.Uint32 // set by the worker while it gives its core to programs, which should then do the same
-	_       [0x80 - 8]byte
-	summary atomic.Uint64 // a bit for each cache line of rung; set by the client
-	_       [0x100 - 0x88]byte
-	faulty  atomic.Uint32 // in the first bell only, a bit for each ProgramVerb; set by the daemon
-	_       [0x1000 - 0x104]byte
-	rung    [QPSlots / 64]atomic.Uint64 // a bit for each QP; set by the client
+	asleep   atomic.Uint32 // set by the worker; cleared by whoever wakes it
+	yields   atomic.Uint32 // set by the worker while it gives its core to programs, which should then do the same
+	_        [0x80 - 8]byte
+	summary  atomic.Uint64 // a bit for each cache line of rung; set by the client
+	_        [0x100 - 0x88]byte
+	faulty   atomic.Uint32 // in the first bell only, a bit for each ProgramVerb; set by the daemon
+	_        [0x200 - 0x104]byte
+	sleepers Sleepers // likewise
+	_        [0x1000 - 0x204]byte
+	rung     [QPSlots / 64]atomic.Uint64 // a bit for each QP; set by the client
 }
 
 // Arm says which completion of a CQ is to raise an event. The client sets it; the engine clears it.
@@ -46,6 +48,25 @@ type Arm struct{ bits atomic.Uint32 }
 const (
 	armSolicited = 1 << iota
 	armAny
+	armQuiet   // the client will look for armFired
+	armFired   // an event waits here. Whoever clears the bit has it: the client to read it, or the engine to write it to the channel
+	armOverdue // the client has left one for too long; it clears this
+
+	armListenerShift, maxListeners = 8, 32
+)
+
+// Sleepers has a bit for each of a client's epoll loops, which their arm words name. The client sets it to have
+// the next quiet event written to its channel; the engine clears it.
+type Sleepers struct{ bits atomic.Uint32 }
+
+// Event is what completions raise.
+type Event uint8
+
+// The kinds of Event.
+const (
+	NoEvent    Event = iota
+	LoudEvent        // to be written to the channel
+	QuietEvent       // marked in the arm word
 )
 
 // OpenDoorbells views the first DoorbellBytes of a mapped ring file.
@@ -86,14 +107,45 @@ func (d *Doorbells) SetFaulty(verbs uint32) { d.workers[0].faulty.Store(verbs) }
 // Bell returns a worker's bell.
 func (d *Doorbells) Bell(worker int) *Bell { return &d.workers[worker] }
 
-// Fire reports whether completions that were just published raise an event,
-// and if so disarms the CQ.
-func (a *Arm) Fire(solicited bool) bool {
+// Sleepers returns the client's.
+func (d *Doorbells) Sleepers() *Sleepers { return &d.workers[0].sleepers }
+
+// Reset forgets what an earlier CQ has left.
+func (a *Arm) Reset() { a.bits.Store(0) }
+
+// Fire returns the event that newly published completions raise, and disarms the CQ if they raise one.
+func (a *Arm) Fire(solicited bool) Event {
 	armed := a.bits.Load()
-	if armed&armAny == 0 && (armed == 0 || !solicited) {
+	if armed&armAny == 0 && (armed&armSolicited == 0 || !solicited) {
+		return NoEvent
+	}
+	const arming = armAny | armSolicited | armQuiet
+	if armed&(armQuiet|armFired) == armQuiet && a.bits.CompareAndSwap(armed, armed&^arming|armFired) {
+		return QuietEvent
+	}
+	if a.bits.And(^uint32(arming))&arming == 0 {
+		return NoEvent
+	}
+	return LoudEvent
+}
+
+// Fired reports whether a quiet event waits.
+func (a *Arm) Fired() bool { return a.bits.Load()&armFired != 0 }
+
+// Reclaim takes a quiet event back if it is overdue or its loop sleeps, and reports whether it did.
+func (a *Arm) Reclaim(sleepers *Sleepers, overdue bool) bool {
+	word := a.bits.Load()
+	loop := uint32(1) << (word >> armListenerShift % maxListeners)
+	asleep := sleepers.bits.Load()&loop != 0
+	if word&armFired == 0 || !asleep && !overdue || a.bits.And(^uint32(armFired))&armFired == 0 {
 		return false
 	}
-	return a.bits.Swap(0) != 0
+	if asleep {
+		sleepers.bits.And(^loop)
+	} else {
+		a.bits.Or(armOverdue)
+	}
+	return true
 }
 
 // Pending reports whether a QP has rung since the last Take.

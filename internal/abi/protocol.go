@@ -71,6 +71,8 @@ const (
 	FeatureTimestamps Features = 8
 	// FeatureRepeats says that the client repeats a command for as long as it is refused with EINPROGRESS.
 	FeatureRepeats Features = 16
+	// FeatureQuietEvents lets the client arm a CQ for a QuietEvent.
+	FeatureQuietEvents Features = 32
 )
 
 // Welcome is the data of the reply to a Hello.

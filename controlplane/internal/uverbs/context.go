@@ -76,7 +76,7 @@ func (s *Server) OpenContext(conn *session.Session, call *session.Call) (session
 		return nil, err
 	}
 	config.CopiedPayloads = conn.Hello.Features&abi.FeatureCopiedPayloads != 0
-	conn.Accepted |= conn.Hello.Features & (abi.FeatureCopiedPayloads | abi.FeatureTimestamps)
+	conn.Accepted |= conn.Hello.Features & (abi.FeatureCopiedPayloads | abi.FeatureTimestamps | abi.FeatureQuietEvents)
 	c.client, err = link.config.Device.NewClient(config)
 	if err != nil {
 		c.leave()

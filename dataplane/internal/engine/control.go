@@ -115,6 +115,7 @@ func (c Control) RemoveClient(client *Client) {
 			e.destroy(q)
 		}
 	}
+	e.turn.Events.Announce(Never) // its arm words are about to go
 	delete(e.clients, client.ahs)
 	client.removed, client.postponed = true, nil
 	if client.watched {

@@ -146,7 +146,11 @@ func (e *Engine) receiveHalf(copier Copier) bool {
 		return false
 	}
 	e.busy = e.receive() || e.busy
-	return e.runCopies(copier)
+	if !e.runCopies(copier) {
+		return false
+	}
+	e.turn.Events.Announce(e.turn.Now)
+	return true
 }
 
 func (e *Engine) transmitHalf(copier Copier) bool {
@@ -178,6 +182,6 @@ func (e *Engine) Deadline() Time {
 	if e.copies.ended() || e.receiver.pending() {
 		return 0
 	}
-	return min(e.timers.next(), e.heldDeadline(), cmp.Or(e.doorbells.lookAt, Never),
+	return min(e.timers.next(), e.heldDeadline(), e.turn.Events.Deadline(), cmp.Or(e.doorbells.lookAt, Never),
 		e.lanes[toLink].deadline(e.mads.waiting.len() > 0), e.lanes[toSelf].deadline(false))
 }

@@ -49,6 +49,19 @@ func (c *icrcChecker) check(d *port.Datagram, packet []byte) bool {
 	return true
 }
 
+// checkNext is check for a packet of the last one's size. One that fails can still be given to check.
+func (c *icrcChecker) checkNext(d *port.Datagram, packet []byte) bool {
+	id := c.id
+	if d.IPUDP.Is4() {
+		id++
+	}
+	if !c.seed.WithID(d.IPUDP.ID(), id).Check(packet) {
+		return false
+	}
+	c.id = id
+	return true
+}
+
 // diagnoseMTU explains a first packet that fails its ICRC by a sender with
 // another path MTU, or one whose packet is longer than its headers say. What it
 // returns has a length that the transport refuses, and names; so although this

@@ -78,6 +78,7 @@ func (in *inbox) addLocal(path *port.Path, p *wire.Packet) bool {
 	defer in.mu.Unlock()
 	h, size := &in.filling, p.Size()
 	if in.open != path || size > h.last().Segment || len(h.last().Payload)+size > maxLocalDatagram {
+		in.open = nil
 		if !in.admit(size) {
 			return false
 		}
@@ -93,6 +94,23 @@ func (in *inbox) addLocal(path *port.Path, p *wire.Packet) bool {
 		in.open = path
 	}
 	return true
+}
+
+// extendLocal adds packets of a run to the last datagram, if that is still the path's, and returns how many.
+func (in *inbox) extendLocal(path *port.Path, run wire.Run) int {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if in.open != path {
+		return 0
+	}
+	h := &in.filling
+	d := h.last()
+	count := min(run.Count, (maxLocalDatagram-len(d.Payload))/d.Segment)
+	for i := range count {
+		h.bytes = wire.AppendFollowing(h.bytes, h.bytes[len(h.bytes)-d.Segment:], run.Payload(i))
+	}
+	d.Payload = d.Payload[:len(d.Payload)+count*d.Segment]
+	return count
 }
 
 func (h *inboxHalf) last() *port.Datagram { return &h.datagrams[len(h.datagrams)-1] }

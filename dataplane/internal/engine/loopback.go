@@ -40,6 +40,11 @@ func (l *loopback) Send(path *port.Path, p *wire.Packet, _ int) ([]byte, uint16)
 	return l.tapped, 0
 }
 
+// Extend is part of port.Extender.
+func (l *loopback) Extend(path *port.Path, run wire.Run) int {
+	return l.toWake.receiver.inbox.extendLocal(path, run)
+}
+
 func (l *loopback) Flush() bool {
 	if l.toWake != nil && l.toWake != l.from {
 		l.toWake.wake()

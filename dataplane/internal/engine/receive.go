@@ -267,6 +267,9 @@ func (e *Engine) split(q *QP, d *port.Datagram) (anyGood bool) {
 			} else {
 				q.transport.Receive(&e.turn, p, d.IPUDP.IP())
 			}
+			if connected && len(rest) >= 2*size && p.IsMiddle() && tap == nil {
+				rest = rest[size*e.receiveRun(q, d, rest, size):]
+			}
 		}
 	}
 	return anyGood

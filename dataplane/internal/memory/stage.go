@@ -49,6 +49,22 @@ func (st *Stage) Store(b *Batch, sp Span, data []byte, endsWrite bool, tag uint6
 	}
 }
 
+// StorePieces fills the span with pieces of one size, which lie a stride apart in data. None ends a WRITE.
+func (st *Stage) StorePieces(b *Batch, sp Span, data []byte, size, stride int, tag uint64) {
+	to := sp.mapped()
+	if to == nil || st.Staged() {
+		a := access{stage: st, kind: store, span: sp, at: b.reserve(sp.Len), tag: tag}
+		if to != nil {
+			a.kind = storeMapped
+		}
+		b.add(a)
+		st.batch, to = b, b.data(&a)
+	}
+	for i := range sp.Len / size {
+		place(to[i*size:], data[i*stride:][:size], false)
+	}
+}
+
 func (st *Stage) addStore(b *Batch, kind accessKind, sp Span, data []byte, ordered bool, tag uint64) {
 	if len(data) == 0 {
 		return

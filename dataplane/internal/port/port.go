@@ -130,6 +130,12 @@ type Sender interface {
 	Departed() uint32
 }
 
+// Extender is a Sender that has a short way for a run.
+type Extender interface {
+	// Extend adds the first packets of a run to the packet before it, which was the last given to Send. It returns how many it could.
+	Extend(path *Path, run wire.Run) int
+}
+
 // SendStats are a sender's counters.
 type SendStats struct{ Frames, Doorbells, Dropped uint64 }
 

@@ -96,6 +96,25 @@ func (s *trainSender) Send(path *Path, p *wire.Packet, mtu int) ([]byte, uint16)
 	return packet, id
 }
 
+func (s *trainSender) Extend(path *Path, run wire.Run) int {
+	if !s.open {
+		return 0
+	}
+	t, size := &s.trains[len(s.trains)-1], wire.BTHLen+run.MTU+wire.ICRCLen
+	count := min(run.Count, s.maxPackets-t.count, (maxTrainBytes-(t.end-t.start))/size)
+	for i := range count {
+		seed := s.seed
+		if path.flow.Src.Is4() {
+			seed = seed.WithID(0, uint16(t.count))
+		}
+		seed.EncodeFollowing(s.buf[t.end:][:size], s.buf[t.end-size:], run.Payload(i))
+		t.end += size
+		t.count++
+	}
+	s.open = t.count < s.maxPackets && t.end-t.start+size <= maxTrainBytes
+	return count
+}
+
 // used is where the last train ends.
 func (s *trainSender) used() int {
 	if n := len(s.trains); n > 0 {

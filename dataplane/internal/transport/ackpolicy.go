@@ -7,6 +7,8 @@ import "time"
 type ackPolicy interface {
 	// ask reports whether a packet of a SEND or WRITE sets AckReq.
 	ask(now Time, need ackNeed, window int) bool
+	// cover stands for calls of ask with ackCovered, as many of most as would report false. It returns how many.
+	cover(most, window int) int
 	// extraWait is how much longer than a round trip the ACK of the latest packet may take.
 	extraWait() Time
 	// allAcknowledged says that the peer has acknowledged all that was sent.
@@ -55,11 +57,17 @@ const (
 	acksInWindow, maxAckSpacing = 4, 128
 )
 
+func (d *delayedAcks) cover(most, window int) int {
+	n := max(min(most, min(window/acksInWindow, maxAckSpacing-1)-d.unasked), 0)
+	d.unasked += n
+	return n
+}
+
 func (d *delayedAcks) ask(now Time, need ackNeed, window int) bool {
-	d.unasked++
-	if need == ackCovered && d.unasked <= min(window/acksInWindow, maxAckSpacing-1) {
+	if need == ackCovered && d.cover(1, window) == 1 {
 		return false
 	}
+	d.unasked++
 	d.interval, d.sentAt = max(now-d.sentAt, 1), now
 	if need == ackOptional && d.unasked <= maxUnasked && d.interval < maxRunInterval && now >= d.askUntil {
 		d.saved++

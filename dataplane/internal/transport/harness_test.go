@@ -121,7 +121,7 @@ func (n *network) newEnd(s setup, qpn, dest wire.QPN) *end {
 	onEvent := func(event rdma.EventType) { e.events = append(e.events, event) }
 	e.QP = New(Config{
 		Type: s.Type, Number: qpn, PD: testPD, Memory: e.space, SQ: e.sq, RQ: NewRecvQueue(e.rq, testPD, testSGEs),
-		SendCQ: NewCQ(e.sendCQ, new(abi.Arm), nil, onEvent), RecvCQ: NewCQ(e.recvCQ, new(abi.Arm), nil, onEvent),
+		SendCQ: NewCQ(e.sendCQ, new(abi.Arm), nil, nil, onEvent), RecvCQ: NewCQ(e.recvCQ, new(abi.Arm), nil, nil, onEvent),
 		MaxSendSGE: testSGEs, MaxInline: testInline, MaxMessage: 1 << 31, MaxWindow: s.Window, MaxWindowBytes: 1 << 20,
 		OnEvent: onEvent, OnFirstPacket: func() {}, OnFailure: func(string) {},
 	})
@@ -245,6 +245,13 @@ func (e *end) Send(original *wire.Packet) {
 		return
 	}
 	n.arrivals = append(n.arrivals, arrival{n.now + 10*time.Microsecond, e.peer, append(p.Append(nil), make([]byte, wire.ICRCLen)...)})
+}
+
+func (e *end) SendRun(p *wire.Packet, run wire.Run) {
+	for i := range run.Count {
+		p.PSN, p.Payload, p.AckReq = p.PSN.Add(1), run.Payload(i), false
+		e.Send(p)
+	}
 }
 
 func (e *end) SendRxeFlush(*wire.Packet) {}

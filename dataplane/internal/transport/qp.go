@@ -61,6 +61,8 @@ type Config struct {
 type Output interface {
 	// Send copies the packet. It may drop it, as any network may.
 	Send(*wire.Packet)
+	// SendRun sends the packets that follow the one just sent. It may change that.
+	SendRun(*wire.Packet, wire.Run)
 	// SendRxeFlush is Send for a FLUSH that needs the ICRC of wire.ResealRxeFlush.
 	SendRxeFlush(*wire.Packet)
 	// Address directs the following datagrams to an address handle, and
@@ -78,6 +80,7 @@ type Turn struct {
 	// Quota is how many more packets this turn may send. Credit is how many
 	// more the peer, which other QPs send to as well, can be asked to take.
 	Quota, Credit int
+	Events        QuietEvents
 
 	packet     wire.Packet
 	report     wire.Report

@@ -10,26 +10,28 @@ import (
 // CQ is the engine's end of a completion queue. Workers share it.
 type CQ struct {
 	arm          *abi.Arm
+	sleepers     *abi.Sleepers
 	onCompletion func()
 	onEvent      func(rdma.EventType)
 	stamp        func() abi.Stamp // nil unless completions carry the time
 
-	mu         sync.Mutex
-	ring       abi.Ring
-	head       uint32
-	overflowed bool
+	mu          sync.Mutex
+	ring        abi.Ring
+	head        uint32
+	overflowed  bool
+	quietEvents uint64
 }
 
 // NewCQ serves an empty ring.
-func NewCQ(ring abi.Ring, arm *abi.Arm, onCompletion func(), onEvent func(rdma.EventType)) *CQ {
-	return &CQ{ring: ring, arm: arm, onCompletion: onCompletion, onEvent: onEvent}
+func NewCQ(ring abi.Ring, arm *abi.Arm, sleepers *abi.Sleepers, onCompletion func(), onEvent func(rdma.EventType)) *CQ {
+	return &CQ{ring: ring, arm: arm, sleepers: sleepers, onCompletion: onCompletion, onEvent: onEvent}
 }
 
 // StampCompletions has each completion carry a reading of a clock. Call it before any QP uses the CQ.
 func (cq *CQ) StampCompletions(now func() abi.Stamp) { cq.stamp = now }
 
 // push publishes completions with one store, and reports whether all fitted.
-func (cq *CQ) push(wcs []rdma.WC, solicited bool) bool {
+func (cq *CQ) push(t *Turn, wcs []rdma.WC, solicited bool) bool {
 	cq.mu.Lock()
 	n := min(len(wcs), cq.ring.Cap()-cq.ring.Distance(cq.ring.Consumer(), cq.head))
 	for i := range n {
@@ -46,9 +48,14 @@ func (cq *CQ) push(wcs []rdma.WC, solicited bool) bool {
 	cq.ring.SetProducer(cq.head)
 	firstOverflow := n < len(wcs) && !cq.overflowed
 	cq.overflowed = cq.overflowed || firstOverflow
+	event := cq.arm.Fire(solicited)
+	if event == abi.QuietEvent {
+		cq.quietEvents++
+		t.Events.fresh = append(t.Events.fresh, quietEvent{cq, cq.quietEvents, t.Now + quietPatience})
+	}
 	cq.mu.Unlock()
 
-	if cq.arm.Fire(solicited) {
+	if event == abi.LoudEvent {
 		cq.onCompletion()
 	}
 	if firstOverflow {

@@ -53,7 +53,7 @@ func (q *QP) completeReceives(t *Turn) {
 	}
 	q.received, q.solicited = nil, false
 	q.cfg.RQ.release()
-	fitted := q.cfg.RecvCQ.push(wcs, solicited)
+	fitted := q.cfg.RecvCQ.push(t, wcs, solicited)
 	t.spareLists = append(t.spareLists, wcs[:0])
 	if !fitted {
 		q.overflowed(t, cause.ReceiveQueue, q.cfg.RecvCQ)

@@ -222,6 +222,13 @@ func (q *QP) sendPackets(t *Turn, index uint32, from seq, count, ahead int) (sen
 		}
 		p.AckReq = q.reliable() && r.asksForAck(t.Now, s, need, window)
 		q.send(t, p)
+		if p.IsMiddle() { // the burst's last packet, and so the message's, takes the general way
+			run := max(min(len(data)/q.mtu, count-sent-2), 0)
+			if q.reliable() {
+				run = r.acks.cover(run, window)
+			}
+			data, offset, sent = q.sendRun(t, p, data, run), offset+run*q.mtu, sent+run
+		}
 	}
 	return sent, progressed
 }

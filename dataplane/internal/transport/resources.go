@@ -297,8 +297,14 @@ func (q *QP) sendResponse(t *Turn, res *resource) Next {
 		}
 		p.PSN, p.Payload, data = res.next, data[:n], data[n:]
 		res.next, res.started, res.due = res.next.Add(1), true, res.length > 0
-		q.req.congestion.Sent(n, 1)
 		q.send(t, p)
+		run := 0
+		if p.IsMiddle() {
+			run = min(len(data), int(res.length)-1) / q.mtu
+			data = q.sendRun(t, p, data, run)
+			res.addr, res.length, res.next = res.addr+uint64(run*n), res.length-uint32(run*n), res.next.Add(run)
+		}
+		q.req.congestion.Sent((1+run)*n, 1+run)
 	}
 	res.fresh = res.fresh && res.due
 	return progressed

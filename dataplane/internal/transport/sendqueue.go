@@ -270,7 +270,7 @@ func (q *QP) publishSends(t *Turn) {
 	q.cfg.SQ.SetConsumer(q.req.head)
 	wcs := t.sent
 	t.sent = t.sent[:0]
-	if len(wcs) > 0 && !q.cfg.SendCQ.push(wcs, false) {
+	if len(wcs) > 0 && !q.cfg.SendCQ.push(t, wcs, false) {
 		q.overflowed(t, cause.SendQueue, q.cfg.SendCQ)
 	}
 }
