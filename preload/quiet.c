@@ -204,9 +204,10 @@ bool quiet_listens(int epoll_fd)
 	return file_object(epoll_fd, &listener_ops);
 }
 
+// A channel that was reported stays ready while the daemon moves its event to the descriptor.
 static bool is_ready(const struct quiet_channel *channel)
 {
-	return (*channel->arm & ARM_FIRED) && !(channel->reported && (channel->interest.events & EPOLLET));
+	return channel->reported ? !(channel->interest.events & EPOLLET) : *channel->arm & ARM_FIRED;
 }
 
 static bool any_ready(const struct listener *l)

@@ -39,5 +39,5 @@ func (s Seed) EncodeFollowing(b, previous, payload []byte) {
 	le.PutUint64(b, start)
 	be.PutUint32(b[8:], nextPSNWord(previous))
 	c := crc4(crc8(uint32(s), start|0xff<<32), le.Uint32(b[8:]))
-	le.PutUint32(b[BTHLen+len(payload):], ^copyCRC(c, b[BTHLen:], payload))
+	le.PutUint32(b[BTHLen+len(payload):], ^copyCRC(c, b[BTHLen:][:len(payload)], payload))
 }
