@@ -12,9 +12,9 @@ struct posted {
 	uint64_t id, hash;
 	uint32_t site, slot;
 	uint8_t opcode, sges;
-	bool signalled, done, stale;
-	bool hashed, sampled;
-	bool repeated; // the WRITE before or after it has the same target
+	bool empty, done;
+	bool signalled : 1, stale : 1, hashed : 1, sampled : 1;
+	bool repeated : 1; // the WRITE before or after it has the same target
 	struct rxe_sge list[];
 };
 

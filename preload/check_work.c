@@ -201,6 +201,7 @@ static bool add_send(const struct context *context, struct track *track, const s
 	posted->site = site;
 	posted->slot = slot;
 	posted->opcode = entry->wr.opcode;
+	posted->empty = entry->dma.length == 0;
 	posted->signalled = track->signal_all || (flags & IBV_SEND_SIGNALED);
 	posted->stale = !judge_memory(context, track->number, posted, UINT64_MAX);
 	track->signalled += posted->signalled;

@@ -13,6 +13,8 @@ var trueWarnings = map[string]string{
 	"in-use":         `qperf|fio`,                      // they destroy objects out of order
 	"memlock":        `.`,                              // the tests leave ulimit -l at Linux's 8 MiB
 	"bad-size":       `fi_pingpong`,                    // it tries sizes until one is refused
+	"no-such-qp":     `check-mpi`,                      // UCX may flush towards a rank that has finished
+	"peer-failed":    `check-mpi`,
 	"beyond-nic":     `fi_pingpong`,
 	"buffer-changed": `ucx_perftest`, // it marks its last put in the buffer of those before it
 }

@@ -148,6 +148,15 @@ PROGRAM(peer_destroyed)
 	FAILS(a, RETRY_EXC_ERR);
 }
 
+PROGRAM(probe_of_a_peer_that_has_left)
+{
+	be_impatient();
+	connect_both();
+	MUST(ibv_destroy_qp(b.qp) == 0);
+	SEND(a.qp, WRITE(a.mr, b.mr, 0)); // warning no-such-qp status 12
+	FAILS(a, RETRY_EXC_ERR);
+}
+
 PROGRAM(peer_not_in_rtr)
 {
 	be_impatient();

@@ -8,12 +8,13 @@
 #include <stdbool.h>
 #include <unistd.h>
 
-static atomic_bool closed;
+static atomic_bool disconnected, closed;
 
 int rdma_ack_cm_event(struct rdma_cm_event *event)
 {
 	__typeof__(&rdma_ack_cm_event) real = dlsym(RTLD_NEXT, "rdma_ack_cm_event");
 	bool last = event->event == RDMA_CM_EVENT_DISCONNECTED;
+	disconnected |= last;
 	int result = real(event);
 	while (last && !closed)
 		usleep(1000);
@@ -22,6 +23,9 @@ int rdma_ack_cm_event(struct rdma_cm_event *event)
 
 void rdma_destroy_event_channel(struct rdma_event_channel *channel)
 {
+	__typeof__(&rdma_destroy_event_channel) real = dlsym(RTLD_NEXT, "rdma_destroy_event_channel");
+	if (!disconnected) // librdmacm has channels of its own
+		return real(channel);
 	close(channel->fd);
 	closed = true;
 	sleep(60);

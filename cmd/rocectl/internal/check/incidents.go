@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/roced/roced/internal/cause"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -22,6 +23,8 @@ type explanation struct {
 	text   string
 	cause  cause.Cause
 	places []clue
+	// peerLeft says that the peer may have closed the connection.
+	peerLeft bool
 }
 
 type clue struct {
@@ -65,7 +68,7 @@ func (q *qp) find(in cause.Incident) (r request, ok bool) {
 }
 
 func (c *Checker) explain(q *qp, in incident) {
-	subject, posted := q.String(), (*site)(nil)
+	subject, posted, probe := q.String(), (*site)(nil), false
 	if in.Queue != "" && in.Cause.Kind != cause.CQOverflow {
 		r, found := q.find(in.Incident)
 		name := "request"
@@ -75,6 +78,7 @@ func (c *Checker) explain(q *qp, in incident) {
 			name = cmp.Or(operationNames[r.opcode], name)
 		}
 		subject, posted = fmt.Sprintf("the %s with wr_id %d on %v", name, in.ID, q), r.site
+		probe = r.empty && r.opcode == rdma.WRWrite
 	}
 	e := c.reason(q, in.Incident)
 	if in.Outcome == cause.Failed && q.failure == nil {
@@ -95,6 +99,9 @@ func (c *Checker) explain(q *qp, in incident) {
 	}
 
 	f := newFinding(severityOf(in.Incident), e.kind, "%s %s: %s", subject, outcomeOf(in.Incident), e.text).at(posted, "posted")
+	if probe && e.peerLeft { // UCX flushes and keeps alive with empty WRITEs, and expects this as a job ends
+		f.Severity = severityWarning
+	}
 	f.Count, f.Cause, f.topic = in.count, &e.cause, string(in.Queue)
 	if in.Queue == cause.SendQueue && posted == nil && in.Cause.Kind != cause.CQOverflow {
 		f.at(q.made, "the QP was made")

@@ -144,6 +144,7 @@ func (c *Checker) addSender(e *explanation, why cause.Cause) *explanation {
 // silenceReason tells apart the reasons for which a peer does not acknowledge.
 func (c *Checker) silenceReason(q *qp, e *explanation) *explanation {
 	p := c.peerOf(q)
+	e.peerLeft = p.qp == nil && (p.model != nil || p.node == nil) || p.qp != nil && p.qp.State == rdma.QPError.String()
 	if p.qp == nil {
 		return c.absenceReason(q, p, e)
 	}

@@ -103,11 +103,11 @@ type (
 		EntryBytes, Room, Head, Tail uint32
 	}
 	postedHeader struct {
-		ID, _           uint64
-		Site, Slot      uint32
-		Opcode, SGEs, _ uint8
-		Done            uint8
-		_               [4]byte
+		ID, _        uint64
+		Site, Slot   uint32
+		Opcode, SGEs uint8
+		Empty, Done  uint8
+		_            [4]byte
 	}
 )
 
@@ -119,6 +119,7 @@ const (
 
 // request is a work request that a track still holds.
 type request struct {
+	empty  bool
 	done   bool // the program has polled its completion
 	id     uint64
 	slot   uint32
@@ -140,7 +141,7 @@ func (p *process) requests(track uint64) (found []request) {
 		if abi.Unmarshal(entry, &h) != nil || h.Site == 0 && i >= t.Tail-t.Head {
 			break
 		}
-		r := request{h.Done != 0 || i >= t.Tail-t.Head, h.ID, h.Slot, rdma.WROpcode(h.Opcode), make([]rdma.SGE, h.SGEs), p.site(h.Site)}
+		r := request{h.Empty != 0, h.Done != 0 || i >= t.Tail-t.Head, h.ID, h.Slot, rdma.WROpcode(h.Opcode), make([]rdma.SGE, h.SGEs), p.site(h.Site)}
 		if abi.Unmarshal(entry[postedBytes:], r.sges) == nil {
 			found = append(found, r)
 		}
