@@ -27,14 +27,14 @@ type Policy struct {
 	affinity affinity
 	thread   int
 	urgent   *unix.SchedAttr // the process's own priority; nil if the thread's is not to change
-	ranked   manner          // the one whose priority the thread has
+	nice     int32           // the least that the thread may now have
 	yielded  Time            // how long the yield before this step took
 }
 
 // New starts to manage the calling goroutine.
 func New(cfg Config, now func() Time) *Policy {
 	runtime.LockOSThread()
-	p := &Policy{now: now, thread: unix.Gettid(), ranked: preempt}
+	p := &Policy{now: now, thread: unix.Gettid(), nice: urgentNice}
 	if !cfg.Embedded {
 		p.urgent, _ = unix.SchedGetAttr(0, 0) // a sandbox may refuse
 	}
@@ -62,8 +62,8 @@ func (p *Policy) AfterStep(r Report, start Time) (sleeps bool) {
 	if now-p.chooser.reviewedAt > reviewEvery {
 		p.review(now)
 	}
-	if p.chooser.manner != p.ranked {
-		p.setPriority(p.chooser.manner)
+	if nice := p.chooser.nice(r); nice != p.nice {
+		p.setPriority(nice)
 	}
 	p.yielded = 0
 	if next == yield {
@@ -73,20 +73,15 @@ func (p *Policy) AfterStep(r Report, start Time) (sleeps bool) {
 	return next == sleep
 }
 
-// streamNice leaves a program on the same core a quarter of it. At -20 it would wait 100 ms for each time slice.
-const streamNice = -5
-
-func (p *Policy) setPriority(m manner) {
-	p.ranked = m
+func (p *Policy) setPriority(nice int32) {
+	p.nice = nice
 	if p.urgent == nil {
 		return
 	}
 	attr := *p.urgent
-	switch m {
-	case cooperate:
-		attr.Nice, attr.Runtime = max(attr.Nice, 0), 0
-	case stream:
-		attr.Nice = max(attr.Nice, streamNice)
+	attr.Nice = max(attr.Nice, nice)
+	if nice == ordinaryNice {
+		attr.Runtime = 0
 	}
 	_ = unix.SchedSetAttr(p.thread, &attr, 0) // without the privilege, both priorities are ordinary
 }
@@ -99,7 +94,7 @@ func (p *Policy) review(now Time) {
 	runtime.Gosched()
 	runtime.LockOSThread()
 	if thread := unix.Gettid(); thread != p.thread {
-		p.setPriority(preempt)
+		p.setPriority(urgentNice)
 		p.thread = thread
 		p.affinity.follow(now)
 	}

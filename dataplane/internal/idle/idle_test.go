@@ -111,3 +111,11 @@ func TestABusyWorkerKeepsToItsCoreUnlessItIsCrowded(t *testing.T) {
 		}
 	}
 }
+
+func TestAStreamLeavesOtherClientsPartOfItsCore(t *testing.T) {
+	c := newClock()
+	c.run(saturated, 3*reviewEvery, 0)
+	if alone, shared := c.nice(Report{Clients: 1}), c.nice(Report{Clients: 2}); alone != -20 || shared != -5 {
+		t.Errorf("nice %d with one client, and %d with two", alone, shared)
+	}
+}

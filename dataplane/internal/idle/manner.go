@@ -36,6 +36,7 @@ type Report struct {
 	Busy     bool    // there was work
 	Quanta   float64 // its packets; from 1 on the step is saturated
 	LinkFull bool    // packets wait for room
+	Clients  int
 }
 
 // An action is what a worker does before its next step.
@@ -107,4 +108,18 @@ func (c *chooser) review(now Time) {
 		c.manner = cooperate
 	}
 	c.saturated, c.reviewedAt = 0, now
+}
+
+// At sharedNice a program on the worker's core gets a quarter of it. At urgentNice it can wait 100 ms for each time slice.
+const urgentNice, sharedNice, ordinaryNice = -20, -5, 0
+
+// nice returns the worker's priority. One client's stream must not keep another's program from running.
+func (c *chooser) nice(r Report) int32 {
+	switch {
+	case c.manner == cooperate:
+		return ordinaryNice
+	case c.manner == stream && r.Clients > 1:
+		return sharedNice
+	}
+	return urgentNice
 }

@@ -104,7 +104,7 @@ func (w *Worker) loop(number int) {
 		if w.loops != number {
 			break
 		}
-		report := idle.Report{Busy: busy, Quanta: w.engine.Quanta(), LinkFull: w.engine.LinkFull()}
+		report := idle.Report{Busy: busy, Quanta: w.engine.Quanta(), LinkFull: w.engine.LinkFull(), Clients: len(w.clients)}
 		w.unlock()
 		if w.driven.Load() {
 			w.standBy()
