@@ -6,7 +6,7 @@ import (
 	"github.com/roced/roced/internal/lab"
 )
 
-const fastPathChecks = "gather-lists refused-sends refused-receives extended-cq datagrams short-payloads every-short-length shared-queues many-rings quiet-events"
+const fastPathChecks = "gather-lists refused-sends refused-receives extended-cq datagrams short-payloads every-short-length shared-queues many-rings"
 
 func TestFastPath(t *testing.T) {
 	a := rocedAlone(t)

@@ -64,7 +64,7 @@ func (q *QP) sendDatagram(t *Turn, w *sendWQE) Next {
 	to, length := *e.Args.UD(), int(w.length)
 	switch mtu := t.Out.Address(to.AH); {
 	case mtu == 0:
-		q.failSend(t, r.sending, rdma.WCLocalQPOp, fmt.Errorf("the QP's protection domain has no address handle %#x", to.AH))
+		q.failSend(t, r.sending, rdma.WCLocalQPOp, fmt.Errorf("the QP's protection domain has no address handle %d", to.AH))
 		return Idle
 	case length > mtu:
 		q.failSend(t, r.sending, rdma.WCLocalLength, tooLong(length, "datagram MTU", mtu))

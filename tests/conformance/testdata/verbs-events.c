@@ -90,6 +90,21 @@ CASE(event_is_ready_until_it_is_read)
 	close_loop(&l);
 }
 
+// On a busy machine, many events are overdue before one is seen.
+CASE(event_needs_no_descriptor)
+{
+	struct device d = open_device();
+	struct loop l;
+	bool quiet = false;
+	open_loop(&l, &d, epoll_create1(0), EPOLLIN);
+	for (int i = 0; i < (on_kernel_rxe ? ROUNDS : ROUNDS * ROUNDS) && !quiet; i++) {
+		raise_event(&l);
+		quiet = ready(l.epoll, 0) == 1 && !readable(l.channel->fd, 0);
+		MUST(ready(l.epoll, PATIENCE_MS) == 1 && take_event(&l) == 0);
+	}
+	DIFFERS(quiet, true, false, "roced tells an epoll loop of an event up to 1 ms before the descriptor is readable");
+}
+
 CASE(event_reaches_any_other_way_of_waiting)
 {
 	struct device d = open_device();

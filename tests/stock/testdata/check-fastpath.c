@@ -4,7 +4,6 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
-#include <sys/epoll.h>
 
 enum { DEPTH = 15, GRH_BYTES = 40, QKEY = 0x11 };
 
@@ -471,33 +470,13 @@ static void yielding(void)
 	MUST(ibv_post_send(p.b, &wr, &bad) == 0 && yields_in_polls(cqs, 1, 10) == 6);
 }
 
-// Some events must come while the channel's descriptor is not readable. On a busy machine others are overdue.
-static void quiet_events(void)
-{
-	struct device d = open_device();
-	struct ibv_comp_channel *channel = ibv_create_comp_channel(d.context);
-	struct ibv_cq *cq = ibv_create_cq(d.context, 8, NULL, channel, 0);
-	struct pair p = new_pair(&d, cq);
-	struct epoll_event event = {.events = EPOLLIN};
-	int epoll = epoll_create1(0), quiet = 0;
-	MUST(epoll_ctl(epoll, EPOLL_CTL_ADD, channel->fd, &event) == 0 && epoll_wait(epoll, &event, 1, 1) == 0);
-	for (int i = 0; i < 10000 && quiet == 0; i++) {
-		MUST(ibv_req_notify_cq(cq, 0) == 0 && post_empty(p.a, IBV_WR_RDMA_WRITE, 0) == 0);
-		next_success(cq, 0);
-		quiet += epoll_wait(epoll, &event, 1, 0) == 1 && !readable(channel->fd, 0);
-		MUST(ibv_get_cq_event(channel, &cq, &(void *){NULL}) == 0);
-		ibv_ack_cq_events(cq, 1);
-	}
-	MUST(quiet > 0);
-}
-
 int main(int, char **argv)
 {
 	static const struct check checks[] = {
 		{"gather-lists", gather_lists}, {"refused-sends", refused_sends}, {"refused-receives", refused_receives},
 		{"extended-cq", extended_cq}, {"datagrams", datagrams}, {"short-payloads", short_payloads},
 		{"every-short-length", every_short_length}, {"shared-queues", shared_queues}, {"many-rings", many_rings},
-		{"witness", witness}, {"quiet-events", quiet_events}, {"yielding", yielding},
+		{"witness", witness}, {"yielding", yielding},
 	};
 	return run_checks(argv + 1, checks, COUNT(checks));
 }
