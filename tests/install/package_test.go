@@ -11,11 +11,16 @@ import (
 
 const release = "9.8.7"
 
+func buildPackages(t *testing.T, h *lab.Host) (deb, rpm string) {
+	dist := lab.Dir(t)
+	h.Run("make -s -C", lab.Quote(lab.Path(t, ".")), "package VERSION="+release, "DIST="+dist, "PACKAGE="+lab.Dir(t))
+	return dist + "/roced_*.deb", dist + "/roced-*.rpm"
+}
+
 func TestPackages(t *testing.T) {
 	t.Parallel()
-	h, dist := lab.NewHost(t), lab.Dir(t)
-	h.Run("make -s -C", lab.Quote(lab.Path(t, ".")), "package VERSION="+release, "DIST="+dist, "PACKAGE="+lab.Dir(t))
-	deb, rpm := dist+"/roced_*.deb", dist+"/roced-*.rpm"
+	h := lab.NewHost(t)
+	deb, rpm := buildPackages(t, h)
 	root := lab.Dir(t)
 	h.Run("dpkg-deb -x", deb, root)
 
@@ -39,7 +44,6 @@ func TestPackages(t *testing.T) {
 		}
 	})
 	t.Run("demo", func(t *testing.T) { checkDemo(t, root+"/usr/bin/rocectl") })
-	t.Run("service", func(t *testing.T) { checkService(t, deb) })
 }
 
 func TestMakeInstall(t *testing.T) {

@@ -1,3 +1,5 @@
+//go:build soak
+
 package install
 
 import (
@@ -28,8 +30,9 @@ mkdir -p /run/dpkg/{info,updates}
 dpkg-query -s libc6 systemd passwd >/run/dpkg/status
 cp /var/lib/dpkg/info/{format,libc6:*.list,systemd.list,passwd.list} /run/dpkg/info/`
 
-// checkService follows docs/operating.md in a guest, from installing to purging.
-func checkService(t *testing.T, deb string) {
+// TestSoakService follows docs/operating.md in a guest, from installing to purging.
+func TestSoakService(t *testing.T) {
+	deb, _ := buildPackages(t, lab.NewHost(t))
 	guest := lab.NewGuest(t, lab.VM{}, lab.Link{})
 	guest.Run(smallDatabase)
 	guest.Start(startSystemd).Until("systemd runs", func() bool {

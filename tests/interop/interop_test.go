@@ -115,9 +115,9 @@ func (n network) do(qp *verbs.QP, wr verbs.SendWR) {
 	n.next(qp.SendCQ())
 }
 
-func TestKernelRxe(t *testing.T) { testKernelRxe(t, lab.VM{}) }
+func TestKernelRxe(t *testing.T) { testKernelRxe(t, lab.VM{}, "generic") }
 
-func testKernelRxe(t *testing.T, vm lab.VM) {
+func testKernelRxe(t *testing.T, vm lab.VM, modes ...string) {
 	lab.Product(t)
 	lab.RxePeer(t)
 	withoutCgo := buildWithoutCgo(t)
@@ -127,7 +127,7 @@ func testKernelRxe(t *testing.T, vm lab.VM) {
 	sw.Run("ethtool -K", all.guest.Port, "tx-udp-segmentation off")
 	all.guest.Run("ping -c1 -W60", all.host.Addr4, "; ping -c1 -W60", all.host.Addr6)
 
-	for _, mode := range []string{"native", "generic", "off"} {
+	for _, mode := range modes {
 		all.run(mode, func(n network) {
 			daemon := n.host.Roced("--workers 2 --xdp-mode", mode)
 			n.run("pingpong server", func(n network) { n.pingPong(true) })

@@ -14,7 +14,11 @@ import (
 	"github.com/roced/roced/internal/lab"
 )
 
-func TestSoakNewestKernelRxe(t *testing.T) { testKernelRxe(t, lab.VM{Newest: true}) }
+func TestSoakKernelRxe(t *testing.T) { testKernelRxe(t, lab.VM{}, "native", "off") }
+
+func TestSoakNewestKernelRxe(t *testing.T) {
+	testKernelRxe(t, lab.VM{Newest: true}, "native", "generic", "off")
+}
 
 // TestSoakKernelClient has the kernel's iSER initiator use a disk that an unmodified tgtd serves on roced.
 func TestSoakKernelClient(t *testing.T) {

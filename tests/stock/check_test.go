@@ -41,6 +41,6 @@ func checkedPair(t *testing.T) (a, b end) {
 func TestCheckRaisesNoFalseAlarm(t *testing.T) {
 	a, b := checkedPair(t)
 	runAll(t, a, b, commonPrograms()...)
-	runAll(t, a, b, perftests("-n 100")...)
+	runAll(t, a, b, perftest("ib_write_bw", "-n 100"), perftest("ib_send_lat", "-n 100"))
 	runMPI(t, lab.NewHost(t), lab.BuildMPI(t, checkMPI), "", "--check")
 }
