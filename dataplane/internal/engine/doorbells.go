@@ -20,8 +20,9 @@ type doorbells struct {
 const watchTime = 20 * time.Millisecond
 
 // A worker that does not yield takes the core from a program at each post that wakes it. So once a
-// client has deepQueue requests under way on a QP, its bell wakes nobody for deepTime, and is looked at every lookEvery.
-const deepQueue, deepTime, lookEvery = 32, 2 * time.Millisecond, 100 * time.Microsecond
+// client has deepQueue requests under way on a QP, or has rung for manyQPs within deepTime, its bell
+// wakes nobody for deepTime, and is looked at every lookEvery.
+const deepQueue, manyQPs, deepTime, lookEvery = 32, 16, 2 * time.Millisecond, 100 * time.Microsecond
 
 // Watch polls the bell of a client that has written its eventfd.
 func (e *Engine) Watch(c *Client, now Time) {
@@ -78,8 +79,20 @@ func (e *Engine) ring(q *QP) {
 	}
 	e.counters[transport.Doorbells]++
 	e.schedule(q)
-	if !e.doorbells.yields && q.transport.Queued() >= deepQueue {
-		q.client.deepUntil = e.turn.Now + deepTime
+	if !e.doorbells.yields {
+		q.client.noteRing(q, e.turn.Now)
+	}
+}
+
+func (c *Client) noteRing(q *QP, now Time) {
+	if now-c.countedAt > deepTime {
+		c.rungQPs, c.countedAt = 0, now
+	}
+	if q.countedAt != c.countedAt {
+		c.rungQPs, q.countedAt = c.rungQPs+1, c.countedAt
+	}
+	if c.rungQPs >= manyQPs || q.transport.Queued() >= deepQueue {
+		c.deepUntil = now + deepTime
 	}
 }
 

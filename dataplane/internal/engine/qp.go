@@ -25,6 +25,8 @@ type Client struct {
 	removed           bool
 	watched           bool // its doorbells are polled
 	rangAt, deepUntil Time
+	rungQPs           int // since countedAt
+	countedAt         Time
 	ready             [laneCount]readyQueue
 
 	copy      *Copy      // the one that is being staged or is under way
@@ -75,6 +77,7 @@ type QP struct {
 	scheduled  bool
 	timerIndex int
 	timerAt    Time
+	countedAt  Time // its client's, when it was last among rungQPs
 	creditState
 	faults faultState
 }

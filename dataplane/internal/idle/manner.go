@@ -21,7 +21,8 @@ const (
 	// spinTime is how long a worker that has nothing to do yields before it sleeps.
 	spinTime = time.Millisecond
 	// One that preempts does not sleep within bulkSpin of a step of bulkQuanta, because more is on its way.
-	bulkQuanta, bulkSpin = 0.25, 50 * time.Microsecond
+	// Frames that come one by one count too, if there are twice as many within bulkTime.
+	bulkQuanta, bulkTime, bulkSpin = 0.25, 100 * time.Microsecond, 50 * time.Microsecond
 	// A worker streams while its steps are saturated for 1/streamShare of the time.
 	streamShare = 4
 	// A yield that keeps work waiting for longer than longYield is a loss. Losses are forgiven
@@ -52,6 +53,8 @@ const (
 type chooser struct {
 	manner         manner
 	busyAt, bulkAt Time
+	quanta         float64 // since countedAt
+	countedAt      Time
 
 	saturated, reviewedAt Time // how long the steps since the last review were saturated
 
@@ -64,8 +67,12 @@ func (c *chooser) afterStep(r Report, start, now, yielded Time) action {
 	if r.Quanta >= 1 {
 		c.saturated += now - start
 	}
-	if r.Quanta >= bulkQuanta {
-		c.bulkAt = now
+	if start-c.countedAt > bulkTime {
+		c.quanta, c.countedAt = 0, start
+	}
+	c.quanta += r.Quanta
+	if r.Quanta >= bulkQuanta || c.quanta >= 2*bulkQuanta {
+		c.bulkAt, c.quanta, c.countedAt = now, 0, now
 	}
 	if r.Busy {
 		c.busyAt = now
