@@ -2,6 +2,7 @@
 
 #include "bells.h"
 
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
@@ -10,6 +11,7 @@
 int bells_open(struct bells *bells, int ring_file, const int *eventfds, unsigned workers)
 {
 	int result = 0;
+	bells->refs = 1;
 	bells->workers = workers;
 	for (unsigned i = 0; i < workers; i++) {
 		int made = fd_make_private(&bells->wake[i], eventfds[i], FD_KEPT_BY_CHILD);
@@ -22,12 +24,19 @@ int bells_open(struct bells *bells, int ring_file, const int *eventfds, unsigned
 	return result;
 }
 
-void bells_release(struct bells *bells)
+void bells_close(struct bells *bells)
 {
-	if (bells->shared)
-		munmap(bells->shared, sizeof(*bells->shared));
 	for (unsigned i = 0; i < bells->workers; i++)
 		fd_close_private(&bells->wake[i]);
+}
+
+void bells_put(struct bells *bells)
+{
+	if (atomic_fetch_sub(&bells->refs, 1) > 1)
+		return;
+	if (bells->shared)
+		munmap(bells->shared, sizeof(*bells->shared));
+	free(bells);
 }
 
 // All of this is sequentially consistent. The worker sets asleep and then reads the summary, so

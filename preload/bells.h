@@ -7,14 +7,16 @@
 
 // A context's way to its workers.
 struct bells {
+	_Atomic unsigned refs; // the context's, and one for each thread that waits for an event
 	struct doorbells *shared;
 	private_fd wake[MAX_WORKERS]; // eventfds
 	unsigned workers;
 };
 
-// Takes over the eventfds. Whatever the result, bells_release must follow.
+// Takes over the eventfds, and a struct bells of zeros from malloc. Whatever the result, bells_close and bells_put must follow.
 int bells_open(struct bells *bells, int ring_file, const int *eventfds, unsigned workers);
-void bells_release(struct bells *bells);
+void bells_close(struct bells *bells);
+void bells_put(struct bells *bells);
 // Announces new work on a send queue. Only the first ring after a worker fell asleep makes a system call.
 void bells_ring(struct bells *bells, uint32_t qp_handle);
 void bells_arm(struct bells *bells, uint32_t cq_handle, bool solicited_only, uint32_t quiet);

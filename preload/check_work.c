@@ -333,7 +333,7 @@ static void report_refusal(const struct context *context, enum program_verb verb
 {
 	if (!context || !check_connected())
 		return;
-	message.values[7] = (context->bells.shared->workers[0].faulty_verbs >> verb) & 1;
+	message.values[7] = (context->bells->shared->workers[0].faulty_verbs >> verb) & 1;
 	message.site = check_site();
 	message.waits = message.values[0] != ENOMEM;
 	check_tell(message);

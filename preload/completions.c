@@ -35,7 +35,7 @@ static bool worth_locking(struct context *context, struct cq *cq)
 {
 	if (!surely_empty(&cq->queue))
 		return true;
-	return (orphan_look(&context->watcher, cq) || yield_on_empty(&context->bells, &cq->empty_round)) && !surely_empty(&cq->queue);
+	return (orphan_look(&context->watcher, cq) || yield_on_empty(context->bells, &cq->empty_round)) && !surely_empty(&cq->queue);
 }
 
 // Moves the first size bytes of up to wanted completions out of a locked CQ, and returns their number.
@@ -81,7 +81,7 @@ int req_notify_cq(struct ibv_cq *ibcq, int solicited_only)
 	if (result == 0)
 		result = connection_check(&context->connection);
 	if (result == 0) {
-		bells_arm(&context->bells, ibcq->handle, solicited_only, events_quiet_arming(context, ibcq, cq));
+		bells_arm(context->bells, ibcq->handle, solicited_only, events_quiet_arming(ibcq, cq));
 		yield_note_progress();
 	}
 	return verbs_result(result);

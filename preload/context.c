@@ -9,21 +9,22 @@
 int context_open(const char *device, uint32_t features, struct context **out)
 {
 	struct context *context = calloc(1, sizeof(*context));
-	if (!context)
-		return -ENOMEM;
-	struct connection *c = &context->connection;
+	struct bells *bells = calloc(1, sizeof(*bells));
 	struct exchange x = {0};
-	int result = connection_open(c, &(struct greeting){HELLO_VERBS, features, device}, &x);
+	int result = context && bells ? connection_open(&context->connection, &(struct greeting){HELLO_VERBS, features, device}, &x) : -ENOMEM;
 	if (result < 0) {
+		free(bells);
 		free(context);
 		return result;
 	}
+	struct connection *c = &context->connection;
+	context->bells = bells;
 	context->refs = 1;
 	context->objects.file.fd = &c->twin;
 	context->watcher = (struct watcher){.connection = c, .objects = &context->objects, .needs_thread = !(features & FEATURE_COPIED_PAYLOADS)};
 	// The file cannot grow, so a stray write, as to a closed standard error, fails there and leaves the rings alone.
 	lseek(c->twin, 0, SEEK_END);
-	result = bells_open(&context->bells, c->twin, x.received + 1, x.receiving - 1);
+	result = bells_open(context->bells, c->twin, x.received + 1, x.receiving - 1);
 	if (result == 0)
 		result = orphan_watch(&context->watcher);
 	if (result < 0) {
@@ -51,13 +52,14 @@ void context_end(struct context *context)
 	share_release(&context->shares);
 	regions_release(&context->regions);
 	objects_release(&context->objects);
-	bells_release(&context->bells);
+	bells_close(context->bells);
 }
 
 void context_put(struct context *context)
 {
 	if (atomic_fetch_sub(&context->refs, 1) > 1)
 		return;
+	bells_put(context->bells);
 	connection_release(&context->connection);
 	free(context);
 }

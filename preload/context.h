@@ -13,7 +13,7 @@
 struct context {
 	struct connection connection;
 	_Atomic unsigned refs; // its own file's, and one for each event file
-	struct bells bells;
+	struct bells *bells;
 	struct watcher watcher;
 	struct shares shares;
 	// The provider's functions, which the library's own call first.

@@ -84,7 +84,7 @@ int events_install(struct context *context, struct exchange *x, enum event_kind 
 	struct events *events = malloc(sizeof(*events));
 	if (!events)
 		return -ENOMEM;
-	*events = (struct events){.context = context, .kind = kind, .creator = getpid()};
+	*events = (struct events){.context = context, .kind = kind, .creator = getpid(), .quiet.bells = context->bells};
 	memcpy(&events->handle, x->data, sizeof(events->handle));
 	context->refs++;
 	x->receiving = 0;
@@ -112,8 +112,8 @@ int events_name_channel(const struct context *context, int32_t *field)
 	return ours ? 0 : -EBADF;
 }
 
-uint32_t events_quiet_arming(struct context *context, const struct ibv_cq *ibcq, struct cq *cq)
+uint32_t events_quiet_arming(const struct ibv_cq *ibcq, struct cq *cq)
 {
 	struct events *events = ibcq->channel ? file_object(ibcq->channel->fd, &event_ops) : NULL;
-	return events ? quiet_arming(&events->quiet, &cq->quiet, (uintptr_t)ibcq, context->bells.shared, ibcq->handle) : 0;
+	return events ? quiet_arming(&events->quiet, &cq->quiet, (uintptr_t)ibcq, ibcq->handle) : 0;
 }

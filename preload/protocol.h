@@ -104,11 +104,15 @@ struct completion {
 	uint64_t clock, wall; // CLOCK_MONOTONIC and CLOCK_REALTIME, in ns
 };
 
+enum { TURN_GIVEN = 1, TURN_AWAITED = 2 };
+
 // The start of the ring file.
 struct doorbells {
 	struct bell {
 		_Atomic uint32_t asleep;
 		_Atomic uint32_t yields;
+		_Atomic uint32_t core; // the worker's, plus 1
+		_Atomic uint32_t turn; // see yield.c
 		_Alignas(0x80) _Atomic uint64_t summary;
 		_Alignas(0x100) _Atomic uint32_t faulty_verbs; // in the first bell only: see faults.h
 		_Alignas(0x200) _Atomic uint32_t sleepers;     // likewise: see quiet.c

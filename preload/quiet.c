@@ -3,6 +3,7 @@
 // The daemon marks such an event in the CQ's arm word, and epoll_wait and read find it there. It
 // still writes to the channel to wake a loop that sleeps, and for an event that nobody has taken in
 // time. So a program that waits in any other way loses a millisecond, and never an event.
+// While a worker spins, the loop looks for a moment before it sleeps.
 
 #include "quiet.h"
 
@@ -14,6 +15,7 @@
 
 #include "files.h"
 #include "process.h"
+#include "yield.h"
 
 enum {
 	// Each wait looks at every listed channel, so one that stays silent for so many waits leaves the list.
@@ -135,12 +137,12 @@ static bool serves_penalty(struct quiet_channel *channel, _Atomic uint32_t *arm)
 	return channel->loud_arms > 0 && channel->loud_arms-- > 0;
 }
 
-uint32_t quiet_arming(struct quiet_channel *channel, struct quiet_cq *cq, uint64_t cq_name, struct doorbells *bells, uint32_t handle)
+uint32_t quiet_arming(struct quiet_channel *channel, struct quiet_cq *cq, uint64_t cq_name, uint32_t handle)
 {
 	struct listener *l = channel->listener;
 	if (!l)
 		return 0;
-	_Atomic uint32_t *arm = &bells->arms[handle % MAX_CQS];
+	_Atomic uint32_t *arm = &channel->bells->shared->arms[handle % MAX_CQS];
 	enter();
 	bool quiet = l->heard && channel->watched && (channel->cq ? channel->cq == cq : l->count < MAX_LISTED) && !serves_penalty(channel, arm);
 	if (quiet && !channel->cq) {
@@ -149,7 +151,6 @@ uint32_t quiet_arming(struct quiet_channel *channel, struct quiet_cq *cq, uint64
 		channel->cq = cq;
 		channel->cq_name = cq_name;
 		channel->arm = arm;
-		channel->sleepers = &bells->workers[0].sleepers;
 		channel->reported = false;
 	}
 	channel->armed_at = l->waits;
@@ -224,9 +225,11 @@ static bool may_sleep(struct listener *l)
 	l->heard = true;
 	if (any_ready(l))
 		return false;
-	for (unsigned i = 0; i < l->count; i++)
-		if (!(*l->listed[i]->sleepers >> l->number & 1))
-			*l->listed[i]->sleepers |= UINT32_C(1) << l->number;
+	for (unsigned i = 0; i < l->count; i++) {
+		_Atomic uint32_t *sleepers = &l->listed[i]->bells->shared->workers[0].sleepers;
+		if (!(*sleepers >> l->number & 1))
+			*sleepers |= UINT32_C(1) << l->number;
+	}
 	return !any_ready(l);
 }
 
@@ -254,18 +257,38 @@ static int add_ready(struct listener *l, struct epoll_event *events, int from_ke
 	return count;
 }
 
+// Returns how long the kernel is to wait. It lets go of the lock to yield.
+static int choose_patience(struct listener *l, int timeout, uint64_t *since)
+{
+	if (timeout == 0 || !l)
+		return timeout;
+	if (l->count == 0)
+		return may_sleep(l) ? timeout : 0;
+	if (any_ready(l))
+		return 0;
+	struct bells *bells = l->listed[0]->bells;
+	bells->refs++;
+	l->refs++;
+	leave();
+	bool looks = yield_before_sleep(bells, since);
+	bells_put(bells);
+	enter();
+	int patience = !looks && may_sleep(l) ? timeout : 0;
+	put(l);
+	return patience;
+}
+
 int quiet_wait(int epoll_fd, struct epoll_event *events, int room, int timeout, const sigset_t *mask)
 {
-	for (;;) {
+	for (uint64_t since = 0;;) {
 		enter();
-		struct listener *l = file_object(epoll_fd, &listener_ops);
-		int patience = timeout == 0 || !l || may_sleep(l) ? timeout : 0;
+		int patience = choose_patience(file_object(epoll_fd, &listener_ops), timeout, &since);
 		leave();
 		int count = REAL(epoll_pwait)(epoll_fd, events, room, patience, mask);
 		if (count < 0)
 			return count;
 		enter();
-		l = file_object(epoll_fd, &listener_ops);
+		struct listener *l = file_object(epoll_fd, &listener_ops);
 		if (l)
 			count = add_ready(l, events, count, room);
 		leave();

@@ -178,7 +178,7 @@ void sender_finish(struct sender s, uint32_t end)
 		yield_note_progress();
 		// A QP that has moved to another worker has its new doorbell, plus 1, in the ring's header.
 		uint32_t moved = __atomic_load_n(&ring->shared->pad_1[0], __ATOMIC_RELAXED);
-		bells_ring(&s.context->bells, moved ? moved - 1 : s.qp->handle);
+		bells_ring(s.context->bells, moved ? moved - 1 : s.qp->handle);
 	}
 }
 

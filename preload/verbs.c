@@ -41,7 +41,7 @@ static int ring_for_provider(struct context *context, const struct ib_uverbs_pos
 		return -ENOENT;
 	int result = qp->state < IBV_QPS_RTS ? refuse_early_sends(&context->connection, qp) : 0;
 	if (result == 0)
-		bells_ring(&context->bells, qp->handle);
+		bells_ring(context->bells, qp->handle);
 	return result;
 }
 
@@ -49,7 +49,7 @@ static int arm_for_provider(struct context *context, const struct ib_uverbs_req_
 {
 	if (!table_get(&context->objects.cqs, cmd->cq_handle))
 		return -ENOENT;
-	bells_arm(&context->bells, cmd->cq_handle, cmd->solicited_only, 0);
+	bells_arm(context->bells, cmd->cq_handle, cmd->solicited_only, 0);
 	return 0;
 }
 

@@ -84,6 +84,8 @@ var commandValues = map[string]any{
 	"ARM_SOLICITED": armSolicited, "ARM_ANY": armAny, "SLOTS_PER_SUMMARY_BIT": 64 * wordsPerSummaryBit,
 	"sizeof(struct doorbells)":            DoorbellBytes,
 	"offsetof(struct doorbells, arms)":    offsetIn[Doorbells]("arms"),
+	"offsetof(struct bell, core)":         offsetIn[Bell]("core"),
+	"offsetof(struct bell, turn)":         offsetIn[Bell]("turn"),
 	"offsetof(struct bell, summary)":      offsetIn[Bell]("summary"),
 	"offsetof(struct bell, faulty_verbs)": offsetIn[Bell]("faulty"),
 	"CMD_WATCH":                           CmdWatch,

@@ -32,7 +32,9 @@ type Doorbells struct {
 type Bell struct {
 	asleep   atomic.Uint32 // set by the worker; cleared by whoever wakes it
 	yields   atomic.Uint32 // set by the worker while it gives its core to programs, which should then do the same
-	_        [0x80 - 8]byte
+	core     atomic.Uint32 // the worker's, plus 1; 0 if unknown
+	turn     atomic.Uint32 // set by a thread that gives the worker their common core; cleared when the worker gives it back
+	_        [0x80 - 16]byte
 	summary  atomic.Uint64 // a bit for each cache line of rung; set by the client
 	_        [0x100 - 0x88]byte
 	faulty   atomic.Uint32 // in the first bell only, a bit for each ProgramVerb; set by the daemon
@@ -188,4 +190,21 @@ func (b *Bell) SetYields(yields bool) {
 		word = 1
 	}
 	b.yields.Store(word)
+}
+
+// turnAwaited in a bell's turn word says that threads wait on it as a futex.
+const turnAwaited = 2
+
+// HasTurn reports whether a thread has given the worker its core.
+func (b *Bell) HasTurn() bool { return b.turn.Load() != 0 }
+
+// EndTurn tells the client that the worker, which is on core, gives way. It returns a futex that must be woken, or nil.
+func (b *Bell) EndTurn(core int) *atomic.Uint32 {
+	if word := uint32(core + 1); b.core.Load() != word {
+		b.core.Store(word)
+	}
+	if b.HasTurn() && b.turn.Swap(0)&turnAwaited != 0 {
+		return &b.turn
+	}
+	return nil
 }

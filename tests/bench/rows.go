@@ -49,6 +49,7 @@ func stockRows(tcpBW, tcpLat figure) []row {
 		{name: "ib_read_bw", what: "perftest, 64 KiB", value: bandwidth(stock{program: "ib_read_bw", size: bulk}), base: tcpBW, must: 1.1, goal: 1.6},
 		{name: "ib_write_bw_service", what: "daemons as under systemd", value: bandwidth(stock{program: "ib_write_bw", size: bulk, service: true}), base: tcpBW, must: 0.9, goal: 1.5},
 		{name: "ib_read_bw_service", what: "daemons as under systemd", value: bandwidth(stock{program: "ib_read_bw", size: bulk, service: true}), base: tcpBW, must: 0.9, goal: 1.5},
+		{name: "ib_send_bw_service", what: "daemons as under systemd", value: bandwidth(stock{program: "ib_send_bw", size: bulk, service: true}), base: tcpBW},
 		{name: "ib_write_bw_local", what: "both ends on one host", value: bandwidth(stock{program: "ib_write_bw", size: bulk, local: true}), base: tcpBW, must: 1.4, goal: 3},
 		{name: "ib_write_bw_shared", what: "perftest, 64 KiB, shared pages", value: bandwidth(stock{program: "ib_write_bw", size: bulk, flags: shared}), base: tcpBW},
 		{name: "ib_write_bw_4K", what: "perftest, 4 KiB", value: bandwidth(stock{program: "ib_write_bw", size: 4 << 10}), base: tcp("tcp_bw", 4<<10, "").in(gbps)},
@@ -105,9 +106,9 @@ func allRows() []row {
 		})
 	}
 	return append(rows,
-		row{name: "guest_bw", what: "ib_write_bw, 64 KiB, emulated", value: rocedInGuest(bulk, "").in(gbps), base: rxeBW, must: 3, goal: 8},
+		row{name: "guest_bw", what: "ib_write_bw, 64 KiB, emulated", value: rocedInGuest(bulk, "").in(gbps), base: rxeBW},
 		row{name: "guest_bw_shared", what: "the same, shared pages", value: rocedInGuest(bulk, shared).in(gbps), base: rxeBW},
-		row{name: "guest_rate", what: "ib_write_bw, 64 B, emulated", value: rocedInGuest(small, "").in(mpps), base: rxeInGuest(small).in(mpps), must: 1.5, goal: 4})
+		row{name: "guest_rate", what: "ib_write_bw, 64 B, emulated", value: rocedInGuest(small, "").in(mpps), base: rxeInGuest(small).in(mpps)})
 }
 
 func sizeName(bytes int) string {

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/roced/roced/dataplane/internal/transport"
@@ -16,7 +17,7 @@ type doorbells struct {
 	lookAt    Time // when the bells that Sleep has left unheard are due; else 0
 }
 
-// watchTime is how long a client that does not ring is still polled.
+// watchTime is how long a client without traffic is still polled.
 const watchTime = 20 * time.Millisecond
 
 // A worker that does not yield takes the core from a program at each post that wakes it. So once a
@@ -24,10 +25,12 @@ const watchTime = 20 * time.Millisecond
 // wakes nobody for deepTime, and is looked at every lookEvery.
 const deepQueue, manyQPs, deepTime, lookEvery = 32, 16, 2 * time.Millisecond, 100 * time.Microsecond
 
-// Watch polls the bell of a client that has written its eventfd.
+// Watch polls the bell of a client that has written its eventfd, or has had packets.
 func (e *Engine) Watch(c *Client, now Time) {
+	c.activeAt = now
 	if d := &e.doorbells; !c.watched && !c.removed {
-		c.watched, c.rangAt = true, now
+		c.watched = true
+		c.bell.Wake()
 		c.bell.SetYields(d.yields)
 		d.watched = append(d.watched, c)
 		d.unwatched--
@@ -47,20 +50,30 @@ func (e *Engine) SetYields(yields bool) {
 	}
 }
 
+// EndTurns tells the clients that the owner, which is on core, gives way. It appends the futexes on which their threads wait for that.
+func (e *Engine) EndTurns(core int, futexes []*atomic.Uint32) []*atomic.Uint32 {
+	for _, c := range e.doorbells.watched {
+		if futex := c.bell.EndTurn(core); futex != nil {
+			futexes = append(futexes, futex)
+		}
+	}
+	return futexes
+}
+
 // takeDoorbells gives a turn to each QP that has rung.
 func (e *Engine) takeDoorbells() {
 	d, now := &e.doorbells, e.turn.Now
 	for i := len(d.watched) - 1; i >= 0; i-- {
 		c := d.watched[i]
 		if !c.bell.Pending() {
-			if now-c.rangAt > watchTime && c.bell.Sleep() {
+			if now-c.activeAt > watchTime && !c.bell.HasTurn() && c.bell.Sleep() {
 				c.watched, d.watched = false, slices.Delete(d.watched, i, i+1)
 				c.bell.SetYields(false)
 				d.unwatched++
 			}
 			continue
 		}
-		c.rangAt = now
+		c.activeAt = now
 		d.rung = c.bell.Take(d.rung[:0])
 		for _, slot := range d.rung {
 			if int(slot) < len(c.slots) {

@@ -21,13 +21,13 @@ type Client struct {
 	ahs    *ahTable
 	who    fault.Subject
 
-	slots             [][]*QP // those that each doorbell is for; some may have moved away
-	removed           bool
-	watched           bool // its doorbells are polled
-	rangAt, deepUntil Time
-	rungQPs           int // since countedAt
-	countedAt         Time
-	ready             [laneCount]readyQueue
+	slots               [][]*QP // those that each doorbell is for; some may have moved away
+	removed             bool
+	watched             bool // its doorbells are polled
+	activeAt, deepUntil Time
+	rungQPs             int // since countedAt
+	countedAt           Time
+	ready               [laneCount]readyQueue
 
 	copy      *Copy      // the one that is being staged or is under way
 	waiting   []*Request // for that copy

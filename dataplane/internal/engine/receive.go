@@ -180,6 +180,7 @@ func (e *Engine) fanOut(d *port.Datagram) {
 func (e *Engine) beginReceiving(q *QP) {
 	if !q.unsettled {
 		q.unsettled = true
+		e.Watch(q.client, e.turn.Now)
 		e.receiver.unsettled = append(e.receiver.unsettled, q)
 	}
 	e.batchFor(q.client)

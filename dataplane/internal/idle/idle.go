@@ -29,6 +29,10 @@ type Policy struct {
 	urgent   *unix.SchedAttr // the process's own priority; nil if the thread's is not to change
 	nice     int32           // the least that the thread may now have
 	yielded  Time            // how long the yield before this step took
+
+	next             action
+	core             int
+	chosenAt, coreAt Time
 }
 
 // New starts to manage the calling goroutine.
@@ -55,10 +59,16 @@ func (p *Policy) Yields() bool { return p.chooser.manner != preempt }
 // a locked thread's processor to another thread and back, which costs two wake-ups.
 const reviewEvery = 8 * time.Millisecond
 
-// AfterStep yields if that is due, and reports whether the worker is to sleep.
-func (p *Policy) AfterStep(r Report, start Time) (sleeps bool) {
-	now := p.now()
-	next := p.chooser.afterStep(r, start, now, p.yielded)
+// Choose decides what follows a step, and reports whether the worker's turn ends. Act must follow.
+func (p *Policy) Choose(r Report, start Time) (turnEnds bool) {
+	p.chosenAt = p.now()
+	p.next = p.chooser.afterStep(r, start, p.chosenAt, p.yielded)
+	return p.chooser.endsTurn(p.next, p.chosenAt)
+}
+
+// Act yields if that is due, and reports whether the worker is to sleep.
+func (p *Policy) Act(r Report) (sleeps bool) {
+	now := p.chosenAt
 	if now-p.chooser.reviewedAt > reviewEvery {
 		p.review(now)
 	}
@@ -66,11 +76,20 @@ func (p *Policy) AfterStep(r Report, start Time) (sleeps bool) {
 		p.setPriority(nice)
 	}
 	p.yielded = 0
-	if next == yield {
+	if p.next == yield {
 		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // cannot fail
 		p.yielded = p.now() - now
 	}
-	return next == sleep
+	return p.next == sleep
+}
+
+// Core returns the core that the thread was on a moment ago.
+func (p *Policy) Core() int {
+	const moment = 100 * time.Microsecond
+	if p.chosenAt-p.coreAt > moment {
+		p.core, p.coreAt = currentCPU(), p.chosenAt
+	}
+	return p.core
 }
 
 func (p *Policy) setPriority(nice int32) {

@@ -119,3 +119,16 @@ func TestAStreamLeavesOtherClientsPartOfItsCore(t *testing.T) {
 		t.Errorf("nice %d with one client, and %d with two", alone, shared)
 	}
 }
+
+func TestAStreamEndsItsTurnsInTime(t *testing.T) {
+	var c chooser
+	ends := 0
+	for now := time.Second; now < time.Second+10*longestTurn; now += step {
+		if c.endsTurn(carryOn, now) {
+			ends++
+		}
+	}
+	if ends != 10 || !c.endsTurn(yield, c.turnEnded+step) {
+		t.Errorf("%d turns have ended, want 10, and another at a yield", ends)
+	}
+}

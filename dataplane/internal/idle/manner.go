@@ -25,6 +25,8 @@ const (
 	bulkQuanta, bulkTime, bulkSpin = 0.25, 100 * time.Microsecond, 50 * time.Microsecond
 	// A worker streams while its steps are saturated for 1/streamShare of the time.
 	streamShare = 4
+	// A thread that has given a worker its core waits for longestTurn at most.
+	longestTurn = 500 * time.Microsecond
 	// A yield that keeps work waiting for longer than longYield is a loss. Losses are forgiven
 	// at 1/forgiveness of the time that passes, and the worker preempts when they reach lossLimit.
 	longYield, forgiveness, lossLimit = time.Millisecond, 4, 8 * time.Millisecond
@@ -55,6 +57,7 @@ type chooser struct {
 	busyAt, bulkAt Time
 	quanta         float64 // since countedAt
 	countedAt      Time
+	turnEnded      Time
 
 	saturated, reviewedAt Time // how long the steps since the last review were saturated
 
@@ -88,6 +91,15 @@ func (c *chooser) afterStep(r Report, start, now, yielded Time) action {
 		return sleep
 	}
 	return yield
+}
+
+// endsTurn reports whether threads that wait for the worker to give way are to go on. A sleep sees to that itself.
+func (c *chooser) endsTurn(next action, now Time) bool {
+	if next == carryOn && now-c.turnEnded < longestTurn {
+		return false
+	}
+	c.turnEnded = now
+	return next != sleep
 }
 
 func (c *chooser) noteYield(took, now Time) {

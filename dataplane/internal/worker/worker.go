@@ -105,11 +105,15 @@ func (w *Worker) loop(number int) {
 			break
 		}
 		report := idle.Report{Busy: busy, Quanta: w.engine.Quanta(), LinkFull: w.engine.LinkFull(), Clients: len(w.clients)}
-		w.unlock()
+		if policy.Choose(report, start) {
+			w.endTurns(policy.Core())
+		} else {
+			w.unlock()
+		}
 		if w.driven.Load() {
 			w.standBy()
-		} else if policy.AfterStep(report, start) {
-			w.sleep()
+		} else if policy.Act(report) {
+			w.sleep(policy.Core())
 		}
 		w.mu.Lock()
 	}
@@ -142,14 +146,14 @@ func (w *Worker) watch(events []unix.EpollEvent, t engine.Time) {
 }
 
 // sleep announces itself and then looks once more, so that no wake-up is lost.
-func (w *Worker) sleep() {
+func (w *Worker) sleep(core int) {
 	w.mu.Lock()
 	w.asleep.Store(true)
 	if w.engine.Sleep() && !w.stopping {
 		w.waiter.arm(w.engine.Deadline(), now())
 		w.waiting = true
 		queues := w.waiter.asleep
-		w.unlock()
+		w.endTurns(core)
 		events := w.waiter.wait(queues)
 		w.mu.Lock()
 		w.waiting = false
@@ -158,6 +162,16 @@ func (w *Worker) sleep() {
 	w.asleep.Store(false)
 	w.engine.Wake()
 	w.unlock()
+}
+
+// endTurns gives the engine up, and wakes the threads that have given the worker their core.
+func (w *Worker) endTurns(core int) {
+	var few [8]*atomic.Uint32
+	futexes := w.engine.EndTurns(core, few[:0])
+	w.unlock()
+	for _, futex := range futexes {
+		wakeFutex(futex)
+	}
 }
 
 func (w *Worker) wake() {

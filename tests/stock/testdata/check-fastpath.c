@@ -2,8 +2,11 @@
 
 #include "check.h"
 
+#include <linux/futex.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
+#include <sys/syscall.h>
 
 enum { DEPTH = 15, GRH_BYTES = 40, QKEY = 0x11 };
 
@@ -441,10 +444,53 @@ static int yields_in_polls(struct ibv_cq **cqs, int count, int passes)
 	return yields;
 }
 
+// The 32-bit words of the doorbell area.
+enum { ASLEEP_WORD, YIELDS_WORD, CORE_WORD, TURN_WORD, WORKER_WORDS = 0x2000 / 4, WORKERS = 32 };
+
+static void *end_turn(void *turn_word)
+{
+	_Atomic uint32_t *turn = turn_word;
+	while (*turn != 3)
+		usleep(100);
+	*turn = 0;
+	syscall(SYS_futex, turn, FUTEX_WAKE, 1);
+	return NULL;
+}
+
+// Here a yield never gives the worker a turn, as between scheduling groups.
+static void handing_over(struct ibv_cq *cq, _Atomic uint32_t *bell)
+{
+	int core = sched_getcpu();
+	cpu_set_t only = {0};
+	CPU_SET(core, &only);
+	MUST(sched_setaffinity(0, sizeof only, &only) == 0);
+	bell[ASLEEP_WORD] = 0;
+	bell[CORE_WORD] = core + 2;
+	MUST(yields_in_polls(&cq, 1, 10) >= 9 && bell[TURN_WORD] == 0);
+	bell[ASLEEP_WORD] = 1;
+	bell[CORE_WORD] = core + 1;
+	MUST(yields_in_polls(&cq, 1, 10) == 10 && bell[TURN_WORD] == 0);
+
+	// The thread stops waiting for a worker that never gives way.
+	bell[ASLEEP_WORD] = 0;
+	MUST(yields_in_polls(&cq, 1, 10) == 10 && bell[TURN_WORD] == 3 && bell[CORE_WORD] == 0);
+
+	bool woken = false;
+	for (int tries = 0; tries < 100 && !woken; tries++) {
+		pthread_t worker;
+		bell[TURN_WORD] = 0;
+		bell[CORE_WORD] = core + 1;
+		MUST(pthread_create(&worker, NULL, end_turn, (void *)&bell[TURN_WORD]) == 0);
+		MUST(yields_in_polls(&cq, 1, 1) == 1 && pthread_join(worker, NULL) == 0);
+		woken = bell[CORE_WORD] != 0;
+	}
+	MUST(woken);
+	bell[CORE_WORD] = 0;
+}
+
 // With the daemon stopped, the check can play the first worker's part.
 static void yielding(void)
 {
-	enum { YIELDS_WORD = 1, WORKER_WORDS = 0x2000 / 4, WORKERS = 32 };
 	struct device d = open_device();
 	struct ibv_cq *cqs[] = {d.cq, ibv_create_cq(d.context, 1, NULL, NULL, 0), ibv_create_cq(d.context, 1, NULL, NULL, 0)};
 	struct pair p = new_pair(&d, d.cq);
@@ -453,7 +499,7 @@ static void yielding(void)
 	await_stopped_daemon();
 
 	for (int i = 0; i < WORKERS; i++)
-		bells[i * WORKER_WORDS + YIELDS_WORD] = 0;
+		bells[i * WORKER_WORDS + YIELDS_WORD] = bells[i * WORKER_WORDS + CORE_WORD] = 0;
 	MUST(yields_in_polls(cqs, 1, 10) == 0);
 	bells[YIELDS_WORD] = 1;
 	MUST(yields_in_polls(cqs, 1, 10) == 9);
@@ -463,6 +509,8 @@ static void yielding(void)
 		MUST(ibv_req_notify_cq(d.cq, 0) == 0 && yields_in_polls(cqs, 3, 1) == 0);
 		MUST(post_empty(p.a, IBV_WR_RDMA_WRITE, 0) == 0 && yields_in_polls(cqs, 3, 1) == 0);
 	}
+
+	handing_over(d.cq, bells);
 
 	// A post that leaves 3 MiB in the queue turns the next three yields into naps.
 	struct ibv_sge sge = {.length = 3 << 20};
