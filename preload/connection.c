@@ -4,7 +4,6 @@
 
 #include <fcntl.h>
 #include <limits.h>
-#include <sched.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -14,15 +13,9 @@
 #include "own_memory.h"
 #include "process.h"
 #include "witness.h"
+#include "yield.h"
 
-enum {
-	BRIEF_WAIT_NS = 100 * 1000,
-	// A yield that lasts this long has given a time slice to a busy process.
-	CROWDED_NS = 1000 * 1000,
-	// The process then sleeps for its replies, for this many times as long as that took.
-	CROWDED_PAUSES = 50,
-	REPEAT_AFTER_NS = 1000 * 1000,
-};
+enum { REPEAT_AFTER_NS = 1000 * 1000 };
 
 union rights {
 	struct cmsghdr header;
@@ -74,14 +67,8 @@ static ssize_t send_command(int socket, const struct exchange *x)
 // and offers it to the daemon meanwhile.
 static ssize_t await_message(const private_fd *socket, struct msghdr *message)
 {
-	static _Atomic uint64_t crowded_until;
-	uint64_t start = now_ns();
-	for (uint64_t now = start; now >= crowded_until && now - start < BRIEF_WAIT_NS;) {
-		uint64_t before = now;
-		sched_yield();
-		now = now_ns();
-		if (now - before > CROWDED_NS)
-			crowded_until = now + (now - before) * CROWDED_PAUSES;
+	for (uint64_t since = now_ns(); yield_may_look(since);) {
+		yield_core();
 		ssize_t got = REAL(recvmsg)(*socket, message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
 		if (got >= 0 || errno != EAGAIN)
 			return got;

@@ -8,11 +8,13 @@
 // container or an MPI rank, the kernel lets the thread spin for as long as the worker has worked.
 // So a thread whose yield has not given the worker a turn sleeps until the worker has had one.
 // On any core, it naps while its last post has left the worker plenty to do.
+// And where a yield would give a whole time slice to some busy process, it sleeps instead.
 
 #include "yield.h"
 
 #include <linux/futex.h>
 #include <sched.h>
+#include <sys/param.h>
 #include <sys/syscall.h>
 
 #include "process.h"
@@ -22,14 +24,40 @@ enum {
 	// Only a worker that is stopped or blocked has a turn this long. A shorter timer would cost more to set.
 	TURN_PATIENCE_NS = 10 * 1000 * 1000,
 	NAP_NS = 100 * 1000,
+	SHORTEST_NAP_NS = 1000, // the kernel adds its timer slack
 	BYTES_PER_NAP = 1 << 20, // more than a worker sends in that time
 	BRIEF_WAIT_NS = 100 * 1000,
+	// A yield that lasts this long has given a time slice to a busy process.
+	CROWDED_NS = 1000 * 1000,
+	// If another follows within TRIAL_NS, threads sleep where they would yield, for CROWDED_PAUSES times as long as it took.
+	TRIAL_NS = 10 * 1000 * 1000,
+	CROWDED_PAUSES = 50,
 };
 
 // The thread's own number is above ROUND_BITS, so that no two threads have a round in common.
 static PER_THREAD uint64_t this_round;
 
 static PER_THREAD uint64_t naps;
+
+static _Atomic uint64_t crowded_until, trial_until;
+
+void yield_core(void)
+{
+	uint64_t before = now_ns();
+	sched_yield();
+	uint64_t now = now_ns();
+	if (now - before <= CROWDED_NS)
+		return;
+	if (before < trial_until)
+		crowded_until = now + MIN(now - before, TRIAL_NS) * CROWDED_PAUSES;
+	trial_until = MAX(now, crowded_until) + TRIAL_NS;
+}
+
+bool yield_may_look(uint64_t since)
+{
+	uint64_t now = now_ns();
+	return now >= crowded_until && now - since < BRIEF_WAIT_NS;
+}
 
 void yield_note_backlog(uint64_t bytes)
 {
@@ -54,30 +82,40 @@ static bool spins(const struct bell *bell)
 	return bell->yields && !bell->asleep;
 }
 
-// Returns the bell of a worker that waits for the thread's core, or NULL.
-static struct bell *worker_beside(const struct bells *bells)
+// Returns the bell of a worker that spins on the thread's core, or if need be on any, or NULL.
+static struct bell *spinning_worker(const struct bells *bells, bool anywhere)
 {
 	uint32_t core = sched_getcpu() + 1;
-	for (unsigned i = 0; i < bells->workers; i++)
-		if (bells->shared->workers[i].core == core && spins(&bells->shared->workers[i]))
-			return &bells->shared->workers[i];
-	return NULL;
+	struct bell *found = NULL;
+	for (struct bell *bell = bells->shared->workers; bell < bells->shared->workers + bells->workers; bell++)
+		if (spins(bell) && (bell->core == core || (anywhere && !found && bell->core != 0)))
+			found = bell;
+	return found;
+}
+
+// The C library's nanosleep would make a poll a cancellation point.
+static void nap(long nanoseconds)
+{
+	REAL(syscall)(SYS_nanosleep, &(struct timespec){.tv_nsec = nanoseconds}, NULL);
 }
 
 static void give_way(const struct bells *bells)
 {
 	if (naps > 0) {
 		naps--;
-		// The C library's nanosleep would make a poll a cancellation point.
-		REAL(syscall)(SYS_nanosleep, &(struct timespec){.tv_nsec = NAP_NS}, NULL);
+		nap(NAP_NS);
 		return;
 	}
-	struct bell *bell = worker_beside(bells);
+	bool crowded = now_ns() < crowded_until;
+	struct bell *bell = spinning_worker(bells, crowded);
 	if (bell)
 		bell->turn |= TURN_GIVEN;
-	sched_yield();
+	if (!crowded)
+		yield_core();
 	if (bell)
 		await_turn_end(bell);
+	else if (crowded)
+		nap(SHORTEST_NAP_NS);
 }
 
 void yield_note_progress(void)
@@ -117,12 +155,11 @@ bool yield_on_empty(const struct bells *bells, _Atomic uint64_t *empty_round)
 
 bool yield_before_sleep(const struct bells *bells, uint64_t *since)
 {
-	if (!any_worker(bells, spins))
-		return false;
-	uint64_t now = now_ns();
-	if (*since == 0)
-		*since = now;
-	else if (now - *since < BRIEF_WAIT_NS)
+	bool first = *since == 0;
+	if (first)
+		*since = now_ns();
+	bool looks = any_worker(bells, spins) && yield_may_look(*since);
+	if (looks && !first)
 		give_way(bells);
-	return now - *since < BRIEF_WAIT_NS;
+	return looks;
 }

@@ -12,3 +12,8 @@ bool yield_on_empty(const struct bells *bells, _Atomic uint64_t *empty_round);
 // The thread would sleep for an event, which costs more than a short wait. Reports whether it should only look.
 // Before each look but the first, it gives up its core. since starts as 0 for each wait.
 bool yield_before_sleep(const struct bells *bells, uint64_t *since);
+
+// Is sched_yield, and notices a crowded machine.
+void yield_core(void);
+// Reports whether a thread that has been waiting since then should yield and look again, rather than sleep.
+bool yield_may_look(uint64_t since);

@@ -428,11 +428,21 @@ static void witness(void)
 
 static _Atomic int yields;
 
-// The library calls this in the place of libc's.
+// While fake_ms is not 0 it is the time, and a yield takes yield_ms.
+static long fake_ms, yield_ms;
+
+// The library calls these in the place of libc's.
 int sched_yield(void)
 {
 	yields++;
+	fake_ms += yield_ms;
 	return 0;
+}
+
+int clock_gettime(clockid_t clock, struct timespec *time)
+{
+	*time = (struct timespec){fake_ms / 1000, fake_ms % 1000 * 1000000};
+	return fake_ms ? 0 : syscall(SYS_clock_gettime, clock, time);
 }
 
 static int yields_in_polls(struct ibv_cq **cqs, int count, int passes)
@@ -497,6 +507,9 @@ static void yielding(void)
 	_Atomic uint32_t *bells = mmap(NULL, WORKERS * WORKER_WORDS * 4, PROT_READ | PROT_WRITE, MAP_SHARED, d.context->cmd_fd, 0);
 	MUST(bells != MAP_FAILED);
 	await_stopped_daemon();
+	struct timespec start;
+	clock_gettime(CLOCK_MONOTONIC, &start);
+	fake_ms = (start.tv_sec + 1) * 1000;
 
 	for (int i = 0; i < WORKERS; i++)
 		bells[i * WORKER_WORDS + YIELDS_WORD] = bells[i * WORKER_WORDS + CORE_WORD] = 0;
@@ -511,6 +524,15 @@ static void yielding(void)
 	}
 
 	handing_over(d.cq, bells);
+
+	// After two yields that have lost the core for 2 ms each, there is none for 100 ms.
+	yield_ms = 2;
+	MUST(yields_in_polls(cqs, 1, 10) == 2);
+	yield_ms = 0;
+	fake_ms += 99;
+	MUST(yields_in_polls(cqs, 1, 10) == 0);
+	fake_ms++;
+	MUST(yields_in_polls(cqs, 1, 10) == 10);
 
 	// A post that leaves 3 MiB in the queue turns the next three yields into naps.
 	struct ibv_sge sge = {.length = 3 << 20};
