@@ -30,7 +30,7 @@ enum {
 	// A yield that lasts this long has given a time slice to a busy process.
 	CROWDED_NS = 1000 * 1000,
 	// If another follows within TRIAL_NS, threads sleep where they would yield, for CROWDED_PAUSES times as long as it took.
-	TRIAL_NS = 10 * 1000 * 1000,
+	TRIAL_NS = 20 * 1000 * 1000,
 	CROWDED_PAUSES = 50,
 };
 
@@ -67,9 +67,8 @@ void yield_note_backlog(uint64_t bytes)
 // The worker sets asleep before it ends the turns, so either it sees the wait or the thread sees it asleep.
 static void await_turn_end(struct bell *bell)
 {
-	const uint32_t awaited = TURN_GIVEN | TURN_AWAITED;
-	uint32_t turn = TURN_GIVEN;
-	if ((!atomic_compare_exchange_strong(&bell->turn, &turn, awaited) && turn != awaited) || bell->asleep)
+	uint32_t awaited = bell->turn |= TURN_AWAITED;
+	if (bell->asleep)
 		return;
 	int saved = errno;
 	if (REAL(syscall)(SYS_futex, &bell->turn, FUTEX_WAIT, awaited, &(struct timespec){.tv_nsec = TURN_PATIENCE_NS}) < 0 && errno == ETIMEDOUT)
@@ -82,10 +81,9 @@ static bool spins(const struct bell *bell)
 	return bell->yields && !bell->asleep;
 }
 
-// Returns the bell of a worker that spins on the thread's core, or if need be on any, or NULL.
-static struct bell *spinning_worker(const struct bells *bells, bool anywhere)
+// Returns the bell of a worker that spins on that core, or if need be on any, or NULL.
+static struct bell *spinning_worker(const struct bells *bells, uint32_t core, bool anywhere)
 {
-	uint32_t core = sched_getcpu() + 1;
 	struct bell *found = NULL;
 	for (struct bell *bell = bells->shared->workers; bell < bells->shared->workers + bells->workers; bell++)
 		if (spins(bell) && (bell->core == core || (anywhere && !found && bell->core != 0)))
@@ -107,12 +105,13 @@ static void give_way(const struct bells *bells)
 		return;
 	}
 	bool crowded = now_ns() < crowded_until;
-	struct bell *bell = spinning_worker(bells, crowded);
-	if (bell)
+	uint32_t core = sched_getcpu() + 1;
+	struct bell *bell = spinning_worker(bells, core, crowded);
+	if (bell && bell->core == core)
 		bell->turn |= TURN_GIVEN;
 	if (!crowded)
 		yield_core();
-	if (bell)
+	if (bell && (crowded || bell->turn != 0))
 		await_turn_end(bell);
 	else if (crowded)
 		nap(SHORTEST_NAP_NS);

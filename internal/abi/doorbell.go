@@ -33,7 +33,7 @@ type Bell struct {
 	asleep   atomic.Uint32 // set by the worker; cleared by whoever wakes it
 	yields   atomic.Uint32 // set by the worker while it gives its core to programs, which should then do the same
 	core     atomic.Uint32 // the worker's, plus 1; 0 if unknown
-	turn     atomic.Uint32 // set by a thread that gives the worker their common core; cleared when the worker gives it back
+	turn     atomic.Uint32 // set by the client; cleared when the worker gives way
 	_        [0x80 - 16]byte
 	summary  atomic.Uint64 // a bit for each cache line of rung; set by the client
 	_        [0x100 - 0x88]byte
@@ -192,19 +192,27 @@ func (b *Bell) SetYields(yields bool) {
 	b.yields.Store(word)
 }
 
-// turnAwaited in a bell's turn word says that threads wait on it as a futex.
-const turnAwaited = 2
+// The bits of a bell's turn word.
+const (
+	turnGiven   = 1 << iota // by a thread on the worker's core
+	turnAwaited             // threads wait on the word as a futex
+)
 
-// HasTurn reports whether a thread has given the worker its core.
+// HasTurn reports whether a thread expects the worker to give way.
 func (b *Bell) HasTurn() bool { return b.turn.Load() != 0 }
 
-// EndTurn tells the client that the worker, which is on core, gives way. It returns a futex that must be woken, or nil.
-func (b *Bell) EndTurn(core int) *atomic.Uint32 {
+// EndTurn tells the client that the worker, which is on core, gives way. It returns a futex
+// that must be woken, or nil, and whether a thread on that core has given the worker the turn.
+func (b *Bell) EndTurn(core int) (futex *atomic.Uint32, given bool) {
 	if word := uint32(core + 1); b.core.Load() != word {
 		b.core.Store(word)
 	}
-	if b.HasTurn() && b.turn.Swap(0)&turnAwaited != 0 {
-		return &b.turn
+	if !b.HasTurn() {
+		return nil, false
 	}
-	return nil
+	turn := b.turn.Swap(0)
+	if turn&turnAwaited != 0 {
+		futex = &b.turn
+	}
+	return futex, turn&turnGiven != 0
 }

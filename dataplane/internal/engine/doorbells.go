@@ -50,14 +50,17 @@ func (e *Engine) SetYields(yields bool) {
 	}
 }
 
-// EndTurns tells the clients that the owner, which is on core, gives way. It appends the futexes on which their threads wait for that.
-func (e *Engine) EndTurns(core int, futexes []*atomic.Uint32) []*atomic.Uint32 {
+// EndTurns tells the clients that the owner, which is on core, gives way. It appends the futexes
+// on which their threads wait for that, and reports whether one of those threads shares the core.
+func (e *Engine) EndTurns(core int, futexes []*atomic.Uint32) (_ []*atomic.Uint32, shared bool) {
 	for _, c := range e.doorbells.watched {
-		if futex := c.bell.EndTurn(core); futex != nil {
+		futex, given := c.bell.EndTurn(core)
+		if futex != nil {
 			futexes = append(futexes, futex)
 		}
+		shared = shared || given
 	}
-	return futexes
+	return futexes, shared
 }
 
 // takeDoorbells gives a turn to each QP that has rung.

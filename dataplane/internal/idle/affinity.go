@@ -12,6 +12,7 @@ import (
 // unless another is idle. So two workers that talk over a virtual link end up
 // taking turns on one core, while a program spins on the next. Therefore a busy
 // worker keeps to its core, leaves one on which it has to wait, and is free again once it has little to do.
+// But it stays with a program that takes turns with it: beside any other, it would get only half of the core.
 
 // affinity is a worker's place among the cores.
 type affinity struct {
@@ -22,6 +23,7 @@ type affinity struct {
 	stats       int // the thread's schedstat file, or -1
 	reviewed    Time
 	ran, waited Time
+	sharedTurns int // since then
 	text        [64]byte
 }
 
@@ -30,6 +32,8 @@ const (
 	busyShare = 3
 	// and crowded if it waits for one for 1/crowdedShare of the time.
 	crowdedShare = 5
+	// It is not crowded if a client has handed it the core this often since the last review.
+	pairedTurns = 16
 )
 
 func (a *affinity) open(cfg Config, now Time) {
@@ -90,7 +94,7 @@ func (a *affinity) free() (had unix.CPUSet) {
 func (a *affinity) review(now Time, cpu int, cores unix.CPUSet) {
 	if a.stats >= 0 && now > a.reviewed && unix.SchedGetaffinity(0, &a.allowed) == nil {
 		period, ran, waited := a.sample(now)
-		cores = chooseCores(a.allowed, cpu, period, ran, waited)
+		cores, a.sharedTurns = chooseCores(a.allowed, cpu, period, ran, waited, a.sharedTurns), 0
 	}
 	if cores.Count() > 0 {
 		_ = a.keepTo(cores) // or else it stays free
@@ -114,11 +118,11 @@ func (a *affinity) sample(now Time) (period, ran, waited Time) {
 }
 
 // chooseCores returns the cores for a worker that is now on cpu, or none if it is to be free.
-func chooseCores(allowed unix.CPUSet, cpu int, period, ran, waited Time) unix.CPUSet {
+func chooseCores(allowed unix.CPUSet, cpu int, period, ran, waited Time, sharedTurns int) unix.CPUSet {
 	switch {
 	case ran+waited < period/busyShare || allowed.Count() == 1 || !allowed.IsSet(cpu):
 		return unix.CPUSet{}
-	case waited > period/crowdedShare && rand.N(2) == 0: // by chance, or both workers would leave
+	case waited > period/crowdedShare && sharedTurns < pairedTurns && rand.N(2) == 0: // by chance, or both workers would leave
 		allowed.Clear(cpu)
 		return allowed
 	}

@@ -92,6 +92,9 @@ func (p *Policy) Core() int {
 	return p.core
 }
 
+// NoteSharedTurn says that a client's thread has handed the worker its core.
+func (p *Policy) NoteSharedTurn() { p.affinity.sharedTurns++ }
+
 func (p *Policy) setPriority(nice int32) {
 	p.nice = nice
 	if p.urgent == nil {

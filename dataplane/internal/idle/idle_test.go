@@ -93,16 +93,18 @@ func TestABusyWorkerKeepsToItsCoreUnlessItIsCrowded(t *testing.T) {
 		name        string
 		allowed     unix.CPUSet
 		ran, waited Time
+		sharedTurns int
 		want        []unix.CPUSet
 	}{
-		{"little to do", both, 10, 10, []unix.CPUSet{{}}},
-		{"one core", only(0), 50, 50, []unix.CPUSet{{}}},
-		{"busy", both, 90, 5, []unix.CPUSet{only(0)}},
-		{"crowded", both, 50, 50, []unix.CPUSet{only(0), only(1)}},
+		{"little to do", both, 10, 10, 0, []unix.CPUSet{{}}},
+		{"one core", only(0), 50, 50, 0, []unix.CPUSet{{}}},
+		{"busy", both, 90, 5, 0, []unix.CPUSet{only(0)}},
+		{"taking turns with its client", both, 50, 50, pairedTurns, []unix.CPUSet{only(0)}},
+		{"crowded", both, 50, 50, 0, []unix.CPUSet{only(0), only(1)}},
 	} {
 		seen := map[unix.CPUSet]bool{}
 		for range 64 {
-			seen[chooseCores(c.allowed, 0, 100, c.ran, c.waited)] = true
+			seen[chooseCores(c.allowed, 0, 100, c.ran, c.waited, c.sharedTurns)] = true
 		}
 		for _, want := range c.want {
 			if !seen[want] || len(seen) != len(c.want) {

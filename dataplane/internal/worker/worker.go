@@ -106,14 +106,14 @@ func (w *Worker) loop(number int) {
 		}
 		report := idle.Report{Busy: busy, Quanta: w.engine.Quanta(), LinkFull: w.engine.LinkFull(), Clients: len(w.clients)}
 		if policy.Choose(report, start) {
-			w.endTurns(policy.Core())
+			w.endTurns(policy)
 		} else {
 			w.unlock()
 		}
 		if w.driven.Load() {
 			w.standBy()
 		} else if policy.Act(report) {
-			w.sleep(policy.Core())
+			w.sleep(policy)
 		}
 		w.mu.Lock()
 	}
@@ -146,14 +146,14 @@ func (w *Worker) watch(events []unix.EpollEvent, t engine.Time) {
 }
 
 // sleep announces itself and then looks once more, so that no wake-up is lost.
-func (w *Worker) sleep(core int) {
+func (w *Worker) sleep(policy *idle.Policy) {
 	w.mu.Lock()
 	w.asleep.Store(true)
 	if w.engine.Sleep() && !w.stopping {
 		w.waiter.arm(w.engine.Deadline(), now())
 		w.waiting = true
 		queues := w.waiter.asleep
-		w.endTurns(core)
+		w.endTurns(policy)
 		events := w.waiter.wait(queues)
 		w.mu.Lock()
 		w.waiting = false
@@ -165,10 +165,13 @@ func (w *Worker) sleep(core int) {
 }
 
 // endTurns gives the engine up, and wakes the threads that have given the worker their core.
-func (w *Worker) endTurns(core int) {
+func (w *Worker) endTurns(policy *idle.Policy) {
 	var few [8]*atomic.Uint32
-	futexes := w.engine.EndTurns(core, few[:0])
+	futexes, shared := w.engine.EndTurns(policy.Core(), few[:0])
 	w.unlock()
+	if shared {
+		policy.NoteSharedTurn()
+	}
 	for _, futex := range futexes {
 		wakeFutex(futex)
 	}
