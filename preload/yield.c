@@ -67,7 +67,7 @@ void yield_note_backlog(uint64_t bytes)
 // The worker sets asleep before it ends the turns, so either it sees the wait or the thread sees it asleep.
 static void await_turn_end(struct bell *bell)
 {
-	uint32_t awaited = bell->turn |= TURN_AWAITED;
+	uint32_t awaited = atomic_fetch_or(&bell->turn, TURN_AWAITED) | TURN_AWAITED;
 	if (bell->asleep)
 		return;
 	int saved = errno;
