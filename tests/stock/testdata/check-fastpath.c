@@ -429,7 +429,7 @@ static void witness(void)
 static _Atomic int yields;
 
 // While fake_ms is not 0 it is the time, and a yield takes yield_ms.
-static long fake_ms, yield_ms;
+static _Atomic long fake_ms, yield_ms;
 
 // The library calls these in the place of libc's.
 int sched_yield(void)
