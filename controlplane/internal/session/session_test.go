@@ -5,6 +5,7 @@ import (
 	"io"
 	"log/slog"
 	"net"
+	"sync/atomic"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -20,13 +21,13 @@ type gatedFile struct {
 	gate   chan struct{}
 	closed chan string
 	name   string
-	runs   *int
+	runs   *atomic.Int32
 }
 
 func (f gatedFile) Command(call *Call) ([]byte, error) {
 	if string(call.Msg) == "slow" {
 		_ = call.Meanwhile(func() error { <-f.gate; return nil })
-		*f.runs++
+		f.runs.Add(1)
 	}
 	return []byte(f.name + " " + string(call.Msg)), nil
 }
@@ -90,7 +91,7 @@ func (c client) expectEnd() {
 }
 
 func openGated(t *testing.T) (gatedFile, client) {
-	f := gatedFile{make(chan struct{}), make(chan string, 2), "opener", new(int)}
+	f := gatedFile{make(chan struct{}), make(chan string, 2), "opener", new(atomic.Int32)}
 	server := New(Config{
 		Ledger: quota.NewLedger(settings.Limits{}, quota.Footprint{Descriptors: 100}), Log: slog.New(slog.DiscardHandler),
 		Openers: map[abi.FileKind]Opener{abi.FileVerbs: func(*Session, *Call) (File, error) { return f, nil }},
@@ -117,8 +118,8 @@ func TestSlowCommandRunsOnceWhileOthersPass(t *testing.T) {
 	for errors.Is(err, unix.EINPROGRESS) {
 		got, err = c.call([]byte("slow"))
 	}
-	if got != "opener slow" || *f.runs != 1 {
-		t.Errorf("%q, %v after %d runs", got, err, *f.runs)
+	if got != "opener slow" || f.runs.Load() != 1 {
+		t.Errorf("%q, %v after %d runs", got, err, f.runs.Load())
 	}
 }
 
@@ -134,8 +135,8 @@ func TestFileClosesAfterItsParkedCommandsAndHeirs(t *testing.T) {
 	c.check(c.Close())
 	close(f.gate)
 	heir.expectEnd()
-	if len(f.closed) != 2 || <-f.closed != "heir" || *f.runs != 1 {
-		t.Errorf("the heir's connection ended too soon, with %d commands done", *f.runs)
+	if len(f.closed) != 2 || <-f.closed != "heir" || f.runs.Load() != 1 {
+		t.Errorf("the heir's connection ended too soon, with %d commands done", f.runs.Load())
 	}
 }
 
