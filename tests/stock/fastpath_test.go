@@ -24,7 +24,7 @@ func TestFaultsInTheFastPath(t *testing.T) {
 }
 
 func TestSpinningThreadYields(t *testing.T) {
-	runWithStoppedDaemon(t, buildCheck(t, "fastpath"), "yielding")
+	runWithStoppedDaemon(t, buildCheck(t, "yield"), "yielding")
 }
 
 // A program that takes ibv_open_device from dlsym posts and polls through the stock provider.
