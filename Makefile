@@ -21,7 +21,7 @@ PACKAGE  = build/package-$(ARCH)
 CROSS_CC = $(if $(filter-out $(shell go env GOHOSTARCH),$(ARCH)),$(if $(filter arm64,$(ARCH)),aarch64,x86_64)-linux-gnu-gcc)
 
 # The parts of make soak. Each of the two "rest" parts takes every package that the others leave.
-SOAK_PARTS := $(addprefix soak-,simulation reliability endurance stock rest fuzz race-units race-stock race-reliability race-rest)
+SOAK_PARTS := $(addprefix soak-,simulation reliability endurance stock rest fuzz race-dataplane race-units race-stock race-reliability race-rest)
 SOAK_TEST  := $(GO_TEST) -tags soak -timeout 30m -run '^TestSoak'
 RACE_TEST  := $(GO_TEST) -race -timeout 30m
 # $(call except,FLAGS,ALL,SOME) lists the packages of ALL that are not among SOME.
@@ -119,8 +119,11 @@ soak-rest:
 soak-fuzz:
 	scripts/as-root scripts/fuzz $(FUZZTIME)
 
+soak-race-dataplane:
+	$(RACE_TEST) ./dataplane/...
+
 soak-race-units:
-	$(RACE_TEST) $(call except,,./...,./tests/...)
+	$(RACE_TEST) $(call except,,./...,./dataplane/... ./tests/...)
 
 soak-race-stock:
 	$(RACE_TEST) ./tests/stock ./tests/compat
