@@ -27,7 +27,11 @@ func (q *QP) receiveDatagram(t *Turn, p *wire.Packet, ipHeader []byte) {
 	}
 	// Anyone can send a datagram, so one that is too long costs neither the QP nor the receive.
 	length := wire.GRHLen + len(p.Payload)
-	if f := q.checkResources(t, p.Mask(), length); f != noFault {
+	switch f := q.checkResources(t, p.Mask(), length); {
+	case f == faultNotReady && q.isEcho(p, ipHeader): // no fault of a member that only sends
+		t.Counters[DroppedUnreliable]++
+		return
+	case f != noFault:
 		q.reject(t, f)
 		return
 	}
@@ -53,6 +57,12 @@ func (q *QP) receiveDatagram(t *Turn, p *wire.Packet, ipHeader []byte) {
 	if is4 {
 		wc.SL = slIPv4
 	}
+}
+
+// isEcho reports whether the QP itself has sent p to a group that it is in.
+func (q *QP) isEcho(p *wire.Packet, ipHeader []byte) bool {
+	_, dst := wire.IPUDP(ipHeader).Addrs()
+	return p.SrcQP == q.cfg.Number && dst.IsMulticast()
 }
 
 // ownQKey in a work request's Q_Key stands for the Q_Key of the QP.

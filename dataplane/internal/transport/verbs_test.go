@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -99,6 +100,31 @@ func TestUDChecksTheQKeyAndGivesTheGRH(t *testing.T) {
 	}
 	if want := slices.Concat(make([]byte, 20), n.headers.IP(), data); !bytes.Equal(got, want) {
 		t.Errorf("buffer is\n%x, want\n%x", got, want)
+	}
+}
+
+type incidentLog []cause.Incident
+
+func (l *incidentLog) Note(i cause.Incident)       { *l = append(*l, i) }
+func (*incidentLog) Lost(uint32, cause.Range) bool { return false }
+
+func TestOnlyItsOwnMulticastIsDroppedWithoutAnIncident(t *testing.T) {
+	s := plain
+	s.Type = rdma.QPTypeUD
+	n, a, b := pair(t, s)
+	toHost, toGroup := n.headers.IP(), slices.Clone(n.headers.IP())
+	copy(toGroup[16:], []byte{239, 1, 2, 3})
+	for i, c := range []struct {
+		from      *end
+		header    []byte
+		incidents int
+	}{{b, toGroup, 0}, {a, toGroup, 1}, {b, toHost, 1}} {
+		var log incidentLog
+		b.cfg.Watcher = &log
+		b.Receive(&b.turn, &wire.Packet{Opcode: wire.UD + wire.OpSendOnly, PKey: wire.DefaultPKey, QKey: b.attr.QKey, SrcQP: c.from.cfg.Number}, c.header)
+		if len(log) != c.incidents || b.counters[DroppedUnreliable] != uint64(i+1) {
+			t.Errorf("datagram %d: incidents %v, and %d drops in all", i, log, b.counters[DroppedUnreliable])
+		}
 	}
 }
 
