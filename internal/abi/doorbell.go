@@ -201,6 +201,9 @@ const (
 // HasTurn reports whether a thread expects the worker to give way.
 func (b *Bell) HasTurn() bool { return b.turn.Load() != 0 }
 
+// TurnGiven reports whether a thread on the worker's core waits for it.
+func (b *Bell) TurnGiven() bool { return b.turn.Load()&turnGiven != 0 }
+
 // EndTurn tells the client that the worker, which is on core, gives way. It returns a futex
 // that must be woken, or nil, and whether a thread on that core has given the worker the turn.
 func (b *Bell) EndTurn(core int) (futex *atomic.Uint32, given bool) {

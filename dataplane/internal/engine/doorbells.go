@@ -50,6 +50,11 @@ func (e *Engine) SetYields(yields bool) {
 	}
 }
 
+// TurnGiven reports whether a thread that has nothing to do has given the owner its core.
+func (e *Engine) TurnGiven() bool {
+	return slices.ContainsFunc(e.doorbells.watched, func(c *Client) bool { return c.bell.TurnGiven() })
+}
+
 // EndTurns tells the clients that the owner, which is on core, gives way. It appends the futexes
 // on which their threads wait for that, and reports whether one of those threads shares the core.
 func (e *Engine) EndTurns(core int, futexes []*atomic.Uint32) (_ []*atomic.Uint32, shared bool) {

@@ -82,6 +82,7 @@ type Engine struct {
 	counters      transport.Counters
 	steps         uint64
 	packetsBefore uint64 // the last step
+	newsBefore    uint64 // likewise
 	busy          bool   // it has had work
 
 	requests  requestQueue
@@ -133,6 +134,7 @@ func (e *Engine) StepInProgram(now Time, copier Copier) {
 func (e *Engine) beginStep(now Time) {
 	e.steps++
 	e.turn.Now, e.turn.Faults, e.packetsBefore = now, e.link.Faults.Active(), e.packets()
+	e.newsBefore = e.news()
 	e.leaveRunningCopy()
 	e.busy = e.runRequests()
 }
@@ -176,6 +178,11 @@ func (e *Engine) packets() uint64 {
 func (e *Engine) Quanta() float64 {
 	return float64(e.packets()-e.packetsBefore) / float64(e.credit.quantum)
 }
+
+func (e *Engine) news() uint64 { return e.counters[transport.ReceivedPackets] + e.turn.Completions }
+
+// HasNews reports whether the last step may have brought a program something: a completion, or data.
+func (e *Engine) HasNews() bool { return e.news() != e.newsBefore }
 
 // Deadline is when Step is next due, if no packet, doorbell or request comes. It may have passed.
 func (e *Engine) Deadline() Time {

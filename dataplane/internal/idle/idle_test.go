@@ -134,3 +134,26 @@ func TestAStreamEndsItsTurnsInTime(t *testing.T) {
 		t.Errorf("%d turns have ended, want 10, and another at a yield", ends)
 	}
 }
+
+func TestAWorkerKeepsTheCoreUntilItHasNewsForAnIdleProgram(t *testing.T) {
+	c := newClock()
+	for range 100 {
+		if _, inYields := c.run(Report{Busy: true, Given: true}, vigilTime, step); inYields > 0 {
+			t.Fatal("it has yielded to a program that has nothing to do")
+		}
+		if got, _ := c.run(Report{Busy: true, Given: true, News: true}, step, step); got != yield {
+			t.Fatalf("with news its action is %d, want yield", got)
+		}
+	}
+	if got, _ := c.run(busy, step, step); got != yield {
+		t.Errorf("beside a program that may be working its action is %d, want yield", got)
+	}
+}
+
+func TestAWorkerGivesUpVigilsThatNothingEnds(t *testing.T) {
+	const length = time.Second
+	c := newClock()
+	if _, inYields := c.run(Report{Busy: true, Given: true}, length, step); inYields < length*49/100 {
+		t.Errorf("it has yielded for %v of %v, where each step should be followed by a yield as long", inYields, length)
+	}
+}

@@ -40,6 +40,8 @@ type Report struct {
 	Quanta   float64 // its packets; from 1 on the step is saturated
 	LinkFull bool    // packets wait for room
 	Clients  int
+	News     bool // a program may have something new to look at
+	Given    bool // a thread that has nothing to do has given the worker its core
 }
 
 // An action is what a worker does before its next step.
@@ -58,6 +60,7 @@ type chooser struct {
 	quanta         float64 // since countedAt
 	countedAt      Time
 	turnEnded      Time
+	vigil          vigil
 
 	saturated, reviewedAt Time // how long the steps since the last review were saturated
 
@@ -85,6 +88,8 @@ func (c *chooser) afterStep(r Report, start, now, yielded Time) action {
 		c.manner = cooperate
 	}
 	switch {
+	case c.vigil.goesOn(r, c.manner == cooperate, now):
+		return carryOn
 	case r.Busy && c.manner != cooperate, c.manner == preempt && now-c.bulkAt < bulkSpin && !r.LinkFull:
 		return carryOn
 	case !r.Busy && (c.manner == preempt || r.LinkFull || now-c.busyAt > spinTime):

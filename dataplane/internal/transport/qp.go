@@ -81,6 +81,7 @@ type Turn struct {
 	// more the peer, which other QPs send to as well, can be asked to take.
 	Quota, Credit int
 	Events        QuietEvents
+	Completions   uint64 // published so far
 
 	packet     wire.Packet
 	report     wire.Report

@@ -45,6 +45,7 @@ func (cq *CQ) push(t *Turn, wcs []rdma.WC, solicited bool) bool {
 		}
 	}
 	cq.head += uint32(n)
+	t.Completions += uint64(n)
 	cq.ring.SetProducer(cq.head)
 	firstOverflow := n < len(wcs) && !cq.overflowed
 	cq.overflowed = cq.overflowed || firstOverflow

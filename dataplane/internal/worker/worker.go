@@ -104,7 +104,10 @@ func (w *Worker) loop(number int) {
 		if w.loops != number {
 			break
 		}
-		report := idle.Report{Busy: busy, Quanta: w.engine.Quanta(), LinkFull: w.engine.LinkFull(), Clients: len(w.clients)}
+		report := idle.Report{
+			Busy: busy, Quanta: w.engine.Quanta(), LinkFull: w.engine.LinkFull(), Clients: len(w.clients),
+			News: w.engine.HasNews(), Given: w.engine.TurnGiven(),
+		}
 		if policy.Choose(report, start) {
 			w.endTurns(policy)
 		} else {
