@@ -25,6 +25,9 @@ enum {
 	MIN_PENALTY = 16,
 	MAX_PENALTY = 1 << 16,
 	WRITE_PATIENCE_MS = 100,
+	// After so many looks at the kernel's set have found nothing, a loop that stays awake looks only every LOOK_NS.
+	EMPTY_LOOKS = 8,
+	LOOK_NS = 100 * 1000,
 };
 
 // An epoll set that holds completion channels.
@@ -32,7 +35,8 @@ struct listener {
 	unsigned refs; // its file's and its channels'
 	uint32_t number;
 	bool heard; // the program sleeps on it through libc
-	unsigned waits, count, next;
+	unsigned waits, count, next, empty_looks;
+	uint64_t looked_at;
 	struct quiet_channel *listed[MAX_LISTED];
 };
 
@@ -278,17 +282,30 @@ static int choose_patience(struct listener *l, int timeout, uint64_t *since)
 	return patience;
 }
 
+static bool look_is_due(struct listener *l)
+{
+	uint64_t now = now_ns();
+	if (l->empty_looks >= EMPTY_LOOKS && now - l->looked_at < LOOK_NS)
+		return false;
+	l->looked_at = now;
+	return true;
+}
+
 int quiet_wait(int epoll_fd, struct epoll_event *events, int room, int timeout, const sigset_t *mask)
 {
 	for (uint64_t since = 0;;) {
 		enter();
 		int patience = choose_patience(file_object(epoll_fd, &listener_ops), timeout, &since);
+		struct listener *l = file_object(epoll_fd, &listener_ops);
+		bool looks = patience == timeout || mask || room <= 0 || !l || look_is_due(l);
 		leave();
-		int count = REAL(epoll_pwait)(epoll_fd, events, room, patience, mask);
+		int count = looks ? REAL(epoll_pwait)(epoll_fd, events, room, patience, mask) : 0;
 		if (count < 0)
 			return count;
 		enter();
-		struct listener *l = file_object(epoll_fd, &listener_ops);
+		l = file_object(epoll_fd, &listener_ops);
+		if (l && looks)
+			l->empty_looks = count > 0 || patience != 0 ? 0 : MIN(l->empty_looks + 1, EMPTY_LOOKS);
 		if (l)
 			count = add_ready(l, events, count, room);
 		leave();
