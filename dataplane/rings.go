@@ -1,7 +1,6 @@
 package dataplane
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"sync"
@@ -51,23 +50,11 @@ const maxKeptBytes = 4 << 20
 const blockBytes = 1 << 20
 
 func newRingFile(limit int64) (*ringFile, error) {
-	fd, err := unix.MemfdCreate("roced-rings", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	file, mem, err := abi.MapSealedFile("roced-rings", abi.DoorbellBytes+blockBytes+4*limit) // room for freed rings of other sizes
 	if err != nil {
-		return nil, fmt.Errorf("make a ring file: %w", err)
+		return nil, err
 	}
-	size := abi.DoorbellBytes + blockBytes + 4*limit // room for freed rings of other sizes
-	f := &ringFile{file: os.NewFile(uintptr(fd), "roced-rings"), limit: limit, end: abi.DoorbellBytes, free: map[uint32][]freeRing{}}
-	err = unix.Ftruncate(fd, size)
-	if err == nil {
-		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
-	}
-	if err == nil {
-		f.mem, err = unix.Mmap(fd, 0, int(size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_NORESERVE)
-	}
-	if err != nil {
-		return nil, errors.Join(fmt.Errorf("map a ring file of %d bytes: %w", size, err), f.file.Close())
-	}
-	return f, nil
+	return &ringFile{file: file, mem: mem, limit: limit, end: abi.DoorbellBytes, free: map[uint32][]freeRing{}}, nil
 }
 
 // alloc lays out an empty ring.

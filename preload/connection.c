@@ -11,11 +11,12 @@
 
 #include "msan.h"
 #include "own_memory.h"
+#include "page.h"
 #include "process.h"
 #include "witness.h"
 #include "yield.h"
 
-enum { REPEAT_AFTER_NS = 1000 * 1000 };
+enum { REPEAT_AFTER_NS = 1000 * 1000, COMMANDS_BEFORE_PAGE = 32 };
 
 union rights {
 	struct cmsghdr header;
@@ -63,25 +64,30 @@ static ssize_t send_command(int socket, const struct exchange *x)
 	return TEMP_FAILURE_RETRY(sendmsg(socket, &message, MSG_NOSIGNAL));
 }
 
-// Most replies come sooner than an idle core wakes, so the thread keeps its core for a moment,
-// and offers it to the daemon meanwhile.
-static ssize_t await_message(const private_fd *socket, struct msghdr *message)
-{
-	for (uint64_t since = now_ns(); yield_may_look(since);) {
-		yield_core();
-		ssize_t got = REAL(recvmsg)(*socket, message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
-		if (got >= 0 || errno != EAGAIN)
-			return got;
-	}
-	return TEMP_FAILURE_RETRY(REAL(recvmsg)(*socket, message, MSG_CMSG_CLOEXEC));
-}
-
 static const private_fd *command_socket(const struct connection *c)
 {
 	return c->own >= 0 ? &c->own : &c->first;
 }
 
-static int receive_reply(struct connection *c, struct exchange *x)
+// Most replies come sooner than an idle core wakes, so the thread keeps its core for a moment,
+// and offers it to the daemon meanwhile.
+static ssize_t await_message(const struct connection *c, bool posted, struct msghdr *message)
+{
+	ssize_t got = posted ? (ssize_t)page_take_reply(c->page, message->msg_iov) : 0;
+	if (got > 0) {
+		message->msg_controllen = 0;
+		return got;
+	}
+	for (uint64_t since = now_ns(); !posted && yield_may_look(since);) {
+		yield_core();
+		got = REAL(recvmsg)(*command_socket(c), message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+		if (got >= 0 || errno != EAGAIN)
+			return got;
+	}
+	return TEMP_FAILURE_RETRY(REAL(recvmsg)(*command_socket(c), message, MSG_CMSG_CLOEXEC));
+}
+
+static int receive_reply(struct connection *c, bool posted, struct exchange *x)
 {
 	union rights rights;
 	struct reply_header header;
@@ -89,7 +95,7 @@ static int receive_reply(struct connection *c, struct exchange *x)
 	struct iovec parts[] = {{&header, sizeof(header)}, room};
 	struct msghdr message = {
 		.msg_iov = parts, .msg_iovlen = COUNT(parts), .msg_control = &rights, .msg_controllen = sizeof(rights)};
-	ssize_t got = await_message(command_socket(c), &message);
+	ssize_t got = await_message(c, posted, &message);
 	if (got < (ssize_t)sizeof(header)) {
 		connection_lose(c);
 		return -EIO;
@@ -122,20 +128,42 @@ static int exchange_once(struct connection *c, struct exchange *x)
 	UNCHECKED_BY_MSAN;
 	x->data_len = 0;
 	x->receiving = 0;
-	if (send_command(*command_socket(c), x) < 0) {
+	bool posted = x->sending == 0 && page_post(c->page, x->command, x->command_len);
+	if (!posted)
+		page_close(c->page);
+	if (!posted && send_command(*command_socket(c), x) < 0) {
 		if (errno != EPIPE && errno != ECONNRESET)
 			return -errno;
 		connection_lose(c);
 		return -EIO;
 	}
-	int result = receive_reply(c, x);
+	int result = receive_reply(c, posted, x);
 	if (result < 0)
 		close_received(x);
 	return result;
 }
 
+// A connection that gets no page goes on with its socket.
+static void ask_for_page(struct connection *c)
+{
+	const uint32_t command = CMD_COMMAND_PAGE;
+	struct exchange x = {.command = &command, .command_len = sizeof(command)};
+	if (exchange_once(c, &x) == 0 && x.receiving == 1)
+		c->page = page_map(x.received[0]);
+	close_received(&x);
+}
+
+static void forget_page(struct connection *c)
+{
+	page_unmap(c->page);
+	c->page = NULL;
+	c->commands = 0;
+}
+
 int connection_exchange_locked(struct connection *c, struct exchange *x)
 {
+	if (!c->lost && ++c->commands == COMMANDS_BEFORE_PAGE)
+		ask_for_page(c);
 	int result = c->lost ? -EIO : exchange_once(c, x);
 	while (result == -EINPROGRESS && (c->welcome.features & FEATURE_REPEATS)) {
 		pthread_mutex_unlock(&c->lock);
@@ -186,6 +214,9 @@ static int join(struct connection *c, bool with_memory)
 		return -errno;
 	const uint32_t command = CMD_JOIN;
 	struct exchange x = {.command = &command, .command_len = sizeof(command), .send = {pair[1]}, .sending = 1};
+	if (c->pid == getpid())
+		page_close(c->page);
+	forget_page(c);
 	bool sent = send_command(c->first, &x) >= 0;
 	REAL(close)(pair[1]);
 	fd_close_private(&c->own);
@@ -266,6 +297,7 @@ int connection_reopen(struct connection *c, const struct greeting *greeting, str
 		return result;
 	REAL(fcntl)(fresh.twin, F_SETFL, REAL(fcntl)(c->twin, F_GETFL));
 	fd_close_private(&c->own);
+	forget_page(c);
 	fd_move_private(&c->first, &fresh.first);
 	fd_move_private(&c->twin, &fresh.twin);
 	c->pid = fresh.pid;
@@ -314,6 +346,7 @@ static void await_end(struct connection *c)
 		fd_close_private(&c->first);
 	}
 	char byte;
+	page_close(c->page);
 	shutdown(*command_socket(c), SHUT_WR);
 	TEMP_FAILURE_RETRY(recv(*command_socket(c), &byte, 1, 0));
 }
@@ -334,6 +367,7 @@ void connection_release(struct connection *c)
 	fd_close_private(&c->first);
 	fd_close_private(&c->own);
 	fd_close_private(&c->twin);
+	forget_page(c);
 	pthread_mutex_destroy(&c->lock);
 }
 
@@ -344,14 +378,39 @@ void connection_forked(void *connection)
 	c->pid = 0; // in a new PID namespace, the child can have its parent's number
 }
 
-void connections_join(void)
+static void for_each_connection(void (*visit)(struct connection *))
 {
 	for (int fd = fd_next_known(0, INT_MAX); fd >= 0; fd = fd_next_known(fd + 1U, INT_MAX)) {
 		struct file *file = file_get(fd);
-		int cancel_state;
-		if (file && file->ops->device_node && connection_lock(file->object, &cancel_state) == 0)
-			connection_unlock(file->object, cancel_state);
+		if (file && file->ops->device_node)
+			visit(file->object);
 		if (file)
 			file_put(file);
 	}
+}
+
+static void join_now(struct connection *c)
+{
+	int cancel_state;
+	if (connection_lock(c, &cancel_state) == 0)
+		connection_unlock(c, cancel_state);
+}
+
+void connections_join(void)
+{
+	for_each_connection(join_now);
+}
+
+static void close_page(struct connection *c)
+{
+	if (pthread_mutex_trylock(&c->lock) == 0) {
+		page_close(c->page);
+		pthread_mutex_unlock(&c->lock);
+	}
+}
+
+// A daemon that waits on a page would hear of the process's end only some milliseconds later.
+__attribute__((destructor)) static void close_pages(void)
+{
+	for_each_connection(close_page);
 }

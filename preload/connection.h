@@ -18,6 +18,8 @@ struct connection {
 	_Atomic bool closed;	// by the program; set under the lock
 	private_fd first, own;
 	private_fd twin;      // a duplicate of the program's descriptor
+	unsigned commands;    // on the present socket
+	struct command_page *page; // of that socket, or NULL
 	pthread_mutex_t lock; // one command at a time
 };
 

@@ -51,6 +51,7 @@ enum {
 	CMD_ASK_FAULT = 0xc9,
 	CMD_REFRESH_COUNTERS = 0xcb,
 	CMD_QUERY_GIDS = 0xcc,
+	CMD_COMMAND_PAGE = 0xcd,
 };
 
 struct hello {
@@ -75,6 +76,14 @@ struct welcome {
 struct reply_header {
 	uint32_t errno_;
 	uint32_t data_len;
+};
+
+enum { PAGE_CLOSED, PAGE_OPEN, PAGE_COMMAND, PAGE_AWAITED };
+
+struct command_page {
+	_Atomic uint32_t state;	 // a futex
+	_Atomic uint32_t length; // of the command, and then of the reply; 0 if that comes by the socket
+	char data[4096 - 8];
 };
 
 struct locate_range {

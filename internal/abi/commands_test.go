@@ -91,6 +91,9 @@ var commandValues = map[string]any{
 	"CMD_WATCH":                           CmdWatch,
 	"CMD_ASK_FAULT":                       CmdAskFault, "FEATURE_TIMESTAMPS": FeatureTimestamps, "offsetof(struct completion, clock)": WCBytes,
 	"offsetof(struct bell, rung)": offsetIn[Bell]("rung"),
+
+	"CMD_COMMAND_PAGE": CmdCommandPage, "PAGE_CLOSED": pageClosed, "PAGE_OPEN": pageOpen, "PAGE_COMMAND": pageCommand, "PAGE_AWAITED": pageAwaited,
+	"sizeof(struct command_page)": CommandPageBytes, "offsetof(struct command_page, data)": offsetIn[CommandPage]("data"),
 }
 
 func offsetIn[T any](name string) uintptr {

@@ -114,6 +114,8 @@ const (
 	// CmdJoin carries a socket, on which a forked child then greets to use the same file.
 	// It has no sizes after it, and gets no reply.
 	CmdJoin Command = 0xc7
+	// CmdCommandPage has no sizes after it either. Its reply brings the file of a CommandPage.
+	CmdCommandPage Command = 0xcd
 )
 
 // ProgramVerb is a verb that a client carries out by itself.

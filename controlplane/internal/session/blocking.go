@@ -39,7 +39,7 @@ func (s *Session) noteCommand() {
 	s.commands++
 	switch {
 	case s.sock.Blocking():
-		if now.Sub(s.lastYield) >= yieldInterval {
+		if !s.page.open && now.Sub(s.lastYield) >= yieldInterval {
 			s.lastYield = now
 			runtime.Gosched()
 		}
@@ -49,6 +49,11 @@ func (s *Session) noteCommand() {
 			s.server.blocking.Add(-1)
 		}
 	}
+}
+
+// mayWaitOnPage is false at each yield, so that the socket is not left unread for longer.
+func (s *Session) mayWaitOnPage() bool {
+	return s.sock.Blocking() && s.lastCommand.Sub(s.lastYield) < yieldInterval && !s.interrupted.Load()
 }
 
 // retry runs a transfer. If a blocking one times out, it goes on in the poller.

@@ -2,6 +2,7 @@ package session
 
 import (
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -44,7 +45,9 @@ type Session struct {
 	view   File      // the file as this connection sees it
 	over   chan struct{}
 	activity
-	parking parking
+	parking     parking
+	page        commandPage
+	interrupted atomic.Bool
 }
 
 // Warn logs a failure that the client caused, at a rate that clients cannot raise.
@@ -53,7 +56,10 @@ func (s *Session) Warn(msg string, err error) {
 }
 
 // Interrupt ends the connection, whether it waits for a command or for room for a reply.
-func (s *Session) Interrupt() { s.sock.Interrupt() }
+func (s *Session) Interrupt() {
+	s.interrupted.Store(true)
+	s.sock.Interrupt()
+}
 
 func (s *Session) run() {
 	timer := time.AfterFunc(helloTimeout, s.Interrupt)
@@ -80,6 +86,7 @@ func (s *Session) run() {
 		s.over = make(chan struct{})
 		s.serve(nil)
 		<-s.over
+		s.page.close()
 	}
 }
 
@@ -99,11 +106,14 @@ func (s *Session) serve(owed error) {
 // exchange answers one message, and reports whether this goroutine goes on with the connection.
 func (s *Session) exchange(c *Call, buf []byte, handle func(*Call) ([]byte, error)) bool {
 	var data []byte
-	*c = Call{session: s}
-	err := s.retry(func() (err error) {
-		c.Msg, c.Received, err = ipc.ReadMessage(s.sock, buf)
-		return err
-	})
+	var err error
+	*c = Call{session: s, Msg: s.page.take(buf)}
+	if c.Msg == nil {
+		err = s.retry(func() (err error) {
+			c.Msg, c.Received, err = ipc.ReadMessage(s.sock, buf)
+			return err
+		})
+	}
 	if err != nil && !errors.As(err, new(*abi.Error)) {
 		return false
 	}
@@ -125,7 +135,7 @@ func (s *Session) exchange(c *Call, buf []byte, handle func(*Call) ([]byte, erro
 
 func (s *Session) reply(buf, data []byte, refusal error, fds []int) bool {
 	reply := ipc.AppendReply(buf, data, refusal)
-	return s.retry(func() error { return ipc.WriteMessage(s.sock, reply, fds...) }) == nil
+	return s.page.give(reply, fds, s.mayWaitOnPage()) || s.retry(func() error { return ipc.WriteMessage(s.sock, reply, fds...) }) == nil
 }
 
 func (s *Session) greet(call *Call) (File, error) {

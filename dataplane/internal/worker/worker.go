@@ -19,6 +19,7 @@ import (
 	"github.com/roced/roced/dataplane/internal/engine"
 	"github.com/roced/roced/dataplane/internal/idle"
 	"github.com/roced/roced/dataplane/internal/port"
+	"github.com/roced/roced/internal/abi"
 )
 
 // Config describes a worker.
@@ -176,7 +177,7 @@ func (w *Worker) endTurns(policy *idle.Policy) {
 		policy.NoteSharedTurn()
 	}
 	for _, futex := range futexes {
-		wakeFutex(futex)
+		abi.WakeFutex(futex)
 	}
 }
 

@@ -8,6 +8,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
 )
 
 // Shared regions are mapped over pages of the Go heap, and not beside it. When the
@@ -17,23 +19,13 @@ import (
 
 // share makes whole pages of the heap a mapping of a new sealed file.
 func share(pages []byte) (*os.File, error) {
-	fd, err := unix.MemfdCreate("roced-region", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	file, err := abi.NewSealedFile("roced-region", int64(len(pages)))
 	if err != nil {
-		return nil, fmt.Errorf("create shared memory: %w", err)
+		return nil, err
 	}
-	file := os.NewFile(uintptr(fd), "roced-region")
-	err = file.Truncate(int64(len(pages)))
-	if err == nil {
-		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL)
-	}
-	if err == nil {
-		err = mapOver(pages, fd, unix.MAP_SHARED)
-		if err != nil {
-			err = errors.Join(err, unshare(pages)) // a failed mmap may have left a hole
-		}
-	}
-	if err != nil {
-		return nil, errors.Join(fmt.Errorf("share %d bytes: %w", len(pages), err), file.Close())
+	if err := mapOver(pages, int(file.Fd()), unix.MAP_SHARED); err != nil {
+		// A failed mmap may have left a hole.
+		return nil, errors.Join(fmt.Errorf("share %d bytes: %w", len(pages), err), unshare(pages), file.Close())
 	}
 	return file, nil
 }
