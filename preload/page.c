@@ -3,6 +3,7 @@
 #include "page.h"
 
 #include <linux/futex.h>
+#include <sched.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/param.h>
@@ -43,6 +44,8 @@ void page_close(struct command_page *page)
 
 bool page_post(struct command_page *page, const void *command, size_t len)
 {
+	if (page)
+		page->core = sched_getcpu();
 	if (!page || page->state != PAGE_OPEN || len > sizeof(page->data))
 		return false;
 	memcpy(page->data, command, len);

@@ -83,7 +83,8 @@ enum { PAGE_CLOSED, PAGE_OPEN, PAGE_COMMAND, PAGE_AWAITED };
 struct command_page {
 	_Atomic uint32_t state;	 // a futex
 	_Atomic uint32_t length; // of the command, and then of the reply; 0 if that comes by the socket
-	char data[4096 - 8];
+	_Atomic uint32_t core;	 // on which the client gave its last command
+	char data[4096 - 12];
 };
 
 struct locate_range {

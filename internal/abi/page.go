@@ -13,7 +13,8 @@ const CommandPageBytes = 4096
 type CommandPage struct {
 	state  atomic.Uint32 // a futex
 	length atomic.Uint32 // of the command, and then of the reply; 0 if that comes by the socket
-	data   [CommandPageBytes - 8]byte
+	core   atomic.Uint32 // on which the client gave its last command
+	data   [CommandPageBytes - 12]byte
 }
 
 // The states of a CommandPage. Either side may close one that is open.
@@ -26,6 +27,9 @@ const (
 
 // OpenCommandPage views a mapping as a page.
 func OpenCommandPage(mem []byte) *CommandPage { return view[CommandPage](mem) }
+
+// Core returns where the client last was.
+func (p *CommandPage) Core() int { return int(p.core.Load()) }
 
 // Await copies the next command of an open page to buf. It returns nil if the page is closed, or has been silent for patience.
 func (p *CommandPage) Await(buf []byte, patience time.Duration) []byte {

@@ -30,7 +30,7 @@ type activity struct {
 }
 
 // noteCommand switches a busy session to blocking system calls.
-func (s *Session) noteCommand() {
+func (s *Session) noteCommand(seat *seat) {
 	now := time.Now()
 	if now.Sub(s.lastCommand) > busyGap {
 		s.commands = 0
@@ -41,6 +41,7 @@ func (s *Session) noteCommand() {
 	case s.sock.Blocking():
 		if !s.page.open && now.Sub(s.lastYield) >= yieldInterval {
 			s.lastYield = now
+			seat.leave()
 			runtime.Gosched()
 		}
 	case s.commands > busyCommands && !s.Local:

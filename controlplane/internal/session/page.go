@@ -42,12 +42,16 @@ func (s *Session) makePage(c *Call) error {
 }
 
 // take returns nil if the next message comes by the socket.
-func (p *commandPage) take(buf []byte) []byte {
-	if !p.open {
-		return nil
+func (p *commandPage) take(buf []byte, seat *seat) (msg []byte) {
+	if p.open {
+		p.open = false
+		seat.move(p.Core())
+		msg = p.Await(buf, pagePatience)
 	}
-	p.open = false
-	return p.Await(buf, pagePatience)
+	if msg == nil {
+		seat.leave()
+	}
+	return msg
 }
 
 // give reports false if the reply has to go by the socket.

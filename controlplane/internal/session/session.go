@@ -63,7 +63,7 @@ func (s *Session) Interrupt() {
 
 func (s *Session) run() {
 	timer := time.AfterFunc(helloTimeout, s.Interrupt)
-	alive := s.exchange(new(Call), make([]byte, abi.MaxCommandBytes), func(call *Call) (data []byte, err error) {
+	alive := s.exchange(new(Call), make([]byte, abi.MaxCommandBytes), new(seat), func(call *Call) (data []byte, err error) {
 		timer.Stop()
 		s.view, err = s.greet(call)
 		if err != nil {
@@ -94,9 +94,11 @@ func (s *Session) run() {
 func (s *Session) serve(owed error) {
 	buf := make([]byte, abi.MaxCommandBytes)
 	var call Call
+	var seat seat
+	defer seat.leave()
 	for alive := owed == nil || s.reply(buf[:0], nil, owed, nil); alive; {
-		s.noteCommand()
-		alive = s.exchange(&call, buf, s.command)
+		s.noteCommand(&seat)
+		alive = s.exchange(&call, buf, &seat, s.command)
 	}
 	if !call.parked {
 		close(s.over)
@@ -104,10 +106,10 @@ func (s *Session) serve(owed error) {
 }
 
 // exchange answers one message, and reports whether this goroutine goes on with the connection.
-func (s *Session) exchange(c *Call, buf []byte, handle func(*Call) ([]byte, error)) bool {
+func (s *Session) exchange(c *Call, buf []byte, seat *seat, handle func(*Call) ([]byte, error)) bool {
 	var data []byte
 	var err error
-	*c = Call{session: s, Msg: s.page.take(buf)}
+	*c = Call{session: s, Msg: s.page.take(buf, seat)}
 	if c.Msg == nil {
 		err = s.retry(func() (err error) {
 			c.Msg, c.Received, err = ipc.ReadMessage(s.sock, buf)

@@ -30,6 +30,8 @@ const (
 	// A yield that keeps work waiting for longer than longYield is a loss. Losses are forgiven
 	// at 1/forgiveness of the time that passes, and the worker preempts when they reach lossLimit.
 	longYield, forgiveness, lossLimit = time.Millisecond, 4, 8 * time.Millisecond
+	// A program that gives command after command never yields either, so a worker preempts while there are setUpRequests in setUpTime.
+	setUpRequests, setUpTime = 8, time.Millisecond
 	// It does so for minPreempt, and eight times as long whenever another loss follows within trialTime.
 	minPreempt, maxPreempt, trialTime = 20 * time.Millisecond, 2 * time.Second, 10 * time.Millisecond
 )
@@ -40,8 +42,9 @@ type Report struct {
 	Quanta   float64 // its packets; from 1 on the step is saturated
 	LinkFull bool    // packets wait for room
 	Clients  int
-	News     bool // a program may have something new to look at
-	Given    bool // a thread that has nothing to do has given the worker its core
+	Requests uint64 // of the control plane, so far
+	News     bool   // a program may have something new to look at
+	Given    bool   // a thread that has nothing to do has given the worker its core
 }
 
 // An action is what a worker does before its next step.
@@ -66,6 +69,8 @@ type chooser struct {
 
 	lost, lostAt           Time
 	preemptFor, preemptEnd Time
+	requests               uint64 // at requestsAt
+	requestsAt             Time
 }
 
 // afterStep is given the start and end of a step, and how long the yield before it took.
@@ -79,6 +84,12 @@ func (c *chooser) afterStep(r Report, start, now, yielded Time) action {
 	c.quanta += r.Quanta
 	if r.Quanta >= bulkQuanta || c.quanta >= 2*bulkQuanta {
 		c.bulkAt, c.quanta, c.countedAt = now, 0, now
+	}
+	if now-c.requestsAt > setUpTime {
+		if r.Requests-c.requests >= setUpRequests && now-c.requestsAt < 4*setUpTime {
+			c.manner, c.preemptEnd = preempt, max(c.preemptEnd, now+4*setUpTime)
+		}
+		c.requests, c.requestsAt = r.Requests, now
 	}
 	if r.Busy {
 		c.busyAt = now

@@ -211,7 +211,7 @@ func (q *QP) flushReceives(t *Turn) {
 				q.flushEvery = firstFlush
 			}
 		}
-		q.flushAt = t.Now + q.flushEvery
+		q.flushAt = t.Now.Truncate(q.flushEvery) + q.flushEvery // so many QPs share a wake-up
 		q.flushEvery = min(2*q.flushEvery, lastFlush)
 	}
 	q.completeReceives(t)
