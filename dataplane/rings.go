@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -35,7 +36,7 @@ type ringFile struct {
 	free map[uint32][]freeRing // by size; the sizes are few
 	kept int64                 // bytes of free rings that still have their pages
 
-	closing bool
+	closing, trimming bool
 }
 
 type freeRing struct {
@@ -45,7 +46,8 @@ type freeRing struct {
 
 // maxKeptBytes of a client's freed rings keep their pages for its next ones,
 // which spares a program that opens and closes connections the page faults.
-const maxKeptBytes = 4 << 20
+// The others lose theirs after trimDelay, so that no command waits for that.
+const maxKeptBytes, trimDelay = 4 << 20, 250 * time.Millisecond
 
 const blockBytes = 1 << 20
 
@@ -73,6 +75,9 @@ func (f *ringFile) alloc(depth, entryBytes int) (abi.Ring, Mapping, error) {
 		last := free[len(free)-1]
 		m.Offset, f.kept, f.free[m.Size] = last.offset, f.kept-last.kept, free[:len(free)-1]
 	default:
+		if f.used+f.kept+int64(size) > f.limit+maxKeptBytes {
+			f.trim()
+		}
 		if f.room.Size < m.Size {
 			f.room, f.end = Mapping{f.end, block}, f.end+uint64(block)
 		}
@@ -90,13 +95,29 @@ func (f *ringFile) release(m Mapping) {
 	if m.Size == 0 || f.closing {
 		return
 	}
-	freed := freeRing{m.Offset, int64(m.Size)}
-	if f.kept+freed.kept > maxKeptBytes {
-		freed.kept = 0
-		_ = unix.Madvise(f.mem[m.Offset:][:m.Size], unix.MADV_REMOVE) // if it fails, the next ring has the pages
+	f.used, f.kept = f.used-int64(m.Size), f.kept+int64(m.Size)
+	f.free[m.Size] = append(f.free[m.Size], freeRing{m.Offset, int64(m.Size)})
+	if f.kept > maxKeptBytes && !f.trimming {
+		f.trimming = true
+		time.AfterFunc(trimDelay, func() {
+			f.mu.Lock()
+			defer f.mu.Unlock()
+			f.trimming = false
+			f.trim()
+		})
 	}
-	f.used, f.kept = f.used-int64(m.Size), f.kept+freed.kept
-	f.free[m.Size] = append(f.free[m.Size], freed)
+}
+
+// trim is called with mu held. It leaves their pages to the rings that will be given out first.
+func (f *ringFile) trim() {
+	for size, free := range f.free {
+		for i := 0; i < len(free) && f.kept > maxKeptBytes; i++ {
+			if ring := &free[i]; ring.kept > 0 {
+				_ = unix.Madvise(f.mem[ring.offset:][:size], unix.MADV_REMOVE) // if it fails, the next ring has the pages
+				f.kept, ring.kept = f.kept-ring.kept, 0
+			}
+		}
+	}
 }
 
 func (f *ringFile) bytesUsed() int64 {
