@@ -61,6 +61,7 @@ func serve(settings *config.Settings, load func() (*config.Settings, error), std
 	}
 	settings.Node.OnThreads = priority.MakeRoomFor
 	priority.Raise()
+	priority.CollectRarely()
 	var err error
 	s.node, err = controlplane.Start(settings.Node)
 	if err != nil {

@@ -4,6 +4,7 @@ package priority
 import (
 	"os"
 	"runtime"
+	"runtime/debug"
 	"strconv"
 	"time"
 
@@ -28,6 +29,14 @@ func Raise() {
 			attr.Nice = 0
 			_ = unix.SchedSetAttr(tid, attr, 0)
 		}
+	}
+}
+
+// CollectRarely lets the heap grow to three times what is live, unless the operator has chosen. A node's heap
+// is small, and a burst of connections would otherwise have it collected every few dozen.
+func CollectRarely() {
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(200)
 	}
 }
 

@@ -34,6 +34,7 @@ func serveNode() error {
 	}
 	stop := stopRequest()
 	priority.Raise()
+	priority.CollectRarely()
 	node, err := p.start()
 	answer("", err)
 	if err != nil {
