@@ -14,43 +14,10 @@ import (
 type MAD = engine.MAD
 
 const (
-	madQueue       = 4096
 	defaultMADRate = 50_000
 	// gsiSourcePort is the UDP source port that Linux gives QP 1.
 	gsiSourcePort = 55410
 )
-
-func (d *Device) noteMAD(mad MAD) bool {
-	select {
-	case d.mads <- mad:
-		return true
-	default:
-		return false
-	}
-}
-
-func (d *Device) noteFirstPacket(qpn wire.QPN) {
-	select {
-	case d.heard <- qpn:
-	default:
-	}
-}
-
-func (d *Device) deliverMADs() {
-	for {
-		select {
-		case mad := <-d.mads:
-			d.cfg.OnMAD(mad)
-		case qpn := <-d.heard:
-			for range len(d.mads) { // the RTU may be among them
-				d.cfg.OnMAD(<-d.mads)
-			}
-			d.cfg.OnFirstPacket(qpn)
-		case <-d.closed:
-			return
-		}
-	}
-}
 
 // SendMADs sends from QP 1 to QP 1, without blocking, and takes the slices over.
 // The hop is ignored for the link's own addresses.

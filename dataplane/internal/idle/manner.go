@@ -31,7 +31,7 @@ const (
 	// at 1/forgiveness of the time that passes, and the worker preempts when they reach lossLimit.
 	longYield, forgiveness, lossLimit = time.Millisecond, 4, 8 * time.Millisecond
 	// A program that gives command after command never yields either, so a worker preempts while there are setUpRequests in setUpTime.
-	setUpRequests, setUpTime = 8, time.Millisecond
+	setUpRequests, setUpTime = 6, time.Millisecond
 	// It does so for minPreempt, and eight times as long whenever another loss follows within trialTime.
 	minPreempt, maxPreempt, trialTime = 20 * time.Millisecond, 2 * time.Second, 10 * time.Millisecond
 )
@@ -70,7 +70,7 @@ type chooser struct {
 	lost, lostAt           Time
 	preemptFor, preemptEnd Time
 	requests               uint64 // at requestsAt
-	requestsAt             Time
+	requestsAt, setUpEnd   Time
 }
 
 // afterStep is given the start and end of a step, and how long the yield before it took.
@@ -85,17 +85,12 @@ func (c *chooser) afterStep(r Report, start, now, yielded Time) action {
 	if r.Quanta >= bulkQuanta || c.quanta >= 2*bulkQuanta {
 		c.bulkAt, c.quanta, c.countedAt = now, 0, now
 	}
-	if now-c.requestsAt > setUpTime {
-		if r.Requests-c.requests >= setUpRequests && now-c.requestsAt < 4*setUpTime {
-			c.manner, c.preemptEnd = preempt, max(c.preemptEnd, now+4*setUpTime)
-		}
-		c.requests, c.requestsAt = r.Requests, now
-	}
+	c.noteRequests(r.Requests, now)
 	if r.Busy {
 		c.busyAt = now
 		c.noteYield(yielded, now)
 	}
-	if c.manner == preempt && now > c.preemptEnd {
+	if c.manner == preempt && now > max(c.preemptEnd, c.setUpEnd) {
 		c.manner = cooperate
 	}
 	switch {
@@ -116,6 +111,17 @@ func (c *chooser) endsTurn(next action, now Time) bool {
 	}
 	c.turnEnded = now
 	return next != sleep
+}
+
+func (c *chooser) noteRequests(total uint64, now Time) {
+	periods := (now - c.requestsAt) / setUpTime
+	if periods == 0 {
+		return
+	}
+	if total-c.requests >= setUpRequests*uint64(periods) {
+		c.manner, c.setUpEnd = preempt, now+2*setUpTime
+	}
+	c.requests, c.requestsAt = total, now
 }
 
 func (c *chooser) noteYield(took, now Time) {

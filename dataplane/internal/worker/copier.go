@@ -40,6 +40,14 @@ func (w inlineCopier) Copy(c *engine.Copy) bool {
 	if start < c.Client.SlowUntil {
 		return backgroundCopier(w).Copy(c)
 	}
+	if !w.runWatched(c.Batch.Run) {
+		noteTime(c.Client, start, now())
+	}
+	return true
+}
+
+// runWatched lets go of the engine for work that may block. It reports false if the goroutine has been replaced meanwhile.
+func (w *Worker) runWatched(work func()) bool {
 	dog := &w.watchdog
 	if !dog.running {
 		dog.running = true
@@ -47,12 +55,9 @@ func (w inlineCopier) Copy(c *engine.Copy) bool {
 	}
 	number := dog.copies.Add(1)
 	w.unlock()
-	c.Batch.Run()
+	work()
 	w.mu.Lock()
-	if !dog.copies.CompareAndSwap(number, number+1) {
-		noteTime(c.Client, start, now())
-	}
-	return true
+	return dog.copies.CompareAndSwap(number, number+1)
 }
 
 func noteTime(c *engine.Client, start, end engine.Time) {

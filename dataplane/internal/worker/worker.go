@@ -24,14 +24,26 @@ import (
 
 // Config describes a worker.
 type Config struct {
-	Engine engine.Config // without Receivers, Wake and Serve
-	Queues []port.Queue
-	Idle   idle.Config
+	Engine  engine.Config // without Receivers, Wake and Serve
+	Queues  []port.Queue
+	Idle    idle.Config
+	Errands Errands
+}
+
+// Errands are what steps leave for the control plane. A worker runs them itself, as it does a copy,
+// because waking another thread would cost more than most of them.
+type Errands interface {
+	Pending() bool
+	// RunSome runs a few, and delegates the rest. It may block.
+	RunSome()
+	// Delegate has them run on another goroutine.
+	Delegate()
 }
 
 // Worker is an engine and what runs it. Its methods are safe from any goroutine.
 type Worker struct {
 	idle     idle.Config
+	errands  Errands
 	waiter   waiter
 	asleep   atomic.Bool
 	driven   atomic.Bool // Drive was called since the goroutine last looked
@@ -55,7 +67,7 @@ func now() engine.Time { return time.Since(started) + time.Second }
 
 // New makes a worker, which is to be started and closed.
 func New(cfg Config) (*Worker, error) {
-	w := &Worker{idle: cfg.Idle, released: make(chan struct{}, 1), stopped: make(chan struct{}), clients: map[int32]*engine.Client{}}
+	w := &Worker{idle: cfg.Idle, errands: cfg.Errands, released: make(chan struct{}, 1), stopped: make(chan struct{}), clients: map[int32]*engine.Client{}}
 	if err := w.waiter.open(); err != nil {
 		w.waiter.close()
 		return nil, err
@@ -102,7 +114,7 @@ func (w *Worker) loop(number int) {
 		w.engine.SetYields(policy.Yields())
 		start := w.beginStep()
 		busy := w.engine.Step(start, inlineCopier{w})
-		if w.loops != number {
+		if w.loops != number || busy && w.errands.Pending() && !w.runWatched(w.errands.RunSome) {
 			break
 		}
 		report := idle.Report{
@@ -126,6 +138,7 @@ func (w *Worker) loop(number int) {
 	}
 	w.unlock()
 	w.wake() // one that was replaced has just ended a copy
+	w.errands.Delegate()
 }
 
 // pollEvery is how often a worker that does not sleep looks for the eventfds of clients that it does not watch.

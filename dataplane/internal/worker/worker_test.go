@@ -20,11 +20,18 @@ type quietSender struct{ port.Sender }
 func (quietSender) Room() (data, all int) { return 1, 1 }
 func (quietSender) Flush() bool           { return true }
 
+type noErrands struct{}
+
+func (noErrands) Pending() bool { return false }
+func (noErrands) RunSome()      {}
+func (noErrands) Delegate()     {}
+
 func newWorker(t *testing.T) *Worker {
 	t.Helper()
 	w, err := New(Config{
-		Engine: engine.Config{Link: new(engine.Link), Sender: quietSender{}, Quantum: 1, Window: 1},
-		Idle:   idle.Config{CPU: -1, Embedded: true},
+		Engine:  engine.Config{Link: new(engine.Link), Sender: quietSender{}, Quantum: 1, Window: 1},
+		Idle:    idle.Config{CPU: -1, Embedded: true},
+		Errands: noErrands{},
 	})
 	if err != nil {
 		t.Fatal(err)
