@@ -5,7 +5,7 @@ import "hash/crc32"
 // The functions here work on the bare CRC-32 register, without the inversions
 // at either end. In it the polynomial is reflected: the top bit is x to the power 0.
 
-const polyOne = 1 << 31
+const polyOne, fold256Bytes = 1 << 31, 128
 
 // slicing[k][v] is the CRC of byte v followed by k zero bytes. Headers are too
 // short for hash/crc32, whose call costs more than these look-ups.
@@ -52,6 +52,9 @@ func crcLong(c uint32, b []byte) uint32 {
 		return crcShort(c, b)
 	case haveFold:
 		return fold(c, nil, &b[0], len(b))
+	case haveFold256 && len(b) >= fold256Bytes:
+		odd := len(b) % fold256Bytes
+		return fold256(crcLong(c, b[:odd]), nil, &b[odd], len(b)-odd)
 	}
 	return ^crc32.Update(^c, crc32.IEEETable, b)
 }
@@ -60,6 +63,9 @@ func crcLong(c uint32, b []byte) uint32 {
 func copyCRC(c uint32, dst, src []byte) uint32 {
 	if haveFold && len(src) > 0 {
 		return fold(c, &dst[:len(src)][0], &src[0], len(src))
+	}
+	if haveFold256 && len(src) > 0 && len(src)%fold256Bytes == 0 {
+		return fold256(c, &dst[:len(src)][0], &src[0], len(src))
 	}
 	copy(dst, src)
 	return crcLong(c, dst)

@@ -39,8 +39,10 @@ var testFlows = []Flow{
 
 func withEachCRC(t *testing.T, test func(*testing.T)) {
 	t.Run("best", test)
-	defer func(fold bool) { haveFold = fold }(haveFold)
+	defer func(wide, narrow bool) { haveFold, haveFold256 = wide, narrow }(haveFold, haveFold256)
 	haveFold = false
+	t.Run("without AVX-512", test)
+	haveFold256 = false
 	t.Run("library", test)
 }
 
