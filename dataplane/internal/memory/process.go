@@ -86,7 +86,7 @@ func (p *Process) Read(segments []Segment, check bool) int {
 	if check {
 		protection = mappingReadable
 	}
-	return p.copyByFile(unix.Pread, segments, protection)
+	return p.copyByFile(unix.SYS_PREADV, segments, protection)
 }
 
 // Write is part of AddressSpace.
@@ -94,41 +94,23 @@ func (p *Process) Write(segments []Segment) int {
 	if copied, ok := p.copyByPID(unix.SYS_PROCESS_VM_WRITEV, segments); ok {
 		return copied
 	}
-	return p.copyByFile(unix.Pwrite, segments, mappingWritable)
+	return p.copyByFile(unix.SYS_PWRITEV, segments, mappingWritable)
 }
 
-// copyByFile asks for the pages' protection first, because /proc/self/mem ignores it.
-// An older kernel cannot be asked cheaply, and has only the check at registration.
-func (p *Process) copyByFile(call func(int, []byte, int64) (int, error), segments []Segment, protection uint64) (copied int) {
-	var known Mapping
-	for _, s := range segments {
-		allowed := s.Data
-		if protection != 0 && p.canQuery {
-			allowed = allowed[:p.allowed(&known, s, protection)]
-		}
-		n, _ := call(p.memFD, allowed, int64(s.Addr)) // -1 on any error
-		copied += max(n, 0)
-		if n < len(s.Data) {
-			break
-		}
-	}
-	return copied
-}
-
-// allowed returns how many of a segment's first bytes have the given protection.
+// allowed returns how many of a range's first bytes have the given protection.
 // It leaves the last mapping that it saw in known, and trusts what it finds there.
-func (p *Process) allowed(known *Mapping, s Segment, protection uint64) int {
-	for addr := s.Addr; addr < s.end(); addr = known.End {
+func (p *Process) allowed(known *Mapping, start uint64, length int, protection uint64) int {
+	for addr := start; addr < start+uint64(length); addr = known.End {
 		if addr >= known.Start && addr < known.End {
 			continue
 		}
 		m, errno := queryMapping(p.mapsFD, addr, protection)
 		if errno != 0 {
-			return int(addr - s.Addr)
+			return int(addr - start)
 		}
 		*known = m
 	}
-	return len(s.Data)
+	return length
 }
 
 // Mappings is part of AddressSpace.

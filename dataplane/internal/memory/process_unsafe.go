@@ -70,9 +70,55 @@ type vectors struct {
 
 var vectorPool = sync.Pool{New: func() any { return new(vectors) }}
 
+func (v *vectors) reset() { v.local, v.remote = v.local[:0], v.remote[:0] }
+
+func (v *vectors) adjoins(s Segment) bool {
+	n := len(v.remote)
+	return n > 0 && uint64(v.remote[n-1].Base)+uint64(v.remote[n-1].Len) == s.Addr
+}
+
+// add joins segments that adjoin in the client, because the kernel pins the pages of each range anew.
+// They stay apart on our side, so it still copies one after the other.
 func (v *vectors) add(s Segment) {
 	v.local = append(v.local, unix.Iovec{Base: &s.Data[0], Len: uint64(len(s.Data))})
-	v.remote = append(v.remote, unix.RemoteIovec{Base: uintptr(s.Addr), Len: len(s.Data)})
+	if v.adjoins(s) {
+		v.remote[len(v.remote)-1].Len += len(s.Data)
+	} else {
+		v.remote = append(v.remote, unix.RemoteIovec{Base: uintptr(s.Addr), Len: len(s.Data)})
+	}
+}
+
+// copyByFile asks for the pages' protection first, because /proc/self/mem ignores it.
+// An older kernel cannot be asked cheaply, and has only the check at registration.
+func (p *Process) copyByFile(call uintptr, segments []Segment, protection uint64) (copied int) {
+	v := vectorPool.Get().(*vectors)
+	defer vectorPool.Put(v)
+	var known Mapping
+	for len(segments) > 0 {
+		v.reset()
+		for v.add(segments[0]); len(v.local) < min(len(segments), maxSegments) && v.adjoins(segments[len(v.local)]); {
+			v.add(segments[len(v.local)])
+		}
+		segments = segments[len(v.local):]
+		addr, wanted := uint64(v.remote[0].Base), v.remote[0].Len
+		if protection != 0 && p.canQuery {
+			v.cut(p.allowed(&known, addr, wanted, protection))
+		}
+		n, _, _ := unix.Syscall6(call, uintptr(p.memFD), uintptr(unsafe.Pointer(&v.local[0])), uintptr(len(v.local)), uintptr(addr), 0, 0)
+		copied += max(int(n), 0) // -1 on any error
+		if int(n) < wanted {
+			break
+		}
+	}
+	return copied
+}
+
+// cut leaves so many bytes on our side.
+func (v *vectors) cut(bytes int) {
+	for i := range v.local {
+		v.local[i].Len = min(v.local[i].Len, uint64(bytes))
+		bytes -= int(v.local[i].Len)
+	}
 }
 
 // copyByPID reports false if it has copied nothing, and the mem file must be used from now on.
@@ -83,7 +129,7 @@ func (p *Process) copyByPID(call uintptr, segments []Segment) (copied int, ok bo
 	v := vectorPool.Get().(*vectors)
 	defer vectorPool.Put(v)
 	for part := range slices.Chunk(segments, maxSegments) {
-		v.local, v.remote = v.local[:0], v.remote[:0]
+		v.reset()
 		v.add(Segment{p.byPID.witness, v.witness[:]})
 		wanted := copied
 		for _, s := range part {
@@ -110,8 +156,7 @@ func (p *Process) callByPID(call uintptr, v *vectors) (copied int, reached bool)
 		}
 		p.byPID.aliveAt.Store(int64(now))
 	}
-	count := uintptr(len(v.local))
 	n, _, errno := unix.Syscall6(call, uintptr(p.byPID.pid),
-		uintptr(unsafe.Pointer(&v.local[0])), count, uintptr(unsafe.Pointer(&v.remote[0])), count, 0)
+		uintptr(unsafe.Pointer(&v.local[0])), uintptr(len(v.local)), uintptr(unsafe.Pointer(&v.remote[0])), uintptr(len(v.remote)), 0)
 	return int(n) - len(v.witness), errno == 0
 }
