@@ -13,6 +13,7 @@ int bells_open(struct bells *bells, int ring_file, const int *eventfds, unsigned
 	int result = 0;
 	bells->refs = 1;
 	bells->workers = workers;
+	bells->forks_before = fork_count;
 	for (unsigned i = 0; i < workers; i++) {
 		int made = fd_make_private(&bells->wake[i], eventfds[i], FD_KEPT_BY_CHILD);
 		result = made < 0 ? made : result;

@@ -11,6 +11,7 @@ struct bells {
 	struct doorbells *shared;
 	private_fd wake[MAX_WORKERS]; // eventfds
 	unsigned workers;
+	unsigned forks_before; // fork_count when the context was opened
 };
 
 // Takes over the eventfds, and a struct bells of zeros from malloc. Whatever the result, bells_close and bells_put must follow.

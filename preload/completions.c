@@ -7,6 +7,7 @@
 #include "check_work.h"
 #include "events.h"
 #include "faults.h"
+#include "parcels.h"
 #include "purge.h"
 #include "verbs.h"
 #include "yield.h"
@@ -38,14 +39,24 @@ static bool worth_locking(struct context *context, struct cq *cq)
 	return (orphan_look(&context->watcher, cq) || yield_on_empty(context->bells, &cq->empty_round)) && !surely_empty(&cq->queue);
 }
 
+static void await_parcels(struct context *context, const struct cq *cq)
+{
+	for (bool gone = false; !parcels_unpack(context->bells, gone) && !gone; gone = context->connection.lost) {
+		yield_to_worker(context->bells);
+		orphan_look(&context->watcher, cq);
+	}
+}
+
 // Moves the first size bytes of up to wanted completions out of a locked CQ, and returns their number.
-static int take(const struct cq *cq, int wanted, void *to, size_t size)
+static int take(struct context *context, const struct cq *cq, int wanted, void *to, size_t size)
 {
 	const struct ring *ring = &cq->queue.ring;
 	if (!ring->shared)
 		return -EIO;
 	uint32_t index = ring_consumer(ring);
 	uint32_t end = ring_producer(ring);
+	if (index != end)
+		await_parcels(context, cq);
 	int taken = 0;
 	for (; taken < wanted && index != end; taken++) {
 		to = mempcpy(to, ring_slot(ring, index), size);
@@ -66,7 +77,7 @@ int poll_cq(struct ibv_cq *ibcq, int wanted, struct ibv_wc *wc)
 	if (result < 0 || !worth_locking(context, cq))
 		return result;
 	pthread_mutex_lock(&cq->queue.lock);
-	result = take(cq, wanted, wc, sizeof(*wc));
+	result = take(context, cq, wanted, wc, sizeof(*wc));
 	if (check_tracking)
 		check_completions(context, (const void *)wc, result);
 	pthread_mutex_unlock(&cq->queue.lock);
@@ -96,11 +107,12 @@ static struct cq *polled(const struct ibv_cq_ex *ibcq)
 static int advance(struct ibv_cq_ex *ibcq, struct cq *cq)
 {
 	struct completion entry;
-	int taken = take(cq, 1, &entry, sizeof(entry));
+	struct context *context = verbs_context_of(ibcq->context);
+	int taken = take(context, cq, 1, &entry, sizeof(entry));
 	if (taken <= 0)
 		return taken < 0 ? taken : -ENOENT;
 	if (check_tracking)
-		check_completions(verbs_context_of(ibcq->context), &entry.wc, 1);
+		check_completions(context, &entry.wc, 1);
 	cq->current = entry.wc;
 	cq->current_clock = entry.clock;
 	cq->current_wall = entry.wall;

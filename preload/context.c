@@ -42,7 +42,7 @@ void context_forked(void *context)
 {
 	connection_forked(context);
 	((struct context *)context)->watcher.thread_of = 0;
-	regions_forget(0, SIZE_MAX);
+	regions_restrict(0, SIZE_MAX, false);
 }
 
 void context_end(struct context *context)

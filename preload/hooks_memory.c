@@ -9,14 +9,14 @@
 
 HOOK int munmap(void *start, size_t len)
 {
-	regions_forget((uintptr_t)start, len);
+	regions_restrict((uintptr_t)start, len, false);
 	return REAL(munmap)(start, len);
 }
 
 HOOK int mprotect(void *start, size_t len, int protection)
 {
-	if (!(protection & PROT_READ))
-		regions_forget((uintptr_t)start, len);
+	if (!(protection & PROT_READ) || !(protection & PROT_WRITE))
+		regions_restrict((uintptr_t)start, len, protection & PROT_READ);
 	return REAL(mprotect)(start, len, protection);
 }
 
@@ -26,6 +26,6 @@ HOOK void *mremap(void *start, size_t len, size_t new_len, int flags, ...)
 	va_start(args, flags);
 	void *target = flags & (MREMAP_FIXED | MREMAP_DONTUNMAP) ? va_arg(args, void *) : NULL;
 	va_end(args);
-	regions_forget((uintptr_t)start, len);
+	regions_restrict((uintptr_t)start, len, false);
 	return REAL(mremap)(start, len, new_len, flags, target);
 }

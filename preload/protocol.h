@@ -114,7 +114,20 @@ struct completion {
 	uint64_t clock, wall; // CLOCK_MONOTONIC and CLOCK_REALTIME, in ns
 };
 
-enum { TURN_GIVEN = 1, TURN_AWAITED = 2 };
+enum { TURN_GIVEN = 1, TURN_AWAITED = 2, TURN_UNPACKS = 4 };
+
+enum { PARCEL_EMPTY, PARCEL_LEFT, PARCEL_TAKEN, PARCEL_RECLAIMED, PARCEL_BYTES = 0xc00 - 8 };
+
+// Its bytes follow, padded to a multiple of 8.
+struct parcel_store {
+	uint64_t addr, length;
+};
+
+struct parcel {
+	_Atomic uint32_t state;
+	uint32_t length;
+	char stores[PARCEL_BYTES];
+};
 
 // The start of the ring file.
 struct doorbells {
@@ -126,6 +139,7 @@ struct doorbells {
 		_Alignas(0x80) _Atomic uint64_t summary;
 		_Alignas(0x100) _Atomic uint32_t faulty_verbs; // in the first bell only: see faults.h
 		_Alignas(0x200) _Atomic uint32_t sleepers;     // likewise: see quiet.c
+		_Alignas(0x400) struct parcel parcel;
 		_Alignas(0x1000) _Atomic uint64_t rung[QP_SLOTS / 64];
 	} workers[MAX_WORKERS];
 	_Atomic uint32_t arms[MAX_CQS];

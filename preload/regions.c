@@ -9,6 +9,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "parcels.h"
+
 enum { REGION_SLOTS = 4096, PROBES = 8 };
 
 struct readable_region {
@@ -60,21 +62,23 @@ static size_t slot_index(uint32_t key, unsigned probe)
 void regions_add(struct regions *regions, const struct ib_uverbs_reg_mr *cmd, const struct ib_uverbs_reg_mr_resp *resp)
 {
 	// An on-demand region may have holes. In a zero-based one, addresses do not follow from the IOVA.
-	if (cmd->access_flags & (IB_UVERBS_ACCESS_ON_DEMAND | IB_UVERBS_ACCESS_ZERO_BASED))
+	if (cmd->access_flags & IB_UVERBS_ACCESS_ON_DEMAND)
 		return;
 	if (!regions->slots)
 		regions->slots = take_slots();
-	for (unsigned probe = 0; regions->slots && probe < PROBES; probe++) {
+	for (unsigned probe = 0; !(cmd->access_flags & IB_UVERBS_ACCESS_ZERO_BASED) && regions->slots && probe < PROBES; probe++) {
 		struct readable_region *r = &regions->slots->at[slot_index(resp->lkey, probe)];
 		if (r->key != 0)
 			continue;
 		r->iova = cmd->hca_va;
 		r->length = cmd->length;
 		r->addr = cmd->start;
-		if (table_set(&regions->by_handle, resp->mr_handle, r))
-			set_key(regions->slots, r, resp->lkey);
+		if (!table_set(&regions->by_handle, resp->mr_handle, r))
+			break;
+		set_key(regions->slots, r, resp->lkey);
 		return;
 	}
+	parcels_refuse(); // nothing would tell when this region's pages go
 }
 
 void regions_remove(struct regions *regions, uint32_t handle)
@@ -99,14 +103,17 @@ const void *regions_locate(const struct regions *regions, uint32_t key, uint64_t
 	return NULL;
 }
 
-void regions_forget(uintptr_t start, size_t len)
+void regions_restrict(uintptr_t start, size_t len, bool readable)
 {
 	size_t last = (len - 1) | (getpagesize() - 1U); // whole pages go
 	for (struct region_slots *s = all_slots; s; s = s->other) {
 		for (size_t word = 0; s->taken && word < REGION_SLOTS / 64; word++) {
 			for (uint64_t bits = s->used[word]; bits != 0; bits &= bits - 1) {
 				struct readable_region *r = &s->at[word * 64 + __builtin_ctzll(bits)];
-				if (r->addr >= start ? r->addr - start <= last : start - r->addr < r->length)
+				if (r->addr >= start ? r->addr - start > last : start - r->addr >= r->length)
+					continue;
+				parcels_refuse();
+				if (!readable)
 					r->length = 0;
 			}
 		}

@@ -10,6 +10,7 @@
 #include "command.h"
 #include "events.h"
 #include "gids.h"
+#include "parcels.h"
 #include "prefetch.h"
 #include "purge.h"
 #include "shortage.h"
@@ -108,6 +109,8 @@ static int deregister_region(struct context *context, const struct ib_uverbs_der
 	int result = connection_exchange_locked(&context->connection, x);
 	if (result == 0)
 		share_deregistered(&context->shares, cmd->mr_handle);
+	else
+		parcels_refuse(); // the region may live on, and nothing would tell when its pages go
 	return result;
 }
 
@@ -119,7 +122,8 @@ static int relay_locked(struct context *context, const struct command *cmd, stru
 		return deregister_region(context, cmd->request, x);
 	if (cmd->number == IB_USER_VERBS_CMD_DESTROY_QP)
 		return objects_destroy_qp(&context->objects, &context->connection, ((const struct ib_uverbs_destroy_qp *)cmd->request)->qp_handle, x);
-	if (cmd->number == IB_USER_VERBS_CMD_REREG_MR) { // its range may change, so the daemon reads its payloads from now on
+	if (cmd->number == IB_USER_VERBS_CMD_REREG_MR) { // its range may change, so the daemon makes its copies from now on
+		parcels_refuse();
 		regions_remove(&context->regions, ((const struct ib_uverbs_rereg_mr *)cmd->request)->mr_handle);
 		share_reregistering(&context->shares, cmd->request);
 	}

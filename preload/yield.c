@@ -17,6 +17,7 @@
 #include <sys/param.h>
 #include <sys/syscall.h>
 
+#include "parcels.h"
 #include "process.h"
 
 enum {
@@ -97,7 +98,7 @@ static void nap(long nanoseconds)
 	REAL(syscall)(SYS_nanosleep, &(struct timespec){.tv_nsec = nanoseconds}, NULL);
 }
 
-static void give_way(const struct bells *bells)
+void yield_to_worker(const struct bells *bells)
 {
 	if (naps > 0) {
 		naps--;
@@ -108,13 +109,14 @@ static void give_way(const struct bells *bells)
 	uint32_t core = sched_getcpu() + 1;
 	struct bell *bell = spinning_worker(bells, core, crowded);
 	if (bell && bell->core == core)
-		bell->turn |= TURN_GIVEN;
+		bell->turn |= TURN_GIVEN | (parcels_welcome(bells) ? TURN_UNPACKS : 0);
 	if (!crowded)
 		yield_core();
 	if (bell && (crowded || bell->turn != 0))
 		await_turn_end(bell);
 	else if (crowded)
 		nap(SHORTEST_NAP_NS);
+	parcels_unpack(bells, false);
 }
 
 void yield_note_progress(void)
@@ -148,7 +150,7 @@ bool yield_on_empty(const struct bells *bells, _Atomic uint64_t *empty_round)
 		this_round++;
 	atomic_store_explicit(empty_round, this_round, memory_order_relaxed);
 	if (again)
-		give_way(bells);
+		yield_to_worker(bells);
 	return again;
 }
 
@@ -159,6 +161,6 @@ bool yield_before_sleep(const struct bells *bells, uint64_t *since)
 		*since = now_ns();
 	bool looks = any_worker(bells, spins) && yield_may_look(*since);
 	if (looks && !first)
-		give_way(bells);
+		yield_to_worker(bells);
 	return looks;
 }

@@ -9,6 +9,8 @@ void yield_note_backlog(uint64_t bytes);
 // The thread has found a CQ empty. empty_round belongs to that CQ, and starts as 0. Reports whether
 // the thread gave up its core, after which the CQ is worth another look.
 bool yield_on_empty(const struct bells *bells, _Atomic uint64_t *empty_round);
+// Gives up the core in whichever way lets a worker run.
+void yield_to_worker(const struct bells *bells);
 // The thread would sleep for an event, which costs more than a short wait. Reports whether it should only look.
 // Before each look but the first, it gives up its core. since starts as 0 for each wait.
 bool yield_before_sleep(const struct bells *bells, uint64_t *since);

@@ -92,6 +92,8 @@ var commandValues = map[string]any{
 	"CMD_ASK_FAULT":                       CmdAskFault, "FEATURE_TIMESTAMPS": FeatureTimestamps, "offsetof(struct completion, clock)": WCBytes,
 	"offsetof(struct bell, rung)": offsetIn[Bell]("rung"),
 
+	"offsetof(struct bell, parcel)": offsetIn[Bell]("parcel"), "offsetof(struct parcel, stores)": offsetIn[Parcel]("stores"), "PARCEL_BYTES": ParcelBytes,
+	"PARCEL_EMPTY": parcelEmpty, "PARCEL_LEFT": parcelLeft, "PARCEL_TAKEN": parcelTaken, "PARCEL_RECLAIMED": parcelReclaimed, "TURN_UNPACKS": turnUnpacks,
 	"CMD_COMMAND_PAGE": CmdCommandPage, "PAGE_CLOSED": pageClosed, "PAGE_OPEN": pageOpen, "PAGE_COMMAND": pageCommand, "PAGE_AWAITED": pageAwaited,
 	"sizeof(struct command_page)": CommandPageBytes, "offsetof(struct command_page, data)": offsetIn[CommandPage]("data"),
 }

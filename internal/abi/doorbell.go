@@ -40,7 +40,8 @@ type Bell struct {
 	faulty   atomic.Uint32 // in the first bell only, a bit for each ProgramVerb; set by the daemon
 	_        [0x200 - 0x104]byte
 	sleepers Sleepers // likewise
-	_        [0x1000 - 0x204]byte
+	_        [0x400 - 0x204]byte
+	parcel   Parcel
 	rung     [QPSlots / 64]atomic.Uint64 // a bit for each QP; set by the client
 }
 
@@ -196,6 +197,7 @@ func (b *Bell) SetYields(yields bool) {
 const (
 	turnGiven   = 1 << iota // by a thread on the worker's core
 	turnAwaited             // threads wait on the word as a futex
+	turnUnpacks             // the thread that has given it takes a Parcel
 )
 
 // HasTurn reports whether a thread expects the worker to give way.
@@ -203,6 +205,12 @@ func (b *Bell) HasTurn() bool { return b.turn.Load() != 0 }
 
 // TurnGiven reports whether a thread on the worker's core waits for it.
 func (b *Bell) TurnGiven() bool { return b.turn.Load()&turnGiven != 0 }
+
+// WantsParcel reports whether that thread would take one.
+func (b *Bell) WantsParcel() bool { return b.turn.Load()&turnUnpacks != 0 }
+
+// Parcel returns the worker's.
+func (b *Bell) Parcel() *Parcel { return &b.parcel }
 
 // EndTurn tells the client that the worker, which is on core, gives way. It returns a futex
 // that must be woken, or nil, and whether a thread on that core has given the worker the turn.

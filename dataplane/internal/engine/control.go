@@ -128,6 +128,7 @@ func (c Control) RemoveClient(client *Client) {
 	} else {
 		e.doorbells.unwatched--
 	}
+	e.abandonParcel(client)
 }
 
 // AddQP starts to serve the request's QP.

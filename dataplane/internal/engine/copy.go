@@ -13,9 +13,10 @@ type Copy struct {
 	Batch  memory.Batch
 	Client *Client
 
-	kind copyState
-	qps  []*QP
-	late bool
+	kind   copyState
+	qps    []*QP
+	late   bool
+	leftAt Time // 0 unless it has been left to the client as a parcel
 }
 
 // Copier runs copies for an engine.
@@ -29,6 +30,7 @@ type copies struct {
 	staged  queue[*Copy]
 	running *Copy                     // the one that the Copier has been called for
 	late    [loading + 1]queue[*Copy] // those that were late and have ended, by kind
+	parcels []*Copy                   // those that clients have
 	spare   []*Copy
 }
 
@@ -77,6 +79,9 @@ func (e *Engine) runStagedCopies(copier Copier) bool {
 	for step := e.steps; e.copies.staged.len() > 0; {
 		e.flush() // nothing that is ready has to wait for this client's pages
 		c := e.copies.staged.pop()
+		if e.leaveParcel(c) {
+			continue
+		}
 		e.copies.running = c
 		done := copier.Copy(c)
 		if e.steps != step {
@@ -127,6 +132,9 @@ func (e *Engine) endLateCopy(kind copyState) {
 // endCopy lets the QPs go on, and then the requests that have waited.
 func (e *Engine) endCopy(c *Copy) {
 	client := c.Client
+	if c.leftAt != 0 && !client.removed {
+		client.bell.Parcel().Clear()
+	}
 	for _, q := range c.qps {
 		q.copying = notCopying
 		switch {

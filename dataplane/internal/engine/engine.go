@@ -144,6 +144,7 @@ func (e *Engine) beginStep(now Time) {
 
 func (e *Engine) receiveHalf(copier Copier) bool {
 	e.endLateCopies(loading)
+	e.collectParcels()
 	if !e.runCopies(copier) {
 		return false
 	}
@@ -189,6 +190,6 @@ func (e *Engine) Deadline() Time {
 	if e.copies.ended() || e.receiver.pending() {
 		return 0
 	}
-	return min(e.timers.next(), e.heldDeadline(), e.turn.Events.Deadline(), cmp.Or(e.doorbells.lookAt, Never),
+	return min(e.timers.next(), e.heldDeadline(), e.parcelDeadline(), e.turn.Events.Deadline(), cmp.Or(e.doorbells.lookAt, Never),
 		e.lanes[toLink].deadline(e.mads.waiting.len() > 0), e.lanes[toSelf].deadline(false))
 }

@@ -29,11 +29,12 @@ type Client struct {
 	countedAt           Time
 	ready               [laneCount]readyQueue
 
-	copy      *Copy      // the one that is being staged or is under way
-	waiting   []*Request // for that copy
-	postponed *inbox     // datagrams that came while a copy was late or a QP awaited; nil if there are none
-	awaited   int        // QPs that are moving here
-	resuming  bool       // it is in the queue to have them delivered
+	copy        *Copy      // the one that is being staged or is under way
+	waiting     []*Request // for that copy
+	postponed   *inbox     // datagrams that came while a copy was late or a QP awaited; nil if there are none
+	awaited     int        // QPs that are moving here
+	resuming    bool       // it is in the queue to have them delivered
+	parcelsFrom Time
 	// SlowUntil is for the Copier to remember a client whose pages block.
 	SlowUntil Time
 }

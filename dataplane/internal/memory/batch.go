@@ -1,6 +1,10 @@
 package memory
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/roced/roced/internal/abi"
+)
 
 // AddressSpace is the memory of a client that the engine has not mapped. Any call may block on the client's pages.
 type AddressSpace interface {
@@ -86,6 +90,22 @@ func (b *Batch) reserve(n int) (at int) {
 }
 
 func (b *Batch) data(a *access) []byte { return b.buf[a.at:][:a.span.Len] }
+
+// Pack leaves the batch in a parcel, if that fits and holds only stores that the client's own process can make without a fault.
+func (b *Batch) Pack(parcel *abi.Parcel) bool {
+	room := parcel.Room()
+	for i := 0; i < len(b.accesses) && len(b.buf) < abi.ParcelBytes && room != nil; i++ {
+		a := &b.accesses[i]
+		if _, inherited := a.span.from().(*Heir); inherited || a.kind != store || a.span.grant.region.onDemand {
+			return false
+		}
+		room = abi.AppendStore(room, a.span.addr, b.data(a))
+	}
+	if len(room) > 0 {
+		parcel.Leave(room)
+	}
+	return len(room) > 0
+}
 
 // Run makes the accesses, in order. It blocks for as long as the client's pages do.
 func (b *Batch) Run() {

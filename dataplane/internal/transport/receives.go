@@ -46,6 +46,28 @@ func (q *QP) addReceived(t *Turn, wc rdma.WC) *rdma.WC {
 	return &q.received[len(q.received)-1]
 }
 
+// CanCompleteEarly reports whether the QP has messages to complete, and nothing else that rests on its stores.
+func (q *QP) CanCompleteEarly() bool {
+	const fewRequests = 32
+	r := &q.req
+	if len(q.received) == 0 || q.resp.fault != noFault || q.resp.responding() || r.fetched-r.head > fewRequests {
+		return false
+	}
+	for i := r.head; i != r.fetched; i++ {
+		if r.at(i).op().mask.Has(wire.RdAtomic) {
+			return false
+		}
+	}
+	return true
+}
+
+// CompleteEarly publishes what Settle would, for a client that takes no completion before the data is placed.
+// Settle must still follow. If a store fails after all, the QP does, but no receive.
+func (q *QP) CompleteEarly(t *Turn) {
+	q.completeSends(t)
+	q.completeReceives(t)
+}
+
 func (q *QP) completeReceives(t *Turn) {
 	wcs, solicited := q.received, q.solicited
 	if len(wcs) == 0 {
