@@ -86,16 +86,19 @@ func (e *end) connect(peer *end) {
 
 // linkedPair connects two devices across a veth pair.
 func linkedPair(t testing.TB, mode Mode, workers int, mapped bool) (a, b *end) {
+	return linkedPairWith(t, Config{Mode: mode, Workers: workers}, mapped)
+}
+
+func linkedPairWith(t testing.TB, cfg Config, mapped bool) (a, b *end) {
 	hostA, hostB := lab.Pair(t, lab.Link{})
 	open := func(h, other *lab.Host) *end {
 		var dev *Device
 		h.Do(func() {
 			link := must(net.InterfaceByName("eth0"))
 			hop := NextHop{SrcMAC: [6]byte(h.MAC), DstMAC: [6]byte(other.MAC), Index: link.Index}
-			dev = must(Open(Config{
-				Interface: link.Name, Index: link.Index, MTU: link.MTU, Mode: mode, Workers: workers, Driven: true,
-				Resolve: func(_, _ netip.Addr) (NextHop, error) { return hop, nil },
-			}))
+			cfg.Interface, cfg.Index, cfg.MTU, cfg.Driven = link.Name, link.Index, link.MTU, true
+			cfg.Resolve = func(_, _ netip.Addr) (NextHop, error) { return hop, nil }
+			dev = must(Open(cfg))
 			check(dev.SetAddresses([]netip.Addr{h.Addr4}))
 		})
 		t.Cleanup(func() { check(dev.Close()) })

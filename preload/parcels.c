@@ -25,7 +25,7 @@ static void unpack(struct parcel *parcel)
 	for (const char *at = parcel->stores; at < parcel->stores + parcel->length;) {
 		const struct parcel_store *store = (const void *)at;
 		REAL(__mempcpy)((void *)store->addr, store + 1, store->length);
-		__atomic_thread_fence(__ATOMIC_RELEASE);
+		atomic_exchange(&parcel->state, PARCEL_TAKEN); // as a fence
 		at += sizeof(*store) + (store->length + 7) / 8 * 8;
 	}
 	parcel->state = PARCEL_EMPTY;

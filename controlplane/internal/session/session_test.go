@@ -90,16 +90,21 @@ func (c client) expectEnd() {
 	}
 }
 
-func openGated(t *testing.T) (gatedFile, client) {
+func openGated(t *testing.T) (gatedFile, client) { return openGatedAs(t, &Session{Local: true}) }
+
+func openGatedAs(t *testing.T, s *Session) (gatedFile, client) {
 	f := gatedFile{make(chan struct{}), make(chan string, 2), "opener", new(atomic.Int32)}
 	server := New(Config{
-		Ledger: quota.NewLedger(settings.Limits{}, quota.Footprint{Descriptors: 100}), Log: slog.New(slog.DiscardHandler),
+		Ledger: quota.NewLedger(settings.Limits{}, quota.Footprint{Descriptors: 100, Mappings: 100, Bytes: 1 << 30}), Log: slog.New(slog.DiscardHandler),
 		Openers: map[abi.FileKind]Opener{abi.FileVerbs: func(*Session, *Call) (File, error) { return f, nil }},
 	})
 	t.Cleanup(server.Close)
-	conn, err := server.ConnectLocal()
+	pair, err := socketPair()
+	ours, oursErr := unixConn(pair[0])
+	conn, connErr := unixConn(pair[1])
 	c := client{t, conn}
-	c.check(err)
+	c.check(errors.Join(err, oursErr, connErr))
+	server.admit(s, ours)
 	t.Cleanup(func() { conn.Close() })
 	c.check(c.greet(abi.FileVerbs))
 	return f, c

@@ -3,6 +3,7 @@ package engine
 import (
 	"bytes"
 	"cmp"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -234,7 +235,7 @@ var disturbances = []func(e *end){
 	func(e *end) { e.control(func(c Control) { c.Fail("an operator did it") }, e.expectAllComplete) },
 	(*end).deregister,
 	func(e *end) {
-		if len(e.buffers) > 0 && !e.program.mapped {
+		if len(e.buffers) > 0 && !e.program.mapped && !slices.Contains(e.host().unpackers, e.program) {
 			e.host().mark(e.buffers[e.world.rand.IntN(len(e.buffers)):][:1], unmapped)
 		}
 	},

@@ -236,7 +236,7 @@ func (e *end) later() Time {
 }
 
 func (e *end) reap() {
-	for e.cq.Len() > 0 {
+	for e.cq.Len() > 0 && !e.awaitsParcel() {
 		tail := e.cq.Consumer()
 		wc := *e.cq.Slot(tail).WC()
 		e.cq.SetConsumer(tail + 1)

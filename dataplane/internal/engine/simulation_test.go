@@ -54,7 +54,11 @@ func newSimulation(seed uint64, p plant, change func(*conditions)) *world {
 	var programs [2][]*program
 	for i, h := range w.hosts {
 		for range 1 + r.IntN(3) {
-			programs[i] = append(programs[i], h.newProgram(r.IntN(3) == 0))
+			p := h.newProgram(r.IntN(3) == 0)
+			programs[i] = append(programs[i], p)
+			if r.IntN(2) == 0 {
+				h.unpackers = append(h.unpackers, p)
+			}
 		}
 	}
 	for range 1 + r.IntN(5) {
@@ -216,6 +220,7 @@ func TestSimulationCatchesPlantedFaults(t *testing.T) {
 		want  string
 	}{
 		"control does not wait for a copy":    {plant{controlIgnoresCopy: true}, "promise 1"},
+		"completions overtake a parcel":       {plant{ignoreParcels: true}, "not intact"},
 		"a completion is lost":                {plant{loseCompletion: true}, "promise 1"},
 		"a QP is settled before its copy":     {plant{settleEarly: true}, "promise 2"},
 		"adjoining stores become one":         {plant{mergeSegments: true}, "promise 3"},

@@ -157,3 +157,18 @@ func TestAWorkerGivesUpVigilsThatNothingEnds(t *testing.T) {
 		t.Errorf("it has yielded for %v of %v, where each step should be followed by a yield as long", inYields, length)
 	}
 }
+
+func TestAWorkerPreemptsOnlyWhileConnectionsAreSetUp(t *testing.T) {
+	c, report := newClock(), busy
+	for _, phase := range []struct {
+		every  Time
+		manner manner
+	}{{50 * time.Microsecond, preempt}, {time.Millisecond, cooperate}} {
+		for end := c.now + 5*time.Millisecond; c.now < end; report.Requests++ {
+			c.run(report, phase.every, step)
+		}
+		if c.manner != phase.manner {
+			t.Errorf("with a request every %v the manner is %d, want %d", phase.every, c.manner, phase.manner)
+		}
+	}
+}

@@ -230,3 +230,23 @@ func TestRevokingTwiceSparesOtherKeys(t *testing.T) {
 		t.Errorf("the revoked key gives %v, and the other %v", err, keptErr)
 	}
 }
+
+func TestMoreAdjoiningWRITEsThanOneCallTakes(t *testing.T) {
+	bothWays(t, func(t *testing.T, p *Process) {
+		const size, pages = 16, 6
+		mem, good := privatePages(t, pages), (pages-1)*int(pageSize)
+		sp := spanOf(newSpace(t, p), RegionSpec{}, mem)
+		forbid(mem[good:])
+		var b Batch
+		var st Stage
+		var want []byte
+		for at := 0; at < len(mem); at += size {
+			want = binary.NativeEndian.AppendUint64(binary.NativeEndian.AppendUint64(want, uint64(at)), ^uint64(at))
+			st.Store(&b, sp.part(at, size), want[at:], true, uint64(at))
+		}
+		b.Run()
+		if tag, _ := st.Failure(); tag != uint64(good) || !bytes.Equal(mem[:good], want[:good]) {
+			t.Errorf("the WRITE at %d has failed, want %d, or those before it are not in place", tag, good)
+		}
+	})
+}

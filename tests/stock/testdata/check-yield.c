@@ -5,6 +5,7 @@
 #include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
+#include <stdatomic.h>
 #include <sys/syscall.h>
 
 static _Atomic int yields;
@@ -37,11 +38,12 @@ static int yields_in_polls(struct ibv_cq **cqs, int count, int passes)
 
 // The 32-bit words of the doorbell area.
 enum { ASLEEP_WORD, YIELDS_WORD, CORE_WORD, TURN_WORD, WORKER_WORDS = 0x2000 / 4, WORKERS = 32 };
+enum { PARCEL_WORD = 0x400 / 4, TURN_AWAITED_BY_UNPACKER = 7 };
 
 static void *end_turn(void *turn_word)
 {
 	_Atomic uint32_t *turn = turn_word;
-	while (*turn != 3)
+	while (*turn != TURN_AWAITED_BY_UNPACKER)
 		usleep(100);
 	*turn = 0;
 	syscall(SYS_futex, turn, FUTEX_WAKE, 1);
@@ -64,7 +66,7 @@ static void handing_over(struct ibv_cq *cq, _Atomic uint32_t *bell)
 
 	// The thread stops waiting for a worker that never gives way.
 	bell[ASLEEP_WORD] = 0;
-	MUST(yields_in_polls(&cq, 1, 10) == 10 && bell[TURN_WORD] == 3 && bell[CORE_WORD] == 0);
+	MUST(yields_in_polls(&cq, 1, 10) == 10 && bell[TURN_WORD] == TURN_AWAITED_BY_UNPACKER && bell[CORE_WORD] == 0);
 
 	bool woken = false;
 	for (int tries = 0; tries < 100 && !woken; tries++) {
@@ -79,6 +81,30 @@ static void handing_over(struct ibv_cq *cq, _Atomic uint32_t *bell)
 	bell[CORE_WORD] = 0;
 }
 
+// Reports whether a thread that gives a turn makes a store that was left to it.
+static bool unpacks(struct ibv_cq *cq, _Atomic uint32_t *bell, char *to)
+{
+	const struct {
+		uint32_t state, length;
+		uint64_t addr, bytes;
+		char data[8];
+	} parcel = {1, 24, (uintptr_t)to, 5, "12345678"};
+	memcpy((void *)&bell[PARCEL_WORD], &parcel, sizeof parcel);
+	bell[TURN_WORD] = 0;
+	bell[CORE_WORD] = sched_getcpu() + 1;
+	MUST(yields_in_polls(&cq, 1, 1) == 1);
+	bool asked = bell[TURN_WORD] == TURN_AWAITED_BY_UNPACKER;
+	MUST(asked == (atomic_exchange(&bell[PARCEL_WORD], 0) == 0));
+	return asked;
+}
+
+static void parcels(struct ibv_cq *cq, _Atomic uint32_t *bell, char *registered)
+{
+	MUST(unpacks(cq, bell, registered + 1) && memcmp(registered, "\00012345\0", 7) == 0);
+	MUST(munmap(new_pages(PAGE), PAGE) == 0 && unpacks(cq, bell, registered));
+	MUST(mprotect(registered, PAGE, PROT_READ) == 0 && !unpacks(cq, bell, registered));
+}
+
 // With the daemon stopped, the check can play the first worker's part.
 static void yielding(void)
 {
@@ -86,7 +112,8 @@ static void yielding(void)
 	struct ibv_cq *cqs[] = {d.cq, ibv_create_cq(d.context, 1, NULL, NULL, 0), ibv_create_cq(d.context, 1, NULL, NULL, 0)};
 	struct pair p = new_pair(&d, d.cq);
 	_Atomic uint32_t *bells = mmap(NULL, WORKERS * WORKER_WORDS * 4, PROT_READ | PROT_WRITE, MAP_SHARED, d.context->cmd_fd, 0);
-	MUST(bells != MAP_FAILED);
+	char *registered = new_pages(PAGE);
+	MUST(bells != MAP_FAILED && ibv_reg_mr(d.pd, registered, PAGE, ALL_ACCESS));
 	await_stopped_daemon();
 	struct timespec start;
 	clock_gettime(CLOCK_MONOTONIC, &start);
@@ -105,6 +132,7 @@ static void yielding(void)
 	}
 
 	handing_over(d.cq, bells);
+	parcels(d.cq, bells, registered);
 
 	// After two yields that have lost the core for 2 ms each, there is none for 100 ms.
 	yield_ms = 2;
