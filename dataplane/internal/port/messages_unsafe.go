@@ -77,13 +77,6 @@ func (m messages) addControl(i int, level, kind int32, n int) []byte {
 
 // send sends the first count messages. It returns how many went, or why the first did not.
 func (m messages) send(fd, count int) (int, unix.Errno) {
-	if h := &m.headers[0]; count == 1 && h.Name == nil { // the kernel then has no headers to fetch
-		_, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(h.Iov.Base)), uintptr(h.Iov.Len), unix.MSG_DONTWAIT, 0, 0)
-		if errno != 0 {
-			return 0, errno
-		}
-		return 1, 0
-	}
 	n, _, errno := unix.RawSyscall6(unix.SYS_SENDMMSG, uintptr(fd), uintptr(unsafe.Pointer(&m.headers[0])), uintptr(count), unix.MSG_DONTWAIT, 0, 0)
 	return max(int(n), 0), errno
 }
