@@ -110,6 +110,8 @@ void yield_to_worker(const struct bells *bells)
 	struct bell *bell = spinning_worker(bells, core, crowded);
 	if (bell && bell->core == core)
 		bell->turn |= TURN_GIVEN | (parcels_welcome(bells) ? TURN_UNPACKS : 0);
+	if (bell && crowded)
+		bell->turn |= TURN_CROWDED;
 	if (!crowded)
 		yield_core();
 	if (bell && (crowded || bell->turn != 0))

@@ -198,6 +198,7 @@ const (
 	turnGiven   = 1 << iota // by a thread on the worker's core
 	turnAwaited             // threads wait on the word as a futex
 	turnUnpacks             // the thread that has given it takes a Parcel
+	turnCrowded             // a thread's yields lose the core to some busy process
 )
 
 // HasTurn reports whether a thread expects the worker to give way.
@@ -206,7 +207,10 @@ func (b *Bell) HasTurn() bool { return b.turn.Load() != 0 }
 // TurnGiven reports whether a thread on the worker's core waits for it.
 func (b *Bell) TurnGiven() bool { return b.turn.Load()&turnGiven != 0 }
 
-// WantsParcel reports whether that thread would take one.
+// Crowded reports whether a thread asks the worker to stop yielding.
+func (b *Bell) Crowded() bool { return b.turn.Load()&turnCrowded != 0 }
+
+// WantsParcel reports whether the thread that has given the turn would take one.
 func (b *Bell) WantsParcel() bool { return b.turn.Load()&turnUnpacks != 0 }
 
 // Parcel returns the worker's.

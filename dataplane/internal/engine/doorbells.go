@@ -55,6 +55,11 @@ func (e *Engine) TurnGiven() bool {
 	return slices.ContainsFunc(e.doorbells.watched, func(c *Client) bool { return c.bell.TurnGiven() })
 }
 
+// Crowded reports whether a thread has found that its yields lose the core.
+func (e *Engine) Crowded() bool {
+	return slices.ContainsFunc(e.doorbells.watched, func(c *Client) bool { return c.bell.Crowded() })
+}
+
 // EndTurns tells the clients that the owner, which is on core, gives way. It appends the futexes
 // on which their threads wait for that, and reports whether one of those threads shares the core.
 func (e *Engine) EndTurns(core int, futexes []*atomic.Uint32) (_ []*atomic.Uint32, shared bool) {

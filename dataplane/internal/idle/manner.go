@@ -45,6 +45,7 @@ type Report struct {
 	Requests uint64 // of the control plane, so far
 	News     bool   // a program may have something new to look at
 	Given    bool   // a thread that has nothing to do has given the worker its core
+	Crowded  bool   // a thread's own yields lose the core
 }
 
 // An action is what a worker does before its next step.
@@ -89,6 +90,9 @@ func (c *chooser) afterStep(r Report, start, now, yielded Time) action {
 	if r.Busy {
 		c.busyAt = now
 		c.noteYield(yielded, now)
+	}
+	if r.Crowded && c.manner != preempt {
+		c.noteYield(lossLimit, now)
 	}
 	if c.manner == preempt && now > max(c.preemptEnd, c.setUpEnd) {
 		c.manner = cooperate
