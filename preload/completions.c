@@ -34,6 +34,7 @@ static bool surely_empty(const struct queue *queue)
 
 static bool worth_locking(struct context *context, struct cq *cq)
 {
+	yield_note_poll();
 	if (!surely_empty(&cq->queue))
 		return true;
 	return (orphan_look(&context->watcher, cq) || yield_on_empty(context->bells, &cq->empty_round)) && !surely_empty(&cq->queue);

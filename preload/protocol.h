@@ -136,6 +136,8 @@ struct doorbells {
 		_Atomic uint32_t yields;
 		_Atomic uint32_t core; // the worker's, plus 1
 		_Atomic uint32_t turn; // see yield.c
+		_Atomic uint32_t dozing; // like asleep, but only the end of a burst wakes it
+		_Atomic uint32_t burst;	 // asks it to doze
 		_Alignas(0x80) _Atomic uint64_t summary;
 		_Alignas(0x100) _Atomic uint32_t faulty_verbs; // in the first bell only: see faults.h
 		_Alignas(0x200) _Atomic uint32_t sleepers;     // likewise: see quiet.c

@@ -170,15 +170,13 @@ void sender_finish(struct sender s, uint32_t end)
 	bool readable = !s.qp->send.track || check_sends(s.context, s.qp, first, end);
 	for (uint32_t index = first; readable && index != end; index = ring_next(ring, index))
 		copy_payload(s, ring_slot(ring, index));
-	if (first != end)
-		yield_note_backlog(backlog(ring, end));
+	bool burst = first != end && yield_note_sends(backlog(ring, end));
 	ring_set_producer(ring, end);
 	pthread_mutex_unlock(&s.qp->send.lock);
 	if (first != end) {
-		yield_note_progress();
 		// A QP that has moved to another worker has its new doorbell, plus 1, in the ring's header.
 		uint32_t moved = __atomic_load_n(&ring->shared->pad_1[0], __ATOMIC_RELAXED);
-		bells_ring(s.context->bells, moved ? moved - 1 : s.qp->handle);
+		bells_ring(s.context->bells, moved ? moved - 1 : s.qp->handle, burst);
 	}
 }
 

@@ -42,7 +42,7 @@ static int ring_for_provider(struct context *context, const struct ib_uverbs_pos
 		return -ENOENT;
 	int result = qp->state < IBV_QPS_RTS ? refuse_early_sends(&context->connection, qp) : 0;
 	if (result == 0)
-		bells_ring(context->bells, qp->handle);
+		bells_ring(context->bells, qp->handle, false);
 	return result;
 }
 

@@ -27,6 +27,7 @@ enum {
 	NAP_NS = 100 * 1000,
 	SHORTEST_NAP_NS = 1000, // the kernel adds its timer slack
 	BYTES_PER_NAP = 1 << 20, // more than a worker sends in that time
+	BURST_POSTS = 4,
 	BRIEF_WAIT_NS = 100 * 1000,
 	// A yield that lasts this long has given a time slice to a busy process.
 	CROWDED_NS = 1000 * 1000,
@@ -38,7 +39,7 @@ enum {
 // The thread's own number is above ROUND_BITS, so that no two threads have a round in common.
 static PER_THREAD uint64_t this_round;
 
-static PER_THREAD uint64_t naps;
+static PER_THREAD uint64_t naps, posts_since_poll;
 
 static _Atomic uint64_t crowded_until, trial_until;
 
@@ -60,9 +61,16 @@ bool yield_may_look(uint64_t since)
 	return now >= crowded_until && now - since < BRIEF_WAIT_NS;
 }
 
-void yield_note_backlog(uint64_t bytes)
+bool yield_note_sends(uint64_t bytes)
 {
+	this_round++;
 	naps = bytes / BYTES_PER_NAP;
+	return ++posts_since_poll >= BURST_POSTS;
+}
+
+void yield_note_poll(void)
+{
+	posts_since_poll = 0;
 }
 
 // The worker sets asleep before it ends the turns, so either it sees the wait or the thread sees it asleep.
@@ -142,8 +150,6 @@ static bool any_worker(const struct bells *bells, bool (*does)(const struct bell
 bool yield_on_empty(const struct bells *bells, _Atomic uint64_t *empty_round)
 {
 	static _Atomic uint64_t threads;
-	if (naps == 0 && !any_worker(bells, yields))
-		return false;
 	if (this_round >> ROUND_BITS == 0)
 		this_round = (atomic_fetch_add(&threads, 1) + 1) << ROUND_BITS;
 
@@ -151,9 +157,12 @@ bool yield_on_empty(const struct bells *bells, _Atomic uint64_t *empty_round)
 	if (again)
 		this_round++;
 	atomic_store_explicit(empty_round, this_round, memory_order_relaxed);
-	if (again)
+	if (!again)
+		return false;
+	bells_end_burst(bells);
+	if (naps > 0 || any_worker(bells, yields))
 		yield_to_worker(bells);
-	return again;
+	return true;
 }
 
 bool yield_before_sleep(const struct bells *bells, uint64_t *since)
@@ -161,6 +170,7 @@ bool yield_before_sleep(const struct bells *bells, uint64_t *since)
 	bool first = *since == 0;
 	if (first)
 		*since = now_ns();
+	bells_end_burst(bells);
 	bool looks = any_worker(bells, spins) && yield_may_look(*since);
 	if (looks && !first)
 		yield_to_worker(bells);

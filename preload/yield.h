@@ -2,10 +2,12 @@
 
 #include "bells.h"
 
-// The thread has posted, armed a CQ or taken a completion, so it is not merely spinning.
+// The thread has posted a receive, armed a CQ or taken a completion, so it is not merely spinning.
 void yield_note_progress(void);
-// The thread has posted, and that send queue now holds about this many bytes.
-void yield_note_backlog(uint64_t bytes);
+// The thread has posted sends, and that queue now holds about this many bytes. Reports whether it has done so
+// several times since its last poll.
+bool yield_note_sends(uint64_t bytes);
+void yield_note_poll(void);
 // The thread has found a CQ empty. empty_round belongs to that CQ, and starts as 0. Reports whether
 // the thread gave up its core, after which the CQ is worth another look.
 bool yield_on_empty(const struct bells *bells, _Atomic uint64_t *empty_round);

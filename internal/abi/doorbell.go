@@ -34,7 +34,9 @@ type Bell struct {
 	yields   atomic.Uint32 // set by the worker while it gives its core to programs, which should then do the same
 	core     atomic.Uint32 // the worker's, plus 1; 0 if unknown
 	turn     atomic.Uint32 // set by the client; cleared when the worker gives way
-	_        [0x80 - 16]byte
+	dozing   atomic.Uint32 // like asleep, but only a thread that has nothing more to post wakes it
+	burst    atomic.Uint32 // set by a thread that posts again and again without a poll; cleared by the worker
+	_        [0x80 - 24]byte
 	summary  atomic.Uint64 // a bit for each cache line of rung; set by the client
 	_        [0x100 - 0x88]byte
 	faulty   atomic.Uint32 // in the first bell only, a bit for each ProgramVerb; set by the daemon
@@ -181,8 +183,17 @@ func (b *Bell) Sleep() bool {
 	return true
 }
 
+// TakeBurst reports whether the client has announced one since the last call.
+func (b *Bell) TakeBurst() bool { return b.burst.Load() != 0 && b.burst.Swap(0) != 0 }
+
+// Doze asks the client to write the eventfd when it has rung and begins to wait. It may not, so look again soon.
+func (b *Bell) Doze() { b.dozing.Store(1) }
+
 // Wake tells the client that the worker is watching the bell.
-func (b *Bell) Wake() { b.asleep.Store(0) }
+func (b *Bell) Wake() {
+	b.asleep.Store(0)
+	b.dozing.Store(0)
+}
 
 // SetYields tells the client whether the worker takes turns with programs by sched_yield.
 func (b *Bell) SetYields(yields bool) {

@@ -21,8 +21,8 @@ type doorbells struct {
 const watchTime = 20 * time.Millisecond
 
 // A worker that does not yield takes the core from a program at each post that wakes it. So once a
-// client has deepQueue requests under way on a QP, or has rung for manyQPs within deepTime, its bell
-// wakes nobody for deepTime, and is looked at every lookEvery.
+// client announces a burst, has deepQueue requests under way on a QP, or has rung for manyQPs within deepTime,
+// the worker dozes for deepTime: a post does not wake it, and it looks at the bell every lookEvery.
 const deepQueue, manyQPs, deepTime, lookEvery = 32, 16, 2 * time.Millisecond, 100 * time.Microsecond
 
 // Watch polls the bell of a client that has written its eventfd, or has had packets.
@@ -117,7 +117,7 @@ func (c *Client) noteRing(q *QP, now Time) {
 	if q.countedAt != c.countedAt {
 		c.rungQPs, q.countedAt = c.rungQPs+1, c.countedAt
 	}
-	if c.rungQPs >= manyQPs || q.transport.Queued() >= deepQueue {
+	if c.bell.TakeBurst() || c.rungQPs >= manyQPs || q.transport.Queued() >= deepQueue {
 		c.deepUntil = now + deepTime
 	}
 }
@@ -127,6 +127,7 @@ func (c *Client) noteRing(q *QP, now Time) {
 func (e *Engine) Sleep() bool {
 	for _, c := range e.doorbells.watched {
 		if e.turn.Now < c.deepUntil {
+			c.bell.Doze()
 			e.doorbells.lookAt = e.turn.Now + lookEvery
 		} else if !c.bell.Sleep() {
 			return false
