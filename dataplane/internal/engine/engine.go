@@ -74,16 +74,15 @@ type Config struct {
 
 // Engine is the state of one worker.
 type Engine struct {
-	link          *Link
-	index         int // among the link's
-	wake, serve   func()
-	clients       map[*ahTable]*Client
-	turn          transport.Turn
-	counters      transport.Counters
-	steps         uint64
-	packetsBefore uint64 // the last step
-	newsBefore    uint64 // likewise
-	busy          bool   // it has had work
+	link        *Link
+	index       int // among the link's
+	wake, serve func()
+	clients     map[*ahTable]*Client
+	turn        transport.Turn
+	counters    transport.Counters
+	steps       uint64
+	before      totals // the last step
+	busy        bool   // it has had work
 
 	requests  requestQueue
 	receiver  receiver
@@ -133,8 +132,7 @@ func (e *Engine) StepInProgram(now Time, copier Copier) {
 
 func (e *Engine) beginStep(now Time) {
 	e.steps++
-	e.turn.Now, e.turn.Faults, e.packetsBefore = now, e.link.Faults.Active(), e.packets()
-	e.newsBefore = e.news()
+	e.turn.Now, e.turn.Faults, e.before = now, e.link.Faults.Active(), e.totals()
 	e.leaveRunningCopy()
 	e.busy = e.runRequests()
 }
@@ -171,19 +169,24 @@ func (e *Engine) transmitHalf(copier Copier) bool {
 // LinkFull reports whether the last step has left QPs or packets waiting for room.
 func (e *Engine) LinkFull() bool { return e.lanes[toLink].retryAt != 0 }
 
-func (e *Engine) packets() uint64 {
-	return e.counters[transport.SentPackets] + e.counters[transport.ReceivedPackets]
+// totals are what an engine has done so far.
+type totals struct{ sent, received, completions uint64 }
+
+func (e *Engine) totals() totals {
+	return totals{e.counters[transport.SentPackets], e.counters[transport.ReceivedPackets], e.turn.Completions}
 }
 
 // Quanta is how many packets the last step has sent and received, in quanta.
 func (e *Engine) Quanta() float64 {
-	return float64(e.packets()-e.packetsBefore) / float64(e.credit.quantum)
+	now := e.totals()
+	return float64(now.sent-e.before.sent+now.received-e.before.received) / float64(e.credit.quantum)
 }
 
-func (e *Engine) news() uint64 { return e.counters[transport.ReceivedPackets] + e.turn.Completions }
+// HasCompleted reports whether the last step has made a completion.
+func (e *Engine) HasCompleted() bool { return e.totals().completions != e.before.completions }
 
-// HasNews reports whether the last step may have brought a program something: a completion, or data.
-func (e *Engine) HasNews() bool { return e.news() != e.newsBefore }
+// HasNews reports whether it may have brought a program something: a completion, or data.
+func (e *Engine) HasNews() bool { return e.HasCompleted() || e.totals().received != e.before.received }
 
 // Deadline is when Step is next due, if no packet, doorbell or request comes. It may have passed.
 func (e *Engine) Deadline() Time {

@@ -22,6 +22,7 @@ const (
 	spinTime = time.Millisecond
 	// One that preempts does not sleep within bulkSpin of a step of bulkQuanta, because more is on its way.
 	// Frames that come one by one count too, if there are twice as many within bulkTime.
+	// A completion ends that wait, since the program now needs a core.
 	bulkQuanta, bulkTime, bulkSpin = 0.25, 100 * time.Microsecond, 50 * time.Microsecond
 	// A worker streams while its steps are saturated for 1/streamShare of the time.
 	streamShare = 4
@@ -38,14 +39,15 @@ const (
 
 // Report is what a step has come to.
 type Report struct {
-	Busy     bool    // there was work
-	Quanta   float64 // its packets; from 1 on the step is saturated
-	LinkFull bool    // packets wait for room
-	Clients  int
-	Requests uint64 // of the control plane, so far
-	News     bool   // a program may have something new to look at
-	Given    bool   // a thread that has nothing to do has given the worker its core
-	Crowded  bool   // a thread's own yields lose the core
+	Busy      bool    // there was work
+	Quanta    float64 // its packets; from 1 on the step is saturated
+	LinkFull  bool    // packets wait for room
+	Clients   int
+	Requests  uint64 // of the control plane, so far
+	News      bool   // a program may have something new to look at
+	Completed bool   // a completion
+	Given     bool   // a thread that has nothing to do has given the worker its core
+	Crowded   bool   // a thread's own yields lose the core
 }
 
 // An action is what a worker does before its next step.
@@ -85,6 +87,9 @@ func (c *chooser) afterStep(r Report, start, now, yielded Time) action {
 	c.quanta += r.Quanta
 	if r.Quanta >= bulkQuanta || c.quanta >= 2*bulkQuanta {
 		c.bulkAt, c.quanta, c.countedAt = now, 0, now
+	}
+	if r.Completed {
+		c.bulkAt = 0
 	}
 	c.noteRequests(r.Requests, now)
 	if r.Busy {

@@ -119,7 +119,8 @@ func (w *Worker) loop(number int) {
 		}
 		report := idle.Report{
 			Busy: busy, Quanta: w.engine.Quanta(), LinkFull: w.engine.LinkFull(), Clients: len(w.clients),
-			News: w.engine.HasNews(), Given: w.engine.TurnGiven(), Crowded: w.engine.Crowded(), Requests: w.engine.Served(),
+			News: w.engine.HasNews(), Completed: w.engine.HasCompleted(), Given: w.engine.TurnGiven(),
+			Crowded: w.engine.Crowded(), Requests: w.engine.Served(),
 		}
 		if policy.Choose(report, start) {
 			w.endTurns(policy)
