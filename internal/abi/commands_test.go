@@ -86,6 +86,8 @@ var commandValues = map[string]any{
 	"offsetof(struct doorbells, arms)":    offsetIn[Doorbells]("arms"),
 	"offsetof(struct bell, core)":         offsetIn[Bell]("core"),
 	"offsetof(struct bell, turn)":         offsetIn[Bell]("turn"),
+	"offsetof(struct bell, dozing)":       offsetIn[Bell]("dozing"),
+	"offsetof(struct bell, burst)":        offsetIn[Bell]("burst"),
 	"offsetof(struct bell, summary)":      offsetIn[Bell]("summary"),
 	"offsetof(struct bell, faulty_verbs)": offsetIn[Bell]("faulty"),
 	"CMD_WATCH":                           CmdWatch,

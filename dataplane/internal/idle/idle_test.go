@@ -172,3 +172,25 @@ func TestAWorkerPreemptsOnlyWhileConnectionsAreSetUp(t *testing.T) {
 		}
 	}
 }
+
+func TestAWorkerPreemptsForAThreadThatIsCrowded(t *testing.T) {
+	c := newClock()
+	if got, _ := c.run(Report{Crowded: true}, step, step); got != sleep {
+		t.Errorf("its action is %d, want sleep", got)
+	}
+	c.run(busy, minPreempt+step, step)
+	if c.manner != cooperate {
+		t.Errorf("once the thread has stopped asking the manner is %d", c.manner)
+	}
+}
+
+func TestAWorkerWaitsForMoreBulkUntilItsProgramHasWork(t *testing.T) {
+	for completed, want := range map[bool]action{false: carryOn, true: sleep} {
+		c := newClock()
+		c.run(Report{Busy: true, Quanta: 1, Crowded: true}, step, step)
+		c.run(Report{Busy: true, Completed: completed}, step, step)
+		if got, _ := c.run(Report{}, step, step); got != want {
+			t.Errorf("after a completion: %v, the action is %d, want %d", completed, got, want)
+		}
+	}
+}

@@ -37,8 +37,8 @@ static int yields_in_polls(struct ibv_cq **cqs, int count, int passes)
 }
 
 // The 32-bit words of the doorbell area.
-enum { ASLEEP_WORD, YIELDS_WORD, CORE_WORD, TURN_WORD, WORKER_WORDS = 0x2000 / 4, WORKERS = 32 };
-enum { PARCEL_WORD = 0x400 / 4, TURN_AWAITED_BY_UNPACKER = 7 };
+enum { ASLEEP_WORD, YIELDS_WORD, CORE_WORD, TURN_WORD, DOZING_WORD, BURST_WORD, WORKER_WORDS = 0x2000 / 4, WORKERS = 32 };
+enum { PARCEL_WORD = 0x400 / 4, TURN_AWAITED_BY_UNPACKER = 7, TURN_CROWDED = 8 };
 
 static void *end_turn(void *turn_word)
 {
@@ -105,6 +105,23 @@ static void parcels(struct ibv_cq *cq, _Atomic uint32_t *bell, char *registered)
 	MUST(mprotect(registered, PAGE, PROT_READ) == 0 && !unpacks(cq, bell, registered));
 }
 
+// A worker that preempts hears of a burst at its fourth post, and is woken when the thread begins to wait.
+static void bursts(struct ibv_cq *cq, struct ibv_qp *qp, _Atomic uint32_t *bell)
+{
+	bell[YIELDS_WORD] = bell[BURST_WORD] = 0;
+	for (int posts = 3; posts <= 4; posts++) {
+		for (int i = 0; i < posts; i++) {
+			bell[ASLEEP_WORD] = 1;
+			MUST(bell[BURST_WORD] == 0 && post_empty(qp, IBV_WR_RDMA_WRITE, 0) == 0);
+		}
+		bell[DOZING_WORD] = 1;
+		MUST(yields_in_polls(&cq, 1, 1) == 0 && bell[DOZING_WORD] == 1);
+		MUST(yields_in_polls(&cq, 1, 1) == 0 && bell[DOZING_WORD] == 0);
+	}
+	MUST(bell[BURST_WORD] == 1);
+	bell[YIELDS_WORD] = 1;
+}
+
 // With the daemon stopped, the check can play the first worker's part.
 static void yielding(void)
 {
@@ -123,7 +140,7 @@ static void yielding(void)
 		bells[i * WORKER_WORDS + YIELDS_WORD] = bells[i * WORKER_WORDS + CORE_WORD] = 0;
 	MUST(yields_in_polls(cqs, 1, 10) == 0);
 	bells[YIELDS_WORD] = 1;
-	MUST(yields_in_polls(cqs, 1, 10) == 9);
+	MUST(yields_in_polls(cqs, 1, 10) == 10);
 	post_receive(p.a, 0);
 	MUST(yields_in_polls(cqs, 3, 10) == 9);
 	for (int i = 0; i < 10; i++) {
@@ -131,6 +148,7 @@ static void yielding(void)
 		MUST(post_empty(p.a, IBV_WR_RDMA_WRITE, 0) == 0 && yields_in_polls(cqs, 3, 1) == 0);
 	}
 
+	bursts(d.cq, p.a, bells);
 	handing_over(d.cq, bells);
 	parcels(d.cq, bells, registered);
 
@@ -139,7 +157,8 @@ static void yielding(void)
 	MUST(yields_in_polls(cqs, 1, 10) == 2);
 	yield_ms = 0;
 	fake_ms += 99;
-	MUST(yields_in_polls(cqs, 1, 10) == 0);
+	bells[CORE_WORD] = 1;
+	MUST(yields_in_polls(cqs, 1, 10) == 0 && (bells[TURN_WORD] & TURN_CROWDED));
 	fake_ms++;
 	MUST(yields_in_polls(cqs, 1, 10) == 10);
 
