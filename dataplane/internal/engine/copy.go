@@ -104,6 +104,9 @@ func (e *Engine) leaveRunningCopy() {
 	if c := e.copies.running; c != nil {
 		c.late, e.copies.running = true, nil
 		e.counters[transport.BlockedCopies]++
+		if c.Batch.Borrows() {
+			e.receiver.inbox.abandon()
+		}
 	}
 }
 

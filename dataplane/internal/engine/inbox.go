@@ -59,11 +59,11 @@ func (in *inbox) admit(size int) bool {
 func (in *inbox) add(d *port.Datagram) bool {
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	if !in.admit(len(d.Payload)) {
+	if !in.admit(len(d.Payload) + len(d.Run)) {
 		return false
 	}
 	h, kept := &in.filling, *d
-	kept.Link, kept.IPUDP, kept.Payload = h.keep(d.Link), h.keep(d.IPUDP), h.keep(d.Payload)
+	kept.Link, kept.IPUDP, kept.Payload, kept.Run = h.keep(d.Link), h.keep(d.IPUDP), h.keep(d.Payload), h.keep(d.Run)
 	h.datagrams = append(h.datagrams, kept)
 	return true
 }
@@ -96,22 +96,20 @@ func (in *inbox) addLocal(path *port.Path, p *wire.Packet) bool {
 	return true
 }
 
-// extendLocal adds packets of a run to the last datagram, if that is still the path's, and returns how many.
+// extendLocal ends the last datagram with a run, if that datagram is still the path's. It returns how many packets it took.
 func (in *inbox) extendLocal(path *port.Path, run wire.Run) int {
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	if in.open != path {
+	payloads := run.Data[:run.Count*run.MTU]
+	if in.open != path || !in.admit(len(payloads)) {
 		return 0
 	}
-	h := &in.filling
-	d := h.last()
-	count := min(run.Count, (maxLocalDatagram-len(d.Payload))/d.Segment)
-	for i := range count {
-		h.bytes = wire.AppendFollowing(h.bytes, h.bytes[len(h.bytes)-d.Segment:], run.Payload(i))
-	}
-	d.Payload = d.Payload[:len(d.Payload)+count*d.Segment]
-	return count
+	in.filling.last().Run = in.filling.keep(payloads)
+	return run.Count
 }
+
+// abandon leaves the bytes of the last batch to a late copy that has borrowed some.
+func (in *inbox) abandon() { in.reading.bytes = nil }
 
 func (h *inboxHalf) last() *port.Datagram { return &h.datagrams[len(h.datagrams)-1] }
 
@@ -129,8 +127,8 @@ func (in *inbox) Receive(out []port.Datagram) []port.Datagram {
 	}
 	end := min(in.read+batchDatagrams, len(in.reading.datagrams))
 	for bytes := 0; in.read < end && bytes < batchBytes; in.read++ {
-		out = append(out, in.reading.datagrams[in.read])
-		bytes += len(in.reading.datagrams[in.read].Payload)
+		d := &in.reading.datagrams[in.read]
+		out, bytes = append(out, *d), bytes+len(d.Payload)+len(d.Run)
 	}
 	return out
 }

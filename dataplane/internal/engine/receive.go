@@ -19,6 +19,7 @@ type receiver struct {
 	packet    wire.Packet
 	icrc      icrcChecker
 	unsettled []*QP
+	spelled   []byte // a local run, as packets
 }
 
 func (r *receiver) pending() bool { return r.resumed.len()+r.backlog.len() > 0 || !r.inbox.empty() }
@@ -212,6 +213,9 @@ func (e *Engine) deliver(q *QP, d *port.Datagram) {
 	e.beginReceiving(q)
 	if good := e.split(q, d); good && q.to != nil && d.IPUDP.Congested() {
 		q.transport.Congested(&e.turn)
+	}
+	if len(d.Run) > 0 {
+		e.receiveLocalRun(q, d)
 	}
 	e.noteStaged(q, placing)
 }

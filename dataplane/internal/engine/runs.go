@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"github.com/roced/roced/dataplane/internal/memory"
 	"github.com/roced/roced/dataplane/internal/port"
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/wire"
@@ -43,9 +44,32 @@ func (e *Engine) receiveRun(q *QP, d *port.Datagram, train []byte, size int) int
 		run.Count, train = run.Count+1, train[size:]
 	}
 	if run.Count > 0 {
-		e.counters[transport.ReceivedPackets] += uint64(run.Count)
-		e.counters[transport.ReceivedBytes] += uint64(run.Count * run.MTU)
-		q.transport.ReceiveRun(&e.turn, p, room, run)
+		e.deliverRun(q, room, run)
 	}
 	return run.Count
+}
+
+// receiveLocalRun gives a QP the run that ends a datagram, whose packets it has just had.
+// If it cannot take all of that the short way, it gets them as packets.
+func (e *Engine) receiveLocalRun(q *QP, d *port.Datagram) {
+	r, mtu := &e.receiver, d.Segment-wire.BTHLen-wire.ICRCLen
+	run, last := wire.Run{Data: d.Run, Count: len(d.Run) / mtu, MTU: mtu, Stride: mtu}, d.Payload[len(d.Payload)-d.Segment:]
+	if q.to != nil && e.link.Tap.Load() == nil && r.packet.Parse(last) == nil {
+		if room := q.transport.RunRoom(&r.packet); room.Len >= len(d.Run) {
+			e.deliverRun(q, room, run)
+			return
+		}
+	}
+	r.spelled = append(r.spelled[:0], last...)
+	for i := range run.Count {
+		r.spelled = wire.AppendFollowing(r.spelled, r.spelled[i*d.Segment:], run.Payload(i))
+	}
+	d.Payload = r.spelled[d.Segment:]
+	e.split(q, d)
+}
+
+func (e *Engine) deliverRun(q *QP, room memory.Span, run wire.Run) {
+	e.counters[transport.ReceivedPackets] += uint64(run.Count)
+	e.counters[transport.ReceivedBytes] += uint64(run.Count * run.MTU)
+	q.transport.ReceiveRun(&e.turn, &e.receiver.packet, room, run)
 }

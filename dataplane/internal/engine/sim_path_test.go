@@ -22,6 +22,7 @@ const (
 type transfer struct {
 	from    *end
 	request *message
+	target  []byte
 	posted  int
 }
 
@@ -39,7 +40,7 @@ func newTransferOf(x, y *program, opcode rdma.WROpcode, length int, rdAtomic uin
 	a.region, b.region, a.stopped, b.stopped = x.register(local), y.register(remote), true, true
 	m := &message{opcode: opcode, length: length, pieces: [][]byte{local}}
 	m.args.RDMA().Addr = addrOf(remote)
-	return &transfer{from: a, request: m}
+	return &transfer{from: a, request: m, target: remote}
 }
 
 func (tr *transfer) packets() int { return (tr.posted - tr.from.sq.Len()) * tr.request.length / 1024 }

@@ -48,13 +48,14 @@ const (
 
 // access is one load, store or atomic that waits in a Batch.
 type access struct {
-	stage   *Stage
-	kind    accessKind
-	ordered bool // its bytes must show after those of all earlier stores
-	failed  bool
-	span    Span
-	at      int // of its bytes in the batch's buffer; for an update, its place in updates
-	tag     uint64
+	stage    *Stage
+	kind     accessKind
+	ordered  bool // its bytes must show after those of all earlier stores
+	failed   bool
+	borrowed bool
+	span     Span
+	at       int // of its bytes in the batch's buffer; or else its place in updates or borrowed
+	tag      uint64
 }
 
 // A Batch collects one client's accesses to memory that is not mapped, over all its QPs.
@@ -64,6 +65,7 @@ type Batch struct {
 	buf      []byte
 	accesses []access
 	updates  []pendingUpdate
+	borrowed [][]byte
 	done     int
 	onDemand bool // nothing has checked yet that the pages of some load may be read
 	segments []Segment
@@ -74,7 +76,8 @@ type Batch struct {
 func (b *Batch) Reset() {
 	clear(b.accesses)
 	clear(b.updates)
-	*b = Batch{buf: b.buf[:0], accesses: b.accesses[:0], updates: b.updates[:0], segments: b.segments[:0]}
+	clear(b.borrowed)
+	*b = Batch{buf: b.buf[:0], accesses: b.accesses[:0], updates: b.updates[:0], borrowed: b.borrowed[:0], segments: b.segments[:0]}
 }
 
 // Bytes is how much the batch copies.
@@ -89,14 +92,28 @@ func (b *Batch) reserve(n int) (at int) {
 	return at
 }
 
-func (b *Batch) data(a *access) []byte { return b.buf[a.at:][:a.span.Len] }
+func (b *Batch) borrow(a access, data []byte) {
+	a.borrowed, a.at = true, len(b.borrowed)
+	b.borrowed = append(b.borrowed, data)
+	b.add(a)
+}
+
+// Borrows reports whether the batch needs bytes that are not its own.
+func (b *Batch) Borrows() bool { return len(b.borrowed) > 0 }
+
+func (b *Batch) data(a *access) []byte {
+	if a.borrowed {
+		return b.borrowed[a.at][:a.span.Len]
+	}
+	return b.buf[a.at:][:a.span.Len]
+}
 
 // Pack leaves the batch in a parcel, if that fits and holds only stores that the client's own process can make without a fault.
 func (b *Batch) Pack(parcel *abi.Parcel) bool {
 	room := parcel.Room()
 	for i := 0; i < len(b.accesses) && len(b.buf) < abi.ParcelBytes && room != nil; i++ {
 		a := &b.accesses[i]
-		if _, inherited := a.span.from().(*Heir); inherited || a.kind != store || a.span.grant.region.onDemand {
+		if _, inherited := a.span.from().(*Heir); inherited || a.kind != store || a.borrowed || a.span.grant.region.onDemand {
 			return false
 		}
 		room = abi.AppendStore(room, a.span.addr, b.data(a))
@@ -145,7 +162,7 @@ func (b *Batch) transfer() {
 		if a.span.from() != from {
 			break
 		}
-		if n := len(b.segments); n > 0 && !a.ordered && b.segments[n-1].end() == a.span.addr {
+		if n := len(b.segments); n > 0 && !a.ordered && !a.borrowed && !b.accesses[end-1].borrowed && b.segments[n-1].end() == a.span.addr {
 			last := &b.segments[n-1]
 			last.Data = last.Data[:len(last.Data)+a.span.Len] // neighbours in a batch are neighbours in its buffer
 		} else {

@@ -250,3 +250,21 @@ func TestMoreAdjoiningWRITEsThanOneCallTakes(t *testing.T) {
 		}
 	})
 }
+
+func TestLongStoresAtAnyOffset(t *testing.T) {
+	bothWays(t, func(t *testing.T, p *Process) {
+		const pages, length = 8, 10_000
+		for _, offset := range []int{0, 1, 2048, int(pageSize) - 1} {
+			mem, data := privatePages(t, pages), bytes.Repeat([]byte("eleven byte"), 2*length/11+1)[:2*length]
+			sp := spanOf(newSpace(t, p), RegionSpec{}, mem)
+			var b Batch
+			var st Stage
+			st.Store(&b, sp.part(offset, length), data[:length], false, 0)
+			st.StorePieces(&b, sp.part(offset+length, length), data[length:], 1000, 1000, 0)
+			b.Run()
+			if !bytes.Equal(mem, slices.Concat(make([]byte, offset), data, make([]byte, len(mem)-offset-len(data)))) {
+				t.Errorf("at offset %d the memory is not as stored", offset)
+			}
+		}
+	})
+}

@@ -88,6 +88,16 @@ func (v *vectors) add(s Segment) {
 	}
 }
 
+// addAligned cuts a long segment where its first page ends. The mem file copies a page's length
+// at a time from the start of a segment, and would otherwise look up each page twice.
+func (v *vectors) addAligned(s Segment) {
+	if head := -s.Addr % pageSize; head != 0 && uint64(len(s.Data)) > head+pageSize {
+		v.add(Segment{s.Addr, s.Data[:head]})
+		s = Segment{s.Addr + head, s.Data[head:]}
+	}
+	v.add(s)
+}
+
 // copyByFile asks for the pages' protection first, because /proc/self/mem ignores it.
 // An older kernel cannot be asked cheaply, and has only the check at registration.
 func (p *Process) copyByFile(call uintptr, segments []Segment, protection uint64) (copied int) {
@@ -96,10 +106,10 @@ func (p *Process) copyByFile(call uintptr, segments []Segment, protection uint64
 	var known Mapping
 	for len(segments) > 0 {
 		v.reset()
-		for v.add(segments[0]); len(v.local) < min(len(segments), maxSegments) && v.adjoins(segments[len(v.local)]); {
-			v.add(segments[len(v.local)])
+		for len(segments) > 0 && len(v.local) < maxSegments && (len(v.local) == 0 || v.adjoins(segments[0])) {
+			v.addAligned(segments[0])
+			segments = segments[1:]
 		}
-		segments = segments[len(v.local):]
 		addr, wanted := uint64(v.remote[0].Base), v.remote[0].Len
 		if protection != 0 && p.canQuery {
 			v.cut(p.allowed(&known, addr, wanted, protection))

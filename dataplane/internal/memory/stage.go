@@ -50,15 +50,22 @@ func (st *Stage) Store(b *Batch, sp Span, data []byte, endsWrite bool, tag uint6
 }
 
 // StorePieces fills the span with pieces of one size, which lie a stride apart in data. None ends a WRITE.
+// Pieces that adjoin are borrowed, and must not change until the batch has run.
 func (st *Stage) StorePieces(b *Batch, sp Span, data []byte, size, stride int, tag uint64) {
 	to := sp.mapped()
 	if to == nil || st.Staged() {
-		a := access{stage: st, kind: store, span: sp, at: b.reserve(sp.Len), tag: tag}
+		a := access{stage: st, kind: store, span: sp, tag: tag}
 		if to != nil {
 			a.kind = storeMapped
 		}
+		st.batch = b
+		if size == stride {
+			b.borrow(a, data)
+			return
+		}
+		a.at = b.reserve(sp.Len)
 		b.add(a)
-		st.batch, to = b, b.data(&a)
+		to = b.data(&a)
 	}
 	for i := range sp.Len / size {
 		place(to[i*size:], data[i*stride:][:size], false)

@@ -98,6 +98,8 @@ type Datagram struct {
 	Local bool
 	// For is the QP that this copy of a multicast datagram is for.
 	For wire.QPN
+	// Run holds, in a local datagram, the payloads of a wire.Run that follows its last packet.
+	Run []byte
 }
 
 // Receiver is a source of datagrams.
