@@ -194,7 +194,8 @@ func TestNoAllocationPerPacket(t *testing.T) {
 					packets, allocations = both(transport.SentPackets)-packets, after.Mallocs-before.Mallocs
 				}
 				t.Logf("%d allocations for %d packets", allocations, packets)
-				if allocations > 200 || packets < 60_000 {
+				pooled := lab.Race && !mapped // under the race detector a sync.Pool drops items by chance, and copies use one
+				if allocations > 200 && !pooled || packets < 60_000 {
 					t.Error("too many allocations, or too few packets")
 				}
 				if !bytes.Equal(a.buf, b.buf) || b.buf[100] == 0 {
