@@ -2,6 +2,7 @@ package transport
 
 import (
 	"cmp"
+	"slices"
 
 	"github.com/roced/roced/dataplane/internal/memory"
 	"github.com/roced/roced/internal/rdma"
@@ -135,7 +136,7 @@ func (q *QP) receiveDuplicate(t *Turn, p *wire.Packet, m wire.Mask) {
 		case !q.agreed():
 			res.restart(p)
 			resources.due = min(resources.due, i-1)
-		case r.replays.len() < maxReplays:
+		case r.replays.len() < maxReplays && !q.willReplay(p.PSN, packets):
 			again := replay{*res, resources.count}
 			again.fresh = false
 			again.restart(p)
@@ -143,6 +144,15 @@ func (q *QP) receiveDuplicate(t *Turn, p *wire.Packet, m wire.Mask) {
 		}
 		return
 	}
+}
+
+// willReplay reports whether a waiting replay has those packets still to send. On a slow link, repeated
+// requests would otherwise pile up, and hold later ones back until the requester has spent its retries.
+func (q *QP) willReplay(psn wire.PSN, packets int) bool {
+	return slices.ContainsFunc(q.resp.replays.all(), func(waiting replay) bool {
+		skip := psn.Sub(waiting.next)
+		return skip >= 0 && skip+packets <= q.packetsFor(int(waiting.length))
+	})
 }
 
 // restart makes the response due from where a repeated request asks for it.

@@ -177,3 +177,26 @@ func FuzzReports(f *testing.F) {
 		}
 	})
 }
+
+func TestRepeatedRequestsForOneReplayDoNotPileUp(t *testing.T) {
+	n, a, _ := pair(t, plain)
+	var request wire.Packet
+	sent, verify := n.loseData(plain.PSN+20, 1), longTransfer(t, a, rdma.WRRead)
+	lose := n.filter
+	n.filter = func(from *end, p *wire.Packet) bool {
+		if p.Opcode == wire.OpReadRequest {
+			request = *p
+		}
+		return lose(from, p)
+	}
+	n.run(15 * time.Millisecond)
+	verify()
+	*sent = 0
+	for range 10 {
+		a.Send(&request)
+	}
+	n.run(15 * time.Millisecond)
+	if *sent != 1 {
+		t.Errorf("ten requests at once for the lost packet have drawn %d, want 1", *sent)
+	}
+}
