@@ -63,7 +63,7 @@ bool yield_may_look(uint64_t since)
 
 bool yield_note_sends(uint64_t bytes)
 {
-	this_round++;
+	yield_note_progress();
 	naps = bytes / BYTES_PER_NAP;
 	return ++posts_since_poll >= BURST_POSTS;
 }

@@ -9,7 +9,7 @@ void yield_note_progress(void);
 bool yield_note_sends(uint64_t bytes);
 void yield_note_poll(void);
 // The thread has found a CQ empty. empty_round belongs to that CQ, and starts as 0. Reports whether
-// the thread gave up its core, after which the CQ is worth another look.
+// the thread has begun to wait, and so may have woken a worker or given up its core. The CQ is then worth another look.
 bool yield_on_empty(const struct bells *bells, _Atomic uint64_t *empty_round);
 // Gives up the core in whichever way lets a worker run.
 void yield_to_worker(const struct bells *bells);

@@ -97,7 +97,7 @@ func (c *chooser) afterStep(r Report, start, now, yielded Time) action {
 		c.noteYield(yielded, now)
 	}
 	if r.Crowded && c.manner != preempt {
-		c.noteYield(lossLimit, now)
+		c.noteYield(lossLimit, now) // the thread's losses count as the worker's own
 	}
 	if c.manner == preempt && now > max(c.preemptEnd, c.setUpEnd) {
 		c.manner = cooperate
