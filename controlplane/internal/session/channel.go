@@ -28,14 +28,14 @@ type cmFile struct {
 
 // OpenChannel makes the File of an rdma_cm channel. The channel that open starts
 // calls ready, with whether an event waits, when its queue fills and when an event leaves it.
-// ready never blocks.
-func OpenChannel(call *Call, open func(ready func(bool)) Channel) (File, error) {
+// ready never blocks. flush returns once the descriptor agrees with it, and may wait for the client.
+func OpenChannel(call *Call, open func(ready func(bool), flush func()) Channel) (File, error) {
 	n, err := NewNotifier()
 	if err != nil {
 		return nil, err
 	}
 	f := &cmFile{Notifier: n}
-	f.channel = open(f.setReady)
+	f.channel = open(f.setReady, func() { f.update(false) })
 	call.Sending = []int{n.Theirs}
 	return f, nil
 }

@@ -15,10 +15,13 @@ type Channel struct {
 	client *client
 	token  uint32
 	ready  func(bool)
+	flush  func()
 	ids    map[*id]struct{} // nil once closed
 	events list.List
 	// started are the resolutions that the present message began. They run once the lock is free.
 	started []*resolution
+	// left are the channels from which it has taken IDs. They are flushed then.
+	left []*Channel
 }
 
 // event is in two lists, its channel's and its ID's, so that neither reading
@@ -33,7 +36,8 @@ type event struct {
 
 // Open makes a channel. MIGRATE_ID names it by the token. ready is told whether
 // an event waits, when the first comes and when any leaves; it must not block or call the Service.
-func (s *Service) Open(owner Owner, program string, token uint32, ready func(bool)) *Channel {
+// flush waits until the client can see what ready was told.
+func (s *Service) Open(owner Owner, program string, token uint32, ready func(bool), flush func()) *Channel {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	c := s.clients[owner]
@@ -43,7 +47,7 @@ func (s *Service) Open(owner Owner, program string, token uint32, ready func(boo
 	}
 	c.channels++
 	c.program = program // the process may have run another since
-	ch := &Channel{s: s, client: c, token: token, ready: ready, ids: map[*id]struct{}{}}
+	ch := &Channel{s: s, client: c, token: token, ready: ready, flush: flush, ids: map[*id]struct{}{}}
 	s.channels[token] = ch
 	return ch
 }
@@ -164,6 +168,7 @@ func (ch *Channel) migrateID(cmd *abi.UCMIDCmd) (any, error) {
 	}
 	if from != ch {
 		id.moveTo(ch)
+		ch.left = append(ch.left, from)
 	}
 	return abi.DestroyResp{EventsReported: id.reported}, nil
 }

@@ -89,9 +89,12 @@ func checkRoom(cmd abi.UCMCommand, room, needed int) error {
 func (ch *Channel) Command(msg []byte) ([]byte, error) {
 	ch.s.mu.Lock()
 	data, err := ipc.Answer(msg, ch.run)
-	started := ch.started
-	ch.started = nil
+	started, left := ch.started, ch.left
+	ch.started, ch.left = nil, nil
 	ch.s.unlock() // which sends a batch's MADs together
+	for _, from := range left {
+		from.flush() // or its descriptor could still announce the events that have moved
+	}
 	for _, r := range started {
 		// A batch has its replies by now, so there a missing route becomes an event.
 		if refusal := r.run(!ipc.IsBatch(msg)); refusal != nil {

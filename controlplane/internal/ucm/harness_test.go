@@ -178,7 +178,7 @@ type program struct {
 func (n *node) open(owner Owner) *program {
 	p := &program{t: n.net.t}
 	n.net.token++
-	p.ch = n.Open(owner, "test", n.net.token, p.ready.Store)
+	p.ch = n.Open(owner, "test", n.net.token, p.ready.Store, func() {})
 	return p
 }
 

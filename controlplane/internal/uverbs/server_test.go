@@ -271,7 +271,7 @@ func (c *echoChannel) Close() { close(c.closed) }
 func TestCMDescriptorShowsWaitingEvents(t *testing.T) {
 	opened := make(chan *echoChannel, 1)
 	r := newRig(t, rigConfig{OpenCM: func(_ *session.Session, hello *session.Call) (session.File, error) {
-		return session.OpenChannel(hello, func(ready func(bool)) session.Channel {
+		return session.OpenChannel(hello, func(ready func(bool), _ func()) session.Channel {
 			channel := &echoChannel{ready, make(chan struct{})}
 			opened <- channel
 			return channel

@@ -220,6 +220,10 @@ CASE(migration_takes_unread_events_along)
 	struct rdma_event_channel *before = listener->channel, *after = rdma_create_event_channel();
 	MUST(rdma_connect(client, NULL) == 0 && readable(before->fd, PATIENCE_MS));
 	MUST(rdma_migrate_id(listener, after) == 0 && !readable(before->fd, 0) && readable(after->fd, 0));
+	for (int i = 0; i < 100; i++) { // a descriptor that lags behind shows only now and then
+		MUST(rdma_migrate_id(listener, before) == 0 && !readable(after->fd, 0) && readable(before->fd, 0));
+		MUST(rdma_migrate_id(listener, after) == 0 && !readable(before->fd, 0) && readable(after->fd, 0));
+	}
 	struct rdma_event_channel *other = rdma_create_event_channel();
 	MUST(rdma_migrate_id(client, other) == 0 && rdma_migrate_id(client, other) == 0);
 	MUST(rdma_destroy_id(listener) == 0);
