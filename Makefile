@@ -90,8 +90,8 @@ lab-setup:
 	@scripts/install-packages build lab
 	@go mod download
 	@apt-cache show linux-image-6.12-amd64 >/dev/null 2>&1 || scripts/as-root apt-get -qq update
-	@scripts/as-root tests/lab/rxe-vm -p >/dev/null
-	@scripts/as-root tests/lab/nic-vm -p >/dev/null
+	@scripts/as-root tests/tools/rxe-vm -p >/dev/null
+	@scripts/as-root tests/tools/nic-vm -p >/dev/null
 
 test-setup:
 	@scripts/install-packages build lab test

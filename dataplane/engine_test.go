@@ -17,11 +17,11 @@ import (
 
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/abi"
-	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/tests/testnet"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { testnet.Main(m) }
 
 func must[T any](v T, err error) T {
 	if err != nil {
@@ -90,8 +90,8 @@ func linkedPair(t testing.TB, mode Mode, workers int, mapped bool) (a, b *end) {
 }
 
 func linkedPairWith(t testing.TB, cfg Config, mapped bool) (a, b *end) {
-	hostA, hostB := lab.Pair(t, lab.Link{})
-	open := func(h, other *lab.Host) *end {
+	hostA, hostB := testnet.Pair(t, testnet.Link{})
+	open := func(h, other *testnet.Host) *end {
 		var dev *Device
 		h.Do(func() {
 			link := must(net.InterfaceByName("eth0"))
@@ -194,7 +194,7 @@ func TestNoAllocationPerPacket(t *testing.T) {
 					packets, allocations = both(transport.SentPackets)-packets, after.Mallocs-before.Mallocs
 				}
 				t.Logf("%d allocations for %d packets", allocations, packets)
-				pooled := lab.Race && !mapped // under the race detector a sync.Pool drops items by chance, and copies use one
+				pooled := testnet.Race && !mapped // under the race detector a sync.Pool drops items by chance, and copies use one
 				if allocations > 200 && !pooled || packets < 60_000 {
 					t.Error("too many allocations, or too few packets")
 				}

@@ -10,18 +10,18 @@ import (
 	"testing"
 
 	"github.com/roced/roced/embedded"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
 // The suite of package verbs runs on embedded nodes too.
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { testnet.Main(m) }
 
 var eth0 = []string{"eth0"}
 
 func TestBadConfig(t *testing.T) {
-	host, _ := lab.Pair(t, lab.Link{})
+	host, _ := testnet.Pair(t, testnet.Link{})
 	for says, config := range map[string]embedded.Config{
 		"no interface": {},
 		"eth9":         {Interfaces: []string{"eth9"}},
@@ -33,7 +33,7 @@ func TestBadConfig(t *testing.T) {
 		host.Do(func() {
 			node, err := embedded.Start(config)
 			if err == nil {
-				lab.Check(t, node.Close())
+				testnet.Check(t, node.Close())
 			}
 			if !strings.Contains(fmt.Sprint(err), says) {
 				t.Errorf("%+v: got %v, want an error with %q", config, err, says)
@@ -43,15 +43,15 @@ func TestBadConfig(t *testing.T) {
 }
 
 func TestCloseFreesTheInterface(t *testing.T) {
-	host, _ := lab.Pair(t, lab.Link{})
+	host, _ := testnet.Pair(t, testnet.Link{})
 	for range 2 {
 		host.Do(func() {
 			node, err := embedded.Start(embedded.Config{Interfaces: eth0})
-			lab.Check(t, err)
+			testnet.Check(t, err)
 			dev, err := node.Open("eth0")
-			lab.Check(t, err)
+			testnet.Check(t, err)
 			cq, err := dev.CreateCQ(1)
-			lab.Check(t, errors.Join(err, node.Close()))
+			testnet.Check(t, errors.Join(err, node.Close()))
 			if _, err := cq.Next(t.Context()); !errors.Is(err, verbs.ErrClosed) {
 				t.Errorf("a wait after Close gives %v", err)
 			}
@@ -64,19 +64,19 @@ func TestCloseFreesTheInterface(t *testing.T) {
 
 // A program that polls a device whose interface has gone must not enter its engine.
 func TestInterfaceGoes(t *testing.T) {
-	host, _ := lab.Pair(t, lab.Link{})
+	host, _ := testnet.Pair(t, testnet.Link{})
 	var (
 		node *verbs.Node
 		err  error
 	)
 	host.Do(func() { node, err = embedded.Start(embedded.Config{Interfaces: eth0}) })
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	dev, err := node.Open("")
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	cq, err := dev.CreateCQ(1)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	removal := host.Start("ip link delete eth0")
-	ctx, cancel := context.WithTimeout(t.Context(), lab.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), testnet.Patience)
 	defer cancel()
 	for err == nil && ctx.Err() == nil {
 		_, err = cq.Poll(make([]verbs.Completion, 1))
@@ -85,10 +85,10 @@ func TestInterfaceGoes(t *testing.T) {
 		t.Errorf("polling gives %v", err)
 	}
 	removal.Wait()
-	lab.Check(t, node.Close())
+	testnet.Check(t, node.Close())
 }
 
-var greetUnprivileged = lab.Program("greet", func(args []string) error {
+var greetUnprivileged = testnet.Program("greet", func(args []string) error {
 	if err := syscall.Setuid(65534); err != nil {
 		return err
 	}
@@ -106,16 +106,16 @@ var greetUnprivileged = lab.Program("greet", func(args []string) error {
 })
 
 func TestUnprivilegedNodeReachesADaemon(t *testing.T) {
-	a, b := lab.Pair(t, lab.Link{})
+	a, b := testnet.Pair(t, testnet.Link{})
 	b.Roced()
 	node, err := verbs.OpenNode(b.RunDir)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	defer node.Close()
 	listener, err := node.ListenStream(t.Context(), ":7000")
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	a.Run(greetUnprivileged, b.Addr4.String()+":7000")
 	conn, err := listener.Accept()
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	if text, err := io.ReadAll(conn); string(text) != "hello" || err != nil {
 		t.Errorf("got %q, %v", text, err)
 	}

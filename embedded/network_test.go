@@ -16,22 +16,22 @@ import (
 	"testing"
 
 	"github.com/roced/roced/embedded"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
 func startNetwork(t *testing.T, hosts int, faults ...string) *embedded.Network {
 	t.Helper()
 	network, err := embedded.StartNetwork(embedded.NetworkConfig{Hosts: hosts, Seed: 7})
-	lab.Check(t, err)
-	t.Cleanup(func() { lab.Check(t, network.Close()) })
-	lab.Check(t, network.AddFaults(faults...))
+	testnet.Check(t, err)
+	t.Cleanup(func() { testnet.Check(t, network.Close()) })
+	testnet.Check(t, network.AddFaults(faults...))
 	return network
 }
 
 // gather has every other host send the first a stream of random bytes, all at once, and checks them.
 func gather(network *embedded.Network, size int) error {
-	ctx, cancel := context.WithTimeout(context.Background(), lab.Patience)
+	ctx, cancel := context.WithTimeout(context.Background(), testnet.Patience)
 	defer cancel()
 	data := make([]byte, size)
 	rand.Read(data)
@@ -76,7 +76,7 @@ func TestNetworksSideBySide(t *testing.T) {
 		t.Run(fault, func(t *testing.T) {
 			t.Parallel()
 			network := startNetwork(t, 3, fault)
-			lab.Check(t, gather(network, 1<<20))
+			testnet.Check(t, gather(network, 1<<20))
 			if list := network.Faults(); len(list) != 1 || list[0].Text != fault || list[0].Hits == 0 {
 				t.Errorf("the faults are %+v", list)
 			}
@@ -91,7 +91,7 @@ func TestNetworkOfManyHosts(t *testing.T) {
 	if last := network.Hosts[39]; last.Name != "h40" || last.Addr != netip.MustParseAddr("192.0.2.40") {
 		t.Errorf("the last host is %s at %v", last.Name, last.Addr)
 	}
-	lab.Check(t, gather(network, 1<<20))
+	testnet.Check(t, gather(network, 1<<20))
 }
 
 func TestNetworkFaults(t *testing.T) {
@@ -99,7 +99,7 @@ func TestNetworkFaults(t *testing.T) {
 	network := startNetwork(t, 2, "errno=ENOSPC,verb=ibv_alloc_pd,nth=2,host=h2")
 	for i, want := range [][]error{{nil, nil, nil}, {nil, syscall.ENOSPC, nil}} {
 		dev, err := network.Hosts[i].OpenRoute(network.Hosts[1-i].Addr)
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		for call, want := range want {
 			if _, err := dev.AllocPD(); !errors.Is(err, want) {
 				t.Errorf("call %d on h%d gives %v, want %v", call+1, i+1, err, want)
@@ -107,12 +107,12 @@ func TestNetworkFaults(t *testing.T) {
 		}
 	}
 
-	lab.Check(t, network.AddFaults("cm-reject,peer=h1"))
+	testnet.Check(t, network.AddFaults("cm-reject,peer=h1"))
 	if err := gather(network, 1); !strings.Contains(fmt.Sprint(err), "reject") {
 		t.Errorf("under cm-reject: %v", err)
 	}
-	lab.Check(t, network.ClearFaults("cm-reject"))
-	lab.Check(t, gather(network, 1))
+	testnet.Check(t, network.ClearFaults("cm-reject"))
+	testnet.Check(t, gather(network, 1))
 
 	for _, err := range []error{network.AddFaults("loss=1%", "loss=lots"), network.AddFaults("partition,host=h3"), network.ClearFaults("loss")} {
 		if err == nil {
@@ -122,7 +122,7 @@ func TestNetworkFaults(t *testing.T) {
 	if list := network.Faults(); len(list) != 1 || list[0].Hits != 1 {
 		t.Errorf("the faults are %+v", list)
 	}
-	lab.Check(t, network.ClearFaults())
+	testnet.Check(t, network.ClearFaults())
 	if list := network.Faults(); len(list) != 0 {
 		t.Errorf("after clearing all: %+v", list)
 	}
@@ -136,20 +136,20 @@ func TestNetworkMulticast(t *testing.T) {
 	var inboxes []*verbs.Region
 	for _, h := range network.Hosts {
 		dev, err := h.Open("eth0")
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		pd, err := dev.AllocPD()
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		qp, err := pd.CreateQP(verbs.QPConfig{Type: verbs.UD, QKey: key})
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		inbox, err := pd.Alloc(verbs.GRHSize+5, verbs.AccessLocalWrite)
-		lab.Check(t, err)
-		lab.Check(t, errors.Join(qp.Attach(group), qp.PostRecv(verbs.RecvWR{Local: inbox.SGE(0, verbs.GRHSize+5)})))
+		testnet.Check(t, err)
+		testnet.Check(t, errors.Join(qp.Attach(group), qp.PostRecv(verbs.RecvWR{Local: inbox.SGE(0, verbs.GRHSize+5)})))
 		qps, inboxes = append(qps, qp), append(inboxes, inbox)
 	}
 	handle, err := qps[0].PD().CreateAH(verbs.Address{Dest: group})
-	lab.Check(t, err)
-	lab.Check(t, qps[0].PostSend(verbs.SendWR{Inline: []byte("hello"), To: verbs.Destination{AH: handle, QP: verbs.MulticastQP, QKey: key}}))
-	ctx, cancel := context.WithTimeout(t.Context(), lab.Patience)
+	testnet.Check(t, err)
+	testnet.Check(t, qps[0].PostSend(verbs.SendWR{Inline: []byte("hello"), To: verbs.Destination{AH: handle, QP: verbs.MulticastQP, QKey: key}}))
+	ctx, cancel := context.WithTimeout(t.Context(), testnet.Patience)
 	defer cancel()
 	for i, qp := range qps {
 		_, err := qp.RecvCQ().Next(ctx)
@@ -159,7 +159,7 @@ func TestNetworkMulticast(t *testing.T) {
 	}
 }
 
-var gatherUnprivileged = lab.Program("gather", func([]string) error {
+var gatherUnprivileged = testnet.Program("gather", func([]string) error {
 	if err := syscall.Setuid(65534); err != nil {
 		return err
 	}
@@ -186,7 +186,7 @@ var gatherUnprivileged = lab.Program("gather", func([]string) error {
 
 func TestNetworkNeedsNoPrivilegeAndNoNetwork(t *testing.T) {
 	t.Parallel()
-	calls := lab.NewHost(t).Run("ip link set lo down; strace -f --seccomp-bpf -e trace=socket,socketpair", gatherUnprivileged)
+	calls := testnet.NewHost(t).Run("ip link set lo down; strace -f --seccomp-bpf -e trace=socket,socketpair", gatherUnprivileged)
 	if strings.Contains(calls, "socket(") || !strings.Contains(calls, "socketpair(") {
 		t.Errorf("want no socket but pairs:\n%s", calls)
 	}

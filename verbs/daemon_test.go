@@ -16,14 +16,14 @@ import (
 	"github.com/roced/roced/controlplane"
 	"github.com/roced/roced/internal/backend"
 	"github.com/roced/roced/internal/backend/soft"
-	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/internal/settings"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
 // oneDaemon makes a rig whose two sides are on one roced.
-func oneDaemon(t *testing.T) (*rig, *lab.Host, *lab.Node) {
-	host, _ := lab.Pair(t, lab.Link{})
+func oneDaemon(t *testing.T) (*rig, *testnet.Host, *testnet.Node) {
+	host, _ := testnet.Pair(t, testnet.Link{})
 	daemon := host.Roced()
 	here := place{node: openNode(t, host.RunDir)}
 	return newRig(t, here, here), host, daemon
@@ -81,8 +81,8 @@ func TestDaemonDies(t *testing.T) {
 	testInline(newRig(t, again, again))
 }
 
-func awaitStop(t *testing.T, daemon *lab.Node) {
-	lab.Eventually(t, "every thread of roced to stop", func() bool {
+func awaitStop(t *testing.T, daemon *testnet.Node) {
+	testnet.Eventually(t, "every thread of roced to stop", func() bool {
 		threads := must(os.ReadDir(fmt.Sprintf("/proc/%d/task", daemon.PID)))(t)
 		for _, thread := range threads {
 			if stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/task/%s/stat", daemon.PID, thread.Name())); !strings.Contains(string(stat), ") T ") {
@@ -133,7 +133,7 @@ func (c *countingNode) Drive() {
 }
 
 func TestChainRingsOneDoorbell(t *testing.T) {
-	host, _ := lab.Pair(t, lab.Link{})
+	host, _ := testnet.Pair(t, testnet.Link{})
 	config := settings.DefaultNode()
 	config.Embedded, config.Links = true, []settings.Link{settings.DefaultLink("eth0")}
 	counter := new(countingNode)
@@ -141,7 +141,7 @@ func TestChainRingsOneDoorbell(t *testing.T) {
 	counter.engine = counter.Node.Engine("rxe_roced0")
 	here := place{node: new(verbs.Node)}
 	backend.Attach(here.node, counter.Close, &soft.Provider{Embedded: counter})
-	t.Cleanup(func() { lab.Check(t, here.node.Close()) })
+	t.Cleanup(func() { testnet.Check(t, here.node.Close()) })
 
 	r := newRig(t, here, here)
 	a, b := r.pair(smallQueues)
@@ -177,7 +177,7 @@ func BenchmarkPost(b *testing.B) {
 	defer pd.Device().Close()
 	config := verbs.QPConfig{Caps: verbs.QPCaps{MaxSendWR: 1023, MaxInline: 1}}
 	qp, peer, mem := must(pd.CreateQP(config))(b), must(pd.CreateQP(config))(b), must(pd.Alloc(128, anyAccess))(b)
-	lab.Check(b, errors.Join(qp.Connect(must(peer.Endpoint())(b)), peer.Connect(must(qp.Endpoint())(b))))
+	testnet.Check(b, errors.Join(qp.Connect(must(peer.Endpoint())(b)), peer.Connect(must(qp.Endpoint())(b))))
 	chain := make([]verbs.SendWR, 1000)
 	for i := range chain {
 		chain[i] = verbs.SendWR{Op: verbs.OpWrite, Flags: verbs.Unsignaled, Local: mem.SGE(0, 64), Remote: mem.Remote(64)}
@@ -186,7 +186,7 @@ func BenchmarkPost(b *testing.B) {
 	var posting time.Duration
 	for b.Loop() {
 		start := time.Now()
-		lab.Check(b, qp.PostSend(chain...))
+		testnet.Check(b, qp.PostSend(chain...))
 		posting += time.Since(start)
 		must(qp.SendCQ().Next(b.Context()))(b)
 	}

@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
@@ -189,7 +189,7 @@ func testWaitSolicited(r *rig) {
 		n, err = b.RecvCQ().WaitSolicited(r.ctx, make([]verbs.Completion, 4))
 		return err
 	})
-	lab.Eventually(r, "the waiter to sleep", func() bool { return asleepIn("WaitSolicited") })
+	testnet.Eventually(r, "the waiter to sleep", func() bool { return asleepIn("WaitSolicited") })
 	r.do(a, sends[0])
 	time.Sleep(aWhile)
 	sends[1].Flags = verbs.Solicited

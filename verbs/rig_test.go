@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
@@ -25,7 +25,7 @@ const (
 func must[T any](v T, err error) func(testing.TB) T {
 	return func(t testing.TB) T {
 		t.Helper()
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		return v
 	}
 }
@@ -53,7 +53,7 @@ func newRig(t *testing.T, a, b place) *rig {
 		})
 		return side{p.node, dev, must(dev.AllocPD())(t)}
 	}
-	ctx, cancel := context.WithTimeout(t.Context(), lab.Patience/4)
+	ctx, cancel := context.WithTimeout(t.Context(), testnet.Patience/4)
 	t.Cleanup(cancel)
 	return &rig{t, ctx, open(a), open(b)}
 }
@@ -66,7 +66,7 @@ func (r *rig) rxe() bool {
 
 func (r *rig) ok(err error) {
 	r.Helper()
-	lab.Check(r, err)
+	testnet.Check(r, err)
 }
 
 func (r *rig) fails(what string, err, want error) {

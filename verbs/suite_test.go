@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/roced/roced/embedded"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
@@ -74,14 +74,14 @@ func runSuite(t *testing.T, a, b place) {
 
 func openNode(t *testing.T, runDir string) *verbs.Node {
 	node := must(verbs.OpenNode(runDir))(t)
-	t.Cleanup(func() { lab.Check(t, node.Close()) })
+	t.Cleanup(func() { testnet.Check(t, node.Close()) })
 	return node
 }
 
 func TestRoced(t *testing.T) {
 	for _, mode := range []string{"native", "generic", "off"} {
 		t.Run(mode, func(t *testing.T) {
-			a, b := lab.Pair(t, lab.Link{Queues: 2})
+			a, b := testnet.Pair(t, testnet.Link{Queues: 2})
 			a.Roced("--workers 2 --xdp-mode", mode)
 			daemon := b.Roced("--workers 2 --xdp-mode", mode)
 			runSuite(t, place{node: openNode(t, a.RunDir)}, place{node: openNode(t, b.RunDir)})
@@ -93,19 +93,19 @@ func TestRoced(t *testing.T) {
 }
 
 func TestOneNode(t *testing.T) {
-	host, _ := lab.Pair(t, lab.Link{MTU: 4200})
+	host, _ := testnet.Pair(t, testnet.Link{MTU: 4200})
 	host.Roced("--workers 2")
 	here := place{node: openNode(t, host.RunDir)}
 	runSuite(t, here, here)
 }
 
 func TestEmbedded(t *testing.T) {
-	start := func(h *lab.Host) (p place) {
+	start := func(h *testnet.Host) (p place) {
 		h.Do(func() { p.node = must(embedded.Start(embedded.Config{Interfaces: []string{"eth0"}}))(t) })
-		t.Cleanup(func() { lab.Check(t, p.node.Close()) })
+		t.Cleanup(func() { testnet.Check(t, p.node.Close()) })
 		return p
 	}
-	a, b := lab.Pair(t, lab.Link{})
+	a, b := testnet.Pair(t, testnet.Link{})
 	runSuite(t, start(a), start(b))
 }
 
@@ -120,8 +120,8 @@ func TestHardware(t *testing.T) {
 		runSuite(t, nic, nic)
 		return
 	}
-	guest := lab.NewGuest(t, lab.VM{}, lab.Link{})
-	out := guest.Run(lab.Quote(must(os.Executable())(t)), "-test.run TestHardware -test.v -device rxe0")
+	guest := testnet.NewGuest(t, testnet.VM{}, testnet.Link{})
+	out := guest.Run(testnet.Quote(must(os.Executable())(t)), "-test.run TestHardware -test.v -device rxe0")
 	t.Log(out)
 	if passed := strings.Count(out, "\n    --- PASS: TestHardware/"); passed != len(suite) {
 		t.Errorf("%d of %d tests passed", passed, len(suite))
@@ -135,14 +135,14 @@ type withNode struct {
 	failed   bool
 }
 
-func TestMain(m *testing.M) { lab.Main(&withNode{M: m}) }
+func TestMain(m *testing.M) { testnet.Main(&withNode{M: m}) }
 
 func (w *withNode) Run() int {
 	flag.Parse()
 	if *deviceFlag == "" {
-		host, _ := lab.Pair(w, lab.Link{})
+		host, _ := testnet.Pair(w, testnet.Link{})
 		host.Roced()
-		lab.Check(w, os.Setenv("ROCED_RUN_DIR", host.RunDir))
+		testnet.Check(w, os.Setenv("ROCED_RUN_DIR", host.RunDir))
 	}
 	status := w.M.Run()
 	for i := range w.cleanups {

@@ -27,7 +27,7 @@ func TestMain(m *testing.M) {
 // TestScripts checks the commands' output and exit statuses against canned
 // replies. tests/install does the same against real nodes.
 func TestScripts(t *testing.T) {
-	captures, err := filepath.Abs("../../tests/lab/captures")
+	captures, err := filepath.Abs("../../tests/captures")
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -12,7 +12,7 @@ import (
 )
 
 func capturedFrames(t testing.TB) map[string][][]byte {
-	files, _ := filepath.Glob("../../tests/lab/captures/*.pcap")
+	files, _ := filepath.Glob("../../tests/captures/*.pcap")
 	frames := map[string][][]byte{}
 	for _, name := range files {
 		data, err := os.ReadFile(name)
@@ -36,7 +36,7 @@ func capturedFrames(t testing.TB) map[string][][]byte {
 
 // Each frame is built again from its fields alone, from the Ethernet header to the ICRC.
 func TestCapturesDecodeAndEncode(t *testing.T) {
-	listing, err := os.ReadFile("../../tests/lab/captures/packets.txt")
+	listing, err := os.ReadFile("../../tests/captures/packets.txt")
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -7,20 +7,20 @@ import (
 	"strings"
 	"time"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // coreSeconds is the time that cores 0 and 1 have spent in programs, the kernel
 // and interrupts, and the time for which a hypervisor has kept them waiting.
-func coreSeconds(t lab.T) (busy, stolen float64) {
+func coreSeconds(t testnet.T) (busy, stolen float64) {
 	const ticksPerSecond = 100 // USER_HZ
 	stat, err := os.ReadFile("/proc/stat")
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	for _, line := range strings.Split(string(stat), "\n")[1:3] {
 		var name string
 		var user, nice, system, idle, iowait, irq, softirq, steal float64
 		_, err := fmt.Sscan(line, &name, &user, &nice, &system, &idle, &iowait, &irq, &softirq, &steal)
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		busy += (user + nice + system + irq + softirq) / ticksPerSecond
 		stolen += steal / ticksPerSecond
 	}
@@ -28,7 +28,7 @@ func coreSeconds(t lab.T) (busy, stolen float64) {
 }
 
 // withCPU adds the CPU time to the reading of a transfer that lasts for length.
-func withCPU(t lab.T, length time.Duration, run func() reading) reading {
+func withCPU(t testnet.T, length time.Duration, run func() reading) reading {
 	used := func() float64 {
 		busy, _ := coreSeconds(t)
 		for _, p := range spinners {
@@ -45,15 +45,15 @@ func withCPU(t lab.T, length time.Duration, run func() reading) reading {
 }
 
 // spinners are the processes of -load in the current run.
-var spinners []*lab.Proc
+var spinners []*testnet.Proc
 
 // startLoad starts the processes of -load. They end with t.
-func startLoad(t lab.T) {
+func startLoad(t testnet.T) {
 	t.Cleanup(func() { spinners = nil })
 	if *load == 0 {
 		return
 	}
-	h := lab.NewHost(t)
+	h := testnet.NewHost(t)
 	for range *load {
 		spinners = append(spinners, h.Start("exec taskset -c 0,1 bash -c 'while ((SECONDS < 600)); do :; done'"))
 	}
@@ -64,7 +64,7 @@ const maxStolen = 3
 
 // undisturbed repeats a run that other machines took time from, whatever it
 // found, for as long as the -patience of the whole benchmark lasts.
-func undisturbed(t lab.T, run func() reading) reading {
+func undisturbed(t testnet.T, run func() reading) reading {
 	for {
 		start := time.Now()
 		_, before := coreSeconds(t)

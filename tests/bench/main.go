@@ -14,7 +14,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 var (
@@ -66,5 +66,5 @@ func (bench) Run() int {
 
 func main() {
 	log.SetFlags(0)
-	lab.Main(bench{})
+	testnet.Main(bench{})
 }

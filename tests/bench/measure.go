@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // A run is a probe on one version of roced.
@@ -31,27 +31,27 @@ type version string
 
 const connectRate = "tests/bench/connect-rate"
 
-func buildVersion(t lab.T, source string) version {
+func buildVersion(t testnet.T, source string) version {
 	if source == "" {
-		lab.Build(t, connectRate)
-		return version(lab.Product(t))
+		testnet.Build(t, connectRate)
+		return version(testnet.Product(t))
 	}
 	if info, err := os.Stat(source); err != nil || !info.IsDir() {
-		return version(lab.Commit(t, source, connectRate))
+		return version(testnet.Commit(t, source, connectRate))
 	}
 	// Other users can reach a copy, and a later build cannot change it.
-	dir := lab.Dir(t)
+	dir := testnet.Dir(t)
 	for _, name := range []string{"roced", "rocectl", "libroced-preload.so"} {
 		program, err := os.ReadFile(filepath.Join(source, name))
-		lab.Check(t, err)
-		lab.Check(t, os.WriteFile(filepath.Join(dir, name), program, 0o755))
+		testnet.Check(t, err)
+		testnet.Check(t, os.WriteFile(filepath.Join(dir, name), program, 0o755))
 	}
 	return version(dir)
 }
 
 // pair makes two hosts that run this version.
-func (v version) pair(t lab.T, link lab.Link) (a, b *lab.Host) {
-	a, b = lab.Pair(t, link)
+func (v version) pair(t testnet.T, link testnet.Link) (a, b *testnet.Host) {
+	a, b = testnet.Pair(t, link)
 	return a.Using(string(v)), b.Using(string(v))
 }
 
@@ -88,12 +88,12 @@ func measure(rows []row) (rounds []round, ok bool) {
 		rounds = append(rounds, round{})
 	}
 	ok = true
-	repeat := func(groups [][]run, do func(lab.T, run) reading) {
+	repeat := func(groups [][]run, do func(testnet.T, run) reading) {
 		for i, found := range rounds {
 			for _, r := range slices.Concat(groups...) {
 				var got reading
 				start := time.Now()
-				if !lab.Within(func(t lab.T) {
+				if !testnet.Within(func(t testnet.T) {
 					startLoad(t)
 					got = undisturbed(t, func() reading { return do(t, r) })
 				}) {
@@ -108,17 +108,17 @@ func measure(rows []row) (rounds []round, ok bool) {
 			}
 		}
 	}
-	setUp := lab.Within(func(t lab.T) {
+	setUp := testnet.Within(func(t testnet.T) {
 		versions := map[string]version{"": buildVersion(t, "")}
 		for _, r := range slices.Concat(slices.Concat(onHost, inGuest)...) {
 			if versions[r.source] == "" {
 				versions[r.source] = buildVersion(t, r.source)
 			}
 		}
-		repeat(onHost, func(t lab.T, r run) reading { return r.host(t, versions[r.source]) })
+		repeat(onHost, func(t testnet.T, r run) reading { return r.host(t, versions[r.source]) })
 		if len(inGuest) > 0 {
 			g := bootGuest(t)
-			repeat(inGuest, func(t lab.T, r run) reading { return r.guest(t, versions[r.source], g) })
+			repeat(inGuest, func(t testnet.T, r run) reading { return r.guest(t, versions[r.source], g) })
 		}
 	})
 	return rounds, ok && setUp

@@ -4,8 +4,8 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/tests/internal/longpath"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // TCP and roced are both measured for pathSeconds, after pathWarmUp seconds.
@@ -36,7 +36,7 @@ func pathRows() (rows []row) {
 }
 
 func tcpOnPath(path longpath.Path) *probe {
-	return &probe{name: fmt.Sprint("iperf3, ", path), host: func(t lab.T, _ version) reading {
+	return &probe{name: fmt.Sprint("iperf3, ", path), host: func(t testnet.T, _ version) reading {
 		a, b := path.Pair(t, bothCores)
 		return reading{gbps: longpath.TCP(t, a, b, bothCores, pathWarmUp, pathSeconds)}
 	}}
@@ -48,7 +48,7 @@ func perftestOnPath(path longpath.Path, program string) *probe {
 	if program == "ib_read_bw" {
 		flags += " -o 128"
 	}
-	return &probe{name: fmt.Sprint(program, ", ", path), compared: true, host: func(t lab.T, v version) reading {
+	return &probe{name: fmt.Sprint(program, ", ", path), compared: true, host: func(t testnet.T, v version) reading {
 		a, b := path.Pair(t, bothCores)
 		return stock{program: program, size: bulk}.between(a.Using(string(v)), b.Using(string(v))).run(t, flags, 0)
 	}}

@@ -5,12 +5,12 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // A side is where one end of perftest runs, and what precedes and follows its command.
 type side struct {
-	host          *lab.Host
+	host          *testnet.Host
 	prefix, flags string
 }
 
@@ -23,7 +23,7 @@ type perftest struct {
 }
 
 // run returns nil if the client is still running after that many seconds. 0 sets no limit.
-func (p perftest) run(t lab.T, flags string, seconds int) reading {
+func (p perftest) run(t testnet.T, flags string, seconds int) reading {
 	const column, timedOut = `\s+\S+`, 124
 	flags += fmt.Sprint(" -F -x 1 -s ", p.size)
 	server := p.server.host.In(t).Start(p.server.prefix, p.program, flags, p.server.flags)
@@ -65,13 +65,13 @@ func (s stock) String() string {
 }
 
 // between starts the daemons.
-func (s stock) between(a, b *lab.Host) perftest {
+func (s stock) between(a, b *testnet.Host) perftest {
 	launcher := fmt.Sprint(" rocectl run ", s.flags, " --")
 	switch {
 	case s.service:
 		a.RocedAsService(cores(0), *extra)
 		b.RocedAsService(cores(1), *extra)
-		launcher = " " + lab.AsNobody + launcher
+		launcher = " " + testnet.AsNobody + launcher
 	case s.local:
 		a.RocedUnder(cores(0), *extra)
 		b = a
@@ -86,8 +86,8 @@ func (s stock) probe() *probe {
 	// for this round and the later ones.
 	const mostIterations, fewestIterations, seconds = 6400, 100, 3
 	iterations := map[version]int{}
-	return &probe{name: s.String(), compared: s.flags != checked, host: func(t lab.T, v version) reading {
-		test := s.between(v.pair(t, lab.Link{}))
+	return &probe{name: s.String(), compared: s.flags != checked, host: func(t testnet.T, v version) reading {
+		test := s.between(v.pair(t, testnet.Link{}))
 		if !strings.HasSuffix(s.program, "_lat") {
 			return test.run(t, "-D 1 -f 0 --report_gbits", 0)
 		}
@@ -102,30 +102,30 @@ func (s stock) probe() *probe {
 }
 
 // A guest has two cores and two veth pairs: one between rxe0 and rxe1, and one for two roced.
-type guest struct{ kernel, a, b *lab.Host }
+type guest struct{ kernel, a, b *testnet.Host }
 
 // guestFlags measure the middle second of three, since emulated code is slow the first time it runs.
 const guestFlags = "-D 3 -f 1 --report_gbits"
 
-func bootGuest(t lab.T) *guest {
-	g := &guest{kernel: lab.NewGuest(t, lab.VM{CPUs: 2, MemoryMiB: 2048}, lab.Link{})}
+func bootGuest(t testnet.T) *guest {
+	g := &guest{kernel: testnet.NewGuest(t, testnet.VM{CPUs: 2, MemoryMiB: 2048}, testnet.Link{})}
 	// rxe receives only in the first namespace, so both of its ends are there.
 	g.kernel.Run(`echo 1 >/proc/sys/net/ipv4/conf/all/accept_local
 		ip address add 192.0.2.2/24 dev eth1
 		rdma link add rxe1 type rxe netdev eth1`)
-	g.a, g.b = lab.PairIn(g.kernel, lab.Link{})
+	g.a, g.b = testnet.PairIn(g.kernel, testnet.Link{})
 	return g
 }
 
 func rxeInGuest(size int) *probe {
-	return &probe{name: "kernel rxe " + sizeName(size), guest: func(t lab.T, _ version, g *guest) reading {
+	return &probe{name: "kernel rxe " + sizeName(size), guest: func(t testnet.T, _ version, g *guest) reading {
 		return perftest{"ib_write_bw", size, side{g.kernel, cores(0), "-d rxe0"}, side{g.kernel, cores(1), "-d rxe1"}, "127.0.0.1"}.run(t, guestFlags, 0)
 	}}
 }
 
 func rocedInGuest(size int, flags string) *probe {
 	s := stock{program: "ib_write_bw", size: size, flags: flags}
-	return &probe{name: s.String() + " in the guest", compared: true, guest: func(t lab.T, v version, g *guest) reading {
+	return &probe{name: s.String() + " in the guest", compared: true, guest: func(t testnet.T, v version, g *guest) reading {
 		return s.between(g.a.In(t).Using(string(v)), g.b.In(t).Using(string(v))).run(t, guestFlags, 0)
 	}}
 }

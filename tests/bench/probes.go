@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // The units of a reading.
@@ -46,8 +46,8 @@ func (r reading) String() string {
 type probe struct {
 	name     string
 	compared bool // -against repeats it on the other build
-	host     func(lab.T, version) reading
-	guest    func(lab.T, version, *guest) reading
+	host     func(testnet.T, version) reading
+	guest    func(testnet.T, version, *guest) reading
 }
 
 // cores returns the command prefix for the side that sends (0) or receives (1).
@@ -62,28 +62,28 @@ func cores(side int) string {
 const bothCores = "taskset -c 0,1"
 
 // startNodes returns the node of b.
-func startNodes(a, b *lab.Host, flags string) *lab.Node {
+func startNodes(a, b *testnet.Host, flags string) *testnet.Node {
 	a.RocedUnder(cores(0), flags, *extra)
 	return b.RocedUnder(cores(1), flags, *extra)
 }
 
 // number returns the first submatch of pattern in text.
-func number(t lab.T, pattern, text string) float64 {
+func number(t testnet.T, pattern, text string) float64 {
 	match := regexp.MustCompile(pattern).FindStringSubmatch(text)
 	if match == nil {
 		t.Fatalf("no %q in:\n%s", pattern, text)
 	}
 	value, err := strconv.ParseFloat(match[1], 64)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	return value
 }
 
 func ceiling(name string) *probe {
-	return &probe{name: name, host: func(t lab.T, _ version) reading {
-		limits := exec.Command(lab.Path(t, "tests/lab/link-limits"), name)
-		limits.Env, limits.Stderr = append(os.Environ(), "CEILING="+lab.Build(t, "tests/lab/ceiling")), os.Stderr
+	return &probe{name: name, host: func(t testnet.T, _ version) reading {
+		limits := exec.Command(testnet.Path(t, "tests/tools/link-limits"), name)
+		limits.Env, limits.Stderr = append(os.Environ(), "CEILING="+testnet.Build(t, "tests/tools/ceiling")), os.Stderr
 		out, err := limits.Output()
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		line := string(out)
 		fields := strings.Fields(line)
 		return reading{fields[len(fields)-1]: number(t, name+` (\S+)`, line)}
@@ -94,8 +94,8 @@ const qperfPort = 19765
 
 // tcp runs qperf as link-limits does, at any size, and beside roced if that has flags.
 func tcp(test string, size int, roced string) *probe {
-	return &probe{name: strings.TrimSpace(fmt.Sprint("qperf ", test, " ", sizeName(size), " ", roced)), compared: roced != "", host: func(t lab.T, v version) reading {
-		a, b := v.pair(t, lab.Link{})
+	return &probe{name: strings.TrimSpace(fmt.Sprint("qperf ", test, " ", sizeName(size), " ", roced)), compared: roced != "", host: func(t testnet.T, v version) reading {
+		a, b := v.pair(t, testnet.Link{})
 		if roced != "" {
 			startNodes(a, b, roced)
 		}
@@ -124,8 +124,8 @@ func (p perf) probe() *probe {
 	if p.qps > 1 {
 		name += fmt.Sprint(" --qps ", p.qps)
 	}
-	return &probe{name: name, compared: true, host: func(t lab.T, v version) reading {
-		a, b := v.pair(t, lab.Link{MTU: p.mtu})
+	return &probe{name: name, compared: true, host: func(t testnet.T, v version) reading {
+		a, b := v.pair(t, testnet.Link{MTU: p.mtu})
 		command := "rocectl perf " + p.test
 		if p.embedded {
 			command += " --embedded eth0 " + p.roced
@@ -141,7 +141,7 @@ func (p perf) probe() *probe {
 				Gbps, Mpps float64
 				P50        float64 `json:"p50_us"`
 			}
-			lab.Check(t, json.Unmarshal([]byte(text[max(0, strings.Index(text, "{")):]), &result))
+			testnet.Check(t, json.Unmarshal([]byte(text[max(0, strings.Index(text, "{")):]), &result))
 			if strings.HasSuffix(p.test, "_lat") {
 				return reading{micros: result.P50}
 			}
@@ -152,8 +152,8 @@ func (p perf) probe() *probe {
 
 // connections sets connections up and closes them, that many at a time.
 func connections(atOnce int) *probe {
-	return &probe{name: fmt.Sprint("Dial and Close, ", atOnce, " at once"), compared: true, host: func(t lab.T, v version) reading {
-		a, b := v.pair(t, lab.Link{})
+	return &probe{name: fmt.Sprint("Dial and Close, ", atOnce, " at once"), compared: true, host: func(t testnet.T, v version) reading {
+		a, b := v.pair(t, testnet.Link{})
 		startNodes(a, b, "")
 		address := fmt.Sprint(b.Addr4, ":7471")
 		b.Start(cores(1), "connect-rate -listen -parallel", atOnce, address).Expect("listening")
@@ -164,8 +164,8 @@ func connections(atOnce int) *probe {
 
 // idle measures a daemon that has carried traffic, and whose client now waits for a connection.
 func idle() *probe {
-	return &probe{name: "idle", compared: true, host: func(t lab.T, v version) reading {
-		a, b := v.pair(t, lab.Link{})
+	return &probe{name: "idle", compared: true, host: func(t testnet.T, v version) reading {
+		a, b := v.pair(t, testnet.Link{})
 		node := startNodes(a, b, "")
 		b.Start("rocectl perf send_lat --port 7471").Expect("(?i)listening|waiting")
 		server := b.Start("rocectl perf send_lat")

@@ -5,7 +5,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 const onRoced = "rocectl run --"
@@ -13,9 +13,9 @@ const onRoced = "rocectl run --"
 // rpc runs testdata/rpc.c over "rdma" or "tcp", with any flags of rocectl run.
 func rpc(transport string, connections int, flags string) *probe {
 	command, rdma := fmt.Sprint("rpc ", transport, " ", connections), transport == "rdma"
-	return &probe{name: strings.TrimSpace(command + " " + flags), compared: rdma && flags != checked, host: func(t lab.T, v version) reading {
-		lab.BuildC(t, "tests/bench/testdata/rpc.c", "-libverbs")
-		a, b := v.pair(t, lab.Link{})
+	return &probe{name: strings.TrimSpace(command + " " + flags), compared: rdma && flags != checked, host: func(t testnet.T, v version) reading {
+		testnet.BuildC(t, "tests/bench/testdata/rpc.c", "-libverbs")
+		a, b := v.pair(t, testnet.Link{})
 		launcher := ""
 		if rdma {
 			startNodes(a, b, "")
@@ -27,8 +27,8 @@ func rpc(transport string, connections int, flags string) *probe {
 }
 
 func qperfRC() *probe {
-	return &probe{name: "qperf rc_lat", compared: true, host: func(t lab.T, v version) reading {
-		a, b := v.pair(t, lab.Link{})
+	return &probe{name: "qperf rc_lat", compared: true, host: func(t testnet.T, v version) reading {
+		a, b := v.pair(t, testnet.Link{})
 		startNodes(a, b, "")
 		b.Start(cores(1), onRoced, "qperf")
 		b.AwaitTCP(qperfPort)
@@ -39,8 +39,8 @@ func qperfRC() *probe {
 
 func ucmatose(connections int) *probe {
 	command := fmt.Sprint("ucmatose -c ", connections)
-	return &probe{name: command, compared: true, host: func(t lab.T, v version) reading {
-		a, b := v.pair(t, lab.Link{})
+	return &probe{name: command, compared: true, host: func(t testnet.T, v version) reading {
+		a, b := v.pair(t, testnet.Link{})
 		node := startNodes(a, b, "")
 		server := b.Start(cores(1), onRoced, command)
 		node.AwaitListener(server)
@@ -58,14 +58,14 @@ func mpi(rdma bool) *probe {
 	if rdma {
 		name, transport = "MPI over UCX", "--mca btl self --mca pml ucx -x UCX_TLS=rc_verbs,ud_verbs,self "+onRoced
 	}
-	return &probe{name: name, compared: rdma, host: func(t lab.T, v version) reading {
-		program := lab.BuildMPI(t, "tests/bench/testdata/mpi-latency.c")
-		a, b := v.pair(t, lab.Link{})
-		var node *lab.Node
+	return &probe{name: name, compared: rdma, host: func(t testnet.T, v version) reading {
+		program := testnet.BuildMPI(t, "tests/bench/testdata/mpi-latency.c")
+		a, b := v.pair(t, testnet.Link{})
+		var node *testnet.Node
 		if rdma {
 			node = startNodes(a, b, "")
 		}
-		text := a.Run("taskset -c 0,1", lab.MPIRun(t, a, b), transport, program, duration.Seconds()/2)
+		text := a.Run("taskset -c 0,1", testnet.MPIRun(t, a, b), transport, program, duration.Seconds()/2)
 		if rdma && float64(node.Counter("rcvd_pkts")) < number(t, `ping-pong: (\d+) times`, text) {
 			t.Fatalf("roced received too few packets to have carried the messages:\n%s", text)
 		}

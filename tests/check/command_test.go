@@ -10,16 +10,16 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 func TestRepeatsAreCountedAcrossProcesses(t *testing.T) {
 	h, binary := hostWithRoced(t), buildPrograms(t)
 	log := filepath.Join(openDir(t), "log")
-	r := check(t, h, noLeaks, "-- sh -c", lab.Quote(binary+" repeats 2>"+log+"; "+binary+" repeats"))
+	r := check(t, h, noLeaks, "-- sh -c", testnet.Quote(binary+" repeats 2>"+log+"; "+binary+" repeats"))
 	r.expect(t, errorStatus, `^roced check: 1 error and 0 warnings\n +error \[post-refused\] in repeats \(.*others.c:\d+\), 200 times\n$`)
 	logged, err := os.ReadFile(log)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	if n := strings.Count(string(logged), "roced check: error:"); n != 1 || len(r.findings) != 1 || r.findings[0].Count != 200 {
 		t.Errorf("printed %d times to the program's standard error, and the file has %+v", n, r.findings)
 	}
@@ -50,7 +50,7 @@ func TestLeaks(t *testing.T) {
 
 func TestProgramWithoutDebugInformation(t *testing.T) {
 	h := hostWithRoced(t)
-	binary := filepath.Join(lab.Dir(t), "rig")
+	binary := filepath.Join(testnet.Dir(t), "rig")
 	h.Run("strip --strip-debug -o", binary, buildPrograms(t))
 	check(t, h, noLeaks, "--", binary, "repeats").expect(t, errorStatus, `posted in repeats \(rig\+0x[0-9a-f]+\)`)
 	h.Run("strip", binary)
@@ -59,13 +59,13 @@ func TestProgramWithoutDebugInformation(t *testing.T) {
 
 func TestStallsAreReportedWhileTheyLast(t *testing.T) {
 	h, binary := hostWithRoced(t), buildPrograms(t)
-	start := func(name string) *lab.Proc { return h.Start("exec rocectl run --check --", binary, name) }
+	start := func(name string) *testnet.Proc { return h.Start("exec rocectl run --check --", binary, name) }
 	rnr, early := start("endless_rnr"), start("endless_wait_for_rtr")
 	rnr.Expect(`warning: the SEND .* is stalled: .* no receive posted \[rnr\]\n.*` + lineOf(t, "endless RNR"))
 	rnr.Expect(`warning: QP \d+ keeps turning packets away: .* \[no-receive\]`)
 	early.Expect(`warning: the SEND .* is stalled: .* is in RESET, not yet in RTR \[qp-not-ready\]\n.*` + lineOf(t, "endless wait"))
 	early.Expect(`warning: QP \d+ keeps turning packets away: .* \[qp-not-ready\]`)
-	for _, p := range []*lab.Proc{rnr, early} {
+	for _, p := range []*testnet.Proc{rnr, early} {
 		p.Signal(syscall.SIGTERM)
 		if output, _ := p.Result(); !strings.Contains(output, "0 errors and 2 warnings") {
 			t.Errorf("after SIGTERM:\n%s", output)
@@ -97,13 +97,13 @@ func TestValgrindTakesReceivedDataAsInitialised(t *testing.T) {
 
 // Each end has a checker of its own, as in two terminals.
 func TestSeparateRuns(t *testing.T) {
-	near, far := lab.Pair(t, lab.Link{})
+	near, far := testnet.Pair(t, testnet.Link{})
 	near.Roced("--group nogroup")
 	far.Roced("--group nogroup")
 	binary := buildPrograms(t)
-	for serverHost, atClient := range map[*lab.Host]string{near: `100 bytes at 0x\w+ \[key-range\]`, far: `remote access error \[peer-refused\]`} {
+	for serverHost, atClient := range map[*testnet.Host]string{near: `100 bytes at 0x\w+ \[key-range\]`, far: `remote access error \[peer-refused\]`} {
 		dir := openDir(t)
-		server := serverHost.Start(lab.AsNobody, "rocectl run", noLeaks, "--", binary, "server", dir)
+		server := serverHost.Start(testnet.AsNobody, "rocectl run", noLeaks, "--", binary, "server", dir)
 		check(t, near, noLeaks, "--", binary, "client", dir).expect(t, errorStatus, atClient+`\n.*`+lineOf(t, "the client's WRITE"))
 		var r result
 		r.output, r.status = server.Result()
@@ -114,8 +114,8 @@ func TestSeparateRuns(t *testing.T) {
 func TestManualListsEveryKind(t *testing.T) {
 	output, _ := hostWithRoced(t).Start("rocectl run --check-suppress none -- true").Result()
 	kinds := strings.Split(regexp.MustCompile(`the kinds are (.*)`).FindStringSubmatch(output)[1], ", ")
-	manual, err := os.ReadFile(lab.Path(t, "docs/check.md"))
-	lab.Check(t, err)
+	manual, err := os.ReadFile(testnet.Path(t, "docs/check.md"))
+	testnet.Check(t, err)
 	var listed []string
 	for _, row := range regexp.MustCompile("(?m)^\\| (`[a-z][^|]*`) \\|").FindAllStringSubmatch(string(manual), -1) {
 		listed = append(listed, strings.Split(strings.ReplaceAll(row[1], "`", ""), ", ")...)
@@ -128,11 +128,11 @@ func TestManualListsEveryKind(t *testing.T) {
 
 // checkInLab runs the server on h2 and the client on h1.
 func checkInLab(t *testing.T, argument string) result {
-	h, binary, dir := lab.NewHost(t), buildPrograms(t), openDir(t)
-	lab.Product(t)
+	h, binary, dir := testnet.NewHost(t), buildPrograms(t), openDir(t)
+	testnet.Product(t)
 	file := filepath.Join(openDir(t), "findings.json")
 	script := fmt.Sprintf("rocectl lab exec h2 -- %[1]s server %[2]s %[3]s & %[1]s client %[2]s %[3]s && wait", binary, dir, argument)
-	return readFindings(t, file, h.Start("cd /; exec", lab.AsNobody, "rocectl lab --hosts 2", noLeaks, "--check-json", file, "-- sh -c", lab.Quote(script)))
+	return readFindings(t, file, h.Start("cd /; exec", testnet.AsNobody, "rocectl lab --hosts 2", noLeaks, "--check-json", file, "-- sh -c", testnet.Quote(script)))
 }
 
 func TestLabExplainsBothEnds(t *testing.T) {

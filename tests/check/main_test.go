@@ -11,10 +11,10 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { testnet.Main(m) }
 
 const (
 	sources     = "tests/check/testdata/"
@@ -22,26 +22,26 @@ const (
 	errorStatus = 99
 )
 
-func buildPrograms(t *testing.T) string { return lab.BuildC(t, sources+"rig.c", otherFiles) }
+func buildPrograms(t *testing.T) string { return testnet.BuildC(t, sources+"rig.c", otherFiles) }
 
 // buildWith builds the programs once more, with other flags.
-func buildWith(t *testing.T, h *lab.Host, compiler string) string {
-	program := filepath.Join(lab.Dir(t), "rig")
-	h.Run("cd", lab.Path(t, "."), "&&", compiler, "-o", program, sources+"rig.c", otherFiles)
+func buildWith(t *testing.T, h *testnet.Host, compiler string) string {
+	program := filepath.Join(testnet.Dir(t), "rig")
+	h.Run("cd", testnet.Path(t, "."), "&&", compiler, "-o", program, sources+"rig.c", otherFiles)
 	return program
 }
 
 // hostWithRoced has a neighbour that answers ARP, and nothing else.
-func hostWithRoced(t *testing.T) *lab.Host {
-	h, _ := lab.Pair(t, lab.Link{})
+func hostWithRoced(t *testing.T) *testnet.Host {
+	h, _ := testnet.Pair(t, testnet.Link{})
 	h.Roced("--group nogroup")
 	return h
 }
 
 // openDir returns a folder in which any user can write.
 func openDir(t *testing.T) string {
-	dir := lab.Dir(t)
-	lab.Check(t, os.Chmod(dir, 0o777))
+	dir := testnet.Dir(t)
+	testnet.Check(t, os.Chmod(dir, 0o777))
 	return dir
 }
 
@@ -75,7 +75,7 @@ type result struct {
 	findings []finding
 }
 
-func readFindings(t *testing.T, file string, p *lab.Proc) (r result) {
+func readFindings(t *testing.T, file string, p *testnet.Proc) (r result) {
 	t.Helper()
 	r.output, r.status = p.Result()
 	text, err := os.ReadFile(file)
@@ -86,10 +86,10 @@ func readFindings(t *testing.T, file string, p *lab.Proc) (r result) {
 }
 
 // check runs a command as an ordinary user. It begins with any flags for rocectl run.
-func check(t *testing.T, h *lab.Host, command ...any) result {
+func check(t *testing.T, h *testnet.Host, command ...any) result {
 	t.Helper()
 	file := filepath.Join(openDir(t), "findings.json")
-	return readFindings(t, file, h.In(t).Start(append([]any{"cd /; exec", lab.AsNobody, "rocectl run --check-json", file}, command...)...))
+	return readFindings(t, file, h.In(t).Start(append([]any{"cd /; exec", testnet.AsNobody, "rocectl run --check-json", file}, command...)...))
 }
 
 // noLeaks is for the programs that leave their objects behind, which most do.
@@ -97,8 +97,8 @@ const noLeaks = "--check-suppress leak"
 
 // lineOf returns the place of the line of others.c that ends with a comment.
 func lineOf(t *testing.T, comment string) string {
-	text, err := os.ReadFile(lab.Path(t, sources+"others.c"))
-	lab.Check(t, err)
+	text, err := os.ReadFile(testnet.Path(t, sources+"others.c"))
+	testnet.Check(t, err)
 	i := slices.IndexFunc(strings.Split(string(text), "\n"), func(line string) bool { return strings.HasSuffix(line, "// "+comment) })
 	if i < 0 {
 		t.Fatalf("no line has the comment %q", comment)

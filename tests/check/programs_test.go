@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // A program is one of testdata, with the marks that rig.h describes.
@@ -23,8 +23,8 @@ func readPrograms(t *testing.T) (programs []program) {
 	begins := regexp.MustCompile(`^PROGRAM\((\w+)\)`)
 	marked := regexp.MustCompile(`// (error|warning|peer|maybe|place)(?: (\S+) ?(.*))?$`)
 	for _, file := range []string{"failures.c", "hardware.c"} {
-		text, err := os.ReadFile(lab.Path(t, sources+file))
-		lab.Check(t, err)
+		text, err := os.ReadFile(testnet.Path(t, sources+file))
+		testnet.Check(t, err)
 		for i, line := range strings.Split(string(text), "\n") {
 			if m := begins.FindStringSubmatch(line); m != nil {
 				programs = append(programs, program{name: m[1]})
@@ -54,7 +54,7 @@ func (m mark) matches(f finding) bool {
 	return f.Severity == m.what && lines[0] == m.line
 }
 
-func (p program) run(t *testing.T, h *lab.Host, binary string) {
+func (p program) run(t *testing.T, h *testnet.Host, binary string) {
 	r := check(t, h, noLeaks, "--", binary, p.name)
 	status := 0
 	for _, m := range p.marks {

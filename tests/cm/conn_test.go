@@ -11,8 +11,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/tests/internal/rawpeer"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
@@ -32,19 +32,19 @@ func TestConnect(t *testing.T) {
 				t.Errorf("%v to %v is seen as %v to %v", client.LocalAddr(), client.RemoteAddr(), server.RemoteAddr(), server.LocalAddr())
 			}
 			transfer(t, client.QP(), server.QP())
-			lab.Check(t, server.QP().PostRecv(verbs.RecvWR{}))
-			lab.Check(t, client.Close())
+			testnet.Check(t, server.QP().PostRecv(verbs.RecvWR{}))
+			testnet.Check(t, client.Close())
 			_, err := server.QP().RecvCQ().Next(patient(t))
 			wantError(t, err, verbs.StatusFlushed, "")
 			awaitEnd(t, server, verbs.ErrDisconnected)
-			lab.Check(t, server.Close())
+			testnet.Check(t, server.Close())
 		})
 	}
 
 	t.Run("own address without the CM", func(t *testing.T) {
 		x, y := manualQP(t, a), manualQP(t, a)
-		lab.Check(t, x.Connect(endpoint(t, y)))
-		lab.Check(t, y.Connect(endpoint(t, x)))
+		testnet.Check(t, x.Connect(endpoint(t, y)))
+		testnet.Check(t, y.Connect(endpoint(t, x)))
 		transfer(t, x, y)
 	})
 
@@ -56,17 +56,17 @@ func TestConnect(t *testing.T) {
 		}
 		dialed := background(dial)
 		request, err := far.Request(ctx)
-		lab.Check(t, err)
-		lab.Check(t, request.Reject(sorry))
+		testnet.Check(t, err)
+		testnet.Check(t, request.Reject(sorry))
 		var reject *verbs.RejectError
 		if _, err := dialed(); !errors.As(err, &reject) || reject.Reason != 28 || !bytes.Equal(reject.PrivateData, sorry) {
 			t.Errorf("got %v, %+v", err, reject)
 		}
 		dialed = background(dial)
 		server, err := far.Accept(ctx, verbs.ConnConfig{PrivateData: welcome})
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		client, err := dialed()
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		if !bytes.Equal(server.PrivateData(), hello) || !bytes.Equal(client.PrivateData(), welcome) {
 			t.Errorf("got %q and %q", server.PrivateData(), client.PrivateData())
 		}
@@ -82,11 +82,11 @@ func TestConnect(t *testing.T) {
 		before := b.daemon.In(t).Counters()
 		ctx, cancel := context.WithCancel(patient(t))
 		dialed := background(func() (*verbs.Conn, error) { return a.node.Dial(ctx, at(b.Addr4, 7471), verbs.ConnConfig{}) })
-		lab.Eventually(t, "the REQ", func() bool { return b.daemon.In(t).Counter("cm_requests_rcvd") > before["cm_requests_rcvd"] })
+		testnet.Eventually(t, "the REQ", func() bool { return b.daemon.In(t).Counter("cm_requests_rcvd") > before["cm_requests_rcvd"] })
 		cancel()
 		_, err := dialed()
 		wantError(t, err, context.Canceled, "")
-		lab.Eventually(t, "the REJ", func() bool { return b.daemon.In(t).Counter("cm_rejects_rcvd") > before["cm_rejects_rcvd"] })
+		testnet.Eventually(t, "the REJ", func() bool { return b.daemon.In(t).Counter("cm_rejects_rcvd") > before["cm_rejects_rcvd"] })
 		client, server := a.connect(t, far, at(b.Addr4, 7471))
 		transfer(t, client.QP(), server.QP())
 	})
@@ -100,23 +100,23 @@ func TestConnect(t *testing.T) {
 			group.Go(func() { _, errs[2*i+1] = a.node.Dial(ctx, at(b.Addr4, 7471), verbs.ConnConfig{}) })
 		}
 		group.Wait()
-		lab.Check(t, errors.Join(errs...))
+		testnet.Check(t, errors.Join(errs...))
 	})
 }
 
 func manualQP(t *testing.T, h *host) *verbs.QP {
 	dev, err := h.node.Open("")
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	pd, err := dev.AllocPD()
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	qp, err := pd.CreateQP(verbs.QPConfig{})
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	return qp
 }
 
 func endpoint(t *testing.T, qp *verbs.QP) verbs.Endpoint {
 	e, err := qp.Endpoint()
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	return e
 }
 
@@ -164,7 +164,7 @@ func TestFailuresNameTheirCause(t *testing.T) {
 }
 
 func TestMalformedMADsAreCounted(t *testing.T) {
-	a, b := lab.Pair(t, lab.Link{})
+	a, b := testnet.Pair(t, testnet.Link{})
 	daemon := b.Roced()
 	sender := rawpeer.Open(t, a, b, false)
 	send := func(size int, start ...byte) {
@@ -175,7 +175,7 @@ func TestMalformedMADsAreCounted(t *testing.T) {
 	send(256, 2, 7, 2, 3)
 	send(256, 1, 7, 1, 3)
 	send(256, []byte{1, 7, 2, 3, 17: 0x14}...) // an RTU for no connection
-	lab.Eventually(t, "the counters", func() bool {
+	testnet.Eventually(t, "the counters", func() bool {
 		c := daemon.Counters()
 		return c["cm_malformed"] == 2 && c["cm_unsupported"] == 1 && c["cm_unexpected"] == 1
 	})
@@ -183,7 +183,7 @@ func TestMalformedMADsAreCounted(t *testing.T) {
 
 func TestMTUs(t *testing.T) {
 	t.Parallel()
-	x, y := lab.Pair(t, lab.Link{MTU: 4200})
+	x, y := testnet.Pair(t, testnet.Link{MTU: 4200})
 	y.Run("ip link set eth0 mtu 1500")
 	a, b := start(t, x), start(t, y)
 	for _, hosts := range [][2]*host{{a, b}, {b, a}} {
@@ -197,13 +197,13 @@ func TestMTUs(t *testing.T) {
 	}
 
 	sender, receiver := manualQP(t, a), manualQP(t, b)
-	lab.Check(t, sender.Connect(endpoint(t, receiver), func(attr *verbs.QPAttr) { attr.PathMTU = 512 }))
-	lab.Check(t, receiver.Connect(endpoint(t, sender)))
+	testnet.Check(t, sender.Connect(endpoint(t, receiver), func(attr *verbs.QPAttr) { attr.PathMTU = 512 }))
+	testnet.Check(t, receiver.Connect(endpoint(t, sender)))
 	out, err := sender.PD().Alloc(4096, 0)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	in, err := receiver.PD().Alloc(4096, verbs.AccessLocalWrite)
-	lab.Check(t, err)
-	lab.Check(t, receiver.PostRecv(verbs.RecvWR{Local: in.SGE(0, 4096)}))
+	testnet.Check(t, err)
+	testnet.Check(t, receiver.PostRecv(verbs.RecvWR{Local: in.SGE(0, 4096)}))
 	wantError(t, perform(patient(t), sender, verbs.SendWR{Local: out.SGE(0, 4096)}), verbs.StatusInvalidRequest, "")
 	b.daemon.Expect(`(?i)path MTU`)
 }
@@ -221,7 +221,7 @@ func TestUnusableGIDIsNamed(t *testing.T) {
 
 func TestThroughARouterWithoutRTUs(t *testing.T) {
 	t.Parallel()
-	x, router, y := lab.Routed(t, lab.Link{})
+	x, router, y := testnet.Routed(t, testnet.Link{})
 	a, b := start(t, x), start(t, y)
 	router.Run(`nft 'add table inet f; add chain inet f c { type filter hook forward priority 0; }; ` +
 		`add rule inet f c udp dport 4791 @th,64,8 0x64 @th,352,16 0x14 drop'`)
@@ -233,11 +233,11 @@ func TestThroughARouterWithoutRTUs(t *testing.T) {
 		})
 		retries := b.daemon.Counter("cm_retries") + 3 // after which the next is two seconds away
 		client, err := a.node.Dial(ctx, at(ip, 7471), verbs.ConnConfig{})
-		lab.Check(t, err)
-		lab.Eventually(t, "the REP to be repeated", func() bool { return b.daemon.Counter("cm_retries") >= retries })
-		lab.Check(t, perform(ctx, client.QP(), verbs.SendWR{}))
+		testnet.Check(t, err)
+		testnet.Eventually(t, "the REP to be repeated", func() bool { return b.daemon.Counter("cm_retries") >= retries })
+		testnet.Check(t, perform(ctx, client.QP(), verbs.SendWR{}))
 		_, err = accepted()
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		if b.daemon.Counter("cm_retries") > retries {
 			t.Error("the connection was established only at the next retry")
 		}
@@ -245,8 +245,8 @@ func TestThroughARouterWithoutRTUs(t *testing.T) {
 }
 
 // holdings waits until a host has no connection or QP, and returns what its daemon then holds.
-func (h *host) holdings(t *testing.T) lab.Usage {
-	lab.Eventually(t, "the connections to go", func() bool {
+func (h *host) holdings(t *testing.T) testnet.Usage {
+	testnet.Eventually(t, "the connections to go", func() bool {
 		return strings.Join(strings.Fields(h.Run("rocectl cm --json; rocectl qp --json")), "") == "[][]"
 	})
 	return h.daemon.Usage()
@@ -255,9 +255,9 @@ func (h *host) holdings(t *testing.T) lab.Usage {
 func TestChurnLeavesNothing(t *testing.T) {
 	a, b := pair(t)
 	churn(t, a, b, ownQueues, 4, 10)
-	before := []lab.Usage{a.holdings(t), b.holdings(t)}
+	before := []testnet.Usage{a.holdings(t), b.holdings(t)}
 	churn(t, a, b, ownQueues, 4, 200)
 	for i, h := range []*host{a, b} {
-		lab.Eventually(t, "the descriptors to close", func() bool { return h.holdings(t).Descriptors <= before[i].Descriptors })
+		testnet.Eventually(t, "the descriptors to close", func() bool { return h.holdings(t).Descriptors <= before[i].Descriptors })
 	}
 }

@@ -14,14 +14,14 @@ import (
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
 	"github.com/roced/roced/internal/backend/soft"
-	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
 // otherUser takes a server's address and a QP number. As another user it either gives that
 // number as its own in a request ("request"), or connects a QP of its own to it ("aim").
-var otherUser = lab.Program("other-user", func(args []string) error {
+var otherUser = testnet.Program("other-user", func(args []string) error {
 	server := netip.MustParseAddrPort(args[1])
 	qpn, err := strconv.ParseUint(args[2], 10, 24)
 	if err := errors.Join(err, syscall.Setuid(5002)); err != nil {
@@ -39,7 +39,7 @@ func requestAs(server netip.AddrPort, qpn uint32) error {
 	}
 	id, err := channel.CreateID(false)
 	if err == nil {
-		err = id.ResolveAddr(netip.AddrPort{}, server, lab.Patience)
+		err = id.ResolveAddr(netip.AddrPort{}, server, testnet.Patience)
 	}
 	if err == nil {
 		_, err = channel.Event() // which resolves the route too
@@ -90,7 +90,7 @@ func TestAnotherUserCannotReachAConnection(t *testing.T) {
 	transfer(t, client.QP(), server.QP())
 
 	// Once the QP is gone, its number is as good as any, and still leaves the connection alone.
-	lab.Check(t, client.QP().Close())
+	testnet.Check(t, client.QP().Close())
 	ctx, cancel := context.WithCancel(patient(t))
 	accepted := background(func() (*verbs.Conn, error) { return listener.Accept(ctx, verbs.ConnConfig{}) })
 	try("request", client.QP().Number(), "result: <nil>")

@@ -7,13 +7,13 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
 // A duel sets stock programs on kernel rxe against this package's peers on roced.
 type duel struct {
-	rxe, roced         *lab.Host
+	rxe, roced         *testnet.Host
 	enter              string // what precedes a command on roced's side
 	rxeAddr, rocedAddr netip.Addr
 	port               uint16 // each case takes a new one
@@ -34,7 +34,7 @@ func (d *duel) run(t *testing.T, name string, test func(duel, *testing.T)) {
 	})
 }
 
-func (d duel) kernelServer(words ...any) *lab.Proc {
+func (d duel) kernelServer(words ...any) *testnet.Proc {
 	p := d.rxe.Start(words...)
 	p.Until("the kernel's listener", func() bool {
 		return strings.Contains(d.rxe.Run("rdma resource show cm_id state LISTEN"), fmt.Sprint(":", d.port))
@@ -42,14 +42,14 @@ func (d duel) kernelServer(words ...any) *lab.Proc {
 	return p
 }
 
-func (d duel) rocedServer(role string) *lab.Proc {
+func (d duel) rocedServer(role string) *testnet.Proc {
 	p := d.roced.Start(d.enter, peer, role, fmt.Sprint(":", d.port))
 	p.Expect("listening")
 	return p
 }
 
-func (d duel) rocedClient(role string) *lab.Proc {
-	return d.roced.Start(d.enter, peer, role, lab.Quote(at(d.rxeAddr, d.port)))
+func (d duel) rocedClient(role string) *testnet.Proc {
+	return d.roced.Start(d.enter, peer, role, testnet.Quote(at(d.rxeAddr, d.port)))
 }
 
 // The stock server ends only when the client's DREQ has reached it.
@@ -117,12 +117,12 @@ func (d duel) closedPorts(t *testing.T) {
 
 func TestKernel(t *testing.T) {
 	t.Parallel()
-	testKernel(t, lab.VM{})
+	testKernel(t, testnet.VM{})
 }
 
-func testKernel(t *testing.T, vm lab.VM) {
-	lab.Product(t)
-	sw := lab.NewSwitch(t, lab.Link{Cut: true})
+func testKernel(t *testing.T, vm testnet.VM) {
+	testnet.Product(t)
+	sw := testnet.NewSwitch(t, testnet.Link{Cut: true})
 	h := start(t, sw.AddHost())
 	guest := sw.AddGuest(vm)
 	d := &duel{rxe: guest, roced: h.Host, port: 7200}
@@ -156,9 +156,9 @@ func testKernel(t *testing.T, vm lab.VM) {
 		before := h.daemon.In(t).Counter("cm_duplicates")
 		client := d.rxe.Start("rping -c -C 1 -a", d.rocedAddr, "-p", d.port)
 		request, err := listener.Request(patient(t))
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		client.Until("the REQ to be repeated", func() bool { return h.daemon.In(t).Counter("cm_duplicates") > before })
-		lab.Check(t, request.Reject(nil))
+		testnet.Check(t, request.Reject(nil))
 		client.Expect("RDMA_CM_EVENT_REJECTED, error 28")
 		_, err = h.node.Dial(patient(t), at(d.rxeAddr, d.port), verbs.ConnConfig{})
 		wantError(t, err, syscall.ECONNREFUSED, "reason 8")
@@ -166,8 +166,8 @@ func testKernel(t *testing.T, vm lab.VM) {
 	d.run(t, "roced's link has the smaller MTU", func(d duel, t *testing.T) {
 		d.roced.Run("ip link set eth0 mtu 1000")
 		dev, err := h.node.Open("")
-		lab.Check(t, err)
-		lab.Eventually(t, "the new MTU", func() bool {
+		testnet.Check(t, err)
+		testnet.Eventually(t, "the new MTU", func() bool {
 			port, err := dev.Port()
 			return err == nil && port.MTU == 512
 		})
@@ -180,12 +180,12 @@ func testKernel(t *testing.T, vm lab.VM) {
 }
 
 // loseOnce drops the first CM message of one kind from a host.
-func loseOnce(sw *lab.Switch, from netip.Addr, attribute int) {
+func loseOnce(sw *testnet.Switch, from netip.Addr, attribute int) {
 	sw.Rule(fmt.Sprintf("ip saddr %v @th,64,8 0x64 @th,352,16 %#x numgen inc mod 1000000 == 0 counter drop", from, attribute))
 }
 
 // vlanInGuest runs roced in the guest too, because only the guest's kernel is sure to have 802.1Q devices.
-func vlanInGuest(t *testing.T, guest *lab.Host) {
+func vlanInGuest(t *testing.T, guest *testnet.Host) {
 	guest.Run(`
 		ip netns add far
 		ip link add near0 up type veth peer name eth0 netns far

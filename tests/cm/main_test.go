@@ -9,34 +9,34 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { testnet.Main(m) }
 
 // A host runs roced, and this process is its client.
 type host struct {
-	*lab.Host
-	daemon *lab.Node
+	*testnet.Host
+	daemon *testnet.Node
 	node   *verbs.Node
 }
 
-func start(t testing.TB, h *lab.Host, args ...string) *host {
+func start(t testing.TB, h *testnet.Host, args ...string) *host {
 	daemon := h.Roced(args...)
 	node, err := verbs.OpenNode(h.RunDir)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	t.Cleanup(func() { _ = node.Close() })
 	return &host{h, daemon, node}
 }
 
 func pair(t testing.TB) (a, b *host) {
-	x, y := lab.Pair(t, lab.Link{})
+	x, y := testnet.Pair(t, testnet.Link{})
 	return start(t, x), start(t, y)
 }
 
 func patient(t testing.TB) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), lab.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), testnet.Patience)
 	t.Cleanup(cancel)
 	return ctx
 }
@@ -46,7 +46,7 @@ func at(ip netip.Addr, port uint16) string { return netip.AddrPortFrom(ip, port)
 func (h *host) listen(t testing.TB, address string) *verbs.Listener {
 	t.Helper()
 	l, err := h.node.Listen(patient(t), address)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	t.Cleanup(func() { _ = l.Close() })
 	return l
 }
@@ -72,9 +72,9 @@ func (h *host) connect(t *testing.T, l *verbs.Listener, address string) (client,
 	ctx := patient(t)
 	accepted := background(func() (*verbs.Conn, error) { return l.Accept(ctx, verbs.ConnConfig{}) })
 	client, err := h.node.Dial(ctx, address, verbs.ConnConfig{})
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	server, err = accepted()
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	return client, server
 }
 
@@ -84,14 +84,14 @@ func transfer(t *testing.T, a, b *verbs.QP) {
 	const size = 10000
 	for _, qps := range [][2]*verbs.QP{{a, b}, {b, a}} {
 		out, err := qps[0].PD().Alloc(size, 0)
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		in, err := qps[1].PD().Alloc(size, verbs.AccessLocalWrite)
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		fill(out.Bytes(), int(qps[0].Number()))
-		lab.Check(t, qps[1].PostRecv(verbs.RecvWR{Local: in.SGE(0, size)}))
-		lab.Check(t, perform(patient(t), qps[0], verbs.SendWR{Local: out.SGE(0, size)}))
+		testnet.Check(t, qps[1].PostRecv(verbs.RecvWR{Local: in.SGE(0, size)}))
+		testnet.Check(t, perform(patient(t), qps[0], verbs.SendWR{Local: out.SGE(0, size)}))
 		_, err = qps[1].RecvCQ().Next(patient(t))
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		if string(in.Bytes()) != string(out.Bytes()) {
 			t.Fatal("the message changed on the way")
 		}

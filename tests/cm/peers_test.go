@@ -7,13 +7,13 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
 // peer plays one side of rping or udaddy on roced: peer ROLE ADDRESS.
-var peer = lab.Program("peer", func(args []string) error {
-	ctx, cancel := context.WithTimeout(context.Background(), lab.Patience)
+var peer = testnet.Program("peer", func(args []string) error {
+	ctx, cancel := context.WithTimeout(context.Background(), testnet.Patience)
 	defer cancel()
 	node, err := verbs.OpenNode("")
 	if err != nil {

@@ -8,7 +8,7 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
@@ -33,11 +33,11 @@ func sharedQueues(t testing.TB, a, b *host, l *verbs.Listener, address string) (
 	type handshake = func(context.Context, *verbs.QP, []byte) (*verbs.Conn, error)
 	end := func(h *host, begin func(context.Context) (handshake, error)) connector {
 		dev, err := h.node.Open("")
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		pd, err := dev.AllocPD()
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		cq, err := dev.CreateCQ(1024)
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		return func(ctx context.Context) (*verbs.Conn, func() error, error) {
 			connect, err := begin(ctx)
 			if err != nil {
@@ -96,7 +96,7 @@ func churn(t testing.TB, a, b *host, style queueStyle, atOnce, count int) {
 		}
 	}
 	group.Wait()
-	lab.Check(t, context.Cause(ctx))
+	testnet.Check(t, context.Cause(ctx))
 }
 
 // BenchmarkConnections runs both programs and both daemons on this machine.

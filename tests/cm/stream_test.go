@@ -16,7 +16,7 @@ import (
 	"golang.org/x/net/nettest"
 
 	"github.com/roced/roced/embedded"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
@@ -30,7 +30,7 @@ func TestStream(t *testing.T) {
 	a, b := pair(t)
 	address := at(b.Addr4, 7471)
 	listener, err := b.node.ListenStream(patient(t), address)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	pipe := func() (client, server net.Conn, stop func(), err error) {
 		client, err = a.node.DialStream(patient(t), address)
 		if err == nil {
@@ -42,15 +42,15 @@ func TestStream(t *testing.T) {
 
 	t.Run("what was written outlives the writer", func(t *testing.T) {
 		client, server, stop, err := pipe()
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		defer stop()
 		want := noise(200_000)
 		for rest := want; len(rest) > 0; rest = rest[100:] {
 			_, err := client.Write(rest[:100])
-			lab.Check(t, err)
+			testnet.Check(t, err)
 		}
-		lab.Check(t, client.Close())
-		lab.Eventually(t, "writing to fail", func() bool {
+		testnet.Check(t, client.Close())
+		testnet.Eventually(t, "writing to fail", func() bool {
 			_, err = server.Write([]byte{1})
 			return err != nil
 		})
@@ -62,33 +62,33 @@ func TestStream(t *testing.T) {
 
 	t.Run("a writer that dies is not an end of file", func(t *testing.T) {
 		node, err := verbs.OpenNode(a.RunDir)
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		client, err := node.DialStream(patient(t), address)
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		server, err := listener.Accept()
-		lab.Check(t, err)
-		lab.Check(t, node.Close())
+		testnet.Check(t, err)
+		testnet.Check(t, node.Close())
 		_, err = io.ReadAll(server)
 		wantError(t, err, syscall.ECONNRESET, "")
 		_, err = io.ReadAll(client)
 		wantError(t, err, net.ErrClosed, "")
-		lab.Check(t, errors.Join(client.Close(), server.Close()))
+		testnet.Check(t, errors.Join(client.Close(), server.Close()))
 	})
 
 	t.Run("a closed node gives no made-up bytes", func(t *testing.T) {
 		node, err := verbs.OpenNode(a.RunDir)
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		client, err := node.DialStream(patient(t), address)
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		server, err := listener.Accept()
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		_, err = server.Write([]byte("unread"))
-		lab.Check(t, errors.Join(err, server.Close()))
-		lab.Eventually(t, "writing to fail", func() bool {
+		testnet.Check(t, errors.Join(err, server.Close()))
+		testnet.Eventually(t, "writing to fail", func() bool {
 			_, err = client.Write([]byte{1})
 			return err != nil
 		})
-		lab.Check(t, node.Close())
+		testnet.Check(t, node.Close())
 		_, err = io.ReadAll(client)
 		wantError(t, err, net.ErrClosed, "")
 	})
@@ -99,22 +99,22 @@ func TestStream(t *testing.T) {
 		wantError(t, err, syscall.ECONNREFUSED, "reason 28")
 		// The hello is right, and the count is more than any ring holds.
 		liar, err := a.node.Dial(ctx, address, verbs.ConnConfig{PrivateData: []byte("rcs1\x00\x01")})
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		server, err := listener.Accept()
-		lab.Check(t, err)
-		lab.Check(t, liar.QP().PostSend(verbs.SendWR{Op: verbs.OpSendImm, Imm: 1 << 29}))
+		testnet.Check(t, err)
+		testnet.Check(t, liar.QP().PostSend(verbs.SendWR{Op: verbs.OpSendImm, Imm: 1 << 29}))
 		_, err = io.ReadAll(server)
 		wantError(t, err, syscall.EPROTO, "stream protocol")
 		awaitEnd(t, liar, verbs.ErrDisconnected)
 	})
 
-	lab.Check(t, listener.Close())
+	testnet.Check(t, listener.Close())
 	_, err = listener.Accept()
 	wantError(t, err, net.ErrClosed, "")
 }
 
 // embeddedEcho echoes one stream on a node of its own.
-var embeddedEcho = lab.Program("echo", func(args []string) error {
+var embeddedEcho = testnet.Program("echo", func(args []string) error {
 	node, err := embedded.Start(embedded.Config{Interfaces: []string{"eth0"}})
 	if err != nil {
 		return err
@@ -135,17 +135,17 @@ var embeddedEcho = lab.Program("echo", func(args []string) error {
 
 func TestStreamToAnEmbeddedNodeUnderLoss(t *testing.T) {
 	t.Parallel()
-	sw := lab.NewSwitch(t, lab.Link{Cut: true})
+	sw := testnet.NewSwitch(t, testnet.Link{Cut: true})
 	a, b := start(t, sw.AddHost()), sw.AddHost()
 	server := b.Start(embeddedEcho, ":7471")
 	server.Expect("listening")
 	sw.Lose(0.01)
 	c, err := a.node.DialStream(patient(t), at(b.Addr6, 7471))
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	want := noise(3<<20 + 1)
 	echo := background(func() ([]byte, error) { return io.ReadAll(c) })
 	_, err = c.Write(want)
-	lab.Check(t, errors.Join(err, c.(interface{ CloseWrite() error }).CloseWrite()))
+	testnet.Check(t, errors.Join(err, c.(interface{ CloseWrite() error }).CloseWrite()))
 	if got, err := echo(); err != nil || !bytes.Equal(got, want) || sw.Hits() == 0 {
 		t.Errorf("%d bytes of %d came back, and %v, with %d packets lost", len(got), len(want), err, sw.Hits())
 	}
@@ -154,13 +154,13 @@ func TestStreamToAnEmbeddedNodeUnderLoss(t *testing.T) {
 
 func TestExamples(t *testing.T) {
 	t.Parallel()
-	filecopy, http := lab.Build(t, "examples/filecopy"), lab.Build(t, "examples/http")
+	filecopy, http := testnet.Build(t, "examples/filecopy"), testnet.Build(t, "examples/http")
 	a, b := pair(t)
-	dir := lab.Dir(t)
+	dir := testnet.Dir(t)
 	b.Start(http, "serve :8080", dir).Expect("serving")
 	for port, size := range map[uint16]int{7471: 0, 7472: 9<<20 + 3} {
 		original := filepath.Join(dir, fmt.Sprint(size))
-		lab.Check(t, os.WriteFile(original, noise(size), 0o600))
+		testnet.Check(t, os.WriteFile(original, noise(size), 0o600))
 		b.Start(filecopy, fmt.Sprint("serve :", port), original).Expect("serving")
 		a.Run(filecopy, "fetch", at(b.Addr4, port), original+".copy; cmp", original, original+".copy")
 		a.Run(http, "get", fmt.Sprintf("'http://%s/%d'", at(b.Addr6, 8080), size), ">", original+".got; cmp", original, original+".got")

@@ -8,15 +8,15 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { testnet.Main(m) }
 
 // An end is a host with a daemon. Its programs may be of another version than the daemon.
 type end struct {
-	*lab.Host
-	node *lab.Node
+	*testnet.Host
+	node *testnet.Node
 }
 
 // A transfer is a program with a server and a client.
@@ -31,7 +31,7 @@ func perf(test, flags string) transfer {
 }
 
 func stock(command string) transfer {
-	command = lab.AsNobody + " rocectl run -- " + command
+	command = testnet.AsNobody + " rocectl run -- " + command
 	return transfer{server: command, client: command, port: 18515}
 }
 
@@ -67,7 +67,7 @@ var (
 
 func run(t *testing.T, server, client end, transfers ...transfer) {
 	for _, tr := range transfers {
-		t.Run(strings.TrimPrefix(tr.client, lab.AsNobody+" "), func(t *testing.T) {
+		t.Run(strings.TrimPrefix(tr.client, testnet.AsNobody+" "), func(t *testing.T) {
 			node := server.node.In(t)
 			before := node.Counter("rcvd_pkts")
 			serving := server.In(t).Start("cd /; exec", tr.server)
@@ -86,8 +86,8 @@ func run(t *testing.T, server, client end, transfers ...transfer) {
 }
 
 func TestReleasedClientsOnThisDaemon(t *testing.T) {
-	released := lab.Commit(t, lab.Release)
-	hostA, hostB := lab.Pair(t, lab.Link{})
+	released := testnet.Commit(t, testnet.Release)
+	hostA, hostB := testnet.Pair(t, testnet.Link{})
 	a, b := end{hostA.Using(released), hostA.Roced()}, end{hostB.Using(released), hostB.Roced()}
 	if got := a.Run("rocectl run -- sh -c 'echo $LD_PRELOAD'"); !strings.Contains(got, released) {
 		t.Fatalf("programs would load %q, and not the library in %s", got, released)
@@ -117,10 +117,10 @@ func TestReleasedClientsOnThisDaemon(t *testing.T) {
 }
 
 func TestReleasedDaemonAsPeer(t *testing.T) {
-	released := lab.Commit(t, lab.Release)
+	released := testnet.Commit(t, testnet.Release)
 	for _, loss := range []float64{0, 0.01} {
 		t.Run(fmt.Sprint("loss=", loss), func(t *testing.T) {
-			sw := lab.NewSwitch(t, lab.Link{Cut: loss > 0})
+			sw := testnet.NewSwitch(t, testnet.Link{Cut: loss > 0})
 			oldHost, newHost := sw.AddHost().Using(released), sw.AddHost()
 			old, current := end{oldHost, oldHost.Roced()}, end{newHost, newHost.Roced()}
 			sw.Lose(loss)

@@ -8,13 +8,13 @@ import (
 	"testing"
 
 	"github.com/roced/roced/internal/admin"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { testnet.Main(m) }
 
 // eachCase builds each file of cases, and calls run in a subtest for each of its cases.
-func eachCase(t *testing.T, host *lab.Host, run func(t *testing.T, program, name string)) {
+func eachCase(t *testing.T, host *testnet.Host, run func(t *testing.T, program, name string)) {
 	for _, file := range caseFiles(t) {
 		t.Run(strings.TrimSuffix(filepath.Base(file), ".c"), func(t *testing.T) {
 			program := build(t, file)
@@ -38,11 +38,11 @@ func caseFiles(t *testing.T) []string {
 }
 
 func build(t *testing.T, file string) string {
-	return lab.BuildC(t, "tests/conformance/"+file, "-pthread -libverbs -lrdmacm")
+	return testnet.BuildC(t, "tests/conformance/"+file, "-pthread -libverbs -lrdmacm")
 }
 
 // await returns the output of a case, which must have reached its end.
-func await(t *testing.T, p *lab.Proc, name string) string {
+func await(t *testing.T, p *testnet.Proc, name string) string {
 	output := p.Wait()
 	if !strings.Contains(output, "ok "+name+"\n") {
 		t.Fatalf("the process ended before its case did:\n%s", output)
@@ -51,13 +51,13 @@ func await(t *testing.T, p *lab.Proc, name string) string {
 }
 
 func TestRoced(t *testing.T) {
-	host, _ := lab.Pair(t, lab.Link{})
+	host, _ := testnet.Pair(t, testnet.Link{})
 	node := host.Roced("--group nogroup")
 	eachCase(t, host, func(t *testing.T, program, name string) {
 		await(t, host.In(t).Start("cd /; exec rocectl run --", program, "roced", name), name)
-		lab.Eventually(t, "roced to free what the case held", func() bool {
+		testnet.Eventually(t, "roced to free what the case held", func() bool {
 			held, err := node.Admin.Resources(t.Context(), admin.Filter{})
-			lab.Check(t, err)
+			testnet.Check(t, err)
 			return len(held) == 0
 		})
 	})

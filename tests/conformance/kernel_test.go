@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // TestSoakKernelRxe runs the same cases on the kernel. With -v it lists the differences.
@@ -15,7 +15,7 @@ func TestSoakKernelRxe(t *testing.T) {
 	for _, file := range caseFiles(t) {
 		build(t, file) // a guest misses files that appear after it has looked
 	}
-	guest := lab.NewGuest(t, lab.VM{}, lab.Link{})
+	guest := testnet.NewGuest(t, testnet.VM{}, testnet.Link{})
 	eachCase(t, guest, func(t *testing.T, program, name string) {
 		output := await(t, guest.In(t).Start("cd /; exec", program, "rxe", name), name)
 		for _, line := range slices.Compact(strings.Split(output, "\n")) {

@@ -10,10 +10,10 @@ import (
 	"testing"
 
 	"github.com/roced/roced/internal/fault"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { testnet.Main(m) }
 
 // prelude has `both COMMAND`, which runs a server on h2 and its client on h1, and `counter HOST NAME`.
 const prelude = `
@@ -31,8 +31,8 @@ const pingpong = "both ibv_rc_pingpong -g 1 -e "
 // inLab runs a script in a lab of two hosts, and returns all that it printed.
 func inLab(t *testing.T, user, flags, script string) string {
 	t.Helper()
-	lab.Product(t)
-	output, _ := lab.NewHost(t).Start(user, "rocectl lab --hosts 2", flags, "-- sh -c", lab.Quote(prelude+script)).Result()
+	testnet.Product(t)
+	output, _ := testnet.NewHost(t).Start(user, "rocectl lab --hosts 2", flags, "-- sh -c", testnet.Quote(prelude+script)).Result()
 	return output
 }
 
@@ -43,21 +43,21 @@ func number(t *testing.T, output, pattern string) float64 {
 		t.Fatalf("no match for %q in:\n%s", pattern, output)
 	}
 	n, err := strconv.ParseFloat(match[1], 64)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	return n
 }
 
 func arrivals(t *testing.T, flags string) (numbers []int, output string) {
 	t.Helper()
-	lab.BuildC(t, "tests/faults/testdata/numbers.c", "-libverbs")
-	output = inLab(t, lab.AsNobody, flags, "both numbers; counter h2 icrc_errors")
+	testnet.BuildC(t, "tests/faults/testdata/numbers.c", "-libverbs")
+	output = inLab(t, testnet.AsNobody, flags, "both numbers; counter h2 icrc_errors")
 	match := regexp.MustCompile(`arrived:(.*)`).FindStringSubmatch(output)
 	if match == nil {
 		t.Fatal(output)
 	}
 	for field := range strings.FieldsSeq(match[1]) {
 		n, err := strconv.Atoi(field)
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		numbers = append(numbers, n)
 	}
 	return numbers, output
@@ -100,7 +100,7 @@ func TestFaultsOfOnePacket(t *testing.T) {
 
 // Root's lab has XDP, and an ordinary user's sockets. Both send trains.
 func TestFaultsHitSinglePacketsOfTrains(t *testing.T) {
-	for _, user := range []string{"", lab.AsNobody} {
+	for _, user := range []string{"", testnet.AsNobody} {
 		output := inLab(t, user, "--fault loss=100%,host=h1,opcode=send,nth=10 --fault corrupt=100%,host=h2,opcode=send,nth=2",
 			pingpong+"-s 65536 -n 5 -c && echo passed; counter h1 fault_drops; counter h1 icrc_errors; counter h1 sent_pkts; counter h1 sent_frames")
 		count := func(name string) float64 { return number(t, output, name+` (\d+)\n`) }
@@ -112,11 +112,11 @@ func TestFaultsHitSinglePacketsOfTrains(t *testing.T) {
 
 func TestFaultsOfTime(t *testing.T) {
 	for flags, least := range map[string]float64{"--fault delay=5ms": 10_000, "--fault jitter=20ms --seed 1": 10_000} {
-		if took := number(t, inLab(t, lab.AsNobody, flags, pingpong+"-s 64 -n 10"), `([\d.]+) usec/iter`); took < least {
+		if took := number(t, inLab(t, testnet.AsNobody, flags, pingpong+"-s 64 -n 10"), `([\d.]+) usec/iter`); took < least {
 			t.Errorf("%s: a round trip takes %v µs", flags, took)
 		}
 	}
-	output := inLab(t, lab.AsNobody, "--fault rate=50mbit", pingpong+"-s 500000 -n 2; counter h1 rp_cnp_handled")
+	output := inLab(t, testnet.AsNobody, "--fault rate=50mbit", pingpong+"-s 500000 -n 2; counter h1 rp_cnp_handled")
 	if number(t, output, `([\d.]+) Mbit/sec`) > 50 || number(t, output, `rp_cnp_handled (\d+)`) == 0 {
 		t.Error(output)
 	}
@@ -138,7 +138,7 @@ func TestProgramsSeeFaults(t *testing.T) {
 		"event=QP_FATAL,verb=ibv_post_send,host=h1,nth=3":       {pingpong, "Failed status Work Request Flushed"},
 	} {
 		t.Run(text, func(t *testing.T) {
-			output := inLab(t, lab.AsNobody, "--fault "+text, c.script+"\nrocectl fault --json")
+			output := inLab(t, testnet.AsNobody, "--fault "+text, c.script+"\nrocectl fault --json")
 			if !regexp.MustCompile(c.want).MatchString(output) || hits(t, output) == 0 {
 				t.Errorf("no match for %q, or no hit:\n%s", c.want, output)
 			}
@@ -160,7 +160,7 @@ func hits(t *testing.T, output string) (sum uint64) {
 }
 
 func TestFaultsAtRunTime(t *testing.T) {
-	output := inLab(t, lab.AsNobody, "", `
+	output := inLab(t, testnet.AsNobody, "", `
 		out=$(mktemp); trap 'rm $out' EXIT
 		seen() { until grep -q $1 $out; do sleep 0.01; done; echo seen $1; }
 		ibv_asyncwatch >$out &
@@ -181,15 +181,15 @@ func TestFaultsAtRunTime(t *testing.T) {
 }
 
 func TestOnlyAdminsChangeFaults(t *testing.T) {
-	host, _ := lab.Pair(t, lab.Link{})
+	host, _ := testnet.Pair(t, testnet.Link{})
 	host.Roced("--group nogroup")
 	host.Run("rocectl fault add delay=1ms")
 	for _, change := range []string{"add loss=1%", "clear"} {
-		if output, status := host.Start(lab.AsNobody, "rocectl fault", change).Result(); status != 1 || !strings.Contains(output, "admin-group") {
+		if output, status := host.Start(testnet.AsNobody, "rocectl fault", change).Result(); status != 1 || !strings.Contains(output, "admin-group") {
 			t.Errorf("%s: status %d: %s", change, status, output)
 		}
 	}
-	if output := host.Run(lab.AsNobody, "rocectl fault"); !strings.Contains(output, "delay=1ms") || strings.Contains(output, "loss") {
+	if output := host.Run(testnet.AsNobody, "rocectl fault"); !strings.Contains(output, "delay=1ms") || strings.Contains(output, "loss") {
 		t.Error(output)
 	}
 }

@@ -4,15 +4,15 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // TestRunWithItsOwnNode runs both ends as the first process of a container that has no capability and a read-only root.
 func TestRunWithItsOwnNode(t *testing.T) {
-	lab.Product(t)
-	a, b := lab.Pair(t, lab.Link{})
+	testnet.Product(t)
+	a, b := testnet.Pair(t, testnet.Link{})
 	contained := func(command string) string {
-		return "unshare --mount --ipc --pid --fork --kill-child --mount-proc bash -ec " + lab.Quote(
+		return "unshare --mount --ipc --pid --fork --kill-child --mount-proc bash -ec " + testnet.Quote(
 			"mount -o remount,bind,ro /; mount -t tmpfs shm /dev/shm; exec "+withoutNamespaces+" env ROCED_RUN_DIR=/tmp/roced-absent "+command)
 	}
 	server := b.Start(contained("rocectl run --interface eth0 -- ibv_rc_pingpong -g 1 -n 50 -c"))
@@ -44,7 +44,7 @@ func TestContainers(t *testing.T) {
 		"five capabilities": {nobody + "--bounding-set " + five + " --inh-caps " + five + " --ambient-caps " + five, "auto", "xdp"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			a, b := lab.Pair(t, lab.Link{})
+			a, b := testnet.Pair(t, testnet.Link{})
 			a.Run("install -d -o 65534", a.RunDir)
 			a.RocedUnder(c.daemon, "--xdp-mode", c.mode)
 			b.Roced()
@@ -53,8 +53,8 @@ func TestContainers(t *testing.T) {
 			server := b.Start("rocectl run -- rping -s -C 3 -V -a", b.Addr4)
 			server.Until("rping listens", func() bool { return strings.Contains(b.Run("rocectl cm"), "LISTEN") })
 			// The client is another user of the group, in namespaces of its own, and finds the run directory at another path.
-			mounted := lab.Dir(t)
-			threePings(t, a, "unshare --mount --net --ipc --pid --fork --kill-child --mount-proc bash -ec "+lab.Quote(
+			mounted := testnet.Dir(t)
+			threePings(t, a, "unshare --mount --net --ipc --pid --fork --kill-child --mount-proc bash -ec "+testnet.Quote(
 				"mount --bind $ROCED_RUN_DIR "+mounted+"; mount -t tmpfs hidden $ROCED_RUN_DIR; export ROCED_RUN_DIR="+mounted+
 					"; setpriv --reuid 4001 --regid 4001 --groups 65534 --bounding-set -all rocectl run -- rping -c -C 3 -v -V -a "+b.Addr4.String()))
 		})

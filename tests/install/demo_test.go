@@ -7,12 +7,12 @@ import (
 	"testing"
 
 	"github.com/roced/roced/internal/admin"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // checkDemo runs the demo of one build, away from the checkout and from other builds.
 func checkDemo(t *testing.T, rocectl string) {
-	h, tmp := lab.NewHost(t), lab.Dir(t)
+	h, tmp := testnet.NewHost(t), testnet.Dir(t)
 	report := parse[struct {
 		Results []struct{ Messages int }
 		QPs     []admin.QP
@@ -38,8 +38,8 @@ func checkEmpty(t *testing.T, dir string) {
 }
 
 func TestDemoOutput(t *testing.T) {
-	lab.Product(t)
-	h := lab.NewHost(t)
+	testnet.Product(t)
+	h := testnet.NewHost(t)
 	matches(t, h.Run("ROCED_XDP_MODE=nonsense rocectl demo --xdp-mode native --duration 100ms"),
 		`XDP mode native`, `^  SEND .* verified$`, `^  WRITE .* verified$`, `^  READ .* verified$`, `^  FETCH_ADD .* verified$`,
 		`ping took`, ` RC +RTS +192.0.2.2 `, `^xdp_redirected +[1-9]\d* +[1-9]`)
@@ -48,8 +48,8 @@ func TestDemoOutput(t *testing.T) {
 }
 
 func TestDemoLeavesNothingWhenStopped(t *testing.T) {
-	lab.Product(t)
-	h := lab.NewHost(t)
+	testnet.Product(t)
+	h := testnet.NewHost(t)
 	demo := h.Start("exec env", mark(t), "rocectl demo --duration 1m")
 	demo.Expect("Connected QP")
 	if running := marked(t); len(running) != 4 {

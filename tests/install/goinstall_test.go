@@ -3,7 +3,7 @@ package install
 import (
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // publish makes the source tree a tagged git repository, which Go takes for the
@@ -32,9 +32,9 @@ cd "$work"
 
 func TestGoInstallAndImport(t *testing.T) {
 	t.Parallel()
-	work := lab.Dir(t)
-	a, b := lab.Pair(t, lab.Link{})
-	a.Run("work="+work, "tree="+lab.Quote(lab.Path(t, ".")), "unshare -m bash -ec", lab.Quote(publish+`
+	work := testnet.Dir(t)
+	a, b := testnet.Pair(t, testnet.Link{})
+	a.Run("work="+work, "tree="+testnet.Quote(testnet.Path(t, ".")), "unshare -m bash -ec", testnet.Quote(publish+`
 		go install -ldflags=-s github.com/roced/roced/cmd/{roced,rocectl}@$version
 		cp -R "$tree/tests/install/testdata/consumer" .
 		cd consumer

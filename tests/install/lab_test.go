@@ -9,20 +9,20 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // machine returns a host from which to start labs, and a folder that any user can write.
-func machine(t *testing.T) (h *lab.Host, work string) {
-	lab.Product(t)
-	work = lab.Dir(t)
-	lab.Check(t, os.Chmod(work, 0o777))
-	return lab.NewHost(t), work
+func machine(t *testing.T) (h *testnet.Host, work string) {
+	testnet.Product(t)
+	work = testnet.Dir(t)
+	testnet.Check(t, os.Chmod(work, 0o777))
+	return testnet.NewHost(t), work
 }
 
 // inLab is the command line that runs a script in a lab.
 func inLab(flags, script string) string {
-	return "rocectl lab " + flags + " -- bash -ec " + lab.Quote(script)
+	return "rocectl lab " + flags + " -- bash -ec " + testnet.Quote(script)
 }
 
 // transfer is a script that moves checked data from h1 to a server at an address of a host, by rdma_cm.
@@ -51,7 +51,7 @@ func TestLabHosts(t *testing.T) {
 	h, work := machine(t)
 	describe := `echo host $(hostname) $(hostname -i) $(ls /sys/class/net) $(cat /sys/class/net/eth0/address) $(id -u):$(id -g) $(grep CapPrm /proc/self/status)
 		echo own $(cat /proc/sys/kernel/random/boot_id) $(readlink /proc/self/ns/{ipc,net}) $(stat -c %d /dev/shm) $(ibv_devices | grep -o '\S*$' | tail -1)`
-	output := h.Run("cd", work, ";", asUser, inLab("--hosts 3", `for h in h1 H2 192.0.2.3; do rocectl lab exec $h bash -c `+lab.Quote(describe)+`; done
+	output := h.Run("cd", work, ";", asUser, inLab("--hosts 3", `for h in h1 H2 192.0.2.3; do rocectl lab exec $h bash -c `+testnet.Quote(describe)+`; done
 		touch made; rocectl link; rocectl doctor; ping -c 1 h3;`+transfer("h2", "h2")))
 	for i := 1; i <= 3; i++ {
 		matches(t, output, fmt.Sprintf(`^host h%d 192.0.2.%[1]d eth0 lo 02:00:00:00:00:0%[1]d 65534:65534 CapPrm: 0+$`, i))
@@ -73,11 +73,11 @@ func TestLabOf32Hosts(t *testing.T) {
 
 func TestLabRunsMakeAndMPI(t *testing.T) {
 	h, work := machine(t)
-	lab.Check(t, os.WriteFile(work+"/Makefile", []byte("test:\n\tbash -e test.sh\n"), 0o644))
-	lab.Check(t, os.WriteFile(work+"/test.sh", []byte(pingPong("h1")), 0o644))
+	testnet.Check(t, os.WriteFile(work+"/Makefile", []byte("test:\n\tbash -e test.sh\n"), 0o644))
+	testnet.Check(t, os.WriteFile(work+"/test.sh", []byte(pingPong("h1")), 0o644))
 	matches(t, h.Run("cd", work, ";", asUser, "rocectl lab -- make test"), `^200 iters in`)
 
-	program := lab.BuildMPI(t, "tests/stock/testdata/check-mpi.c")
+	program := testnet.BuildMPI(t, "tests/stock/testdata/check-mpi.c")
 	output := h.Run("cd", work, ";", asUser, inLab("--hosts 4", "mpirun -n 4 "+program+`
 		for h in h{1..4}; do echo $h $(rocectl lab exec $h -- rocectl stat | grep -w rcvd_pkts); done`))
 	for i := range 4 {
@@ -109,7 +109,7 @@ func TestLabsSideBySide(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			const count = 8
 			h, work := machine(t)
-			var labs []*lab.Proc
+			var labs []*testnet.Proc
 			for range count {
 				labs = append(labs, h.Start("cd", work, ";", c.user, inLab(c.flags,
 					fmt.Sprintf(`meanwhile='touch $$; until (($(ls | wc -l) == %d)); do sleep .05; done';`, count)+transfer(c.host, c.address))))

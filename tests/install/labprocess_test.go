@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // runners are the ways to run a command that must not show: each is followed by the command.
@@ -25,12 +25,12 @@ var runners = map[string]string{
 
 func TestLabPassesThrough(t *testing.T) {
 	h, work := machine(t)
-	lab.Check(t, os.WriteFile(work+"/plain", []byte("echo no interpreter line"), 0o755))
+	testnet.Check(t, os.WriteFile(work+"/plain", []byte("echo no interpreter line"), 0o755))
 	script := `cat; echo err >&2; echo seven >&7; echo "$PWD $(umask) $(ulimit -n) $WORD $#"; printf %s "$1" | od -An -tx1; trap -p HUP; exit 42`
 	for name, runner := range runners {
 		t.Run(name, func(t *testing.T) {
 			h := h.In(t)
-			output, status := h.Try("cd", work, "; umask 027; ulimit -Sn 777; trap '' HUP; echo in | WORD='a b'", runner, "bash -c", lab.Quote(script),
+			output, status := h.Try("cd", work, "; umask 027; ulimit -Sn 777; trap '' HUP; echo in | WORD='a b'", runner, "bash -c", testnet.Quote(script),
 				`- $'\xff' '' --help >out 2>err 7>seven`)
 			out, errs, seven := h.Run("cat", work+"/out"), h.Run("cat", work+"/err"), h.Run("cat", work+"/seven")
 			want := "in\n" + work + " 0027 777 a b 3\n ff\ntrap -- '' SIGHUP\n"
@@ -50,7 +50,7 @@ func TestLabPassesThrough(t *testing.T) {
 }
 
 // listSignals prints the signals that it gets, until SIGUSR2.
-var listSignals = lab.Program("signals", func([]string) error {
+var listSignals = testnet.Program("signals", func([]string) error {
 	caught := make(chan os.Signal, 16)
 	signal.Notify(caught, unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGUSR2)
 	fmt.Println("ready")
@@ -73,11 +73,11 @@ func TestLabPassesEachSignalOnce(t *testing.T) {
 				signal syscall.Signal
 			}{{-p.PID, unix.SIGINT}, {p.PID, unix.SIGTERM}, {-p.PID, unix.SIGHUP}, {p.PID, unix.SIGINT}} {
 				p.Expect(want)
-				lab.Check(t, unix.Kill(send.to, send.signal))
+				testnet.Check(t, unix.Kill(send.to, send.signal))
 				want += unix.SignalName(send.signal) + "\n"
 			}
 			p.Expect(want)
-			lab.Check(t, unix.Kill(p.PID, unix.SIGUSR2))
+			testnet.Check(t, unix.Kill(p.PID, unix.SIGUSR2))
 			if output := p.Wait(); !strings.HasSuffix(output, want) {
 				t.Errorf("got:\n%swant:\n%s", output, want)
 			}
@@ -113,21 +113,21 @@ type terminal struct {
 	screen []byte
 }
 
-func startTerminal(t *testing.T, h *lab.Host, command string) *terminal {
+func startTerminal(t *testing.T, h *testnet.Host, command string) *terminal {
 	master, err := os.OpenFile("/dev/ptmx", os.O_RDWR|unix.O_NOCTTY, 0)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	fd := int(master.Fd())
-	lab.Check(t, unix.IoctlSetPointerInt(fd, unix.TIOCSPTLCK, 0))
-	lab.Check(t, unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &unix.Winsize{Row: 30, Col: 100}))
+	testnet.Check(t, unix.IoctlSetPointerInt(fd, unix.TIOCSPTLCK, 0))
+	testnet.Check(t, unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &unix.Winsize{Row: 30, Col: 100}))
 	index, err := unix.IoctlGetInt(fd, unix.TIOCGPTN)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	slave, err := os.OpenFile(fmt.Sprint("/dev/pts/", index), os.O_RDWR|unix.O_NOCTTY, 0)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	defer slave.Close()
 	cmd := h.Command("sh", "-c", "exec "+command)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = slave, slave, slave
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Setctty: true}
-	lab.Check(t, cmd.Start())
+	testnet.Check(t, cmd.Start())
 	term := &terminal{t: t, keys: master}
 	go func() { _, _ = io.Copy(term, master) }() // until the shell ends
 	t.Cleanup(func() {
@@ -161,23 +161,23 @@ func (term *terminal) press(keys, pattern string) {
 		before = len(term.text())
 	}
 	_, err := io.WriteString(term.keys, keys)
-	lab.Check(term.t, err)
+	testnet.Check(term.t, err)
 	re := regexp.MustCompile(pattern)
-	lab.Eventually(term.t, pattern, func() bool { return re.MatchString(term.text()[before:]) })
+	testnet.Eventually(term.t, pattern, func() bool { return re.MatchString(term.text()[before:]) })
 }
 
 func TestLabLeavesNothing(t *testing.T) {
 	// The daemon has left its parent, its session and its process group, ignores what it can, and has a child of its own.
 	const daemon = `(setsid sh -c 'trap "" TERM HUP INT; sleep 600 & echo up; wait' &)`
-	ends := map[string]func(t *testing.T, p *lab.Proc) error{
-		"the command ends":   func(t *testing.T, _ *lab.Proc) error { return killNamed(t, "tail") },
-		"kill -9":            func(_ *testing.T, p *lab.Proc) error { return unix.Kill(p.PID, unix.SIGKILL) },
-		"kill -9 the job":    func(_ *testing.T, p *lab.Proc) error { return unix.Kill(-p.PID, unix.SIGKILL) },
-		"kill -9 the keeper": func(t *testing.T, _ *lab.Proc) error { return killNamed(t, "lab-keeper") },
+	ends := map[string]func(t *testing.T, p *testnet.Proc) error{
+		"the command ends":   func(t *testing.T, _ *testnet.Proc) error { return killNamed(t, "tail") },
+		"kill -9":            func(_ *testing.T, p *testnet.Proc) error { return unix.Kill(p.PID, unix.SIGKILL) },
+		"kill -9 the job":    func(_ *testing.T, p *testnet.Proc) error { return unix.Kill(-p.PID, unix.SIGKILL) },
+		"kill -9 the keeper": func(t *testing.T, _ *testnet.Proc) error { return killNamed(t, "lab-keeper") },
 	}
 	h, work := machine(t)
 	for kind, start := range map[string]string{
-		"with namespaces": asUser + " " + inLab("--hosts 2", "echo in $ROCED_LAB; touch /dev/shm/${TMPDIR##*/}; rocectl lab exec h2 -- bash -c "+lab.Quote(daemon)+"; exec tail -f /dev/null"),
+		"with namespaces": asUser + " " + inLab("--hosts 2", "echo in $ROCED_LAB; touch /dev/shm/${TMPDIR##*/}; rocectl lab exec h2 -- bash -c "+testnet.Quote(daemon)+"; exec tail -f /dev/null"),
 		"without":         withoutNamespaces + " " + inLab("", "echo in $ROCED_LAB;"+daemon+"; exec tail -f /dev/null"),
 	} {
 		for name, end := range ends {
@@ -185,11 +185,11 @@ func TestLabLeavesNothing(t *testing.T) {
 				p := h.In(t).Start("exec env", mark(t), "TMPDIR="+work, start)
 				dir := p.Expect(`(?s)in (/\S+)\n.*up\n`)[1]
 				p.Until("the command", func() bool { return strings.Contains(fmt.Sprint(marked(t)), ":tail") })
-				lab.Check(t, end(t, p))
+				testnet.Check(t, end(t, p))
 				if output, status := p.Result(); status == 0 {
 					t.Errorf("exit status 0:\n%s", output)
 				}
-				lab.Eventually(t, "the lab's processes to end", func() bool { return len(marked(t)) == 0 })
+				testnet.Eventually(t, "the lab's processes to end", func() bool { return len(marked(t)) == 0 })
 				h.In(t).Run("test ! -e", dir, "-a ! -e /dev/shm/$(basename", work+")")
 				checkEmpty(t, work)
 			})

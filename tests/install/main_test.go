@@ -8,10 +8,10 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { testnet.Main(m) }
 
 // matches checks that each pattern, in multi-line mode, is found in output.
 func matches(t *testing.T, output string, patterns ...string) {
@@ -24,7 +24,7 @@ func matches(t *testing.T, output string, patterns ...string) {
 }
 
 // fails runs a script that must exit with 1, and say what the patterns do.
-func fails(t *testing.T, h *lab.Host, script string, patterns ...string) {
+func fails(t *testing.T, h *testnet.Host, script string, patterns ...string) {
 	t.Helper()
 	output, status := h.Try(script)
 	if status != 1 {
@@ -35,7 +35,7 @@ func fails(t *testing.T, h *lab.Host, script string, patterns ...string) {
 
 // threePings checks a run of rping -c -C 3 -v -V. In rdma-core 44, rping's event
 // thread can find its channel closed as the program ends, and exits with 255.
-func threePings(t *testing.T, h *lab.Host, script string) {
+func threePings(t *testing.T, h *testnet.Host, script string) {
 	t.Helper()
 	output, status := h.Try(script)
 	if status != 0 && !strings.Contains(output, "rdma_get_cm_event: Bad file descriptor") || strings.Count(output, "ping data: ") != 3 {

@@ -6,22 +6,22 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 const release = "9.8.7"
 
-func buildPackages(t *testing.T, h *lab.Host) (deb, rpm string) {
-	dist := lab.Dir(t)
-	h.Run("make -s -C", lab.Quote(lab.Path(t, ".")), "package VERSION="+release, "DIST="+dist, "PACKAGE="+lab.Dir(t))
+func buildPackages(t *testing.T, h *testnet.Host) (deb, rpm string) {
+	dist := testnet.Dir(t)
+	h.Run("make -s -C", testnet.Quote(testnet.Path(t, ".")), "package VERSION="+release, "DIST="+dist, "PACKAGE="+testnet.Dir(t))
 	return dist + "/roced_*.deb", dist + "/roced-*.rpm"
 }
 
 func TestPackages(t *testing.T) {
 	t.Parallel()
-	h := lab.NewHost(t)
+	h := testnet.NewHost(t)
 	deb, rpm := buildPackages(t, h)
-	root := lab.Dir(t)
+	root := testnet.Dir(t)
 	h.Run("dpkg-deb -x", deb, root)
 
 	t.Run("contents", func(t *testing.T) {
@@ -48,14 +48,14 @@ func TestPackages(t *testing.T) {
 
 func TestMakeInstall(t *testing.T) {
 	t.Parallel()
-	h, dest := lab.NewHost(t), lab.Dir(t)
-	bin := lab.Dir(t)
+	h, dest := testnet.NewHost(t), testnet.Dir(t)
+	bin := testnet.Dir(t)
 	run := func(target string) {
-		h.Run("make -s -C", lab.Quote(lab.Path(t, ".")), target, "VERSION="+release, "PREFIX=/opt/rdma DESTDIR="+dest, "LINK_FLAGS=-s BIN="+bin, "STAGE="+lab.Dir(t))
+		h.Run("make -s -C", testnet.Quote(testnet.Path(t, ".")), target, "VERSION="+release, "PREFIX=/opt/rdma DESTDIR="+dest, "LINK_FLAGS=-s BIN="+bin, "STAGE="+testnet.Dir(t))
 	}
 	config := filepath.Join(dest, "etc/roced/roced.yaml")
-	lab.Check(t, os.MkdirAll(filepath.Dir(config), 0o755))
-	lab.Check(t, os.WriteFile(config, []byte("interface: mine\n"), 0o644))
+	testnet.Check(t, os.MkdirAll(filepath.Dir(config), 0o755))
+	testnet.Check(t, os.WriteFile(config, []byte("interface: mine\n"), 0o644))
 
 	run("install")
 	matches(t, h.Run("cat", config, dest+"/opt/rdma/lib/systemd/system/roced.service"), `^interface: mine$`, `^ExecStart=/opt/rdma/bin/roced$`)

@@ -9,15 +9,15 @@ import (
 
 	"github.com/roced/roced/bpf"
 	"github.com/roced/roced/internal/admin"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // pinging starts rping between two nodes, and returns the client and its QP.
-func pinging(t *testing.T, a, b *lab.Host, program string) (*lab.Proc, admin.QP) {
+func pinging(t *testing.T, a, b *testnet.Host, program string) (*testnet.Proc, admin.QP) {
 	b.Start("rocectl run -- rping -s -V -S 60000 -a", b.Addr4).Until("rping listens", func() bool {
 		return strings.Contains(b.Run("rocectl cm"), "LISTEN")
 	})
-	client := a.Start("exec rocectl run --", lab.Quote(program), "-c -V -S 60000 -a", b.Addr4)
+	client := a.Start("exec rocectl run --", testnet.Quote(program), "-c -V -S 60000 -a", b.Addr4)
 	var qps []admin.QP
 	client.Until("data moves", func() bool {
 		qps = parse[[]admin.QP](t, a.Run("rocectl qp --json --state rts --pid", client.PID))
@@ -27,12 +27,12 @@ func pinging(t *testing.T, a, b *lab.Host, program string) (*lab.Proc, admin.QP)
 }
 
 func TestWatchingAConnection(t *testing.T) {
-	a, b := lab.Pair(t, lab.Link{})
+	a, b := testnet.Pair(t, testnet.Link{})
 	node := a.Roced("--metrics-listen 127.0.0.1:9791")
 	b.Roced()
-	dir := lab.Dir(t)
+	dir := testnet.Dir(t)
 	program := dir + "/\x1b[2Jping" // a process takes its name from its file
-	a.Run(`cp "$(command -v rping)"`, lab.Quote(program))
+	a.Run(`cp "$(command -v rping)"`, testnet.Quote(program))
 	client, qp := pinging(t, a, b, program)
 
 	owner := fmt.Sprintf(` %d .*\\x1b\[2Jping$`, client.PID)
@@ -93,8 +93,8 @@ func TestWatchingAConnection(t *testing.T) {
 }
 
 func TestDoctorWithoutADaemon(t *testing.T) {
-	lab.Product(t)
-	h, _ := lab.Pair(t, lab.Link{Queues: 3})
+	testnet.Product(t)
+	h, _ := testnet.Pair(t, testnet.Link{Queues: 3})
 	matches(t, h.Run("rocectl doctor eth0"), `^warning +daemon `, `^ok +af_xdp `, `^ok +privileges `, `^ok +port `,
 		`^ok +mtu +eth0 +1500 gives RoCE MTU 1024`, `^ok +xdp-mode +eth0 +driver veth has native XDP`, `RX queues: 3$`)
 	advice := h.Run("ulimit -l 64; setpriv --reuid 65534 rocectl doctor eth0")
@@ -110,18 +110,18 @@ func TestDoctorWithoutADaemon(t *testing.T) {
 
 	// Any program will do as another's.
 	foreign, err := bpf.Load(false)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	defer foreign.Close()
 	h.Do(func() {
 		eth0, err := net.InterfaceByName("eth0")
-		lab.Check(t, err)
-		lab.Check(t, foreign.Attach(eth0.Index, bpf.Generic))
+		testnet.Check(t, err)
+		testnet.Check(t, foreign.Attach(eth0.Index, bpf.Generic))
 		socket, err := net.ListenPacket("udp4", ":4791")
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		t.Cleanup(func() { socket.Close() })
 	})
 	fails(t, h, "rocectl doctor eth0", `^failure +xdp-program +eth0 .*\(\w+, id \d+\).*\n +remedy: `, `^warning +port `)
 	fails(t, h, "rocectl doctor eth0 --xdp-mode off", `^failure +port .*0.0.0.0`)
 	fails(t, h, "rocectl doctor --json eth9", `"check":"interface","netdev":"eth9","status":"failure"`)
-	fails(t, h, "cd "+lab.Dir(t)+"; echo 'intreface: eth0' >bad.yaml; rocectl doctor --config bad.yaml", `^failure +config .*bad.yaml.*intreface`)
+	fails(t, h, "cd "+testnet.Dir(t)+"; echo 'intreface: eth0' >bad.yaml; rocectl doctor --config bad.yaml", `^failure +config .*bad.yaml.*intreface`)
 }

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // startSystemd boots a systemd that has no unit but roced's, in a network
@@ -32,8 +32,8 @@ cp /var/lib/dpkg/info/{format,libc6:*.list,systemd.list,passwd.list} /run/dpkg/i
 
 // TestSoakService follows docs/operating.md in a guest, from installing to purging.
 func TestSoakService(t *testing.T) {
-	deb, _ := buildPackages(t, lab.NewHost(t))
-	guest := lab.NewGuest(t, lab.VM{}, lab.Link{})
+	deb, _ := buildPackages(t, testnet.NewHost(t))
+	guest := testnet.NewGuest(t, testnet.VM{}, testnet.Link{})
 	guest.Run(smallDatabase)
 	guest.Start(startSystemd).Until("systemd runs", func() bool {
 		_, status := guest.Try("test -S /run/systemd/private")
@@ -41,7 +41,7 @@ func TestSoakService(t *testing.T) {
 	})
 	systemd := strings.TrimSpace(guest.Run("pgrep -xo systemd"))
 	inside := func(script string) string {
-		return "nsenter -t " + systemd + " -m -n -p env -i PATH=/usr/sbin:/usr/bin DPKG_ADMINDIR=/run/dpkg bash -ec " + lab.Quote(script)
+		return "nsenter -t " + systemd + " -m -n -p env -i PATH=/usr/sbin:/usr/bin DPKG_ADMINDIR=/run/dpkg bash -ec " + testnet.Quote(script)
 	}
 	run := func(script string) string { t.Helper(); return guest.Run(inside(script)) }
 	t.Cleanup(func() {

@@ -13,14 +13,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // asUser starts a command as an ordinary user, who has no daemon and no run directory.
-const asUser = "env -u ROCED_RUN_DIR HOME=/nonexistent " + lab.AsNobody
+const asUser = "env -u ROCED_RUN_DIR HOME=/nonexistent " + testnet.AsNobody
 
 // withoutNamespaces is asUser in a container that has Docker's defaults.
-var withoutNamespaces = lab.Program("seccomp", refuseNamespaces) + " " + asUser + " --no-new-privs --bounding-set -all"
+var withoutNamespaces = testnet.Program("seccomp", refuseNamespaces) + " " + asUser + " --no-new-privs --bounding-set -all"
 
 // refuseNamespaces runs a command under a filter that refuses the calls which Docker's refuses, of those that a lab needs.
 func refuseNamespaces(args []string) error {
@@ -55,7 +55,7 @@ func mark(t *testing.T) string { return fmt.Sprintf("MARK=%d/%s", os.Getpid(), t
 // marked returns the names of the living processes that have the test's mark, by PID.
 func marked(t *testing.T) map[int]string {
 	files, err := filepath.Glob("/proc/[0-9]*/environ")
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	found := map[int]string{}
 	for _, file := range files {
 		// Any process may end meanwhile.

@@ -11,8 +11,8 @@ import (
 	"unsafe"
 
 	"github.com/roced/roced/internal/abi"
-	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
@@ -59,7 +59,7 @@ func swapRegions(ctx context.Context, qp *verbs.QP) (mem *verbs.Region, theirs v
 	return mem, theirs, errors.Join(sent, received, err)
 }
 
-var flushPeer = lab.Program("flush-peer", func([]string) error {
+var flushPeer = testnet.Program("flush-peer", func([]string) error {
 	ctx := context.Background()
 	listener, err := verbs.Listen(ctx, fmt.Sprint(":", flushPort))
 	if err != nil {

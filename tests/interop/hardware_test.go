@@ -10,7 +10,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
@@ -18,7 +18,7 @@ import (
 func testHardwareToSoftware(n network) {
 	for _, run := range []struct {
 		test           string
-		client, server *lab.Host
+		client, server *testnet.Host
 		addr           netip.Addr
 	}{
 		{"read_bw", n.guest, n.host, n.host.Addr4},
@@ -34,8 +34,8 @@ func testHardwareToSoftware(n network) {
 }
 
 func buildWithoutCgo(t *testing.T) string {
-	program := filepath.Join(lab.Dir(t), "rocectl")
-	build := exec.Command("go", "build", "-buildvcs=false", "-o", program, lab.Path(t, "cmd/rocectl"))
+	program := filepath.Join(testnet.Dir(t), "rocectl")
+	build := exec.Command("go", "build", "-buildvcs=false", "-o", program, testnet.Path(t, "cmd/rocectl"))
 	build.Env = append(os.Environ(), "CGO_ENABLED=0")
 	if out, err := build.CombinedOutput(); err != nil {
 		t.Fatalf("%v\n%s", err, out)
@@ -59,7 +59,7 @@ func testSwitchOver(n network) {
 }
 
 // holdConnection connects to itself at an address, and waits until the device is lost.
-var holdConnection = lab.Program("hold-connection", func(args []string) error {
+var holdConnection = testnet.Program("hold-connection", func(args []string) error {
 	ctx := context.Background()
 	node, err := verbs.OpenNode("")
 	if err != nil {

@@ -10,17 +10,17 @@ import (
 	"testing"
 	"time"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { testnet.Main(m) }
 
 // A network is a host with roced and a guest with rxe, on one switch.
 type network struct {
 	*testing.T
-	sw          *lab.Switch
-	host, guest *lab.Host
+	sw          *testnet.Switch
+	host, guest *testnet.Host
 }
 
 func (n network) run(name string, f func(network)) {
@@ -33,7 +33,7 @@ func (n network) run(name string, f func(network)) {
 
 func (n network) ok(err error) {
 	n.Helper()
-	lab.Check(n, err)
+	testnet.Check(n, err)
 }
 
 func (n network) expect(output string, wants ...string) {
@@ -46,7 +46,7 @@ func (n network) expect(output string, wants ...string) {
 }
 
 func (n network) context() context.Context {
-	ctx, cancel := context.WithTimeout(n.Context(), lab.Patience)
+	ctx, cancel := context.WithTimeout(n.Context(), testnet.Patience)
 	n.Cleanup(cancel)
 	return ctx
 }
@@ -60,11 +60,11 @@ func (n network) node() *verbs.Node {
 
 // meet starts a program in the guest, and returns the TCP connection over which it
 // swaps QP numbers. As a client it takes our address as its last argument.
-func (n network) meet(command string, port uint16, client bool) (*lab.Proc, net.Conn) {
+func (n network) meet(command string, port uint16, client bool) (*testnet.Proc, net.Conn) {
 	var (
 		conn net.Conn
 		err  error
-		peer *lab.Proc
+		peer *testnet.Proc
 	)
 	if client {
 		var listener net.Listener
@@ -72,7 +72,7 @@ func (n network) meet(command string, port uint16, client bool) (*lab.Proc, net.
 		n.ok(err)
 		defer listener.Close()
 		peer = n.guest.Start("exec", command, n.host.Addr4)
-		n.ok(listener.(*net.TCPListener).SetDeadline(time.Now().Add(lab.Patience)))
+		n.ok(listener.(*net.TCPListener).SetDeadline(time.Now().Add(testnet.Patience)))
 		conn, err = listener.Accept()
 		n.ok(err)
 	} else {
@@ -83,7 +83,7 @@ func (n network) meet(command string, port uint16, client bool) (*lab.Proc, net.
 		})
 	}
 	n.Cleanup(func() { _ = conn.Close() })
-	n.ok(conn.SetDeadline(time.Now().Add(lab.Patience)))
+	n.ok(conn.SetDeadline(time.Now().Add(testnet.Patience)))
 	return peer, conn
 }
 
@@ -115,13 +115,13 @@ func (n network) do(qp *verbs.QP, wr verbs.SendWR) {
 	n.next(qp.SendCQ())
 }
 
-func TestKernelRxe(t *testing.T) { testKernelRxe(t, lab.VM{}, "generic") }
+func TestKernelRxe(t *testing.T) { testKernelRxe(t, testnet.VM{}, "generic") }
 
-func testKernelRxe(t *testing.T, vm lab.VM, modes ...string) {
-	lab.Product(t)
-	lab.RxePeer(t)
+func testKernelRxe(t *testing.T, vm testnet.VM, modes ...string) {
+	testnet.Product(t)
+	testnet.RxePeer(t)
 	withoutCgo := buildWithoutCgo(t)
-	sw := lab.NewSwitch(t, lab.Link{})
+	sw := testnet.NewSwitch(t, testnet.Link{})
 	all := network{t, sw, sw.AddHost(), sw.AddGuest(vm)}
 	// The switch cuts trains as they leave for the guest, as a NIC would.
 	sw.Run("ethtool -K", all.guest.Port, "tx-udp-segmentation off")

@@ -9,11 +9,11 @@ import (
 	"net/netip"
 	"strings"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
-// The constants of tests/lab/rxe-peer.
+// The constants of tests/tools/rxe-peer.
 const (
 	peerPort  = 18600
 	peerPSN   = 0xfffffe // so that longer messages wrap it
@@ -81,7 +81,7 @@ func (o operation) contents(requester bool) []byte {
 // A session is a QP that is connected to rxe-peer.
 type session struct {
 	network
-	peer *lab.Proc
+	peer *testnet.Proc
 	conn net.Conn
 	qp   *verbs.QP
 	mem  *verbs.Region

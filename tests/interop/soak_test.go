@@ -11,13 +11,13 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
-func TestSoakKernelRxe(t *testing.T) { testKernelRxe(t, lab.VM{}, "native", "off") }
+func TestSoakKernelRxe(t *testing.T) { testKernelRxe(t, testnet.VM{}, "native", "off") }
 
 func TestSoakNewestKernelRxe(t *testing.T) {
-	testKernelRxe(t, lab.VM{Newest: true}, "native", "generic", "off")
+	testKernelRxe(t, testnet.VM{Newest: true}, "native", "generic", "off")
 }
 
 // TestSoakKernelClient has the kernel's iSER initiator use a disk that an unmodified tgtd serves on roced.
@@ -28,13 +28,13 @@ func TestSoakKernelClient(t *testing.T) {
 		size      = 8 << 20
 	)
 	root := unpackISCSI(t)
-	tools := fmt.Sprintf("export PATH=%s/usr/sbin:%[1]s/sbin:$PATH LD_LIBRARY_PATH=$(echo %[1]s/usr/lib/*-gnu) TGT_IPC_SOCKET=%s/tgtd;", root, lab.Dir(t))
-	disk, before := filepath.Join(lab.Dir(t), "disk"), make([]byte, size)
+	tools := fmt.Sprintf("export PATH=%s/usr/sbin:%[1]s/sbin:$PATH LD_LIBRARY_PATH=$(echo %[1]s/usr/lib/*-gnu) TGT_IPC_SOCKET=%s/tgtd;", root, testnet.Dir(t))
+	disk, before := filepath.Join(testnet.Dir(t), "disk"), make([]byte, size)
 	_, _ = rand.Read(before) // never fails
-	lab.Check(t, os.WriteFile(disk, before, 0o644))
+	testnet.Check(t, os.WriteFile(disk, before, 0o644))
 
-	sw := lab.NewSwitch(t, lab.Link{})
-	n := network{t, sw, sw.AddHost(), sw.AddGuest(lab.VM{})}
+	sw := testnet.NewSwitch(t, testnet.Link{})
+	n := network{t, sw, sw.AddHost(), sw.AddGuest(testnet.VM{})}
 	daemon := n.host.Roced()
 	// With its TCP portal on the loopback, only iSER reaches the disk.
 	tgtd := n.host.Start(tools, "exec rocectl run -- tgtd --foreground --iscsi portal=127.0.0.1:3261")
@@ -58,7 +58,7 @@ func TestSoakKernelClient(t *testing.T) {
 		dd if=/run/data of=/dev/sda oflag=direct status=none bs=1M skip=1 seek=1 conv=fsync
 		sha256sum </run/data`)
 	after, err := os.ReadFile(disk)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	n.expect(written, fmt.Sprintf("%x", sha256.Sum256(after)))
 	if c := daemon.Counters(); c["sent_bytes"] < 2*size || c["rcvd_bytes"] < size {
 		t.Errorf("roced did not carry the data: %v", c)
@@ -67,7 +67,7 @@ func TestSoakKernelClient(t *testing.T) {
 
 // unpackISCSI returns a folder with Debian's target and initiator. Installed, they would start at every boot.
 func unpackISCSI(t *testing.T) string {
-	root := lab.Path(t, "build/iscsi")
+	root := testnet.Path(t, "build/iscsi")
 	unpack := exec.CommandContext(t.Context(), "bash", "-ec", `
 		[[ ! -e $0/ready ]] || exit 0
 		mkdir -p "$0"; cd "$0"

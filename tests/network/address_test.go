@@ -7,14 +7,14 @@ import (
 	"testing"
 
 	"github.com/roced/roced/internal/admin"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
 // Without IPv6, GID 0 is made up, as on rxe. The stock program says only that RTR failed.
 func TestUnusableGID0IsExplained(t *testing.T) {
 	t.Parallel()
-	a, b := lab.Pair(t, lab.Link{})
+	a, b := testnet.Pair(t, testnet.Link{})
 	b.Run("echo 1 >/proc/sys/net/ipv6/conf/eth0/disable_ipv6")
 	p := serve(t, a, b)
 	server := b.Start("rocectl run -- ibv_rc_pingpong -g 0")
@@ -36,7 +36,7 @@ func TestUnreachableHostIsNamed(t *testing.T) {
 
 func TestEndsWithDifferentMTUs(t *testing.T) {
 	t.Parallel()
-	sw := lab.NewSwitch(t, lab.Link{MTU: 4200, Cut: true})
+	sw := testnet.NewSwitch(t, testnet.Link{MTU: 4200, Cut: true})
 	a, b := sw.AddHost(), sw.AddHost()
 	p := serve(t, a, b)
 
@@ -59,7 +59,7 @@ func TestEndsWithDifferentMTUs(t *testing.T) {
 
 func TestOwnAddress(t *testing.T) {
 	eachMode(t, func(t *testing.T, mode string) {
-		h, _ := lab.Pair(t, lab.Link{})
+		h, _ := testnet.Pair(t, testnet.Link{})
 		h.Roced(mode)
 		one, other := open(t, h, "eth0"), open(t, h, "eth0")
 		for _, addr := range []netip.Addr{h.Addr4, h.Addr6} {
@@ -76,7 +76,7 @@ func TestOwnAddress(t *testing.T) {
 // Off Ethernet there is only the socket, and auto must find that out.
 func TestLoopbackInterface(t *testing.T) {
 	t.Parallel()
-	h := lab.NewHost(t)
+	h := testnet.NewHost(t)
 	if l := awaitState(t, h.Roced("--interface lo"), "lo", admin.StateActive); l.Backend != admin.BackendSocket {
 		t.Errorf("back end %s", l.Backend)
 	}

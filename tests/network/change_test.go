@@ -9,14 +9,14 @@ import (
 	"testing"
 
 	"github.com/roced/roced/internal/admin"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
 func TestAddressesComeAndGo(t *testing.T) {
 	eachMode(t, func(t *testing.T, mode string) {
-		a, b := lab.Pair(t, lab.Link{})
-		for _, h := range []*lab.Host{a, b} {
+		a, b := testnet.Pair(t, testnet.Link{})
+		for _, h := range []*testnet.Host{a, b} {
 			h.Run("until ip -6 address show dev eth0 scope link | grep -q fe80; do sleep .02; done")
 		}
 		p := serve(t, a, b, mode)
@@ -53,7 +53,7 @@ func TestAddressesComeAndGo(t *testing.T) {
 // The old gateway's neighbour entry stays as it was, so only the route can lead to the new one.
 func TestRouteChangesBehindARouter(t *testing.T) {
 	eachMode(t, func(t *testing.T, mode string) {
-		a, router, b := lab.Routed(t, lab.Link{})
+		a, router, b := testnet.Routed(t, testnet.Link{})
 		p := serve(t, a, b, mode)
 		sessions := []session{p.connect4(), p.connect6(), dial(p.onA, p.onB, b.Addr4), dial(p.onA, p.onB, b.Addr6)}
 		for _, s := range sessions {
@@ -76,7 +76,7 @@ func TestRouteChangesBehindARouter(t *testing.T) {
 
 func TestPeerChangesItsMAC(t *testing.T) {
 	eachMode(t, func(t *testing.T, mode string) {
-		sw := lab.NewSwitch(t, lab.Link{})
+		sw := testnet.NewSwitch(t, testnet.Link{})
 		p := serve(t, sw.AddHost(), sw.AddHost(), mode)
 		sessions := []session{p.connect4(), p.connect6()}
 		// XDP on a veth takes a frame whatever its MAC addresses, so the switch must refuse the old one.
@@ -96,10 +96,10 @@ func TestMTUChanges(t *testing.T) {
 		p := newPair(t, mode)
 		setMTU := func(mtu, active int) {
 			t.Helper()
-			for _, h := range []*lab.Host{p.a, p.b} {
+			for _, h := range []*testnet.Host{p.a, p.b} {
 				h.Run("ip link set eth0 mtu", mtu)
 			}
-			for _, n := range []*lab.Node{p.nodeA, p.nodeB} {
+			for _, n := range []*testnet.Node{p.nodeA, p.nodeB} {
 				awaitLink(t, n, "eth0", "to follow the MTU", func(l admin.Link) bool { return l.MTU == mtu && l.ActiveMTU == active })
 			}
 		}
@@ -135,8 +135,8 @@ func TestMTUOutgrowsTheEngine(t *testing.T) {
 		expectMatch(t, link.Reason, "MTU 9000 takes effect once")
 	}
 	before.transfer()
-	lab.Check(t, errors.Join(p.onA.node.Close(), p.onB.node.Close()))
-	for _, n := range []*lab.Node{p.nodeA, p.nodeB} {
+	testnet.Check(t, errors.Join(p.onA.node.Close(), p.onB.node.Close()))
+	for _, n := range []*testnet.Node{p.nodeA, p.nodeB} {
 		awaitLink(t, n, "eth0", "to use jumbo frames", func(l admin.Link) bool { return l.ActiveMTU == 4096 })
 	}
 	s := dial(open(t, p.a, "eth0"), open(t, p.b, "eth0"), p.b.Addr4)
@@ -169,8 +169,8 @@ func TestLinkGoesDownAndComesBack(t *testing.T) {
 }
 
 // plug joins two hosts by a further cable, on 198.51.100.0/24.
-func plug(a, b *lab.Host, netdev string) (aAddr, bAddr netip.Addr) {
-	lab.Connect(a, netdev, b, netdev, lab.Link{})
+func plug(a, b *testnet.Host, netdev string) (aAddr, bAddr netip.Addr) {
+	testnet.Connect(a, netdev, b, netdev, testnet.Link{})
 	a.Run("ip address add 198.51.100.1/24 dev", netdev)
 	b.Run("ip address add 198.51.100.2/24 dev", netdev)
 	return netip.MustParseAddr("198.51.100.1"), netip.MustParseAddr("198.51.100.2")
@@ -184,7 +184,7 @@ func TestSecondInterfaceAppearsAndIsRemoved(t *testing.T) {
 			expectMatch(t, awaitState(t, p.nodeA, "late0", admin.StateAbsent).Reason, "no such interface")
 			awaitState(t, p.nodeB, "late0", admin.StateAbsent)
 			aAddr, bAddr := plug(p.a, p.b, "late0")
-			for n, addr := range map[*lab.Node]netip.Addr{p.nodeA: aAddr, p.nodeB: bAddr} {
+			for n, addr := range map[*testnet.Node]netip.Addr{p.nodeA: aAddr, p.nodeB: bAddr} {
 				awaitLink(t, n, "late0", "to be served", func(l admin.Link) bool {
 					return l.State == admin.StateActive && gidIndex(l, addr) == 1 && l.Name == "rxe_roced1"
 				})

@@ -11,22 +11,22 @@ import (
 	"time"
 
 	"github.com/roced/roced/internal/admin"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
 // configFile returns a file's path, and a function that rewrites the file.
 func configFile(t *testing.T, content string) (path string, write func(string)) {
-	path = filepath.Join(lab.Dir(t), "roced.yaml")
-	write = func(content string) { lab.Check(t, os.WriteFile(path, []byte(content), 0o644)) }
+	path = filepath.Join(testnet.Dir(t), "roced.yaml")
+	write = func(content string) { testnet.Check(t, os.WriteFile(path, []byte(content), 0o644)) }
 	write(content)
 	return path, write
 }
 
 func TestBadUsage(t *testing.T) {
 	t.Parallel()
-	lab.Product(t)
-	h := lab.NewHost(t)
+	testnet.Product(t)
+	h := testnet.NewHost(t)
 	file, write := configFile(t, "interface: eth0\ndscp: 99\n")
 	for args, says := range map[string]string{
 		"--config /dev/null":               "no interface to serve",
@@ -50,7 +50,7 @@ func TestSecondDaemonIsRefused(t *testing.T) {
 		holder := fmt.Sprintf(`another roced \(pid %d\) `, p.nodeA.PID)
 		expectFailure(t, p.a, 1, holder+"uses the run directory", "roced --interface lo")
 		for _, second := range []string{"auto", "off"} {
-			expectFailure(t, p.a, 1, "eth0: "+holder+"serves", "roced --interface eth0 --xdp-mode", second, "--run-dir", lab.Dir(t))
+			expectFailure(t, p.a, 1, "eth0: "+holder+"serves", "roced --interface eth0 --xdp-mode", second, "--run-dir", testnet.Dir(t))
 		}
 		s.transfer()
 		open(t, p.a, "eth0")
@@ -65,7 +65,7 @@ func TestSecondDaemonIsRefused(t *testing.T) {
 
 func TestReload(t *testing.T) {
 	t.Parallel()
-	a, b := lab.Pair(t, lab.Link{})
+	a, b := testnet.Pair(t, testnet.Link{})
 	_, second := plug(a, b, "eth1")
 	file, write := configFile(t, "interface: [eth0]")
 	n := a.Roced("--config", file)
@@ -78,7 +78,7 @@ func TestReload(t *testing.T) {
 		_, err := n.Admin.Reload(t.Context())
 		steady.transfer()
 		links, listErr := n.Admin.Links(t.Context())
-		lab.Check(t, listErr)
+		testnet.Check(t, listErr)
 		var served []string
 		for _, l := range links {
 			served = append(served, fmt.Sprint(l.Name, " ", l.Netdev, " ", l.Backend))
@@ -122,7 +122,7 @@ func TestReload(t *testing.T) {
 
 func TestWhoMayDoWhat(t *testing.T) {
 	t.Parallel()
-	h, _ := lab.Pair(t, lab.Link{})
+	h, _ := testnet.Pair(t, testnet.Link{})
 	file, write := configFile(t, "interface: eth0")
 	h.Roced("--config", file)
 	as := func(groups string) string { return "setpriv --reuid 64020 --regid 64020 --groups " + groups }
@@ -146,12 +146,12 @@ func TestWhoMayDoWhat(t *testing.T) {
 
 func TestNotifiesSystemd(t *testing.T) {
 	t.Parallel()
-	h, _ := lab.Pair(t, lab.Link{})
-	path := filepath.Join(lab.Dir(t), "notify")
+	h, _ := testnet.Pair(t, testnet.Link{})
+	path := filepath.Join(testnet.Dir(t), "notify")
 	socket, err := net.ListenPacket("unixgram", path)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	defer socket.Close()
-	lab.Check(t, socket.SetDeadline(time.Now().Add(lab.Patience)))
+	testnet.Check(t, socket.SetDeadline(time.Now().Add(testnet.Patience)))
 	expect := func(prefix string) string {
 		for buf := make([]byte, 512); ; {
 			n, _, err := socket.ReadFrom(buf)

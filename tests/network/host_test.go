@@ -13,13 +13,13 @@ import (
 	"github.com/cilium/ebpf/link"
 
 	"github.com/roced/roced/internal/admin"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
 func TestKillAndRestart(t *testing.T) {
 	t.Parallel()
-	a, b := lab.Pair(t, lab.Link{Queues: 2})
+	a, b := testnet.Pair(t, testnet.Link{Queues: 2})
 	modes := []string{"native", "native", "generic", "generic", "off"}
 	for i := range 50 {
 		a.Roced("--xdp-mode", modes[i%len(modes)]).Kill()
@@ -29,7 +29,7 @@ func TestKillAndRestart(t *testing.T) {
 
 // sendToEveryQueue sends packets for QP 1 from enough ports to hit each queue. Their ICRCs are
 // wrong, so the engine's count of those shows that each has come through its socket.
-func sendToEveryQueue(t *testing.T, from, to *lab.Host, n *lab.Node) {
+func sendToEveryQueue(t *testing.T, from, to *testnet.Host, n *testnet.Node) {
 	t.Helper()
 	const ports = 128
 	packet := make([]byte, 12+8+256+4)
@@ -39,10 +39,10 @@ func sendToEveryQueue(t *testing.T, from, to *lab.Host, n *lab.Node) {
 	from.Do(func() {
 		for range ports {
 			conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(to.Addr4, 4791)))
-			lab.Check(t, err)
+			testnet.Check(t, err)
 			_, err = conn.Write(packet)
-			lab.Check(t, err)
-			lab.Check(t, conn.Close())
+			testnet.Check(t, err)
+			testnet.Check(t, conn.Close())
 		}
 	})
 	n.Until("every packet to reach the engine", func() bool { return n.Counter("icrc_errors") == before+ports })
@@ -51,7 +51,7 @@ func sendToEveryQueue(t *testing.T, from, to *lab.Host, n *lab.Node) {
 func TestEveryRXQueue(t *testing.T) {
 	t.Parallel()
 	const queues = 4
-	a, b := lab.Pair(t, lab.Link{Queues: queues})
+	a, b := testnet.Pair(t, testnet.Link{Queues: queues})
 	for _, mode := range []string{"generic", "native"} {
 		n := b.Roced("--xdp-mode", mode)
 		sendToEveryQueue(t, a, b, n)
@@ -67,7 +67,7 @@ func TestEveryRXQueue(t *testing.T) {
 
 func TestQueuesAddedWhileRunning(t *testing.T) {
 	t.Parallel()
-	a, b := lab.Pair(t, lab.Link{Queues: 4})
+	a, b := testnet.Pair(t, testnet.Link{Queues: 4})
 	b.Run("ethtool -L eth0 rx 1 tx 1")
 	n := b.Roced()
 	b.Run("ethtool -L eth0 rx 4 tx 4")
@@ -77,23 +77,23 @@ func TestQueuesAddedWhileRunning(t *testing.T) {
 
 func TestForeignXDPProgramStays(t *testing.T) {
 	t.Parallel()
-	a, b := lab.Pair(t, lab.Link{})
+	a, b := testnet.Pair(t, testnet.Link{})
 	const xdpPass = 2
 	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{
 		Name: "firewall", Type: ebpf.XDP, License: "Apache-2.0",
 		Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, xdpPass), asm.Return()},
 	})
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	defer program.Close()
 	for _, flags := range []link.XDPAttachFlags{link.XDPDriverMode, link.XDPGenericMode} {
 		var attached link.Link
 		a.Do(func() {
 			iface, err := net.InterfaceByName("eth0")
-			lab.Check(t, err)
+			testnet.Check(t, err)
 			attached, err = link.AttachXDP(link.XDPOptions{Program: program, Interface: iface.Index, Flags: flags})
-			lab.Check(t, err)
+			testnet.Check(t, err)
 		})
-		lab.Product(t)
+		testnet.Product(t)
 		expectFailure(t, a, 1, `eth0: .*firewall.*--xdp-mode off`, "roced --interface eth0 --xdp-mode generic")
 
 		p := serve(t, a, b)
@@ -102,7 +102,7 @@ func TestForeignXDPProgramStays(t *testing.T) {
 		expectMatch(t, a.Run("ip link show eth0"), "name firewall")
 		p.nodeA.Stop()
 		p.nodeB.Stop()
-		lab.Check(t, attached.Close())
+		testnet.Check(t, attached.Close())
 	}
 }
 
@@ -115,8 +115,8 @@ func asUser(uid int, capabilities ...string) string {
 // The kernel sums locked memory by user, so this test has one of its own.
 func TestLockedMemoryLimit(t *testing.T) {
 	t.Parallel()
-	a, b := lab.Pair(t, lab.Link{Queues: 8})
-	lab.Product(t)
+	a, b := testnet.Pair(t, testnet.Link{Queues: 8})
+	testnet.Product(t)
 	a.Run("chown 64011", a.RunDir)
 	user := asUser(64011, "bpf", "net_admin", "net_raw")
 	out, status := a.Try("prlimit --memlock=8388608", user, "timeout 60 roced --interface eth0 --xdp-mode generic")
@@ -134,30 +134,30 @@ func TestLockedMemoryLimit(t *testing.T) {
 }
 
 // multicast sends one datagram to a group, and checks that the receiver's kernel is a member meanwhile.
-func multicast(from, to *client, receiver *lab.Host, group netip.Addr) {
+func multicast(from, to *client, receiver *testnet.Host, group netip.Addr) {
 	t := from.t
 	t.Helper()
 	joined := func() bool { return strings.Contains(receiver.Run("ip maddress show eth0"), group.String()) }
 	var ends [2]end
 	for i, c := range []*client{from, to} {
 		qp, err := c.pd.CreateQP(verbs.QPConfig{Type: verbs.UD, QKey: 7})
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		ends[i] = newEnd(t, qp)
 	}
-	lab.Check(t, ends[1].qp.PostRecv(verbs.RecvWR{Local: ends[1].memory.SGE(0, 100)}))
-	lab.Check(t, ends[1].qp.Attach(group))
+	testnet.Check(t, ends[1].qp.PostRecv(verbs.RecvWR{Local: ends[1].memory.SGE(0, 100)}))
+	testnet.Check(t, ends[1].qp.Attach(group))
 	if !joined() {
 		t.Error("the kernel has not joined the group")
 	}
 	ah, err := from.pd.CreateAH(verbs.Address{Dest: group})
-	lab.Check(t, err)
-	lab.Check(t, ends[0].qp.PostSend(verbs.SendWR{Inline: []byte("all"), To: verbs.Destination{AH: ah, QP: verbs.MulticastQP, QKey: 7}}))
+	testnet.Check(t, err)
+	testnet.Check(t, ends[0].qp.PostSend(verbs.SendWR{Inline: []byte("all"), To: verbs.Destination{AH: ah, QP: verbs.MulticastQP, QKey: 7}}))
 	_, err = ends[1].qp.RecvCQ().Next(bounded(t))
 	if got := ends[1].memory.Bytes()[verbs.GRHSize:][:3]; err != nil || string(got) != "all" {
 		t.Errorf("received %q, %v", got, err)
 	}
-	lab.Check(t, to.device.Close())
-	lab.Eventually(t, "the kernel to leave the group", func() bool { return !joined() })
+	testnet.Check(t, to.device.Close())
+	testnet.Eventually(t, "the kernel to leave the group", func() bool { return !joined() })
 }
 
 func TestLeastPrivilege(t *testing.T) {
@@ -169,8 +169,8 @@ func TestLeastPrivilege(t *testing.T) {
 	} {
 		t.Run(mode, func(t *testing.T) {
 			t.Parallel()
-			a, b := lab.Pair(t, lab.Link{})
-			for _, h := range []*lab.Host{a, b} {
+			a, b := testnet.Pair(t, testnet.Link{})
+			for _, h := range []*testnet.Host{a, b} {
 				h.Run("chown 64012", h.RunDir, "; ip neigh flush all")
 				h.RocedUnder(asUser(64012, capabilities...), "--xdp-mode", mode)
 			}
@@ -184,8 +184,8 @@ func TestLeastPrivilege(t *testing.T) {
 			multicast(onA, onB, b, netip.MustParseAddr("239.1.2.3"))
 		})
 	}
-	a, _ := lab.Pair(t, lab.Link{})
-	lab.Product(t)
+	a, _ := testnet.Pair(t, testnet.Link{})
+	testnet.Product(t)
 	a.Run("chown 64012", a.RunDir)
 	expectFailure(t, a, 1, "--xdp-mode off", asUser(64012), "roced --interface eth0 --xdp-mode native")
 }

@@ -12,29 +12,29 @@ import (
 	"testing"
 
 	"github.com/roced/roced/internal/admin"
-	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/internal/wire"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
 // httpGet asks a port of a host's loopback interface.
-func httpGet(t *testing.T, h *lab.Host, path string) string {
+func httpGet(t *testing.T, h *testnet.Host, path string) string {
 	t.Helper()
 	var conn net.Conn
 	var err error
 	h.Do(func() { conn, err = net.Dial("tcp", "127.0.0.1:9791") })
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	defer conn.Close()
 	_, err = fmt.Fprintf(conn, "GET %s HTTP/1.0\r\n\r\n", path)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	reply, err := io.ReadAll(conn)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	return string(reply)
 }
 
 func TestMetrics(t *testing.T) {
 	t.Parallel()
-	a, b := lab.Pair(t, lab.Link{})
+	a, b := testnet.Pair(t, testnet.Link{})
 	p := pair{a: a, b: b, nodeA: a.Roced("--metrics-listen 127.0.0.1:9791 --pprof --workers 3"), nodeB: b.Roced()}
 	p.onA, p.onB = open(t, a, "eth0"), open(t, b, "eth0")
 	p.connect4().transfer()
@@ -45,8 +45,8 @@ func TestMetrics(t *testing.T) {
 		expectMatch(t, metrics, "(?m)^"+line+"$")
 	}
 	expectMatch(t, metrics, `(?m)^go_sched_gomaxprocs_threads ([5-9]|\d\d+)$`) // the workers, and two more
-	manual, err := os.ReadFile(lab.Path(t, "docs/metrics.md"))
-	lab.Check(t, err)
+	manual, err := os.ReadFile(testnet.Path(t, "docs/metrics.md"))
+	testnet.Check(t, err)
 	for _, m := range regexp.MustCompile(`(?m)^# TYPE (roced_(\w+?)(?:_total)?) `).FindAllStringSubmatch(metrics, -1) {
 		if !strings.Contains(string(manual), "`"+m[1]+"`") && !strings.Contains(string(manual), "`"+m[2]+"`") {
 			t.Errorf("docs/metrics.md lacks %s", m[1])
@@ -71,7 +71,7 @@ func TestListingsAndKill(t *testing.T) {
 	ctx, api, mine := t.Context(), p.nodeA.Admin, admin.Filter{Link: "eth0", QPN: s.from.qp.Number()}
 
 	qps, err := api.QPs(ctx, mine)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	if qp := qps[0]; qp.RQPN != s.to.qp.Number() || qp.Type != "RC" || qp.State != "RTS" || qp.PID != os.Getpid() ||
 		qp.Detail.Dst != p.b.Addr4 || qp.Detail.Counters.SentBytes < messageSize {
 		t.Errorf("got %+v, %+v", qp, qp.Detail)
@@ -95,7 +95,7 @@ func TestListingsAndKill(t *testing.T) {
 	}
 	s.transfer()
 	_, err = api.KillQP(ctx, mine)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	if err := s.try(); !errors.Is(err, verbs.StatusFlushed) {
 		t.Errorf("after the kill: %v", err)
 	}
@@ -106,7 +106,7 @@ func TestCaptureFiltersAndNeverStalls(t *testing.T) {
 	p := newPair(t)
 	watched, other := p.connect4(), p.connect4()
 	capture, err := p.nodeA.Admin.Capture(bounded(t), admin.Filter{QPN: watched.from.qp.Number()})
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	defer capture.Close()
 
 	// Nobody reads while far more is sent than any buffer holds.
@@ -120,10 +120,10 @@ func TestCaptureFiltersAndNeverStalls(t *testing.T) {
 	seen := map[bool]int{}
 	for capture.Dropped() == 0 || len(seen) < 2 || seen[true] < 500 {
 		frame, err := capture.Next()
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		seen[frame.Outbound]++
 		var packet wire.Packet
-		lab.Check(t, packet.Parse(frame.Data[14+20+8:]))
+		testnet.Check(t, packet.Parse(frame.Data[14+20+8:]))
 		if want := map[bool]end{true: watched.to, false: watched.from}[frame.Outbound].qp.Number(); uint32(packet.DestQP) != want {
 			t.Fatalf("a frame for QP %d passed the filter", packet.DestQP)
 		}

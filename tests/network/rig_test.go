@@ -12,11 +12,11 @@ import (
 	"testing"
 
 	"github.com/roced/roced/internal/admin"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { testnet.Main(m) }
 
 // eachMode runs a test for each way that packets leave: by socket after generic
 // XDP (the default on veth), by AF_XDP, and by socket alone.
@@ -31,7 +31,7 @@ func eachMode(t *testing.T, test func(t *testing.T, mode string)) {
 }
 
 func bounded(t *testing.T) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), lab.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), testnet.Patience)
 	t.Cleanup(cancel)
 	return ctx
 }
@@ -44,7 +44,7 @@ func expectMatch(t *testing.T, text, pattern string) {
 }
 
 // expectFailure runs a script that must end with that status and say why.
-func expectFailure(t *testing.T, h *lab.Host, status int, pattern string, words ...any) {
+func expectFailure(t *testing.T, h *testnet.Host, status int, pattern string, words ...any) {
 	t.Helper()
 	out, got := h.Try(words...)
 	if got != status {
@@ -54,11 +54,11 @@ func expectFailure(t *testing.T, h *lab.Host, status int, pattern string, words 
 }
 
 // awaitLink waits until the node's link on an interface satisfies cond.
-func awaitLink(t *testing.T, n *lab.Node, netdev, what string, cond func(admin.Link) bool) (link admin.Link) {
+func awaitLink(t *testing.T, n *testnet.Node, netdev, what string, cond func(admin.Link) bool) (link admin.Link) {
 	t.Helper()
 	n.Until(netdev+" "+what, func() bool {
 		links, err := n.Admin.Links(t.Context())
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		i := slices.IndexFunc(links, func(l admin.Link) bool { return l.Netdev == netdev })
 		if i >= 0 {
 			link = links[i]
@@ -68,7 +68,7 @@ func awaitLink(t *testing.T, n *lab.Node, netdev, what string, cond func(admin.L
 	return link
 }
 
-func awaitState(t *testing.T, n *lab.Node, netdev, state string) admin.Link {
+func awaitState(t *testing.T, n *testnet.Node, netdev, state string) admin.Link {
 	t.Helper()
 	return awaitLink(t, n, netdev, "to be "+state, func(l admin.Link) bool { return l.State == state })
 }
@@ -90,24 +90,24 @@ type client struct {
 	pd     *verbs.PD
 }
 
-func open(t *testing.T, h *lab.Host, netdev string) *client {
+func open(t *testing.T, h *testnet.Host, netdev string) *client {
 	t.Helper()
 	c := &client{t: t}
 	var err error
 	c.node, err = verbs.OpenNode(h.RunDir)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	t.Cleanup(func() { _ = c.node.Close() })
 	c.device, err = c.node.Open(netdev)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	c.pd, err = c.device.AllocPD()
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	return c
 }
 
 func (c *client) port() verbs.Port {
 	c.t.Helper()
 	port, err := c.device.Port()
-	lab.Check(c.t, err)
+	testnet.Check(c.t, err)
 	return port
 }
 
@@ -136,7 +136,7 @@ const messageSize = 10_001 // several packets at any MTU
 func newEnd(t *testing.T, qp *verbs.QP) end {
 	t.Helper()
 	memory, err := qp.PD().Alloc(2*messageSize, verbs.AccessLocalWrite|verbs.AccessRemoteWrite|verbs.AccessRemoteRead)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	return end{qp, memory}
 }
 
@@ -154,16 +154,16 @@ func connect(a *client, aAddr netip.Addr, b *client, bAddr netip.Addr, adjust ..
 	var points [2]verbs.Endpoint
 	for i, c := range []*client{a, b} {
 		qp, err := c.pd.CreateQP(verbs.QPConfig{})
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		ends[i] = newEnd(t, qp)
 		points[i], err = qp.Endpoint()
-		lab.Check(t, err)
+		testnet.Check(t, err)
 	}
 	points[0].Addr, points[1].Addr = aAddr, bAddr
 	for i := range ends {
 		// Retries last half a minute, so that a slow change of the network is outlived.
 		usual := func(attr *verbs.QPAttr) { attr.Address.Source, attr.Timeout = points[i].Addr, 20 }
-		lab.Check(t, ends[i].qp.Connect(points[1-i], append([]func(*verbs.QPAttr){usual}, adjust...)...))
+		testnet.Check(t, ends[i].qp.Connect(points[1-i], append([]func(*verbs.QPAttr){usual}, adjust...)...))
 		adjust = nil
 	}
 	return session{t, ends[0], ends[1]}
@@ -175,7 +175,7 @@ func dial(a, b *client, to netip.Addr) session {
 	t.Helper()
 	address := netip.AddrPortFrom(to, 7471).String()
 	listener, err := b.node.Listen(ctx, address)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	defer listener.Close()
 	var server *verbs.Conn
 	accepted := make(chan error, 1)
@@ -185,8 +185,8 @@ func dial(a, b *client, to netip.Addr) session {
 		accepted <- err
 	}()
 	conn, err := a.node.Dial(ctx, address, verbs.ConnConfig{})
-	lab.Check(t, err)
-	lab.Check(t, <-accepted)
+	testnet.Check(t, err)
+	testnet.Check(t, <-accepted)
 	return session{t, newEnd(t, conn.QP()), newEnd(t, server.QP())}
 }
 
@@ -214,30 +214,30 @@ func (s session) try() error {
 
 func (s session) transfer() {
 	s.t.Helper()
-	lab.Check(s.t, s.try())
+	testnet.Check(s.t, s.try())
 }
 
 func (s session) pathMTU() int {
 	s.t.Helper()
 	attr, err := s.from.qp.Query()
-	lab.Check(s.t, err)
+	testnet.Check(s.t, err)
 	return attr.PathMTU
 }
 
 // pair is two hosts with a node each, and a program on each node.
 type pair struct {
-	a, b         *lab.Host
-	nodeA, nodeB *lab.Node
+	a, b         *testnet.Host
+	nodeA, nodeB *testnet.Node
 	onA, onB     *client
 }
 
 func newPair(t *testing.T, args ...string) pair {
 	t.Helper()
-	a, b := lab.Pair(t, lab.Link{})
+	a, b := testnet.Pair(t, testnet.Link{})
 	return serve(t, a, b, args...)
 }
 
-func serve(t *testing.T, a, b *lab.Host, args ...string) pair {
+func serve(t *testing.T, a, b *testnet.Host, args ...string) pair {
 	t.Helper()
 	p := pair{a: a, b: b, nodeA: a.Roced(args...), nodeB: b.Roced(args...)}
 	p.onA, p.onB = open(t, a, "eth0"), open(t, b, "eth0")

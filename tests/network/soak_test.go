@@ -6,14 +6,14 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // This machine's kernel may lack 802.1Q, so both ends are in a guest: the kernel's rxe on eth0,
 // and roced on the other end of that veth pair.
 func TestSoakVLANAgainstKernelRxe(t *testing.T) {
-	lab.Product(t)
-	g := lab.NewGuest(t, lab.VM{}, lab.Link{})
+	testnet.Product(t)
+	g := testnet.NewGuest(t, testnet.VM{}, testnet.Link{})
 	g.Run(`modprobe 8021q; ip netns add far; ip link set eth1 netns far
 		ip link add link eth0 name eth0.7 up type vlan id 7; ip address add 198.51.100.1/24 dev eth0.7
 		ip -n far -batch - <<-END

@@ -12,19 +12,19 @@ import (
 	"testing"
 
 	"github.com/roced/roced/internal/admin"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { testnet.Main(m) }
 
 // served is a host with a daemon.
 type served struct {
-	*lab.Host
+	*testnet.Host
 	t    *testing.T
-	node *lab.Node
+	node *testnet.Node
 }
 
-func serve(t *testing.T, h *lab.Host, flags ...string) served {
+func serve(t *testing.T, h *testnet.Host, flags ...string) served {
 	t.Helper()
 	h = h.In(t)
 	return served{h, t, h.Roced(flags...)}
@@ -33,7 +33,7 @@ func serve(t *testing.T, h *lab.Host, flags ...string) served {
 func (s served) link() admin.Link {
 	s.t.Helper()
 	var links []admin.Link
-	lab.Check(s.t, json.Unmarshal([]byte(s.Run("rocectl link --json")), &links))
+	testnet.Check(s.t, json.Unmarshal([]byte(s.Run("rocectl link --json")), &links))
 	return links[0]
 }
 
@@ -54,7 +54,7 @@ func (s served) expectLink(pattern string) {
 }
 
 // awaitPath waits for a NIC's carrier, which attaching a program or binding a socket takes away for a moment.
-func awaitPath(from *lab.Host, to netip.Addr) {
+func awaitPath(from *testnet.Host, to netip.Addr) {
 	from.Run("until ping -c3 -i.2 -w2", to, "; do sleep .2; done")
 }
 
@@ -80,10 +80,10 @@ func exercise(client served, from netip.Addr, server served, to netip.Addr, path
 
 // With zero-copy, a frame stays in the TX ring until the NIC has sent it, so the ring fills.
 func TestIGBZeroCopy(t *testing.T) {
-	lab.Product(t)
-	sw := lab.NewSwitch(t, lab.Link{})
+	testnet.Product(t)
+	sw := testnet.NewSwitch(t, testnet.Link{})
 	peer := serve(t, sw.AddHost())
-	igb := serve(t, sw.AddNICs(lab.VM{CPUs: 2}, "igb")[0])
+	igb := serve(t, sw.AddNICs(testnet.VM{CPUs: 2}, "igb")[0])
 	exercise(igb, igb.Addr4, peer, peer.Addr4, 1024)
 	igb.expectLink("ACTIVE native zero-copy:")
 
@@ -93,12 +93,12 @@ func TestIGBZeroCopy(t *testing.T) {
 	packet[0], packet[2], packet[3], packet[7] = 0x64, 0xff, 0xff, 1 // UD SEND, the default P_Key, QP 1
 	peer.Do(func() {
 		conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(igb.Addr4, 4791)))
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		defer conn.Close()
 		for range 20 {
 			for range 200 {
 				_, err = conn.Write(packet)
-				lab.Check(t, err)
+				testnet.Check(t, err)
 			}
 			peer.Run("ping -c1 -i.2 -w30", igb.Addr4)
 		}

@@ -9,14 +9,14 @@ import (
 	"math/rand/v2"
 	"net/netip"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
 // everyOperation runs on two hosts, as "listen|dial OWN-ADDRESS SERVER-ADDRESS". Each end does every
 // operation to the other, and checks what it reads and what the other has done to its memory.
-var everyOperation = lab.Program("every-operation", func(args []string) error {
-	ctx, cancel := context.WithTimeout(context.Background(), lab.Patience)
+var everyOperation = testnet.Program("every-operation", func(args []string) error {
+	ctx, cancel := context.WithTimeout(context.Background(), testnet.Patience)
 	defer cancel()
 	e := &end{ctx: ctx, dials: args[0] == "dial", addr: netip.MustParseAddr(args[1])}
 	e.connect(netip.AddrPortFrom(netip.MustParseAddr(args[2]), 7471).String())

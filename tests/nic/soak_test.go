@@ -9,30 +9,30 @@ import (
 	"testing"
 
 	"github.com/roced/roced/internal/admin"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 const noOffloads = ",guest_tso4=off,guest_tso6=off,guest_ecn=off,guest_ufo=off,guest_uso4=off,guest_uso6=off"
 
 // bench is one guest with every NIC, each in a host of its own, and a peer outside.
 type bench struct {
-	sw                                  *lab.Switch
-	peer, igb, e1000e, vmxnet3          *lab.Host
-	virtio, virtioPlain, virtioUnmerged *lab.Host
+	sw                                  *testnet.Switch
+	peer, igb, e1000e, vmxnet3          *testnet.Host
+	virtio, virtioPlain, virtioUnmerged *testnet.Host
 }
 
 func TestSoakDrivers(t *testing.T) {
-	lab.Product(t)
-	b := &bench{sw: lab.NewSwitch(t, lab.Link{MTU: 9000})}
+	testnet.Product(t)
+	b := &bench{sw: testnet.NewSwitch(t, testnet.Link{MTU: 9000})}
 	b.peer = b.sw.AddHost()
 	b.peer.Run("ip link set eth0 mtu 1500")
-	nics := b.sw.AddNICs(lab.VM{CPUs: 2, MemoryMiB: 1536},
+	nics := b.sw.AddNICs(testnet.VM{CPUs: 2, MemoryMiB: 1536},
 		"igb", "e1000e", "vmxnet3", "virtio-net-pci", "virtio-net-pci"+noOffloads, "virtio-net-pci,mrg_rxbuf=off")
 	b.igb, b.e1000e, b.vmxnet3, b.virtio, b.virtioPlain, b.virtioUnmerged = nics[0], nics[1], nics[2], nics[3], nics[4], nics[5]
 
 	for _, c := range []struct {
 		name        string
-		nic         *lab.Host
+		nic         *testnet.Host
 		mtu         int
 		flags, link string
 	}{
@@ -67,7 +67,7 @@ func TestSoakDrivers(t *testing.T) {
 }
 
 // setMTU holds until the test ends.
-func setMTU(t *testing.T, mtu int, hosts ...*lab.Host) {
+func setMTU(t *testing.T, mtu int, hosts ...*testnet.Host) {
 	for _, h := range hosts {
 		h.In(t).Run("ip link set eth0 mtu", mtu)
 		t.Cleanup(func() { h.In(t).Run("ip link set eth0 mtu 1500") })
@@ -77,7 +77,7 @@ func setMTU(t *testing.T, mtu int, hosts ...*lab.Host) {
 // This machine's kernel may lack 802.1Q, so the peer is in the guest too.
 func (b *bench) testVLAN(t *testing.T) {
 	addrs := []netip.Addr{netip.MustParseAddr("198.51.100.1"), netip.MustParseAddr("198.51.100.2")}
-	for i, h := range []*lab.Host{b.igb.In(t), b.virtio.In(t)} {
+	for i, h := range []*testnet.Host{b.igb.In(t), b.virtio.In(t)} {
 		h.Run("ip link add link eth0 name eth0.7 up type vlan id 7 egress-qos-map 2:5; ip address add", addrs[i].String()+"/24 dev eth0.7")
 		t.Cleanup(func() { h.Run("ip link del eth0.7") })
 	}
@@ -118,7 +118,7 @@ func (b *bench) testLeavingZeroCopy(t *testing.T) {
 }
 
 func (b *bench) testRestoring(t *testing.T) {
-	for feature, h := range map[string]*lab.Host{"large-receive-offload": b.vmxnet3.In(t), "rx-gro-hw": b.virtio.In(t)} {
+	for feature, h := range map[string]*testnet.Host{"large-receive-offload": b.vmxnet3.In(t), "rx-gro-hw": b.virtio.In(t)} {
 		before := h.Run("ethtool -k eth0")
 		nic := serve(t, h, "--xdp-mode generic")
 		if !strings.Contains(before, feature+": on") || !strings.Contains(h.Run("ethtool -k eth0"), feature+": off") {
@@ -166,8 +166,8 @@ func (b *bench) testBond(t *testing.T) {
 
 // One end starts under its policy, and the other gets it while it runs with XDP.
 func (b *bench) testIPsec(t *testing.T) {
-	first, second := lab.PairIn(b.igb.In(t), lab.Link{})
-	protect := func(h *lab.Host, peer netip.Addr) {
+	first, second := testnet.PairIn(b.igb.In(t), testnet.Link{})
+	protect := func(h *testnet.Host, peer netip.Addr) {
 		for direction, ends := range map[string][2]netip.Addr{"out": {h.Addr4, peer}, "in": {peer, h.Addr4}} {
 			h.Run(fmt.Sprintf(`ends='src %v dst %v'
 				ip xfrm state add $ends proto esp spi 1000 mode transport enc 'cbc(aes)' 0x%s

@@ -13,27 +13,27 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/roced/roced/internal/admin"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { testnet.Main(m) }
 
 // guest is where the subtests run, one after another, to save boots.
 type guest struct {
 	*testing.T
-	*lab.Host
-	node *lab.Node
+	*testnet.Host
+	node *testnet.Node
 }
 
 func query[T any](g guest, command string) (list []T) {
 	g.Helper()
-	lab.Check(g, json.Unmarshal([]byte(g.Host.Run(command)), &list))
+	testnet.Check(g, json.Unmarshal([]byte(g.Host.Run(command)), &list))
 	return list
 }
 
 // configure rewrites the configuration, and returns what a reload says of it.
 func (g guest) configure(yaml string) (output string, status int) {
-	return g.Try("echo", lab.Quote(yaml), ">/run/roced.yaml; rocectl reload --json")
+	return g.Try("echo", testnet.Quote(yaml), ">/run/roced.yaml; rocectl reload --json")
 }
 
 func (g guest) awaitLink(netdev, name, backend string) (link admin.Link) {
@@ -59,8 +59,8 @@ func (g guest) expect(text string, wants ...string) {
 }
 
 func TestWithRxeAsTheNIC(t *testing.T) {
-	lab.Product(t)
-	host := lab.NewGuest(t, lab.VM{}, lab.Link{})
+	testnet.Product(t)
+	host := testnet.NewGuest(t, testnet.VM{}, testnet.Link{})
 	host.Run("echo '{interface: eth0, offload-drivers: [mlx5, rxe]}' >/run/roced.yaml")
 	node := host.Roced("--config /run/roced.yaml")
 	for _, step := range []struct {
@@ -99,7 +99,7 @@ func testReports(g guest) {
 	const kernel = "rdma resource show qp; rdma statistic show"
 	var want, got []admin.QP
 	var kernelCounters, counters map[string]uint64
-	lab.Eventually(g, "the connection to be still", func() bool {
+	testnet.Eventually(g, "the connection to be still", func() bool {
 		before := g.Host.Run(kernel)
 		want = nil
 		for _, qp := range query[kernelQP](g, "rdma -j resource show qp") {

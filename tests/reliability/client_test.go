@@ -16,7 +16,7 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/ipc"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
@@ -53,7 +53,7 @@ func ready(err error) error {
 	return err
 }
 
-var clientProgram = lab.Program("client", func(args []string) error {
+var clientProgram = testnet.Program("client", func(args []string) error {
 	c := &client{args: args[2:], memory: must(unix.Mmap(-1, 0, bulkSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS))}
 	if args[0] == "block" {
 		if err := mapSilentFile(c.memory); err != nil {
@@ -78,19 +78,19 @@ var clientProgram = lab.Program("client", func(args []string) error {
 	if err := habits[args[0]](c); err != nil {
 		return err
 	}
-	time.Sleep(lab.Patience)
+	time.Sleep(testnet.Patience)
 	return nil
 })
 
 // startClient starts a client in h, and returns a QP of pd that is connected to it, and its region.
-func startClient(t lab.T, h *lab.Host, habit string, pd *verbs.PD, args ...any) (*lab.Proc, *verbs.QP, verbs.Remote) {
+func startClient(t testnet.T, h *testnet.Host, habit string, pd *verbs.PD, args ...any) (*testnet.Proc, *verbs.QP, verbs.Remote) {
 	t.Helper()
 	qp := must(pd.CreateQP(verbs.QPConfig{}))
 	ours := card{must(qp.Endpoint()), must(pd.Alloc(bulkSize, allAccess)).Remote(0)}
-	proc := h.In(t).Start(clientProgram, habit, lab.Quote(string(must(json.Marshal(ours)))), fmt.Sprint(args...))
+	proc := h.In(t).Start(clientProgram, habit, testnet.Quote(string(must(json.Marshal(ours)))), fmt.Sprint(args...))
 	var theirs card
-	lab.Check(t, json.Unmarshal([]byte(proc.Expect(`\{.*\}\n`)[0]), &theirs))
-	lab.Check(t, qp.Connect(theirs.Endpoint))
+	testnet.Check(t, json.Unmarshal([]byte(proc.Expect(`\{.*\}\n`)[0]), &theirs))
+	testnet.Check(t, qp.Connect(theirs.Endpoint))
 	proc.Expect("ready")
 	return proc, qp, theirs.Region
 }

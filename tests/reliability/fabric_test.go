@@ -5,12 +5,12 @@ import (
 	"testing"
 	"time"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // switched makes two nodes on a switch that sees one frame per packet.
-func switched(t *testing.T, mode string) (sw *lab.Switch, a, b *lab.Host) {
-	sw = lab.NewSwitch(t, lab.Link{Cut: true})
+func switched(t *testing.T, mode string) (sw *testnet.Switch, a, b *testnet.Host) {
+	sw = testnet.NewSwitch(t, testnet.Link{Cut: true})
 	a, b = sw.AddHost(), sw.AddHost()
 	a.Roced("--xdp-mode", mode)
 	b.Roced("--xdp-mode", mode)
@@ -47,14 +47,14 @@ const bottleneckMbit = 200
 // incast has eight nodes write to a ninth through a bottleneck. It returns their share of
 // its rate, counting payload only, and Jain's index of fairness among them.
 func incast(t *testing.T, mode string, marking bool, length time.Duration) (share, fairness float64) {
-	sw := lab.NewSwitch(t, lab.Link{Cut: true})
+	sw := testnet.NewSwitch(t, testnet.Link{Cut: true})
 	sink := sw.AddHost()
 	receiver := sink.Roced("--xdp-mode", mode)
 	sw.Throttle(sink, bottleneckMbit)
 	if marking {
 		sw.Mark(sink, bottleneckMbit*1_000_000/8/1082) // the bottleneck's rate, in full frames
 	}
-	var senders []*lab.Host
+	var senders []*testnet.Host
 	for range 8 {
 		h := sw.AddHost()
 		h.Roced("--workers 1 --xdp-mode", mode)

@@ -5,7 +5,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
@@ -30,8 +30,8 @@ func TestDaemonKilled(t *testing.T) {
 	for victim, name := range []string{"requester", "responder"} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			a, b := lab.Pair(t, lab.Link{})
-			hosts, nodes := []*lab.Host{a, b}, []*lab.Node{a.Roced(), b.Roced()}
+			a, b := testnet.Pair(t, testnet.Link{})
+			hosts, nodes := []*testnet.Host{a, b}, []*testnet.Node{a.Roced(), b.Roced()}
 			survivor := nodes[1-victim]
 			descriptors := settledDescriptors(t, a, b, survivor)
 
@@ -56,7 +56,7 @@ func TestDaemonKilled(t *testing.T) {
 }
 
 // settledDescriptors counts a node's descriptors after a first client has come and gone.
-func settledDescriptors(t *testing.T, a, b *lab.Host, n *lab.Node) int {
+func settledDescriptors(t *testing.T, a, b *testnet.Host, n *testnet.Node) int {
 	t.Helper()
 	f := newFlow(t, a, b)
 	f.run(t, 1)
@@ -71,7 +71,7 @@ func settledDescriptors(t *testing.T, a, b *lab.Host, n *lab.Node) int {
 }
 
 func TestLinkDown(t *testing.T) {
-	a, b := lab.Pair(t, lab.Link{})
+	a, b := testnet.Pair(t, testnet.Link{})
 	node := a.Roced()
 	b.Roced()
 	descriptors := settledDescriptors(t, a, b, node)
@@ -87,7 +87,7 @@ func TestLinkDown(t *testing.T) {
 	}
 	a.Run("ip link set eth0 up")
 	for _, qp := range []*verbs.QP{there.from, there.to} {
-		lab.Eventually(t, "the port to come up", func() bool { return must(qp.PD().Device().Port()).Active })
+		testnet.Eventually(t, "the port to come up", func() bool { return must(qp.PD().Device().Port()).Active })
 	}
 	there.close()
 	back.close()

@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
@@ -19,7 +19,7 @@ type bystander struct {
 	requests []verbs.SendWR
 }
 
-func newBystander(t *testing.T, a, b *lab.Host) *bystander {
+func newBystander(t *testing.T, a, b *testnet.Host) *bystander {
 	from, to := connect(t, open(t, a), open(t, b))
 	local := must(from.PD().Register(make([]byte, 4096), allAccess))
 	remote := must(to.PD().Register(make([]byte, 4096), allAccess)).Remote(0)
@@ -34,7 +34,7 @@ func (b *bystander) longestWait() (longest time.Duration) {
 	for start := time.Now(); time.Since(start) < settle; {
 		for _, wr := range b.requests {
 			posted := time.Now()
-			lab.Check(b.t, do(ctx, b.qp, wr))
+			testnet.Check(b.t, do(ctx, b.qp, wr))
 			longest = max(longest, time.Since(posted))
 		}
 	}
@@ -47,7 +47,7 @@ func (b *bystander) longestWait() (longest time.Duration) {
 func (b *bystander) expectUnhindered(disturb func()) {
 	const rounds, enough = 12, 3
 	limit := 30 * time.Millisecond
-	if lab.Race {
+	if testnet.Race {
 		limit *= 5
 	}
 	limit += b.longestWait()
@@ -66,7 +66,7 @@ func (b *bystander) expectUnhindered(disturb func()) {
 }
 
 func TestBlockedAtomicsHoldUpNoOtherClient(t *testing.T) {
-	inEachSetup(t, func(t *testing.T, a, b *lab.Host) {
+	inEachSetup(t, func(t *testing.T, a, b *testnet.Host) {
 		var p *stalledPuppet
 		finish := func() {
 			p.release()
@@ -77,7 +77,7 @@ func TestBlockedAtomicsHoldUpNoOtherClient(t *testing.T) {
 				finish()
 			}
 			p = startStalledPuppet(t, a, b)
-			lab.Check(t, p.peer.PostSend(verbs.SendWR{Op: verbs.OpFetchAdd, Value: 1, Local: p.peerMemory.SGE(0, 8), Remote: p.region.Add(stalledOffset)}))
+			testnet.Check(t, p.peer.PostSend(verbs.SendWR{Op: verbs.OpFetchAdd, Value: 1, Local: p.peerMemory.SGE(0, 8), Remote: p.region.Add(stalledOffset)}))
 			p.awaitStall()
 		})
 		finish()
@@ -86,7 +86,7 @@ func TestBlockedAtomicsHoldUpNoOtherClient(t *testing.T) {
 
 func TestSlowPagesHoldUpNoOtherClient(t *testing.T) {
 	const delay, size = 30 * time.Millisecond, 16 << 10
-	inEachSetup(t, func(t *testing.T, a, b *lab.Host) {
+	inEachSetup(t, func(t *testing.T, a, b *testnet.Host) {
 		p := startPuppet(t, a, b, slowFileSize, 0, slowFileSize, func(answer func()) { time.AfterFunc(delay, answer) })
 		offset := 0
 		next := func(ctx context.Context) error {
@@ -106,7 +106,7 @@ func TestSlowPagesHoldUpNoOtherClient(t *testing.T) {
 
 func TestBusyQPsHoldUpNoOtherClient(t *testing.T) {
 	const count, size = 500, 1 << 20
-	inEachSetup(t, func(t *testing.T, a, b *lab.Host) {
+	inEachSetup(t, func(t *testing.T, a, b *testnet.Host) {
 		from, to := open(t, a), open(t, b)
 		fromCQ, toCQ := must(from.Device().CreateCQ(4*count)), must(to.Device().CreateCQ(1))
 		caps := verbs.QPCaps{MaxSendWR: 2, MaxRecvWR: 1}
@@ -115,8 +115,8 @@ func TestBusyQPsHoldUpNoOtherClient(t *testing.T) {
 		for range count {
 			qp := must(from.CreateQP(verbs.QPConfig{SendCQ: fromCQ, RecvCQ: fromCQ, Caps: caps}))
 			peer := must(to.CreateQP(verbs.QPConfig{SendCQ: toCQ, RecvCQ: toCQ, Caps: caps}))
-			lab.Check(t, qp.Connect(must(peer.Endpoint()), patient))
-			lab.Check(t, peer.Connect(must(qp.Endpoint())))
+			testnet.Check(t, qp.Connect(must(peer.Endpoint()), patient))
+			testnet.Check(t, peer.Connect(must(qp.Endpoint())))
 			qps[qp.Number()] = qp
 		}
 		var busy *background
@@ -125,7 +125,7 @@ func TestBusyQPsHoldUpNoOtherClient(t *testing.T) {
 				return
 			}
 			for _, qp := range qps {
-				lab.Check(t, qp.PostSend(wr, wr))
+				testnet.Check(t, qp.PostSend(wr, wr))
 			}
 			busy = repeat(t, func(ctx context.Context) error {
 				c, err := fromCQ.Next(ctx)
@@ -144,7 +144,7 @@ func TestSlowLinkLosesNothing(t *testing.T) {
 	for _, mode := range []string{"generic", "off"} {
 		t.Run(mode, func(t *testing.T) {
 			t.Parallel()
-			a, b := lab.SlowPair(t, mbitPerSecond)
+			a, b := testnet.SlowPair(t, mbitPerSecond)
 			sender, receiver := a.Roced("--xdp-mode", mode), b.Roced("--xdp-mode", mode)
 			config := verbs.QPConfig{Type: verbs.UC, Caps: verbs.QPCaps{MaxSendWR: messages}}
 			from, to := must(open(t, a).CreateQP(config)), must(open(t, b).CreateQP(config))
@@ -155,7 +155,7 @@ func TestSlowLinkLosesNothing(t *testing.T) {
 			}
 
 			before, start := sender.Usage().CPU, time.Now()
-			lab.Check(t, from.PostSend(slices.Repeat([]verbs.SendWR{wr}, messages)...))
+			testnet.Check(t, from.PostSend(slices.Repeat([]verbs.SendWR{wr}, messages)...))
 			for range messages {
 				must(from.SendCQ().Next(patience(t)))
 			}

@@ -15,11 +15,11 @@ import (
 	"time"
 
 	"github.com/roced/roced/internal/admin"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { testnet.Main(m) }
 
 const allAccess = verbs.AccessLocalWrite | verbs.AccessRemoteWrite | verbs.AccessRemoteRead | verbs.AccessRemoteAtomic
 
@@ -31,8 +31,8 @@ func must[T any](v T, err error) T {
 	return v
 }
 
-func patience(t lab.T) context.Context {
-	ctx, cancel := context.WithTimeout(context.Background(), lab.Patience)
+func patience(t testnet.T) context.Context {
+	ctx, cancel := context.WithTimeout(context.Background(), testnet.Patience)
 	t.Cleanup(cancel)
 	return ctx
 }
@@ -44,26 +44,26 @@ func random(seed byte, n int) []byte {
 }
 
 // open makes a new client of a host's node.
-func open(t lab.T, h *lab.Host) *verbs.PD {
+func open(t testnet.T, h *testnet.Host) *verbs.PD {
 	t.Helper()
 	node, err := verbs.OpenNode(h.RunDir)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	t.Cleanup(func() { _ = node.Close() }) // the daemon may have been killed
 	return must(must(node.Open("")).AllocPD())
 }
 
 // connect makes a QP in each domain, and joins the two.
-func connect(t lab.T, a, b *verbs.PD) (qa, qb *verbs.QP) {
+func connect(t testnet.T, a, b *verbs.PD) (qa, qb *verbs.QP) {
 	t.Helper()
 	qa, qb = must(a.CreateQP(verbs.QPConfig{})), must(b.CreateQP(verbs.QPConfig{}))
 	join(t, qa, qb)
 	return qa, qb
 }
 
-func join(t lab.T, a, b *verbs.QP) {
+func join(t testnet.T, a, b *verbs.QP) {
 	t.Helper()
-	lab.Check(t, a.Connect(must(b.Endpoint())))
-	lab.Check(t, b.Connect(must(a.Endpoint())))
+	testnet.Check(t, a.Connect(must(b.Endpoint())))
+	testnet.Check(t, b.Connect(must(a.Endpoint())))
 }
 
 // do posts one request, and waits for it.
@@ -76,7 +76,7 @@ func do(ctx context.Context, qp *verbs.QP, wr verbs.SendWR) error {
 }
 
 // expectNoLeak waits until a node holds nothing for anyone, and no more descriptors than it did.
-func expectNoLeak(t *testing.T, n *lab.Node, descriptors int) {
+func expectNoLeak(t *testing.T, n *testnet.Node, descriptors int) {
 	t.Helper()
 	n.Until("the node to free its clients' objects and descriptors", func() bool {
 		return len(must(n.Admin.Resources(t.Context(), admin.Filter{}))) == 0 &&
@@ -109,7 +109,7 @@ type flow struct {
 }
 
 // newFlow gives each end shared memory for one direction and private memory for the other.
-func newFlow(t lab.T, a, b *lab.Host) *flow {
+func newFlow(t testnet.T, a, b *testnet.Host) *flow {
 	t.Helper()
 	from, to := open(t, a), open(t, b)
 	f := &flow{
@@ -205,10 +205,10 @@ func (f *flow) stroll(ctx context.Context) error {
 }
 
 // run moves at least that many messages.
-func (f *flow) run(t lab.T, messages int) {
+func (f *flow) run(t testnet.T, messages int) {
 	t.Helper()
 	for range (messages + flowWindow - 1) / flowWindow {
-		lab.Check(t, f.step(patience(t)))
+		testnet.Check(t, f.step(patience(t)))
 	}
 }
 
@@ -258,7 +258,7 @@ func (b *background) hasEnded() bool {
 func (b *background) advance(n int64) {
 	b.t.Helper()
 	goal := b.steps.Load() + n
-	lab.Eventually(b.t, "the transfer to go on", func() bool { return b.steps.Load() >= goal || b.hasEnded() })
+	testnet.Eventually(b.t, "the transfer to go on", func() bool { return b.steps.Load() >= goal || b.hasEnded() })
 	if b.hasEnded() {
 		b.t.FailNow() // stop says why
 	}
@@ -267,7 +267,7 @@ func (b *background) advance(n int64) {
 // failure waits for a step to fail, and returns its error in place of failing the test.
 func (b *background) failure() error {
 	b.t.Helper()
-	lab.Eventually(b.t, "the transfer to fail", b.hasEnded)
+	testnet.Eventually(b.t, "the transfer to fail", b.hasEnded)
 	err := b.err
 	b.err = context.Canceled
 	return err
@@ -285,13 +285,13 @@ func bulkOf(t *testing.T, op verbs.Op, qp *verbs.QP, to verbs.Remote, depth int)
 	t.Helper()
 	wr := verbs.SendWR{Op: op, Local: must(qp.PD().Alloc(bulkSize, allAccess)).SGE(0, bulkSize), Remote: to}
 	for range depth - 1 {
-		lab.Check(t, qp.PostSend(wr))
+		testnet.Check(t, qp.PostSend(wr))
 	}
 	return func(ctx context.Context) error { return do(ctx, qp, wr) }
 }
 
 // startBulk starts a stream of WRITEs between two new clients.
-func startBulk(t *testing.T, a, b *lab.Host) *background {
+func startBulk(t *testing.T, a, b *testnet.Host) *background {
 	t.Helper()
 	from, to := connect(t, open(t, a), open(t, b))
 	return repeat(t, bulk(t, from, must(to.PD().Alloc(bulkSize, allAccess)).Remote(0), 16))

@@ -10,13 +10,13 @@ import (
 	"testing"
 
 	"github.com/roced/roced/internal/admin"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
 // Each client misbehaves on the one worker that also serves a bystander's verified transfer.
 func TestClientHarmsOnlyItself(t *testing.T) {
-	blocks := func(t *testing.T, client *lab.Proc, stream *background, bystander *background) {
+	blocks := func(t *testing.T, client *testnet.Proc, stream *background, bystander *background) {
 		client.Expect("a reader waits")
 		bystander.advance(20)
 		expectFailure(t, stream, verbs.StatusRetryExceeded, verbs.StatusRemoteAccess, verbs.StatusRemoteOperation)
@@ -24,20 +24,20 @@ func TestClientHarmsOnlyItself(t *testing.T) {
 	for _, tc := range []struct {
 		name, habit string
 		// then goes on while the client's peer writes to it. Without it, the peer does nothing.
-		then func(t *testing.T, client *lab.Proc, stream, bystander *background)
+		then func(t *testing.T, client *testnet.Proc, stream, bystander *background)
 	}{
-		{"killed", "write", func(t *testing.T, client *lab.Proc, stream, _ *background) {
+		{"killed", "write", func(t *testing.T, client *testnet.Proc, stream, _ *background) {
 			stream.advance(5)
 			client.Kill()
 			expectFailure(t, stream, verbs.StatusRetryExceeded, verbs.StatusRemoteAccess, verbs.StatusRemoteOperation)
 		}},
-		{"stopped", "write", func(_ *testing.T, client *lab.Proc, stream, bystander *background) {
+		{"stopped", "write", func(_ *testing.T, client *testnet.Proc, stream, bystander *background) {
 			client.Signal(syscall.SIGSTOP)
 			bystander.advance(20)
 			stream.advance(20) // one-sided operations need no help from the process
 			stream.stop()
 		}},
-		{"unmaps its memory", "unmap", func(t *testing.T, _ *lab.Proc, stream, _ *background) {
+		{"unmaps its memory", "unmap", func(t *testing.T, _ *testnet.Proc, stream, _ *background) {
 			expectFailure(t, stream, verbs.StatusRemoteAccess, verbs.StatusRemoteOperation)
 		}},
 		{"registers pages that block", "block", blocks},
@@ -47,7 +47,7 @@ func TestClientHarmsOnlyItself(t *testing.T) {
 	} {
 		t.Run(tc.name, func(t *testing.T) {
 			t.Parallel()
-			a, b := lab.Pair(t, lab.Link{})
+			a, b := testnet.Pair(t, testnet.Link{})
 			a.Roced()
 			node := b.Roced("--workers 1")
 			descriptors := settledDescriptors(t, a, b, node)
@@ -77,14 +77,14 @@ func TestClientHarmsOnlyItself(t *testing.T) {
 // The kernel holds the blocked thread, and so the old process, until the FUSE server ends.
 // The interface and the run directory must be free before that.
 func TestDaemonRestartsWhileACopyBlocks(t *testing.T) {
-	a, b := lab.Pair(t, lab.Link{})
+	a, b := testnet.Pair(t, testnet.Link{})
 	a.Roced()
 	node := b.Roced()
 	client, qp, region := startClient(t, b, "block", open(t, a))
-	lab.Check(t, qp.PostSend(verbs.SendWR{Op: verbs.OpWrite, Inline: []byte{1}, Remote: region}))
+	testnet.Check(t, qp.PostSend(verbs.SendWR{Op: verbs.OpWrite, Inline: []byte{1}, Remote: region}))
 	client.Expect("a reader waits")
 	node.Signal(syscall.SIGTERM)
-	lab.Eventually(t, "the daemon to exit", func() bool {
+	testnet.Eventually(t, "the daemon to exit", func() bool {
 		stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", node.PID))
 		return err != nil || bytes.Contains(stat, []byte(") Z "))
 	})
@@ -96,7 +96,7 @@ func TestDaemonRestartsWhileACopyBlocks(t *testing.T) {
 }
 
 func TestKeysOfAnotherClientAreUseless(t *testing.T) {
-	_, b := lab.Pair(t, lab.Link{})
+	_, b := testnet.Pair(t, testnet.Link{})
 	b.Roced()
 	// The two clients have made the same objects in the same order, so their handles are equal.
 	owner, thief := open(t, b), open(t, b)
@@ -104,7 +104,7 @@ func TestKeysOfAnotherClientAreUseless(t *testing.T) {
 	copy(secret.Bytes(), flowSource)
 
 	inner, other := connect(t, thief, thief)
-	lab.Check(t, other.PostRecv(verbs.RecvWR{Local: loot.SGE(0, 4096)}))
+	testnet.Check(t, other.PostRecv(verbs.RecvWR{Local: loot.SGE(0, 4096)}))
 	if err := do(patience(t), inner, verbs.SendWR{Local: secret.SGE(0, 4096)}); !errors.Is(err, verbs.StatusLocalProtection) {
 		t.Errorf("a SEND from another's L_Key gave %v", err)
 	}
@@ -120,7 +120,7 @@ func TestKeysOfAnotherClientAreUseless(t *testing.T) {
 }
 
 func TestNumbersAreScatteredAndNotReused(t *testing.T) {
-	a, _ := lab.Pair(t, lab.Link{})
+	a, _ := testnet.Pair(t, testnet.Link{})
 	draw := func(n int) (keys, qpns []uint32) {
 		node := a.Roced()
 		defer node.Stop()
@@ -129,7 +129,7 @@ func TestNumbersAreScatteredAndNotReused(t *testing.T) {
 		for range n {
 			region, qp := must(pd.Register(memory, allAccess)), must(pd.CreateQP(verbs.QPConfig{SendCQ: cq, RecvCQ: cq}))
 			keys, qpns = append(keys, region.Remote(0).Key), append(qpns, qp.Number())
-			lab.Check(t, errors.Join(region.Close(), qp.Close()))
+			testnet.Check(t, errors.Join(region.Close(), qp.Close()))
 		}
 		return keys, qpns
 	}
@@ -151,7 +151,7 @@ func TestNumbersAreScatteredAndNotReused(t *testing.T) {
 // With QP 1's Q_Key, any user could speak for the node's connection manager, from any port.
 func TestClientCannotSendToQP1(t *testing.T) {
 	const gsiQKey = 0x80010000
-	a, b := lab.Pair(t, lab.Link{})
+	a, b := testnet.Pair(t, testnet.Link{})
 	a.Roced()
 	node := b.Roced()
 	pd := open(t, a)
@@ -161,6 +161,6 @@ func TestClientCannotSendToQP1(t *testing.T) {
 	// In a request, that Q_Key stands for the QP's own.
 	qp := must(pd.CreateQP(verbs.QPConfig{Type: verbs.UD, QKey: 7}))
 	to := verbs.Destination{AH: must(pd.CreateAH(verbs.Address{Dest: b.Addr4})), QP: 1, QKey: gsiQKey}
-	lab.Check(t, do(patience(t), qp, verbs.SendWR{Local: must(pd.Alloc(256, allAccess)).SGE(0, 256), To: to}))
+	testnet.Check(t, do(patience(t), qp, verbs.SendWR{Local: must(pd.Alloc(256, allAccess)).SGE(0, 256), To: to}))
 	node.Until("the datagram to be dropped", func() bool { return node.Counter("bad_qkey_pkts") == 1 })
 }

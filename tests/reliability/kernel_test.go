@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
@@ -37,15 +37,15 @@ func echoes(ctx context.Context, qp *verbs.QP, peer verbs.Remote, rounds int) er
 
 // Each end is requester and responder at once.
 func testLossWithKernelPeer(t *testing.T, rounds int) {
-	sw := lab.NewSwitch(t, lab.Link{Cut: true})
+	sw := testnet.NewSwitch(t, testnet.Link{Cut: true})
 	a := sw.AddHost()
 	a.Roced()
-	guest := sw.AddGuest(lab.VM{})
+	guest := sw.AddGuest(testnet.VM{})
 	a.Run("ping -c1", guest.Addr4)
 	sw.Lose(0.1)
 
 	kernel, qp, region := startClient(t, guest, "echo", open(t, a), rounds)
-	lab.Check(t, echoes(patience(t), qp, region, rounds))
+	testnet.Check(t, echoes(patience(t), qp, region, rounds))
 	kernel.Expect("verified")
 	t.Logf("%d rounds each way, %d packets lost", rounds, sw.Hits())
 	if sw.Hits() == 0 {

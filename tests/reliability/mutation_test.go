@@ -7,8 +7,8 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
 	raw "github.com/roced/roced/tests/internal/rawpeer"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
@@ -83,7 +83,7 @@ func (m *mutator) mutate(p raw.Packet) (frame []byte) {
 }
 
 func testMutations(t *testing.T, mode string, packets int) {
-	sw := lab.NewSwitch(t, lab.Link{})
+	sw := testnet.NewSwitch(t, testnet.Link{})
 	a, b, stranger := sw.AddHost(), sw.AddHost(), sw.AddHost()
 	a.Roced("--xdp-mode", mode)
 	node := b.Roced("--log-level error --xdp-mode", mode)
@@ -99,10 +99,10 @@ func testMutations(t *testing.T, mode string, packets int) {
 	var victims []*verbs.QP
 	for sent := 0; sent < packets; {
 		qp := must(pd.CreateQP(verbs.QPConfig{Type: []verbs.QPType{verbs.RC, verbs.RC, verbs.RC, verbs.UC}[m.IntN(4)], Caps: verbs.QPCaps{MaxSendWR: 4, MaxRecvWR: 4}}))
-		lab.Check(t, qp.Connect(verbs.Endpoint{Addr: stranger.Addr4, QP: 0x77, PSN: mutantPSN}, func(a *verbs.QPAttr) { a.SendPSN = mutantPSN }))
-		lab.Check(t, qp.PostRecv(verbs.RecvWR{Local: region.SGE(0, 2000)}, verbs.RecvWR{Local: region.SGE(mutantRegion-3000, 3000)}))
+		testnet.Check(t, qp.Connect(verbs.Endpoint{Addr: stranger.Addr4, QP: 0x77, PSN: mutantPSN}, func(a *verbs.QPAttr) { a.SendPSN = mutantPSN }))
+		testnet.Check(t, qp.PostRecv(verbs.RecvWR{Local: region.SGE(0, 2000)}, verbs.RecvWR{Local: region.SGE(mutantRegion-3000, 3000)}))
 		if qp.Type() == verbs.RC {
-			lab.Check(t, qp.PostSend(verbs.SendWR{Op: verbs.OpRead, Local: region.SGE(mutantRegion-2500, 2500)}, verbs.SendWR{Local: region.SGE(0, 1500)}))
+			testnet.Check(t, qp.PostSend(verbs.SendWR{Op: verbs.OpRead, Local: region.SGE(mutantRegion-2500, 2500)}, verbs.SendWR{Local: region.SGE(0, 1500)}))
 		}
 		for psn, operations := uint32(mutantPSN), 0; operations < 12; operations++ {
 			sound := m.sound(psn)
@@ -126,7 +126,7 @@ func testMutations(t *testing.T, mode string, packets int) {
 		}
 		victims = append(victims, qp)
 		if len(victims) > 64 {
-			lab.Check(t, victims[0].Close())
+			testnet.Check(t, victims[0].Close())
 			victims = victims[1:]
 		}
 	}

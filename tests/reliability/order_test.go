@@ -12,7 +12,7 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
@@ -22,7 +22,7 @@ const trial = 400 * time.Millisecond
 // A program may poll a WRITE's last byte, and then read the rest.
 func TestLastByteOfEachWriteShowsLast(t *testing.T) {
 	const slots, size, cacheLine = 8, 1024, 64
-	inEachSetup(t, func(t *testing.T, a, b *lab.Host) {
+	inEachSetup(t, func(t *testing.T, a, b *testnet.Host) {
 		from, to := connect(t, open(t, a), open(t, b))
 		source, ctx := must(from.PD().Alloc(size, allAccess)), patience(t)
 		private := must(to.PD().Register(make([]byte, slots*size), allAccess))
@@ -39,12 +39,12 @@ func TestLastByteOfEachWriteShowsLast(t *testing.T) {
 				chain = append(chain, verbs.SendWR{Op: verbs.OpWrite, Flags: verbs.Unsignaled, Local: source.SGE(0, size), Remote: target.Remote(i * size)})
 			}
 			chain[slots-1].Flags = 0
-			lab.Check(t, from.PostSend(chain...))
+			testnet.Check(t, from.PostSend(chain...))
 
 			slot := target.Bytes()[round%(slots-1)*size:][:size]
 			for spins := 1; atomic.LoadUint32((*uint32)(unsafe.Pointer(&slot[size-4]))) == 0; spins++ {
 				if spins%(1<<16) == 0 {
-					lab.Check(t, ctx.Err())
+					testnet.Check(t, ctx.Err())
 				}
 			}
 			for i := size - 1 - cacheLine; i >= 0; i -= cacheLine {
@@ -82,20 +82,20 @@ func TestSendCompletesBeforeItsReply(t *testing.T) {
 		}
 		return nil
 	}
-	inEachSetup(t, func(t *testing.T, a, b *lab.Host) {
-		newQP := func(h *lab.Host) *verbs.QP {
+	inEachSetup(t, func(t *testing.T, a, b *testnet.Host) {
+		newQP := func(h *testnet.Host) *verbs.QP {
 			pd := open(t, h)
 			cq := must(pd.Device().CreateCQ(16))
 			return must(pd.CreateQP(verbs.QPConfig{SendCQ: cq, RecvCQ: cq}))
 		}
 		first, second := newQP(a), newQP(b)
-		lab.Check(t, second.PostRecv(verbs.RecvWR{})) // for the first message, which is empty
+		testnet.Check(t, second.PostRecv(verbs.RecvWR{})) // for the first message, which is empty
 		join(t, first, second)
 		ctx, results := patience(t), make(chan error, 2)
 		go func() { results <- talk(ctx, first, true) }()
 		go func() { results <- talk(ctx, second, false) }()
-		lab.Check(t, <-results)
-		lab.Check(t, <-results)
+		testnet.Check(t, <-results)
+		testnet.Check(t, <-results)
 
 		// With events, perftest counts on that order.
 		const perftest = "timeout 60 rocectl run -- ib_send_lat -e -F -x 1 -n 500"
@@ -139,7 +139,7 @@ func increment(ctx context.Context, qp *verbs.QP, op verbs.Op, word verbs.Remote
 
 // Several clients reach one word: the first as memory that it shares with the daemon, the others as their own.
 func TestAtomicsOnOneWordAreAtomic(t *testing.T) {
-	inEachSetup(t, func(t *testing.T, a, b *lab.Host) {
+	inEachSetup(t, func(t *testing.T, a, b *testnet.Host) {
 		owner := open(t, b)
 		shared, ctx := must(owner.Alloc(8, allAccess)), patience(t)
 		var (
@@ -154,7 +154,7 @@ func TestAtomicsOnOneWordAreAtomic(t *testing.T) {
 				pd = open(t, b)
 				region = must(pd.Register(shared.Bytes(), allAccess))
 			}
-			qp, _ := connect(t, open(t, []*lab.Host{a, b}[i/3]), pd)
+			qp, _ := connect(t, open(t, []*testnet.Host{a, b}[i/3]), pd)
 			tasks = append(tasks, func() {
 				replaced, saw, err := increment(ctx, qp, op, region.Remote(0))
 				if err != nil {

@@ -4,8 +4,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/tests/internal/longpath"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // Both peers are connected without the CM. The released daemon has only go-back-N.
@@ -14,7 +14,7 @@ func TestLongDisorderlyPath(t *testing.T) {
 		t.Run(peer, func(t *testing.T) {
 			a, b := longpath.Path{Delay: time.Millisecond, Jitter: 20 * time.Microsecond, Loss: 0.02}.Pair(t, "")
 			if peer == "released" {
-				b = b.Using(lab.Commit(t, lab.Release))
+				b = b.Using(testnet.Commit(t, testnet.Release))
 			}
 			ours, theirs := a.Roced(), b.Roced()
 			newFlow(t, a, b).run(t, 100)

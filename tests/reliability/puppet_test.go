@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
@@ -32,18 +32,18 @@ type puppet struct {
 
 // startPuppet starts a puppet in b, with its peer in a. Of its region's size, length bytes at
 // offset are those of a file from openSlowFile.
-func startPuppet(t *testing.T, a, b *lab.Host, size, offset, length int, onRead func(answer func())) *puppet {
+func startPuppet(t *testing.T, a, b *testnet.Host, size, offset, length int, onRead func(answer func())) *puppet {
 	t.Helper()
-	program := lab.BuildC(t, "tests/reliability/testdata/puppet.c", "-libverbs")
+	program := testnet.BuildC(t, "tests/reliability/testdata/puppet.c", "-libverbs")
 	file := openSlowFile(onRead)
 	defer file.Close()
 	out, childOut, err := os.Pipe()
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	defer childOut.Close()
 	cmd := b.Command("rocectl", "run", "--", program, fmt.Sprint(size), fmt.Sprint(offset), fmt.Sprint(length))
 	cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = childOut, os.Stderr, []*os.File{file}
 	p := &puppet{t: t, in: must(cmd.StdinPipe()), out: out, command: "start"}
-	lab.Check(t, cmd.Start())
+	testnet.Check(t, cmd.Start())
 	t.Cleanup(func() {
 		_, _, _ = cmd.Process.Kill(), cmd.Wait(), out.Close()
 	})
@@ -53,7 +53,7 @@ func startPuppet(t *testing.T, a, b *lab.Host, size, offset, length int, onRead 
 	pd := open(t, a)
 	p.peer, p.peerMemory = must(pd.CreateQP(verbs.QPConfig{})), must(pd.Alloc(bulkSize, allAccess))
 	p.do(fmt.Sprintf("connect ::ffff:%v %d", a.Addr4, p.peer.Number()))
-	lab.Check(t, p.peer.Connect(verbs.Endpoint{Addr: b.Addr4, QP: qpn, MTU: 1024, MaxReads: 4}, patient,
+	testnet.Check(t, p.peer.Connect(verbs.Endpoint{Addr: b.Addr4, QP: qpn, MTU: 1024, MaxReads: 4}, patient,
 		func(attr *verbs.QPAttr) { attr.SendPSN = 0 }))
 	return p
 }
@@ -63,7 +63,7 @@ func patient(attr *verbs.QPAttr) { attr.Timeout = 20 }
 
 func (p *puppet) scan(values ...any) {
 	p.t.Helper()
-	lab.Check(p.t, p.out.SetReadDeadline(time.Now().Add(lab.Patience)))
+	testnet.Check(p.t, p.out.SetReadDeadline(time.Now().Add(testnet.Patience)))
 	if _, err := fmt.Fscanln(p.out, values...); err != nil {
 		p.t.Fatalf("the puppet did not answer %q: %v", p.command, err)
 	}
@@ -74,7 +74,7 @@ func (p *puppet) begin(command string) {
 	p.t.Helper()
 	p.command = command
 	_, err := fmt.Fprintln(p.in, command)
-	lab.Check(p.t, err)
+	testnet.Check(p.t, err)
 }
 
 func (p *puppet) expect(want int) {
@@ -95,7 +95,7 @@ func (p *puppet) do(command string) {
 // A stalledPuppet has one page that blocks until release. Its second message starts with that page.
 type stalledPuppet struct {
 	*puppet
-	host    *lab.Host
+	host    *testnet.Host
 	touched chan struct{}
 	release func()
 }
@@ -105,7 +105,7 @@ const stalledOffset = puppetMessageSize
 // ordinaryBytes is the number of a stalledPuppet's bytes that do not block.
 var ordinaryBytes = puppetMessages*puppetMessageSize - os.Getpagesize()
 
-func startStalledPuppet(t *testing.T, a, b *lab.Host) *stalledPuppet {
+func startStalledPuppet(t *testing.T, a, b *testnet.Host) *stalledPuppet {
 	t.Helper()
 	released := make(chan struct{})
 	s := &stalledPuppet{host: b.In(t), touched: make(chan struct{}), release: sync.OnceFunc(func() { close(released) })}
@@ -123,7 +123,7 @@ func (s *stalledPuppet) awaitStall() {
 	s.t.Helper()
 	select {
 	case <-s.touched:
-	case <-time.After(lab.Patience):
+	case <-time.After(testnet.Patience):
 		s.t.Fatal("nothing touched the page that blocks")
 	}
 }

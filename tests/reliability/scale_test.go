@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
@@ -16,11 +16,11 @@ type crowd struct {
 	fromCQ, toCQ   *verbs.CQ
 	target         *verbs.Region
 	members        []*verbs.QP
-	sender, server *lab.Node
+	sender, server *testnet.Node
 }
 
 func newCrowd(t *testing.T) *crowd {
-	a, b := lab.Pair(t, lab.Link{})
+	a, b := testnet.Pair(t, testnet.Link{})
 	c := &crowd{sender: a.Roced(), server: b.Roced()}
 	c.from, c.to = open(t, a), open(t, b)
 	c.fromCQ, c.toCQ = must(c.from.Device().CreateCQ(16)), must(c.to.Device().CreateCQ(16))
@@ -35,7 +35,7 @@ func (c *crowd) grow(t *testing.T, n int) time.Duration {
 	for len(c.members) < n {
 		qp := must(c.from.CreateQP(verbs.QPConfig{SendCQ: c.fromCQ, RecvCQ: c.fromCQ, Caps: caps}))
 		join(t, qp, must(c.to.CreateQP(verbs.QPConfig{SendCQ: c.toCQ, RecvCQ: c.toCQ, Caps: caps})))
-		lab.Check(t, do(ctx, qp, c.ping()))
+		testnet.Check(t, do(ctx, qp, c.ping()))
 		c.members = append(c.members, qp)
 	}
 	return time.Since(start)
@@ -54,13 +54,13 @@ func testManyQPs(t *testing.T, n int) {
 	each := (after.Private - before.Private) / n
 	t.Logf("%d QPs in %v; %d bytes each beyond their rings", n, took, each)
 	limit := 16 << 10
-	if lab.Race {
+	if testnet.Race {
 		limit *= 8 // the detector's shadow memory
 	}
 	if each > limit || after.Descriptors > before.Descriptors {
 		t.Errorf("%d bytes for each QP (limit %d), and %d more descriptors", each, limit, after.Descriptors-before.Descriptors)
 	}
-	lab.Eventually(t, "the node to use under 1% of a core", func() bool {
+	testnet.Eventually(t, "the node to use under 1% of a core", func() bool {
 		cpu := c.sender.Usage().CPU
 		time.Sleep(time.Second / 2)
 		return c.sender.Usage().CPU-cpu < time.Second/200
@@ -70,13 +70,13 @@ func testManyQPs(t *testing.T, n int) {
 func TestManyQPs(t *testing.T) { testManyQPs(t, 2000) }
 
 func testLargeMessage(t *testing.T, size int) {
-	a, b := lab.Pair(t, lab.Link{})
+	a, b := testnet.Pair(t, testnet.Link{})
 	a.Roced()
 	b.Roced()
 	from, to := connect(t, open(t, a), open(t, b))
 	private := must(from.PD().Register(random(2, size), allAccess))
 	shared := must(to.PD().Alloc(size, allAccess))
-	lab.Check(t, to.PostRecv(verbs.RecvWR{Local: shared.SGE(0, size)}))
+	testnet.Check(t, to.PostRecv(verbs.RecvWR{Local: shared.SGE(0, size)}))
 	for _, op := range []verbs.Op{verbs.OpSend, verbs.OpRead, verbs.OpWrite} {
 		source, target := private.Bytes(), shared.Bytes()
 		if op == verbs.OpRead {
@@ -84,7 +84,7 @@ func testLargeMessage(t *testing.T, size int) {
 		}
 		clear(target)
 		start := time.Now()
-		lab.Check(t, do(patience(t), from, verbs.SendWR{Op: op, Local: private.SGE(0, size), Remote: shared.Remote(0)}))
+		testnet.Check(t, do(patience(t), from, verbs.SendWR{Op: op, Local: private.SGE(0, size), Remote: shared.Remote(0)}))
 		t.Logf("%v of %d MiB in %v", op, size>>20, time.Since(start))
 		if !bytes.Equal(target, source) {
 			t.Fatalf("%v: the data differs", op)
@@ -101,7 +101,7 @@ func TestLargeMessage(t *testing.T) { testLargeMessage(t, 32<<20+1) }
 // requester has the bulk to send and when the responder has.
 func TestSmallMessageOvertakesBulk(t *testing.T) {
 	const size = 64 << 20
-	a, b := lab.Pair(t, lab.Link{})
+	a, b := testnet.Pair(t, testnet.Link{})
 	a.Roced("--workers 1")
 	b.Roced("--workers 1")
 	from, to := open(t, a), open(t, b)
@@ -113,9 +113,9 @@ func TestSmallMessageOvertakesBulk(t *testing.T) {
 
 	for _, op := range []verbs.Op{verbs.OpWrite, verbs.OpRead} {
 		overtakes := func(int) bool {
-			lab.Check(t, huge.PostSend(verbs.SendWR{Op: op, Local: here.SGE(0, size), Remote: there.Remote(0)}))
+			testnet.Check(t, huge.PostSend(verbs.SendWR{Op: op, Local: here.SGE(0, size), Remote: there.Remote(0)}))
 			time.Sleep(2 * time.Millisecond)
-			lab.Check(t, small.PostSend(verbs.SendWR{Op: op, Local: here.SGE(0, 64), Remote: there.Remote(0)}))
+			testnet.Check(t, small.PostSend(verbs.SendWR{Op: op, Local: here.SGE(0, 64), Remote: there.Remote(0)}))
 			first, _ := must(cq.Next(patience(t))), must(cq.Next(patience(t)))
 			return first.QP == small.Number()
 		}

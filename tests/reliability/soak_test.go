@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
@@ -24,8 +24,8 @@ func TestSoakLossWithKernelPeer(t *testing.T) { testLossWithKernelPeer(t, 100) }
 
 // The kernel's own figures, from one guest to another, to set beside TestSoakBandwidthUnderLoss.
 func TestSoakKernelBandwidthUnderLoss(t *testing.T) {
-	sw := lab.NewSwitch(t, lab.Link{})
-	a, b := sw.AddGuest(lab.VM{}), sw.AddGuest(lab.VM{})
+	sw := testnet.NewSwitch(t, testnet.Link{})
+	a, b := sw.AddGuest(testnet.VM{}), sw.AddGuest(testnet.VM{})
 	at := func(loss float64) float64 {
 		const perftest = "ib_write_bw -F -x 1 -s 65536 -D 5 -f 1"
 		sw.Heal()
@@ -102,7 +102,7 @@ func roundTrips(t *testing.T, qp *verbs.QP, wr verbs.SendWR) (p50, p99 time.Dura
 	ctx, trips := patience(t), make([]time.Duration, 5000)
 	for i := range trips {
 		start := time.Now()
-		lab.Check(t, do(ctx, qp, wr))
+		testnet.Check(t, do(ctx, qp, wr))
 		trips[i] = time.Since(start)
 	}
 	slices.Sort(trips)
@@ -127,7 +127,7 @@ func TestSoakQPsScaleLinearly(t *testing.T) {
 }
 
 func TestSoakLatencyBesideBulk(t *testing.T) {
-	a, b := lab.Pair(t, lab.Link{})
+	a, b := testnet.Pair(t, testnet.Link{})
 	a.Roced("--workers 1")
 	b.Roced("--workers 1")
 	from, to := connect(t, open(t, a), open(t, b))
@@ -144,30 +144,30 @@ func TestSoakLatencyBesideBulk(t *testing.T) {
 
 // The MSN has 24 bits and cannot be set, so only this many messages make it wrap.
 func TestSoakMessageNumbersWrap(t *testing.T) {
-	a, b := lab.Pair(t, lab.Link{})
+	a, b := testnet.Pair(t, testnet.Link{})
 	a.Roced()
 	b.Roced()
 	f := newFlow(t, a, b)
 	chain := slices.Repeat([]verbs.SendWR{{Op: verbs.OpWrite, Flags: verbs.Unsignaled}}, 127)
 	for range 1<<24/128 - 1 {
-		lab.Check(t, f.from.PostSend(chain...))
-		lab.Check(t, do(t.Context(), f.from, verbs.SendWR{Op: verbs.OpWrite}))
+		testnet.Check(t, f.from.PostSend(chain...))
+		testnet.Check(t, do(t.Context(), f.from, verbs.SendWR{Op: verbs.OpWrite}))
 	}
 	f.run(t, 1000)
 }
 
 // One transfer runs from start to end over a lossy switch, while clients come, go and are killed.
 func TestSoakEndurance(t *testing.T) {
-	sw := lab.NewSwitch(t, lab.Link{Cut: true})
+	sw := testnet.NewSwitch(t, testnet.Link{Cut: true})
 	a, b := sw.AddHost(), sw.AddHost()
-	nodes := []*lab.Node{a.Roced(), b.Roced()}
+	nodes := []*testnet.Node{a.Roced(), b.Roced()}
 	sw.Lose(0.001)
 	steady := newFlow(t, a, b)
 	transfer := repeat(t, steady.stroll)
 
-	usage := make([][]lab.Usage, len(nodes))
+	usage := make([][]testnet.Usage, len(nodes))
 	for start := time.Now(); time.Since(start) < *length || len(usage[0]) < 8; {
-		if !lab.Within(func(t lab.T) { churn(t, a, b) }) {
+		if !testnet.Within(func(t testnet.T) { churn(t, a, b) }) {
 			t.FailNow()
 		}
 		transfer.advance(1)
@@ -196,7 +196,7 @@ func TestSoakEndurance(t *testing.T) {
 	}
 }
 
-func churn(t lab.T, a, b *lab.Host) {
+func churn(t testnet.T, a, b *testnet.Host) {
 	for range 10 {
 		f := newFlow(t, b, a)
 		f.run(t, 32)

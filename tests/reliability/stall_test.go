@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
@@ -27,7 +27,7 @@ var setups = []setup{
 	{"off", 1, false}, {"off", 3, true},
 }
 
-func (s setup) start(h *lab.Host) *lab.Node {
+func (s setup) start(h *testnet.Host) *testnet.Node {
 	flags := fmt.Sprint("--xdp-mode ", s.mode, " --workers ", s.workers)
 	if s.service {
 		return h.RocedAsService("", flags)
@@ -35,8 +35,8 @@ func (s setup) start(h *lab.Host) *lab.Node {
 	return h.Roced(flags)
 }
 
-func (s setup) pair(t *testing.T) (a, b *lab.Host) {
-	a, b = lab.Pair(t, lab.Link{})
+func (s setup) pair(t *testing.T) (a, b *testnet.Host) {
+	a, b = testnet.Pair(t, testnet.Link{})
 	s.start(a)
 	s.start(b)
 	return a, b
@@ -46,7 +46,7 @@ func (s setup) String() string {
 	return fmt.Sprintf("%s,workers=%d,service=%t", s.mode, s.workers, s.service)
 }
 
-func inEachSetup(t *testing.T, test func(t *testing.T, a, b *lab.Host)) {
+func inEachSetup(t *testing.T, test func(t *testing.T, a, b *testnet.Host)) {
 	for _, s := range setups {
 		t.Run(s.String(), func(t *testing.T) {
 			a, b := s.pair(t)
@@ -70,7 +70,7 @@ func (s *stalledPuppet) stallWrite(op verbs.Op) {
 	copy(s.peerMemory.Bytes(), bytes.Repeat([]byte{peersByte}, bulkSize))
 	for i := range puppetMessages {
 		local, remote := s.peerMemory.SGE(0, puppetMessageSize), s.region.Add(i*puppetMessageSize)
-		lab.Check(s.t, s.peer.PostSend(verbs.SendWR{ID: uint64(i), Op: op, Local: local, Remote: remote}))
+		testnet.Check(s.t, s.peer.PostSend(verbs.SendWR{ID: uint64(i), Op: op, Local: local, Remote: remote}))
 	}
 	s.awaitParked()
 }
@@ -79,7 +79,7 @@ func (s *stalledPuppet) stallWrite(op verbs.Op) {
 func (s *stalledPuppet) stallRead() {
 	s.t.Helper()
 	for i := range puppetMessages {
-		lab.Check(s.t, s.peer.PostRecv(verbs.RecvWR{Local: s.peerMemory.SGE(i*puppetMessageSize, puppetMessageSize)}))
+		testnet.Check(s.t, s.peer.PostRecv(verbs.RecvWR{Local: s.peerMemory.SGE(i*puppetMessageSize, puppetMessageSize)}))
 	}
 	s.do("send")
 	s.awaitParked()
@@ -90,13 +90,13 @@ func (s *stalledPuppet) expectDelivery(n int) {
 	s.t.Helper()
 	for range n {
 		_, err := s.peer.SendCQ().Next(patience(s.t))
-		lab.Check(s.t, err)
+		testnet.Check(s.t, err)
 	}
 	s.expectAll(peersByte)
 }
 
 func TestMemoryIsNotTouchedOnceGivenBack(t *testing.T) {
-	inEachSetup(t, func(t *testing.T, a, b *lab.Host) {
+	inEachSetup(t, func(t *testing.T, a, b *testnet.Host) {
 		for _, command := range givingBack {
 			t.Run(command, func(t *testing.T) {
 				receiver, sender := startStalledPuppet(t, a, b), startStalledPuppet(t, a, b)
@@ -154,7 +154,7 @@ func TestGivingBackTimesOutAndCanBeRepeated(t *testing.T) {
 }
 
 func TestNothingIsAcknowledgedBeforeItIsPlaced(t *testing.T) {
-	inEachSetup(t, func(t *testing.T, a, b *lab.Host) {
+	inEachSetup(t, func(t *testing.T, a, b *testnet.Host) {
 		for _, op := range []verbs.Op{verbs.OpWrite, verbs.OpSend} {
 			t.Run(op.String(), func(t *testing.T) {
 				p, done := startStalledPuppet(t, a, b), 0

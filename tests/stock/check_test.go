@@ -4,7 +4,7 @@ import (
 	"regexp"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // trueWarnings are the findings of --check that stock programs earn, each with the programs that do.
@@ -33,7 +33,7 @@ func judgeFindings(t *testing.T, output string) {
 }
 
 func checkedPair(t *testing.T) (a, b end) {
-	a, b = rocedPair(t, lab.Link{})
+	a, b = rocedPair(t, testnet.Link{})
 	a.flags, b.flags = "--check", "--check"
 	return a, b
 }
@@ -42,5 +42,5 @@ func TestCheckRaisesNoFalseAlarm(t *testing.T) {
 	a, b := checkedPair(t)
 	runAll(t, a, b, commonPrograms()...)
 	runAll(t, a, b, perftest("ib_write_bw", "-n 100"), perftest("ib_send_lat", "-n 100"))
-	runMPI(t, lab.NewHost(t), lab.BuildMPI(t, checkMPI), "", "--check")
+	runMPI(t, testnet.NewHost(t), testnet.BuildMPI(t, checkMPI), "", "--check")
 }

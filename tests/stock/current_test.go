@@ -8,7 +8,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // Current releases, from conda-forge. The two MPIs cannot share a prefix.
@@ -20,17 +20,17 @@ func currentMPICH(t *testing.T) string   { return install(t, "mpich", "mpich>=5"
 
 // install returns a prefix that has an MPI and currentLibraries. It is kept until make clean.
 func install(t *testing.T, name, mpi string) string {
-	prefix := lab.Path(t, "build/current/"+name)
+	prefix := testnet.Path(t, "build/current/"+name)
 	done := filepath.Join(prefix, "installed")
 	if _, err := os.Stat(done); err == nil {
 		return prefix
 	}
-	lab.Check(t, os.RemoveAll(prefix))
+	testnet.Check(t, os.RemoveAll(prefix))
 	args := append([]string{"create", "-q", "-y", "-p", prefix, "-c", "conda-forge", mpi}, currentLibraries...)
 	if output, err := exec.CommandContext(t.Context(), "micromamba", args...).CombinedOutput(); err != nil {
 		t.Fatalf("installing conda-forge's %s, which takes micromamba on the PATH: %v\n%s", name, err, output)
 	}
-	lab.Check(t, os.WriteFile(done, nil, 0o644))
+	testnet.Check(t, os.WriteFile(done, nil, 0o644))
 	return prefix
 }
 
@@ -46,7 +46,7 @@ func (e end) using(prefix string) end {
 
 func TestSoakCurrentPrograms(t *testing.T) {
 	prefix := currentOpenMPI(t)
-	a, b := rocedPair(t, lab.Link{})
+	a, b := rocedPair(t, testnet.Link{})
 	a, b = a.using(prefix), b.using(prefix)
 	// Debian's programs would stand in unseen for any that the prefix lacked. Those of libfabric have to.
 	a.Run("cd", prefix+"/bin; ls ibv_{devices,devinfo,{rc,uc,ud,srq}_pingpong} rping ucmatose udaddy rdma_{server,client} rstream mckey ucx_{info,perftest}")
@@ -64,16 +64,16 @@ func TestSoakCurrentPrograms(t *testing.T) {
 }
 
 func TestSoakMPI(t *testing.T) {
-	host := lab.NewHost(t)
+	host := testnet.NewHost(t)
 	t.Run("Open MPI 4 over libfabric", func(t *testing.T) {
-		runMPI(t, host, lab.BuildMPI(t, checkMPI), openMPIOverLibfabric+oneSidedOfOpenMPI4)
+		runMPI(t, host, testnet.BuildMPI(t, checkMPI), openMPIOverLibfabric+oneSidedOfOpenMPI4)
 	})
 	for name, mpi := range map[string]struct{ prefix, ucx, libfabric string }{
 		"Open MPI 5": {currentOpenMPI(t), openMPIOverUCX, openMPIOverLibfabric + oneSidedOfOpenMPI5},
 		"MPICH":      {currentMPICH(t), mpichOverUCX, mpichOverLibfabric},
 	} {
-		program := filepath.Join(lab.Dir(t), "check-mpi")
-		host.Run("cc -O2 -o", program, lab.Path(t, checkMPI), linkWith(mpi.prefix), "-lmpi")
+		program := filepath.Join(testnet.Dir(t), "check-mpi")
+		host.Run("cc -O2 -o", program, testnet.Path(t, checkMPI), linkWith(mpi.prefix), "-lmpi")
 		t.Run(name+" checked", func(t *testing.T) { runMPI(t, host.Using(mpi.prefix+"/bin"), program, "", "--check") })
 		for how, recipe := range map[string]string{"over UCX": mpi.ucx, "over libfabric": mpi.libfabric, "with no flags": ""} {
 			t.Run(name+" "+how, func(t *testing.T) { runMPI(t, host.Using(mpi.prefix+"/bin"), program, recipe) })

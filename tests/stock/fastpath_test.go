@@ -3,7 +3,7 @@ package stock
 import (
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 const fastPathChecks = "gather-lists refused-sends refused-receives extended-cq datagrams short-payloads every-short-length shared-queues many-rings"
@@ -19,7 +19,7 @@ func TestFaultsInTheFastPath(t *testing.T) {
 	_, err := a.node.Admin.AddFaults(t.Context(),
 		"errno=ENOMEM,verb=ibv_post_send,nth=2", "errno=EAGAIN,verb=ibv_post_recv,nth=2", "errno=EBUSY,verb=ibv_post_srq_recv,nth=2",
 		"errno=EIO,verb=ibv_poll_cq,nth=2", "errno=EPERM,verb=ibv_req_notify_cq,nth=2", "event=QP_FATAL,verb=ibv_post_send,nth=4")
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	runChecks(t, a, buildCheck(t, "faults"), "second-calls")
 }
 
@@ -37,7 +37,7 @@ func TestStockProvider(t *testing.T) {
 
 func TestPlugins(t *testing.T) {
 	a := rocedAlone(t)
-	dir, sources := lab.Dir(t), lab.Path(t, "tests/stock/testdata/plugin")
+	dir, sources := testnet.Dir(t), testnet.Path(t, "tests/stock/testdata/plugin")
 	const shared = "&& cc -O2 -shared -fPIC -o"
 	a.Run("cd", dir, "&& echo 'IBVERBS_1.1 { global: ibv_*; };' >versions && cc -o host", sources+"/host.c",
 		shared, "libibverbs-foreign.so", sources+"/foreign.c -Wl,--version-script=versions",

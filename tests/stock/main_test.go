@@ -9,28 +9,28 @@ import (
 	"testing"
 
 	"github.com/roced/roced/internal/admin"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { testnet.Main(m) }
 
 // asNobody starts a command as an ordinary user.
 const asNobody = "setpriv --reuid nobody --regid nogroup --clear-groups"
 
 // An end is a host where programs run: on roced, or in a guest on kernel rxe.
 type end struct {
-	*lab.Host
-	node   *lab.Node // nil on kernel rxe
-	prefix string    // of other releases than the system's
-	flags  string    // of rocectl run
+	*testnet.Host
+	node   *testnet.Node // nil on kernel rxe
+	prefix string        // of other releases than the system's
+	flags  string        // of rocectl run
 }
 
-func onRoced(h *lab.Host, args ...string) end {
+func onRoced(h *testnet.Host, args ...string) end {
 	return end{Host: h, node: h.Roced(append([]string{"--group nogroup"}, args...)...)}
 }
 
-func rocedPair(t *testing.T, link lab.Link, args ...string) (a, b end) {
-	hostA, hostB := lab.Pair(t, link)
+func rocedPair(t *testing.T, link testnet.Link, args ...string) (a, b end) {
+	hostA, hostB := testnet.Pair(t, link)
 	return onRoced(hostA, args...), onRoced(hostB, args...)
 }
 
@@ -43,7 +43,7 @@ func (e end) in(t *testing.T) end {
 }
 
 // start runs an RDMA program, on roced as an ordinary user.
-func (e end) start(words ...any) *lab.Proc {
+func (e end) start(words ...any) *testnet.Proc {
 	launcher := "exec"
 	if e.prefix != "" { // as root, since the source tree may be closed to others
 		launcher = "exec rocectl run " + e.flags + " -- env LD_LIBRARY_PATH=" + e.prefix + "/lib"
@@ -58,7 +58,7 @@ func (e end) hasCMListener(t *testing.T) bool {
 		return strings.Contains(e.Run("rdma res show cm_id"), "LISTEN")
 	}
 	ids, err := e.node.Admin.CM(t.Context(), admin.Filter{})
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	return slices.ContainsFunc(ids, func(id admin.CMID) bool { return strings.EqualFold(id.State, "listen") })
 }
 
@@ -105,7 +105,7 @@ func lostItsOwnRace(output string, status int) bool {
 }
 
 // finish waits for a program to succeed.
-func finish(t *testing.T, p *lab.Proc) string {
+func finish(t *testing.T, p *testnet.Proc) string {
 	t.Helper()
 	output, status := p.Result()
 	if status != 0 && !lostItsOwnRace(output, status) {
@@ -137,9 +137,9 @@ func expectOutput(t *testing.T, output string, patterns ...string) {
 // expectNoClients waits until the daemon has freed all that programs held.
 func expectNoClients(t *testing.T, ends ...end) {
 	for _, e := range ends {
-		lab.Eventually(t, fmt.Sprint(e.Name, " to free its clients' objects"), func() bool {
+		testnet.Eventually(t, fmt.Sprint(e.Name, " to free its clients' objects"), func() bool {
 			held, err := e.node.Admin.Resources(t.Context(), admin.Filter{})
-			lab.Check(t, err)
+			testnet.Check(t, err)
 			return len(held) == 0
 		})
 	}

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // The recipes of docs/mpi.md.
@@ -23,20 +23,20 @@ const (
 const checkMPI = "tests/stock/testdata/check-mpi.c"
 
 func TestOpenMPI(t *testing.T) {
-	runMPI(t, lab.NewHost(t), lab.BuildMPI(t, checkMPI), openMPIOverUCX)
+	runMPI(t, testnet.NewHost(t), testnet.BuildMPI(t, checkMPI), openMPIOverUCX)
 }
 
 // runMPI runs check-mpi with one rank on each of a lab's four hosts. A recipe must do without
 // the transports that the lab would choose; with none, those are what is tested.
-func runMPI(t *testing.T, host *lab.Host, program, recipe string, labFlags ...string) {
+func runMPI(t *testing.T, host *testnet.Host, program, recipe string, labFlags ...string) {
 	const ranks = 4
-	lab.Product(t)
+	testnet.Product(t)
 	script := fmt.Sprintf("mpirun -n %d %s", ranks, recipe)
 	if recipe != "" {
 		script = "unset OMPI_MCA_{pml,osc} ${!OMPI_MCA_opal_common_@} ${!UCX_@} ${!FI_@}; " + script + " rocectl run --"
 	}
 	script += fmt.Sprintf(" %s one-sided; for i in {1..%d}; do rocectl lab exec h$i -- rocectl stat; done", program, ranks)
-	output := host.In(t).Run("rocectl lab --hosts", ranks, strings.Join(labFlags, " "), "-- bash -ec", lab.Quote(script))
+	output := host.In(t).Run("rocectl lab --hosts", ranks, strings.Join(labFlags, " "), "-- bash -ec", testnet.Quote(script))
 	judgeFindings(t, output)
 	counts := regexp.MustCompile(` rcvd_pkts +(\d+)`).FindAllStringSubmatch(output, -1)
 	if len(counts) != ranks {

@@ -6,7 +6,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 const (
@@ -15,11 +15,11 @@ const (
 )
 
 func buildCheck(t *testing.T, name string) string {
-	return lab.BuildC(t, "tests/stock/testdata/check-"+name+".c", "-libverbs -lrdmacm")
+	return testnet.BuildC(t, "tests/stock/testdata/check-"+name+".c", "-libverbs -lrdmacm")
 }
 
 func rocedAlone(t *testing.T, args ...string) end {
-	host, _ := lab.Pair(t, lab.Link{})
+	host, _ := testnet.Pair(t, testnet.Link{})
 	return onRoced(host, args...)
 }
 
@@ -52,7 +52,7 @@ func TestConnectionSetUp(t *testing.T) {
 }
 
 func TestSharedPagesCarryPrograms(t *testing.T) {
-	a, b := rocedPair(t, lab.Link{})
+	a, b := rocedPair(t, testnet.Link{})
 	const share = "rocectl run --share-pages -- "
 	runAll(t, a, b, both(share+"ibv_rc_pingpong -g 1 -n 20 -s 200000 -c", pingpongPort, "20 iters in"), perftest(share+"ib_write_bw", "-n 100"))
 }
@@ -64,11 +64,11 @@ func TestSanitizers(t *testing.T) {
 		"thread":            {"process": "threads", "verbs": "cq-resize", "fastpath": "shared-queues"},
 	} {
 		t.Run(sanitizer, func(t *testing.T) {
-			a, dir := a.In(t), lab.Dir(t)
-			a.Run("make -s -C", lab.Path(t, "preload"), "OUT="+dir, "CFLAGS=-g SANITIZE="+sanitizer)
+			a, dir := a.In(t), testnet.Dir(t)
+			a.Run("make -s -C", testnet.Path(t, "preload"), "OUT="+dir, "CFLAGS=-g SANITIZE="+sanitizer)
 			for program, checks := range programs {
 				// Linked, the library comes after the sanitizer's runtime, and the program's children are spared both.
-				a.Run("cc -g -fsanitize="+sanitizer, "-o", dir+"/check", lab.Path(t, "tests/stock/testdata/check-"+program+".c"),
+				a.Run("cc -g -fsanitize="+sanitizer, "-o", dir+"/check", testnet.Path(t, "tests/stock/testdata/check-"+program+".c"),
 					"-Wl,--no-as-needed", dir+"/libroced-preload.so -libverbs -lrdmacm")
 				// The checks leave objects of libibverbs behind on purpose. Old runtimes need a fixed address layout.
 				a.Run("ROCED_SHARE_PAGES=1 ASAN_OPTIONS=detect_leaks=0 setarch -R", dir+"/check", checks)
@@ -83,7 +83,7 @@ func runWithStoppedDaemon(t *testing.T, command ...any) {
 	p := a.start(command...)
 	p.Expect("ready")
 	a.node.Signal(syscall.SIGSTOP)
-	lab.Eventually(t, "roced to stop", func() bool {
+	testnet.Eventually(t, "roced to stop", func() bool {
 		return strings.Trim(a.Run("ps -L -o state= -p", a.node.PID), "T\n") == ""
 	})
 	p.Signal(syscall.SIGUSR1)
@@ -100,7 +100,7 @@ func TestPostMakesNoSystemCall(t *testing.T) {
 
 func TestDaemonEnds(t *testing.T) {
 	check := buildCheck(t, "process")
-	for name, stop := range map[string]func(*lab.Node){"killed": (*lab.Node).Kill, "stopped": (*lab.Node).Stop} {
+	for name, stop := range map[string]func(*testnet.Node){"killed": (*testnet.Node).Kill, "stopped": (*testnet.Node).Stop} {
 		t.Run(name, func(t *testing.T) {
 			a := rocedAlone(t)
 			p := a.start(check, "daemon-ends")
@@ -114,7 +114,7 @@ func TestDaemonEnds(t *testing.T) {
 func TestProgramGoesOnAfterARestart(t *testing.T) {
 	a := rocedAlone(t)
 	check := buildCheck(t, "restart")
-	var programs []*lab.Proc
+	var programs []*testnet.Proc
 	for _, checks := range []string{"rdma_cm", "verbs", "stock-provider verbs"} {
 		p := a.start(check, checks)
 		p.Expect("ready")
@@ -131,7 +131,7 @@ func TestProgramGoesOnAfterARestart(t *testing.T) {
 
 // ib_write_bw spins on its CQ, and makes no call in which it could be told.
 func TestSpinningProgramOutlivesTheDaemon(t *testing.T) {
-	a, b := rocedPair(t, lab.Link{})
+	a, b := rocedPair(t, testnet.Link{})
 	server := a.start("ib_write_bw -F -D 600")
 	a.AwaitTCP(pingpongPort)
 	client := b.start("ib_write_bw -F -D 600", a.Addr4)
@@ -147,7 +147,7 @@ func TestSpinningProgramOutlivesTheDaemon(t *testing.T) {
 func TestProcessWithoutDevicesIsUnchanged(t *testing.T) {
 	a := rocedAlone(t)
 	calls := func(launcher string) string {
-		trace := filepath.Join(lab.Dir(t), "trace")
+		trace := filepath.Join(testnet.Dir(t), "trace")
 		output := a.Run(launcher, "strace -o", trace, "sh -c 'echo start; read line </etc/passwd; exec 5>&1 6</dev/null; test -d /sys/class; exec 5>&-'")
 		// The loader's calls come before the first write.
 		return output + a.Run("sed -n '/^write/,$ s/(.*//p'", trace)
@@ -159,7 +159,7 @@ func TestProcessWithoutDevicesIsUnchanged(t *testing.T) {
 
 func TestMistakesAreExplained(t *testing.T) {
 	a := rocedAlone(t, "--max-client-qps 4")
-	dir, product := lab.Dir(t), lab.Product(t)
+	dir, product := testnet.Dir(t), testnet.Product(t)
 	a.Run("cd", dir, "; mkdir empty alone 'a b'; echo 'int main(void) { return 0; }' | cc -static -x c -o static -",
 		"; cp /bin/true setuid; chown nobody setuid; chmod u+s setuid",
 		"; cp", product+"/rocectl alone; cp", product+"/rocectl", product+"/libroced-preload.so 'a b'")

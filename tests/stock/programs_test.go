@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 const (
@@ -17,11 +17,11 @@ const (
 )
 
 func TestDeviceListings(t *testing.T) {
-	host, _ := lab.Pair(t, lab.Link{})
+	host, _ := testnet.Pair(t, testnet.Link{})
 	a := onRoced(host)
 	checkListings(t, a)
 	a.Run("ip address add 192.0.2.77/24 dev eth0")
-	lab.Eventually(t, "the new address to be a GID", func() bool {
+	testnet.Eventually(t, "the new address to be a GID", func() bool {
 		return strings.Contains(a.start("ibv_devinfo -v").Wait(), "::ffff:192.0.2.77")
 	})
 }
@@ -136,13 +136,13 @@ func commonPrograms() []pairing {
 }
 
 func TestPrograms(t *testing.T) {
-	a, b := rocedPair(t, lab.Link{})
+	a, b := rocedPair(t, testnet.Link{})
 	runAll(t, a, b, commonPrograms()...)
 	expectNoClients(t, a, b)
 }
 
 func TestPerftest(t *testing.T) {
-	a, b := rocedPair(t, lab.Link{})
+	a, b := rocedPair(t, testnet.Link{})
 	runAll(t, a, b, perftests("-n 100")...)
 	runAll(t, a, b,
 		perftest("ib_write_bw", "-n 100 -R"), perftest("ib_send_lat", "-n 100 -R"),
@@ -152,8 +152,8 @@ func TestPerftest(t *testing.T) {
 }
 
 // rxePair is roced and a guest with the kernel's soft-RoCE, on one switch.
-func rxePair(t *testing.T, vm lab.VM) (roced, rxe end) {
-	sw := lab.NewSwitch(t, lab.Link{})
+func rxePair(t *testing.T, vm testnet.VM) (roced, rxe end) {
+	sw := testnet.NewSwitch(t, testnet.Link{})
 	roced = onRoced(sw.AddHost())
 	rxe = end{Host: sw.AddGuest(vm)}
 	rxe.Run("ping -c 1", roced.Addr4) // rxe does not wait for ARP
@@ -165,7 +165,7 @@ func rxePair(t *testing.T, vm lab.VM) (roced, rxe end) {
 const patient = "-u 20 "
 
 func TestKernelRxeAsPeer(t *testing.T) {
-	roced, rxe := rxePair(t, lab.VM{})
+	roced, rxe := rxePair(t, testnet.VM{})
 	pairings := []pairing{
 		rping,
 		perftest("ib_write_bw", patient+"-n 20"), perftest("ib_read_bw", patient+"-n 20 -s 4096 -R"),

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // The suite's vendor-neutral files.
@@ -15,10 +15,10 @@ const pyverbsModules = "test_addr test_atomic test_cq test_cq_events test_cqex t
 	"test_parent_domain test_pd test_qp test_qpex test_rdmacm test_relaxed_ordering test_rss_traffic test_shared_pd test_tag_matching"
 
 func TestPyverbs(t *testing.T) {
-	host, _ := lab.Pair(t, lab.Link{})
+	host, _ := testnet.Pair(t, testnet.Link{})
 	a := onRoced(host)
-	dir := lab.Dir(t)
-	a.Run("cp -r /usr/share/doc/rdma-core/tests", lab.Path(t, "tests/stock/testdata/pyverbs-tsv"), dir, "; gunzip", dir+"/tests/*.gz")
+	dir := testnet.Dir(t)
+	a.Run("cp -r /usr/share/doc/rdma-core/tests", testnet.Path(t, "tests/stock/testdata/pyverbs-tsv"), dir, "; gunzip", dir+"/tests/*.gz")
 	output := a.Run("rocectl run --", dir+"/pyverbs-tsv", dir, "--dev rxe_roced0 --gid 1", pyverbsModules)
 
 	passed, counts := map[string]bool{}, map[string]int{}
@@ -38,7 +38,7 @@ func TestPyverbs(t *testing.T) {
 	t.Log(counts)
 
 	onRxe, err := os.ReadFile("testdata/pyverbs-on-rxe.txt")
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	beyond := maps.Clone(passed)
 	for _, test := range strings.Split(strings.TrimSpace(string(onRxe)), "\n")[1:] {
 		delete(beyond, test)

@@ -6,11 +6,11 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 func TestSoakPerftest(t *testing.T) {
-	a, b := rocedPair(t, lab.Link{})
+	a, b := rocedPair(t, testnet.Link{})
 	runPerftest(t, a, b)
 }
 
@@ -31,11 +31,11 @@ func runPerftest(t *testing.T, a, b end) {
 
 func TestSoakPrograms(t *testing.T) {
 	for name, c := range map[string]struct {
-		link        lab.Link
+		link        testnet.Link
 		mode, flags string
 	}{
 		"default":        {mode: "auto"},
-		"native, 4 KiB":  {link: lab.Link{MTU: 4200}, mode: "native"},
+		"native, 4 KiB":  {link: testnet.Link{MTU: 4200}, mode: "native"},
 		"checked":        {mode: "auto", flags: "--check"},
 		"socket, no XDP": {mode: "off"},
 	} {
@@ -59,10 +59,10 @@ func TestSoakPrograms(t *testing.T) {
 	}
 }
 
-func TestSoakKernelRxeAsPeer(t *testing.T)       { pairWithKernel(t, lab.VM{}) }
-func TestSoakNewestKernelRxeAsPeer(t *testing.T) { pairWithKernel(t, lab.VM{Newest: true}) }
+func TestSoakKernelRxeAsPeer(t *testing.T)       { pairWithKernel(t, testnet.VM{}) }
+func TestSoakNewestKernelRxeAsPeer(t *testing.T) { pairWithKernel(t, testnet.VM{Newest: true}) }
 
-func pairWithKernel(t *testing.T, vm lab.VM) {
+func pairWithKernel(t *testing.T, vm testnet.VM) {
 	roced, rxe := rxePair(t, vm)
 	pairings := append(perftests(patient+"-n 100", "-R", "-b", "-q 16"), cmPrograms()...)
 	pairings = append(pairings, mckey(2000)) // rxe drops what is still queued when the sender exits
@@ -73,8 +73,8 @@ func pairWithKernel(t *testing.T, vm lab.VM) {
 // Debian 12's provider has neither FLUSH nor prefetch. conda-forge's has both.
 func TestSoakNewerRdmaCore(t *testing.T) {
 	prefix := currentOpenMPI(t)
-	check := lab.BuildC(t, "tests/stock/testdata/check-newer.c", linkWith(prefix), "-libverbs")
-	roced, rxe := rxePair(t, lab.VM{})
+	check := testnet.BuildC(t, "tests/stock/testdata/check-newer.c", linkWith(prefix), "-libverbs")
+	roced, rxe := rxePair(t, testnet.VM{})
 
 	expectOutput(t, roced.Run("rocectl run --", check, "prefetch"), "ok prefetch")
 	expectOutput(t, roced.Run("rocectl run --", prefix+"/bin/ibv_devinfo -v"), "PORT_ACTIVE")
@@ -83,8 +83,8 @@ func TestSoakNewerRdmaCore(t *testing.T) {
 	}
 
 	flush := func(t *testing.T, target, initiator end) {
-		peer := filepath.Join(lab.Dir(t), "peer")
-		start := func(e end, role string) (*lab.Proc, string) {
+		peer := filepath.Join(testnet.Dir(t), "peer")
+		start := func(e end, role string) (*testnet.Proc, string) {
 			launcher := "rocectl run --"
 			if e.node == nil {
 				launcher = ""

@@ -8,25 +8,25 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // preloadNeeds returns, for each of the library's C files, those whose symbols it uses.
 func preloadNeeds(t *testing.T) map[string][]string {
 	dir := t.TempDir()
-	if output, err := exec.CommandContext(t.Context(), "make", "-C", lab.Path(t, "preload"), "objects", "OUT="+dir).CombinedOutput(); err != nil {
+	if output, err := exec.CommandContext(t.Context(), "make", "-C", testnet.Path(t, "preload"), "objects", "OUT="+dir).CombinedOutput(); err != nil {
 		t.Fatalf("%v\n%s", err, output)
 	}
 	objects, err := filepath.Glob(dir + "/*.o")
-	lab.Check(t, err)
+	testnet.Check(t, err)
 
 	definedIn, usedBy := map[string]string{}, map[string][]string{}
 	for _, object := range objects {
 		file, err := elf.Open(object)
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		symbols, err := file.Symbols()
-		lab.Check(t, err)
-		lab.Check(t, file.Close())
+		testnet.Check(t, err)
+		testnet.Check(t, file.Close())
 		part := strings.TrimSuffix(filepath.Base(object), ".o")
 		for _, symbol := range symbols {
 			switch {

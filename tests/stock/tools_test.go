@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 func TestToolsFindTheDevice(t *testing.T) {
@@ -47,8 +47,8 @@ func TestDevelopersTools(t *testing.T) {
 		{"valgrind", "gcc", valgrind, "overrun", "unaddressable byte"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			a, program := a.in(t), lab.Dir(t)+"/check"
-			a.Run(c.compiler, "-w -o", program, lab.Path(t, "tests/stock/testdata/check-tools.c"), "-libverbs -lrdmacm")
+			a, program := a.in(t), testnet.Dir(t)+"/check"
+			a.Run(c.compiler, "-w -o", program, testnet.Path(t, "tests/stock/testdata/check-tools.c"), "-libverbs -lrdmacm")
 			if output := a.start(c.launcher, program, "verbs cm").Wait(); output != "ok verbs\nok cm\n" {
 				t.Errorf("a correct program draws:\n%s", output)
 			}
@@ -61,8 +61,8 @@ func TestDevelopersTools(t *testing.T) {
 
 // Libraries that are built without MemorySanitizer draw reports on any device. None may be the preload library's.
 func TestMemorySanitizer(t *testing.T) {
-	a, program := rocedAlone(t), lab.Dir(t)+"/check"
-	a.Run("clang -fsanitize=memory -fsanitize-recover=memory -w -o", program, lab.Path(t, "tests/stock/testdata/check-tools.c"), "-libverbs -lrdmacm")
+	a, program := rocedAlone(t), testnet.Dir(t)+"/check"
+	a.Run("clang -fsanitize=memory -fsanitize-recover=memory -w -o", program, testnet.Path(t, "tests/stock/testdata/check-tools.c"), "-libverbs -lrdmacm")
 	output, _ := a.start("env MSAN_OPTIONS=symbolize=0 setarch -R", program, "verbs cm").Result()
 	expectOutput(t, output, "ok verbs", "ok cm", `#0 .*libibverbs`)
 	if report := regexp.MustCompile(`#0 .*libroced-preload.*`).FindString(output); report != "" {

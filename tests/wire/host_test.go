@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/roced/roced/internal/lab"
 	raw "github.com/roced/roced/tests/internal/rawpeer"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // crossTCP sends 4 MiB to TCP port 4791 of the target.
@@ -20,18 +20,18 @@ func (r *rig) crossTCP(t *testing.T) {
 	var out net.Conn
 	var err error
 	r.target.Do(func() { listener, err = net.Listen("tcp", address) })
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	defer listener.Close()
-	r.peer.Do(func() { out, err = net.DialTimeout("tcp", address, lab.Patience) })
-	lab.Check(t, err)
+	r.peer.Do(func() { out, err = net.DialTimeout("tcp", address, testnet.Patience) })
+	testnet.Check(t, err)
 	go func() {
 		defer out.Close()
 		_, _ = out.Write(data) // the reader sees what is missing
 	}()
 	in, err := listener.Accept()
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	defer in.Close()
-	lab.Check(t, in.SetDeadline(time.Now().Add(lab.Patience)))
+	testnet.Check(t, in.SetDeadline(time.Now().Add(testnet.Patience)))
 	if got, err := io.ReadAll(in); !bytes.Equal(got, data) {
 		t.Errorf("TCP delivered %d bytes of %d, or other ones: %v", len(got), len(data), err)
 	}
@@ -52,7 +52,7 @@ func TestHostIsUnharmed(t *testing.T) {
 				t.Errorf("XDP attached: %t", attached())
 			}
 			r.node.Kill()
-			lab.Eventually(t, "the XDP program to go", func() bool { return !attached() })
+			testnet.Eventually(t, "the XDP program to go", func() bool { return !attached() })
 			r.peer.Run("ping -c1", r.target.Addr4)
 		})
 	}
@@ -80,7 +80,7 @@ func TestIdle(t *testing.T) {
 			resident := r.node.Usage().Resident >> 20
 			report := fmt.Sprintf("idle with a connected QP: %v of CPU a second, %d MiB", used, resident)
 			t.Log(report)
-			if used >= time.Second/100 || resident >= 64 && !lab.Race {
+			if used >= time.Second/100 || resident >= 64 && !testnet.Race {
 				t.Error("want under 1% of a core and under 64 MiB")
 			}
 		})

@@ -3,8 +3,8 @@ package wire_test
 import (
 	"slices"
 
-	"github.com/roced/roced/internal/lab"
 	raw "github.com/roced/roced/tests/internal/rawpeer"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
@@ -29,7 +29,7 @@ func (c *conn) expectDropped(from *raw.Peer, payloads [][]byte, counters ...stri
 		if got := count(); got < want {
 			c.Logf("%v: %d, want %d: %v", counters, got, want, c.counters())
 		}
-		lab.Eventually(c, "bad packets to be counted", func() bool { return count() >= want })
+		testnet.Eventually(c, "bad packets to be counted", func() bool { return count() >= want })
 	}
 	if got := count(); got != want {
 		c.Errorf("%v: %d more than the bad packets", counters, got-want)
@@ -104,7 +104,7 @@ func markWithBadICRC(s *session) {
 	bad := c.wire.Seal(c.lure(raw.WriteOnly, c.reth(0, 5), random(5)), 0)
 	bad[len(bad)-1] ^= 1
 	c.wire.SendFrame(c.wire.Frame(bad, congestionExperienced))
-	lab.Eventually(c, "the packet to be counted", func() bool { return c.counters()["icrc_errors"] > before["icrc_errors"] })
+	testnet.Eventually(c, "the packet to be counted", func() bool { return c.counters()["icrc_errors"] > before["icrc_errors"] })
 	c.barrier()
 	if sent := c.counters()["np_cnp_sent"] - before["np_cnp_sent"]; sent != 0 {
 		c.Errorf("it drew %d CNPs", sent)

@@ -3,8 +3,8 @@ package wire_test
 import (
 	"time"
 
-	"github.com/roced/roced/internal/lab"
 	raw "github.com/roced/roced/tests/internal/rawpeer"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
@@ -191,7 +191,7 @@ func congestion(s *session) {
 
 	heard := c.counters()["rp_cnp_handled"]
 	c.send(raw.Packet{Opcode: raw.CNP, BECN: true, Payload: make([]byte, 16)})
-	lab.Eventually(c, "the CNP to be counted", func() bool { return c.counters()["rp_cnp_handled"] == heard+1 })
+	testnet.Eventually(c, "the CNP to be counted", func() bool { return c.counters()["rp_cnp_handled"] == heard+1 })
 	c.acknowledge(c.postSend(2 * c.mtu)[1].PSN, raw.OK)
 	c.sent(verbs.StatusSuccess)
 	c.sent(verbs.StatusSuccess)

@@ -8,17 +8,17 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/roced/roced/internal/lab"
 	raw "github.com/roced/roced/tests/internal/rawpeer"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { testnet.Main(m) }
 
 // A rig is a device under test, with a raw peer at the other end of its link.
 type rig struct {
-	peer, target *lab.Host
-	node         *lab.Node // nil for the kernel's rxe
+	peer, target *testnet.Host
+	node         *testnet.Node // nil for the kernel's rxe
 	mode         string
 	ipv6         bool
 	lastQPN      uint32 // of the peer; each connection has its own, so that stragglers do no harm
@@ -28,7 +28,7 @@ var modes = []string{"native", "generic", "off"}
 
 func newRig(t *testing.T, mode string) *rig {
 	r := &rig{mode: mode}
-	r.peer, r.target = lab.Pair(t, lab.Link{MTU: 4200})
+	r.peer, r.target = testnet.Pair(t, testnet.Link{MTU: 4200})
 	r.target.Run("ethtool -K eth0 tx-udp-segmentation off")
 	r.node = r.target.Roced("--xdp-mode", mode, "--workers 2")
 	r.peer.Run("ping -c1", r.target.Addr4, "; ping -c1", r.target.Addr6)
@@ -45,22 +45,22 @@ type session struct {
 
 func (r *rig) open(t *testing.T) *session {
 	node, err := verbs.OpenNode(r.target.RunDir)
-	lab.Check(t, err)
-	t.Cleanup(func() { lab.Check(t, node.Close()) })
+	testnet.Check(t, err)
+	t.Cleanup(func() { testnet.Check(t, node.Close()) })
 	device, err := node.Open("")
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	pd, err := device.AllocPD()
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	return &session{T: t, rig: r, wire: raw.Open(t, r.peer, r.target, r.ipv6), pd: pd}
 }
 
 func (s *session) check(err error) {
 	s.Helper()
-	lab.Check(s, err)
+	testnet.Check(s, err)
 }
 
 func (s *session) context() context.Context {
-	ctx, cancel := context.WithTimeout(s.Context(), lab.Patience)
+	ctx, cancel := context.WithTimeout(s.Context(), testnet.Patience)
 	s.Cleanup(cancel)
 	return ctx
 }
@@ -297,7 +297,7 @@ func (c *conn) expectMemory(data []byte) {
 
 func (c *conn) expectError() {
 	c.Helper()
-	lab.Eventually(c, "the QP to fail", func() bool {
+	testnet.Eventually(c, "the QP to fail", func() bool {
 		attr, err := c.qp.Query()
 		c.check(err)
 		return attr.State == verbs.StateError

@@ -16,7 +16,7 @@ import (
 	"github.com/roced/roced/internal/wire"
 )
 
-const captureDir = "../../../tests/lab/captures"
+const captureDir = "../../../tests/captures"
 
 // captured is a packet that kernel rxe sent.
 type captured struct {

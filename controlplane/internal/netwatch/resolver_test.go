@@ -11,16 +11,16 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { testnet.Main(m) }
 
 // watch follows h from this process, whose own threads are in another namespace.
-func watch(t *testing.T, h *lab.Host) (host *Host, r *Resolver, source func(netip.Addr) GID) {
+func watch(t *testing.T, h *testnet.Host) (host *Host, r *Resolver, source func(netip.Addr) GID) {
 	var err error
 	h.Do(func() { host, err = Open(slog.Default()) })
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	t.Cleanup(host.Close)
 	r = host.NewResolver()
 	t.Cleanup(r.Close)
@@ -34,7 +34,7 @@ func mac(b [6]byte) string { return (&Interface{Ethernet: true, MAC: b}).Hardwar
 
 func TestResolve(t *testing.T) {
 	t.Parallel()
-	a, router, b := lab.Routed(t, lab.Link{})
+	a, router, b := testnet.Routed(t, testnet.Link{})
 	a.Run("ip neigh flush all; ip route add blackhole 203.0.113.0/25; ip route add prohibit 2001:db8:bad::/48")
 	host, r, source := watch(t, a)
 	gateway := strings.TrimSpace(router.Run("cat /sys/class/net/eth0/address"))
@@ -68,9 +68,9 @@ func TestResolve(t *testing.T) {
 
 func TestLinkLocalPeerOnTheSecondOfTwoInterfaces(t *testing.T) {
 	t.Parallel()
-	a, other, peer := lab.NewHost(t), lab.NewHost(t), lab.NewHost(t)
-	lab.Connect(a, "first", other, "eth0", lab.Link{})
-	lab.Connect(a, "eth0", peer, "eth0", lab.Link{})
+	a, other, peer := testnet.NewHost(t), testnet.NewHost(t), testnet.NewHost(t)
+	testnet.Connect(a, "first", other, "eth0", testnet.Link{})
+	testnet.Connect(a, "eth0", peer, "eth0", testnet.Link{})
 	a.Run("ip address add fe80::a/64 dev eth0")
 	peer.Run("ip address add fe80::b/64 dev eth0")
 	_, r, source := watch(t, a)
@@ -84,19 +84,19 @@ func TestLinkLocalPeerOnTheSecondOfTwoInterfaces(t *testing.T) {
 // resolver has the kernel confirm neighbours that it never sees traffic for.
 func TestNeighbourInUseIsKeptFresh(t *testing.T) {
 	t.Parallel()
-	a, b := lab.Pair(t, lab.Link{})
+	a, b := testnet.Pair(t, testnet.Link{})
 	a.Run("cd /proc/sys/net/ipv4/neigh/eth0; echo 200 >base_reachable_time_ms; echo 0 >delay_first_probe_time; echo 50 >retrans_time_ms; ip neigh flush all")
 	_, r, source := watch(t, a)
 	hop, err := r.Resolve(source(a.Addr4), b.Addr4)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 
 	const moved = "02:00:00:00:00:99"
 	b.Run("ip link set eth0 address", moved)
-	for timeout := time.After(lab.Patience); mac(hop.DstMAC) != moved; {
+	for timeout := time.After(testnet.Patience); mac(hop.DstMAC) != moved; {
 		select {
 		case <-r.Stale():
 			r.Refresh(func() { hop, err = r.Resolve(source(a.Addr4), b.Addr4) })
-			lab.Check(t, err) // while the neighbour is unknown, the old hop stands
+			testnet.Check(t, err) // while the neighbour is unknown, the old hop stands
 		case <-timeout:
 			t.Fatalf("the hop is still %s", mac(hop.DstMAC))
 		}
@@ -114,7 +114,7 @@ func TestNeighbourInUseIsKeptFresh(t *testing.T) {
 
 func TestJoin(t *testing.T) {
 	t.Parallel()
-	a, _ := lab.Pair(t, lab.Link{})
+	a, _ := testnet.Pair(t, testnet.Link{})
 	host, _, _ := watch(t, a)
 	// More groups than one socket may have.
 	groups := []netip.Addr{netip.MustParseAddr("ff0e::77")}
@@ -128,7 +128,7 @@ func TestJoin(t *testing.T) {
 	var leaves []func()
 	for _, group := range groups {
 		leave, err := host.Join(host.State().ByName("eth0").Index, group)
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		leaves = append(leaves, leave)
 	}
 	if got := count(); got != len(groups) {
@@ -137,23 +137,23 @@ func TestJoin(t *testing.T) {
 	for _, leave := range leaves {
 		leave()
 	}
-	lab.Eventually(t, "the kernel to leave the groups", func() bool { return count() == 0 })
+	testnet.Eventually(t, "the kernel to leave the groups", func() bool { return count() == 0 })
 }
 
 func TestRecentRouteIsSharedUntilAChange(t *testing.T) {
 	t.Parallel()
-	a, b := lab.Pair(t, lab.Link{})
+	a, b := testnet.Pair(t, testnet.Link{})
 	host, _, _ := watch(t, a)
 	mtu := func(dst netip.Addr) int {
 		route, err := host.RecentRoute(netip.Addr{}, dst, 0)
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		return route.MTU
 	}
 	// remember plants an answer that the kernel would not give.
 	remember := func(age time.Duration) {
 		host.recent.Store(&recentRoute{Route: Route{MTU: 1}, dst: b.Addr4, changes: host.changes.Load(), at: time.Now().Add(-age)})
 	}
-	lab.Eventually(t, "a repeated answer", func() bool {
+	testnet.Eventually(t, "a repeated answer", func() bool {
 		remember(0)
 		return mtu(b.Addr4) == 1
 	})
@@ -167,5 +167,5 @@ func TestRecentRouteIsSharedUntilAChange(t *testing.T) {
 	}
 	remember(-time.Hour)
 	a.Run("ip route add", b.Addr4, "dev eth0 mtu 1300")
-	lab.Eventually(t, "the new route", func() bool { return mtu(b.Addr4) == 1300 })
+	testnet.Eventually(t, "the new route", func() bool { return mtu(b.Addr4) == 1300 })
 }

@@ -14,8 +14,8 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/internal/settings"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // The driver IDs, from enum rdma_driver_id.
@@ -67,7 +67,7 @@ func TestPolicyOnRecordedReplies(t *testing.T) {
 			r.set(nl.RDMA_NLDEV_CMD_GET, attrProtocol, nil)
 		}
 		ports, err := r.kernel().Ports()
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		carriers := []int{9, 7}
 		if c.elsewhere {
 			carriers = carriers[:1]
@@ -105,8 +105,8 @@ func TestDriverNamesMatchTheKernelHeader(t *testing.T) {
 		fmt.Fprintf(&source, "_Static_assert(RDMA_DRIVER_%s == %d, %q);\n", strings.ToUpper(name), id, name)
 	}
 	file := filepath.Join(t.TempDir(), "ids.c")
-	lab.Check(t, os.WriteFile(file, []byte(source.String()), 0o644))
-	lab.NewHost(t).Run("cc -fsyntax-only", file)
+	testnet.Check(t, os.WriteFile(file, []byte(source.String()), 0o644))
+	testnet.NewHost(t).Run("cc -fsyntax-only", file)
 }
 
 func TestKernelWithoutRDMA(t *testing.T) {
@@ -126,7 +126,7 @@ func TestKernelWithoutRDMA(t *testing.T) {
 
 func TestResourcesAgreeWithIproute2(t *testing.T) {
 	data, err := os.ReadFile(listingFile)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	listing := string(data)
 	expect := func(format string, args ...any) {
 		if pattern := fmt.Sprintf(format, args...); !regexp.MustCompile(pattern).MatchString(listing) {
@@ -135,10 +135,10 @@ func TestResourcesAgreeWithIproute2(t *testing.T) {
 	}
 	k := recorded(t).kernel()
 	ports, err := k.Ports()
-	lab.Check(t, err)
+	testnet.Check(t, err)
 
 	qps, err := k.QPs(ports[0])
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	for _, qp := range qps {
 		if qp.PID == 0 {
 			expect(`lqpn %d type %s state %s sq-psn %d comm \[%s\]`, qp.LQPN, qp.Type, qp.State, qp.SQPSN, qp.Kernel)
@@ -147,17 +147,17 @@ func TestResourcesAgreeWithIproute2(t *testing.T) {
 		}
 	}
 	ids, err := k.CMIDs(ports[0])
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	for _, id := range ids {
 		expect("state %s ps %s pid %d .* src-addr %s dst-addr %s", id.State, id.PortSpace, id.PID, id.Src, id.Dst)
 	}
 	counters, err := k.Counters(ports[0])
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	for name, value := range counters {
 		expect(" %s %d ", name, value)
 	}
 	usage, err := k.Usage(ports[0])
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	regions := 0
 	for _, u := range usage {
 		regions += u.MRs

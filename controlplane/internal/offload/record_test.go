@@ -11,7 +11,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // The recording holds the replies of Linux 6.12 for one rxe device, with one
@@ -23,14 +23,14 @@ const (
 
 var record = flag.Bool("record", false, "record "+recordingFile+" in a guest")
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { testnet.Main(m) }
 
 // recording has the messages of each reply, by request.
 type recording map[string][][]byte
 
 func (r request) key() string { return fmt.Sprintf("command %d port %d", r.command, r.port) }
 
-var recorder = lab.Program("record", func([]string) error {
+var recorder = testnet.Program("record", func([]string) error {
 	replies := recording{}
 	k := System()
 	k.execute = func(r request) (_ [][]byte, err error) {
@@ -51,14 +51,14 @@ var recorder = lab.Program("record", func([]string) error {
 
 func TestRecording(t *testing.T) {
 	if *record {
-		g := lab.NewGuest(t, lab.VM{}, lab.Link{})
+		g := testnet.NewGuest(t, testnet.VM{}, testnet.Link{})
 		g.Start("exec rping -s -P -a", g.Addr4)
 		g.Run("until rdma resource show cm_id | grep -q LISTEN; do sleep .1; done")
 		client := g.Start("exec stdbuf -oL rping -c -v -a", g.Addr4)
 		client.Expect("ping data")
 		client.Signal(unix.SIGSTOP)
-		lab.Check(t, os.WriteFile(recordingFile, []byte(g.Run("sleep 2;", recorder)), 0o644))
-		lab.Check(t, os.WriteFile(listingFile, []byte(g.Run("for kind in qp cm_id mr; do rdma resource show $kind; done; rdma statistic show")), 0o644))
+		testnet.Check(t, os.WriteFile(recordingFile, []byte(g.Run("sleep 2;", recorder)), 0o644))
+		testnet.Check(t, os.WriteFile(listingFile, []byte(g.Run("for kind in qp cm_id mr; do rdma resource show $kind; done; rdma statistic show")), 0o644))
 	}
 	if ports, err := recorded(t).kernel().Ports(); err != nil || len(ports) != 1 || ports[0].String() != "rxe0 (rxe)" {
 		t.Errorf("got %+v, %v", ports, err)
@@ -67,9 +67,9 @@ func TestRecording(t *testing.T) {
 
 func recorded(t testing.TB) recording {
 	data, err := os.ReadFile(recordingFile)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	var r recording
-	lab.Check(t, json.Unmarshal(data, &r))
+	testnet.Check(t, json.Unmarshal(data, &r))
 	return r
 }
 

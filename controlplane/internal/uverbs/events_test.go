@@ -6,13 +6,13 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/ipc"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 func TestEventsBeyondTheSocket(t *testing.T) {
 	const objects = 5000 // far more events than the socket holds
 	q, err := newEventQueue(false)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	defer q.close()
 	sources := make([]eventSource, objects)
 	for i := range sources {
@@ -29,7 +29,7 @@ func TestEventsBeyondTheSocket(t *testing.T) {
 	q.mu.Unlock()
 
 	next := func() (element uint64) {
-		lab.Check(t, abi.Unmarshal(receive(t, q.Theirs), &element))
+		testnet.Check(t, abi.Unmarshal(receive(t, q.Theirs), &element))
 		return element
 	}
 	next()

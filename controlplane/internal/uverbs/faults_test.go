@@ -9,8 +9,8 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/fault"
-	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/tests/testnet"
 )
 
 func TestFaultsCanNameEveryVerb(t *testing.T) {
@@ -37,13 +37,13 @@ func TestFaultsCanNameEveryVerb(t *testing.T) {
 func TestNthCallFailsWithNoEffect(t *testing.T) {
 	r := newRig(t, rigConfig{})
 	c := r.open(t)
-	lab.Check(t, r.faults.Add(fmt.Sprint("errno=EAGAIN,verb=ibv_create_qp,nth=2,process=", os.Getpid()), "errno=EIO,verb=ibv_create_qp,process=other"))
+	testnet.Check(t, r.faults.Add(fmt.Sprint("errno=EAGAIN,verb=ibv_create_qp,nth=2,process=", os.Getpid()), "errno=EIO,verb=ibv_create_qp,process=other"))
 	first := c.mustCreateQP(rdma.QPTypeRC)
 	_, err := c.createQP(rdma.QPTypeRC)
 	expectError(t, err, unix.EAGAIN, "injected fault")
 	third := c.mustCreateQP(rdma.QPTypeRC)
 
-	lab.Check(t, r.faults.Add(fmt.Sprint("errno=EBUSY,verb=ibv_destroy_qp,qp=", third.QPN)))
+	testnet.Check(t, r.faults.Add(fmt.Sprint("errno=EBUSY,verb=ibv_destroy_qp,qp=", third.QPN)))
 	c.must(abi.CmdDestroyQP, abi.ObjectCmd{Handle: first.QPHandle}, new(abi.DestroyResp))
 	expectError(t, c.Call(abi.CmdDestroyQP, abi.ObjectCmd{Handle: third.QPHandle}, new(abi.DestroyResp)), unix.EBUSY, "injected fault")
 	if left := r.QPs(); len(left) != 1 || uint32(left[0].Number) != third.QPN {
@@ -75,14 +75,14 @@ func TestInjectedEvents(t *testing.T) {
 	c.must(abi.CmdCreateSRQ, abi.CreateSRQCmd{UserHandle: 50, PDHandle: c.pd, MaxWR: 1}, new(abi.CreateSRQResp), new(abi.RxeCreateSRQResp))
 	spared, named := c.startQP(10), c.startQP(11)
 
-	lab.Check(t, r.faults.Add(fmt.Sprint("event=QP_ACCESS_ERR,qp=", named.QPN), "event=SRQ_ERR", "event=CQ_ERR", "event=PORT_ERR"))
+	testnet.Check(t, r.faults.Add(fmt.Sprint("event=QP_ACCESS_ERR,qp=", named.QPN), "event=SRQ_ERR", "event=CQ_ERR", "event=PORT_ERR"))
 	c.expectEvent(rdma.EventQPAccessError, 11)
 	c.expectEvent(rdma.EventSRQError, 50)
 	c.expectEvent(rdma.EventCQError, 0)
 	c.expectEvent(rdma.EventPortError, portNumber)
 	c.expectState(named, rdma.QPError)
 
-	lab.Check(t, r.faults.Add("event=QP_FATAL,verb=ibv_modify_qp,nth=1", "event=COMM_EST,verb=ibv_create_qp,nth=1"))
+	testnet.Check(t, r.faults.Add("event=QP_FATAL,verb=ibv_modify_qp,nth=1", "event=COMM_EST,verb=ibv_create_qp,nth=1"))
 	called := c.startQP(12)
 	c.expectEvent(rdma.EventEstablished, 12)
 	c.expectEvent(rdma.EventQPFatal, 12)
@@ -90,7 +90,7 @@ func TestInjectedEvents(t *testing.T) {
 	c.expectState(spared, rdma.QPInit)
 	r.expectLog(t, fmt.Sprintf(`msg="QP failed" qpn=%d pid=%d comm=uverbs.test cause="an injected fault"`, called.QPN, os.Getpid()))
 
-	lab.Check(t, r.faults.Add("event=DEVICE_FATAL"))
+	testnet.Check(t, r.faults.Add("event=DEVICE_FATAL"))
 	c.expectEvent(rdma.EventDeviceFatal, 0)
 	c.expectState(spared, rdma.QPError)
 }
@@ -99,14 +99,14 @@ func TestClientsLearnWhichVerbsToAskAbout(t *testing.T) {
 	r := newRig(t, rigConfig{})
 	doorbells := func() *abi.Doorbells {
 		_, fds, err := r.greet(t, abi.FileVerbs)
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		mem, err := unix.Mmap(fds[0], 0, abi.DoorbellBytes, unix.PROT_READ, unix.MAP_SHARED)
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		t.Cleanup(func() { unix.Munmap(mem) })
 		return abi.OpenDoorbells(mem)
 	}
 	early := doorbells()
-	lab.Check(t, r.faults.Add("errno=ENOMEM,verb=ibv_post_recv,nth=2"))
+	testnet.Check(t, r.faults.Add("errno=ENOMEM,verb=ibv_post_recv,nth=2"))
 	for _, bells := range []*abi.Doorbells{early, doorbells()} {
 		if !bells.Faulty(abi.VerbPostRecv) || bells.Faulty(abi.VerbPollCQ) {
 			t.Error("want only ibv_post_recv to be faulty")
@@ -120,7 +120,7 @@ func TestClientsLearnWhichVerbsToAskAbout(t *testing.T) {
 			t.Errorf("got errno %d, want %d", resp.Errno, want)
 		}
 	}
-	lab.Check(t, r.faults.Clear(""))
+	testnet.Check(t, r.faults.Clear(""))
 	if early.Faulty(abi.VerbPostRecv) {
 		t.Error("a cleared fault is still announced")
 	}

@@ -9,18 +9,18 @@ import (
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
 	"github.com/roced/roced/internal/ipc"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 func TestWelcomeNamesTheAcceptedFeatures(t *testing.T) {
 	r := newRig(t, rigConfig{})
 	page, err := unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	defer unix.Munmap(page)
 	var self []*os.File
 	for i, name := range []string{"mem", "maps"} {
 		f, err := os.OpenFile("/proc/self/"+name, []int{os.O_RDWR, os.O_RDONLY}[i], 0)
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		defer f.Close()
 		self = append(self, f)
 	}
@@ -36,7 +36,7 @@ func TestWelcomeNamesTheAcceptedFeatures(t *testing.T) {
 	} {
 		c.greeting.Kind, c.greeting.Device = abi.FileVerbs, deviceName
 		conn, fds, err := ipc.Greet(r.dial(t), c.greeting)
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		ipc.CloseFDs(fds)
 		if conn.Features != c.want {
 			t.Errorf("%s: the features are %#x, want %#x", name, conn.Features, c.want)

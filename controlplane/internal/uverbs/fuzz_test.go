@@ -8,9 +8,9 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/ipc"
-	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/settings"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // FuzzCommands runs commands on a context that has one of each object. Each
@@ -65,7 +65,7 @@ func FuzzCommands(f *testing.F) {
 				t.Fatalf("command %x: %v", msg, err)
 			}
 		}
-		lab.Check(t, c.Close())
+		testnet.Check(t, c.Close())
 		r.awaitEmpty(t)
 	})
 }

@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 func TestDamagedNetlinkRequestsGetWholeAnswers(t *testing.T) {
@@ -27,7 +27,7 @@ func TestDamagedNetlinkRequestsGetWholeAnswers(t *testing.T) {
 			continue
 		}
 		messages, err := syscall.ParseNetlinkMessage(answer)
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		kinds[messages[0].Header.Type == unix.NLMSG_ERROR]++
 	}
 	if len(kinds) != 2 {

@@ -20,13 +20,13 @@ import (
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/ipc"
-	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/settings"
 	"github.com/roced/roced/internal/wire"
+	"github.com/roced/roced/tests/testnet"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { testnet.Main(m) }
 
 const deviceName = "rxe_test"
 
@@ -59,31 +59,31 @@ type rigConfig struct {
 }
 
 func newRig(t testing.TB, config rigConfig) *rig {
-	r := &rig{runDir: lab.Dir(t), joined: make(chan string, 16), faults: fault.NewSet(fault.Config{})}
+	r := &rig{runDir: testnet.Dir(t), joined: make(chan string, 16), faults: fault.NewSet(fault.Config{})}
 	r.logPath = filepath.Join(r.runDir, "log")
 	logFile, err := os.Create(r.logPath)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	t.Cleanup(func() { _ = logFile.Close() })
 	log := slog.New(slog.NewTextHandler(logFile, nil))
 
-	host, _ := lab.Pair(t, lab.Link{})
+	host, _ := testnet.Pair(t, testnet.Link{})
 	var device *dataplane.Device
 	host.Do(func() {
 		netdev, err := net.InterfaceByName("eth0")
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		// With XDP, all sockets are made here. Without, each multicast join would bind one outside the namespace.
 		device, err = dataplane.Open(dataplane.Config{
 			Interface: netdev.Name, Index: netdev.Index, MTU: netdev.MTU, MAC: [6]byte(netdev.HardwareAddr),
 			Mode: dataplane.ModeGeneric, Workers: 2, Log: log,
 			Resolve: func(_, _ netip.Addr) (dataplane.NextHop, error) { return dataplane.NextHop{}, unix.ENETUNREACH },
 		})
-		lab.Check(t, err)
-		t.Cleanup(func() { lab.Check(t, device.Close()) })
-		lab.Check(t, device.SetAddresses([]netip.Addr{ownAddress}))
+		testnet.Check(t, err)
+		t.Cleanup(func() { testnet.Check(t, device.Close()) })
+		testnet.Check(t, device.SetAddresses([]netip.Addr{ownAddress}))
 	})
 
 	tree, err := sysfs.New(r.runDir)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	r.ledger = quota.NewLedger(config.Limits, cmp.Or(config.Room, quota.SystemRoom()))
 	r.Server = New(Config{Ledger: r.ledger, Tree: tree, Faults: r.faults, Log: log})
 	r.sessions = session.New(session.Config{Ledger: r.ledger, Log: log, Openers: map[abi.FileKind]session.Opener{
@@ -104,13 +104,13 @@ func newRig(t testing.TB, config rigConfig) *rig {
 		Name: deviceName, Netdev: "eth0", GUID: 0x0200_00ff_fe00_0001, Device: device, Port: testPort, Join: note("+"), Leave: note("-"),
 		Reserved: config.Reserved,
 	})
-	lab.Check(t, err)
+	testnet.Check(t, err)
 
 	listener, err := net.ListenUnix("unixpacket", r.address())
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	served := make(chan error, 1)
 	go func() { served <- r.sessions.Serve(listener) }()
-	t.Cleanup(func() { lab.Check(t, errors.Join(listener.Close(), <-served)) })
+	t.Cleanup(func() { testnet.Check(t, errors.Join(listener.Close(), <-served)) })
 	return r
 }
 
@@ -120,7 +120,7 @@ func (r *rig) address() *net.UnixAddr {
 
 func (r *rig) dial(t testing.TB) *net.UnixConn {
 	sock, err := net.DialUnix("unixpacket", nil, r.address())
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	t.Cleanup(func() { _ = sock.Close() })
 	return sock
 }
@@ -132,7 +132,7 @@ func (r *rig) greet(t testing.TB, kind abi.FileKind) (*ipc.Conn, []int, error) {
 }
 
 func (r *rig) expectLog(t testing.TB, text string) {
-	lab.Eventually(t, "the log to say "+text, func() bool {
+	testnet.Eventually(t, "the log to say "+text, func() bool {
 		log, err := os.ReadFile(r.logPath)
 		return err == nil && strings.Contains(string(log), text)
 	})
@@ -140,7 +140,7 @@ func (r *rig) expectLog(t testing.TB, text string) {
 
 // awaitEmpty waits until nothing is held or charged.
 func (r *rig) awaitEmpty(t testing.TB) {
-	lab.Eventually(t, "all connections to end", func() bool { return r.sessions.Connections() == 0 })
+	testnet.Eventually(t, "all connections to end", func() bool { return r.sessions.Connections() == 0 })
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.ledger.Used() != (quota.Usage{}) || len(r.link.targets)+len(r.link.contexts)+len(r.link.qps)+len(r.link.groups) > 0 {
@@ -158,20 +158,20 @@ type client struct {
 
 func (r *rig) open(t testing.TB) *client {
 	conn, _, err := r.greet(t, abi.FileVerbs)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	fds, err := conn.CallFDs(abi.CmdGetContext, nil, abi.ResponseCmd{}, new(abi.GetContextResp))
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	t.Cleanup(func() { ipc.CloseFDs(fds) })
 	c := &client{Conn: conn, t: t, async: fds[0]}
 	c.must(abi.CmdAllocPD, abi.ResponseCmd{}, &c.pd)
 	c.cq, err = c.createCQ(16)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	return c
 }
 
 func (c *client) must(cmd abi.Command, req any, resp ...any) {
 	c.t.Helper()
-	lab.Check(c.t, c.Call(cmd, req, resp...))
+	testnet.Check(c.t, c.Call(cmd, req, resp...))
 }
 
 func (c *client) createCQ(depth uint32) (uint32, error) {
@@ -195,14 +195,14 @@ func (c *client) createQP(kind rdma.QPType) (resp abi.CreateQPResp, err error) {
 func (c *client) mustCreateQP(kind rdma.QPType) abi.CreateQPResp {
 	c.t.Helper()
 	qp, err := c.createQP(kind)
-	lab.Check(c.t, err)
+	testnet.Check(c.t, err)
 	return qp
 }
 
 func (c *client) expectEvent(kind rdma.EventType, element uint64) {
 	c.t.Helper()
 	var got abi.AsyncEventDesc
-	lab.Check(c.t, abi.Unmarshal(receive(c.t, c.async), &got))
+	testnet.Check(c.t, abi.Unmarshal(receive(c.t, c.async), &got))
 	if rdma.EventType(got.EventType) != kind || got.Element != element {
 		c.t.Fatalf("event %+v, want %d for %d", got, kind, element)
 	}
@@ -210,10 +210,10 @@ func (c *client) expectEvent(kind rdma.EventType, element uint64) {
 
 // receive waits for one message, which is empty at the end of the file.
 func receive(t testing.TB, fd int) []byte {
-	lab.Eventually(t, "a message", func() bool { return readable(fd) })
+	testnet.Eventually(t, "a message", func() bool { return readable(fd) })
 	buf := make([]byte, 64)
 	n, err := unix.Read(fd, buf)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	return buf[:n]
 }
 

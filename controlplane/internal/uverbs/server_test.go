@@ -15,10 +15,10 @@ import (
 	"github.com/roced/roced/controlplane/internal/session"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/ipc"
-	"github.com/roced/roced/internal/lab"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/settings"
 	"github.com/roced/roced/internal/wire"
+	"github.com/roced/roced/tests/testnet"
 )
 
 func TestGreetingsThatAreRefused(t *testing.T) {
@@ -43,9 +43,9 @@ func TestGreetingsThatAreRefused(t *testing.T) {
 		{make([]byte, abi.MaxCommandBytes+1), nil, unix.EMSGSIZE, "longer than"},
 	} {
 		sock := r.dial(t)
-		lab.Check(t, ipc.WriteMessage(sock, c.hello, c.fds...))
+		testnet.Check(t, ipc.WriteMessage(sock, c.hello, c.fds...))
 		reply, _, err := ipc.ReadMessage(sock, make([]byte, abi.MaxReplyBytes))
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		_, err = ipc.ParseReply(reply)
 		expectError(t, err, c.errno, c.text)
 	}
@@ -62,7 +62,7 @@ func TestCommandsThatAreRefused(t *testing.T) {
 		edit(&cmd)
 		return c.Call(abi.CmdCreateAH, cmd, new(abi.HandleResp), new(abi.RxeCreateAHResp))
 	}
-	lab.Check(t, ah(func(*abi.CreateAHCmd) {}))
+	testnet.Check(t, ah(func(*abi.CreateAHCmd) {}))
 	const usable = "the GIDs of rxe_test are [0: fe80::1, 1: 192.0.2.1]"
 
 	expectError(t, c.Call(99, nil), unix.EOPNOTSUPP, "command 0x63")
@@ -98,7 +98,7 @@ func TestLimits(t *testing.T) {
 		return b.Call(abi.CmdAllocMW, abi.AllocMWCmd{PDHandle: b.pd, MWType: 1}, new(abi.AllocMWResp))
 	}
 	connect := func() error { _, _, err := r.greet(t, abi.FileList); return err }
-	lab.Check(t, window())
+	testnet.Check(t, window())
 	for _, c := range []struct {
 		limits  settings.Limits
 		attempt func() error
@@ -123,7 +123,7 @@ func TestLimits(t *testing.T) {
 			t.Errorf("%s: the refusal changed the usage from %v to %v", c.setting, before, after)
 		}
 		r.ledger.SetLimits(settings.Limits{})
-		lab.Check(t, c.attempt())
+		testnet.Check(t, c.attempt())
 	}
 }
 
@@ -154,7 +154,7 @@ func TestKilledQPAndItsEvents(t *testing.T) {
 	c := r.open(t)
 	for _, read := range []uint32{0, 1} {
 		qp := c.mustCreateQP(rdma.QPTypeRC)
-		lab.Check(t, r.KillQP(deviceName, wire.QPN(qp.QPN), "test"))
+		testnet.Check(t, r.KillQP(deviceName, wire.QPN(qp.QPN), "test"))
 		if all := r.QPs(); len(all) != 1 || all[0].Status.Attr.State != rdma.QPError || all[0].Number != wire.QPN(qp.QPN) {
 			t.Errorf("listed %+v", all)
 		}
@@ -205,7 +205,7 @@ func TestLinkChanges(t *testing.T) {
 	expectFile("node_guid", "0200:00ff:fe00:0001\n")
 	expectFile("ports/1/gids/1", "0000:0000:0000:0000:0000:ffff:c000:0201\n")
 	expectFile("ports/1/gid_attrs/ndevs/1", "eth0\n")
-	lab.Check(t, filepath.Walk(tree, func(path string, info fs.FileInfo, err error) error {
+	testnet.Check(t, filepath.Walk(tree, func(path string, info fs.FileInfo, err error) error {
 		if err == nil && (info.Mode()&0o004 == 0 || info.IsDir() && info.Mode()&0o001 == 0) {
 			t.Errorf("%s has mode %v", path, info.Mode())
 		}
@@ -213,8 +213,8 @@ func TestLinkChanges(t *testing.T) {
 	}))
 
 	down := Port{MTU: rdma.MTU1024, GIDs: testPort.GIDs[:1]}
-	lab.Check(t, r.link.Update(down))
-	lab.Check(t, r.link.Update(down))
+	testnet.Check(t, r.link.Update(down))
+	testnet.Check(t, r.link.Update(down))
 	c.expectEvent(rdma.EventGIDChange, 1)
 	c.expectEvent(rdma.EventPortError, 1)
 	expectFile("ports/1/gids/1", "0000:0000:0000:0000:0000:0000:0000:0000\n")
@@ -224,7 +224,7 @@ func TestLinkChanges(t *testing.T) {
 		t.Errorf("devices %+v, %v", devices, err)
 	}
 	down.Active = true
-	lab.Check(t, r.link.Update(down))
+	testnet.Check(t, r.link.Update(down))
 	c.expectEvent(rdma.EventPortActive, 1)
 
 	r.link.Remove("test")
@@ -241,13 +241,13 @@ func TestClientThatNeverReadsHoldsUpNobody(t *testing.T) {
 	r := newRig(t, rigConfig{})
 	sock := r.dial(t)
 	conn, fds, err := ipc.Greet(sock, ipc.Greeting{Kind: abi.FileVerbs, Device: deviceName})
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	defer ipc.CloseFDs(fds)
-	lab.Check(t, conn.Call(abi.CmdGetContext, abi.ResponseCmd{}, new(abi.GetContextResp)))
+	testnet.Check(t, conn.Call(abi.CmdGetContext, abi.ResponseCmd{}, new(abi.GetContextResp)))
 	// Commands until the replies fill the socket, and then until the commands do.
 	command := abi.MarshalCommand(abi.CmdQueryDevice, abi.ResponseCmd{}, new(abi.QueryDeviceResp))
 	for err == nil {
-		lab.Check(t, sock.SetWriteDeadline(time.Now().Add(200*time.Millisecond)))
+		testnet.Check(t, sock.SetWriteDeadline(time.Now().Add(200*time.Millisecond)))
 		err = ipc.WriteMessage(sock, command)
 	}
 	r.open(t).mustCreateQP(rdma.QPTypeRC)
@@ -278,7 +278,7 @@ func TestCMDescriptorShowsWaitingEvents(t *testing.T) {
 		})
 	}})
 	conn, fds, err := r.greet(t, abi.FileCM)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	channel := <-opened
 	for _, waiting := range []byte{0, 1, 1, 0, 0, 1} {
 		reply, _, err := conn.Exchange([]byte{waiting})
@@ -287,7 +287,7 @@ func TestCMDescriptorShowsWaitingEvents(t *testing.T) {
 		}
 	}
 	channel.ready(false) // as when another channel takes an ID away
-	lab.Eventually(t, "the descriptor to be idle", func() bool { return !readable(fds[0]) })
+	testnet.Eventually(t, "the descriptor to be idle", func() bool { return !readable(fds[0]) })
 	_ = conn.Close()
 	<-channel.closed
 	r.awaitEmpty(t)

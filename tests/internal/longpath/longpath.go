@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 // Path is the same in both directions, except for its bottleneck.
@@ -34,12 +34,12 @@ func (p Path) String() string {
 }
 
 // Pair makes the hosts. The line between them runs under wrapper, which may be empty.
-func (p Path) Pair(t lab.T, wrapper string) (a, b *lab.Host) {
+func (p Path) Pair(t testnet.T, wrapper string) (a, b *testnet.Host) {
 	t.Helper()
-	line := lab.BuildC(t, "tests/internal/longpath/testdata/delay-line.c")
-	sw := lab.NewSwitch(t, lab.Link{Cut: true})
+	line := testnet.BuildC(t, "tests/internal/longpath/testdata/delay-line.c")
+	sw := testnet.NewSwitch(t, testnet.Link{Cut: true})
 	a, b = sw.AddHost(), sw.AddHost()
-	for _, h := range []*lab.Host{a, b} {
+	for _, h := range []*testnet.Host{a, b} {
 		h.Run("ethtool -K eth0 tx off") // frames leave whole, and with their checksums
 		sw.Run("ip link set", h.Port, "nomaster")
 	}
@@ -53,7 +53,7 @@ func (p Path) Pair(t lab.T, wrapper string) (a, b *lab.Host) {
 }
 
 // TCP returns the Gbit/s that one CUBIC connection carries from a to b, in the seconds after its warm-up.
-func TCP(t lab.T, a, b *lab.Host, wrapper string, warmUp, seconds int) float64 {
+func TCP(t testnet.T, a, b *testnet.Host, wrapper string, warmUp, seconds int) float64 {
 	t.Helper()
 	const port = 5201
 	server := b.Start(wrapper, "iperf3 --server --one-off --port", port)
@@ -67,6 +67,6 @@ func TCP(t lab.T, a, b *lab.Host, wrapper string, warmUp, seconds int) float64 {
 			} `json:"sum_received"`
 		}
 	}
-	lab.Check(t, json.Unmarshal([]byte(text), &result))
+	testnet.Check(t, json.Unmarshal([]byte(text), &result))
 	return result.End.Received.Rate / 1e9
 }

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 )
 
 const port = 4791
@@ -22,14 +22,14 @@ const port = 4791
 type Peer struct {
 	Src, Dst netip.Addr // of what it sends
 
-	t        lab.T
+	t        testnet.T
 	ethernet []byte // the two MAC addresses
 	frames   *os.File
 	udp      *net.UDPConn // sends trains, and keeps the kernel from answering "port unreachable"
 }
 
 // Open makes a peer in host that talks to target, until the test ends.
-func Open(t lab.T, host, target *lab.Host, ipv6 bool) *Peer {
+func Open(t testnet.T, host, target *testnet.Host, ipv6 bool) *Peer {
 	t.Helper()
 	p := &Peer{Src: host.Addr4, Dst: target.Addr4, t: t, ethernet: slices.Concat(target.MAC, host.MAC)}
 	network := "udp4"
@@ -38,26 +38,26 @@ func Open(t lab.T, host, target *lab.Host, ipv6 bool) *Peer {
 	}
 	host.In(t).Do(func() {
 		eth0, err := net.InterfaceByName("eth0")
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-		lab.Check(t, err)
+		testnet.Check(t, err)
 		p.frames = os.NewFile(uintptr(fd), "packet socket")
 		// Closing it waits for the kernel's readers, which takes longer than most tests.
 		t.Cleanup(func() { go p.frames.Close() })
-		lab.Check(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 16<<20))
+		testnet.Check(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 16<<20))
 		// Bound to one type, the socket sees only what arrives.
-		lab.Check(t, unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: binary.NativeEndian.Uint16(etherType(ipv6)), Ifindex: eth0.Index}))
+		testnet.Check(t, unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: binary.NativeEndian.Uint16(etherType(ipv6)), Ifindex: eth0.Index}))
 
 		p.udp, err = net.ListenUDP(network, &net.UDPAddr{IP: p.Src.AsSlice(), Port: port})
-		lab.Check(t, err)
-		t.Cleanup(func() { lab.Check(t, p.udp.Close()) })
+		testnet.Check(t, err)
+		t.Cleanup(func() { testnet.Check(t, p.udp.Close()) })
 	})
 	raw, err := p.udp.SyscallConn()
-	lab.Check(t, err)
-	lab.Check(t, raw.Control(func(fd uintptr) {
+	testnet.Check(t, err)
+	testnet.Check(t, raw.Control(func(fd uintptr) {
 		// With this, an unconnected socket numbers the segments of each train from 0.
-		lab.Check(t, unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_DO))
-		lab.Check(t, unix.SetsockoptInt(int(fd), unix.IPPROTO_UDP, unix.UDP_NO_CHECK6_RX, 1))
+		testnet.Check(t, unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_DO))
+		testnet.Check(t, unix.SetsockoptInt(int(fd), unix.IPPROTO_UDP, unix.UDP_NO_CHECK6_RX, 1))
 	}))
 	return p
 }
@@ -106,12 +106,12 @@ func (p *Peer) Frame(payload []byte, tos byte) []byte {
 // SendFrame sends a frame as it is. One that the link has no room for is sent again.
 func (p *Peer) SendFrame(frame []byte) {
 	p.t.Helper()
-	lab.Eventually(p.t, "room on the link", func() bool {
+	testnet.Eventually(p.t, "room on the link", func() bool {
 		_, err := p.frames.Write(frame)
 		if errors.Is(err, unix.ENOBUFS) {
 			return false
 		}
-		lab.Check(p.t, err)
+		testnet.Check(p.t, err)
 		return true
 	})
 }
@@ -132,22 +132,22 @@ func (p *Peer) SendTrain(packets ...Packet) {
 		train = append(train, p.Seal(packet.Bytes(), i)...)
 	}
 	raw, err := p.udp.SyscallConn()
-	lab.Check(p.t, err)
-	lab.Check(p.t, raw.Control(func(fd uintptr) {
-		lab.Check(p.t, unix.SetsockoptInt(int(fd), unix.IPPROTO_UDP, unix.UDP_SEGMENT, len(packets[0].Bytes())+4))
+	testnet.Check(p.t, err)
+	testnet.Check(p.t, raw.Control(func(fd uintptr) {
+		testnet.Check(p.t, unix.SetsockoptInt(int(fd), unix.IPPROTO_UDP, unix.UDP_SEGMENT, len(packets[0].Bytes())+4))
 	}))
 	_, err = p.udp.WriteToUDPAddrPort(train, netip.AddrPortFrom(p.Dst, port))
-	lab.Check(p.t, err)
+	testnet.Check(p.t, err)
 }
 
 // Receive returns the next RoCE packet. It fails the test if none comes, or if one is not exact.
 // The sender's trains must be cut on the way.
 func (p *Peer) Receive() Packet {
 	p.t.Helper()
-	lab.Check(p.t, p.frames.SetReadDeadline(time.Now().Add(lab.Patience)))
+	testnet.Check(p.t, p.frames.SetReadDeadline(time.Now().Add(testnet.Patience)))
 	for buf := make([]byte, 9000); ; {
 		n, err := p.frames.Read(buf)
-		lab.Check(p.t, err)
+		testnet.Check(p.t, err)
 		ip, protocol, udp := buf[14:n], 9, 20
 		if p.Src.Is6() {
 			protocol, udp = 6, 40

@@ -22,7 +22,7 @@ import (
 	"github.com/roced/roced/internal/wire"
 )
 
-const captures = "../../../../tests/lab/captures"
+const captures = "../../../../tests/captures"
 
 func must[T any](v T, err error) T {
 	if err != nil {

@@ -9,14 +9,14 @@ import (
 	"testing"
 	"time"
 
-	"github.com/roced/roced/internal/lab"
+	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { testnet.Main(m) }
 
 // run runs a test from a to b, and checks that both ends report the same, sound result.
-func run(t *testing.T, a, b *lab.Host, test, serverFlags, clientArgs string) Result {
+func run(t *testing.T, a, b *testnet.Host, test, serverFlags, clientArgs string) Result {
 	server := b.In(t).Start("rocectl --json perf", test, serverFlags)
 	server.Expect("listening")
 	out := a.In(t).Run("rocectl --json perf --duration 50ms", test, clientArgs)
@@ -24,7 +24,7 @@ func run(t *testing.T, a, b *lab.Host, test, serverFlags, clientArgs string) Res
 		t.Errorf("the client printed %s and the server %s", out, served)
 	}
 	var r Result
-	lab.Check(t, json.Unmarshal([]byte(out), &r))
+	testnet.Check(t, json.Unmarshal([]byte(out), &r))
 	bits := float64(r.Messages) * float64(r.Size) * 8
 	if r.Test != test || r.Messages == 0 || r.Seconds < 0.05 || math.Abs(r.Gbps*1e9*r.Seconds/bits-1) > 1e-6 || r.P50 <= 0 || r.P99 < r.P50 {
 		t.Errorf("got %+v", r)
@@ -33,7 +33,7 @@ func run(t *testing.T, a, b *lab.Host, test, serverFlags, clientArgs string) Res
 }
 
 func TestWithDaemons(t *testing.T) {
-	a, b := lab.Pair(t, lab.Link{})
+	a, b := testnet.Pair(t, testnet.Link{})
 	a.Roced("--workers 2")
 	daemon := b.Roced("--workers 2")
 	v4, v6 := b.Addr4.String(), b.Addr6.String()
@@ -53,7 +53,7 @@ func TestWithDaemons(t *testing.T) {
 	t.Run("many QPs", func(t *testing.T) { run(t, a, b, "write_bw", "", "--qps 1000 --size 1K --verify "+v4) })
 	t.Run("polling", func(t *testing.T) { run(t, a, b, "write_lat", "--poll", "--size 301 --qps 2 --verify "+v4) })
 
-	fails := func(t *testing.T, p *lab.Proc, says string) {
+	fails := func(t *testing.T, p *testnet.Proc, says string) {
 		if out, status := p.Result(); status != 1 || !strings.Contains(out, says) {
 			t.Errorf("got status %d, want 1 and %q in %s", status, says, out)
 		}
@@ -78,8 +78,8 @@ func TestWithDaemons(t *testing.T) {
 }
 
 func TestEmbedded(t *testing.T) {
-	lab.Product(t)
-	a, b := lab.Pair(t, lab.Link{})
+	testnet.Product(t)
+	a, b := testnet.Pair(t, testnet.Link{})
 	for test, mode := range map[string]string{"write_lat": "native", "read_lat": "off", "send_bw": "generic"} {
 		flags := "--verify --embedded eth0 --xdp-mode " + mode + " "
 		t.Run(test, func(t *testing.T) { run(t, a, b, test, flags, flags+b.Addr4.String()) })
@@ -87,19 +87,19 @@ func TestEmbedded(t *testing.T) {
 }
 
 func TestVerifyFindsFaults(t *testing.T) {
-	host, _ := lab.Pair(t, lab.Link{})
+	host, _ := testnet.Pair(t, testnet.Link{})
 	host.Roced()
 	node, err := verbs.OpenNode(host.RunDir)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	defer node.Close()
 	dev, err := node.Open("")
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	pd, err := dev.AllocPD()
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	e, err := newEnd(pd, newPlan(Options{Test: "send_bw", Size: 100, QPs: 1, Depth: 1, Verify: true}), false)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 	_, err = e.newQP(0)
-	lab.Check(t, err)
+	testnet.Check(t, err)
 
 	deliver := func(message uint64, length int, damage byte) error {
 		buffer := e.inbox.Bytes()[e.slot(0, e.received()):][:100]
@@ -107,7 +107,7 @@ func TestVerifyFindsFaults(t *testing.T) {
 		buffer[99] ^= damage
 		return e.arrived(&verbs.Completion{Length: length})
 	}
-	lab.Check(t, deliver(0, 100, 0))
+	testnet.Check(t, deliver(0, 100, 0))
 	for want, err := range map[string]error{
 		"of message 1":           deliver(0, 100, 0),
 		"byte 99 of message 2":   deliver(2, 100, 1),

@@ -1,10 +1,10 @@
-// Package lab builds small networks for tests and benchmarks: hosts as network namespaces,
+// Package testnet builds small networks for tests and benchmarks: hosts as network namespaces,
 // switches that lose and mark packets, routers, and QEMU guests with the kernel's soft-RoCE.
 //
-//	func TestMain(m *testing.M) { lab.Main(m) }
+//	func TestMain(m *testing.M) { testnet.Main(m) }
 //
 //	func TestWrite(t *testing.T) {
-//		a, b := lab.Pair(t, lab.Link{})
+//		a, b := testnet.Pair(t, testnet.Link{})
 //		a.Roced()
 //		node := b.Roced("--xdp-mode", "native")
 //		b.Start("rocectl perf write_bw")
@@ -14,7 +14,7 @@
 //
 // It needs root. Whatever goes wrong fails the test, and whatever was made goes when the test
 // ends. If the test's process dies instead, a janitor process does the removing.
-package lab
+package testnet
 
 import (
 	"fmt"

@@ -1,4 +1,4 @@
-package lab
+package testnet
 
 import (
 	"cmp"
@@ -10,7 +10,7 @@ import (
 	"sync"
 	"syscall"
 
-	"github.com/roced/roced/internal/lab/guestproto"
+	"github.com/roced/roced/tests/testnet/guestproto"
 )
 
 // VM describes a guest. Its zero value has one CPU and 1 GiB.
@@ -100,12 +100,12 @@ func PairIn(g *Host, l Link) (a, b *Host) {
 func (h *Host) boot(outside *Host, vm VM, l Link, network string) {
 	t := h.t
 	t.Helper()
-	agent := goBuild(t, "tests/lab/guest-agent", false)
+	agent := goBuild(t, "tests/tools/guest-agent", false)
 	h.Name, h.RunDir, h.Share = "guest", "/run/roced", Dir(t)
 
-	launcher := Path(t, "tests/lab/rxe-vm")
+	launcher := Path(t, "tests/tools/rxe-vm")
 	if vm.Newest {
-		launcher = Path(t, "tests/lab/nic-vm")
+		launcher = Path(t, "tests/tools/nic-vm")
 		// The first call downloads packages, which it could not do in the namespace.
 		if out, err := exec.Command(launcher, "-p").CombinedOutput(); err != nil {
 			t.Fatalf("nic-vm -p: %v\n%s", err, out)
@@ -135,7 +135,7 @@ func (h *Host) boot(outside *Host, vm VM, l Link, network string) {
 	h.Run("hostname guest")
 }
 
-// guest is the host's end of the line to tests/lab/guest-agent.
+// guest is the host's end of the line to tests/tools/guest-agent.
 type guest struct {
 	sending sync.Mutex
 	out     *json.Encoder

@@ -11,7 +11,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/roced/roced/internal/lab/guestproto"
+	"github.com/roced/roced/tests/testnet/guestproto"
 )
 
 type agent struct {

@@ -1,4 +1,4 @@
-package lab
+package testnet
 
 import (
 	"cmp"
@@ -219,8 +219,8 @@ func (h *Host) Capture(dev string) (stop func() string) {
 	}
 }
 
-// RoceDump lists a capture's packets with tests/lab/roce-dump, and fails the test on a wrong ICRC.
+// RoceDump lists a capture's packets with tests/tools/roce-dump, and fails the test on a wrong ICRC.
 func (h *Host) RoceDump(file string) string {
 	h.t.Helper()
-	return h.Run(Quote(Path(h.t, "tests/lab/roce-dump")), Quote(file))
+	return h.Run(Quote(Path(h.t, "tests/tools/roce-dump")), Quote(file))
 }

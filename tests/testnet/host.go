@@ -1,4 +1,4 @@
-package lab
+package testnet
 
 import (
 	"fmt"
@@ -17,7 +17,7 @@ import (
 
 	"github.com/vishvananda/netns"
 
-	"github.com/roced/roced/internal/lab/guestproto"
+	"github.com/roced/roced/tests/testnet/guestproto"
 )
 
 // A Host is a network namespace or a guest. On a network that the lab made, its interface is eth0.

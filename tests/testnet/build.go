@@ -1,4 +1,4 @@
-package lab
+package testnet
 
 import (
 	"fmt"
@@ -19,7 +19,7 @@ var moduleRoot = sync.OnceValues(func() (string, error) {
 	return filepath.Dir(strings.TrimSpace(string(out))), err
 })
 
-// Path gives the absolute name of a file of the source tree, such as "tests/lab/roce-dump".
+// Path gives the absolute name of a file of the source tree, such as "tests/tools/roce-dump".
 func Path(t T, name string) string {
 	t.Helper()
 	root, err := moduleRoot()
@@ -49,7 +49,7 @@ func buildInto(t T, folder, name, script string) string {
 	t.Helper()
 	root, bin := Path(t, "."), filepath.Join(scratchDir(t), folder)
 	once, _ := built.LoadOrStore(name, sync.OnceValue(func() error {
-		out := filepath.Join(root, "build", "lab", name)
+		out := filepath.Join(root, "build", "testnet", name)
 		if Race {
 			out += "-race"
 		}
@@ -103,10 +103,10 @@ func BuildMPI(t T, file string) string {
 	return BuildC(t, file, "$(mpicc --showme:compile) $(mpicc --showme:link)")
 }
 
-// RxePeer builds tests/lab/rxe-peer, and returns its path.
+// RxePeer builds tests/tools/rxe-peer, and returns its path.
 func RxePeer(t T) string {
 	t.Helper()
-	return BuildC(t, "tests/lab/rxe-peer/rxe-peer.c", "-libverbs")
+	return BuildC(t, "tests/tools/rxe-peer/rxe-peer.c", "-libverbs")
 }
 
 // Product builds roced, rocectl and the preload library, and returns their folder.
