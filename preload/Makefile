@@ -3,12 +3,13 @@
 OUT    ?= ../bin
 CFLAGS ?= -O2 -g
 
-SOURCES := $(wildcard *.c)
+SOURCES := $(filter-out heap/%,$(wildcard */*.c))
+HEADERS := $(wildcard */*.h)
 LIBRARY := $(OUT)/libroced-preload.so
 HEAP    := $(OUT)/libroced-heap.so
 
 # The hooks define both spellings of each libc call, so no macro may rename or wrap one.
-LANGUAGE := -std=gnu11 -D_GNU_SOURCE -U_FORTIFY_SOURCE -U_FILE_OFFSET_BITS -U_TIME_BITS
+LANGUAGE := -std=gnu11 -iquote . -D_GNU_SOURCE -U_FORTIFY_SOURCE -U_FILE_OFFSET_BITS -U_TIME_BITS
 WARNINGS := -Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -Wformat=2
 ifdef SANITIZE
 INSTRUMENT := -fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer
@@ -20,7 +21,7 @@ build: $(LIBRARY) $(HEAP)
 
 # -Bsymbolic: one hook calls another directly. Through an earlier interposer, it could come back to itself.
 # But a program can still stand in for sendmsg, to count the messages to the daemon.
-$(LIBRARY): $(SOURCES) $(wildcard *.h) heap/heap.h versions.map Makefile | headers
+$(LIBRARY): $(SOURCES) $(HEADERS) versions.map Makefile | headers
 	@mkdir -p $(OUT)
 	$(CC) $(CPPFLAGS) $(CFLAGS) $(LANGUAGE) $(WARNINGS) $(INSTRUMENT) -fPIC -fvisibility=hidden \
 		-shared -Wl,-Bsymbolic,--export-dynamic-symbol=sendmsg,-z,now,-z,relro,-z,nodelete,--version-script=versions.map $(LDFLAGS) -o $@ $(SOURCES)
@@ -38,7 +39,8 @@ headers:
 # One object for each source file, whose symbols show which parts need which.
 objects: $(SOURCES:%.c=$(OUT)/%.o)
 
-$(OUT)/%.o: %.c $(wildcard *.h) | headers
+$(OUT)/%.o: %.c $(HEADERS) | headers
+	@mkdir -p $(@D)
 	$(CC) $(CPPFLAGS) $(LANGUAGE) $(WARNINGS) -c -o $@ $<
 
 tidy: headers

@@ -16,7 +16,7 @@ const commandHeaders = `
 #include <infiniband/verbs.h>
 #include <rdma/ib_user_verbs.h>
 #include <rdma/rdma_user_rxe.h>
-#include "../../preload/protocol.h"
+#include "../../preload/daemon/protocol.h"
 struct reg_shared_mr { char reg_mr[sizeof(struct ib_uverbs_reg_mr)]; struct shared_pages pages; };
 `
 

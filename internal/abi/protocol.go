@@ -14,7 +14,7 @@ import (
 // The client protocol runs over a SOCK_SEQPACKET socket. One connection stands for one open file
 // of the kernel: a verbs context, an rdma_cm channel, or a device listing. The client sends a
 // Hello and then messages, one at a time; each gets one reply. Numbers are in host order.
-// preload/protocol.h is the C side of this file.
+// preload/daemon/protocol.h is the C side of this file.
 const (
 	SocketName    = "verbs.sock" // in the run directory
 	SysfsName     = "sys"        // in the run directory: the tree that stands in for /sys

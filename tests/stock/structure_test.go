@@ -17,7 +17,7 @@ func preloadNeeds(t *testing.T) map[string][]string {
 	if output, err := exec.CommandContext(t.Context(), "make", "-C", testnet.Path(t, "preload"), "objects", "OUT="+dir).CombinedOutput(); err != nil {
 		t.Fatalf("%v\n%s", err, output)
 	}
-	objects, err := filepath.Glob(dir + "/*.o")
+	objects, err := filepath.Glob(dir + "/*/*.o")
 	testnet.Check(t, err)
 
 	definedIn, usedBy := map[string]string{}, map[string][]string{}
@@ -27,7 +27,7 @@ func preloadNeeds(t *testing.T) map[string][]string {
 		symbols, err := file.Symbols()
 		testnet.Check(t, err)
 		testnet.Check(t, file.Close())
-		part := strings.TrimSuffix(filepath.Base(object), ".o")
+		part := strings.TrimSuffix(strings.TrimPrefix(object, dir+"/"), ".o")
 		for _, symbol := range symbols {
 			switch {
 			case elf.ST_BIND(symbol.Info) == elf.STB_LOCAL:
@@ -71,8 +71,8 @@ func TestPreloadHasNoCircle(t *testing.T) {
 			t.Fatal("these parts need each other:", strings.Join(circle, " -> "))
 		}
 	}
-	needs["process"] = append(needs["process"], "verbs")
-	if findCircle(needs, "process") == nil {
+	needs["util/process"] = append(needs["util/process"], "device/uverbs")
+	if findCircle(needs, "util/process") == nil {
 		t.Error("a planted circle went unnoticed")
 	}
 }

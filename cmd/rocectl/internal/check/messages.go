@@ -13,7 +13,7 @@ import (
 	"github.com/roced/roced/internal/cause"
 )
 
-// The library's messages. preload/check_link.h lists the values of each.
+// The library's messages. preload/check/link.h lists the values of each.
 const (
 	msgHello = iota
 	msgSite

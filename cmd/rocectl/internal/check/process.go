@@ -96,7 +96,7 @@ func (p *process) mappingAt(address uint64) mapping {
 	return p.mappings[i]
 }
 
-// The layouts of preload/check_tracks.h.
+// The layouts of preload/check/tracks.h.
 type (
 	trackHeader struct {
 		Entries                      uint64

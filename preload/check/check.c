@@ -1,0 +1,188 @@
+// Passes a context's commands on to the checker, and keeps the tracks and regions in step with them.
+
+#include "check/check.h"
+
+#include <linux/capability.h>
+#include <rdma/ib_user_ioctl_verbs.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+
+#include "check/link.h"
+#include "check/memory.h"
+#include "check/sites.h"
+#include "check/tracks.h"
+#include "check/valgrind.h"
+#include "check/work.h"
+
+void check_open(struct context *context, const char *device)
+{
+	if (definedness_is_tracked())
+		check_tracking = true;
+	if (!check_connect())
+		return;
+	check_tracking = true;
+	check_sites_start();
+	check_memory_start();
+	struct ib_uverbs_cmd_hdr watch = {.command = CMD_WATCH, .in_words = sizeof(watch) / 4};
+	struct exchange x = {.command = &watch, .command_len = sizeof(watch)};
+	bool watched = connection_exchange(&context->connection, &x) == 0 && x.receiving == 1;
+	check_send((struct check_message){.kind = CHECK_OPEN, .site = check_site(), context}, device, strlen(device), watched ? x.received[0] : -1);
+	close_received(&x);
+}
+
+void check_close(struct context *context)
+{
+	if (!check_tracking)
+		return;
+	check_ask((struct check_message){.kind = CHECK_CLOSE, .site = check_site(), context});
+	check_memory_remove_all(context);
+	tracks_free_all(context);
+}
+
+struct track *check_before(struct context *context, const struct command *cmd)
+{
+	if (!check_tracking)
+		return NULL;
+	check_inside++;
+	const struct queue *queue = NULL;
+	if (cmd->number == IB_USER_VERBS_CMD_DESTROY_QP) {
+		const struct qp *qp = table_get(&context->objects.qps, ((const struct ib_uverbs_destroy_qp *)cmd->request)->qp_handle);
+		queue = qp ? &qp->send : NULL;
+	} else if (cmd->number == IB_USER_VERBS_CMD_DESTROY_SRQ) {
+		queue = table_get(&context->objects.srqs, ((const struct ib_uverbs_destroy_srq *)cmd->request)->srq_handle);
+	}
+	return queue ? queue->track : NULL;
+}
+
+static void track_srq(struct context *context, uint32_t handle)
+{
+	struct queue *srq = table_get(&context->objects.srqs, handle);
+	srq->track = track_new(context, TRACK_OF_SRQ | handle, srq->max_sge);
+	if (srq->track)
+		track_list(srq->track);
+}
+
+static void track_qp(struct context *context, uint32_t handle, const struct ib_uverbs_ex_create_qp *params)
+{
+	struct qp *qp = table_get(&context->objects.qps, handle);
+	const struct queue *srq = params->is_srq ? table_get(&context->objects.srqs, params->srq_handle) : NULL;
+	struct track *sends = track_new(context, qp->number, qp->send.max_sge);
+	if (!sends)
+		return;
+	sends->receives = srq ? srq->track : track_new(context, qp->number, qp->recv.max_sge);
+	sends->owns_receives = !srq && sends->receives;
+	sends->signal_all = params->sq_sig_all;
+	track_list(sends);
+	if (!sends->receives) {
+		track_free(sends);
+		return;
+	}
+	qp->send.track = sends;
+	qp->recv.track = srq ? NULL : sends->receives;
+	check_tell((struct check_message){.kind = CHECK_TRACKS, .context = context, {qp->number, (uintptr_t)sends, (uintptr_t)sends->receives}});
+}
+
+static void follow_state(struct context *context, const struct ib_uverbs_modify_qp *modify)
+{
+	const struct qp *qp = table_get(&context->objects.qps, modify->qp_handle);
+	if (!qp || !qp->send.track || !(modify->attr_mask & IBV_QP_STATE) || modify->qp_state != IBV_QPS_RESET)
+		return;
+	track_clear(qp->send.track);
+	if (qp->recv.track)
+		track_clear(qp->recv.track);
+}
+
+// Nothing tells of a peer's WRITE, or of the stock provider's completions, so such memory counts as initialised from the start.
+static void add_region(struct context *context, uint32_t handle, uint32_t key, const struct ib_uverbs_reg_mr *region)
+{
+	uint32_t unseen = IB_UVERBS_ACCESS_REMOTE_WRITE | IB_UVERBS_ACCESS_REMOTE_ATOMIC | IB_UVERBS_ACCESS_MW_BIND;
+	if (!(context->connection.welcome.features & FEATURE_COPIED_PAYLOADS))
+		unseen |= IB_UVERBS_ACCESS_LOCAL_WRITE;
+	if ((region->access_flags & unseen) && region->length != UINT64_MAX)
+		valgrind_define((const void *)region->start, region->length);
+	check_memory_add(context, handle, key, region);
+}
+
+static void change_region(struct context *context, const struct ib_uverbs_rereg_mr *change, uint32_t key)
+{
+	struct followed_region old = check_memory_remove(context, change->mr_handle);
+	struct ib_uverbs_reg_mr region = {.start = old.start, .length = old.length, .hca_va = old.iova, .access_flags = old.access};
+	if (change->flags & IBV_REREG_MR_CHANGE_TRANSLATION)
+		region = (struct ib_uverbs_reg_mr){.start = change->start, .length = change->length, .hca_va = change->hca_va, .access_flags = old.access};
+	if (change->flags & IBV_REREG_MR_CHANGE_ACCESS)
+		region.access_flags = change->access_flags;
+	add_region(context, change->mr_handle, key, &region);
+}
+
+static void follow(struct context *context, const struct command *cmd, const struct exchange *x)
+{
+	const uint32_t *words = (const void *)x->data; // a new object's handle is the first
+	switch (cmd->number) {
+	case IB_USER_VERBS_CMD_CREATE_QP: // its request is the extended one's, behind a pointer
+		track_qp(context, words[0], (const void *)((const uint64_t *)cmd->request + 1));
+		break;
+	case EXTENDED(IB_USER_VERBS_EX_CMD_CREATE_QP):
+		track_qp(context, words[0], cmd->request);
+		break;
+	case IB_USER_VERBS_CMD_CREATE_SRQ:
+	case IB_USER_VERBS_CMD_CREATE_XSRQ:
+		track_srq(context, words[0]);
+		break;
+	case IB_USER_VERBS_CMD_MODIFY_QP:
+	case EXTENDED(IB_USER_VERBS_EX_CMD_MODIFY_QP):
+		follow_state(context, cmd->request);
+		break;
+	case IB_USER_VERBS_CMD_REG_MR:
+		add_region(context, words[0], words[1], cmd->request);
+		break;
+	case IB_USER_VERBS_CMD_REREG_MR:
+		change_region(context, cmd->request, words[0]);
+		break;
+	case IB_USER_VERBS_CMD_DEREG_MR:
+		check_memory_remove(context, ((const struct ib_uverbs_dereg_mr *)cmd->request)->mr_handle);
+		break;
+	default:
+		break;
+	}
+}
+
+// The kernel heeds CAP_IPC_LOCK only in the first user namespace.
+static bool may_lock_any_memory(void)
+{
+	const ino_t first_user_namespace = 0xeffffffd;
+	struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+	struct __user_cap_data_struct caps[_LINUX_CAPABILITY_U32S_3] = {0};
+	struct stat space;
+	return syscall(SYS_capget, &header, caps) == 0 && (caps[0].effective & CAP_TO_MASK(CAP_IPC_LOCK)) &&
+	       REAL(stat)("/proc/self/ns/user", &space) == 0 && space.st_ino == first_user_namespace;
+}
+
+static void pass_on(const struct context *context, const struct command *cmd, const struct exchange *x, int result, bool waits)
+{
+	struct check_message message = {CHECK_COMMAND, waits, check_site(), context, {-result, x->command_len, x->data_len}};
+	if (cmd->number == IB_USER_VERBS_CMD_REG_MR || cmd->number == IB_USER_VERBS_CMD_REREG_MR) {
+		struct rlimit limit = {.rlim_cur = RLIM_INFINITY};
+		getrlimit(RLIMIT_MEMLOCK, &limit);
+		message.values[3] = limit.rlim_cur;
+		message.values[4] = limit.rlim_cur == RLIM_INFINITY || may_lock_any_memory();
+	}
+	char payload[sizeof(cmd->bytes) + sizeof(x->data)];
+	size_t reply = x->data_len + (result < 0 ? strnlen(x->data + x->data_len, sizeof(x->data) - x->data_len) : 0);
+	memcpy(mempcpy(payload, cmd->bytes, x->command_len), x->data, reply);
+	check_send(message, payload, x->command_len + reply, -1);
+}
+
+void check_after(struct context *context, const struct command *cmd, const struct exchange *x, int result, struct track *destroyed)
+{
+	if (check_inside == 0)
+		return;
+	// The checker may still want to read which requests a QP had under way.
+	if (check_connected())
+		pass_on(context, cmd, x, result, result < 0 || (destroyed && destroyed->head != destroyed->tail));
+	if (result == 0 && destroyed)
+		track_free(destroyed);
+	if (result == 0)
+		follow(context, cmd, x);
+	check_inside--;
+}

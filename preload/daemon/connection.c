@@ -1,0 +1,416 @@
+// A connection to the daemon: the greeting, and one reply for each command.
+
+#include "daemon/connection.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include "daemon/page.h"
+#include "memory/canary.h"
+#include "memory/proc_mem.h"
+#include "util/msan.h"
+#include "util/process.h"
+#include "wait/wait.h"
+
+enum { REPEAT_AFTER_NS = 1000 * 1000, COMMANDS_BEFORE_PAGE = 32 };
+
+union rights {
+	struct cmsghdr header;
+	char bytes[CMSG_SPACE(sizeof(((struct exchange *)0)->received))];
+};
+
+static int dial(private_fd *home, enum fd_heredity heredity)
+{
+	struct sockaddr_un address = {.sun_family = AF_UNIX};
+	int len = snprintf(address.sun_path, sizeof(address.sun_path), "%s/" SOCKET_NAME, run_dir());
+	if (len < 0 || (size_t)len >= sizeof(address.sun_path)) {
+		notice(RUN_DIR_VARIABLE " is too long for a socket's address: %s", run_dir());
+		return -ENAMETOOLONG;
+	}
+	int fd = REAL(socket)(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+	if (fd < 0)
+		return -errno;
+	if (TEMP_FAILURE_RETRY(REAL(connect)(fd, (struct sockaddr *)&address, sizeof(address))) == 0)
+		return fd_make_private(home, fd, heredity);
+
+	int error = errno;
+	REAL(close)(fd);
+	if (error == EACCES) {
+		notice("no permission for %s; join the group that roced's \"group\" setting names, and log in again",
+		       address.sun_path);
+		return -EACCES;
+	}
+	notice("nothing listens on %s (%s); start roced, or set " RUN_DIR_VARIABLE " to its run directory",
+	       address.sun_path, strerrordesc_np(error));
+	return -ENODEV;
+}
+
+static ssize_t send_command(int socket, const struct exchange *x)
+{
+	union rights rights = {0};
+	struct iovec part = {(void *)x->command, x->command_len};
+	struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
+	if (x->sending > 0) {
+		size_t bytes = x->sending * sizeof(int);
+		rights.header = (struct cmsghdr){.cmsg_len = CMSG_LEN(bytes), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+		memcpy(rights.bytes + CMSG_LEN(0), x->send, bytes);
+		message.msg_control = &rights;
+		message.msg_controllen = CMSG_SPACE(bytes);
+	}
+	return TEMP_FAILURE_RETRY(sendmsg(socket, &message, MSG_NOSIGNAL));
+}
+
+static const private_fd *command_socket(const struct connection *c)
+{
+	return c->own >= 0 ? &c->own : &c->first;
+}
+
+// Most replies come sooner than an idle core wakes, so the thread keeps its core for a moment,
+// and offers it to the daemon meanwhile.
+static ssize_t await_message(const struct connection *c, bool posted, struct msghdr *message)
+{
+	ssize_t got = posted ? (ssize_t)page_take_reply(c->page, message->msg_iov) : 0;
+	if (got > 0) {
+		message->msg_controllen = 0;
+		return got;
+	}
+	for (uint64_t since = now_ns(); !posted && yield_may_look(since);) {
+		yield_core();
+		got = REAL(recvmsg)(*command_socket(c), message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+		if (got >= 0 || errno != EAGAIN)
+			return got;
+	}
+	return TEMP_FAILURE_RETRY(REAL(recvmsg)(*command_socket(c), message, MSG_CMSG_CLOEXEC));
+}
+
+static int receive_reply(struct connection *c, bool posted, struct exchange *x)
+{
+	union rights rights;
+	struct reply_header header;
+	struct iovec room = x->long_data.iov_base ? x->long_data : (struct iovec){x->data, sizeof(x->data)};
+	struct iovec parts[] = {{&header, sizeof(header)}, room};
+	struct msghdr message = {
+		.msg_iov = parts, .msg_iovlen = COUNT(parts), .msg_control = &rights, .msg_controllen = sizeof(rights)};
+	ssize_t got = await_message(c, posted, &message);
+	if (got < (ssize_t)sizeof(header)) {
+		connection_lose(c);
+		return -EIO;
+	}
+	if (message.msg_controllen >= CMSG_LEN(0) && rights.header.cmsg_type == SCM_RIGHTS) {
+		x->receiving = (rights.header.cmsg_len - CMSG_LEN(0)) / sizeof(int);
+		if (x->receiving > COUNT(x->received))
+			x->receiving = COUNT(x->received);
+		memcpy(x->received, rights.bytes + CMSG_LEN(0), x->receiving * sizeof(int));
+	}
+	size_t rest = got - sizeof(header);
+	if (header.data_len > rest)
+		return -EPROTO;
+	x->data_len = header.data_len;
+	msan_note_written(room.iov_base, rest);
+	if (header.errno_ == 0)
+		return message.msg_flags & MSG_CTRUNC ? -EMFILE : 0;
+
+	// Libraries probe with commands that they expect to fail, so most refusals pass in silence.
+	int error = (int)header.errno_;
+	if (error == EINPROGRESS)
+		return -error;
+	if (x->explain || error == ENOMEM || error == EMFILE || (debugging() && error != EAGAIN))
+		notice("%.*s", (int)(rest - x->data_len), (char *)room.iov_base + x->data_len);
+	return -error;
+}
+
+static int exchange_once(struct connection *c, struct exchange *x)
+{
+	UNCHECKED_BY_MSAN;
+	x->data_len = 0;
+	x->receiving = 0;
+	bool posted = x->sending == 0 && page_post(c->page, x->command, x->command_len);
+	if (!posted)
+		page_close(c->page);
+	if (!posted && send_command(*command_socket(c), x) < 0) {
+		if (errno != EPIPE && errno != ECONNRESET)
+			return -errno;
+		connection_lose(c);
+		return -EIO;
+	}
+	int result = receive_reply(c, posted, x);
+	if (result < 0)
+		close_received(x);
+	return result;
+}
+
+// A connection that gets no page goes on with its socket.
+static void ask_for_page(struct connection *c)
+{
+	const uint32_t command = CMD_COMMAND_PAGE;
+	struct exchange x = {.command = &command, .command_len = sizeof(command)};
+	if (exchange_once(c, &x) == 0 && x.receiving == 1)
+		c->page = page_map(x.received[0]);
+	close_received(&x);
+}
+
+static void forget_page(struct connection *c)
+{
+	page_unmap(c->page);
+	c->page = NULL;
+	c->commands = 0;
+}
+
+int connection_exchange_locked(struct connection *c, struct exchange *x)
+{
+	if (!c->lost && ++c->commands == COMMANDS_BEFORE_PAGE)
+		ask_for_page(c);
+	int result = c->lost ? -EIO : exchange_once(c, x);
+	while (result == -EINPROGRESS && (c->welcome.features & FEATURE_REPEATS)) {
+		pthread_mutex_unlock(&c->lock);
+		nanosleep(&(struct timespec){.tv_nsec = REPEAT_AFTER_NS}, NULL);
+		pthread_mutex_lock(&c->lock);
+		result = c->closed ? -EIO : exchange_once(c, x);
+	}
+	return result;
+}
+
+void close_received(struct exchange *x)
+{
+	while (x->receiving > 0)
+		REAL(close)(x->received[--x->receiving]);
+}
+
+static int greet(struct connection *c, const struct greeting *greeting, bool with_memory, struct exchange *x)
+{
+	UNCHECKED_BY_MSAN;
+	struct {
+		struct hello hello;
+		struct hello_witness witness;
+	} message = {{PROTOCOL_MAGIC, PROTOCOL_VERSION, greeting->kind, greeting->features, ""}, {0}};
+	memcpy(message.hello.device, greeting->device, strnlen(greeting->device, sizeof(message.hello.device)));
+	if (greeting->kind == HELLO_VERBS)
+		message.hello.features |= FEATURE_REPEATS;
+	if (with_memory && own_memory_open(x->send)) {
+		x->sending = 2;
+		message.witness.addr = witness_address();
+	}
+	if (message.witness.addr != 0)
+		message.hello.features |= FEATURE_WITNESS;
+	x->command = &message;
+	x->command_len = message.witness.addr != 0 ? sizeof(message) : sizeof(message.hello);
+	x->explain = true;
+	int result = exchange_once(c, x);
+	x->command = NULL;
+	while (x->sending > 0)
+		REAL(close)(x->send[--x->sending]);
+	return result;
+}
+
+// Sends the daemon a new socket through the first one, which takes neither a path nor a permission.
+static int join(struct connection *c, bool with_memory)
+{
+	int pair[2];
+	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair) < 0)
+		return -errno;
+	const uint32_t command = CMD_JOIN;
+	struct exchange x = {.command = &command, .command_len = sizeof(command), .send = {pair[1]}, .sending = 1};
+	if (c->pid == getpid())
+		page_close(c->page);
+	forget_page(c);
+	bool sent = send_command(c->first, &x) >= 0;
+	REAL(close)(pair[1]);
+	fd_close_private(&c->own);
+	int result = fd_make_private(&c->own, pair[0], FD_LOST_BY_CHILD);
+	x.sending = 0;
+	if (result == 0)
+		result = greet(c, &(struct greeting){.kind = c->kind, .device = ""}, with_memory && sent, &x);
+	if (result == 0)
+		c->pid = getpid();
+	else
+		fd_close_private(&c->own);
+	return result;
+}
+
+int connection_lock(struct connection *c, int *cancel_state)
+{
+	int result = 0;
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, cancel_state);
+	pthread_mutex_lock(&c->lock);
+	if (c->closed)
+		result = -EIO;
+	else if (c->pid != getpid() && !c->lost)
+		result = join(c, c->kind == HELLO_VERBS);
+	if (c->lost && !c->closed) // the exchange reports it, unless the caller has a better answer
+		result = 0;
+	if (result < 0)
+		connection_unlock(c, *cancel_state);
+	return result;
+}
+
+void connection_unlock(struct connection *c, int cancel_state)
+{
+	pthread_mutex_unlock(&c->lock);
+	pthread_setcancelstate(cancel_state, NULL);
+}
+
+int connection_exchange(struct connection *c, struct exchange *x)
+{
+	int cancel_state;
+	int result = connection_lock(c, &cancel_state);
+	if (result < 0)
+		return result;
+	result = connection_exchange_locked(c, x);
+	connection_unlock(c, cancel_state);
+	return result;
+}
+
+static struct connection unconnected(uint32_t kind)
+{
+	return (struct connection){
+		.kind = kind, .pid = getpid(), .forks_before = fork_count, .first = -1, .own = -1, .twin = -1, .lock = PTHREAD_MUTEX_INITIALIZER};
+}
+
+int connection_open(struct connection *c, const struct greeting *greeting, struct exchange *x)
+{
+	*c = unconnected(greeting->kind);
+	int result = dial(&c->first, FD_KEPT_BY_CHILD);
+	if (result == 0)
+		result = greet(c, greeting, greeting->kind == HELLO_VERBS, x);
+	if (result == 0 && (x->data_len < sizeof(c->welcome) || x->receiving == 0))
+		result = -EPROTO;
+	if (result == 0)
+		result = fd_make_private(&c->twin, REAL(fcntl)(x->received[0], F_DUPFD_CLOEXEC, 0), FD_KEPT_BY_CHILD);
+	if (result < 0) {
+		close_received(x);
+		connection_release(c);
+		return result;
+	}
+	memcpy(&c->welcome, x->data, sizeof(c->welcome));
+	return 0;
+}
+
+int connection_reopen(struct connection *c, const struct greeting *greeting, struct exchange *x)
+{
+	struct connection fresh;
+	int result = connection_open(&fresh, greeting, x);
+	if (result < 0)
+		return result;
+	REAL(fcntl)(fresh.twin, F_SETFL, REAL(fcntl)(c->twin, F_GETFL));
+	fd_close_private(&c->own);
+	forget_page(c);
+	fd_move_private(&c->first, &fresh.first);
+	fd_move_private(&c->twin, &fresh.twin);
+	c->pid = fresh.pid;
+	c->forks_before = fresh.forks_before;
+	c->welcome = fresh.welcome;
+	c->lost = false;
+	return 0;
+}
+
+int connection_ask(struct exchange *x)
+{
+	UNCHECKED_BY_MSAN;
+	int cancel_state;
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+	struct connection c = unconnected(HELLO_LIST);
+	const void *command = x->command;
+	size_t command_len = x->command_len;
+	int result = dial(&c.own, FD_LOST_BY_CHILD);
+	if (result == 0)
+		result = greet(&c, &(struct greeting){.kind = HELLO_LIST, .device = ""}, false, x);
+	x->command = command;
+	x->command_len = command_len;
+	if (result == 0)
+		result = exchange_once(&c, x);
+	connection_release(&c);
+	pthread_setcancelstate(cancel_state, NULL);
+	return result;
+}
+
+void connection_lose(struct connection *c)
+{
+	static _Atomic bool told;
+	if (!atomic_exchange(&c->lost, true) && !c->closed && !atomic_exchange(&told, true))
+		notice("the daemon has stopped, or has removed the device; its log has the cause");
+}
+
+// The kernel has freed a file's ports and objects when its last close returns, and programs rely on it.
+// The daemon closes a socket only after that. A child that has given no command does not wait.
+static void await_end(struct connection *c)
+{
+	if (c->pid != getpid())
+		return;
+	if (c->forks_before != fork_count || c->own >= 0) { // another process may have the first socket
+		if (c->own < 0 && !c->lost)
+			join(c, false);
+		fd_close_private(&c->first);
+	}
+	char byte;
+	page_close(c->page);
+	shutdown(*command_socket(c), SHUT_WR);
+	TEMP_FAILURE_RETRY(recv(*command_socket(c), &byte, 1, 0));
+}
+
+void connection_end(struct connection *c)
+{
+	pthread_mutex_lock(&c->lock);
+	if (!atomic_exchange(&c->closed, true))
+		await_end(c);
+	c->lost = true;
+	fd_close_private(&c->first);
+	fd_close_private(&c->own);
+	pthread_mutex_unlock(&c->lock);
+}
+
+void connection_release(struct connection *c)
+{
+	fd_close_private(&c->first);
+	fd_close_private(&c->own);
+	fd_close_private(&c->twin);
+	forget_page(c);
+	pthread_mutex_destroy(&c->lock);
+}
+
+void connection_forked(void *connection)
+{
+	struct connection *c = connection;
+	c->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+	c->pid = 0; // in a new PID namespace, the child can have its parent's number
+}
+
+static void for_each_connection(void (*visit)(struct connection *))
+{
+	for (int fd = fd_next_known(0, INT_MAX); fd >= 0; fd = fd_next_known(fd + 1U, INT_MAX)) {
+		struct file *file = file_get(fd);
+		if (file && file->ops->device_node)
+			visit(file->object);
+		if (file)
+			file_put(file);
+	}
+}
+
+static void join_now(struct connection *c)
+{
+	int cancel_state;
+	if (connection_lock(c, &cancel_state) == 0)
+		connection_unlock(c, cancel_state);
+}
+
+void connections_join(void)
+{
+	for_each_connection(join_now);
+}
+
+static void close_page(struct connection *c)
+{
+	if (pthread_mutex_trylock(&c->lock) == 0) {
+		page_close(c->page);
+		pthread_mutex_unlock(&c->lock);
+	}
+}
+
+// A daemon that waits on a page would hear of the process's end only some milliseconds later.
+__attribute__((destructor)) static void close_pages(void)
+{
+	for_each_connection(close_page);
+}

@@ -1,0 +1,65 @@
+// The life of a verbs context.
+
+#include "device/context.h"
+
+#include <stdlib.h>
+
+#include "util/process.h"
+
+int context_open(const char *device, uint32_t features, struct context **out)
+{
+	struct context *context = calloc(1, sizeof(*context));
+	struct bells *bells = calloc(1, sizeof(*bells));
+	struct exchange x = {0};
+	int result = context && bells ? connection_open(&context->connection, &(struct greeting){HELLO_VERBS, features, device}, &x) : -ENOMEM;
+	if (result < 0) {
+		free(bells);
+		free(context);
+		return result;
+	}
+	struct connection *c = &context->connection;
+	context->bells = bells;
+	context->refs = 1;
+	context->objects.file.fd = &c->twin;
+	context->watcher = (struct watcher){.connection = c, .objects = &context->objects, .needs_thread = !(features & FEATURE_COPIED_PAYLOADS)};
+	// The file cannot grow, so a stray write, as to a closed standard error, fails there and leaves the rings alone.
+	lseek(c->twin, 0, SEEK_END);
+	result = bells_open(context->bells, c->twin, x.received + 1, x.receiving - 1);
+	if (result == 0)
+		result = orphan_watch(&context->watcher);
+	if (result < 0) {
+		REAL(close)(x.received[0]);
+		context_end(context);
+		context_put(context);
+		return result;
+	}
+	*out = context;
+	return x.received[0];
+}
+
+// The regions so far are of the parent's memory, of which the child has only a copy.
+void context_forked(void *context)
+{
+	connection_forked(context);
+	((struct context *)context)->watcher.thread_of = 0;
+	regions_restrict(0, SIZE_MAX, false);
+}
+
+void context_end(struct context *context)
+{
+	orphan_stop(&context->watcher);
+	connection_end(&context->connection);
+	share_release(&context->shares);
+	regions_release(&context->regions);
+	objects_release(&context->objects);
+	bells_close(context->bells);
+}
+
+void context_put(struct context *context)
+{
+	if (atomic_fetch_sub(&context->refs, 1) > 1)
+		return;
+	bells_put(context->bells);
+	connection_release(&context->connection);
+	free(context);
+}

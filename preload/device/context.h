@@ -1,0 +1,32 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include "daemon/connection.h"
+#include "memory/regions.h"
+#include "memory/share.h"
+#include "queues/doorbell.h"
+#include "queues/flush.h"
+#include "queues/objects.h"
+
+// An open verbs device.
+struct context {
+	struct connection connection;
+	_Atomic unsigned refs; // its own file's, and one for each event file
+	struct bells *bells;
+	struct watcher watcher;
+	struct shares shares;
+	// The provider's functions, which the library's own call first.
+	struct ibv_cq_ex *(*create_cq_ex)(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr);
+	struct ibv_qp *(*create_qp_ex)(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr);
+	struct objects objects;
+	struct regions regions;
+};
+
+// Returns the program's descriptor, which is not yet a file, and a context with one reference.
+int context_open(const char *device, uint32_t features, struct context **out);
+// Serves file_ops.forked.
+void context_forked(void *context);
+// Frees all that the context has, here and in the daemon, but not the context itself.
+void context_end(struct context *context);
+void context_put(struct context *context);

@@ -1,0 +1,256 @@
+// The libc calls that use, copy or close a descriptor.
+
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/close_range.h>
+#include <rdma/rdma_user_ioctl_cmds.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <sys/ioctl.h>
+#include <sys/single_threaded.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+
+#include "device/files.h"
+#include "util/msan.h"
+#include "util/process.h"
+#include "wait/epoll.h"
+
+// A call that sleeps keeps its file open, as in the kernel: rping closes its channel under a
+// thread that waits on it, and fails if that thread wakes. These two take over the reference.
+static ssize_t write_file(int fd, struct file *file, const void *buffer, size_t len)
+{
+	UNCHECKED_BY_MSAN;
+	struct file *outer = file_sleep(file);
+	ssize_t result = -EINVAL;
+	if (file->ops->write)
+		result = file->ops->write(file->object, buffer, len);
+	else if (file->ops->send)
+		result = file->ops->send(fd, &(struct iovec){(void *)buffer, len}, 1);
+	file_wake(file, outer);
+	return libc_result(result);
+}
+
+static ssize_t read_events(int fd, struct file *file, void *buffer, size_t len)
+{
+	struct file *outer = file_sleep(file);
+	ssize_t result = file->ops->take(file->object, fd, buffer, len);
+	if (result == 0)
+		result = REAL(read)(fd, buffer, len);
+	// An event passes unchanged, so only the end of the file is worth the system call that
+	// tells whether the descriptor is still this file's.
+	if (result > 0 || (result == 0 && !file_replaced(fd, file)))
+		result = libc_result(file->ops->after_read(file->object, buffer, len, result));
+	file_wake(file, outer);
+	return result;
+}
+
+// Returns what kind of file fd is, or NULL.
+static const struct file_ops *kind_of(int fd)
+{
+	struct file *file = file_get_checked(fd);
+	if (!file)
+		return NULL;
+	const struct file_ops *ops = file->ops;
+	file_put(file);
+	return ops;
+}
+
+HOOK ssize_t write(int fd, const void *buffer, size_t len)
+{
+	struct file *file = file_get(fd);
+	if (!file)
+		return REAL(write)(fd, buffer, len);
+	ssize_t result = file->ops->doorbell ? file->ops->doorbell(file->object, buffer, len) : 0;
+	if (result == 0 && !file_replaced(fd, file))
+		return write_file(fd, file, buffer, len);
+	file_put(file);
+	return result != 0 ? libc_result(result) : REAL(write)(fd, buffer, len);
+}
+
+HOOK ssize_t read(int fd, void *buffer, size_t len)
+{
+	struct file *file = len > 0 ? file_get(fd) : NULL;
+	if (!file)
+		return REAL(read)(fd, buffer, len);
+	if (file->ops->after_read)
+		return read_events(fd, file, buffer, len);
+	file_put(file);
+	const struct file_ops *ops = kind_of(fd);
+	if (ops && ops->device_node)
+		return libc_result(-EINVAL);
+	if (ops && ops->before_read && lseek(fd, 0, SEEK_CUR) == 0)
+		ops->before_read();
+	return REAL(read)(fd, buffer, len);
+}
+
+HOOK ssize_t __read_chk(int fd, void *buffer, size_t len, size_t room)
+{
+	check_room(len, room);
+	return read(fd, buffer, len);
+}
+
+HOOK ssize_t pread(int fd, void *buffer, size_t len, off_t offset)
+{
+	const struct file_ops *ops = offset == 0 ? kind_of(fd) : NULL;
+	if (ops && ops->before_read)
+		ops->before_read();
+	return REAL(pread)(fd, buffer, len, offset);
+}
+TWIN(pread64, pread);
+
+HOOK ssize_t __pread_chk(int fd, void *buffer, size_t len, off_t offset, size_t room)
+{
+	check_room(len, room);
+	return pread(fd, buffer, len, offset);
+}
+TWIN(__pread64_chk, __pread_chk);
+
+HOOK ssize_t send(int fd, const void *message, size_t len, int flags)
+{
+	const struct file_ops *ops = kind_of(fd);
+	return ops && ops->send ? libc_result(ops->send(fd, &(struct iovec){(void *)message, len}, 1)) : REAL(send)(fd, message, len, flags);
+}
+
+HOOK ssize_t sendto(int fd, const void *message, size_t len, int flags, __CONST_SOCKADDR_ARG to, socklen_t to_len)
+{
+	const struct file_ops *ops = kind_of(fd);
+	return ops && ops->send ? libc_result(ops->send(fd, &(struct iovec){(void *)message, len}, 1))
+				: REAL(sendto)(fd, message, len, flags, to, to_len);
+}
+
+HOOK ssize_t sendmsg(int fd, const struct msghdr *message, int flags)
+{
+	const struct file_ops *ops = kind_of(fd);
+	return ops && ops->send ? libc_result(ops->send(fd, message->msg_iov, message->msg_iovlen)) : REAL(sendmsg)(fd, message, flags);
+}
+
+HOOK ssize_t writev(int fd, const struct iovec *parts, int count)
+{
+	const struct file_ops *ops = count >= 0 ? kind_of(fd) : NULL;
+	return ops && ops->send ? libc_result(ops->send(fd, parts, count)) : REAL(writev)(fd, parts, count);
+}
+
+HOOK int ioctl(int fd, unsigned long request, ...)
+{
+	va_list args;
+	va_start(args, request);
+	void *argument = va_arg(args, void *);
+	va_end(args);
+	struct file *file = request == RDMA_VERBS_IOCTL ? file_get_checked(fd) : NULL;
+	if (!file)
+		return REAL(ioctl)(fd, request, argument);
+	int result = file->ops->ioctl ? file->ops->ioctl(file->object, argument) : -ENOTTY;
+	file_put(file);
+	return (int)libc_result(result);
+}
+
+HOOK int epoll_ctl(int epoll_fd, int operation, int fd, struct epoll_event *event)
+{
+	int result = REAL(epoll_ctl)(epoll_fd, operation, fd, event);
+	if (result == 0)
+		file_note_epoll(epoll_fd, operation, fd, event);
+	return result;
+}
+
+HOOK int epoll_wait(int epoll_fd, struct epoll_event *events, int room, int timeout)
+{
+	return quiet_listens(epoll_fd) ? quiet_wait(epoll_fd, events, room, timeout, NULL) : REAL(epoll_wait)(epoll_fd, events, room, timeout);
+}
+
+HOOK int epoll_pwait(int epoll_fd, struct epoll_event *events, int room, int timeout, const sigset_t *mask)
+{
+	return (quiet_listens(epoll_fd) ? quiet_wait : REAL(epoll_pwait))(epoll_fd, events, room, timeout, mask);
+}
+
+HOOK int close(int fd)
+{
+	if (fd_is_private(fd))
+		return (int)libc_result(-EBADF);
+	file_replace(fd, -1);
+	return REAL(close)(fd);
+}
+
+HOOK int fclose(FILE *stream)
+{
+	int saved = errno;
+	int fd = fileno(stream);
+	errno = saved;
+	file_replace(fd, -1);
+	return REAL(fclose)(stream);
+}
+
+// Closes from first up to the last known descriptor in the range, around the private ones, and
+// returns where the rest of the range begins.
+static unsigned close_known(unsigned first, unsigned last)
+{
+	int saved = errno;
+	for (int fd = fd_next_known(first, last); fd >= 0; fd = fd_next_known(first, last))
+		for (; first <= (unsigned)fd; first++)
+			close((int)first);
+	errno = saved;
+	return first;
+}
+
+HOOK int close_range(unsigned first, unsigned last, int flags)
+{
+	// With a flag, the call closes nothing, or works on a copy of a descriptor table that other threads keep.
+	bool closes = flags == 0 || (flags == CLOSE_RANGE_UNSHARE && __libc_single_threaded);
+	if (!closes || first > last)
+		return REAL(close_range)(first, last, flags);
+	first = close_known(first, last);
+	return first <= last ? REAL(close_range)(first, last, flags) : 0;
+}
+
+HOOK void closefrom(int first)
+{
+	REAL(closefrom)((int)close_known(first < 0 ? 0 : first, INT_MAX));
+}
+
+// Portable programs reach close_range this way, since libc has not had it for long.
+HOOK __attribute__((no_sanitize("address"))) long syscall(long number, ...)
+{
+	long a[6];
+	va_list args;
+	va_start(args, number);
+	for (size_t i = 0; i < COUNT(a); i++)
+		a[i] = va_arg(args, long);
+	va_end(args);
+	if (number == SYS_close_range)
+		return close_range(a[0], a[1], (int)a[2]);
+	if (number == SYS_close && fd_is_private((int)a[0]))
+		return libc_result(-EBADF);
+	return REAL(syscall)(number, a[0], a[1], a[2], a[3], a[4], a[5]);
+}
+
+static int duplicated(int fd, int from)
+{
+	file_replace(fd, from);
+	return fd;
+}
+
+HOOK int dup(int from)
+{
+	return duplicated(REAL(dup)(from), from);
+}
+
+HOOK int dup2(int from, int to)
+{
+	return libc_result(fd_vacate(to)) < 0 ? -1 : duplicated(REAL(dup2)(from, to), from);
+}
+
+HOOK int dup3(int from, int to, int flags)
+{
+	return libc_result(fd_vacate(to)) < 0 ? -1 : duplicated(REAL(dup3)(from, to, flags), from);
+}
+
+HOOK int fcntl(int fd, int command, ...)
+{
+	va_list args;
+	va_start(args, command);
+	void *argument = va_arg(args, void *);
+	va_end(args);
+	int result = REAL(fcntl)(fd, command, argument);
+	return command == F_DUPFD || command == F_DUPFD_CLOEXEC ? duplicated(result, fd) : result;
+}
+TWIN(fcntl64, fcntl);

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <stdbool.h>
+
+#include "daemon/protocol.h"
+#include "device/files.h"
+
+// A context's way to its workers.
+struct bells {
+	_Atomic unsigned refs; // the context's, and one for each thread that waits for an event
+	struct doorbells *shared;
+	private_fd wake[MAX_WORKERS]; // eventfds
+	unsigned workers;
+	unsigned forks_before; // fork_count when the context was opened
+};
+
+// Takes over the eventfds, and a struct bells of zeros from malloc. Whatever the result, bells_close and bells_put must follow.
+int bells_open(struct bells *bells, int ring_file, const int *eventfds, unsigned workers);
+void bells_close(struct bells *bells);
+void bells_put(struct bells *bells);
+// Announces new work on a send queue. Only the first ring after a worker fell asleep makes a system call.
+// burst says that more will probably follow.
+void bells_ring(struct bells *bells, uint32_t qp_handle, bool burst);
+// Wakes the workers that have been rung, and have waited for the end of a burst of posts.
+void bells_end_burst(const struct bells *bells);
+void bells_arm(struct bells *bells, uint32_t cq_handle, bool solicited_only, uint32_t quiet);

@@ -1,0 +1,244 @@
+// Follows the commands that make, change and destroy CQs, QPs, SRQs and AHs, so that the library
+// can reach their rings without knowing the provider's private structures.
+
+#include "queues/objects.h"
+
+#include <infiniband/verbs.h>
+#include <stdlib.h>
+
+#include "util/process.h"
+
+static int open_ring(struct objects *objects, struct queue *queue, struct mminfo place, size_t entry_bytes)
+{
+	int result = ring_open(&queue->ring, &objects->file, place, entry_bytes);
+	queue->settled = queue->ring.shared;
+	if (result == -ENOMEM)
+		notice("cannot map a queue of %u bytes; check ulimit -v and vm.max_map_count", place.size);
+	return result;
+}
+
+static int open_completions(struct objects *objects, struct cq *cq, const struct mminfo *place)
+{
+	return open_ring(objects, &cq->queue, *place, sizeof(struct completion));
+}
+
+static int open_receives(struct objects *objects, struct queue *queue, const struct mminfo *place)
+{
+	return open_ring(objects, queue, *place, sizeof(struct rxe_recv_wqe) + queue->max_sge * sizeof(struct rxe_sge));
+}
+
+static struct queue new_queue(uint32_t max_sge)
+{
+	return (struct queue){.lock = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP, .max_sge = max_sge};
+}
+
+// Enters a new record in its table, or frees it if result is an error.
+static int keep(struct table *table, uint32_t handle, void *record, int result)
+{
+	if (result == 0 && !table_set(table, handle, record))
+		result = -ENOMEM;
+	if (result < 0)
+		free(record);
+	return result;
+}
+
+static int add_cq(struct objects *objects, const struct ib_uverbs_create_cq_resp *resp, const struct mminfo *place)
+{
+	struct cq *cq = malloc(sizeof(*cq));
+	if (!cq)
+		return -ENOMEM;
+	*cq = (struct cq){.queue = new_queue(0)};
+	return keep(&objects->cqs, resp->cq_handle, cq, open_completions(objects, cq, place));
+}
+
+static int add_srq(struct objects *objects, const struct ib_uverbs_create_srq_resp *resp)
+{
+	struct queue *srq = malloc(sizeof(*srq));
+	if (!srq)
+		return -ENOMEM;
+	*srq = new_queue(resp->max_sge);
+	return keep(&objects->srqs, resp->srq_handle, srq, open_receives(objects, srq, (const void *)(resp + 1)));
+}
+
+static int add_qp(struct objects *objects, const struct ib_uverbs_create_qp_resp *resp, const struct rxe_create_qp_resp *places,
+		  uint32_t send_cq, uint32_t recv_cq, uint32_t srq)
+{
+	struct qp *qp = malloc(sizeof(*qp));
+	if (!qp)
+		return -ENOMEM;
+	*qp = (struct qp){
+		.send = new_queue(resp->max_send_sge),
+		.recv = new_queue(resp->max_recv_sge),
+		.send_cq = table_get(&objects->cqs, send_cq),
+		.recv_cq = table_get(&objects->cqs, recv_cq),
+		.srq = places->rq_mi.size == 0 ? table_get(&objects->srqs, srq) : NULL,
+		.handle = resp->qp_handle,
+		.number = resp->qpn,
+		.max_inline = resp->max_inline_data,
+	};
+	size_t list_bytes = qp->send.max_sge * sizeof(struct rxe_sge);
+	size_t tail_bytes = list_bytes > qp->max_inline ? list_bytes : qp->max_inline;
+	int result = open_ring(objects, &qp->send, places->sq_mi, sizeof(struct rxe_send_wqe) + tail_bytes);
+	if (result == 0 && places->rq_mi.size > 0)
+		result = open_receives(objects, &qp->recv, &places->rq_mi);
+	return keep(&objects->qps, qp->handle, qp, result);
+}
+
+static int add_ah(struct objects *objects, const struct ib_uverbs_create_ah_resp *resp)
+{
+	const struct rxe_create_ah_resp *driver = (const void *)(resp + 1);
+	return table_set(&objects->ahs, resp->ah_handle, (void *)(uintptr_t)driver->ah_num) ? 0 : -ENOMEM;
+}
+
+// Destroys the object that a reply announced, if result says that it could not be recorded.
+static int undo_on_failure(int result, struct connection *c, uint32_t destroy, const struct exchange *created)
+{
+	if (result == 0)
+		return 0;
+	uint32_t handle = *(const uint32_t *)created->data; // first in every such reply
+	struct {
+		struct ib_uverbs_cmd_hdr header;
+		uint32_t words[4];
+	} cmd = {{destroy, sizeof(cmd) / 4, sizeof(struct ib_uverbs_destroy_cq_resp) / 4}, {0}};
+	// Only an AH's command has no response pointer before the handle.
+	cmd.words[destroy == IB_USER_VERBS_CMD_DESTROY_AH ? 0 : 2] = handle;
+	struct exchange x = {.command = &cmd, .command_len = sizeof(cmd)};
+	connection_exchange_locked(c, &x); // if it fails, the object goes with its context
+	return result;
+}
+
+static struct cq *resized_cq(struct objects *objects, const struct command *cmd)
+{
+	const struct ib_uverbs_resize_cq *resize = cmd->request;
+	return cmd->number == IB_USER_VERBS_CMD_RESIZE_CQ ? table_get(&objects->cqs, resize->cq_handle) : NULL;
+}
+
+static struct queue *resized_srq(struct objects *objects, const struct command *cmd)
+{
+	const struct ib_uverbs_modify_srq *modify = cmd->request;
+	bool resizes = cmd->number == IB_USER_VERBS_CMD_MODIFY_SRQ && (modify->attr_mask & IBV_SRQ_MAX_WR);
+	return resizes ? table_get(&objects->srqs, modify->srq_handle) : NULL;
+}
+
+struct queue *objects_begin_resize(struct objects *objects, const struct command *cmd)
+{
+	struct cq *cq = resized_cq(objects, cmd);
+	struct queue *queue = cq ? &cq->queue : resized_srq(objects, cmd);
+	if (queue) {
+		pthread_mutex_lock(&queue->lock);
+		queue->settled = NULL;
+	}
+	return queue;
+}
+
+void objects_end_resize(struct queue *queue)
+{
+	queue->settled = queue->ring.shared;
+	pthread_mutex_unlock(&queue->lock);
+}
+
+static int record_resize(struct objects *objects, const struct command *cmd, const void *response)
+{
+	struct cq *cq = resized_cq(objects, cmd);
+	if (cq)
+		return open_completions(objects, cq, (const void *)((const struct ib_uverbs_resize_cq_resp *)response + 1));
+	struct queue *srq = resized_srq(objects, cmd);
+	return srq ? open_receives(objects, srq, response) : 0;
+}
+
+static void record_state(struct objects *objects, const struct ib_uverbs_modify_qp *modify)
+{
+	struct qp *qp = table_get(&objects->qps, modify->qp_handle);
+	if (qp && (modify->attr_mask & IBV_QP_STATE))
+		qp->state = modify->qp_state;
+}
+
+static void forget_quiet_events(void *cq)
+{
+	quiet_forget_cq(&((struct cq *)cq)->quiet);
+}
+
+// libibverbs waits until as many events are acknowledged as the response says were read.
+static void remove_cq(struct objects *objects, const struct ib_uverbs_destroy_cq *request, struct ib_uverbs_destroy_cq_resp *response)
+{
+	struct cq *cq = table_take(&objects->cqs, request->cq_handle);
+	if (!cq)
+		return;
+	forget_quiet_events(cq);
+	response->comp_events_reported += cq->quiet.taken;
+	free(cq);
+}
+
+int objects_record(struct objects *objects, struct connection *c, const struct command *cmd, struct exchange *x)
+{
+	if (cmd->driver_offset > x->data_len)
+		return 0;
+	const void *response = x->data;
+	const void *driver_response = x->data + cmd->driver_offset;
+	const struct ib_uverbs_create_cq_resp *cq = response;
+	const struct ib_uverbs_create_qp_resp *qp = response;
+	const struct ib_uverbs_create_qp *plain = cmd->request;
+	const struct ib_uverbs_ex_create_qp *extended = cmd->request;
+	int result = 0;
+	switch (cmd->number) {
+	case IB_USER_VERBS_CMD_CREATE_CQ:
+		return undo_on_failure(add_cq(objects, cq, (const void *)(cq + 1)), c, IB_USER_VERBS_CMD_DESTROY_CQ, x);
+	case EXTENDED(IB_USER_VERBS_EX_CMD_CREATE_CQ):
+		return undo_on_failure(add_cq(objects, cq, driver_response), c, IB_USER_VERBS_CMD_DESTROY_CQ, x);
+	case IB_USER_VERBS_CMD_CREATE_QP:
+		result = add_qp(objects, qp, (const void *)(qp + 1), plain->send_cq_handle, plain->recv_cq_handle, plain->srq_handle);
+		return undo_on_failure(result, c, IB_USER_VERBS_CMD_DESTROY_QP, x);
+	case EXTENDED(IB_USER_VERBS_EX_CMD_CREATE_QP):
+		result = add_qp(objects, qp, driver_response, extended->send_cq_handle, extended->recv_cq_handle, extended->srq_handle);
+		return undo_on_failure(result, c, IB_USER_VERBS_CMD_DESTROY_QP, x);
+	case IB_USER_VERBS_CMD_CREATE_SRQ:
+	case IB_USER_VERBS_CMD_CREATE_XSRQ:
+		return undo_on_failure(add_srq(objects, response), c, IB_USER_VERBS_CMD_DESTROY_SRQ, x);
+	case IB_USER_VERBS_CMD_CREATE_AH:
+		return undo_on_failure(add_ah(objects, response), c, IB_USER_VERBS_CMD_DESTROY_AH, x);
+
+	case IB_USER_VERBS_CMD_RESIZE_CQ:
+	case IB_USER_VERBS_CMD_MODIFY_SRQ:
+		return record_resize(objects, cmd, response);
+	case IB_USER_VERBS_CMD_MODIFY_QP:
+	case EXTENDED(IB_USER_VERBS_EX_CMD_MODIFY_QP):
+		record_state(objects, cmd->request);
+		return 0;
+
+	case IB_USER_VERBS_CMD_DESTROY_CQ:
+		remove_cq(objects, cmd->request, (void *)x->data);
+		return 0;
+	case IB_USER_VERBS_CMD_DESTROY_SRQ:
+		free(table_take(&objects->srqs, ((const struct ib_uverbs_destroy_srq *)cmd->request)->srq_handle));
+		return 0;
+	case IB_USER_VERBS_CMD_DESTROY_AH:
+		table_take(&objects->ahs, ((const struct ib_uverbs_destroy_ah *)cmd->request)->ah_handle);
+		return 0;
+	default:
+		return 0;
+	}
+}
+
+int objects_destroy_qp(struct objects *objects, struct connection *c, uint32_t handle, struct exchange *x)
+{
+	struct qp *qp = table_get(&objects->qps, handle);
+	int result = connection_exchange_locked(c, x);
+	if (result < 0)
+		return result;
+	if (table_get(&objects->qps, handle) == qp)
+		table_take(&objects->qps, handle);
+	free(qp);
+	return 0;
+}
+
+void objects_release(struct objects *objects)
+{
+	table_each(&objects->cqs, forget_quiet_events);
+	struct table *with_records[] = {&objects->cqs, &objects->qps, &objects->srqs};
+	for (size_t i = 0; i < COUNT(with_records); i++) {
+		table_each(with_records[i], free);
+		table_release(with_records[i]);
+	}
+	table_release(&objects->ahs);
+	ring_file_release(&objects->file);
+}

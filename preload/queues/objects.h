@@ -1,0 +1,60 @@
+#pragma once
+
+#include <pthread.h>
+
+#include "daemon/command.h"
+#include "daemon/connection.h"
+#include "queues/rings.h"
+#include "util/table.h"
+#include "wait/epoll.h"
+
+// A ring, and the lock for the program's end of it. The lock sleeps after a short spin, since its
+// holder may have lost its core to a worker. It is taken before the connection's lock, never after.
+struct queue {
+	pthread_mutex_t lock;
+	struct ring ring; // a resize replaces it, under both locks
+	// The ring's shared part, for a look without the lock. It is NULL during a resize.
+	struct rxe_queue_buf *_Atomic settled;
+	uint32_t max_sge;
+	struct track *track; // of a work queue that is being checked
+};
+
+struct cq {
+	struct queue queue;
+	struct ib_uverbs_wc current;  // from ibv_start_poll to ibv_end_poll
+	uint64_t current_clock, current_wall;
+	_Atomic uint64_t empty_round; // see wait/wait.h
+	struct quiet_cq quiet;
+};
+
+struct qp {
+	struct queue send;
+	struct queue recv; // has no ring if the QP uses an SRQ
+	struct cq *send_cq, *recv_cq;
+	struct queue *srq;
+	uint32_t handle, number, max_inline;
+	_Atomic uint8_t state; // as the last ibv_modify_qp left it
+
+	// The sends that are written and not yet published, under send.lock.
+	uint32_t cursor;	   // the slot after them
+	struct rxe_send_wqe *last; // NULL if there is none
+	int error;		   // the first fault among them
+};
+
+// The library's records of a context's objects, by handle. They change under the connection's lock.
+// A record lives as long as its object, so a call that is given the object may use the record.
+struct objects {
+	struct ring_file file;
+	struct table cqs, qps;
+	struct table srqs; // to struct queue
+	struct table ahs;  // to the number by which a send names the AH
+};
+
+// If a command replaces a ring, this locks its queue and returns it. objects_end_resize must follow.
+struct queue *objects_begin_resize(struct objects *objects, const struct command *cmd);
+void objects_end_resize(struct queue *queue);
+// Records what a command that succeeded did. If a new object cannot be recorded, it is destroyed.
+int objects_record(struct objects *objects, struct connection *c, const struct command *cmd, struct exchange *x);
+// Runs the DESTROY_QP in x. While that waits, a new QP can get the same handle.
+int objects_destroy_qp(struct objects *objects, struct connection *c, uint32_t handle, struct exchange *x);
+void objects_release(struct objects *objects);

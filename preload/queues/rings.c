@@ -1,0 +1,68 @@
+// The library's own view of the rings.
+//
+// The ring file is sparse, and too large to map whole under a limit on address space. The daemon
+// fills it from the start, so a few windows cover every ring, and most new rings need no mmap.
+
+#include "queues/rings.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+enum { WINDOW_BYTES = 4 << 20, MAX_SLOT_SHIFT = 16 };
+
+struct window {
+	uint64_t start, end; // in the file
+	char *memory;
+	struct window *next;
+};
+
+static struct window *window_over(struct ring_file *file, uint64_t start, uint64_t end)
+{
+	for (struct window *w = file->windows; w; w = w->next)
+		if (w->start <= start && end <= w->end)
+			return w;
+
+	struct window *w = malloc(sizeof(*w));
+	if (!w)
+		return NULL;
+	w->start = start / WINDOW_BYTES * WINDOW_BYTES;
+	w->end = (end + WINDOW_BYTES - 1) / WINDOW_BYTES * WINDOW_BYTES;
+	w->memory = mmap(NULL, w->end - w->start, PROT_READ | PROT_WRITE, MAP_SHARED, *file->fd, (off_t)w->start);
+	if (w->memory == MAP_FAILED) {
+		free(w);
+		return NULL;
+	}
+	// A core dump would fill the holes between the rings, and the provider's mappings hold the same.
+	(void)madvise(w->memory, w->end - w->start, MADV_DONTDUMP);
+	w->next = file->windows;
+	file->windows = w;
+	return w;
+}
+
+int ring_open(struct ring *ring, struct ring_file *file, struct mminfo place, size_t entry_bytes)
+{
+	*ring = (struct ring){0};
+	if (place.size < sizeof(*ring->shared))
+		return -EPROTO;
+	const struct window *w = window_over(file, place.offset, place.offset + place.size);
+	if (!w)
+		return -ENOMEM;
+	struct rxe_queue_buf *shared = (void *)(w->memory + (place.offset - w->start));
+	struct ring found = {shared, shared->log2_elem_size, shared->index_mask};
+	if (found.shift > MAX_SLOT_SHIFT || ring_slot_bytes(&found) < entry_bytes ||
+	    ((size_t)found.mask + 1) << found.shift > place.size - sizeof(*shared))
+		return -EPROTO;
+	*ring = found;
+	return 0;
+}
+
+void ring_file_release(struct ring_file *file)
+{
+	while (file->windows) {
+		struct window *w = file->windows;
+		file->windows = w->next;
+		munmap(w->memory, w->end - w->start);
+		free(w);
+	}
+}

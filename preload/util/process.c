@@ -1,0 +1,107 @@
+// What the library takes from its process: libc's calls, the environment and standard error.
+
+#include "util/process.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "daemon/protocol.h"
+
+enum { MAX_NOTICES = 10 };
+
+#define REAL_NAME(name) #name,
+static const char *const real_names[] = {REAL_CALLS(REAL_NAME)};
+static void *_Atomic real_calls[REAL_COUNT];
+
+// Copied, because programs clear their environment or write their title over it.
+static struct {
+	char run_dir[256];
+	bool debugging;
+	bool sharing_pages;
+} settings;
+static pthread_once_t settings_once = PTHREAD_ONCE_INIT;
+
+void *real_call(enum real_call call)
+{
+	void *function = atomic_load_explicit(&real_calls[call], memory_order_relaxed);
+	if (!function) {
+		function = dlsym(RTLD_NEXT, real_names[call]);
+		atomic_store_explicit(&real_calls[call], function, memory_order_relaxed);
+	}
+	return function;
+}
+
+static bool enabled(const char *variable)
+{
+	const char *value = getenv(variable);
+	return value && *value && strcmp(value, "0") != 0;
+}
+
+static void read_settings(void)
+{
+	const char *dir = getenv(RUN_DIR_VARIABLE);
+	// A name that is cut here is far too long for a socket, and is reported as that.
+	(void)snprintf(settings.run_dir, sizeof(settings.run_dir), "%s", dir && *dir ? dir : DEFAULT_RUN_DIR);
+	settings.debugging = enabled("ROCED_DEBUG");
+	settings.sharing_pages = enabled("ROCED_SHARE_PAGES");
+}
+
+const char *run_dir(void)
+{
+	pthread_once(&settings_once, read_settings);
+	return settings.run_dir;
+}
+
+bool debugging(void)
+{
+	pthread_once(&settings_once, read_settings);
+	return settings.debugging;
+}
+
+bool sharing_pages(void)
+{
+	pthread_once(&settings_once, read_settings);
+	return settings.sharing_pages;
+}
+
+__attribute__((constructor)) static void load(void)
+{
+	int saved = errno;
+	for (int call = 0; call < REAL_COUNT; call++)
+		real_call(call);
+	pthread_once(&settings_once, read_settings);
+	errno = saved;
+}
+
+void notice(const char *format, ...)
+{
+	static _Atomic unsigned printed;
+	if (!debugging() && (printed >= MAX_NOTICES || atomic_fetch_add(&printed, 1) >= MAX_NOTICES))
+		return;
+
+	int saved = errno;
+	char line[1024] = "roced: ";
+	size_t len = strlen(line);
+	va_list args;
+	va_start(args, format);
+	(void)vsnprintf(line + len, sizeof(line) - len, format, args);
+	va_end(args);
+	for (; line[len]; len++)
+		if ((unsigned char)line[len] < ' ' || line[len] == 0x7f)
+			line[len] = '?';
+	line[len++] = '\n';
+	REAL(write)(STDERR_FILENO, line, len);
+	errno = saved;
+}
+
+uint64_t now_ns(void)
+{
+	struct timespec now;
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * UINT64_C(1000000000) + now.tv_nsec;
+}

@@ -1,0 +1,315 @@
+// Quiet events: completion events that reach a program's epoll loop without a system call.
+//
+// The daemon marks such an event in the CQ's arm word, and epoll_wait and read find it there. It
+// still writes to the channel to wake a loop that sleeps, and for an event that nobody has taken in
+// time. So a program that waits in any other way loses a millisecond, and never an event.
+// While a worker spins, the loop looks for a moment before it sleeps.
+
+#include "wait/epoll.h"
+
+#include <poll.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/param.h>
+#include <sys/syscall.h>
+
+#include "device/files.h"
+#include "util/process.h"
+#include "wait/wait.h"
+
+enum {
+	// Each wait looks at every listed channel, so one that stays silent for so many waits leaves the list.
+	MAX_LISTED = 256,
+	IDLE_WAITS = 256,
+	// After an overdue event a channel is armed loudly for a while, and twice as long if that recurs.
+	MIN_PENALTY = 16,
+	MAX_PENALTY = 1 << 16,
+	WRITE_PATIENCE_MS = 100,
+	// After so many looks at the kernel's set have found nothing, a loop that stays awake looks only every LOOK_NS.
+	EMPTY_LOOKS = 8,
+	LOOK_NS = 100 * 1000,
+};
+
+// An epoll set that holds completion channels.
+struct listener {
+	unsigned refs; // its file's and its channels'
+	uint32_t number;
+	bool heard; // the program sleeps on it through libc
+	unsigned waits, count, next, empty_looks;
+	uint64_t looked_at;
+	struct quiet_channel *listed[MAX_LISTED];
+};
+
+static pthread_mutex_t lock = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
+
+static void enter(void)
+{
+	pthread_mutex_lock(&lock);
+}
+
+static void leave(void)
+{
+	pthread_mutex_unlock(&lock);
+}
+
+// Leaves an event that has fired to the daemon.
+static void unlist_at(struct listener *l, unsigned i)
+{
+	struct quiet_channel *channel = l->listed[i];
+	l->listed[i] = l->listed[--l->count];
+	*channel->arm &= ~ARM_QUIET;
+	channel->cq->channel = NULL;
+	channel->cq = NULL;
+}
+
+static void unlist(struct quiet_channel *channel)
+{
+	struct listener *l = channel->listener;
+	for (unsigned i = 0; channel->cq; i++)
+		if (l->listed[i] == channel)
+			unlist_at(l, i);
+}
+
+static void stop_listening(void *listener)
+{
+	struct listener *l = listener;
+	l->heard = false;
+	while (l->count > 0)
+		unlist_at(l, 0);
+}
+
+static void put(struct listener *l)
+{
+	if (--l->refs == 0)
+		free(l);
+}
+
+static void release(void *listener)
+{
+	enter();
+	stop_listening(listener);
+	put(listener);
+	leave();
+}
+
+static const struct file_ops listener_ops = {.forked = stop_listening, .release = release};
+
+static void start_listening(int epoll_fd)
+{
+	static _Atomic uint32_t made;
+	struct listener *l = calloc(1, sizeof(*l));
+	if (!l)
+		return;
+	l->refs = 1;
+	l->number = made++ % MAX_LISTENERS;
+	if (!file_adopt(epoll_fd, &listener_ops, l))
+		free(l);
+}
+
+static void follow_forks(void)
+{
+	pthread_atfork(enter, leave, leave);
+}
+
+void quiet_note_epoll(struct quiet_channel *channel, int epoll_fd, int operation, const struct epoll_event *event)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	pthread_once(&once, follow_forks);
+	if (!quiet_listens(epoll_fd))
+		start_listening(epoll_fd);
+	enter();
+	struct listener *l = file_object(epoll_fd, &listener_ops);
+	if (l && !channel->listener) {
+		channel->listener = l;
+		l->refs++;
+	}
+	unlist(channel);
+	channel->shared |= !l || l != channel->listener || (operation == EPOLL_CTL_ADD && channel->watched);
+	channel->watched = !channel->shared && operation != EPOLL_CTL_DEL && (event->events & (EPOLLIN | EPOLLONESHOT | EPOLLEXCLUSIVE)) == EPOLLIN;
+	if (channel->watched)
+		channel->interest = *event;
+	leave();
+}
+
+static bool serves_penalty(struct quiet_channel *channel, _Atomic uint32_t *arm)
+{
+	if (*arm & ARM_OVERDUE) {
+		*arm &= ~ARM_OVERDUE;
+		channel->penalty = MIN(MAX(2 * channel->penalty, MIN_PENALTY), MAX_PENALTY);
+		channel->loud_arms = channel->penalty;
+	}
+	return channel->loud_arms > 0 && channel->loud_arms-- > 0;
+}
+
+uint32_t quiet_arming(struct quiet_channel *channel, struct quiet_cq *cq, uint64_t cq_name, uint32_t handle)
+{
+	struct listener *l = channel->listener;
+	if (!l)
+		return 0;
+	_Atomic uint32_t *arm = &channel->bells->shared->arms[handle % MAX_CQS];
+	enter();
+	bool quiet = l->heard && channel->watched && (channel->cq ? channel->cq == cq : l->count < MAX_LISTED) && !serves_penalty(channel, arm);
+	if (quiet && !channel->cq) {
+		l->listed[l->count++] = channel;
+		cq->channel = channel;
+		channel->cq = cq;
+		channel->cq_name = cq_name;
+		channel->arm = arm;
+		channel->reported = false;
+	}
+	channel->armed_at = l->waits;
+	leave();
+	return quiet ? ARM_QUIET | l->number << ARM_LISTENER_SHIFT : 0;
+}
+
+bool quiet_take(struct quiet_channel *channel, int fd, uint64_t *cq_name)
+{
+	if (!channel->listener)
+		return false;
+	enter();
+	bool taken = channel->cq && (atomic_fetch_and(channel->arm, ~(ARM_QUIET | ARM_FIRED)) & ARM_FIRED);
+	bool promised = channel->reported;
+	channel->reported = false;
+	if (taken) {
+		*cq_name = channel->cq_name;
+		channel->cq->taken++;
+		channel->penalty -= channel->penalty > 0;
+	}
+	leave();
+	// The daemon has taken the event back, and a read that does not block could come before its write.
+	if (promised && !taken)
+		REAL(syscall)(SYS_ppoll, &(struct pollfd){.fd = fd, .events = POLLIN}, 1, &(struct timespec){.tv_nsec = WRITE_PATIENCE_MS * 1000000L}, NULL, 0);
+	return taken;
+}
+
+void quiet_forget_cq(struct quiet_cq *cq)
+{
+	if (!cq->channel)
+		return;
+	enter();
+	if (cq->channel) {
+		cq->channel->reported = false;
+		unlist(cq->channel);
+	}
+	leave();
+}
+
+void quiet_forget_channel(struct quiet_channel *channel)
+{
+	if (!channel->listener)
+		return;
+	enter();
+	unlist(channel);
+	put(channel->listener);
+	leave();
+}
+
+bool quiet_listens(int epoll_fd)
+{
+	return file_object(epoll_fd, &listener_ops);
+}
+
+// A channel that was reported stays ready while the daemon moves its event to the descriptor.
+static bool is_ready(const struct quiet_channel *channel)
+{
+	return channel->reported ? !(channel->interest.events & EPOLLET) : *channel->arm & ARM_FIRED;
+}
+
+static bool any_ready(const struct listener *l)
+{
+	for (unsigned i = 0; i < l->count; i++)
+		if (is_ready(l->listed[i]))
+			return true;
+	return false;
+}
+
+// The daemon marks an event and then looks for a sleeper, so one of the two sees the other.
+static bool may_sleep(struct listener *l)
+{
+	l->heard = true;
+	if (any_ready(l))
+		return false;
+	for (unsigned i = 0; i < l->count; i++) {
+		_Atomic uint32_t *sleepers = &l->listed[i]->bells->shared->workers[0].sleepers;
+		if (!(*sleepers >> l->number & 1))
+			*sleepers |= UINT32_C(1) << l->number;
+	}
+	return !any_ready(l);
+}
+
+// Appends the ready channels to what the kernel gave. It goes on where it last ran out of room.
+static int add_ready(struct listener *l, struct epoll_event *events, int from_kernel, int room)
+{
+	int count = from_kernel;
+	l->waits++;
+	for (unsigned left = l->count; left > 0 && count < room; left--) {
+		l->next = l->next + 1 < l->count ? l->next + 1 : 0;
+		struct quiet_channel *channel = l->listed[l->next];
+		if (!is_ready(channel)) {
+			if (l->waits - channel->armed_at > IDLE_WAITS && !channel->reported)
+				unlist_at(l, l->next);
+			continue;
+		}
+		int same = 0;
+		while (same < from_kernel && events[same].data.u64 != channel->interest.data.u64)
+			same++;
+		if (same == from_kernel) {
+			events[count++] = (struct epoll_event){EPOLLIN, channel->interest.data};
+			channel->reported = true;
+		}
+	}
+	return count;
+}
+
+// Returns how long the kernel is to wait. It lets go of the lock to yield.
+static int choose_patience(struct listener *l, int timeout, uint64_t *since)
+{
+	if (timeout == 0 || !l)
+		return timeout;
+	if (l->count == 0)
+		return may_sleep(l) ? timeout : 0;
+	if (any_ready(l))
+		return 0;
+	struct bells *bells = l->listed[0]->bells;
+	bells->refs++;
+	l->refs++;
+	leave();
+	bool looks = yield_before_sleep(bells, since);
+	bells_put(bells);
+	enter();
+	int patience = !looks && may_sleep(l) ? timeout : 0;
+	put(l);
+	return patience;
+}
+
+static bool look_is_due(struct listener *l)
+{
+	uint64_t now = now_ns();
+	if (l->empty_looks >= EMPTY_LOOKS && now - l->looked_at < LOOK_NS)
+		return false;
+	l->looked_at = now;
+	return true;
+}
+
+int quiet_wait(int epoll_fd, struct epoll_event *events, int room, int timeout, const sigset_t *mask)
+{
+	for (uint64_t since = 0;;) {
+		enter();
+		int patience = choose_patience(file_object(epoll_fd, &listener_ops), timeout, &since);
+		struct listener *l = file_object(epoll_fd, &listener_ops);
+		bool looks = patience == timeout || mask || room <= 0 || !l || look_is_due(l);
+		leave();
+		int count = looks ? REAL(epoll_pwait)(epoll_fd, events, room, patience, mask) : 0;
+		if (count < 0)
+			return count;
+		enter();
+		l = file_object(epoll_fd, &listener_ops);
+		if (l && looks)
+			l->empty_looks = count > 0 || patience != 0 ? 0 : MIN(l->empty_looks + 1, EMPTY_LOOKS);
+		if (l)
+			count = add_ready(l, events, count, room);
+		leave();
+		if (count > 0 || patience == timeout)
+			return count;
+	}
+}
