@@ -26,10 +26,10 @@ type ClientConfig struct {
 	// NewClient takes over. Without them it can register only shared memory.
 	Mem, Maps *os.File
 	Local     bool // the client is this process
-	// PID and Witness let the engine copy with process_vm_readv and process_vm_writev. Set them only
+	// PID and Canary let the engine copy with process_vm_readv and process_vm_writev. Set them only
 	// for a client that could itself reach every process that the daemon can.
-	PID     int
-	Witness uint64
+	PID    int
+	Canary uint64
 	// CopiedPayloads is abi.FeatureCopiedPayloads.
 	CopiedPayloads bool
 	RingBytes      int64 // the limit; 0 is 4 GiB
@@ -96,7 +96,7 @@ func (cfg *ClientConfig) openSpace() (*memory.Space, error) {
 func (cfg *ClientConfig) openProcess() (*memory.Process, error) {
 	process, err := memory.OpenProcess(cfg.Mem, cfg.Maps)
 	if err == nil && cfg.PID != 0 {
-		process.UsePID(cfg.PID, cfg.Witness)
+		process.UsePID(cfg.PID, cfg.Canary)
 	}
 	return process, err
 }

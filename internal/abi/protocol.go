@@ -54,8 +54,8 @@ type Hello struct {
 	Device   [64]byte // FileVerbs only; padded with zeros
 }
 
-// HelloWitness follows a Hello that asks for FeatureWitness.
-type HelloWitness struct{ Addr uint64 }
+// HelloCanary follows a Hello that asks for FeatureCanary.
+type HelloCanary struct{ Addr uint64 }
 
 // Features are the optional parts of the protocol. Either side passes over those that it does not know.
 type Features uint32
@@ -63,10 +63,10 @@ type Features uint32
 const (
 	// FeatureCopiedPayloads gives each send queue entry room for a copy of a short payload: see SendCopied.
 	FeatureCopiedPayloads Features = 1 << iota
-	// FeatureWitness says that the client has mapped a private, writable page at a random address,
+	// FeatureCanary says that the client has mapped a private, writable page at a random address,
 	// which it never uses and a forked child does not inherit. The daemon tells that address space
 	// from any other by the page, and can then copy by PID.
-	FeatureWitness
+	FeatureCanary
 	// FeatureTimestamps says that the client can read a completion's Stamp, so the device reports its clock.
 	FeatureTimestamps Features = 8
 	// FeatureRepeats says that the client repeats a command for as long as it is refused with EINPROGRESS.

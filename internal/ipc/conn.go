@@ -33,7 +33,7 @@ type Greeting struct {
 	Device   string
 	Files    []*os.File
 	Features abi.Features
-	Witness  uint64 // with abi.FeatureWitness
+	Canary   uint64 // with abi.FeatureCanary
 }
 
 // Greet opens a file on a connected socket ("unixpacket"), which it takes over, also on failure.
@@ -41,8 +41,8 @@ type Greeting struct {
 func Greet(sock *net.UnixConn, g Greeting) (*Conn, []int, error) {
 	c := &Conn{sock: NewSocket(sock), buf: make([]byte, abi.MaxReplyBytes)}
 	hello := abi.Marshal(abi.Hello{Magic: abi.ProtocolMagic, Version: abi.ProtocolVersion, Kind: g.Kind, Features: g.Features, Device: abi.DeviceName(g.Device)})
-	if g.Features&abi.FeatureWitness != 0 {
-		hello = append(hello, abi.Marshal(abi.HelloWitness{Addr: g.Witness})...)
+	if g.Features&abi.FeatureCanary != 0 {
+		hello = append(hello, abi.Marshal(abi.HelloCanary{Addr: g.Canary})...)
 	}
 	var send []int
 	for _, f := range g.Files {

@@ -185,19 +185,19 @@ static int greet(struct connection *c, const struct greeting *greeting, bool wit
 	UNCHECKED_BY_MSAN;
 	struct {
 		struct hello hello;
-		struct hello_witness witness;
+		struct hello_canary canary;
 	} message = {{PROTOCOL_MAGIC, PROTOCOL_VERSION, greeting->kind, greeting->features, ""}, {0}};
 	memcpy(message.hello.device, greeting->device, strnlen(greeting->device, sizeof(message.hello.device)));
 	if (greeting->kind == HELLO_VERBS)
 		message.hello.features |= FEATURE_REPEATS;
 	if (with_memory && own_memory_open(x->send)) {
 		x->sending = 2;
-		message.witness.addr = witness_address();
+		message.canary.addr = canary_address();
 	}
-	if (message.witness.addr != 0)
-		message.hello.features |= FEATURE_WITNESS;
+	if (message.canary.addr != 0)
+		message.hello.features |= FEATURE_CANARY;
 	x->command = &message;
-	x->command_len = message.witness.addr != 0 ? sizeof(message) : sizeof(message.hello);
+	x->command_len = message.canary.addr != 0 ? sizeof(message) : sizeof(message.hello);
 	x->explain = true;
 	int result = exchange_once(c, x);
 	x->command = NULL;

@@ -34,7 +34,7 @@ enum {
 	HELLO_LIST = 3,
 
 	FEATURE_COPIED_PAYLOADS = 1,
-	FEATURE_WITNESS = 2,
+	FEATURE_CANARY = 2,
 	FEATURE_TIMESTAMPS = 8,
 	FEATURE_REPEATS = 16,
 	FEATURE_QUIET_EVENTS = 32,
@@ -62,8 +62,8 @@ struct hello {
 	char device[64];
 };
 
-// Follows a hello that asks for FEATURE_WITNESS.
-struct hello_witness {
+// Follows a hello that asks for FEATURE_CANARY.
+struct hello_canary {
 	uint64_t addr;
 };
 

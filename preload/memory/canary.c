@@ -1,4 +1,4 @@
-// The witness page, by which the daemon tells this address space from any other.
+// The canary page, by which the daemon tells this address space from any other.
 //
 // A PID outlives its address space: the process may call exec, or end and leave its number to
 // another. The daemon includes this page in each copy that it makes by PID. No other address
@@ -43,7 +43,7 @@ static uint64_t map_at_random(size_t page)
 	return 0;
 }
 
-uint64_t witness_address(void)
+uint64_t canary_address(void)
 {
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
 	pthread_once(&once, follow_forks);

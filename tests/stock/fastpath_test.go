@@ -10,7 +10,7 @@ const fastPathChecks = "gather-lists refused-sends refused-receives extended-cq 
 
 func TestFastPath(t *testing.T) {
 	a := rocedAlone(t)
-	runChecks(t, a, buildCheck(t, "fastpath"), fastPathChecks+" witness")
+	runChecks(t, a, buildCheck(t, "fastpath"), fastPathChecks+" canary")
 	expectNoClients(t, a)
 }
 

@@ -49,7 +49,7 @@ func (f *cmFile) Command(call *Call) ([]byte, error) {
 	return f.channel.Command(call.Msg)
 }
 
-// Inherit is part of Inheritable. All that an heir does counts as done by the process that opened the channel.
+// Inherit is part of Inheritable. All that a forked child does counts as done by the process that opened the channel.
 func (f *cmFile) Inherit(*Session, *Call) (File, error) { return inheritedChannel{f}, nil }
 
 type inheritedChannel struct{ *cmFile }

@@ -105,9 +105,9 @@ func TestAnOpenPageHidesNeitherAJoinNorTheEnd(t *testing.T) {
 	var joined atomic.Bool
 	c.post("first", 5, pageCommand)
 	_, _, _ = c.reply()
-	heir := c.join(unix.SOCK_SEQPACKET)
+	child := c.join(unix.SOCK_SEQPACKET)
 	go func() {
-		_ = heir.greet(abi.FileVerbs)
+		_ = child.greet(abi.FileVerbs)
 		joined.Store(true)
 	}()
 	for !joined.Load() {
@@ -115,7 +115,7 @@ func TestAnOpenPageHidesNeitherAJoinNorTheEnd(t *testing.T) {
 		_, _, _ = c.reply()
 	}
 	c.check(c.Close())
-	if got := <-f.closed + " " + <-f.closed; got != "heir opener" || c.state.Load() == pageCommand {
+	if got := <-f.closed + " " + <-f.closed; got != "child opener" || c.state.Load() == pageCommand {
 		t.Errorf("closed: %s", got)
 	}
 }

@@ -34,23 +34,23 @@ func privilegesOf(pid int, uid, gid uint32) (privileges, error) {
 // MayCopyByPID reports whether the engine may use process_vm_readv and process_vm_writev
 // on the peer, whose /proc/self/mem is mem. A PID can come to name another program, by
 // exec or by reuse, so the peer must be able to write to any that the daemon can.
-func (p Peer) MayCopyByPID(mem *os.File, witness uint64) bool {
+func (p Peer) MayCopyByPID(mem *os.File, canary uint64) bool {
 	// The PID may have changed hands already. A mark that is written through the
 	// descriptor, and read by PID, shows that the privileges are the client's own.
 	// Each check takes a random place in the page, which a process's contexts may share.
 	mark := []byte(rand.Text())
-	witness += 32 * (1 + mathrand.Uint64N(127))
+	canary += 32 * (1 + mathrand.Uint64N(127))
 	marked := func() bool {
 		got := make([]byte, len(mark))
 		local := unix.Iovec{Base: &got[0]}
 		local.SetLen(len(got))
-		_, err := unix.ProcessVMReadv(p.PID, []unix.Iovec{local}, []unix.RemoteIovec{{Base: uintptr(witness), Len: len(got)}}, 0)
+		_, err := unix.ProcessVMReadv(p.PID, []unix.Iovec{local}, []unix.RemoteIovec{{Base: uintptr(canary), Len: len(got)}}, 0)
 		return err == nil && bytes.Equal(got, mark)
 	}
 	if p.PID == 0 || p.UID != uint32(os.Geteuid()) {
 		return false
 	}
-	if _, err := mem.WriteAt(mark, int64(witness)); err != nil || !marked() {
+	if _, err := mem.WriteAt(mark, int64(canary)); err != nil || !marked() {
 		return false
 	}
 	client, clientErr := privilegesOf(p.PID, p.UID, p.GID)

@@ -36,12 +36,12 @@ type Session struct {
 	Token    uint32 // random; names the connection
 	Account  *quota.Account
 	Hello    abi.Hello
-	Witness  uint64       // follows a Hello that asks for abi.FeatureWitness
+	Canary   uint64       // follows a Hello that asks for abi.FeatureCanary
 	Accepted abi.Features // an Opener adds those that it serves
 
 	server *Server
 	sock   *ipc.Socket
-	file   *openFile // an heir has it from the start
+	file   *openFile // a forked child has it from the start
 	view   File      // the file as this connection sees it
 	over   chan struct{}
 	activity
@@ -152,14 +152,14 @@ func (s *Session) greet(call *Call) (File, error) {
 			start.Version, abi.ProtocolVersion)
 	}
 	parts := []any{&s.Hello}
-	var witness abi.HelloWitness
-	if abi.Unmarshal(call.Msg, &s.Hello) == nil && s.Hello.Features&abi.FeatureWitness != 0 {
-		parts = append(parts, &witness)
+	var canary abi.HelloCanary
+	if abi.Unmarshal(call.Msg, &s.Hello) == nil && s.Hello.Features&abi.FeatureCanary != 0 {
+		parts = append(parts, &canary)
 	}
 	if err := abi.Unmarshal(call.Msg, parts...); err != nil {
 		return nil, err
 	}
-	s.Witness = witness.Addr
+	s.Canary = canary.Addr
 	if s.file != nil {
 		return s.file.inherit(s, call)
 	}

@@ -33,7 +33,7 @@ func (f gatedFile) Command(call *Call) ([]byte, error) {
 }
 
 func (f gatedFile) Inherit(*Session, *Call) (File, error) {
-	f.name = "heir"
+	f.name = "child"
 	return f, nil
 }
 
@@ -128,20 +128,20 @@ func TestSlowCommandRunsOnceWhileOthersPass(t *testing.T) {
 	}
 }
 
-func TestFileClosesAfterItsParkedCommandsAndHeirs(t *testing.T) {
+func TestFileClosesAfterItsParkedCommandsAndForkedChildren(t *testing.T) {
 	f, c := openGated(t)
-	heir := c.join(unix.SOCK_SEQPACKET)
-	c.check(heir.greet(abi.FileVerbs))
-	heir.expect("quick", "heir quick")
-	if _, err := heir.call([]byte("slow")); !errors.Is(err, unix.EINPROGRESS) {
+	child := c.join(unix.SOCK_SEQPACKET)
+	c.check(child.greet(abi.FileVerbs))
+	child.expect("quick", "child quick")
+	if _, err := child.call([]byte("slow")); !errors.Is(err, unix.EINPROGRESS) {
 		t.Fatal("a command that waits gives", err)
 	}
 	c.expect("quick", "opener quick")
 	c.check(c.Close())
 	close(f.gate)
-	heir.expectEnd()
-	if len(f.closed) != 2 || <-f.closed != "heir" || f.runs.Load() != 1 {
-		t.Errorf("the heir's connection ended too soon, with %d commands done", f.runs.Load())
+	child.expectEnd()
+	if len(f.closed) != 2 || <-f.closed != "child" || f.runs.Load() != 1 {
+		t.Errorf("the child's connection ended too soon, with %d commands done", f.runs.Load())
 	}
 }
 

@@ -11,12 +11,12 @@ import (
 
 // A forked child inherits the socket of the connection that opened a file, which therefore lasts
 // until the last of those processes lets go. The child never reads that socket. It sends a new
-// one through it with abi.CmdJoin, and greets there. That connection is an heir of the first.
+// one through it with abi.CmdJoin, and greets there. That connection is a forked child of the first.
 
 // Inheritable is a File that a forked child can use too.
 type Inheritable interface {
-	// Inherit returns the file as the heir sees it. That one's Close runs beside other commands, and before this one's.
-	Inherit(heir *Session, hello *Call) (File, error)
+	// Inherit returns the file as the forked child sees it. That one's Close runs beside other commands, and before this one's.
+	Inherit(child *Session, hello *Call) (File, error)
 }
 
 // openFile is a File and the connections that lead to it.
@@ -26,15 +26,15 @@ type openFile struct {
 	ended  chan struct{}
 	using  sync.WaitGroup // those who came before the end, and have let go of mu
 
-	mu     sync.Mutex // one command at a time
-	heirs  map[*Session]File
-	ending bool
+	mu       sync.Mutex // one command at a time
+	children map[*Session]File
+	ending   bool
 }
 
 var errEnded = abi.Errorf(unix.EIO, "the file is closed")
 
 func newOpenFile(opener *Session, file File) *openFile {
-	return &openFile{opener: opener, file: file, ended: make(chan struct{}), heirs: map[*Session]File{}}
+	return &openFile{opener: opener, file: file, ended: make(chan struct{}), children: map[*Session]File{}}
 }
 
 func (o *openFile) run(view File, call *Call) ([]byte, error) {
@@ -61,19 +61,19 @@ func (o *openFile) join(call *Call) {
 	}
 }
 
-func (o *openFile) inherit(heir *Session, hello *Call) (File, error) {
+func (o *openFile) inherit(child *Session, hello *Call) (File, error) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	file, ok := o.file.(Inheritable)
 	if o.ending {
 		return nil, errEnded
 	}
-	if !ok || heir.Hello.Kind != o.opener.Hello.Kind {
-		return nil, abi.Errorf(unix.EINVAL, "a file of kind %d cannot be joined as one of kind %d", o.opener.Hello.Kind, heir.Hello.Kind)
+	if !ok || child.Hello.Kind != o.opener.Hello.Kind {
+		return nil, abi.Errorf(unix.EINVAL, "a file of kind %d cannot be joined as one of kind %d", o.opener.Hello.Kind, child.Hello.Kind)
 	}
-	view, err := file.Inherit(heir, hello)
+	view, err := file.Inherit(child, hello)
 	if err == nil {
-		o.heirs[heir] = view
+		o.children[child] = view
 	}
 	return view, err
 }
@@ -85,9 +85,9 @@ func (o *openFile) leave(s *Session) {
 		return
 	}
 	o.mu.Lock()
-	view, ending := o.heirs[s], o.ending
+	view, ending := o.children[s], o.ending
 	if !ending {
-		delete(o.heirs, s)
+		delete(o.children, s)
 		o.using.Add(1)
 	}
 	o.mu.Unlock()
@@ -102,18 +102,18 @@ func (o *openFile) leave(s *Session) {
 
 func (o *openFile) end() {
 	o.mu.Lock()
-	o.ending = true // so heirs changes no more
+	o.ending = true // so children changes no more
 	o.mu.Unlock()
 	o.using.Wait()
 	o.mu.Lock() // a command that has waited ends under the lock
 	defer o.mu.Unlock()
-	for _, view := range o.heirs {
+	for _, view := range o.children {
 		view.Close()
 	}
 	o.file.Close()
 	close(o.ended)
-	for heir := range o.heirs {
-		heir.Interrupt()
+	for child := range o.children {
+		child.Interrupt()
 	}
 }
 

@@ -24,15 +24,15 @@ func TestWelcomeNamesTheAcceptedFeatures(t *testing.T) {
 		defer f.Close()
 		self = append(self, f)
 	}
-	const known, unknown = abi.FeatureCopiedPayloads | abi.FeatureWitness, 1 << 31
+	const known, unknown = abi.FeatureCopiedPayloads | abi.FeatureCanary, 1 << 31
 	for name, c := range map[string]struct {
 		greeting ipc.Greeting
 		want     abi.Features
 	}{
-		"none":                {ipc.Greeting{Files: self}, 0},
-		"all":                 {ipc.Greeting{Files: self, Features: known | unknown, Witness: backend.AddressOf(page)}, known},
-		"no memory files":     {ipc.Greeting{Features: known, Witness: backend.AddressOf(page)}, abi.FeatureCopiedPayloads},
-		"an unmapped witness": {ipc.Greeting{Files: self, Features: abi.FeatureWitness, Witness: 1}, 0},
+		"none":               {ipc.Greeting{Files: self}, 0},
+		"all":                {ipc.Greeting{Files: self, Features: known | unknown, Canary: backend.AddressOf(page)}, known},
+		"no memory files":    {ipc.Greeting{Features: known, Canary: backend.AddressOf(page)}, abi.FeatureCopiedPayloads},
+		"an unmapped canary": {ipc.Greeting{Files: self, Features: abi.FeatureCanary, Canary: 1}, 0},
 	} {
 		c.greeting.Kind, c.greeting.Device = abi.FileVerbs, deviceName
 		conn, fds, err := ipc.Greet(r.dial(t), c.greeting)

@@ -65,7 +65,7 @@ func (c *context) regSharedMR(cmd abi.RegSharedMRCmd) (abi.RegMRResp, error) {
 func (c *context) register(cmd abi.RegMRCmd, shared *dataplane.SharedPages) (resp abi.RegMRResp, err error) {
 	mr := &region{spec: dataplane.RegionSpec{
 		PD: cmd.PDHandle, Addr: cmd.Start, Length: cmd.Length, IOVA: cmd.HCAVA, Access: rdma.Access(cmd.AccessFlags), Shared: shared,
-		Heir: c.caller.memory,
+		ForkedChild: c.caller.memory,
 	}}
 	mr.pd, err = c.pds.get(cmd.PDHandle)
 	if err != nil {
@@ -102,7 +102,7 @@ func (c *context) reregMR(cmd abi.ReregMRCmd) (resp abi.ReregMRResp, err error) 
 	}
 	spec := mr.spec
 	if cmd.Flags&abi.ReregTranslation != 0 {
-		spec.Addr, spec.Length, spec.IOVA, spec.Heir = cmd.Start, cmd.Length, cmd.HCAVA, c.caller.memory
+		spec.Addr, spec.Length, spec.IOVA, spec.ForkedChild = cmd.Start, cmd.Length, cmd.HCAVA, c.caller.memory
 	}
 	if cmd.Flags&abi.ReregPD != 0 {
 		spec.PD = cmd.PDHandle

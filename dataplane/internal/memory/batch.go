@@ -113,7 +113,7 @@ func (b *Batch) Pack(parcel *abi.Parcel) bool {
 	room := parcel.Room()
 	for i := 0; i < len(b.accesses) && len(b.buf) < abi.ParcelBytes && room != nil; i++ {
 		a := &b.accesses[i]
-		if _, inherited := a.span.from().(*Heir); inherited || a.kind != store || a.borrowed || a.span.grant.region.onDemand {
+		if _, inherited := a.span.from().(*ForkedChild); inherited || a.kind != store || a.borrowed || a.span.grant.region.onDemand {
 			return false
 		}
 		room = abi.AppendStore(room, a.span.addr, b.data(a))

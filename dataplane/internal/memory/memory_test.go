@@ -146,12 +146,12 @@ func TestEachWRITEsTailStartsASegment(t *testing.T) {
 	}
 }
 
-// Without its witness, a PID counts as leading to another address space.
-func TestACopyByPIDNeedsTheWitness(t *testing.T) {
-	p, witness, mem := self(), privatePages(t, 1), privatePages(t, 1)
+// Without its canary page, a PID counts as leading to another address space.
+func TestACopyByPIDNeedsTheCanary(t *testing.T) {
+	p, canary, mem := self(), privatePages(t, 1), privatePages(t, 1)
 	defer p.Close()
-	p.UsePID(os.Getpid(), addrOf(witness))
-	check(unix.Mprotect(witness, unix.PROT_NONE)) // the mem file still reads it
+	p.UsePID(os.Getpid(), addrOf(canary))
+	check(unix.Mprotect(canary, unix.PROT_NONE)) // the mem file still reads it
 	segments := []Segment{{addrOf(mem), []byte("data")}}
 	if _, ok := p.copyByPID(unix.SYS_PROCESS_VM_WRITEV, segments); ok || mem[0] != 0 {
 		t.Fatal("it was made")

@@ -38,34 +38,34 @@ func queryMapping(mapsFD int, addr, protection uint64) (Mapping, unix.Errno) {
 // process_vm_readv and process_vm_writev copy once where /proc/self/mem copies twice, check the
 // protection by themselves, and take many segments. But they name a PID, whose address space is
 // another after an exec, or once the number is reused. So the first segment of every call is the
-// witness, a page that the client has mapped at a random address: in any other address space the
+// canary page, a page that the client has mapped at a random address: in any other address space the
 // call fails there, before it has copied anything.
 type byPID struct {
 	pid     int
-	witness uint64
+	canary  uint64
 	usable  atomic.Bool
 	aliveAt atomic.Int64 // when the mem file last showed that the address space still exists
 }
 
 const (
-	// aliveFor keeps a client that has chosen a common address for its witness from waiting for its PID to be reused.
+	// aliveFor keeps a client that has chosen a common address for its canary page from waiting for its PID to be reused.
 	aliveFor = time.Millisecond
-	// maxSegments leaves room for the witness below the kernel's IOV_MAX.
+	// maxSegments leaves room for the canary page below the kernel's IOV_MAX.
 	maxSegments = 1023
 )
 
 var started = time.Now()
 
 // UsePID lets copies go by PID, for as long as that works. The caller has seen that it leads to this address space.
-func (p *Process) UsePID(pid int, witness uint64) {
-	p.byPID.pid, p.byPID.witness = pid, witness
+func (p *Process) UsePID(pid int, canary uint64) {
+	p.byPID.pid, p.byPID.canary = pid, canary
 	p.byPID.usable.Store(true)
 }
 
 type vectors struct {
-	witness [1]byte
-	local   []unix.Iovec
-	remote  []unix.RemoteIovec
+	canary [1]byte
+	local  []unix.Iovec
+	remote []unix.RemoteIovec
 }
 
 var vectorPool = sync.Pool{New: func() any { return new(vectors) }}
@@ -140,7 +140,7 @@ func (p *Process) copyByPID(call uintptr, segments []Segment) (copied int, ok bo
 	defer vectorPool.Put(v)
 	for part := range slices.Chunk(segments, maxSegments) {
 		v.reset()
-		v.add(Segment{p.byPID.witness, v.witness[:]})
+		v.add(Segment{p.byPID.canary, v.canary[:]})
 		wanted := copied
 		for _, s := range part {
 			v.add(s)
@@ -161,12 +161,12 @@ func (p *Process) copyByPID(call uintptr, segments []Segment) (copied int, ok bo
 
 func (p *Process) callByPID(call uintptr, v *vectors) (copied int, reached bool) {
 	if now := time.Since(started); now-time.Duration(p.byPID.aliveAt.Load()) > aliveFor {
-		if n, _ := unix.Pread(p.memFD, v.witness[:], int64(p.byPID.witness)); n != len(v.witness) {
+		if n, _ := unix.Pread(p.memFD, v.canary[:], int64(p.byPID.canary)); n != len(v.canary) {
 			return 0, false
 		}
 		p.byPID.aliveAt.Store(int64(now))
 	}
 	n, _, errno := unix.Syscall6(call, uintptr(p.byPID.pid),
 		uintptr(unsafe.Pointer(&v.local[0])), uintptr(len(v.local)), uintptr(unsafe.Pointer(&v.remote[0])), uintptr(len(v.remote)), 0)
-	return int(n) - len(v.witness), errno == 0
+	return int(n) - len(v.canary), errno == 0
 }

@@ -26,7 +26,7 @@ type RegionSpec struct {
 	Addr, Length, IOVA uint64
 	Access             rdma.Access
 	Shared             *SharedPages
-	Heir               *Heir // whose memory it is; nil for the client's own
+	ForkedChild        *ForkedChild // whose memory it is; nil for the client's own
 }
 
 // SharedPages says that the client's addresses from Addr on are a sealed memfd
@@ -76,8 +76,8 @@ func (s *Space) register(spec RegionSpec, takeKey func() (uint32, error)) (*Regi
 		return nil, err
 	}
 	r := &Region{space: s, from: s.from, pid: s.pid, onDemand: spec.Access&rdma.AccessOnDemand != 0}
-	if spec.Heir != nil {
-		r.from, r.pid = spec.Heir, spec.Heir.PID()
+	if spec.ForkedChild != nil {
+		r.from, r.pid = spec.ForkedChild, spec.ForkedChild.PID()
 	}
 	if err := r.reach(spec); err != nil {
 		r.Release()
@@ -127,7 +127,7 @@ func (r *Region) reach(spec RegionSpec) error {
 	switch {
 	case spec.Length == 0 || within(spec.Addr, spec.Length, r.mappedAddr, uint64(len(r.mapped))):
 		return nil
-	case s.local && spec.Heir == nil && spec.Shared == nil && spec.Length <= math.MaxInt:
+	case s.local && spec.ForkedChild == nil && spec.Shared == nil && spec.Length <= math.MaxInt:
 		r.mapped, r.mappedAddr = localBytes(spec.Addr, int(spec.Length)), spec.Addr
 	case r.from == nil:
 		return fmt.Errorf("only shared memory can be registered: the program could not open /proc/self/mem, "+

@@ -59,10 +59,10 @@ func (p *Provider) Open(name string, onEvent func(rdma.EventType)) (backend.Devi
 		g.Files, d.noMemory = openSelf()
 	}
 	if p.Embedded == nil && d.noMemory == nil {
-		g.Witness = witnessPage()
+		g.Canary = canaryPage()
 	}
-	if g.Witness != 0 {
-		g.Features = abi.FeatureWitness
+	if g.Canary != 0 {
+		g.Features = abi.FeatureCanary
 	}
 	conn, fds, err := p.greet(g)
 	for _, f := range g.Files {

@@ -386,7 +386,7 @@ static void many_rings(void)
 }
 
 // Returns the address of the one mapping that a child would not inherit, or 0.
-static uintptr_t witness_page(void)
+static uintptr_t canary_page(void)
 {
 	char line[512];
 	uintptr_t start = 0, found = 0;
@@ -405,17 +405,17 @@ static uintptr_t witness_page(void)
 	return found;
 }
 
-static void witness(void)
+static void canary(void)
 {
-	MUST(witness_page() == 0);
+	MUST(canary_page() == 0);
 	struct device first = open_device(), second = open_device();
-	uintptr_t parents = witness_page();
+	uintptr_t parents = canary_page();
 	MUST(parents != 0);
 	pid_t pid = fork();
 	if (pid == 0) {
-		MUST(witness_page() == 0);
+		MUST(canary_page() == 0);
 		open_device();
-		MUST(witness_page() != 0 && witness_page() != parents);
+		MUST(canary_page() != 0 && canary_page() != parents);
 		_exit(0);
 	}
 	await_child(pid);
@@ -429,7 +429,7 @@ int main(int, char **argv)
 		{"gather-lists", gather_lists}, {"refused-sends", refused_sends}, {"refused-receives", refused_receives},
 		{"extended-cq", extended_cq}, {"datagrams", datagrams}, {"short-payloads", short_payloads},
 		{"every-short-length", every_short_length}, {"shared-queues", shared_queues}, {"many-rings", many_rings},
-		{"witness", witness},
+		{"canary", canary},
 	};
 	return run_checks(argv + 1, checks, COUNT(checks));
 }

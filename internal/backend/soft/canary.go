@@ -8,9 +8,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// witnessPage returns the address of this process's page for abi.FeatureWitness,
+// canaryPage returns the address of this process's page for abi.FeatureCanary,
 // or 0 if none could be mapped. Every context uses the same page, which is never unmapped.
-var witnessPage = sync.OnceValue(func() uint64 {
+var canaryPage = sync.OnceValue(func() uint64 {
 	// The range lies above the Go heap and below the kernel's own choices. With a
 	// smaller address space, as some arm64 kernels have, every try fails.
 	const low, high, tries = 1 << 44, 1 << 46, 4

@@ -14,12 +14,12 @@ import (
 // caller is the process that gives a command.
 type caller struct {
 	peer   *session.Peer
-	memory *dataplane.Heir // nil for the one that opened the context
+	memory *dataplane.ForkedChild // nil for the one that opened the context
 }
 
-// heir is a context as a forked child sees it. As in the kernel, the
+// forkedChild is a context as a forked child sees it. As in the kernel, the
 // objects are common to all, and a region is of the process that registers it.
-type heir struct {
+type forkedChild struct {
 	context *context
 	caller
 }
@@ -33,16 +33,18 @@ func (c *context) Inherit(conn *session.Session, hello *session.Call) (session.F
 	if err := takeMemory(conn, hello, &config); err != nil {
 		return nil, err
 	}
-	memory, err := c.client.AddHeir(config)
+	memory, err := c.client.AddForkedChild(config)
 	if err != nil {
 		return nil, err
 	}
-	return heir{c, caller{&conn.Peer, memory}}, nil
+	return forkedChild{c, caller{&conn.Peer, memory}}, nil
 }
 
-func (h heir) Command(call *session.Call) ([]byte, error) { return h.context.commandOf(h.caller, call) }
+func (f forkedChild) Command(call *session.Call) ([]byte, error) {
+	return f.context.commandOf(f.caller, call)
+}
 
-func (h heir) Close() { h.context.client.RemoveHeir(h.memory) }
+func (f forkedChild) Close() { f.context.client.RemoveForkedChild(f.memory) }
 
 // takeMemory gives config the descriptors of a greeting, by which the engine reaches that process's memory.
 func takeMemory(conn *session.Session, hello *session.Call, config *dataplane.ClientConfig) error {
@@ -55,9 +57,9 @@ func takeMemory(conn *session.Session, hello *session.Call, config *dataplane.Cl
 	config.Mem = os.NewFile(uintptr(hello.Received[0]), "client memory")
 	config.Maps = os.NewFile(uintptr(hello.Received[1]), "client maps")
 	hello.Received = nil
-	if conn.Witness != 0 && conn.Peer.MayCopyByPID(config.Mem, conn.Witness) {
-		config.PID, config.Witness = conn.Peer.PID, conn.Witness
-		conn.Accepted |= abi.FeatureWitness
+	if conn.Canary != 0 && conn.Peer.MayCopyByPID(config.Mem, conn.Canary) {
+		config.PID, config.Canary = conn.Peer.PID, conn.Canary
+		conn.Accepted |= abi.FeatureCanary
 	}
 	return nil
 }

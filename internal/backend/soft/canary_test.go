@@ -8,8 +8,8 @@ import (
 	"testing"
 )
 
-func TestWitnessIsPrivateAndNotInherited(t *testing.T) {
-	start := fmt.Sprintf("\n%x-", witnessPage())
+func TestCanaryIsPrivateAndNotInherited(t *testing.T) {
+	start := fmt.Sprintf("\n%x-", canaryPage())
 	smaps, err := os.ReadFile("/proc/self/smaps")
 	if err != nil {
 		t.Fatal(err)
@@ -18,6 +18,6 @@ func TestWitnessIsPrivateAndNotInherited(t *testing.T) {
 	_, flags, _ := strings.Cut(mapping, "VmFlags:")
 	flags, _, _ = strings.Cut(flags, "\n")
 	if have := strings.Fields(flags); !slices.Contains(have, "wr") || !slices.Contains(have, "dc") || slices.Contains(have, "sh") {
-		t.Errorf("the page at %#x has the flags %q", witnessPage(), flags)
+		t.Errorf("the page at %#x has the flags %q", canaryPage(), flags)
 	}
 }
