@@ -57,12 +57,13 @@ const (
 	faultReceiveLength
 	faultReceiveMalformed
 	faultReceiveMemory
+	faultInvalidate
 )
 
-// faults gives each fatal fault's NAK, the status of the receive in progress,
+// faults gives each fatal fault's answer, the status of the receive in progress,
 // and the event that is raised if there is none to carry the news.
 var faults = [...]struct {
-	nak    wire.Syndrome
+	answer wire.Syndrome
 	status rdma.WCStatus
 	event  rdma.EventType
 	ours   bool // the fault is the receiver's, so it stops a UC QP too
@@ -72,6 +73,8 @@ var faults = [...]struct {
 	faultReceiveLength:    {wire.NAKInvalidRequest, rdma.WCLocalLength, rdma.EventQPRequestError, true},
 	faultReceiveMalformed: {wire.NAKRemoteOperation, rdma.WCLocalQPOp, rdma.EventQPFatal, true},
 	faultReceiveMemory:    {wire.NAKRemoteOperation, rdma.WCLocalProtection, rdma.EventQPFatal, true},
+	// The message has arrived, so it is acknowledged, and only the receiver learns of the key (class J).
+	faultInvalidate: {wire.AckNoCredits, rdma.WCRemoteInvalid, rdma.EventQPRequestError, true},
 }
 
 // refuse records the cause of a fault. Only a QP that fails by it, or is watched, has a use for it.
@@ -323,7 +326,7 @@ func (q *QP) complete(t *Turn, p *wire.Packet, m wire.Mask) fault {
 	}
 	if m.Has(wire.HasIETH) {
 		if err := q.cfg.Memory.Invalidate(q.cfg.PD, uint32(q.cfg.Number), p.InvalidateKey); err != nil {
-			return q.refuse(faultRemoteAccess, func() error { return fmt.Errorf("%v of R_Key %#x: %w", p.Opcode, p.InvalidateKey, err) })
+			return q.refuse(faultInvalidate, func() error { return fmt.Errorf("%v of R_Key %#x: %w", p.Opcode, p.InvalidateKey, err) })
 		}
 	}
 	q.finishReceive(t, p, r.offset).SrcQP = uint32(q.attr.DestQP)
@@ -380,10 +383,13 @@ func (q *QP) stop(t *Turn, f fault) {
 	case q.stage.Ended(): // a NIC's QP goes with its process, and answers nothing
 		r.pendingAck, r.ackAt = 0, 0
 	case q.reliable():
-		r.pendingAck = faults[f].nak
+		r.pendingAck = faults[f].answer
 	}
 	q.noteRequest(cause.Failed, cmp.Or(r.injected, faults[f].status), r.cause)
 	q.report(t, "request with PSN %d refused: %v", r.expected, r.cause)
+	if f == faultInvalidate {
+		r.expected, r.msn = r.expected.Add(1), r.msn+1
+	}
 }
 
 // failResponder carries out the failure that stop decided on.

@@ -161,6 +161,20 @@ func TestType2WindowEndsWithSendInvalidate(t *testing.T) {
 	check(b.region.Revoke())
 }
 
+func TestSendWithABadKeyToInvalidateFailsOnlyTheReceiver(t *testing.T) {
+	n, a, b := pair(t, plain)
+	answers := n.record(b)
+	b.postRecv(1, b.alloc(3000))
+	b.postRecv(2)
+	a.post(request{opcode: rdma.WRSendInv, imm: 0xbad00, pieces: one(a.filled(3000)), flags: rdma.SendSignaled})
+	n.run(time.Second)
+	wantStatuses(t, "the SEND", &a.sendCQ, rdma.WCSuccess)
+	wantStatuses(t, "the receives", &b.recvCQ, rdma.WCRemoteInvalid, rdma.WCFlushed)
+	if len(*answers) != 1 || !(*answers)[0].Syndrome.IsAck() || a.attr.State != rdma.QPRTS || b.attr.State != rdma.QPError {
+		t.Errorf("the answers were %+v; the sender is in %v, and the receiver in %v", *answers, a.attr.State, b.attr.State)
+	}
+}
+
 func TestFullCQFailsTheQPAndAcknowledgesNothing(t *testing.T) {
 	n, a, b := pair(t, plain)
 	for range b.recvCQ.Cap() + 1 {
