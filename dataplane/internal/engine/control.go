@@ -214,7 +214,7 @@ func (e *Engine) connect(q *QP, to *Destination) {
 func (e *Engine) destroy(q *QP) {
 	if q.copying == notCopying {
 		e.out.serve(q)
-		q.transport.Acknowledge(&e.turn)
+		q.transport.Close(&e.turn)
 	}
 	q.destroyed.Store(true)
 	q.client.removeQP(q)

@@ -30,8 +30,10 @@ func NewCQ(ring abi.Ring, arm *abi.Arm, sleepers *abi.Sleepers, onCompletion fun
 // StampCompletions has each completion carry a reading of a clock. Call it before any QP uses the CQ.
 func (cq *CQ) StampCompletions(now func() abi.Stamp) { cq.stamp = now }
 
-// push publishes completions with one store, and reports whether all fitted.
-func (cq *CQ) push(t *Turn, wcs []rdma.WC, solicited bool) bool {
+// push publishes completions with one store, and reports whether all fitted. Just before, it calls release to free
+// the slots of their requests: a program that sees a completion may post again, and one whose daemon is killed
+// flushes only the requests that still have a slot.
+func (cq *CQ) push(t *Turn, wcs []rdma.WC, solicited bool, release func()) bool {
 	cq.mu.Lock()
 	n := min(len(wcs), cq.ring.Cap()-cq.ring.Distance(cq.ring.Consumer(), cq.head))
 	for i := range n {
@@ -46,6 +48,7 @@ func (cq *CQ) push(t *Turn, wcs []rdma.WC, solicited bool) bool {
 	}
 	cq.head += uint32(n)
 	t.Completions += uint64(n)
+	release()
 	cq.ring.SetProducer(cq.head)
 	firstOverflow := n < len(wcs) && !cq.overflowed
 	cq.overflowed = cq.overflowed || firstOverflow
@@ -93,6 +96,8 @@ func moveEntries(to, from *abi.Ring, tail uint32, n int) {
 }
 
 // RecvQueue is the engine's end of a receive queue, or of an SRQ, which workers share.
+//
+// Its ring holds the ID of every receive that is not complete, so that the client can flush them if the daemon dies.
 type RecvQueue struct {
 	pd      uint32
 	maxSGE  int
@@ -101,6 +106,7 @@ type RecvQueue struct {
 
 	mu    sync.Mutex // held only if shared
 	ring  abi.Ring
+	open  uint32 // from here to tail lie the receives that are taken and not complete, in any order
 	tail  uint32
 	ready int // entries known to be there, which spares a look at the client's cache line
 	limit int
@@ -172,16 +178,46 @@ func (rq *RecvQueue) take(w *recvWQE, least int) bool {
 	return true
 }
 
-// release gives the slots of the receives taken back to the client.
-func (rq *RecvQueue) release() {
+// release gives a slot back to the client for each receive that has completed.
+func (rq *RecvQueue) release(completed []rdma.WC) {
 	rq.lock()
-	rq.ring.SetConsumer(rq.tail)
-	rq.unlock()
+	defer rq.unlock()
+	for i := range completed {
+		if rq.shared {
+			rq.moveTo(rq.open, completed[i].ID) // its QPs complete them in any order
+		}
+		rq.open++
+	}
+	rq.ring.SetConsumer(rq.open)
+}
+
+// moveTo exchanges the ID of a receive that is taken with that in another one's slot.
+func (rq *RecvQueue) moveTo(index uint32, id uint64) {
+	to := rq.ring.Slot(index).Recv()
+	for i := range uint32(rq.ring.Distance(rq.open, rq.tail)) {
+		if from := rq.ring.Slot(rq.open + i).Recv(); from.ID == id {
+			from.ID, to.ID = to.ID, id
+			return
+		}
+	}
+}
+
+// putBack makes a receive that was taken the next one again.
+func (rq *RecvQueue) putBack(w *recvWQE) {
+	rq.lock()
+	defer rq.unlock()
+	rq.moveTo(rq.tail-1, w.id)
+	rq.tail--
+	rq.ready++
+	slot := rq.ring.Slot(rq.tail)
+	slot.Recv().NumSGE = uint32(copy(slot.RecvSGEs(), w.sges))
+	w.taken = false
 }
 
 func (rq *RecvQueue) discard() {
 	rq.tail, rq.ready = rq.ring.Producer(), 0
-	rq.release()
+	rq.open = rq.tail
+	rq.ring.SetConsumer(rq.open)
 }
 
 // Len is the number of receives posted and not yet taken.
@@ -209,11 +245,12 @@ func (rq *RecvQueue) SetLimit(limit int) {
 func (rq *RecvQueue) Resize(ring abi.Ring, depth int) error {
 	rq.lock()
 	defer rq.unlock()
-	n := rq.ring.Distance(rq.tail, rq.ring.Producer())
+	taken := rq.ring.Distance(rq.open, rq.tail)
+	n := taken + rq.ring.Distance(rq.tail, rq.ring.Producer())
 	if n > depth {
 		return invalid("the SRQ holds %d receives, more than the %d asked for", n, depth)
 	}
-	moveEntries(&ring, &rq.ring, rq.tail, n)
-	rq.ring, rq.tail, rq.ready = ring, 0, n
+	moveEntries(&ring, &rq.ring, rq.open, n)
+	rq.ring, rq.open, rq.tail, rq.ready = ring, 0, uint32(taken), n-taken
 	return nil
 }

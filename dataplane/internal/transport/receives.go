@@ -74,8 +74,7 @@ func (q *QP) completeReceives(t *Turn) {
 		return
 	}
 	q.received, q.solicited = nil, false
-	q.cfg.RQ.release()
-	fitted := q.cfg.RecvCQ.push(t, wcs, solicited)
+	fitted := q.cfg.RecvCQ.push(t, wcs, solicited, func() { q.cfg.RQ.release(wcs) })
 	t.spareLists = append(t.spareLists, wcs[:0])
 	if !fitted {
 		q.overflowed(t, cause.ReceiveQueue, q.cfg.RecvCQ)

@@ -220,9 +220,9 @@ func (q *QP) sendWholeResponse(t *Turn, res *resource) Next {
 	return progressed
 }
 
-// Acknowledge sends the ACK of all that has completed, if that is still to come. Call it before
-// a QP is destroyed, since its program may have seen the completions.
-func (q *QP) Acknowledge(t *Turn) {
+// acknowledgeCompleted sends the ACK of all that has completed, if that is still to come.
+// It is for a QP that stops, since its program may have seen the completions.
+func (q *QP) acknowledgeCompleted(t *Turn) {
 	if r := &q.resp; r.settled.unacked && !r.responding() && q.receiving() {
 		r.settled.unacked = false
 		q.sendAck(t, wire.AckNoCredits, r.settled.expected.Add(-1), r.settled.msn)

@@ -265,12 +265,13 @@ func (q *QP) discardSends() {
 	q.cfg.SQ.SetConsumer(r.head)
 }
 
-// publishSends frees the slots first, so that a program which sees a completion can post again.
 func (q *QP) publishSends(t *Turn) {
-	q.cfg.SQ.SetConsumer(q.req.head)
+	release := func() { q.cfg.SQ.SetConsumer(q.req.head) }
 	wcs := t.sent
 	t.sent = t.sent[:0]
-	if len(wcs) > 0 && !q.cfg.SendCQ.push(t, wcs, false) {
+	if len(wcs) == 0 {
+		release()
+	} else if !q.cfg.SendCQ.push(t, wcs, false, release) {
 		q.overflowed(t, cause.SendQueue, q.cfg.SendCQ)
 	}
 }

@@ -156,7 +156,7 @@ func (q *QP) Modify(t *Turn, a rdma.QPAttr, mask rdma.AttrMask) error {
 	}
 	switch a.State {
 	case rdma.QPReset:
-		q.Acknowledge(t)
+		q.Close(t)
 		q.reset()
 	case rdma.QPError:
 		q.enterError(t)
@@ -169,6 +169,14 @@ func (q *QP) Modify(t *Turn, a rdma.QPAttr, mask rdma.AttrMask) error {
 		q.completeSends(t)
 	}
 	return nil
+}
+
+// Close is called before a QP is destroyed. The receive that it was filling is left to the other QPs of its SRQ.
+func (q *QP) Close(t *Turn) {
+	q.acknowledgeCompleted(t)
+	if q.resp.recv.taken {
+		q.cfg.RQ.putBack(&q.resp.recv)
+	}
 }
 
 // reset discards all queued work without completions.
@@ -190,7 +198,7 @@ const (
 
 // enterError flushes both queues.
 func (q *QP) enterError(t *Turn) {
-	q.Acknowledge(t)
+	q.acknowledgeCompleted(t)
 	q.attr.State, q.draining = rdma.QPError, false
 	q.releaseHeld()
 	q.flushSends(t)
