@@ -37,7 +37,7 @@ build: ## Build roced, rocectl and the preload library into bin/
 	@command -v $(firstword $(CC)) >/dev/null || scripts/install-packages build
 	CGO_ENABLED=0 $(GO_BUILD) -o $(BIN)/ ./cmd/roced
 	$(GO_BUILD) -o $(BIN)/ ./cmd/rocectl
-	$(MAKE) -C preload OUT='$(abspath $(BIN))'
+	$(MAKE) -C preload OUT='$(abspath $(BIN))' VERSION='$(VERSION)'
 
 demo: ## Move data between the two hosts of a lab; needs only Go
 	CGO_ENABLED=0 $(GO_BUILD) -o build/demo/ ./cmd/roced ./cmd/rocectl
@@ -68,7 +68,7 @@ uninstall: stage ## Undo make install; the configuration and the user stay
 
 package: ## Build a .deb and an .rpm for ARCH (amd64 or arm64) into dist/
 	@scripts/install-packages build $(if $(CROSS_CC),cross-$(ARCH))
-	GOARCH=$(ARCH) CGO_ENABLED=1 $(MAKE) build LINK_FLAGS=-s BIN=$(PACKAGE)/bin $(if $(CROSS_CC),CC=$(CROSS_CC))
+	GOARCH=$(ARCH) CGO_ENABLED=1 $(MAKE) --always-make build LINK_FLAGS=-s BIN=$(PACKAGE)/bin $(if $(CROSS_CC),CC=$(CROSS_CC))
 	scripts/stage $(PACKAGE)/bin /usr $(PACKAGE)/root
 	cp -R deploy/scripts $(PACKAGE)/root/
 	mkdir -p $(DIST)
@@ -126,13 +126,13 @@ soak-race-units:
 	$(RACE_TEST) $(call except,,./...,./dataplane/... ./tests/...)
 
 soak-race-stock:
-	$(RACE_TEST) ./tests/stock ./tests/compat
+	$(RACE_TEST) ./tests/stock
 
 soak-race-reliability:
 	$(RACE_TEST) ./tests/reliability
 
 soak-race-rest:
-	$(RACE_TEST) $(call except,,./tests/...,./tests/stock ./tests/compat ./tests/reliability)
+	$(RACE_TEST) $(call except,,./tests/...,./tests/stock ./tests/reliability)
 
 lint-go:
 	$(GOLANGCI_LINT) run --allow-parallel-runners

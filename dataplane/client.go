@@ -28,11 +28,9 @@ type ClientConfig struct {
 	Local     bool // the client is this process
 	// PID and Canary let the engine copy with process_vm_readv and process_vm_writev. Set them only
 	// for a client that could itself reach every process that the daemon can.
-	PID    int
-	Canary uint64
-	// CopiedPayloads is abi.FeatureCopiedPayloads.
-	CopiedPayloads bool
-	RingBytes      int64 // the limit; 0 is 4 GiB
+	PID       int
+	Canary    uint64
+	RingBytes int64 // the limit; 0 is 4 GiB
 }
 
 // Owner is a client's process, as the log and faults name it.
@@ -44,14 +42,13 @@ type Owner struct {
 // Client is one open context of a device. Protection domains are numbers that
 // the caller chooses, and have meaning inside one client.
 type Client struct {
-	dev            *Device
-	owner          Owner
-	rings          *ringFile
-	doorbells      *abi.Doorbells
-	space          *memory.Space
-	workers        []worker.Client // its place on each
-	ahs            *ids.Table[*engine.AH]
-	copiedPayloads bool
+	dev       *Device
+	owner     Owner
+	rings     *ringFile
+	doorbells *abi.Doorbells
+	space     *memory.Space
+	workers   []worker.Client // its place on each
+	ahs       *ids.Table[*engine.AH]
 
 	mu          sync.Mutex // guards the changes to ahs, and the fields below
 	liveAHs     map[*AH]struct{}
@@ -114,7 +111,7 @@ func (d *Device) NewClient(cfg ClientConfig) (*Client, error) {
 	}
 	c := &Client{
 		dev: d, owner: cfg.Owner, rings: rings, doorbells: abi.OpenDoorbells(rings.mem), space: space, ahs: ids.New[*engine.AH](),
-		copiedPayloads: cfg.CopiedPayloads, liveAHs: map[*AH]struct{}{}, slots: make([]numbers, len(d.workers)),
+		liveAHs: map[*AH]struct{}{}, slots: make([]numbers, len(d.workers)),
 		qps: map[*QP]struct{}{}, datagramQPs: map[*QP]struct{}{},
 	}
 	for _, w := range d.workers {

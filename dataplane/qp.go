@@ -92,7 +92,7 @@ func (c *Client) CreateQP(spec QPSpec) (*QP, error) {
 	q.onEngine = c.workers[q.worker.index].NewQP(q.slot, transport.Config{
 		Type: spec.Type, Number: q.number, PD: spec.PD, Memory: c.space, SQ: q.sq, RQ: rq,
 		SendCQ: spec.SendCQ.queue, RecvCQ: spec.RecvCQ.queue, MaxSendSGE: q.caps.MaxSendSGE, MaxInline: q.caps.MaxInline,
-		SignalAll: spec.SignalAll, MaxMessage: d.cfg.MaxMessage, CopiedPayloads: c.copiedPayloads, Watcher: spec.Watcher,
+		SignalAll: spec.SignalAll, MaxMessage: d.cfg.MaxMessage, Watcher: spec.Watcher,
 		OnEvent:       orIgnore(spec.OnEvent),
 		OnFirstPacket: func() { d.errands.noteFirstPacket(q.number) },
 		OnFailure: func(why string) {
@@ -119,10 +119,7 @@ func (q *QP) makeRings(spec QPSpec) (rq *transport.RecvQueue, err error) {
 	// The gather list and the inline data share their room, and each may use all of it.
 	caps.MaxSendSGE = max(1, caps.MaxSendSGE, (caps.MaxInline+abi.SGEBytes-1)/abi.SGEBytes)
 	caps.MaxInline = caps.MaxSendSGE * abi.SGEBytes
-	entryBytes := abi.SendWQEBytes + caps.MaxInline
-	if q.client.copiedPayloads {
-		entryBytes = max(entryBytes, copiedEntryBytes)
-	}
+	entryBytes := max(abi.SendWQEBytes+caps.MaxInline, copiedEntryBytes)
 	// The receive queue comes first, as in the order in which clients map them.
 	if spec.SRQ != nil {
 		rq = spec.SRQ.queue

@@ -1,7 +1,8 @@
 # The preload library. `make SANITIZE=address,undefined` builds it for a sanitizer.
 
-OUT    ?= ../bin
-CFLAGS ?= -O2 -g
+OUT     ?= ../bin
+CFLAGS  ?= -O2 -g
+VERSION ?= $(shell ../scripts/version)
 
 SOURCES := $(filter-out heap/%,$(wildcard */*.c))
 HEADERS := $(wildcard */*.h)
@@ -9,7 +10,7 @@ LIBRARY := $(OUT)/libroced-preload.so
 HEAP    := $(OUT)/libroced-heap.so
 
 # The hooks define both spellings of each libc call, so no macro may rename or wrap one.
-LANGUAGE := -std=gnu11 -iquote . -D_GNU_SOURCE -U_FORTIFY_SOURCE -U_FILE_OFFSET_BITS -U_TIME_BITS
+LANGUAGE := -std=gnu11 -iquote . -D_GNU_SOURCE -U_FORTIFY_SOURCE -U_FILE_OFFSET_BITS -U_TIME_BITS -DRELEASE='"$(VERSION)"'
 WARNINGS := -Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -Wformat=2
 ifdef SANITIZE
 INSTRUMENT := -fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer

@@ -89,7 +89,7 @@ func (n *Node) route(ctx context.Context, source netip.Addr, dst netip.AddrPort,
 			}
 			id.destroy()
 		}
-		err = notOurs(err)
+		err = notOurs(source, err)
 		if !errors.Is(err, ErrNoDevice) {
 			return nil, err
 		}

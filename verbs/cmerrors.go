@@ -3,6 +3,7 @@ package verbs
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"syscall"
 
 	"github.com/roced/roced/internal/backend"
@@ -88,9 +89,10 @@ func checkPrivateData(data []byte, limit int) error {
 	return nil
 }
 
-// notOurs marks the errors by which a back end says that an address is on none of its devices.
-func notOurs(err error) error {
-	if errors.Is(err, syscall.ENODEV) && !errors.Is(err, ErrNoDevice) {
+// notOurs marks the errors by which a back end says that a local address, or the route, is on none of its devices.
+func notOurs(local netip.Addr, err error) error {
+	foreign := local.IsValid() && !local.IsUnspecified() && errors.Is(err, syscall.EADDRNOTAVAIL) && !errors.Is(err, syscall.EADDRINUSE)
+	if (foreign || errors.Is(err, syscall.ENODEV)) && !errors.Is(err, ErrNoDevice) {
 		return fmt.Errorf("%w: %w", ErrNoDevice, err)
 	}
 	return err

@@ -4,9 +4,11 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"sync"
 	"sync/atomic"
+	"syscall"
 
 	"github.com/roced/roced/internal/backend"
 )
@@ -76,7 +78,7 @@ func (n *Node) listen(ctx context.Context, address string, datagram bool) (*List
 func (l *Listener) bindAll(n *Node) error {
 	var absent error
 	for _, p := range backend.Providers(n) {
-		err := notOurs(l.bind(n, p))
+		err := notOurs(l.addr.Addr(), l.bind(n, p))
 		switch ip := l.addr.Addr(); {
 		case errors.Is(err, ErrNoDevice):
 			absent = alongside(absent, err)
@@ -97,6 +99,10 @@ func (l *Listener) bind(n *Node, p backend.Provider) error {
 	}
 	var route backend.CMRoute
 	err = id.impl.Bind(l.addr)
+	// rdma_cm has one errno for an address that the host lacks, and for a port that clashes with a wildcard.
+	if errors.Is(err, syscall.EADDRNOTAVAIL) && id.impl.Bind(netip.AddrPortFrom(l.addr.Addr(), 0)) == nil {
+		err = fmt.Errorf("%w: %w", syscall.EADDRINUSE, err)
+	}
 	if err == nil {
 		route, err = id.impl.Route()
 	}
@@ -137,7 +143,7 @@ func (l *Listener) Request(ctx context.Context) (*Request, error) {
 			}
 			r.id.destroy()
 			// One device that has gone is no reason to stop serving the others.
-			if !errors.Is(notOurs(err), ErrNoDevice) && !errors.Is(err, ErrDeviceLost) {
+			if !errors.Is(notOurs(netip.Addr{}, err), ErrNoDevice) && !errors.Is(err, ErrDeviceLost) {
 				return nil, failed("accept", err)
 			}
 		case <-l.life.Done():

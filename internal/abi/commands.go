@@ -209,7 +209,7 @@ type CQParams struct {
 type CreateCQCmd struct {
 	Response uint64
 	CQParams
-	Reserved uint32 // with FeatureTimestamps, the Flags of an ExCreateCQCmd
+	Reserved uint32 // for roced, the Flags of an ExCreateCQCmd
 }
 
 // ExCreateCQCmd is ib_uverbs_ex_create_cq.

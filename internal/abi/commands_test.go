@@ -76,12 +76,12 @@ var commandValues = map[string]any{
 	"PROTOCOL_MAGIC": ProtocolMagic, "PROTOCOL_VERSION": ProtocolVersion, "MAX_COMMAND_BYTES": MaxCommandBytes,
 	"HELLO_VERBS": FileVerbs, "HELLO_CM": FileCM, "CMD_REG_SHARED_MR": CmdRegSharedMR,
 	"CMD_DESTROY_COMP_CHANNEL": CmdDestroyCompChannel, "CMD_LOCATE_RANGE": CmdLocateRange,
-	"HELLO_LIST": FileList, "FEATURE_REPEATS": FeatureRepeats, "CMD_JOIN": CmdJoin, "MAX_REPLY_BYTES": MaxReplyBytes,
+	"HELLO_LIST": FileList, "CMD_JOIN": CmdJoin, "MAX_REPLY_BYTES": MaxReplyBytes,
 	"CMD_NETLINK": CmdNetlink, "CMD_REFRESH_COUNTERS": CmdRefreshCounters, "CMD_QUERY_GIDS": CmdQueryGIDs,
 	"MAX_WORKERS": MaxWorkers, "1 + MAX_WORKERS": MaxFiles, "QP_SLOTS": QPSlots, "MAX_CQS": MaxCQs,
 	"ARM_QUIET": armQuiet, "ARM_FIRED": armFired, "ARM_OVERDUE": armOverdue, "ARM_LISTENER_SHIFT": armListenerShift, "MAX_LISTENERS": maxListeners,
-	"FEATURE_QUIET_EVENTS": FeatureQuietEvents, "offsetof(struct bell, sleepers)": offsetIn[Bell]("sleepers"),
-	"ARM_SOLICITED": armSolicited, "ARM_ANY": armAny, "SLOTS_PER_SUMMARY_BIT": 64 * wordsPerSummaryBit,
+	"offsetof(struct bell, sleepers)": offsetIn[Bell]("sleepers"),
+	"ARM_SOLICITED":                   armSolicited, "ARM_ANY": armAny, "SLOTS_PER_SUMMARY_BIT": 64 * wordsPerSummaryBit,
 	"sizeof(struct doorbells)":            DoorbellBytes,
 	"offsetof(struct doorbells, arms)":    offsetIn[Doorbells]("arms"),
 	"offsetof(struct bell, core)":         offsetIn[Bell]("core"),
@@ -91,13 +91,11 @@ var commandValues = map[string]any{
 	"offsetof(struct bell, summary)":      offsetIn[Bell]("summary"),
 	"offsetof(struct bell, faulty_verbs)": offsetIn[Bell]("faulty"),
 	"CMD_WATCH":                           CmdWatch,
-	"CMD_ASK_FAULT":                       CmdAskFault, "FEATURE_TIMESTAMPS": FeatureTimestamps, "offsetof(struct completion, clock)": WCBytes,
+	"CMD_ASK_FAULT":                       CmdAskFault, "offsetof(struct completion, clock)": WCBytes,
 	"offsetof(struct bell, rung)": offsetIn[Bell]("rung"),
 
 	"offsetof(struct bell, parcel)": offsetIn[Bell]("parcel"), "offsetof(struct parcel, stores)": offsetIn[Parcel]("stores"), "PARCEL_BYTES": ParcelBytes,
 	"PARCEL_EMPTY": parcelEmpty, "PARCEL_LEFT": parcelLeft, "PARCEL_TAKEN": parcelTaken, "PARCEL_RECLAIMED": parcelReclaimed, "TURN_UNPACKS": turnUnpacks,
-	"CMD_COMMAND_PAGE": CmdCommandPage, "PAGE_CLOSED": pageClosed, "PAGE_OPEN": pageOpen, "PAGE_COMMAND": pageCommand, "PAGE_AWAITED": pageAwaited,
-	"sizeof(struct command_page)": CommandPageBytes, "offsetof(struct command_page, data)": offsetIn[CommandPage]("data"),
 }
 
 func offsetIn[T any](name string) uintptr {

@@ -22,7 +22,10 @@ const (
 	RunDirEnv     = "ROCED_RUN_DIR"
 
 	ProtocolMagic   = 0x64636f72 // "rocd"
-	ProtocolVersion = 1
+	ProtocolVersion = 2          // raised by every change to what clients and the daemon share
+
+	// LastReleaseOfVersion1 stands in for the release of a peer with that version, which does not tell it.
+	LastReleaseOfVersion1 = "0.0.0+272.gc470adf"
 
 	MaxCommandBytes = 4096
 	MaxReplyBytes   = 49152
@@ -45,45 +48,35 @@ const (
 	FileList
 )
 
-// Hello opens a connection.
-type Hello struct {
-	Magic    uint32
-	Version  uint32
-	Kind     FileKind
-	Features Features // those that the client asks for
-	Device   [64]byte // FileVerbs only; padded with zeros
+// Identity begins a Hello, and keeps its layout in every later version of the protocol.
+// The daemon refuses any version but its own with EPROTONOSUPPORT.
+type Identity struct {
+	Magic   uint32
+	Version uint32
+	Release [64]byte // padded with zeros
 }
 
-// HelloCanary follows a Hello that asks for FeatureCanary.
-type HelloCanary struct{ Addr uint64 }
-
-// Features are the optional parts of the protocol. Either side passes over those that it does not know.
-type Features uint32
-
-const (
-	// FeatureCopiedPayloads gives each send queue entry room for a copy of a short payload: see SendCopied.
-	FeatureCopiedPayloads Features = 1 << iota
-	// FeatureCanary says that the client has mapped a private, writable page at a random address,
-	// which it never uses and a forked child does not inherit. The daemon tells that address space
+// Hello opens a connection.
+type Hello struct {
+	Identity
+	// Canary is 0, or the address of a private, writable page that the client has mapped at random,
+	// never uses, and does not pass on to a forked child. The daemon tells that address space
 	// from any other by the page, and can then copy by PID.
-	FeatureCanary
-	// FeatureTimestamps says that the client can read a completion's Stamp, so the device reports its clock.
-	FeatureTimestamps Features = 8
-	// FeatureRepeats says that the client repeats a command for as long as it is refused with EINPROGRESS.
-	FeatureRepeats Features = 16
-	// FeatureQuietEvents lets the client arm a CQ for a QuietEvent.
-	FeatureQuietEvents Features = 32
-)
+	Canary uint64
+	Kind   FileKind
+	_      uint32
+	Device [64]byte // FileVerbs only; padded with zeros
+}
 
 // Welcome is the data of the reply to a Hello.
 type Welcome struct {
 	// Token names this connection. MIGRATE_ID takes the old channel's token in its fd field.
-	Token    uint32
-	Features Features // those of the Hello that the daemon has accepted
+	Token uint32
 }
 
 // ReplyHeader leads every reply. Data follows it, and the rest of the message is the error's text.
 // The data is what the kernel would write at the command's response pointer, which is ignored.
+// EINPROGRESS says that the command is still waiting: the client repeats it until it gets another reply.
 type ReplyHeader struct {
 	Errno   uint32
 	DataLen uint32
@@ -111,11 +104,9 @@ const (
 	CmdAskFault Command = 0xc9
 	// CmdQPFailure takes a HandleCmd. It is refused with the cause for which that QP last failed, if it has.
 	CmdQPFailure Command = 0xca
-	// CmdJoin carries a socket, on which a forked child then greets to use the same file.
+	// CmdJoin carries a socket, on which a forked child then sends a Hello to use the same file.
 	// It has no sizes after it, and gets no reply.
 	CmdJoin Command = 0xc7
-	// CmdCommandPage has no sizes after it either. Its reply brings the file of a CommandPage.
-	CmdCommandPage Command = 0xcd
 )
 
 // ProgramVerb is a verb that a client carries out by itself.
@@ -205,8 +196,8 @@ func (e *Error) Unwrap() []error {
 	return []error{e.Errno, e.Cause}
 }
 
-// DeviceName pads a name for a Hello or a DescribeDeviceCmd.
-func DeviceName(name string) (padded [64]byte) {
+// Pad pads a name for a Hello or a DescribeDeviceCmd.
+func Pad(name string) (padded [64]byte) {
 	copy(padded[:], name)
 	return padded
 }

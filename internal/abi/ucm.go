@@ -222,7 +222,7 @@ type UCMUDParam struct {
 // UCMECE is rdma_ucm_ece.
 type UCMECE struct{ VendorID, Options uint32 }
 
-// UCMConnectCmd is rdma_ucm_connect. Older libraries leave ECE out.
+// UCMConnectCmd is rdma_ucm_connect. Older releases of librdmacm leave ECE out.
 type UCMConnectCmd struct {
 	Param UCMConnParam
 	ID, _ uint32

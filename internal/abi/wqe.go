@@ -24,8 +24,8 @@ type SendWQE struct {
 }
 
 // SendCopied in the flags of a SEND or WRITE with one SGE says that a copy of the payload follows
-// that SGE, so that the engine checks the key but need not reach for the memory. It needs
-// FeatureCopiedPayloads, and an entry that has room for both.
+// that SGE, so that the engine checks the key but need not reach for the memory. The entry must
+// have room for both.
 const SendCopied rdma.SendFlags = 1 << 30
 
 // WQEArgs holds the arguments that depend on the operation.

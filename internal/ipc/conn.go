@@ -7,11 +7,14 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"strings"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/version"
 )
 
 // ErrDisconnected is wrapped by the errors of a Conn whose other end has gone.
@@ -27,30 +30,32 @@ type Conn struct {
 	buf   []byte
 }
 
-// A Greeting is what a client says first. abi.FileKind says what goes in Files.
-type Greeting struct {
-	Kind     abi.FileKind
-	Device   string
-	Files    []*os.File
-	Features abi.Features
-	Canary   uint64 // with abi.FeatureCanary
+// Options say which file to open. abi.FileKind says what goes in Files.
+type Options struct {
+	Kind   abi.FileKind
+	Device string
+	Files  []*os.File
+	Canary uint64 // as in abi.Hello
 }
 
-// Greet opens a file on a connected socket ("unixpacket"), which it takes over, also on failure.
+// repeatAfter is how soon a command that is still waiting in the daemon is sent again.
+const repeatAfter = time.Millisecond
+
+// Open opens a file on a connected socket ("unixpacket"), which it takes over, also on failure.
 // It returns the Welcome's descriptors.
-func Greet(sock *net.UnixConn, g Greeting) (*Conn, []int, error) {
+func Open(sock *net.UnixConn, o Options) (*Conn, []int, error) {
 	c := &Conn{sock: NewSocket(sock), buf: make([]byte, abi.MaxReplyBytes)}
-	hello := abi.Marshal(abi.Hello{Magic: abi.ProtocolMagic, Version: abi.ProtocolVersion, Kind: g.Kind, Features: g.Features, Device: abi.DeviceName(g.Device)})
-	if g.Features&abi.FeatureCanary != 0 {
-		hello = append(hello, abi.Marshal(abi.HelloCanary{Addr: g.Canary})...)
-	}
+	identity := abi.Identity{Magic: abi.ProtocolMagic, Version: abi.ProtocolVersion, Release: abi.Pad(version.String())}
+	hello := abi.Marshal(abi.Hello{Identity: identity, Kind: o.Kind, Canary: o.Canary, Device: abi.Pad(o.Device)})
 	var send []int
-	for _, f := range g.Files {
+	for _, f := range o.Files {
 		send = append(send, int(f.Fd()))
 	}
 	data, fds, err := c.Exchange(hello, send...)
 	if err == nil {
 		err = abi.Unmarshal(data, &c.Welcome)
+	} else if errors.Is(err, unix.EPROTONOSUPPORT) && strings.Contains(err.Error(), "roced speaks 1;") {
+		err = VersionError(abi.ProtocolVersion, version.String(), 1, "")
 	}
 	if err != nil {
 		CloseFDs(fds)
@@ -60,12 +65,39 @@ func Greet(sock *net.UnixConn, g Greeting) (*Conn, []int, error) {
 	return c, fds, nil
 }
 
+// VersionError refuses a client whose protocol version is not the daemon's.
+func VersionError(client uint32, clientRelease string, daemon uint32, daemonRelease string) error {
+	describe := func(protocol uint32, release string) string {
+		if protocol == 1 {
+			release = abi.LastReleaseOfVersion1 + " or earlier"
+		}
+		return fmt.Sprintf("release %s (protocol %d)", release, protocol)
+	}
+	remedy := "use the rocectl and preload library of the daemon's release, and rebuild Go programs with that release"
+	if client > daemon {
+		remedy = "upgrade roced to the client's release, and restart it"
+	}
+	return abi.Errorf(unix.EPROTONOSUPPORT, "the client is from %s, and the daemon from %s; %s",
+		describe(client, clientRelease), describe(daemon, daemonRelease), remedy)
+}
+
 // UseBlockingIO has commands wait for their replies on the caller's thread, which is
 // faster. Call it first, and only if the other end is in another process.
 func (c *Conn) UseBlockingIO() error { return c.sock.SetBlocking(true, unix.Timeval{}) }
 
 // Exchange sends a message as it is, and returns the reply's data and descriptors.
+// While the command waits in the daemon, other goroutines can give theirs.
 func (c *Conn) Exchange(msg []byte, send ...int) (data []byte, fds []int, err error) {
+	for {
+		data, fds, err = c.exchangeOnce(msg, send)
+		if !errors.Is(err, unix.EINPROGRESS) {
+			return data, fds, err
+		}
+		time.Sleep(repeatAfter)
+	}
+}
+
+func (c *Conn) exchangeOnce(msg []byte, send []int) (data []byte, fds []int, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	err = WriteMessage(c.sock, msg, send...)
@@ -111,7 +143,7 @@ func (c *Conn) CallFDs(cmd abi.Command, send []int, req any, resp ...any) ([]int
 // Describe returns a device's present state. It works on FileList and FileVerbs.
 func (c *Conn) Describe(device string) (abi.DeviceInfo, error) {
 	var info abi.DeviceInfo
-	err := c.callJSON(abi.CmdDescribeDevice, abi.DescribeDeviceCmd{Device: abi.DeviceName(device)}, &info)
+	err := c.callJSON(abi.CmdDescribeDevice, abi.DescribeDeviceCmd{Device: abi.Pad(device)}, &info)
 	return info, err
 }
 

@@ -1,4 +1,4 @@
-// A connection to the daemon: the greeting, and one reply for each command.
+// A connection to the daemon: the hello, and one reply for each command.
 
 #include "daemon/connection.h"
 
@@ -9,14 +9,13 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#include "daemon/page.h"
 #include "memory/canary.h"
 #include "memory/proc_mem.h"
 #include "util/msan.h"
 #include "util/process.h"
 #include "wait/wait.h"
 
-enum { REPEAT_AFTER_NS = 1000 * 1000, COMMANDS_BEFORE_PAGE = 32 };
+enum { REPEAT_AFTER_NS = 1000 * 1000 };
 
 union rights {
 	struct cmsghdr header;
@@ -71,23 +70,31 @@ static const private_fd *command_socket(const struct connection *c)
 
 // Most replies come sooner than an idle core wakes, so the thread keeps its core for a moment,
 // and offers it to the daemon meanwhile.
-static ssize_t await_message(const struct connection *c, bool posted, struct msghdr *message)
+static ssize_t await_message(const struct connection *c, struct msghdr *message)
 {
-	ssize_t got = posted ? (ssize_t)page_take_reply(c->page, message->msg_iov) : 0;
-	if (got > 0) {
-		message->msg_controllen = 0;
-		return got;
-	}
-	for (uint64_t since = now_ns(); !posted && yield_may_look(since);) {
+	for (uint64_t since = now_ns(); yield_may_look(since);) {
 		yield_core();
-		got = REAL(recvmsg)(*command_socket(c), message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+		ssize_t got = REAL(recvmsg)(*command_socket(c), message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
 		if (got >= 0 || errno != EAGAIN)
 			return got;
 	}
 	return TEMP_FAILURE_RETRY(REAL(recvmsg)(*command_socket(c), message, MSG_CMSG_CLOEXEC));
 }
 
-static int receive_reply(struct connection *c, bool posted, struct exchange *x)
+static void explain_refusal(int error, const char *text, size_t len)
+{
+	static _Atomic bool told; // libibverbs and librdmacm try several connections
+	static const char of_version_1[] = "roced speaks 1;"; // such a daemon names no release
+	if (error == EPROTONOSUPPORT && atomic_exchange(&told, true))
+		return;
+	if (error == EPROTONOSUPPORT && memmem(text, len, of_version_1, strlen(of_version_1)))
+		notice("the client is from release " RELEASE " (protocol %d), and the daemon from release " LAST_RELEASE_OF_VERSION1
+		       " or earlier (protocol 1); upgrade roced to the client's release, and restart it", PROTOCOL_VERSION);
+	else
+		notice("%.*s", (int)len, text);
+}
+
+static int receive_reply(struct connection *c, struct exchange *x)
 {
 	union rights rights;
 	struct reply_header header;
@@ -95,7 +102,7 @@ static int receive_reply(struct connection *c, bool posted, struct exchange *x)
 	struct iovec parts[] = {{&header, sizeof(header)}, room};
 	struct msghdr message = {
 		.msg_iov = parts, .msg_iovlen = COUNT(parts), .msg_control = &rights, .msg_controllen = sizeof(rights)};
-	ssize_t got = await_message(c, posted, &message);
+	ssize_t got = await_message(c, &message);
 	if (got < (ssize_t)sizeof(header)) {
 		connection_lose(c);
 		return -EIO;
@@ -119,7 +126,7 @@ static int receive_reply(struct connection *c, bool posted, struct exchange *x)
 	if (error == EINPROGRESS)
 		return -error;
 	if (x->explain || error == ENOMEM || error == EMFILE || (debugging() && error != EAGAIN))
-		notice("%.*s", (int)(rest - x->data_len), (char *)room.iov_base + x->data_len);
+		explain_refusal(error, (char *)room.iov_base + x->data_len, rest - x->data_len);
 	return -error;
 }
 
@@ -128,44 +135,22 @@ static int exchange_once(struct connection *c, struct exchange *x)
 	UNCHECKED_BY_MSAN;
 	x->data_len = 0;
 	x->receiving = 0;
-	bool posted = x->sending == 0 && page_post(c->page, x->command, x->command_len);
-	if (!posted)
-		page_close(c->page);
-	if (!posted && send_command(*command_socket(c), x) < 0) {
+	if (send_command(*command_socket(c), x) < 0) {
 		if (errno != EPIPE && errno != ECONNRESET)
 			return -errno;
 		connection_lose(c);
 		return -EIO;
 	}
-	int result = receive_reply(c, posted, x);
+	int result = receive_reply(c, x);
 	if (result < 0)
 		close_received(x);
 	return result;
 }
 
-// A connection that gets no page goes on with its socket.
-static void ask_for_page(struct connection *c)
-{
-	const uint32_t command = CMD_COMMAND_PAGE;
-	struct exchange x = {.command = &command, .command_len = sizeof(command)};
-	if (exchange_once(c, &x) == 0 && x.receiving == 1)
-		c->page = page_map(x.received[0]);
-	close_received(&x);
-}
-
-static void forget_page(struct connection *c)
-{
-	page_unmap(c->page);
-	c->page = NULL;
-	c->commands = 0;
-}
-
 int connection_exchange_locked(struct connection *c, struct exchange *x)
 {
-	if (!c->lost && ++c->commands == COMMANDS_BEFORE_PAGE)
-		ask_for_page(c);
 	int result = c->lost ? -EIO : exchange_once(c, x);
-	while (result == -EINPROGRESS && (c->welcome.features & FEATURE_REPEATS)) {
+	while (result == -EINPROGRESS) {
 		pthread_mutex_unlock(&c->lock);
 		nanosleep(&(struct timespec){.tv_nsec = REPEAT_AFTER_NS}, NULL);
 		pthread_mutex_lock(&c->lock);
@@ -180,24 +165,17 @@ void close_received(struct exchange *x)
 		REAL(close)(x->received[--x->receiving]);
 }
 
-static int greet(struct connection *c, const struct greeting *greeting, bool with_memory, struct exchange *x)
+static int send_hello(struct connection *c, const char *device, bool with_memory, struct exchange *x)
 {
 	UNCHECKED_BY_MSAN;
-	struct {
-		struct hello hello;
-		struct hello_canary canary;
-	} message = {{PROTOCOL_MAGIC, PROTOCOL_VERSION, greeting->kind, greeting->features, ""}, {0}};
-	memcpy(message.hello.device, greeting->device, strnlen(greeting->device, sizeof(message.hello.device)));
-	if (greeting->kind == HELLO_VERBS)
-		message.hello.features |= FEATURE_REPEATS;
+	struct hello hello = {.identity = {PROTOCOL_MAGIC, PROTOCOL_VERSION, RELEASE}, .kind = c->kind};
+	memcpy(hello.device, device, strnlen(device, sizeof(hello.device)));
 	if (with_memory && own_memory_open(x->send)) {
 		x->sending = 2;
-		message.canary.addr = canary_address();
+		hello.canary = canary_address();
 	}
-	if (message.canary.addr != 0)
-		message.hello.features |= FEATURE_CANARY;
-	x->command = &message;
-	x->command_len = message.canary.addr != 0 ? sizeof(message) : sizeof(message.hello);
+	x->command = &hello;
+	x->command_len = sizeof(hello);
 	x->explain = true;
 	int result = exchange_once(c, x);
 	x->command = NULL;
@@ -214,16 +192,13 @@ static int join(struct connection *c, bool with_memory)
 		return -errno;
 	const uint32_t command = CMD_JOIN;
 	struct exchange x = {.command = &command, .command_len = sizeof(command), .send = {pair[1]}, .sending = 1};
-	if (c->pid == getpid())
-		page_close(c->page);
-	forget_page(c);
 	bool sent = send_command(c->first, &x) >= 0;
 	REAL(close)(pair[1]);
 	fd_close_private(&c->own);
 	int result = fd_make_private(&c->own, pair[0], FD_LOST_BY_CHILD);
 	x.sending = 0;
 	if (result == 0)
-		result = greet(c, &(struct greeting){.kind = c->kind, .device = ""}, with_memory && sent, &x);
+		result = send_hello(c, "", with_memory && sent, &x);
 	if (result == 0)
 		c->pid = getpid();
 	else
@@ -270,12 +245,12 @@ static struct connection unconnected(uint32_t kind)
 		.kind = kind, .pid = getpid(), .forks_before = fork_count, .first = -1, .own = -1, .twin = -1, .lock = PTHREAD_MUTEX_INITIALIZER};
 }
 
-int connection_open(struct connection *c, const struct greeting *greeting, struct exchange *x)
+int connection_open(struct connection *c, uint32_t kind, const char *device, struct exchange *x)
 {
-	*c = unconnected(greeting->kind);
+	*c = unconnected(kind);
 	int result = dial(&c->first, FD_KEPT_BY_CHILD);
 	if (result == 0)
-		result = greet(c, greeting, greeting->kind == HELLO_VERBS, x);
+		result = send_hello(c, device, kind == HELLO_VERBS, x);
 	if (result == 0 && (x->data_len < sizeof(c->welcome) || x->receiving == 0))
 		result = -EPROTO;
 	if (result == 0)
@@ -289,15 +264,14 @@ int connection_open(struct connection *c, const struct greeting *greeting, struc
 	return 0;
 }
 
-int connection_reopen(struct connection *c, const struct greeting *greeting, struct exchange *x)
+int connection_reopen(struct connection *c, struct exchange *x)
 {
 	struct connection fresh;
-	int result = connection_open(&fresh, greeting, x);
+	int result = connection_open(&fresh, c->kind, "", x);
 	if (result < 0)
 		return result;
 	REAL(fcntl)(fresh.twin, F_SETFL, REAL(fcntl)(c->twin, F_GETFL));
 	fd_close_private(&c->own);
-	forget_page(c);
 	fd_move_private(&c->first, &fresh.first);
 	fd_move_private(&c->twin, &fresh.twin);
 	c->pid = fresh.pid;
@@ -317,7 +291,7 @@ int connection_ask(struct exchange *x)
 	size_t command_len = x->command_len;
 	int result = dial(&c.own, FD_LOST_BY_CHILD);
 	if (result == 0)
-		result = greet(&c, &(struct greeting){.kind = HELLO_LIST, .device = ""}, false, x);
+		result = send_hello(&c, "", false, x);
 	x->command = command;
 	x->command_len = command_len;
 	if (result == 0)
@@ -346,7 +320,6 @@ static void await_end(struct connection *c)
 		fd_close_private(&c->first);
 	}
 	char byte;
-	page_close(c->page);
 	shutdown(*command_socket(c), SHUT_WR);
 	TEMP_FAILURE_RETRY(recv(*command_socket(c), &byte, 1, 0));
 }
@@ -367,7 +340,6 @@ void connection_release(struct connection *c)
 	fd_close_private(&c->first);
 	fd_close_private(&c->own);
 	fd_close_private(&c->twin);
-	forget_page(c);
 	pthread_mutex_destroy(&c->lock);
 }
 
@@ -378,39 +350,14 @@ void connection_forked(void *connection)
 	c->pid = 0; // in a new PID namespace, the child can have its parent's number
 }
 
-static void for_each_connection(void (*visit)(struct connection *))
+void connections_join(void)
 {
 	for (int fd = fd_next_known(0, INT_MAX); fd >= 0; fd = fd_next_known(fd + 1U, INT_MAX)) {
 		struct file *file = file_get(fd);
-		if (file && file->ops->device_node)
-			visit(file->object);
+		int cancel_state;
+		if (file && file->ops->device_node && connection_lock(file->object, &cancel_state) == 0)
+			connection_unlock(file->object, cancel_state);
 		if (file)
 			file_put(file);
 	}
-}
-
-static void join_now(struct connection *c)
-{
-	int cancel_state;
-	if (connection_lock(c, &cancel_state) == 0)
-		connection_unlock(c, cancel_state);
-}
-
-void connections_join(void)
-{
-	for_each_connection(join_now);
-}
-
-static void close_page(struct connection *c)
-{
-	if (pthread_mutex_trylock(&c->lock) == 0) {
-		page_close(c->page);
-		pthread_mutex_unlock(&c->lock);
-	}
-}
-
-// A daemon that waits on a page would hear of the process's end only some milliseconds later.
-__attribute__((destructor)) static void close_pages(void)
-{
-	for_each_connection(close_page);
 }

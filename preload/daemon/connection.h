@@ -18,15 +18,7 @@ struct connection {
 	_Atomic bool closed;	// by the program; set under the lock
 	private_fd first, own;
 	private_fd twin;      // a duplicate of the program's descriptor
-	unsigned commands;    // on the present socket
-	struct command_page *page; // of that socket, or NULL
 	pthread_mutex_t lock; // one command at a time
-};
-
-struct greeting {
-	uint32_t kind;
-	uint32_t features;
-	const char *device;
 };
 
 struct exchange {
@@ -43,11 +35,11 @@ struct exchange {
 	unsigned receiving;
 };
 
-// Connects and greets. x returns the descriptors of the welcome, of which the first is for the
+// Connects and sends the hello. x returns the descriptors of the welcome, of which the first is for the
 // program. After success, connection_release must follow.
-int connection_open(struct connection *c, const struct greeting *greeting, struct exchange *x);
-// Is connection_open for a connection that is lost and locked. If it fails, nothing has changed.
-int connection_reopen(struct connection *c, const struct greeting *greeting, struct exchange *x);
+int connection_open(struct connection *c, uint32_t kind, const char *device, struct exchange *x);
+// Is connection_open for an rdma_cm channel that is lost and locked. If it fails, nothing has changed.
+int connection_reopen(struct connection *c, struct exchange *x);
 // Between these the thread cannot be cancelled. It has the connection to itself, except
 // while a command of its own waits in the daemon for a neighbour or for pages.
 int connection_lock(struct connection *c, int *cancel_state);

@@ -10,10 +10,11 @@
 #define DEFAULT_RUN_DIR "/run/roced"
 #define SOCKET_NAME "verbs.sock"
 #define SYSFS_NAME "sys"
+#define LAST_RELEASE_OF_VERSION1 "0.0.0+272.gc470adf"
 
 enum {
 	PROTOCOL_MAGIC = 0x64636f72,
-	PROTOCOL_VERSION = 1,
+	PROTOCOL_VERSION = 2,
 	MAX_COMMAND_BYTES = 4096,
 	MAX_REPLY_BYTES = 49152,
 
@@ -33,12 +34,6 @@ enum {
 	HELLO_CM = 2,
 	HELLO_LIST = 3,
 
-	FEATURE_COPIED_PAYLOADS = 1,
-	FEATURE_CANARY = 2,
-	FEATURE_TIMESTAMPS = 8,
-	FEATURE_REPEATS = 16,
-	FEATURE_QUIET_EVENTS = 32,
-
 	SEND_COPIED = 1 << 30, // a send flag: a copy of the payload follows the one SGE
 
 	CMD_REG_SHARED_MR = 0xc2,
@@ -51,40 +46,28 @@ enum {
 	CMD_ASK_FAULT = 0xc9,
 	CMD_REFRESH_COUNTERS = 0xcb,
 	CMD_QUERY_GIDS = 0xcc,
-	CMD_COMMAND_PAGE = 0xcd,
 };
 
 struct hello {
-	uint32_t magic;
-	uint32_t version;
+	struct identity {
+		uint32_t magic;
+		uint32_t version;
+		char release[64];
+	} identity;
+	uint64_t canary;
 	uint32_t kind;
-	uint32_t features;
+	uint32_t padding;
 	char device[64];
-};
-
-// Follows a hello that asks for FEATURE_CANARY.
-struct hello_canary {
-	uint64_t addr;
 };
 
 struct welcome {
 	uint32_t token;
-	uint32_t features;
 };
 
 // Data follows, and then the error's text.
 struct reply_header {
 	uint32_t errno_;
 	uint32_t data_len;
-};
-
-enum { PAGE_CLOSED, PAGE_OPEN, PAGE_COMMAND, PAGE_AWAITED };
-
-struct command_page {
-	_Atomic uint32_t state;	 // a futex
-	_Atomic uint32_t length; // of the command, and then of the reply; 0 if that comes by the socket
-	_Atomic uint32_t core;	 // on which the client gave its last command
-	char data[4096 - 12];
 };
 
 struct locate_range {

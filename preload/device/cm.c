@@ -41,7 +41,7 @@ static int name_channel(uint32_t *field)
 static int reconnect(struct channel *channel)
 {
 	struct exchange x = {0};
-	int result = connection_reopen(&channel->connection, &(struct greeting){.kind = HELLO_CM, .device = ""}, &x);
+	int result = connection_reopen(&channel->connection, &x);
 	if (result < 0)
 		return result;
 	file_renew(channel, x.received[0]);
@@ -177,7 +177,7 @@ int cm_open(void)
 	if (!channel)
 		return -ENOMEM;
 	struct exchange x = {0};
-	int result = connection_open(&channel->connection, &(struct greeting){.kind = HELLO_CM, .device = ""}, &x);
+	int result = connection_open(&channel->connection, HELLO_CM, "", &x);
 	if (result < 0) {
 		free(channel);
 		return result;

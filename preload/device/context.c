@@ -6,12 +6,12 @@
 
 #include "util/process.h"
 
-int context_open(const char *device, uint32_t features, struct context **out)
+int context_open(const char *device, bool fast_path, struct context **out)
 {
 	struct context *context = calloc(1, sizeof(*context));
 	struct bells *bells = calloc(1, sizeof(*bells));
 	struct exchange x = {0};
-	int result = context && bells ? connection_open(&context->connection, &(struct greeting){HELLO_VERBS, features, device}, &x) : -ENOMEM;
+	int result = context && bells ? connection_open(&context->connection, HELLO_VERBS, device, &x) : -ENOMEM;
 	if (result < 0) {
 		free(bells);
 		free(context);
@@ -20,8 +20,9 @@ int context_open(const char *device, uint32_t features, struct context **out)
 	struct connection *c = &context->connection;
 	context->bells = bells;
 	context->refs = 1;
+	context->fast_path = fast_path;
 	context->objects.file.fd = &c->twin;
-	context->watcher = (struct watcher){.connection = c, .objects = &context->objects, .needs_thread = !(features & FEATURE_COPIED_PAYLOADS)};
+	context->watcher = (struct watcher){.connection = c, .objects = &context->objects, .needs_thread = !fast_path};
 	// The file cannot grow, so a stray write, as to a closed standard error, fails there and leaves the rings alone.
 	lseek(c->twin, 0, SEEK_END);
 	result = bells_open(context->bells, c->twin, x.received + 1, x.receiving - 1);

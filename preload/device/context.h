@@ -13,6 +13,7 @@
 struct context {
 	struct connection connection;
 	_Atomic unsigned refs; // its own file's, and one for each event file
+	bool fast_path;	       // the library posts and polls in the provider's place
 	struct bells *bells;
 	struct watcher watcher;
 	struct shares shares;
@@ -24,7 +25,7 @@ struct context {
 };
 
 // Returns the program's descriptor, which is not yet a file, and a context with one reference.
-int context_open(const char *device, uint32_t features, struct context **out);
+int context_open(const char *device, bool fast_path, struct context **out);
 // Serves file_ops.forked.
 void context_forked(void *context);
 // Frees all that the context has, here and in the daemon, but not the context itself.

@@ -97,7 +97,7 @@ static int register_region(struct context *context, const struct ib_uverbs_reg_m
 {
 	struct connection *c = &context->connection;
 	int result = sharing_pages() ? share_register(&context->shares, c, x, cmd) : connection_exchange_locked(c, x);
-	if (result == 0 && (c->welcome.features & FEATURE_COPIED_PAYLOADS))
+	if (result == 0 && context->fast_path)
 		regions_add(&context->regions, cmd, (const void *)x->data);
 	return result;
 }
@@ -148,7 +148,7 @@ static int relay(struct context *context, const struct command *cmd, struct exch
 	}
 	if (resized)
 		objects_end_resize(resized);
-	if (result == 0 && (c->welcome.features & FEATURE_COPIED_PAYLOADS)) // else the provider polls, under a lock of its own
+	if (result == 0 && context->fast_path) // else the provider polls, under a lock of its own
 		purge_run(stale);
 	return result;
 }
@@ -220,7 +220,7 @@ static const struct file_ops verbs_ops = {
 int verbs_open(const char *device)
 {
 	struct context *context;
-	int fd = context_open(device, verbs_opening_fast_path ? FEATURE_COPIED_PAYLOADS | FEATURE_TIMESTAMPS | FEATURE_QUIET_EVENTS : 0, &context);
+	int fd = context_open(device, verbs_opening_fast_path, &context);
 	if (fd < 0)
 		return fd;
 	check_open(context, device);

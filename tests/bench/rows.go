@@ -54,7 +54,7 @@ func stockRows(tcpBW, tcpLat figure) []row {
 		{name: "ib_write_bw_shared", what: "perftest, 64 KiB, shared pages", value: bandwidth(stock{program: "ib_write_bw", size: bulk, flags: shared}), base: tcpBW},
 		{name: "ib_write_bw_4K", what: "perftest, 4 KiB", value: bandwidth(stock{program: "ib_write_bw", size: 4 << 10}), base: tcp("tcp_bw", 4<<10, "").in(gbps)},
 		{name: "ib_write_rate", what: "perftest, 64 B", value: writeRate, base: ceiling("frame_rate").in(mpps)},
-		{name: "ucmatose", what: "1,000 connections, from start to exit", value: connects.in(perSecond), base: figure{run{connects, testnet.Release}, perSecond}, must: 2, goal: 5},
+		{name: "ucmatose", what: "1,000 connections, from start to exit", value: connects.in(perSecond), base: figure{run{connects, testnet.FirstRelease}, perSecond}, must: 2, goal: 5},
 		{name: "mpi_pingpong", what: "Open MPI, 64 B, one way, median", value: mpiRDMA.in(micros), base: mpiTCP.in(micros), lower: true},
 		{name: "mpi_allreduce", what: "Open MPI, 64 KiB, 2 ranks, median", value: mpiRDMA.in(reduceMicros), base: mpiTCP.in(reduceMicros), lower: true},
 		{name: "check_rpc_50", what: "rpc_50 with --check", value: rpc("rdma", 50, checked).in(perSecond), base: rpc50, must: 0.5},

@@ -147,6 +147,8 @@ func TestFailuresNameTheirCause(t *testing.T) {
 	wantError(t, err, syscall.EADDRINUSE, "7471")
 	_, err = b.node.Listen(ctx, at(a.Addr4, 7472))
 	wantError(t, err, verbs.ErrNoDevice, a.Addr4.String())
+	_, err = b.node.ResolveFrom(ctx, a.Addr4, at(a.Addr4, 7471))
+	wantError(t, err, verbs.ErrNoDevice, a.Addr4.String())
 	b.listen(t, ":999")
 	b.Run("chmod a+rx", b.RunDir, "; chmod a+rw", b.RunDir+"/verbs.sock")
 	if out, _ := b.Try("setpriv --reuid 65534 --regid 65534 --clear-groups rocectl run -- rping -s -p 998"); !strings.Contains(out, "Permission denied") {

@@ -171,7 +171,7 @@ func (*client) neverRead() error {
 	address := &net.UnixAddr{Name: filepath.Join(os.Getenv(abi.RunDirEnv), abi.SocketName)}
 	for range 8 {
 		socket := must(net.DialUnix("unixpacket", nil, address))
-		if _, _, err := ipc.Greet(socket, ipc.Greeting{Kind: abi.FileList}); err != nil {
+		if _, _, err := ipc.Open(socket, ipc.Options{Kind: abi.FileList}); err != nil {
 			return err
 		}
 		err := socket.SetWriteDeadline(time.Now().Add(50 * time.Millisecond))

@@ -14,7 +14,7 @@ func TestLongDisorderlyPath(t *testing.T) {
 		t.Run(peer, func(t *testing.T) {
 			a, b := longpath.Path{Delay: time.Millisecond, Jitter: 20 * time.Microsecond, Loss: 0.02}.Pair(t, "")
 			if peer == "released" {
-				b = b.Using(testnet.Commit(t, testnet.Release))
+				b = b.Using(testnet.Commit(t, testnet.FirstRelease))
 			}
 			ours, theirs := a.Roced(), b.Roced()
 			newFlow(t, a, b).run(t, 100)

@@ -7,8 +7,11 @@ import (
 	"strings"
 )
 
-// Release is the released commit. Its clients and its daemon must keep working with this tree's.
-const Release = "a359dd5"
+// Release is the released commit. Its daemon must keep working as a peer of this tree's.
+const Release = "c470adf"
+
+// FirstRelease is the commit that was released first. Its daemon has only go-back-N.
+const FirstRelease = "a359dd5"
 
 // unpackCommit leaves the script in the tree of $commit, with $top as the top of this one.
 // The tree keeps its path, so that Go's build cache knows it again.

@@ -30,7 +30,7 @@ type activity struct {
 }
 
 // noteCommand switches a busy session to blocking system calls.
-func (s *Session) noteCommand(seat *seat) {
+func (s *Session) noteCommand() {
 	now := time.Now()
 	if now.Sub(s.lastCommand) > busyGap {
 		s.commands = 0
@@ -39,9 +39,8 @@ func (s *Session) noteCommand(seat *seat) {
 	s.commands++
 	switch {
 	case s.sock.Blocking():
-		if !s.page.open && now.Sub(s.lastYield) >= yieldInterval {
+		if now.Sub(s.lastYield) >= yieldInterval {
 			s.lastYield = now
-			seat.leave()
 			runtime.Gosched()
 		}
 	case s.commands > busyCommands && !s.Local:
@@ -50,11 +49,6 @@ func (s *Session) noteCommand(seat *seat) {
 			s.server.blocking.Add(-1)
 		}
 	}
-}
-
-// mayWaitOnPage is false at each yield, so that the socket is not left unread for longer.
-func (s *Session) mayWaitOnPage() bool {
-	return s.sock.Blocking() && s.lastCommand.Sub(s.lastYield) < yieldInterval && !s.interrupted.Load()
 }
 
 // retry runs a transfer. If a blocking one times out, it goes on in the poller.

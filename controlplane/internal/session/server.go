@@ -182,7 +182,7 @@ func (s *Server) refuse(session *Session, cause error) {
 	}
 	go func() {
 		defer time.AfterFunc(refusalTimeout, session.Interrupt).Stop()
-		session.exchange(new(Call), make([]byte, abi.MaxCommandBytes), new(seat), func(*Call) ([]byte, error) { return nil, cause })
+		session.exchange(new(Call), make([]byte, abi.MaxCommandBytes), func(*Call) ([]byte, error) { return nil, cause })
 		_ = session.sock.Close()
 		<-s.refusals
 	}()

@@ -2,7 +2,6 @@ package session
 
 import (
 	"errors"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -10,9 +9,10 @@ import (
 	"github.com/roced/roced/controlplane/internal/quota"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/ipc"
+	"github.com/roced/roced/internal/version"
 )
 
-// File is what a connection stands for, once it has been greeted.
+// File is what a connection stands for, once its Hello has been accepted.
 type File interface {
 	// Command returns the data of the reply. It takes over the descriptors that it removes from call.Received.
 	Command(call *Call) ([]byte, error)
@@ -25,19 +25,17 @@ type Call struct {
 	Received []int
 	Sending  []int // stay their owner's
 
-	session *Session
-	parked  bool // another goroutine has taken over the connection
+	session    *Session
+	background bool // another goroutine has taken over the connection
 }
 
 // Session is one connection.
 type Session struct {
-	Peer     Peer
-	Local    bool   // the client is this process
-	Token    uint32 // random; names the connection
-	Account  *quota.Account
-	Hello    abi.Hello
-	Canary   uint64       // follows a Hello that asks for abi.FeatureCanary
-	Accepted abi.Features // an Opener adds those that it serves
+	Peer    Peer
+	Local   bool   // the client is this process
+	Token   uint32 // random; names the connection
+	Account *quota.Account
+	Hello   abi.Hello
 
 	server *Server
 	sock   *ipc.Socket
@@ -45,9 +43,7 @@ type Session struct {
 	view   File      // the file as this connection sees it
 	over   chan struct{}
 	activity
-	parking     parking
-	page        commandPage
-	interrupted atomic.Bool
+	slow slowCommands
 }
 
 // Warn logs a failure that the client caused, at a rate that clients cannot raise.
@@ -56,23 +52,19 @@ func (s *Session) Warn(msg string, err error) {
 }
 
 // Interrupt ends the connection, whether it waits for a command or for room for a reply.
-func (s *Session) Interrupt() {
-	s.interrupted.Store(true)
-	s.sock.Interrupt()
-}
+func (s *Session) Interrupt() { s.sock.Interrupt() }
 
 func (s *Session) run() {
 	timer := time.AfterFunc(helloTimeout, s.Interrupt)
-	alive := s.exchange(new(Call), make([]byte, abi.MaxCommandBytes), new(seat), func(call *Call) (data []byte, err error) {
+	alive := s.exchange(new(Call), make([]byte, abi.MaxCommandBytes), func(call *Call) (data []byte, err error) {
 		timer.Stop()
-		s.view, err = s.greet(call)
+		s.view, err = s.open(call)
 		if err != nil {
 			s.view = nil
 			s.Warn("refused a connection", err)
 			return nil, err
 		}
-		s.Accepted |= s.Hello.Features & abi.FeatureRepeats
-		return abi.Marshal(&abi.Welcome{Token: s.Token, Features: s.Accepted}), nil
+		return abi.Marshal(&abi.Welcome{Token: s.Token}), nil
 	})
 	timer.Stop()
 	if s.view == nil {
@@ -86,36 +78,30 @@ func (s *Session) run() {
 		s.over = make(chan struct{})
 		s.serve(nil)
 		<-s.over
-		s.page.close()
 	}
 }
 
-// serve answers commands until the connection ends or one of them is parked. It first gives the refusal that is owed, if any.
+// serve answers commands until the connection ends or one of them goes to the background. It first gives the refusal that is owed, if any.
 func (s *Session) serve(owed error) {
 	buf := make([]byte, abi.MaxCommandBytes)
 	var call Call
-	var seat seat
-	defer seat.leave()
 	for alive := owed == nil || s.reply(buf[:0], nil, owed, nil); alive; {
-		s.noteCommand(&seat)
-		alive = s.exchange(&call, buf, &seat, s.command)
+		s.noteCommand()
+		alive = s.exchange(&call, buf, s.command)
 	}
-	if !call.parked {
+	if !call.background {
 		close(s.over)
 	}
 }
 
 // exchange answers one message, and reports whether this goroutine goes on with the connection.
-func (s *Session) exchange(c *Call, buf []byte, seat *seat, handle func(*Call) ([]byte, error)) bool {
+func (s *Session) exchange(c *Call, buf []byte, handle func(*Call) ([]byte, error)) bool {
 	var data []byte
-	var err error
-	*c = Call{session: s, Msg: s.page.take(buf, seat)}
-	if c.Msg == nil {
-		err = s.retry(func() (err error) {
-			c.Msg, c.Received, err = ipc.ReadMessage(s.sock, buf)
-			return err
-		})
-	}
+	*c = Call{session: s}
+	err := s.retry(func() (err error) {
+		c.Msg, c.Received, err = ipc.ReadMessage(s.sock, buf)
+		return err
+	})
 	if err != nil && !errors.As(err, new(*abi.Error)) {
 		return false
 	}
@@ -132,40 +118,32 @@ func (s *Session) exchange(c *Call, buf []byte, seat *seat, handle func(*Call) (
 	if err != nil {
 		c.Sending = nil
 	}
-	return !c.parked && s.reply(buf[len(c.Msg):len(c.Msg)], data, err, c.Sending) // behind the message, which data may point into
+	return !c.background && s.reply(buf[len(c.Msg):len(c.Msg)], data, err, c.Sending) // behind the message, which data may point into
 }
 
 func (s *Session) reply(buf, data []byte, refusal error, fds []int) bool {
 	reply := ipc.AppendReply(buf, data, refusal)
-	return s.page.give(reply, fds, s.mayWaitOnPage()) || s.retry(func() error { return ipc.WriteMessage(s.sock, reply, fds...) }) == nil
+	return s.retry(func() error { return ipc.WriteMessage(s.sock, reply, fds...) }) == nil
 }
 
-func (s *Session) greet(call *Call) (File, error) {
-	// The start of a Hello is the same in every version.
-	var start struct{ Magic, Version uint32 }
-	if abi.Unmarshal(call.Msg, &start) != nil || start.Magic != abi.ProtocolMagic {
-		return nil, abi.Errorf(unix.EPROTO, "the first message is not a roced greeting")
+// open answers a Hello.
+func (s *Session) open(call *Call) (File, error) {
+	var client abi.Identity
+	if abi.Unmarshal(call.Msg, &client) != nil || client.Magic != abi.ProtocolMagic {
+		return nil, abi.Errorf(unix.EPROTO, "the first message is not the hello of a roced client")
 	}
-	if start.Version != abi.ProtocolVersion {
-		return nil, abi.Errorf(unix.EPROTONOSUPPORT,
-			"the client speaks protocol %d and roced speaks %d; update the one with the lower number",
-			start.Version, abi.ProtocolVersion)
+	if client.Version != abi.ProtocolVersion {
+		return nil, ipc.VersionError(client.Version, unix.ByteSliceToString(client.Release[:]), abi.ProtocolVersion, version.String())
 	}
-	parts := []any{&s.Hello}
-	var canary abi.HelloCanary
-	if abi.Unmarshal(call.Msg, &s.Hello) == nil && s.Hello.Features&abi.FeatureCanary != 0 {
-		parts = append(parts, &canary)
-	}
-	if err := abi.Unmarshal(call.Msg, parts...); err != nil {
+	if err := abi.Unmarshal(call.Msg, &s.Hello); err != nil {
 		return nil, err
 	}
-	s.Canary = canary.Addr
 	if s.file != nil {
 		return s.file.inherit(s, call)
 	}
 	open := s.server.config.Openers[s.Hello.Kind]
 	if open == nil {
-		return nil, abi.Errorf(unix.EINVAL, "the greeting asks for a file of unknown kind %d", s.Hello.Kind)
+		return nil, abi.Errorf(unix.EINVAL, "the hello asks for a file of unknown kind %d", s.Hello.Kind)
 	}
 	return open(s, call)
 }

@@ -66,8 +66,8 @@ func (c client) expect(msg, want string) {
 	}
 }
 
-func (c client) greet(kind abi.FileKind) error {
-	_, err := c.call(abi.Marshal(abi.Hello{Magic: abi.ProtocolMagic, Version: abi.ProtocolVersion, Kind: kind, Features: abi.FeatureRepeats}))
+func (c client) hello(kind abi.FileKind) error {
+	_, err := c.call(abi.Marshal(abi.Hello{Identity: abi.Identity{Magic: abi.ProtocolMagic, Version: abi.ProtocolVersion}, Kind: kind}))
 	return err
 }
 
@@ -90,9 +90,7 @@ func (c client) expectEnd() {
 	}
 }
 
-func openGated(t *testing.T) (gatedFile, client) { return openGatedAs(t, &Session{Local: true}) }
-
-func openGatedAs(t *testing.T, s *Session) (gatedFile, client) {
+func openGated(t *testing.T) (gatedFile, client) {
 	f := gatedFile{make(chan struct{}), make(chan string, 2), "opener", new(atomic.Int32)}
 	server := New(Config{
 		Ledger: quota.NewLedger(settings.Limits{}, quota.Footprint{Descriptors: 100, Mappings: 100, Bytes: 1 << 30}), Log: slog.New(slog.DiscardHandler),
@@ -104,9 +102,9 @@ func openGatedAs(t *testing.T, s *Session) (gatedFile, client) {
 	conn, connErr := unixConn(pair[1])
 	c := client{t, conn}
 	c.check(errors.Join(err, oursErr, connErr))
-	server.admit(s, ours)
+	server.admit(&Session{Local: true}, ours)
 	t.Cleanup(func() { conn.Close() })
-	c.check(c.greet(abi.FileVerbs))
+	c.check(c.hello(abi.FileVerbs))
 	return f, c
 }
 
@@ -128,10 +126,10 @@ func TestSlowCommandRunsOnceWhileOthersPass(t *testing.T) {
 	}
 }
 
-func TestFileClosesAfterItsParkedCommandsAndForkedChildren(t *testing.T) {
+func TestFileClosesAfterItsBackgroundCommandsAndForkedChildren(t *testing.T) {
 	f, c := openGated(t)
 	child := c.join(unix.SOCK_SEQPACKET)
-	c.check(child.greet(abi.FileVerbs))
+	c.check(child.hello(abi.FileVerbs))
 	child.expect("quick", "child quick")
 	if _, err := child.call([]byte("slow")); !errors.Is(err, unix.EINPROGRESS) {
 		t.Fatal("a command that waits gives", err)
@@ -149,7 +147,7 @@ func TestBadJoinGetsNoReply(t *testing.T) {
 	_, c := openGated(t)
 	c.check(ipc.WriteMessage(c, abi.Marshal(abi.CmdJoin)))
 	c.join(unix.SOCK_STREAM).expectEnd()
-	if err := c.join(unix.SOCK_SEQPACKET).greet(abi.FileCM); !errors.Is(err, unix.EINVAL) {
+	if err := c.join(unix.SOCK_SEQPACKET).hello(abi.FileCM); !errors.Is(err, unix.EINVAL) {
 		t.Error("joining as another kind of file gives", err)
 	}
 	c.expect("quick", "opener quick")

@@ -11,7 +11,7 @@ import (
 
 // A forked child inherits the socket of the connection that opened a file, which therefore lasts
 // until the last of those processes lets go. The child never reads that socket. It sends a new
-// one through it with abi.CmdJoin, and greets there. That connection is a forked child of the first.
+// one through it with abi.CmdJoin, and sends a Hello there. That connection is a forked child of the first.
 
 // Inheritable is a File that a forked child can use too.
 type Inheritable interface {

@@ -26,7 +26,7 @@ type fileSet map[string]entry
 var deviceNode = entry{target: os.DevNull}
 
 // All unused GIDs share these three files. The preload library knows an unused GID's attributes
-// by their many names, and fails a read as the kernel does. Released libraries need them readable.
+// by their many names, and fails a read as the kernel does.
 const (
 	unusedGID    = "unused/gid"
 	unusedType   = "unused/type"

@@ -19,7 +19,7 @@ type handler func(ch *Channel, body []byte, room int) (response any, err error)
 // command is how one rdma_cm command is served.
 type command struct {
 	run    handler
-	minOut int // older libraries leave no room for the last fields of some responses
+	minOut int // older releases of librdmacm leave no room for the last fields of some responses
 }
 
 var commands = map[abi.UCMCommand]command{

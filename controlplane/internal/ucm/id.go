@@ -46,7 +46,6 @@ type id struct {
 	qpType  rdma.QPType
 	state   state
 	options
-	kernelErrors bool // binding fails exactly as in Linux
 
 	events   list.List
 	reported uint32

@@ -74,9 +74,9 @@ func (id *id) bind(local netip.AddrPort, index int) error {
 	if ip := local.Addr(); !ip.IsUnspecified() && !ip.IsLoopback() {
 		link, own = id.s.findAddress(ip, index)
 		switch {
-		case id.kernelErrors && needsZone(ip) && index == 0:
+		case needsZone(ip) && index == 0:
 			return abi.Errorf(unix.EINVAL, "the link-local address %v needs its interface, as in %[1]v%%eth0", ip)
-		case id.kernelErrors && link == nil && !id.s.config.HasAddress(ip):
+		case link == nil && !id.s.config.HasAddress(ip):
 			return abi.Errorf(unix.EADDRNOTAVAIL, "%v is not an address of this host", ip)
 		case link == nil:
 			return abi.Errorf(unix.ENODEV, "no interface of roced has the address %v; see rocectl link", ip)
@@ -125,7 +125,7 @@ func (id *id) checkPort(local netip.AddrPort, reuse bool) error {
 		}
 		if covers(local.Addr(), id.afOnly, other.local.Addr()) || other.covers(local.Addr()) {
 			errno := unix.EADDRINUSE
-			if id.kernelErrors && (local.Addr().IsUnspecified() || other.local.Addr().IsUnspecified()) {
+			if local.Addr().IsUnspecified() || other.local.Addr().IsUnspecified() {
 				errno = unix.EADDRNOTAVAIL
 			}
 			return abi.Errorf(errno, "%s port %d is in use on %v; see rocectl cm", spaceNames[id.space], local.Port(), other.local.Addr())

@@ -17,14 +17,6 @@ func checkSize(a *abi.UCMStorage, size uint16) error {
 	return nil
 }
 
-// useKernelErrors marks an ID as librdmacm's. Package verbs, which gives the older commands, promises
-// ENODEV for any address that no link has, EADDRINUSE for any clash, and needs no zone in a link-local address.
-func (ch *Channel) useKernelErrors(handle uint32) {
-	if id, err := ch.find(handle); err == nil {
-		id.kernelErrors = true
-	}
-}
-
 func (ch *Channel) bindAddr(cmd *abi.UCMBindAddrCmd) (any, error) {
 	if cmd.Reserved != 0 {
 		return nil, errReserved
@@ -35,7 +27,6 @@ func (ch *Channel) bindAddr(cmd *abi.UCMBindAddrCmd) (any, error) {
 	if cmd.Addr.Family() == unix.AF_IB && cmd.Addr.IB().GID == [16]byte{} {
 		return nil, ch.bindToIB(cmd.ID)
 	}
-	ch.useKernelErrors(cmd.ID)
 	return ch.bindIP(&abi.UCMBindCmd{ID: cmd.ID, Addr: cmd.Addr.IP()})
 }
 
@@ -66,7 +57,6 @@ func (ch *Channel) resolveAddr(cmd *abi.UCMResolveAddrCmd) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	ch.useKernelErrors(cmd.ID)
 	return ch.resolveIP(&abi.UCMResolveCmd{ID: cmd.ID, Src: cmd.Src.IP(), Dst: cmd.Dst.IP(), TimeoutMS: cmd.TimeoutMS})
 }
 

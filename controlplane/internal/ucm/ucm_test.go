@@ -134,9 +134,9 @@ func TestBind(t *testing.T) {
 			want    unix.Errno
 		}{
 			{tcp, "192.0.2.1:2000", 0}, {tcp, "192.0.2.1:2000", unix.EADDRINUSE}, {udp, "192.0.2.1:2000", 0},
-			{tcp, "[::ffff:192.0.2.1]:2000", unix.EADDRINUSE}, {tcp, "0.0.0.0:2000", unix.EADDRINUSE}, {tcp, "[::]:2000", unix.EADDRINUSE},
+			{tcp, "[::ffff:192.0.2.1]:2000", unix.EADDRINUSE}, {tcp, "0.0.0.0:2000", unix.EADDRNOTAVAIL}, {tcp, "[::]:2000", unix.EADDRNOTAVAIL},
 			{tcp, "[2001:db8::1]:2000", 0}, {tcp, "0.0.0.0:2001", 0}, {tcp, "[2001:db8::1]:2001", 0},
-			{tcp, "192.0.2.2:2002", unix.ENODEV}, {tcp, "[fe80::1%3]:2002", unix.ENODEV},
+			{tcp, "192.0.2.2:2002", unix.EADDRNOTAVAIL}, {tcp, "[fe80::1]:2002", unix.EINVAL},
 			{tcp, "0.0.0.0:1023", unix.EACCES}, {tcp, "0.0.0.0:1024", 0},
 		} {
 			p.want(c.want, p.bind(p.create(c.space), c.address))
@@ -153,7 +153,7 @@ func TestBind(t *testing.T) {
 			p.setOption(id, abi.UCMOptionReuseAddr, uint32(1))
 			p.want(0, p.bind(id, "0.0.0.0:3000"))
 		}
-		p.want(unix.EADDRINUSE, p.try(abi.UCMListen, abi.UCMArgCmd{ID: shared[0]}, nil))
+		p.want(unix.EADDRNOTAVAIL, p.try(abi.UCMListen, abi.UCMArgCmd{ID: shared[0]}, nil))
 		p.destroy(shared[1])
 		p.do(abi.UCMListen, abi.UCMArgCmd{ID: shared[0]}, nil)
 

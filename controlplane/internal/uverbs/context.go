@@ -75,8 +75,6 @@ func (s *Server) OpenContext(conn *session.Session, call *session.Call) (session
 		c.leave()
 		return nil, err
 	}
-	config.CopiedPayloads = conn.Hello.Features&abi.FeatureCopiedPayloads != 0
-	conn.Accepted |= conn.Hello.Features & (abi.FeatureCopiedPayloads | abi.FeatureTimestamps | abi.FeatureQuietEvents)
 	c.client, err = link.config.Device.NewClient(config)
 	if err != nil {
 		c.leave()

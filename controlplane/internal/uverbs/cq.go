@@ -47,7 +47,7 @@ func (c *context) destroyChannel(cmd abi.HandleCmd) error {
 }
 
 func (c *context) createCQ(cmd abi.CreateCQCmd) (both[abi.CreateCQResp, abi.MMInfo], error) {
-	return c.newCQ(cmd.CQParams, c.Accepted&abi.FeatureTimestamps != 0 && cmd.Reserved&abi.CQTimestamps != 0)
+	return c.newCQ(cmd.CQParams, cmd.Reserved&abi.CQTimestamps != 0)
 }
 
 func (c *context) createCQEx(cmd abi.ExCreateCQCmd) (resp both[abi.ExCreateCQResp, abi.MMInfo], err error) {

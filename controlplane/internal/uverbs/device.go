@@ -141,9 +141,7 @@ func (c *context) queryDeviceEx(r abi.Request) ([]byte, error) {
 	if c.client.OnDemand() {
 		resp.ODPCaps = abi.ODPCaps{GeneralCaps: abi.ODPSupported | abi.ODPImplicit, RCODPCaps: odpRC, UCODPCaps: odpUC, UDODPCaps: odpUD}
 	}
-	if c.Accepted&abi.FeatureTimestamps != 0 {
-		resp.TimestampMask, resp.HCACoreClock = math.MaxUint64, abi.ClockKHz
-	}
+	resp.TimestampMask, resp.HCACoreClock = math.MaxUint64, abi.ClockKHz
 	resp.ResponseLength = uint32(min(r.Out, binary.Size(resp)))
 	return abi.Marshal(resp)[:resp.ResponseLength], nil
 }

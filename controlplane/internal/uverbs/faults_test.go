@@ -98,7 +98,7 @@ func TestInjectedEvents(t *testing.T) {
 func TestClientsLearnWhichVerbsToAskAbout(t *testing.T) {
 	r := newRig(t, rigConfig{})
 	doorbells := func() *abi.Doorbells {
-		_, fds, err := r.greet(t, abi.FileVerbs)
+		_, fds, err := r.openFile(t, abi.FileVerbs)
 		testnet.Check(t, err)
 		mem, err := unix.Mmap(fds[0], 0, abi.DoorbellBytes, unix.PROT_READ, unix.MAP_SHARED)
 		testnet.Check(t, err)

@@ -46,20 +46,19 @@ func (f forkedChild) Command(call *session.Call) ([]byte, error) {
 
 func (f forkedChild) Close() { f.context.client.RemoveForkedChild(f.memory) }
 
-// takeMemory gives config the descriptors of a greeting, by which the engine reaches that process's memory.
+// takeMemory gives config the descriptors of a hello, by which the engine reaches that process's memory.
 func takeMemory(conn *session.Session, hello *session.Call, config *dataplane.ClientConfig) error {
 	if len(hello.Received) == 0 {
 		return nil
 	}
 	if n := len(hello.Received); n != 2 {
-		return abi.Errorf(unix.EINVAL, "a greeting carries the client's mem and maps files or none, not %d", n)
+		return abi.Errorf(unix.EINVAL, "a hello carries the client's mem and maps files or none, not %d", n)
 	}
 	config.Mem = os.NewFile(uintptr(hello.Received[0]), "client memory")
 	config.Maps = os.NewFile(uintptr(hello.Received[1]), "client maps")
 	hello.Received = nil
-	if conn.Canary != 0 && conn.Peer.MayCopyByPID(config.Mem, conn.Canary) {
-		config.PID, config.Canary = conn.Peer.PID, conn.Canary
-		conn.Accepted |= abi.FeatureCanary
+	if conn.Hello.Canary != 0 && conn.Peer.MayCopyByPID(config.Mem, conn.Hello.Canary) {
+		config.PID, config.Canary = conn.Peer.PID, conn.Hello.Canary
 	}
 	return nil
 }

@@ -125,8 +125,8 @@ func (r *rig) dial(t testing.TB) *net.UnixConn {
 	return sock
 }
 
-func (r *rig) greet(t testing.TB, kind abi.FileKind) (*ipc.Conn, []int, error) {
-	conn, fds, err := ipc.Greet(r.dial(t), ipc.Greeting{Kind: kind, Device: deviceName})
+func (r *rig) openFile(t testing.TB, kind abi.FileKind) (*ipc.Conn, []int, error) {
+	conn, fds, err := ipc.Open(r.dial(t), ipc.Options{Kind: kind, Device: deviceName})
 	t.Cleanup(func() { ipc.CloseFDs(fds) })
 	return conn, fds, err
 }
@@ -157,7 +157,7 @@ type client struct {
 }
 
 func (r *rig) open(t testing.TB) *client {
-	conn, _, err := r.greet(t, abi.FileVerbs)
+	conn, _, err := r.openFile(t, abi.FileVerbs)
 	testnet.Check(t, err)
 	fds, err := conn.CallFDs(abi.CmdGetContext, nil, abi.ResponseCmd{}, new(abi.GetContextResp))
 	testnet.Check(t, err)

@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"encoding/binary"
 	"io/fs"
 	"net/netip"
 	"os"
@@ -21,9 +22,9 @@ import (
 	"github.com/roced/roced/tests/testnet"
 )
 
-func TestGreetingsThatAreRefused(t *testing.T) {
+func TestHellosThatAreRefused(t *testing.T) {
 	r := newRig(t, rigConfig{})
-	good := abi.Hello{Magic: abi.ProtocolMagic, Version: abi.ProtocolVersion, Kind: abi.FileVerbs, Device: abi.DeviceName(deviceName)}
+	good := abi.Hello{Identity: abi.Identity{Magic: abi.ProtocolMagic, Version: abi.ProtocolVersion, Release: abi.Pad("9.1")}, Kind: abi.FileVerbs, Device: abi.Pad(deviceName)}
 	change := func(edit func(*abi.Hello)) []byte {
 		hello := good
 		edit(&hello)
@@ -35,8 +36,8 @@ func TestGreetingsThatAreRefused(t *testing.T) {
 		errno unix.Errno
 		text  string
 	}{
-		{[]byte("GET / HTTP/1.1\r\n"), nil, unix.EPROTO, "not a roced greeting"},
-		{change(func(h *abi.Hello) { h.Version = 9 })[:8], nil, unix.EPROTONOSUPPORT, "protocol 9"},
+		{[]byte("GET / HTTP/1.1\r\n"), nil, unix.EPROTO, "not the hello of a roced client"},
+		{change(func(h *abi.Hello) { h.Version = 9 })[:binary.Size(good.Identity)], nil, unix.EPROTONOSUPPORT, "release 9.1 (protocol 9)"},
 		{change(func(h *abi.Hello) { h.Kind = 9 }), nil, unix.EINVAL, "kind 9"},
 		{change(func(h *abi.Hello) { h.Device[0] = 'x' }), nil, unix.ENODEV, `it has ["rxe_test"]`},
 		{abi.Marshal(good), []int{0}, unix.EINVAL, "mem and maps"},
@@ -97,7 +98,7 @@ func TestLimits(t *testing.T) {
 	window := func() error {
 		return b.Call(abi.CmdAllocMW, abi.AllocMWCmd{PDHandle: b.pd, MWType: 1}, new(abi.AllocMWResp))
 	}
-	connect := func() error { _, _, err := r.greet(t, abi.FileList); return err }
+	connect := func() error { _, _, err := r.openFile(t, abi.FileList); return err }
 	testnet.Check(t, window())
 	for _, c := range []struct {
 		limits  settings.Limits
@@ -132,12 +133,12 @@ func TestDaemonKeepsRoomForItself(t *testing.T) {
 	r := newRig(t, rigConfig{Room: quota.Footprint{Descriptors: 14, Mappings: plenty.Mappings, Bytes: plenty.Bytes}})
 	c := r.open(t)
 	expectError(t, c.Call(abi.CmdCreateCompChannel, abi.ResponseCmd{}, new(abi.HandleResp)), unix.EMFILE, "LimitNOFILE")
-	_, _, err := r.greet(t, abi.FileList)
+	_, _, err := r.openFile(t, abi.FileList)
 	expectError(t, err, unix.EMFILE, "LimitNOFILE")
 
 	r = newRig(t, rigConfig{Room: quota.Footprint{Descriptors: plenty.Descriptors, Mappings: 2, Bytes: plenty.Bytes}})
 	r.open(t)
-	_, _, err = r.greet(t, abi.FileVerbs)
+	_, _, err = r.openFile(t, abi.FileVerbs)
 	expectError(t, err, unix.ENOMEM, "vm.max_map_count")
 
 	r = newRig(t, rigConfig{})
@@ -240,7 +241,7 @@ func TestLinkChanges(t *testing.T) {
 func TestClientThatNeverReadsHoldsUpNobody(t *testing.T) {
 	r := newRig(t, rigConfig{})
 	sock := r.dial(t)
-	conn, fds, err := ipc.Greet(sock, ipc.Greeting{Kind: abi.FileVerbs, Device: deviceName})
+	conn, fds, err := ipc.Open(sock, ipc.Options{Kind: abi.FileVerbs, Device: deviceName})
 	testnet.Check(t, err)
 	defer ipc.CloseFDs(fds)
 	testnet.Check(t, conn.Call(abi.CmdGetContext, abi.ResponseCmd{}, new(abi.GetContextResp)))
@@ -277,7 +278,7 @@ func TestCMDescriptorShowsWaitingEvents(t *testing.T) {
 			return channel
 		})
 	}})
-	conn, fds, err := r.greet(t, abi.FileCM)
+	conn, fds, err := r.openFile(t, abi.FileCM)
 	testnet.Check(t, err)
 	channel := <-opened
 	for _, waiting := range []byte{0, 1, 1, 0, 0, 1} {

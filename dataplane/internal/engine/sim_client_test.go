@@ -101,7 +101,7 @@ func (p *program) newEnd(s shape) *end {
 	cq := transport.NewCQ(e.cq, new(abi.Arm), nil, nil, ignore)
 	e.qp = p.clients[e.worker].NewQP(p.slots, transport.Config{
 		Type: s.kind, Number: wire.QPN(number), PD: testPD, Memory: p.space, SQ: e.sq, RQ: transport.NewRecvQueue(e.rq, testPD, testSGEs),
-		SendCQ: cq, RecvCQ: cq, MaxSendSGE: testSGEs, MaxInline: testInline, MaxMessage: 1 << 31, CopiedPayloads: true,
+		SendCQ: cq, RecvCQ: cq, MaxSendSGE: testSGEs, MaxInline: testInline, MaxMessage: 1 << 31,
 		OnEvent: ignore, OnFirstPacket: func() {}, OnFailure: e.failed,
 	})
 	p.slots++

@@ -44,7 +44,6 @@ type Config struct {
 	MaxSendSGE     int
 	MaxInline      int
 	SignalAll      bool
-	CopiedPayloads bool // the client may set abi.SendCopied
 	MaxMessage     uint32
 	Subject        *inject.QP // what faults know of the QP
 	// MaxWindow and MaxWindowBytes bound what is in flight on a short path.

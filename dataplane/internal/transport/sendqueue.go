@@ -121,7 +121,7 @@ func (q *QP) fetch(t *Turn) bool {
 
 // isCopied reports whether an entry holds a copy of its payload.
 func (q *QP) isCopied(slot abi.Slot, flags rdma.SendFlags, sges, length uint32) bool {
-	return q.cfg.CopiedPayloads && flags&abi.SendCopied != 0 && sges == 1 && abi.SGEBytes+int(length) <= len(slot.Inline())
+	return flags&abi.SendCopied != 0 && sges == 1 && abi.SGEBytes+int(length) <= len(slot.Inline())
 }
 
 var errService = errors.New("this type of QP does not have the operation")

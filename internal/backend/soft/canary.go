@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// canaryPage returns the address of this process's page for abi.FeatureCanary,
+// canaryPage returns the address of this process's page for abi.Hello.Canary,
 // or 0 if none could be mapped. Every context uses the same page, which is never unmapped.
 var canaryPage = sync.OnceValue(func() uint64 {
 	// The range lies above the Go heap and below the kernel's own choices. With a

@@ -41,7 +41,7 @@ type cmID struct {
 
 // OpenCM opens an rdma_cm channel on the node.
 func (p *Provider) OpenCM() (backend.CMChannel, error) {
-	conn, fds, err := p.greet(ipc.Greeting{Kind: abi.FileCM})
+	conn, fds, err := p.openFile(ipc.Options{Kind: abi.FileCM})
 	if err != nil {
 		return nil, err
 	}

@@ -49,23 +49,20 @@ func (p *Provider) Open(name string, onEvent func(rdma.EventType)) (backend.Devi
 		Health: backend.NewHealth("roced has stopped, or no longer serves "+name, onEvent),
 		name:   name, onEvent: onEvent, mappings: mappings{byRing: map[abi.MMInfo]*mapping{}},
 	}
-	g := ipc.Greeting{Kind: abi.FileVerbs, Device: name}
+	o := ipc.Options{Kind: abi.FileVerbs, Device: name}
 	if p.Embedded != nil {
 		d.engine = p.Embedded.Engine(name)
 	}
 	// An embedded engine can use our addresses directly. But the race detector does not
 	// see the order that the rings give, and would report each access that it made.
 	if p.Embedded == nil || raceDetector {
-		g.Files, d.noMemory = openSelf()
+		o.Files, d.noMemory = openSelf()
 	}
 	if p.Embedded == nil && d.noMemory == nil {
-		g.Canary = canaryPage()
+		o.Canary = canaryPage()
 	}
-	if g.Canary != 0 {
-		g.Features = abi.FeatureCanary
-	}
-	conn, fds, err := p.greet(g)
-	for _, f := range g.Files {
+	conn, fds, err := p.openFile(o)
+	for _, f := range o.Files {
 		_ = f.Close()
 	}
 	if err != nil {

@@ -48,13 +48,13 @@ func (p *Provider) dial() (*net.UnixConn, error) {
 	return sock, nil
 }
 
-// greet opens one file of the client protocol.
-func (p *Provider) greet(g ipc.Greeting) (*ipc.Conn, []int, error) {
+// openFile opens one file of the client protocol.
+func (p *Provider) openFile(o ipc.Options) (*ipc.Conn, []int, error) {
 	sock, err := p.dial()
 	if err != nil {
 		return nil, nil, err
 	}
-	conn, fds, err := ipc.Greet(sock, g)
+	conn, fds, err := ipc.Open(sock, o)
 	if err == nil && p.Embedded == nil {
 		_ = conn.UseBlockingIO() // or else through the poller
 	}
@@ -63,7 +63,7 @@ func (p *Provider) greet(g ipc.Greeting) (*ipc.Conn, []int, error) {
 
 // Devices lists the devices that the node itself drives.
 func (p *Provider) Devices() ([]backend.DeviceInfo, error) {
-	conn, _, err := p.greet(ipc.Greeting{Kind: abi.FileList})
+	conn, _, err := p.openFile(ipc.Options{Kind: abi.FileList})
 	if err != nil {
 		return nil, err
 	}

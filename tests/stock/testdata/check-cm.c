@@ -10,11 +10,6 @@ static int messages;
 // The library calls this in the place of libc's, once for each message to the daemon.
 ssize_t sendmsg(int fd, const struct msghdr *message, int flags)
 {
-	const uint32_t ask_for_page = 0xcd; // messages in a command page could not be counted
-	if (memcmp(message->msg_iov->iov_base, &ask_for_page, sizeof(ask_for_page)) == 0) {
-		errno = ENOBUFS;
-		return -1;
-	}
 	messages++;
 	return syscall(SYS_sendmsg, fd, message, flags);
 }

@@ -166,7 +166,7 @@ func (c *Checker) open(p *process, m *message) {
 	p.devices[m.Context] = d
 	if len(m.fds) == 0 {
 		c.report.add(p, warning(failed, "the daemon does not report on QPs, so failures cannot be explained").
-			fix("update roced, or raise its limit on open files"))
+			fix("raise roced's limit on open files"))
 		return
 	}
 	d.watch, m.fds = newWatch(m.fds[0]), m.fds[1:]

@@ -35,7 +35,7 @@ func (c *check) explainUnresolved(err error, links []admin.Link) error {
 		c.fail("the interface that leads to the peer is down", "see rocectl link")
 	case syscall.ETIMEDOUT:
 		c.fail("neither the peer nor a router for it answers ARP or neighbour discovery", "check the address, that the host is up, and the VLAN")
-	case syscall.ENODEV:
+	case syscall.ENODEV, syscall.EADDRNOTAVAIL:
 		c.fail("the route to the peer, or the source address, is on an interface that roced does not serve", "see ip route get and rocectl link")
 		if slices.ContainsFunc(links, func(l admin.Link) bool { return l.Backend == admin.BackendHardware }) {
 			c.Remedy += "; a hardware link cannot send probes, so ping this host from the other end"

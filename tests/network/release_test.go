@@ -1,9 +1,8 @@
-// Package compat_test holds this tree to its release. Go programs link the client statically and
-// containers carry their own library, so released clients meet new daemons, as released daemons do.
-package compat_test
+package network_test
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -11,10 +10,8 @@ import (
 	"github.com/roced/roced/tests/testnet"
 )
 
-func TestMain(m *testing.M) { testnet.Main(m) }
-
-// An end is a host with a daemon. Its programs may be of another version than the daemon.
-type end struct {
+// A daemonHost is a host with a daemon.
+type daemonHost struct {
 	*testnet.Host
 	node *testnet.Node
 }
@@ -49,23 +46,9 @@ var (
 		stock("ib_write_bw -F -x 1 -n 100"),
 		stockCM("ucmatose -c 4", "ucmatose -c 4 -s"),
 	}
-	otherPrograms = []transfer{
-		stock("ibv_rc_pingpong -g 1 -n 100 -c -N"), // ibv_wr_*
-		stock("ibv_uc_pingpong -g 1 -n 100 -c"),
-		stock("ibv_ud_pingpong -g 1 -n 100 -s 1000 -c"),
-		stock("ibv_srq_pingpong -g 1 -n 100 -c -e"),
-		stock("ib_read_bw -F -x 1 -n 100"),
-		stock("ib_atomic_bw -F -x 1 -n 100"),
-		stockCM("udaddy", "udaddy -s"),
-		stockCM("rdma_server", "rdma_client -s"),
-	}
-	sharedPages = transfer{
-		server: "rocectl run --share-pages -- ib_send_bw -F -x 1 -n 100 -s 1048576",
-		client: "rocectl run --share-pages -- ib_send_bw -F -x 1 -n 100 -s 1048576", port: 18515,
-	}
 )
 
-func run(t *testing.T, server, client end, transfers ...transfer) {
+func runTransfers(t *testing.T, server, client daemonHost, transfers ...transfer) {
 	for _, tr := range transfers {
 		t.Run(strings.TrimPrefix(tr.client, testnet.AsNobody+" "), func(t *testing.T) {
 			node := server.node.In(t)
@@ -85,34 +68,23 @@ func run(t *testing.T, server, client end, transfers ...transfer) {
 	}
 }
 
-func TestReleasedClientsOnThisDaemon(t *testing.T) {
+func TestAnotherProtocolVersionIsRefused(t *testing.T) {
 	released := testnet.Commit(t, testnet.Release)
-	hostA, hostB := testnet.Pair(t, testnet.Link{})
-	a, b := end{hostA.Using(released), hostA.Roced()}, end{hostB.Using(released), hostB.Roced()}
-	if got := a.Run("rocectl run -- sh -c 'echo $LD_PRELOAD'"); !strings.Contains(got, released) {
-		t.Fatalf("programs would load %q, and not the library in %s", got, released)
-	}
-	run(t, b, a, everyOperation...)
-	run(t, b, a, reliablePrograms...)
-	run(t, b, a, otherPrograms...)
-	run(t, b, a, sharedPages)
-
-	server := b.Start("rocectl perf send_lat")
-	b.node.AwaitListener(server)
-	a.Start("rocectl perf send_lat --duration 1m", b.Addr4)
-	server.Until("a connected QP", func() bool { return strings.Contains(a.Run("rocectl qp"), "RTS") })
-	for listing, want := range map[string]string{
-		"link": "rxe_roced0", "link show": "eth0", "qp": b.Addr4.String(), "cm": b.Addr4.String(),
-		"res": "rocectl", "stat": "rcvd_pkts",
-	} {
-		for _, format := range []string{"", "--json"} {
-			if got := a.Run("rocectl", listing, format); !strings.Contains(got, want) {
-				t.Errorf("rocectl %s %s lacks %q:\n%s", listing, format, want, got)
+	newHost, b := testnet.Pair(t, testnet.Link{})
+	oldHost := b.Using(released)
+	newHost.Roced()
+	oldHost.Roced()
+	ours := regexp.QuoteMeta(strings.TrimSpace(strings.TrimPrefix(newHost.Run("roced --version"), "roced version ")))
+	const theirs = `\S+` + testnet.Release + ` or earlier \(protocol 1\)`
+	for _, command := range []string{"rocectl run -- ibv_devinfo", "rocectl run -- rping -s", "rocectl perf send_lat"} {
+		for host, want := range map[*testnet.Host]string{
+			newHost.Using(released): "client is from release " + theirs + ", and the daemon from release " + ours + ` \(protocol \d+\); use the rocectl and preload library`,
+			b:                       `client is from release \S+ \(protocol \d+\), and the daemon from release ` + theirs + "; upgrade roced",
+		} {
+			if out, status := host.Try(command); status == 0 || !regexp.MustCompile(want).MatchString(out) {
+				t.Errorf("%s ends with %d, and should fail with %q:\n%s", command, status, want, out)
 			}
 		}
-	}
-	if got := a.Run("rocectl run -- ibv_devinfo -v"); !strings.Contains(got, "PORT_ACTIVE") {
-		t.Errorf("ibv_devinfo shows no active port:\n%s", got)
 	}
 }
 
@@ -122,15 +94,15 @@ func TestReleasedDaemonAsPeer(t *testing.T) {
 		t.Run(fmt.Sprint("loss=", loss), func(t *testing.T) {
 			sw := testnet.NewSwitch(t, testnet.Link{Cut: loss > 0})
 			oldHost, newHost := sw.AddHost().Using(released), sw.AddHost()
-			old, current := end{oldHost, oldHost.Roced()}, end{newHost, newHost.Roced()}
+			old, current := daemonHost{oldHost, oldHost.Roced()}, daemonHost{newHost, newHost.Roced()}
 			sw.Lose(loss)
 			transfers := everyOperation
 			// These programs exit on their last completion, so a lost last ACK would fail the peer.
 			if loss == 0 {
 				transfers = slices.Concat(transfers, reliablePrograms)
 			}
-			t.Run("released serves", func(t *testing.T) { run(t, old, current, transfers...) })
-			t.Run("this tree serves", func(t *testing.T) { run(t, current, old, transfers...) })
+			t.Run("released serves", func(t *testing.T) { runTransfers(t, old, current, transfers...) })
+			t.Run("this tree serves", func(t *testing.T) { runTransfers(t, current, old, transfers...) })
 			if lost := sw.Hits(); (lost > 0) != (loss > 0) {
 				t.Errorf("the switch lost %d packets", lost)
 			}
