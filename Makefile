@@ -56,7 +56,7 @@ bench: lab-setup ## Measure roced beside TCP, raw AF_XDP and kernel rxe; takes B
 
 lint: lint-go vet lint-c check-generated check-arm64 ## Run the static checks
 
-generate: ## Compile the XDP classifier again
+generate: ## Compile the XDP classifier, and write the C headers that come from Go declarations
 	@scripts/install-packages generate
 	go generate ./...
 

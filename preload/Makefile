@@ -28,7 +28,7 @@ $(LIBRARY): $(SOURCES) $(HEADERS) versions.map Makefile | headers
 		-shared -Wl,-Bsymbolic,--export-dynamic-symbol=sendmsg,-z,now,-z,relro,-z,nodelete,--version-script=versions.map $(LDFLAGS) -o $@ $(SOURCES)
 
 # It has no sanitizer, which would allocate through it.
-$(HEAP): $(wildcard heap/*) Makefile
+$(HEAP): $(wildcard heap/*) check/protocol.h Makefile
 	@mkdir -p $(OUT)
 	$(CC) $(CPPFLAGS) $(CFLAGS) $(LANGUAGE) $(WARNINGS) -fPIC -fno-builtin \
 		-shared -Wl,-z,now,-z,relro,-z,nodelete,--version-script=heap/versions.map $(LDFLAGS) -o $@ heap/heap.c

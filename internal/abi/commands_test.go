@@ -16,8 +16,6 @@ const commandHeaders = `
 #include <infiniband/verbs.h>
 #include <rdma/ib_user_verbs.h>
 #include <rdma/rdma_user_rxe.h>
-#include "../../preload/daemon/protocol.h"
-struct reg_shared_mr { char reg_mr[sizeof(struct ib_uverbs_reg_mr)]; struct shared_pages pages; };
 `
 
 // A name that begins with "_" continues "ib_uverbs".
@@ -50,13 +48,6 @@ var commandStructs = map[string]any{
 
 	"rxe_create_cq_resp": MMInfo{}, "rxe_resize_cq_resp": MMInfo{}, "rxe_create_ah_resp": RxeCreateAHResp{},
 	"rxe_create_qp_resp": RxeCreateQPResp{}, "rxe_create_srq_resp": RxeCreateSRQResp{},
-
-	"hello": Hello{}, "welcome": Welcome{}, "reply_header": ReplyHeader{}, "locate_range": LocateRangeCmd{},
-	"query_gids": QueryGIDsCmd{},
-	"reg_shared_mr": struct {
-		_                                      RegMRCmd
-		SharedOffset, SharedAddr, SharedLength uint64
-	}{},
 }
 
 // A name that begins with "_" continues "IB_USER_VERBS_CMD".
@@ -72,30 +63,6 @@ var commandValues = map[string]any{
 	"_REREG_MR": CmdReregMR, "IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION": CQTimestamps,
 	"IBV_REREG_MR_CHANGE_TRANSLATION": ReregTranslation, "IBV_REREG_MR_CHANGE_PD": ReregPD, "IBV_REREG_MR_CHANGE_ACCESS": ReregAccess,
 	"IBV_ODP_SUPPORT": ODPSupported, "IBV_ODP_SUPPORT_IMPLICIT": ODPImplicit,
-
-	"PROTOCOL_MAGIC": ProtocolMagic, "PROTOCOL_VERSION": ProtocolVersion, "MAX_COMMAND_BYTES": MaxCommandBytes,
-	"HELLO_VERBS": FileVerbs, "HELLO_CM": FileCM, "CMD_REG_SHARED_MR": CmdRegSharedMR,
-	"CMD_DESTROY_COMP_CHANNEL": CmdDestroyCompChannel, "CMD_LOCATE_RANGE": CmdLocateRange,
-	"HELLO_LIST": FileList, "CMD_JOIN": CmdJoin, "MAX_REPLY_BYTES": MaxReplyBytes,
-	"CMD_NETLINK": CmdNetlink, "CMD_REFRESH_COUNTERS": CmdRefreshCounters, "CMD_QUERY_GIDS": CmdQueryGIDs,
-	"MAX_WORKERS": MaxWorkers, "1 + MAX_WORKERS": MaxFiles, "QP_SLOTS": QPSlots, "MAX_CQS": MaxCQs,
-	"ARM_QUIET": armQuiet, "ARM_FIRED": armFired, "ARM_OVERDUE": armOverdue, "ARM_LISTENER_SHIFT": armListenerShift, "MAX_LISTENERS": maxListeners,
-	"offsetof(struct bell, sleepers)": offsetIn[Bell]("sleepers"),
-	"ARM_SOLICITED":                   armSolicited, "ARM_ANY": armAny, "SLOTS_PER_SUMMARY_BIT": 64 * wordsPerSummaryBit,
-	"sizeof(struct doorbells)":            DoorbellBytes,
-	"offsetof(struct doorbells, arms)":    offsetIn[Doorbells]("arms"),
-	"offsetof(struct bell, core)":         offsetIn[Bell]("core"),
-	"offsetof(struct bell, turn)":         offsetIn[Bell]("turn"),
-	"offsetof(struct bell, dozing)":       offsetIn[Bell]("dozing"),
-	"offsetof(struct bell, burst)":        offsetIn[Bell]("burst"),
-	"offsetof(struct bell, summary)":      offsetIn[Bell]("summary"),
-	"offsetof(struct bell, faulty_verbs)": offsetIn[Bell]("faulty"),
-	"CMD_WATCH":                           CmdWatch,
-	"CMD_ASK_FAULT":                       CmdAskFault, "offsetof(struct completion, clock)": WCBytes,
-	"offsetof(struct bell, rung)": offsetIn[Bell]("rung"),
-
-	"offsetof(struct bell, parcel)": offsetIn[Bell]("parcel"), "offsetof(struct parcel, stores)": offsetIn[Parcel]("stores"), "PARCEL_BYTES": ParcelBytes,
-	"PARCEL_EMPTY": parcelEmpty, "PARCEL_LEFT": parcelLeft, "PARCEL_TAKEN": parcelTaken, "PARCEL_RECLAIMED": parcelReclaimed, "TURN_UNPACKS": turnUnpacks,
 }
 
 func offsetIn[T any](name string) uintptr {

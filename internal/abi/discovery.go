@@ -1,6 +1,8 @@
 package abi
 
 // The commands by which the preload library answers a program's questions about devices.
+//
+//c:export
 const (
 	// CmdNetlink carries a NETLINK_RDMA request, and replies with the messages that the kernel
 	// would send. Only a FileList takes it.
@@ -12,6 +14,8 @@ const (
 )
 
 // QueryGIDsCmd names a part of a port's GID table.
+//
+//c:export
 type QueryGIDsCmd struct{ Port, First, Count uint32 }
 
 // GIDEntry is struct ib_uverbs_gid_entry.

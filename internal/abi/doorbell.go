@@ -6,6 +6,8 @@ import (
 )
 
 // The geometry of the doorbell area, at offset 0 of a client's ring file.
+//
+//c:export
 const (
 	DoorbellBytes = 0x80000
 	MaxWorkers    = 32
@@ -15,6 +17,7 @@ const (
 	MaxCQs = 1 << 16
 
 	wordsPerSummaryBit = 8
+	slotsPerSummaryBit = 64 * wordsPerSummaryBit
 )
 
 // Doorbells is how a client tells the workers of new sends and arms its CQs,
@@ -23,33 +26,38 @@ const (
 // No doorbell is lost, because all accesses are sequentially consistent: the
 // client sets its bits and then reads asleep; the worker sets asleep and then
 // reads the bits.
+//
+//c:export
 type Doorbells struct {
 	workers [MaxWorkers]Bell
 	arms    [MaxCQs]Arm
 }
 
 // Bell is the part of the doorbell area that one worker reads.
+//
+//c:export
 type Bell struct {
-	asleep   atomic.Uint32 // set by the worker; cleared by whoever wakes it
-	yields   atomic.Uint32 // set by the worker while it gives its core to programs, which should then do the same
-	core     atomic.Uint32 // the worker's, plus 1; 0 if unknown
-	turn     atomic.Uint32 // set by the client; cleared when the worker gives way
-	dozing   atomic.Uint32 // like asleep, but only a thread that has nothing more to post wakes it
-	burst    atomic.Uint32 // set by a thread that posts again and again without a poll; cleared by the worker
-	_        [0x80 - 24]byte
-	summary  atomic.Uint64 // a bit for each cache line of rung; set by the client
-	_        [0x100 - 0x88]byte
-	faulty   atomic.Uint32 // in the first bell only, a bit for each ProgramVerb; set by the daemon
-	_        [0x200 - 0x104]byte
-	sleepers Sleepers // likewise
-	_        [0x400 - 0x204]byte
-	parcel   Parcel
-	rung     [QPSlots / 64]atomic.Uint64 // a bit for each QP; set by the client
+	asleep      atomic.Uint32 // set by the worker; cleared by whoever wakes it
+	yields      atomic.Uint32 // set by the worker while it gives its core to programs, which should then do the same
+	core        atomic.Uint32 // the worker's, plus 1; 0 if unknown
+	turn        atomic.Uint32 // set by the client; cleared when the worker gives way
+	dozing      atomic.Uint32 // like asleep, but only a thread that has nothing more to post wakes it
+	burst       atomic.Uint32 // set by a thread that posts again and again without a poll; cleared by the worker
+	_           [0x80 - 24]byte
+	summary     atomic.Uint64 // a bit for each cache line of rung; set by the client
+	_           [0x100 - 0x88]byte
+	faultyVerbs atomic.Uint32 // in the first bell only, a bit for each ProgramVerb; set by the daemon
+	_           [0x200 - 0x104]byte
+	sleepers    Sleepers // likewise
+	_           [0x400 - 0x204]byte
+	parcel      Parcel
+	rung        [QPSlots / 64]atomic.Uint64 // a bit for each QP; set by the client
 }
 
 // Arm says which completion of a CQ is to raise an event. The client sets it; the engine clears it.
 type Arm struct{ bits atomic.Uint32 }
 
+//c:export
 const (
 	armSolicited = 1 << iota
 	armAny
@@ -104,10 +112,12 @@ func (d *Doorbells) Arm(cqHandle uint32, solicitedOnly bool) {
 func (d *Doorbells) ArmOf(cqHandle uint32) *Arm { return &d.arms[cqHandle%MaxCQs] }
 
 // Faulty reports whether a fault names a verb. The client then sends CmdAskFault before each call of it.
-func (d *Doorbells) Faulty(verb ProgramVerb) bool { return d.workers[0].faulty.Load()&(1<<verb) != 0 }
+func (d *Doorbells) Faulty(verb ProgramVerb) bool {
+	return d.workers[0].faultyVerbs.Load()&(1<<verb) != 0
+}
 
 // SetFaulty takes a bit for each verb that a fault names.
-func (d *Doorbells) SetFaulty(verbs uint32) { d.workers[0].faulty.Store(verbs) }
+func (d *Doorbells) SetFaulty(verbs uint32) { d.workers[0].faultyVerbs.Store(verbs) }
 
 // Bell returns a worker's bell.
 func (d *Doorbells) Bell(worker int) *Bell { return &d.workers[worker] }
@@ -205,6 +215,8 @@ func (b *Bell) SetYields(yields bool) {
 }
 
 // The bits of a bell's turn word.
+//
+//c:export
 const (
 	turnGiven   = 1 << iota // by a thread on the worker's core
 	turnAwaited             // threads wait on the word as a futex

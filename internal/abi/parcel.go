@@ -7,6 +7,8 @@ import (
 
 // A Parcel is a few stores that a worker leaves to a thread of the client, which makes them without a system call.
 // The completions that rest on them are in the CQs already, and the client takes none while any parcel is not empty.
+//
+//c:export
 type Parcel struct {
 	state  atomic.Uint32
 	length uint32
@@ -17,6 +19,7 @@ type Parcel struct {
 // ParcelBytes is the room for stores.
 const ParcelBytes = 0xc00 - 8
 
+//c:export
 const (
 	parcelEmpty     = iota
 	parcelLeft      // by the worker. Whoever changes this makes the stores, and then empties the parcel

@@ -11,10 +11,14 @@ import (
 	"github.com/roced/roced/internal/cause"
 )
 
+// The declarations marked c:export are shared with the preload library.
+//go:generate go run github.com/roced/roced/internal/cheader ../../preload/daemon/protocol.h
+
 // The client protocol runs over a SOCK_SEQPACKET socket. One connection stands for one open file
 // of the kernel: a verbs context, an rdma_cm channel, or a device listing. The client sends a
 // Hello and then messages, one at a time; each gets one reply. Numbers are in host order.
-// preload/daemon/protocol.h is the C side of this file.
+//
+//c:export
 const (
 	SocketName    = "verbs.sock" // in the run directory
 	SysfsName     = "sys"        // in the run directory: the tree that stands in for /sys
@@ -29,12 +33,13 @@ const (
 
 	MaxCommandBytes = 4096
 	MaxReplyBytes   = 49152
-	MaxFiles        = 33 // descriptors in one message: the ring file and an eventfd per worker
+	MaxFiles        = 1 + MaxWorkers // descriptors in one message: the ring file and an eventfd per worker
 )
 
 // FileKind says what a connection stands for.
 type FileKind uint32
 
+//c:export
 const (
 	// FileVerbs is /dev/infiniband/uverbsN. The Hello names the device and carries the client's
 	// /proc/self/mem and /proc/self/maps, or no descriptor if it registers only shared regions.
@@ -57,6 +62,8 @@ type Identity struct {
 }
 
 // Hello opens a connection.
+//
+//c:export
 type Hello struct {
 	Identity
 	// Canary is 0, or the address of a private, writable page that the client has mapped at random,
@@ -69,6 +76,8 @@ type Hello struct {
 }
 
 // Welcome is the data of the reply to a Hello.
+//
+//c:export
 type Welcome struct {
 	// Token names this connection. MIGRATE_ID takes the old channel's token in its fd field.
 	Token uint32
@@ -77,12 +86,16 @@ type Welcome struct {
 // ReplyHeader leads every reply. Data follows it, and the rest of the message is the error's text.
 // The data is what the kernel would write at the command's response pointer, which is ignored.
 // EINPROGRESS says that the command is still waiting: the client repeats it until it gets another reply.
+//
+//c:export
 type ReplyHeader struct {
 	Errno   uint32
 	DataLen uint32
 }
 
 // roced's own commands. They are framed like the kernel's plain ones.
+//
+//c:export
 const (
 	// CmdListDevices replies with a JSON array of device names.
 	CmdListDevices Command = 0xc0 + iota
@@ -113,6 +126,8 @@ const (
 type ProgramVerb uint32
 
 // The verbs, in the order of fault.ProgramVerbs.
+//
+//c:export program_verb
 const (
 	VerbPostSend ProgramVerb = iota
 	VerbPostRecv
@@ -122,6 +137,8 @@ const (
 )
 
 // AskFaultCmd announces a call of a verb on a QP, an SRQ or a CQ.
+//
+//c:export
 type AskFaultCmd struct {
 	Verb   ProgramVerb
 	Handle uint32
@@ -131,6 +148,8 @@ type AskFaultCmd struct {
 type AskFaultResp struct{ Errno uint32 }
 
 // LocateRangeCmd names a range of an on-demand region, which must allow Access.
+//
+//c:export
 type LocateRangeCmd struct {
 	Addr                           uint64
 	Length, LKey, PDHandle, Access uint32
@@ -142,12 +161,16 @@ type LocateRangeResp struct{ Addr uint64 }
 // DescribeDeviceCmd names a device.
 type DescribeDeviceCmd struct{ Device [64]byte }
 
-// RegSharedMRCmd registers a region. The client's addresses from SharedAddr on, for SharedLength
-// bytes, are a mapping of the attached file at SharedOffset. They may cover part of the region.
+// RegSharedMRCmd registers a region, some or all of whose pages are those of the attached file.
 type RegSharedMRCmd struct {
 	RegMRCmd
-	SharedOffset, SharedAddr, SharedLength uint64
+	SharedPages
 }
+
+// SharedPages says that the client's addresses from SharedAddr on, for SharedLength bytes, are a mapping of a file at SharedOffset.
+//
+//c:export
+type SharedPages struct{ SharedOffset, SharedAddr, SharedLength uint64 }
 
 // DeviceInfo describes a device and its one port.
 type DeviceInfo struct {

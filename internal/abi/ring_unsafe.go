@@ -51,13 +51,15 @@ func (s Slot) RecvSGEs() []rdma.SGE { return sges(s[RecvWQEBytes:]) }
 func (s Slot) WC() *rdma.WC { return view[rdma.WC](s) }
 
 // Stamp views the room that a completion leaves in its slot.
-func (s Slot) Stamp() *Stamp { return view[Stamp](s[WCBytes:]) }
+func (s Slot) Stamp() *Stamp { return &view[Completion](s).Stamp }
 
 func sges(b []byte) []rdma.SGE {
 	return unsafe.Slice((*rdma.SGE)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/SGEBytes)
 }
 
 // ringHeader is struct rxe_queue_buf. Indexes are always stored masked.
+//
+//c:export
 type ringHeader struct {
 	log2SlotBytes uint32        // written once, by the daemon
 	indexMask     uint32        // written once, by the daemon

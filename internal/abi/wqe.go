@@ -26,6 +26,8 @@ type SendWQE struct {
 // SendCopied in the flags of a SEND or WRITE with one SGE says that a copy of the payload follows
 // that SGE, so that the engine checks the key but need not reach for the memory. The entry must
 // have room for both.
+//
+//c:export
 const SendCopied rdma.SendFlags = 1 << 30
 
 // WQEArgs holds the arguments that depend on the operation.
@@ -64,12 +66,15 @@ type BindArgs struct {
 }
 
 // FlushArgs are the arguments of FLUSH.
+//
+//c:export
 type FlushArgs struct {
 	Addr      uint64
 	Length    uint32
 	RKey      uint32
 	Placement uint8
 	Level     uint8
+	_         [6]byte
 }
 
 // RecvWQE is the fixed part of a receive queue entry. Its SGEs follow it.
@@ -80,6 +85,14 @@ type RecvWQE struct {
 	_      [2]uint32
 	NumSGE uint32
 	_      [2]uint32
+}
+
+// Completion is an entry of a CQ.
+//
+//c:export
+type Completion struct {
+	WC rdma.WC `c:"struct ib_uverbs_wc"`
+	Stamp
 }
 
 // The sizes of the fixed parts.

@@ -27,7 +27,7 @@ void check_open(struct context *context, const char *device)
 	struct ib_uverbs_cmd_hdr watch = {.command = CMD_WATCH, .in_words = sizeof(watch) / 4};
 	struct exchange x = {.command = &watch, .command_len = sizeof(watch)};
 	bool watched = connection_exchange(&context->connection, &x) == 0 && x.receiving == 1;
-	check_send((struct check_message){.kind = CHECK_OPEN, .site = check_site(), context}, device, strlen(device), watched ? x.received[0] : -1);
+	check_send((struct check_message){.kind = CHECK_OPEN, .site = check_site(), .context = context}, device, strlen(device), watched ? x.received[0] : -1);
 	close_received(&x);
 }
 
@@ -35,7 +35,7 @@ void check_close(struct context *context)
 {
 	if (!check_tracking)
 		return;
-	check_ask((struct check_message){.kind = CHECK_CLOSE, .site = check_site(), context});
+	check_ask((struct check_message){.kind = CHECK_CLOSE, .site = check_site(), .context = context});
 	check_memory_remove_all(context);
 	tracks_free_all(context);
 }
@@ -80,7 +80,8 @@ static void track_qp(struct context *context, uint32_t handle, const struct ib_u
 	}
 	qp->send.track = sends;
 	qp->recv.track = srq ? NULL : sends->receives;
-	check_tell((struct check_message){.kind = CHECK_TRACKS, .context = context, {qp->number, (uintptr_t)sends, (uintptr_t)sends->receives}});
+	check_tell((struct check_message){.kind = CHECK_TRACKS, .context = context, .qpn = qp->number,
+					  .tracks = {.sends = (uintptr_t)&sends->ring, .receives = (uintptr_t)&sends->receives->ring}});
 }
 
 static void follow_state(struct context *context, const struct ib_uverbs_modify_qp *modify)
@@ -160,12 +161,13 @@ static bool may_lock_any_memory(void)
 
 static void pass_on(const struct context *context, const struct command *cmd, const struct exchange *x, int result, bool waits)
 {
-	struct check_message message = {CHECK_COMMAND, waits, check_site(), context, {-result, x->command_len, x->data_len}};
+	struct check_message message = {.kind = CHECK_COMMAND, .waits = waits, .site = check_site(), .context = context,
+					.command = {.errno_ = -result, .command_length = x->command_len, .data_length = x->data_len}};
 	if (cmd->number == IB_USER_VERBS_CMD_REG_MR || cmd->number == IB_USER_VERBS_CMD_REREG_MR) {
 		struct rlimit limit = {.rlim_cur = RLIM_INFINITY};
 		getrlimit(RLIMIT_MEMLOCK, &limit);
-		message.values[3] = limit.rlim_cur;
-		message.values[4] = limit.rlim_cur == RLIM_INFINITY || may_lock_any_memory();
+		message.command.memlock = limit.rlim_cur;
+		message.command.may_lock = limit.rlim_cur == RLIM_INFINITY || may_lock_any_memory();
 	}
 	char payload[sizeof(cmd->bytes) + sizeof(x->data)];
 	size_t reply = x->data_len + (result < 0 ? strnlen(x->data + x->data_len, sizeof(x->data) - x->data_len) : 0);
@@ -179,7 +181,7 @@ void check_after(struct context *context, const struct command *cmd, const struc
 		return;
 	// The checker may still want to read which requests a QP had under way.
 	if (check_connected())
-		pass_on(context, cmd, x, result, result < 0 || (destroyed && destroyed->head != destroyed->tail));
+		pass_on(context, cmd, x, result, result < 0 || (destroyed && destroyed->ring.head != destroyed->ring.tail));
 	if (result == 0 && destroyed)
 		track_free(destroyed);
 	if (result == 0)

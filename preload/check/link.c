@@ -79,7 +79,7 @@ bool check_send(struct check_message message, const void *payload, size_t length
 	return reply;
 }
 
-static void greet(void)
+static void send_hello(void)
 {
 	char names[512];
 	int length = snprintf(names, sizeof(names), "%.255s%c%.63s", run_dir(), 0, program_invocation_short_name);
@@ -95,7 +95,7 @@ static void greet(void)
 	process_id = now_ns() ^ (uint64_t)getpid() << 40;
 	struct stat dir = {0};
 	REAL(stat)(run_dir(), &dir);
-	struct check_message hello = {.kind = CHECK_HELLO, .waits = true, .values = {process_id, parent, dir.st_dev, dir.st_ino}};
+	struct check_message hello = {.kind = CHECK_HELLO, .waits = true, .hello = {.id = process_id, .parent_id = parent, .run_dir_device = dir.st_dev, .run_dir_inode = dir.st_ino}};
 	send_locked(&hello, names, length + 1, fds, count);
 	for (size_t i = 0; i < COUNT(fds); i++)
 		if (fds[i] >= 0)
@@ -130,7 +130,7 @@ static void dial(void)
 	int fd = REAL(socket)(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
 	if (fd >= 0 && TEMP_FAILURE_RETRY(REAL(connect)(fd, (struct sockaddr *)&address, sizeof(address))) == 0) {
 		checked = fd_make_private(&checker, fd, FD_LOST_BY_CHILD) == 0;
-		greet();
+		send_hello();
 		return;
 	}
 	checked = false;

@@ -89,7 +89,8 @@ static void lose(const struct followed_region *region, uint64_t start, uint64_t 
 	if (loss ? length < loss->end - loss->start || (length == loss->end - loss->start && !loss->mapped) : loss_count == MAX_LOSSES)
 		return;
 	next.iova = region->iova + (next.start - region->start);
-	if (check_ask((struct check_message){.kind = CHECK_LOST, .site = check_site(), next.context, {next.key, next.start, length, how}}))
+	if (check_ask((struct check_message){.kind = CHECK_LOST, .site = check_site(), .context = next.context,
+					     .lost = {.addr = next.start, .length = length, .key = next.key, .how = how}}))
 		*(loss ? loss : &losses[loss_count++]) = next;
 }
 
@@ -135,7 +136,7 @@ static void allocated(const void *address, size_t length)
 	for (size_t i = loss_count; i-- > 0;) {
 		struct loss *loss = &losses[i];
 		if (loss->mapped && loss->start < (uintptr_t)address + length && (uintptr_t)address < loss->end) {
-			check_ask((struct check_message){.kind = CHECK_LOST, .context = loss->context, {loss->key}});
+			check_ask((struct check_message){.kind = CHECK_LOST, .context = loss->context, .lost.key = loss->key});
 			forget(loss);
 		}
 	}

@@ -28,7 +28,7 @@ struct track *track_new(const void *context, uint32_t number, uint32_t max_sge)
 	struct track *track = malloc(sizeof(*track));
 	if (track)
 		*track = (struct track){
-			.entry_bytes = sizeof(struct posted) + max_sge * sizeof(struct rxe_sge),
+			.ring.entry_bytes = sizeof(struct posted) + max_sge * sizeof(struct rxe_sge),
 			.lock = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP, .context = context, .number = number, .max_sge = max_sge};
 	return track;
 }
@@ -54,10 +54,10 @@ static void free_in(struct track **link, const struct track *one, const void *co
 		}
 		*link = track->next;
 		if (track->owns_receives) {
-			free(track->receives->entries);
+			free(track->receives->ring.entries);
 			free(track->receives);
 		}
-		free(track->entries);
+		free(track->ring.entries);
 		free(track);
 	}
 }
@@ -93,25 +93,25 @@ void tracks_unlock(void)
 
 static bool grow(struct track *track)
 {
-	struct track larger = {.entry_bytes = track->entry_bytes, .room = MAX(FIRST_ROOM, 2 * track->room)};
+	struct track larger = {.ring = {.entry_bytes = track->ring.entry_bytes, .room = MAX(FIRST_ROOM, 2 * track->ring.room)}};
 	check_inside++; // a freed block that this takes is not the program's again
-	larger.entries = larger.room <= MAX_ROOM ? calloc(larger.room, larger.entry_bytes) : NULL;
+	larger.ring.entries = larger.ring.room <= MAX_ROOM ? calloc(larger.ring.room, larger.ring.entry_bytes) : NULL;
 	check_inside--;
-	if (!larger.entries)
+	if (!larger.ring.entries)
 		return false;
-	for (uint32_t i = track->head; i != track->tail; i++)
-		memcpy(track_at(&larger, i), track_at(track, i), track->entry_bytes);
-	free(track->entries);
-	track->entries = larger.entries;
-	track->room = larger.room;
+	for (uint32_t i = track->ring.head; i != track->ring.tail; i++)
+		memcpy(track_at(&larger, i), track_at(track, i), track->ring.entry_bytes);
+	free(track->ring.entries);
+	track->ring.entries = larger.ring.entries;
+	track->ring.room = larger.ring.room;
 	return true;
 }
 
 struct posted *track_add(struct track *track, uint64_t id, const struct rxe_sge *list, uint32_t count)
 {
-	if (track->tail - track->head == track->room && !grow(track))
+	if (track->ring.tail - track->ring.head == track->ring.room && !grow(track))
 		return NULL;
-	struct posted *posted = track_at(track, track->tail++);
+	struct posted *posted = track_at(track, track->ring.tail++);
 	*posted = (struct posted){.id = id, .sges = MIN(count, track->max_sge)};
 	for (unsigned i = 0; i < posted->sges; i++)
 		posted->list[i] = list[i];
@@ -121,7 +121,7 @@ struct posted *track_add(struct track *track, uint64_t id, const struct rxe_sge 
 void track_clear(struct track *track)
 {
 	pthread_mutex_lock(&track->lock);
-	track->head = track->unverified = track->tail;
+	track->ring.head = track->unverified = track->ring.tail;
 	track->signalled = track->reads = track->unfenced_reads = track->most_reads = 0;
 	track->failed = false;
 	pthread_mutex_unlock(&track->lock);

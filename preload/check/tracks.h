@@ -6,23 +6,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// A work request that the program has posted, and whose completion it has not polled. The checker
-// reads these, and the first fields of a track, through /proc/self/mem.
-struct posted {
-	uint64_t id, hash;
-	uint32_t site, slot;
-	uint8_t opcode, sges;
-	bool empty, done;
-	bool signalled : 1, stale : 1, hashed : 1, sampled : 1;
-	bool repeated : 1; // the WRITE before or after it has the same target
-	struct rxe_sge list[];
-};
+#include "check/protocol.h"
 
-// The posted requests of one queue, from head up to tail.
+// The posted requests of one queue.
 struct track {
-	char *entries;
-	uint32_t entry_bytes, room, head, tail;
-
+	struct posted_ring ring;
 	pthread_mutex_t lock;
 	const void *context;
 	uint32_t number; // a QP's, or TRACK_OF_SRQ and a handle
@@ -59,5 +47,5 @@ void track_clear(struct track *track);
 
 static inline struct posted *track_at(const struct track *track, uint32_t index)
 {
-	return (void *)(track->entries + (size_t)(index & (track->room - 1)) * track->entry_bytes);
+	return (void *)(track->ring.entries + (size_t)(index & (track->ring.room - 1)) * track->ring.entry_bytes);
 }

@@ -21,8 +21,6 @@ enum {
 	EXCUSED_REQUESTS = 4096,
 };
 
-enum refused_queue { REFUSED_SEND, REFUSED_RECEIVE, REFUSED_SRQ };
-
 _Atomic bool check_tracking;
 
 static const void *locate(const struct context *context, const struct rxe_sge *sge)
@@ -46,8 +44,8 @@ static bool judge_memory(const struct context *context, uint32_t number, const s
 		bytes -= sge.length;
 		enum memory_state state = sge.length ? check_memory_state(context, &sge, probable_address(context, &sge)) : MEMORY_SOUND;
 		if (state != MEMORY_SOUND) {
-			check_ask((struct check_message){.kind = CHECK_STALE, .site = posted->site, context,
-							 {number, posted->id, sge.lkey, sge.addr, sge.length, state == MEMORY_POISONED}});
+			check_ask((struct check_message){.kind = CHECK_STALE, .site = posted->site, .context = context, .qpn = number,
+							 .stale = {.id = posted->id, .sge = sge, .poisoned = state == MEMORY_POISONED}});
 			return false;
 		}
 	}
@@ -115,16 +113,16 @@ static void hash_request(const struct context *context, struct track *track, str
 	if (hashed_in_full < FULL_HASH_BYTES)
 		hashed_in_full += length;
 	else
-		posted->sampled = track->tail % FULL_HASH_EVERY != 0;
+		posted->sampled = track->ring.tail % FULL_HASH_EVERY != 0;
 	posted->hashed = hash_payload(context, posted, &posted->hash);
 }
 
 static void note_target(struct track *track, struct posted *posted, const struct rxe_send_wr *wr)
 {
 	uint64_t target = wr->opcode == IBV_WR_RDMA_WRITE ? wr->wr.rdma.remote_addr : 0;
-	posted->repeated = target != 0 && target == track->target && track->tail - track->head > 1;
+	posted->repeated = target != 0 && target == track->target && track->ring.tail - track->ring.head > 1;
 	if (posted->repeated)
-		track_at(track, track->tail - 2)->repeated = true;
+		track_at(track, track->ring.tail - 2)->repeated = true;
 	track->target = target;
 }
 
@@ -152,8 +150,9 @@ static void verify(const struct context *context, struct track *track, uint32_t 
 		if (!lost && (!hash_payload(context, posted, &hash) || hash == posted->hash))
 			continue;
 		const struct rxe_sge *sge = &posted->list[0];
-		if (!check_ask((struct check_message){.kind = CHECK_CHANGED, .site = posted->site, context,
-						      {track->number, posted->id, sge->addr, sge->length, track->received, lost, posted->repeated}}))
+		if (!check_ask((struct check_message){.kind = CHECK_CHANGED, .site = posted->site, .context = context, .qpn = track->number,
+						      .changed = {.id = posted->id, .addr = sge->addr, .length = sge->length,
+						      		  .received = track->received, .given_back = lost, .repeated = posted->repeated}}))
 			track->unhashed = EXCUSED_REQUESTS;
 	}
 }
@@ -165,30 +164,31 @@ static bool fetches(uint32_t opcode)
 
 static void retire_send(struct track *track)
 {
-	const struct posted *posted = track_at(track, track->head++);
+	const struct posted *posted = track_at(track, track->ring.head++);
 	track->signalled -= posted->signalled;
 	track->reads -= fetches(posted->opcode);
 	track->unfenced_reads = MIN(track->unfenced_reads, track->reads);
-	if ((int32_t)(track->head - track->unverified) > 0)
-		track->unverified = track->head;
+	if ((int32_t)(track->ring.head - track->unverified) > 0)
+		track->unverified = track->ring.head;
 }
 
 static void count_read(const struct context *context, struct track *track, uint32_t site)
 {
 	track->reads++;
 	if (++track->unfenced_reads > track->most_reads && track->most_reads < UINT8_MAX)
-		check_tell((struct check_message){.kind = CHECK_READS, .site = site, context, {track->number, ++track->most_reads}});
+		check_tell((struct check_message){.kind = CHECK_READS, .site = site, .context = context, .qpn = track->number, .reads = ++track->most_reads});
 }
 
 // A NIC frees a slot only when the program polls the completion of that request, or of a later one.
 static void judge_depth(const struct context *context, struct track *track, uint32_t depth, uint32_t site)
 {
-	uint32_t queued = track->tail - track->head;
+	uint32_t queued = track->ring.tail - track->ring.head;
 	if (queued < depth || track->failed)
 		return;
-	check_tell((struct check_message){.kind = CHECK_OVERRUN, .site = site, context, {track->number, queued, track->signalled, depth}});
+	check_tell((struct check_message){.kind = CHECK_OVERRUN, .site = site, .context = context, .qpn = track->number,
+					  .overrun = {.queued = queued, .signalled = track->signalled, .depth = depth}});
 	if (track->signalled == 0) // they would pile up for ever
-		while (track->head != track->tail)
+		while (track->ring.head != track->ring.tail)
 			retire_send(track);
 }
 
@@ -208,7 +208,7 @@ static bool add_send(const struct context *context, struct track *track, const s
 	if (flags & IBV_SEND_FENCE)
 		track->unfenced_reads = 0;
 	if (fetches(posted->opcode)) {
-		verify(context, track, track->tail, NULL); // it may rightly fill the buffer of an earlier send
+		verify(context, track, track->ring.tail, NULL); // it may rightly fill the buffer of an earlier send
 		track->received += posted->opcode == IBV_WR_RDMA_READ ? entry->dma.length : 0;
 		count_read(context, track, site);
 	} else if (posted->sges > 0 && !posted->stale && check_connected() && !((flags & IBV_SEND_FENCE) && track->reads > 0)) {
@@ -254,8 +254,8 @@ void check_receives(const struct context *context, const struct queue *queue, ui
 // Returns the oldest request that a completion can be of, or the tail.
 static uint32_t find(const struct track *track, uint64_t id, bool signalled)
 {
-	uint32_t i = track->head;
-	while (i != track->tail && (track_at(track, i)->id != id || track_at(track, i)->done || (signalled && !track_at(track, i)->signalled)))
+	uint32_t i = track->ring.head;
+	while (i != track->ring.tail && (track_at(track, i)->id != id || track_at(track, i)->done || (signalled && !track_at(track, i)->signalled)))
 		i++;
 	return i;
 }
@@ -264,8 +264,8 @@ static uint32_t find(const struct track *track, uint64_t id, bool signalled)
 static void report_failure(const struct context *context, const struct track *track, uint32_t index, const struct ib_uverbs_wc *wc)
 {
 	if (wc->status != IBV_WC_SUCCESS && wc->status != IBV_WC_WR_FLUSH_ERR)
-		check_ask((struct check_message){.kind = CHECK_FAILED, .site = index == track->tail ? 0 : track_at(track, index)->site, context,
-						 {wc->qp_num, wc->wr_id, wc->status, (wc->opcode & IBV_WC_RECV) != 0}});
+		check_ask((struct check_message){.kind = CHECK_FAILED, .site = index == track->ring.tail ? 0 : track_at(track, index)->site,
+						 .context = context, .qpn = wc->qp_num, .failed = {.id = wc->wr_id, .status = wc->status}});
 }
 
 static void complete_send(const struct context *context, struct track *track, const struct ib_uverbs_wc *wc)
@@ -274,11 +274,11 @@ static void complete_send(const struct context *context, struct track *track, co
 	uint32_t index = find(track, wc->wr_id, success);
 	track->failed = !success;
 	report_failure(context, track, index, wc);
-	if (index == track->tail)
+	if (index == track->ring.tail)
 		return;
 	verify(context, track, index + 1, NULL);
-	while (track->head != index + 1) {
-		const struct posted *posted = track_at(track, track->head);
+	while (track->ring.head != index + 1) {
+		const struct posted *posted = track_at(track, track->ring.head);
 		if (success && fetches(posted->opcode))
 			take_data(context, track->number, posted, UINT64_MAX);
 		retire_send(track);
@@ -290,18 +290,18 @@ static void complete_receive(const struct context *context, struct track *sends,
 	struct track *track = sends->receives;
 	pthread_mutex_lock(&track->lock);
 	uint32_t index = find(track, wc->wr_id, false);
-	struct posted *posted = index == track->tail ? NULL : track_at(track, index);
+	struct posted *posted = index == track->ring.tail ? NULL : track_at(track, index);
 	report_failure(context, track, index, wc);
 	if (wc->status == IBV_WC_SUCCESS) {
 		sends->received += wc->byte_len;
-		verify(context, sends, sends->tail, posted); // it may be the reply to them
+		verify(context, sends, sends->ring.tail, posted); // it may be the reply to them
 		if (posted && wc->opcode == IBV_WC_RECV)
 			take_data(context, sends->number, posted, wc->byte_len);
 	}
 	if (posted)
 		posted->done = true;
-	while (track->head != track->tail && track_at(track, track->head)->done)
-		track->head++;
+	while (track->ring.head != track->ring.tail && track_at(track, track->ring.head)->done)
+		track->ring.head++;
 	pthread_mutex_unlock(&track->lock);
 }
 
@@ -329,31 +329,29 @@ void check_completions(const struct context *context, const struct ib_uverbs_wc 
 }
 
 // A program may meet a full queue a million times, so it does not wait for that one to be reported.
-static void report_refusal(const struct context *context, enum program_verb verb, struct check_message message)
+static void report_refusal(const struct context *context, struct refused_post post)
 {
 	if (!context || !check_connected())
 		return;
-	message.values[7] = (context->bells->shared->workers[0].faulty_verbs >> verb) & 1;
-	message.site = check_site();
-	message.waits = message.values[0] != ENOMEM;
-	check_tell(message);
+	post.injected = (context->bells->shared->workers[0].faulty_verbs >> post.verb) & 1;
+	check_tell((struct check_message){.kind = CHECK_REFUSED, .waits = post.errno_ != ENOMEM, .site = check_site(), .context = context, .refused = post});
 }
 
 void check_refused_send(const struct ibv_qp *qp, const struct context *context, const struct ibv_send_wr *wr, int result)
 {
-	struct check_message message = {.kind = CHECK_REFUSED, .context = context, {-result, REFUSED_SEND, qp->handle, 0, UINT64_MAX}};
+	struct refused_post post = {.verb = VERB_POST_SEND, .handle = qp->handle, .errno_ = -result, .built = !wr};
 	if (wr) {
-		message.values[3] = wr->wr_id;
-		message.values[4] = wr->opcode;
-		message.values[5] = wr->num_sge;
+		post.id = wr->wr_id;
+		post.opcode = wr->opcode;
+		post.sges = wr->num_sge;
 		for (int i = 0; check_connected() && (wr->send_flags & IBV_SEND_INLINE) && wr->num_sge <= UINT8_MAX && i < wr->num_sge; i++)
-			message.values[6] += wr->sg_list[i].length;
+			post.inline_bytes += wr->sg_list[i].length;
 	}
-	report_refusal(context, VERB_POST_SEND, message);
+	report_refusal(context, post);
 }
 
 void check_refused_receive(const struct context *context, bool srq, uint32_t handle, const struct ibv_recv_wr *wr, int result)
 {
-	report_refusal(context, srq ? VERB_POST_SRQ_RECV : VERB_POST_RECV, (struct check_message){.kind = CHECK_REFUSED, .context = context,
-		{-result, srq ? REFUSED_SRQ : REFUSED_RECEIVE, handle, wr ? wr->wr_id : 0, 0, wr ? wr->num_sge : 0}});
+	report_refusal(context, (struct refused_post){.verb = srq ? VERB_POST_SRQ_RECV : VERB_POST_RECV, .handle = handle, .errno_ = -result,
+						      .id = wr ? wr->wr_id : 0, .sges = wr ? wr->num_sge : 0});
 }

@@ -27,7 +27,7 @@ static int dial(private_fd *home, enum fd_heredity heredity)
 	struct sockaddr_un address = {.sun_family = AF_UNIX};
 	int len = snprintf(address.sun_path, sizeof(address.sun_path), "%s/" SOCKET_NAME, run_dir());
 	if (len < 0 || (size_t)len >= sizeof(address.sun_path)) {
-		notice(RUN_DIR_VARIABLE " is too long for a socket's address: %s", run_dir());
+		notice(RUN_DIR_ENV " is too long for a socket's address: %s", run_dir());
 		return -ENAMETOOLONG;
 	}
 	int fd = REAL(socket)(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
@@ -43,7 +43,7 @@ static int dial(private_fd *home, enum fd_heredity heredity)
 		       address.sun_path);
 		return -EACCES;
 	}
-	notice("nothing listens on %s (%s); start roced, or set " RUN_DIR_VARIABLE " to its run directory",
+	notice("nothing listens on %s (%s); start roced, or set " RUN_DIR_ENV " to its run directory",
 	       address.sun_path, strerrordesc_np(error));
 	return -ENODEV;
 }
@@ -168,7 +168,7 @@ void close_received(struct exchange *x)
 static int send_hello(struct connection *c, const char *device, bool with_memory, struct exchange *x)
 {
 	UNCHECKED_BY_MSAN;
-	struct hello hello = {.identity = {PROTOCOL_MAGIC, PROTOCOL_VERSION, RELEASE}, .kind = c->kind};
+	struct hello hello = {.magic = PROTOCOL_MAGIC, .version = PROTOCOL_VERSION, .release = RELEASE, .kind = c->kind};
 	memcpy(hello.device, device, strnlen(device, sizeof(hello.device)));
 	if (with_memory && own_memory_open(x->send)) {
 		x->sending = 2;
@@ -214,7 +214,7 @@ int connection_lock(struct connection *c, int *cancel_state)
 	if (c->closed)
 		result = -EIO;
 	else if (c->pid != getpid() && !c->lost)
-		result = join(c, c->kind == HELLO_VERBS);
+		result = join(c, c->kind == FILE_VERBS);
 	if (c->lost && !c->closed) // the exchange reports it, unless the caller has a better answer
 		result = 0;
 	if (result < 0)
@@ -250,7 +250,7 @@ int connection_open(struct connection *c, uint32_t kind, const char *device, str
 	*c = unconnected(kind);
 	int result = dial(&c->first, FD_KEPT_BY_CHILD);
 	if (result == 0)
-		result = send_hello(c, device, kind == HELLO_VERBS, x);
+		result = send_hello(c, device, kind == FILE_VERBS, x);
 	if (result == 0 && (x->data_len < sizeof(c->welcome) || x->receiving == 0))
 		result = -EPROTO;
 	if (result == 0)
@@ -286,7 +286,7 @@ int connection_ask(struct exchange *x)
 	UNCHECKED_BY_MSAN;
 	int cancel_state;
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-	struct connection c = unconnected(HELLO_LIST);
+	struct connection c = unconnected(FILE_LIST);
 	const void *command = x->command;
 	size_t command_len = x->command_len;
 	int result = dial(&c.own, FD_LOST_BY_CHILD);

@@ -177,7 +177,7 @@ int cm_open(void)
 	if (!channel)
 		return -ENOMEM;
 	struct exchange x = {0};
-	int result = connection_open(&channel->connection, HELLO_CM, "", &x);
+	int result = connection_open(&channel->connection, FILE_CM, "", &x);
 	if (result < 0) {
 		free(channel);
 		return result;

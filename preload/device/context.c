@@ -11,7 +11,7 @@ int context_open(const char *device, bool fast_path, struct context **out)
 	struct context *context = calloc(1, sizeof(*context));
 	struct bells *bells = calloc(1, sizeof(*bells));
 	struct exchange x = {0};
-	int result = context && bells ? connection_open(&context->connection, HELLO_VERBS, device, &x) : -ENOMEM;
+	int result = context && bells ? connection_open(&context->connection, FILE_VERBS, device, &x) : -ENOMEM;
 	if (result < 0) {
 		free(bells);
 		free(context);

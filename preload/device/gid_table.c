@@ -30,11 +30,11 @@ static void *output(struct ib_uverbs_attr *attr)
 }
 
 // Returns how many entries x has.
-static ssize_t ask(struct connection *c, struct query_gids query, struct exchange *x)
+static ssize_t ask(struct connection *c, struct query_gids_cmd query, struct exchange *x)
 {
 	struct {
 		struct ib_uverbs_cmd_hdr header;
-		struct query_gids query;
+		struct query_gids_cmd query;
 	} cmd = {{.command = CMD_QUERY_GIDS, .in_words = sizeof(cmd) / 4}, query};
 	x->command = &cmd;
 	x->command_len = sizeof(cmd);
@@ -51,7 +51,7 @@ int gids_query_entry(struct connection *c, struct ib_uverbs_ioctl_hdr *request)
 	if (!port || !index || !entry || has_flags(find(request, UVERBS_ATTR_QUERY_GID_ENTRY_FLAGS)))
 		return -EINVAL;
 	struct exchange x = {0};
-	ssize_t count = ask(c, (struct query_gids){port->data, index->data, 1}, &x);
+	ssize_t count = ask(c, (struct query_gids_cmd){port->data, index->data, 1}, &x);
 	if (count <= 0)
 		return count < 0 ? (int)count : -ENODATA;
 	memcpy(output(entry), x.data, MIN(entry->len, x.data_len));
@@ -67,7 +67,7 @@ int gids_query_table(struct connection *c, struct ib_uverbs_ioctl_hdr *request)
 		return -EINVAL;
 	struct ib_uverbs_gid_entry *table = malloc(MAX_REPLY_BYTES);
 	struct exchange x = {.long_data = {table, MAX_REPLY_BYTES}};
-	ssize_t count = table ? ask(c, (struct query_gids){1, 0, UINT32_MAX}, &x) : -ENOMEM;
+	ssize_t count = table ? ask(c, (struct query_gids_cmd){1, 0, UINT32_MAX}, &x) : -ENOMEM;
 	if (count > (ssize_t)(entries->len / size->data))
 		count = -EINVAL;
 	if (count >= 0) {

@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-enum giving_back { BY_FREE, BY_FREE_AND_UNMAP, BY_MUNMAP, BY_MMAP, BY_MREMAP, BY_MADV_DONTNEED, BY_MADV_REMOVE };
+#include "check/protocol.h"
 
 struct heap_observer {
 	// Reports whether the range holds registered memory. It leaves errno alone, as does the next.

@@ -51,7 +51,7 @@ static int prefetch(struct connection *c, const struct advice *advice, const str
 	uint64_t addr;
 	struct {
 		struct ib_uverbs_cmd_hdr header;
-		struct locate_range range;
+		struct locate_range_cmd range;
 	} cmd = {
 		{CMD_LOCATE_RANGE, sizeof(cmd) / 4, sizeof(addr) / 4},
 		{sge->addr, sge->length, sge->lkey, advice->pd_handle, writing ? IB_UVERBS_ACCESS_LOCAL_WRITE : 0},

@@ -6,6 +6,11 @@
 
 #include "util/process.h"
 
+// Its bytes follow, padded to a multiple of 8.
+struct parcel_store {
+	uint64_t addr, length;
+};
+
 static _Atomic bool refused;
 
 void parcels_refuse(void)

@@ -5,6 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "daemon/protocol.h"
 #include "device/files.h"
 
 // A queue in the ring file, with one producer and one consumer. One slot always stays empty.
@@ -22,6 +23,12 @@ struct ring_file {
 // Finds the ring at a place, whose slots must hold entry_bytes. On failure it leaves no ring.
 int ring_open(struct ring *ring, struct ring_file *file, struct mminfo place, size_t entry_bytes);
 void ring_file_release(struct ring_file *file);
+
+// The kernel's header has padding where roced's has more fields.
+static inline struct ring_header *ring_header(const struct ring *ring)
+{
+	return (struct ring_header *)ring->shared;
+}
 
 // The loads are sequentially consistent, so that a poll cannot pass the arming before it.
 static inline uint32_t ring_producer(const struct ring *ring)

@@ -175,7 +175,7 @@ void sender_finish(struct sender s, uint32_t end)
 	pthread_mutex_unlock(&s.qp->send.lock);
 	if (first != end) {
 		// A QP that has moved to another worker has its new doorbell, plus 1, in the ring's header.
-		uint32_t moved = __atomic_load_n(&ring->shared->pad_1[0], __ATOMIC_RELAXED);
+		uint32_t moved = atomic_load_explicit(&ring_header(ring)->handle, memory_order_relaxed);
 		bells_ring(s.context->bells, moved ? moved - 1 : s.qp->handle, burst);
 	}
 }

@@ -17,13 +17,6 @@ struct later_builders {
 
 enum { WITH_FLUSH = 1 << 11, WITH_ATOMIC_WRITE = 1 << 12 };
 
-// The arguments of FLUSH in a send queue entry, which older kernel headers lack.
-struct flush_arguments {
-	uint64_t addr;
-	uint32_t length, rkey;
-	uint8_t placement, level;
-};
-
 // Where the QP cannot be used, the builders do nothing, and ibv_wr_complete gives the cause.
 static bool find(struct sender *s, const struct ibv_qp_ex *qp)
 {
@@ -158,7 +151,7 @@ static void wr_flush(struct ibv_qp_ex *qp, uint32_t rkey, uint64_t addr, size_t 
 		return;
 	if (len > UINT32_MAX)
 		sender_fail(s, -EINVAL);
-	struct flush_arguments arguments = {addr, len, rkey, placement, level};
+	struct flush_args arguments = {.addr = addr, .length = len, .rkey = rkey, .placement = placement, .level = level};
 	memcpy(&entry->wr.wr, &arguments, sizeof(arguments));
 	entry->dma.length = len;
 }

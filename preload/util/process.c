@@ -44,7 +44,7 @@ static bool enabled(const char *variable)
 
 static void read_settings(void)
 {
-	const char *dir = getenv(RUN_DIR_VARIABLE);
+	const char *dir = getenv(RUN_DIR_ENV);
 	// A name that is cut here is far too long for a socket, and is reported as that.
 	(void)snprintf(settings.run_dir, sizeof(settings.run_dir), "%s", dir && *dir ? dir : DEFAULT_RUN_DIR);
 	settings.debugging = enabled("ROCED_DEBUG");

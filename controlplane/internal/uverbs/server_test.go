@@ -143,7 +143,7 @@ func TestDaemonKeepsRoomForItself(t *testing.T) {
 
 	r = newRig(t, rigConfig{})
 	c = r.open(t)
-	huge := abi.RegSharedMRCmd{RegMRCmd: abi.RegMRCmd{PDHandle: c.pd, Length: 1}, SharedLength: 1 << 63}
+	huge := abi.RegSharedMRCmd{RegMRCmd: abi.RegMRCmd{PDHandle: c.pd, Length: 1}, SharedPages: abi.SharedPages{SharedLength: 1 << 63}}
 	_, err = c.CallFDs(abi.CmdRegSharedMR, []int{0}, huge, new(abi.RegMRResp))
 	expectError(t, err, unix.ENOMEM, "address space")
 	_ = c.Close()

@@ -49,7 +49,7 @@ func (p *pd) Alloc(size int, access rdma.Access) (backend.Region, []byte, error)
 	}
 	defer file.Close()
 	addr := backend.AddressOf(mem)
-	cmd := abi.RegSharedMRCmd{RegMRCmd: p.regMR(addr, uint64(size), access), SharedAddr: addr, SharedLength: uint64(len(pages))}
+	cmd := abi.RegSharedMRCmd{RegMRCmd: p.regMR(addr, uint64(size), access), SharedPages: abi.SharedPages{SharedAddr: addr, SharedLength: uint64(len(pages))}}
 	var resp abi.RegMRResp
 	if _, err := p.dev.conn.CallFDs(abi.CmdRegSharedMR, []int{int(file.Fd())}, cmd, &resp); err != nil {
 		return nil, nil, errors.Join(p.dev.checked(err), unshare(pages))

@@ -88,18 +88,18 @@ func (c *Checker) unpin(d *device, r *region) {
 	}
 }
 
-// waysToLose follow enum giving_back of preload/heap/heap.h.
-var waysToLose = []string{"freed", "freed, which unmapped it", "unmapped", "mapped anew", "remapped", dropped, "dropped by madvise"}
-
-const dropped = "dropped by MADV_DONTNEED"
+var waysToLose = map[uint32]string{
+	byFree: "freed", byFreeAndUnmap: "freed, which unmapped it", byMunmap: "unmapped", byMmap: "mapped anew", byMremap: "remapped",
+	byMadvDontneed: "dropped by MADV_DONTNEED", byMadvRemove: "dropped by madvise",
+}
 
 // memoryLost notes that the program has given back part of a region, or has it again. It reports whether that harms the region.
-func (c *Checker) memoryLost(d *device, at *site, key uint32, lost cause.Range, how uint64) bool {
+func (c *Checker) memoryLost(d *device, at *site, key uint32, lost cause.Range, how uint32) bool {
 	r := d.regions[key]
-	if r == nil || how >= uint64(len(waysToLose)) {
+	if r == nil || waysToLose[how] == "" {
 		return false
 	}
-	if waysToLose[how] == dropped {
+	if how == byMadvDontneed {
 		d.user.readMaps()
 		if d.user.mappingAt(lost.Start).shared { // the same pages come back
 			return false

@@ -13,41 +13,13 @@ import (
 	"github.com/roced/roced/internal/cause"
 )
 
-// The library's messages. preload/check/link.h lists the values of each.
-const (
-	msgHello = iota
-	msgSite
-	msgOpen
-	msgClose
-	msgExit
-	msgCommand
-	msgTracks
-	msgRefused
-	msgFailed
-	msgOverrun
-	msgReads
-	msgChanged
-	msgLost
-	msgStale
-)
-
-type messageHeader struct {
-	Kind, Waits uint16
-	Site        uint32
-	Context     uint64
-	Values      [8]uint64
-}
-
 type message struct {
-	messageHeader
+	checkMessage
 	payload []byte
 	fds     []int // those that no handler takes are closed
 }
 
-const (
-	headerBytes     = 80
-	maxMessageBytes = 8192
-)
+const maxMessageBytes = 8192
 
 func receive(socket int) (*message, error) {
 	var buf [maxMessageBytes]byte
@@ -60,10 +32,10 @@ func receive(socket int) (*message, error) {
 	if parts, _ := unix.ParseSocketControlMessage(control[:controlBytes]); len(parts) > 0 {
 		m.fds, _ = unix.ParseUnixRights(&parts[0])
 	}
-	if abi.Unmarshal(buf[:n], &m.messageHeader) != nil {
+	if abi.Unmarshal(buf[:n], &m.checkMessage) != nil {
 		return nil, errEnded
 	}
-	m.payload = bytes.Clone(buf[headerBytes:n])
+	m.payload = bytes.Clone(buf[binary.Size(m.checkMessage):n])
 	return m, nil
 }
 
@@ -85,16 +57,16 @@ func (c *Checker) handle(p *process, m *message) byte {
 		}
 	}()
 	switch {
-	case m.Kind == msgHello:
-		c.greet(p, m)
+	case m.Kind == checkHello:
+		c.hello(p, m)
 	case p.node == nil:
-	case m.Kind == msgSite:
+	case m.Kind == checkSite:
 		addresses := make([]uint64, len(m.payload)/8)
 		_, _ = binary.Decode(m.payload, binary.NativeEndian, addresses) // they fit
 		p.sites[m.Site] = c.newSite(p, addresses)
-	case m.Kind == msgOpen:
+	case m.Kind == checkOpen:
 		c.open(p, m)
-	case m.Kind == msgExit:
+	case m.Kind == checkExit:
 		c.settleAll(p)
 		for _, d := range p.devices {
 			c.reportLeaks(d, "exit")
@@ -109,56 +81,64 @@ func (c *Checker) handle(p *process, m *message) byte {
 }
 
 func (c *Checker) handleOn(d *device, at *site, m *message) bool {
-	v := m.Values
-	q := d.qps[uint32(v[0])] // for the messages that begin with one
+	q := d.qps[m.QPN]
 	switch {
-	case m.Kind == msgClose && d.user == d.owner:
+	case m.Kind == checkClose && d.user == d.owner:
 		c.settle(d)
 		c.reportLeaks(d, "ibv_close_device")
 		d.closed = at
-	case m.Kind == msgCommand && v[1] <= uint64(len(m.payload)) && v[2] <= uint64(len(m.payload))-v[1]:
-		request, err := abi.ParseCommand(m.payload[:v[1]])
-		if err != nil {
-			break
-		}
-		if m.Waits != 0 {
-			c.settle(d)
-		}
-		c.follow(d, &command{
-			Request: request, site: at, errno: syscall.Errno(v[0]), data: m.payload[v[1]:][:v[2]], text: string(m.payload[v[1]+v[2]:]),
-			memlock: v[3], mayLock: v[4] != 0,
-		})
-	case m.Kind == msgRefused:
-		c.postRefused(d, at, refusedPost{syscall.Errno(v[0]), v[1], uint32(v[2]), v[3], v[4], int32(v[5]), v[6], v[7] != 0})
-	case m.Kind == msgLost:
-		return c.memoryLost(d, at, uint32(v[0]), cause.Range{Start: v[1], Length: v[2]}, v[3])
-	case m.Kind == msgStale:
-		c.staleSGE(d, q, at, v[1], uint32(v[2]), cause.Range{Start: v[3], Length: v[4]}, v[5] != 0)
+	case m.Kind == checkCommand:
+		c.commandEnded(d, at, m)
+	case m.Kind == checkRefused:
+		c.postRefused(d, at, m.Refused)
+	case m.Kind == checkLost:
+		return c.memoryLost(d, at, m.Lost.Key, cause.Range{Start: m.Lost.Addr, Length: m.Lost.Length}, m.Lost.How)
+	case m.Kind == checkStale:
+		c.staleSGE(d, q, at, m.Stale)
 	case q == nil:
-	case m.Kind == msgTracks:
-		q.tracks = map[cause.Queue]uint64{cause.SendQueue: v[1], cause.ReceiveQueue: v[2]}
-	case m.Kind == msgFailed:
-		c.completionFailed(q, at, v[1], uint32(v[2]))
-	case m.Kind == msgOverrun:
-		c.overrun(q, at, v[1], v[2], v[3])
-	case m.Kind == msgReads:
-		c.readsUnderWay(q, at, v[1])
-	case m.Kind == msgChanged:
-		return c.bufferChanged(q, at, v[1], cause.Range{Start: v[2], Length: v[3]}, v[4], v[5] != 0, v[6] != 0)
+	case m.Kind == checkTracks:
+		q.tracks = map[cause.Queue]uint64{cause.SendQueue: m.Tracks.Sends, cause.ReceiveQueue: m.Tracks.Receives}
+	case m.Kind == checkFailed:
+		c.completionFailed(q, at, m.Failed.ID, m.Failed.Status)
+	case m.Kind == checkOverrun:
+		c.overrun(q, at, m.Overrun)
+	case m.Kind == checkReads:
+		c.readsUnderWay(q, at, m.Reads)
+	case m.Kind == checkChanged:
+		return c.bufferChanged(q, at, m.Changed)
 	}
 	return false
 }
 
-func (c *Checker) greet(p *process, m *message) {
+func (c *Checker) commandEnded(d *device, at *site, m *message) {
+	r := m.Command
+	if uint64(r.CommandLength)+uint64(r.DataLength) > uint64(len(m.payload)) {
+		return
+	}
+	request, err := abi.ParseCommand(m.payload[:r.CommandLength])
+	if err != nil {
+		return
+	}
+	if m.Waits {
+		c.settle(d)
+	}
+	reply := m.payload[r.CommandLength:]
+	c.follow(d, &command{
+		Request: request, site: at, errno: syscall.Errno(r.Errno), data: reply[:r.DataLength], text: string(reply[r.DataLength:]),
+		memlock: r.Memlock, mayLock: r.MayLock,
+	})
+}
+
+func (c *Checker) hello(p *process, m *message) {
 	runDir, name, _ := strings.Cut(strings.TrimRight(string(m.payload), "\x00"), "\x00")
-	p.node, p.name = c.nodeAt(c.root+runDir, fileID{m.Values[2], m.Values[3]}), name
+	p.node, p.name = c.nodeAt(c.root+runDir, fileID{m.Hello.RunDirDevice, m.Hello.RunDirInode}), name
 	p.stderr, p.maps, p.memory = m.takeFile(), m.takeFile(), m.takeFile()
 	p.readMaps()
-	if parent := c.processes[m.Values[1]]; parent != nil {
+	if parent := c.processes[m.Hello.ParentID]; parent != nil {
 		c.catchUpWith(parent)
 		p.parent = parent
 	}
-	c.processes[m.Values[0]] = p
+	c.processes[m.Hello.ID] = p
 }
 
 func (c *Checker) open(p *process, m *message) {

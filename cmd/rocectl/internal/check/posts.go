@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 )
@@ -19,59 +20,40 @@ var operationNames = map[rdma.WROpcode]string{
 	rdma.WRFlush: "FLUSH", rdma.WRAtomicWrite: "ATOMIC_WRITE",
 }
 
-// The queues of a refusedPost.
-const (
-	postedSend = iota
-	postedReceive
-	postedToSRQ
-)
-
-// noRequest is the opcode of a post by ibv_wr_*, whose arguments the library does not keep.
-const noRequest = math.MaxUint64
-
-type refusedPost struct {
-	errno       syscall.Errno
-	queue       uint64
-	handle      uint32
-	id, opcode  uint64
-	sges        int32
-	inlineBytes uint64
-	injected    bool
-}
-
 func (c *Checker) postRefused(d *device, at *site, r refusedPost) {
-	name, id := "ibv_post_send", objectID{nounQP, r.handle}
+	errno := syscall.Errno(r.Errno)
+	name, id := "ibv_post_send", objectID{nounQP, r.Handle}
 	switch {
-	case r.queue == postedReceive:
+	case r.Verb == abi.VerbPostRecv:
 		name = "ibv_post_recv"
-	case r.queue == postedToSRQ:
+	case r.Verb == abi.VerbPostSRQRecv:
 		name, id.noun = "ibv_post_srq_recv", nounSRQ
-	case r.opcode == noRequest:
+	case r.Built:
 		name = "ibv_wr_complete"
 	}
-	f := warning(failed, "%s failed with %s: ", name, unix.ErrnoName(r.errno)).at(at, "posted")
+	f := warning(failed, "%s failed with %s: ", name, unix.ErrnoName(errno)).at(at, "posted")
 	switch o := d.objects[id]; {
-	case r.injected:
+	case r.Injected:
 		f.Kind, f.Message = cause.Injected, f.Message+"an injected fault fails this call"
 	case o == nil:
 		f.Kind, f.Severity, f.Message = cause.UnknownHandle, severityError, f.Message+"the "+id.noun+" was destroyed"
-	case r.errno == unix.ENOMEM:
+	case errno == unix.ENOMEM:
 		f.Kind, f.Message = queueFull, f.Message+fmt.Sprintf("the queue of %v is full, with %d requests", o, r.depth(o))
 		f.at(o.made, "its size was chosen")
-	case r.errno == unix.EINVAL:
+	case errno == unix.EINVAL:
 		f.Kind, f.Severity, f.Message = postRefused, severityError, f.Message+r.reason(o)
 		f.at(o.made, "the "+o.noun+" was made")
 	default:
-		f.Message += r.errno.Error()
+		f.Message += errno.Error()
 	}
 	c.report.add(d.user, f)
 }
 
 func (r refusedPost) depth(o *object) int {
-	switch r.queue {
-	case postedToSRQ:
+	switch r.Verb {
+	case abi.VerbPostSRQRecv:
 		return int(o.depth)
-	case postedReceive:
+	case abi.VerbPostRecv:
 		return o.qp.caps.MaxRecvWR
 	}
 	return o.qp.caps.MaxSendWR
@@ -79,32 +61,32 @@ func (r refusedPost) depth(o *object) int {
 
 func (r refusedPost) reason(o *object) string {
 	tooMany := func(name string, most int) string {
-		return fmt.Sprintf("wr_id %d has %d SGEs, and the %s of %v is %d", r.id, r.sges, name, o, most)
+		return fmt.Sprintf("wr_id %d has %d SGEs, and the %s of %v is %d", r.ID, r.SGEs, name, o, most)
 	}
-	q, op := o.qp, rdma.WROpcode(r.opcode)
+	q, op := o.qp, r.Opcode
 	switch {
 	case q == nil:
 		return tooMany("max_sge", int(o.maxSGE))
-	case r.queue == postedReceive && q.attr.State == rdma.QPReset:
+	case r.Verb == abi.VerbPostRecv && q.attr.State == rdma.QPReset:
 		return fmt.Sprintf("%v is in RESET, and takes receives from INIT on", q)
-	case r.queue == postedReceive && q.uses[len(q.uses)-1].noun == nounSRQ:
+	case r.Verb == abi.VerbPostRecv && q.uses[len(q.uses)-1].noun == nounSRQ:
 		return fmt.Sprintf("%v takes its receives from an SRQ", q)
-	case r.queue == postedReceive:
+	case r.Verb == abi.VerbPostRecv:
 		return tooMany("max_recv_sge", q.caps.MaxRecvSGE)
 	case q.attr.State < rdma.QPRTS:
 		return fmt.Sprintf("%v is in %v, and sends only in RTS", q, q.attr.State)
-	case r.opcode == noRequest:
+	case r.Built:
 		return fmt.Sprintf("a request lacks an argument, or is past the %d SGEs or the %d inline bytes of %v", q.caps.MaxSendSGE, q.caps.MaxInline, q)
-	case r.sges < 0 || int(r.sges) > q.caps.MaxSendSGE:
+	case r.SGEs < 0 || int(r.SGEs) > q.caps.MaxSendSGE:
 		return tooMany("max_send_sge", q.caps.MaxSendSGE)
-	case r.inlineBytes > uint64(q.caps.MaxInline):
-		return fmt.Sprintf("wr_id %d has %d inline bytes, and the max_inline_data of %v is %d", r.id, r.inlineBytes, q, q.caps.MaxInline)
+	case r.InlineBytes > uint64(q.caps.MaxInline):
+		return fmt.Sprintf("wr_id %d has %d inline bytes, and the max_inline_data of %v is %d", r.ID, r.InlineBytes, q, q.caps.MaxInline)
 	case op == rdma.WRCompareSwap || op == rdma.WRFetchAdd:
-		return fmt.Sprintf("wr_id %d is an atomic, which needs an SGE of 8 bytes and a remote address that is a multiple of 8", r.id)
+		return fmt.Sprintf("wr_id %d is an atomic, which needs an SGE of 8 bytes and a remote address that is a multiple of 8", r.ID)
 	case q.kind == rdma.QPTypeUD && operationNames[op] == "SEND":
-		return fmt.Sprintf("wr_id %d has no address handle", r.id)
+		return fmt.Sprintf("wr_id %d has no address handle", r.ID)
 	}
-	return fmt.Sprintf("wr_id %d, with opcode %d, cannot be posted in this form on a %v QP", r.id, r.opcode, q.kind)
+	return fmt.Sprintf("wr_id %d, with opcode %d, cannot be posted in this form on a %v QP", r.ID, r.Opcode, q.kind)
 }
 
 // completionFailed makes sure that a completion is explained before the program sees it.
@@ -119,11 +101,11 @@ func statusName(status uint32) string {
 	return fmt.Sprintf("status %d (%v)", status, rdma.WCStatus(status))
 }
 
-func (c *Checker) overrun(q *qp, at *site, queued, signalled, depth uint64) {
+func (c *Checker) overrun(q *qp, at *site, o sendOverflow) {
 	f := fault(sendOverrun, "the send queue of %v holds %d unsignalled requests, which is all that it has room for; "+
-		"a NIC frees their slots only when a later completion is polled, so there this post and all after it fail with ENOMEM", q, depth)
-	if signalled > 0 {
-		f = warning(queueFull, "%v has room for %d sends, and the completions of %d are not yet polled, so on a NIC this post fails with ENOMEM", q, depth, queued)
+		"a NIC frees their slots only when a later completion is polled, so there this post and all after it fail with ENOMEM", q, o.Depth)
+	if o.Signalled > 0 {
+		f = warning(queueFull, "%v has room for %d sends, and the completions of %d are not yet polled, so on a NIC this post fails with ENOMEM", q, o.Depth, o.Queued)
 	}
 	c.report.add(q.device.user, f.at(at, "posted").at(q.made, "the QP was made"))
 }
@@ -161,19 +143,20 @@ func (c *Checker) readsUnderWay(q *qp, at *site, reads uint64) {
 	q.peerDepth = math.MaxUint8
 }
 
-// bufferChanged reports whether the change is held against the program. received is the payload that the QP's completions account for.
-func (c *Checker) bufferChanged(q *qp, at *site, id uint64, buffer cause.Range, received uint64, lost, repeated bool) bool {
-	if !q.changesSends && c.excused(q, buffer, received) {
+// bufferChanged reports whether the change is held against the program.
+func (c *Checker) bufferChanged(q *qp, at *site, b changedBuffer) bool {
+	buffer := cause.Range{Start: b.Addr, Length: b.Length}
+	if !q.changesSends && c.excused(q, buffer, b.Received) {
 		return false
 	}
 	q.changesSends = true
 	f := fault(bufferChanged, "the send buffer of wr_id %d on %v, %v, was changed before its completion was polled; "+
-		"a NIC may read it at any time until then", id, q, buffer).at(at, "posted")
-	if repeated {
+		"a NIC may read it at any time until then", b.ID, q, buffer).at(at, "posted")
+	if b.Repeated {
 		f.Severity, f.Message = severityWarning, f.Message+", which matters only if the peer reads it between two WRITEs to one address"
 	}
-	if lost {
-		f = fault(cause.StaleMemory, "the send buffer of wr_id %d on %v, %v, was given back before its completion was polled", id, q, buffer).at(at, "posted")
+	if b.GivenBack {
+		f = fault(cause.StaleMemory, "the send buffer of wr_id %d on %v, %v, was given back before its completion was polled", b.ID, q, buffer).at(at, "posted")
 		for _, r := range q.device.regions {
 			if r.lost.Overlaps(buffer) {
 				f.at(r.lostAt, r.lostHow)
@@ -207,14 +190,14 @@ func (c *Checker) excused(q *qp, buffer cause.Range, received uint64) bool {
 }
 
 // staleSGE is told of an SGE in memory that the program has given back. q is nil for an SRQ.
-func (c *Checker) staleSGE(d *device, q *qp, at *site, id uint64, key uint32, sge cause.Range, poisoned bool) {
+func (c *Checker) staleSGE(d *device, q *qp, at *site, s staleSGE) {
 	queue := "an SRQ"
 	if q != nil {
 		queue, q.usedStale = q.String(), true
 	}
-	f := fault(cause.StaleMemory, "wr_id %d on %s uses %v with L_Key %#x", id, queue, sge, key).at(at, "posted")
-	switch r := d.regions[key]; {
-	case poisoned:
+	f := fault(cause.StaleMemory, "wr_id %d on %s uses %v with L_Key %#x", s.ID, queue, cause.Range{Start: s.SGE.Addr, Length: uint64(s.SGE.Length)}, s.SGE.LKey).at(at, "posted")
+	switch r := d.regions[s.SGE.LKey]; {
+	case s.Poisoned:
 		f.Message += ", which AddressSanitizer holds as freed"
 	case r != nil:
 		f.Message += ", " + r.loss()

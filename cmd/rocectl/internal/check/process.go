@@ -1,6 +1,7 @@
 package check
 
 import (
+	"encoding/binary"
 	"fmt"
 	"io"
 	"math"
@@ -96,26 +97,7 @@ func (p *process) mappingAt(address uint64) mapping {
 	return p.mappings[i]
 }
 
-// The layouts of preload/check/tracks.h.
-type (
-	trackHeader struct {
-		Entries                      uint64
-		EntryBytes, Room, Head, Tail uint32
-	}
-	postedHeader struct {
-		ID, _        uint64
-		Site, Slot   uint32
-		Opcode, SGEs uint8
-		Empty, Done  uint8
-		_            [4]byte
-	}
-)
-
-const (
-	trackBytes    = 24
-	postedBytes   = 32
-	maxTrackBytes = 64 << 20
-)
+const maxTrackBytes = 64 << 20
 
 // request is a work request that a track still holds.
 type request struct {
@@ -130,18 +112,19 @@ type request struct {
 
 // requests reads a track, newest first. The program may be changing it, so the result is only a clue.
 func (p *process) requests(track uint64) (found []request) {
-	var t trackHeader
-	if abi.Unmarshal(p.read(track, trackBytes), &t) != nil || t.EntryBytes < postedBytes || uint64(t.Room)*uint64(t.EntryBytes) > maxTrackBytes {
+	var t postedRing
+	postedBytes := uint32(binary.Size(posted{}))
+	if abi.Unmarshal(p.read(track, binary.Size(t)), &t) != nil || t.EntryBytes < postedBytes || uint64(t.Room)*uint64(t.EntryBytes) > maxTrackBytes {
 		return nil
 	}
 	entries := p.read(t.Entries, int(t.Room*t.EntryBytes))
 	for i := range uint32(len(entries)) / t.EntryBytes {
 		entry := entries[(t.Tail-1-i)%t.Room*t.EntryBytes:][:t.EntryBytes]
-		var h postedHeader
+		var h posted
 		if abi.Unmarshal(entry, &h) != nil || h.Site == 0 && i >= t.Tail-t.Head {
 			break
 		}
-		r := request{h.Empty != 0, h.Done != 0 || i >= t.Tail-t.Head, h.ID, h.Slot, rdma.WROpcode(h.Opcode), make([]rdma.SGE, h.SGEs), p.site(h.Site)}
+		r := request{h.Empty, h.Done || i >= t.Tail-t.Head, h.ID, h.Slot, rdma.WROpcode(h.Opcode), make([]rdma.SGE, h.SGEs), p.site(h.Site)}
 		if abi.Unmarshal(entry[postedBytes:], r.sges) == nil {
 			found = append(found, r)
 		}

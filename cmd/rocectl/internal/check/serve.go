@@ -110,7 +110,7 @@ func (c *Checker) catchUpWith(p *process) {
 		switch {
 		case err != nil:
 			p.ended = true
-		case m.Waits != 0:
+		case m.Waits:
 			p.waiting = m
 		default:
 			c.handle(p, m)
