@@ -281,6 +281,7 @@ func (n *Node) openTaps(f admin.Filter) ([]adminapi.Source, error) {
 func (n *Node) newAPI() *adminapi.API {
 	return adminapi.New(adminapi.Node{
 		Config: n.currentConfig, Links: n.selectLinks, QPs: n.qps, Stats: n.Stats, CMIDs: n.cmIDs, Resources: n.resources,
-		KillQP: n.killQP, Faults: n.faults, OpenTaps: n.openTaps, Metrics: metricsHandler(n), Log: n.log,
+		KillQP: n.killQP, OpenTaps: n.openTaps, Metrics: metricsHandler(n), Log: n.log,
+		Faults: n.Faults, AddFaults: n.AddFaults, ClearFaults: n.ClearFaults,
 	})
 }

@@ -38,11 +38,15 @@ const (
 	settleTime = 10 * time.Millisecond
 )
 
+// roomTaken is what the clients of all the nodes in this process take of the system's limits on it.
+var roomTaken quota.Taken
+
 // Node is a running node. Its methods are safe from any goroutine.
 type Node struct {
 	log       *slog.Logger
 	embedded  bool
-	virtual   *Virtual // nil if the links are the kernel's
+	virtual   *Virtual // nil if the interfaces are the kernel's
+	fabric    *Switch  // nil if the packets take the interfaces
 	host      *netwatch.Host
 	kernel    offload.Kernel
 	tree      *sysfs.Tree // nil if embedded
@@ -78,12 +82,12 @@ type Engine interface {
 
 // Start opens the links and begins to serve. It fails if an interface exists
 // and cannot be served. A daemon waits for one that does not exist yet.
-func Start(config settings.Node) (*Node, error) { return start(config, nil) }
+func Start(config settings.Node) (*Node, error) { return start(config, nil, nil) }
 
-func start(config settings.Node, virtual *Virtual) (*Node, error) {
+func start(config settings.Node, fabric *Switch, virtual *Virtual) (*Node, error) {
 	n := &Node{
 		log: config.Log, embedded: config.Embedded, config: config, faults: config.Faults, kernel: offload.System(),
-		virtual: virtual, news: make(chan struct{}, 1), closed: make(chan struct{}),
+		virtual: virtual, fabric: fabric, news: make(chan struct{}, 1), closed: make(chan struct{}),
 	}
 	if n.faults == nil {
 		host, _ := os.Hostname() // without one, no fault can name this host
@@ -118,6 +122,7 @@ func (n *Node) start() (err error) {
 		return err
 	}
 	n.ledger = quota.NewLedger(n.config.Limits, quota.SystemRoom())
+	n.ledger.ShareRoom(&roomTaken)
 	n.cm = n.newCM()
 	n.verbs = uverbs.New(uverbs.Config{Ledger: n.ledger, Tree: n.tree, Faults: n.faults, Log: n.log})
 	n.sessions = session.New(session.Config{Ledger: n.ledger, Log: n.log, Openers: map[abi.FileKind]session.Opener{
@@ -164,8 +169,29 @@ func (n *Node) stop() error {
 // is. Its contexts use this process's addresses directly.
 func (n *Node) Connect() (*net.UnixConn, error) { return n.sessions.ConnectLocal() }
 
-// Faults returns the faults that the node injects.
-func (n *Node) Faults() *fault.Set { return n.faults }
+// Faults lists the faults that the node injects.
+func (n *Node) Faults() []fault.Report { return n.faults.List() }
+
+// AddFaults is fault.Set.Add. When it returns, the faults that are due are in force.
+func (n *Node) AddFaults(texts ...string) error {
+	defer n.followFaults()
+	return n.faults.Add(texts...)
+}
+
+// ClearFaults is fault.Set.Clear. When it returns, those faults act no more.
+func (n *Node) ClearFaults(text string) error {
+	defer n.followFaults()
+	return n.faults.Clear(text)
+}
+
+// followFaults takes the ports down or up now, which follow would do only a little later.
+func (n *Node) followFaults() {
+	n.changing.Lock()
+	defer n.changing.Unlock()
+	if !isClosed(n.closed) {
+		n.reconcileAll()
+	}
+}
 
 // Engine returns the engine of the verbs device of that name, or nil.
 func (n *Node) Engine(device string) (engine Engine) {
@@ -348,19 +374,23 @@ func (n *Node) scan(interfaces bool) {
 	if interfaces || n.scanErr != "" {
 		_, err = n.host.Scan()
 	}
-	err = errors.Join(err, n.host.Do(func() error {
-		ports, err := n.kernel.Ports()
-		if err == nil {
-			n.ports = ports
-		}
-		return err
-	}))
+	if n.fabric == nil { // no hardware can take the packets of a Switch
+		err = errors.Join(err, n.host.Do(n.scanKernel))
+	}
 	if err == nil {
 		n.scanErr = ""
 	} else if n.scanErr != err.Error() {
 		n.scanErr = err.Error()
 		n.log.Warn("cannot read the host's devices", "err", err)
 	}
+}
+
+func (n *Node) scanKernel() error {
+	ports, err := n.kernel.Ports()
+	if err == nil {
+		n.ports = ports
+	}
+	return err
 }
 
 func (n *Node) reconcileAll() {

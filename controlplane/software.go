@@ -82,7 +82,7 @@ func (n *Node) openSoftware(l *link, iface *netwatch.Interface, vlans []*netwatc
 	err = n.host.Do(func() (err error) {
 		s.device, err = dataplane.Open(dataplane.Config{
 			Interface: iface.Name, Index: iface.Index, MTU: iface.MTU, MAC: iface.MAC,
-			Below: n.host.State().Below(iface), Addresses: gids.Addrs(), Switch: n.virtual.inMemory(),
+			Below: n.host.State().Below(iface), Addresses: gids.Addrs(), Switch: n.fabric,
 			Mode: dataplane.Mode(c.XDPMode), Trains: c.Trains, ZeroCopy: c.ZeroCopy, Workers: c.Workers, CPUs: c.CPUs, Driven: n.embedded,
 			DSCP: c.DSCP, ECN: c.ECN, MaxMessage: c.MaxMessage, MADRate: c.CMRate, Faults: n.faults, Log: n.log,
 			Resolve: s.resolve, InNamespace: n.host.Do,
@@ -186,6 +186,7 @@ func (s *software) updatePort(iface *netwatch.Interface, vlans []*netwatch.Inter
 		return
 	}
 	s.iface = iface
+	s.device.SetCarrier(iface.Up)
 
 	s.port.Store(port)
 	defer s.shown.Store(port)

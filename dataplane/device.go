@@ -73,7 +73,7 @@ type Config struct {
 	DSCP       uint8 // for traffic that names no class of its own
 	ECN        bool
 	MaxMessage uint32  // 0 is 2 GiB
-	Switch     *Switch // if set, the link is on that, and the kernel has no such interface
+	Switch     *Switch // if set, the packets take that in place of the interface
 	// Resolve finds a next hop, in bounded time. It is not asked for the link's own addresses.
 	Resolve func(src, dst netip.Addr) (NextHop, error)
 	// InNamespace, if set, runs a function in the link's network namespace.
@@ -89,7 +89,7 @@ type Config struct {
 
 // Info says how a link is served.
 type Info struct {
-	Backend          string // "xdp" or "socket"
+	Backend          string // "xdp", "socket" or "memory"
 	XDPMode          string
 	Trains, ZeroCopy bool
 	Queues, Workers  int
@@ -142,17 +142,15 @@ func Open(cfg Config) (*Device, error) {
 	if cfg.Log == nil {
 		cfg.Log = slog.New(slog.DiscardHandler)
 	}
-	p, err := port.Open(port.Config{
-		Interface: cfg.Interface, Index: cfg.Index, Below: cfg.Below, Addresses: cfg.Addresses, Switch: cfg.Switch,
-		Settings: linkmode.Settings{Mode: cfg.Mode, Trains: cfg.Trains, ZeroCopy: cfg.ZeroCopy},
-	})
+	d := &Device{
+		cfg: cfg, routes: map[routeKey]*route{},
+		errands: newErrands(cfg), notes: make(chan []any, 256), closed: make(chan struct{}),
+	}
+	p, err := d.openPort()
 	if err != nil {
 		return nil, err
 	}
-	d := &Device{
-		cfg: cfg, port: p, info: p.Info(), routes: map[routeKey]*route{},
-		errands: newErrands(cfg), notes: make(chan []any, 256), closed: make(chan struct{}),
-	}
+	d.port, d.info = p, p.Info()
 	d.link.QPs, d.link.OnMAD, d.link.MADRate = ids.New[*engine.QP](), d.errands.noteMAD, cmp.Or(cfg.MADRate, defaultMADRate)
 	d.link.Faults, d.link.Name = cfg.Faults, cfg.Interface
 	d.link.Groups.Store(&map[netip.Addr][]*engine.QP{})
@@ -173,6 +171,18 @@ func Open(cfg Config) (*Device, error) {
 	return d, nil
 }
 
+func (d *Device) openPort() (port.Port, error) {
+	cfg := &d.cfg
+	if cfg.Switch != nil {
+		d.link.Switch = &cfg.Switch.links
+		return switchPort{d.link.Switch, &d.link}, nil
+	}
+	return port.Open(port.Config{
+		Interface: cfg.Interface, Index: cfg.Index, Below: cfg.Below, Addresses: cfg.Addresses,
+		Settings: linkmode.Settings{Mode: cfg.Mode, Trains: cfg.Trains, ZeroCopy: cfg.ZeroCopy},
+	})
+}
+
 // A turn is short enough for a small message to wait behind it, and the window leaves room in a receive ring like our own.
 const (
 	frameQuantum, frameWindow = 32, 256
@@ -188,6 +198,9 @@ func (d *Device) addWorker(index int) (err error) {
 	}
 	if d.info.Trains {
 		cfg.Engine.Quantum, cfg.Engine.Window = trainQuantum, min(trainWindow, d.info.Backlog/2)
+	}
+	if d.cfg.Switch != nil {
+		cfg.Engine.Quantum, cfg.Engine.Window = engine.DirectQuantum, trainWindow
 	}
 	if cpus := d.cfg.CPUs; len(cpus) > 0 {
 		cfg.Idle.CPU = cpus[index%len(cpus)]
@@ -233,7 +246,9 @@ func (d *Device) Info() Info {
 		Queues: len(d.port.Queues()), Workers: len(d.workers), MaxMTU: p.MaxMTU,
 		Reason: p.Reason, Fallback: p.Fallback, TrainsRefused: p.TrainsRefused,
 	}
-	if p.Mode == port.Off {
+	if d.cfg.Switch != nil {
+		info.Backend = "memory"
+	} else if p.Mode == port.Off {
 		info.Backend = "socket"
 	}
 	return info
@@ -254,6 +269,9 @@ func PathMTU(linkMTU int) rdma.MTU {
 func (d *Device) SetMTU(linkMTU int) {
 	d.link.PathMTU.Store(int32(max(PathMTU(min(linkMTU, d.port.Info().MaxMTU)), rdma.MTU256).Bytes()))
 }
+
+// SetCarrier follows the interface's carrier, without which a Switch passes nothing.
+func (d *Device) SetCarrier(up bool) { d.link.Down.Store(!up) }
 
 // LinkDown counts a loss of the link's carrier.
 func (d *Device) LinkDown() { d.downs.Add(1) }

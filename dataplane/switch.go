@@ -1,6 +1,39 @@
 package dataplane
 
-import "github.com/roced/roced/dataplane/internal/port"
+import (
+	"net/netip"
+
+	"github.com/roced/roced/dataplane/internal/engine"
+	"github.com/roced/roced/dataplane/internal/port"
+	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/internal/wire"
+)
 
 // Switch joins devices of one process in memory. Its zero value is ready for use.
-type Switch = port.Switch
+type Switch struct{ links engine.Switch }
+
+// switchPort is a device's port on a Switch. It has neither queues nor senders, since the engines reach each other's inboxes.
+type switchPort struct {
+	*engine.Switch
+	link *engine.Link
+}
+
+func (switchPort) Info() port.Info {
+	const anyMTU = 1<<16 - 1
+	return port.Info{Mode: port.Off, MaxMTU: anyMTU, Backlog: engine.InboxBacklog}
+}
+
+func (switchPort) Queues() []port.Queue                                { return nil }
+func (switchPort) NewSender(int, *port.SendStats) (port.Sender, error) { return nil, nil }
+func (switchPort) Steer(wire.QPN, bool) error                          { return nil }
+func (switchPort) Counters() ([]rdma.Counter, uint64)                  { return port.NoClassifier(), 0 }
+
+func (p switchPort) SetAddresses(addrs []netip.Addr) error {
+	p.Switch.SetAddresses(p.link, addrs)
+	return nil
+}
+
+func (p switchPort) Close() error {
+	p.link.Down.Store(true)
+	return p.SetAddresses(nil)
+}

@@ -79,7 +79,7 @@ func (d *Device) closeTaps() {
 	}
 }
 
-// capture makes up what a packet lacks: a socket shows no Ethernet header, and one that stays on this link has no ICRC.
+// capture makes up what a packet lacks: a socket shows no Ethernet header, and one that stays in the process has no ICRC.
 func (t *Tap) capture(p engine.Tapped) {
 	if t.qpn != 0 && t.qpn != p.QP {
 		return
@@ -94,7 +94,7 @@ func (t *Tap) capture(p engine.Tapped) {
 	frame := slices.Concat(p.Link, []byte(p.IPUDP), p.Packet)
 	ipPacket := frame[len(p.Link):]
 	wire.IPUDP(ipPacket[:len(p.IPUDP)]).SetLength(len(p.Packet), p.ID)
-	if p.Local {
+	if p.Unsealed {
 		binary.LittleEndian.PutUint32(frame[len(frame)-wire.ICRCLen:], wire.ICRC(ipPacket))
 	}
 	select {

@@ -28,8 +28,8 @@ type Network struct {
 	// Hosts are h1 at 192.0.2.1, h2 at 192.0.2.2, and so on. Each has one device, on the interface eth0.
 	Hosts []Host
 
-	seed   uint64
-	faults []*fault.Set
+	seed  uint64
+	nodes []*controlplane.Node
 }
 
 // A Host is a node of a [Network]. Closing it takes it off the network.
@@ -58,27 +58,28 @@ func StartNetwork(config NetworkConfig) (*Network, error) {
 	sw := new(controlplane.Switch)
 	for _, h := range hosts {
 		faults := fault.NewSet(fault.Config{Host: h.Name, Hosts: table, Seed: n.seed})
-		if err := h.start(sw, faults); err != nil {
+		node, err := h.start(sw, faults)
+		if err != nil {
 			return nil, errors.Join(fmt.Errorf("embedded: %s: %w", h.Name, err), n.Close())
 		}
-		n.Hosts, n.faults = append(n.Hosts, h), append(n.faults, faults)
+		n.Hosts, n.nodes = append(n.Hosts, h), append(n.nodes, node)
 	}
 	return n, nil
 }
 
-func (h Host) start(sw *controlplane.Switch, faults *fault.Set) error {
+func (h Host) start(sw *controlplane.Switch, faults *fault.Set) (*controlplane.Node, error) {
 	link := settings.DefaultLink("eth0")
 	link.Workers = 1 // the caller is the worker
 	wanted := settings.DefaultNode()
 	wanted.Embedded, wanted.Links, wanted.Faults = true, []settings.Link{link}, faults
 	ip := h.Addr.As4()
 	node, err := controlplane.StartVirtual(wanted, controlplane.Virtual{
-		Switch: sw, Index: 1, MAC: [6]byte{2, 0, ip[0], ip[1], ip[2], ip[3]}, Addrs: []netip.Addr{h.Addr},
+		Switch: sw, Index: 1, MTU: 1500, MAC: [6]byte{2, 0, ip[0], ip[1], ip[2], ip[3]}, Addrs: []netip.Addr{h.Addr},
 	})
 	if err == nil {
 		backend.Attach(h.Node, node.Close, router{&soft.Provider{Embedded: local{node}}, h.Addr})
 	}
-	return err
+	return node, err
 }
 
 // router is a provider that answers [verbs.Node.OpenRoute] in place of the kernel.
@@ -111,8 +112,8 @@ func (n *Network) Seed() uint64 { return n.seed }
 // AddFaults adds faults that are written as for "rocectl lab --fault", such as "loss=1%" or
 // "errno=ENOMEM,verb=ibv_reg_mr,nth=3,host=h2". If one is wrongly written, it adds none.
 func (n *Network) AddFaults(faults ...string) error {
-	for _, set := range n.faults {
-		if err := set.Add(faults...); err != nil {
+	for _, node := range n.nodes {
+		if err := node.AddFaults(faults...); err != nil {
 			return fmt.Errorf("embedded: %w", err)
 		}
 	}
@@ -126,9 +127,9 @@ func (n *Network) ClearFaults(faults ...string) error {
 	}
 	for _, text := range faults {
 		var last error
-		found := len(n.faults) == 0
-		for _, set := range n.faults {
-			last = set.Clear(text)
+		found := len(n.nodes) == 0
+		for _, node := range n.nodes {
+			last = node.ClearFaults(text)
 			found = found || last == nil
 		}
 		if !found {
@@ -147,8 +148,8 @@ type Fault struct {
 // Faults lists the faults that have been added and not cleared.
 func (n *Network) Faults() []Fault {
 	var list []Fault
-	for _, set := range n.faults {
-		for _, r := range set.List() {
+	for _, node := range n.nodes {
+		for _, r := range node.Faults() {
 			i := slices.IndexFunc(list, func(f Fault) bool { return f.Text == r.Fault })
 			if i < 0 {
 				i, list = len(list), append(list, Fault{Text: r.Fault})

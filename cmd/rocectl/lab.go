@@ -59,7 +59,8 @@ Open MPI and MPICH spread their ranks over them.`,
 	flags.StringVar(&o.LogLevel, "log-level", "error", "the least `level` that the nodes log on standard error: debug, info, warn or error")
 	flags.BoolVar(&o.run.SharePages, "share-pages", false, "move the pages of large regions to shared memory, for speed")
 	o.checks.AddFlags(flags)
-	addXDPModeFlag(cmd, &o.XDPMode)
+	flags.IntVar(&o.MTU, "mtu", lab.DefaultMTU, "the MTU of the hosts' interfaces, in `bytes`; 4200 gives RoCE MTU 4096, and 1500 gives 1024")
+	flags.Var((*xdpModeValue)(&o.XDPMode), "xdp-mode", "send RoCE through the hosts' interfaces, in this mode: auto, native, generic or off (default: it stays in memory)")
 	cmd.AddCommand(labExecCommand())
 	return cmd
 }
@@ -67,6 +68,9 @@ Open MPI and MPICH spread their ranks over them.`,
 func (o *labOptions) validate() error {
 	if o.Hosts < 1 || o.Hosts > lab.MaxHosts {
 		return fmt.Errorf("--hosts must be 1 to %d", lab.MaxHosts)
+	}
+	if o.MTU < lab.MinMTU || o.MTU > lab.MaxMTU {
+		return fmt.Errorf("--mtu must be %d to %d", lab.MinMTU, lab.MaxMTU)
 	}
 	if new(slog.Level).UnmarshalText([]byte(o.LogLevel)) != nil {
 		return errors.New("--log-level must be debug, info, warn or error")

@@ -41,6 +41,7 @@ const (
 const (
 	BackendXDP      = "xdp"
 	BackendSocket   = "socket"
+	BackendMemory   = "memory"
 	BackendHardware = "hardware"
 	BackendNone     = "none" // the link is absent or failed
 )

@@ -15,7 +15,9 @@ import (
 // spins on its CQ. It covers every thread, and so all later ones, because the
 // Go scheduler needs other threads to run before it lets a worker go on.
 // Without CAP_SYS_NICE there is still the short time slice.
-func Raise() {
+// It returns a function that gives the calling thread its former priority, for the programs that it starts.
+func Raise() (lower func()) {
+	lower = func() {}
 	const slice = 100 * time.Microsecond
 	threads, _ := os.ReadDir("/proc/self/task") // without /proc, the priority stays
 	for _, thread := range threads {
@@ -24,12 +26,14 @@ func Raise() {
 		if err != nil || attr.Policy != unix.SCHED_NORMAL || attr.Nice != 0 {
 			continue // the operator has chosen
 		}
+		lower = func() { _ = unix.SchedSetAttr(0, &unix.SchedAttr{Policy: unix.SCHED_NORMAL}, 0) } // that needs no privilege
 		attr.Runtime, attr.Nice = uint64(slice), -20
 		if unix.SchedSetAttr(tid, attr, 0) != nil {
 			attr.Nice = 0
 			_ = unix.SchedSetAttr(tid, attr, 0)
 		}
 	}
+	return lower
 }
 
 // CollectRarely lets the heap grow to three times what is live, unless the operator has chosen. A node's heap

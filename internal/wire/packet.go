@@ -166,6 +166,13 @@ func (p *Packet) parseExtensions(b []byte, info *OpInfo) {
 	}
 }
 
+// Truncate cuts each field to its width on the wire, as encoding and parsing would.
+func (p *Packet) Truncate() {
+	p.DestQP, p.SrcQP = p.DestQP&QPN(bthDestQP.mask()), p.SrcQP&QPN(dethSrcQP.mask())
+	p.PSN, p.MSN = p.PSN&PSN(bthPSN.mask()), p.MSN&aethMSN.mask()
+	p.Level, p.Placement = p.Level&uint8(fethLevel.mask()), p.Placement&uint8(fethPlacement.mask())
+}
+
 // Append adds the packet to b, from the BTH to the pad, without the ICRC.
 func (p *Packet) Append(b []byte) []byte {
 	at, n := len(b), opcodes[p.Opcode].HeaderLen

@@ -27,12 +27,6 @@ func Follows(packet, previous []byte) bool {
 	return le.Uint64(packet) == le.Uint64(previous) && be.Uint32(packet[8:]) == nextPSNWord(previous)
 }
 
-// AppendFollowing appends the packet that follows the previous one, and room for its ICRC.
-func AppendFollowing(b, previous, payload []byte) []byte {
-	b = be.AppendUint32(append(b, previous[:8]...), nextPSNWord(previous))
-	return le.AppendUint32(append(b, payload...), 0)
-}
-
 // EncodeFollowing is Encode for the packet that follows the previous one.
 func (s Seed) EncodeFollowing(b, previous, payload []byte) {
 	start := le.Uint64(previous)

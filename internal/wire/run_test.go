@@ -17,9 +17,8 @@ func TestRunIsThePacketsOneByOne(t *testing.T) {
 			want, got := make([]byte, p.Size()), make([]byte, p.Size())
 			seed.Encode(want, &p)
 			seed.EncodeFollowing(got, previous, p.Payload)
-			unsealed := AppendFollowing(nil, previous, p.Payload)
-			if !bytes.Equal(got, want) || len(unsealed) != len(want) || !bytes.HasPrefix(want, unsealed[:len(want)-ICRCLen]) || !Follows(got, previous) {
-				t.Fatalf("PSN %d: got\n%x and\n%x, want\n%x", p.PSN, got, unsealed, want)
+			if !bytes.Equal(got, want) || !Follows(got, previous) {
+				t.Fatalf("PSN %d: got\n%x, want\n%x", p.PSN, got, want)
 			}
 			for bit := range 8 * BTHLen {
 				got[bit/8] ^= 1 << (bit % 8)

@@ -98,10 +98,10 @@ func TestFaultsOfOnePacket(t *testing.T) {
 	}
 }
 
-// Root's lab has XDP, and an ordinary user's sockets. Both send trains.
+// On real interfaces root's lab has XDP, and an ordinary user's sockets. Both send trains.
 func TestFaultsHitSinglePacketsOfTrains(t *testing.T) {
 	for _, user := range []string{"", testnet.AsNobody} {
-		output := inLab(t, user, "--fault loss=100%,host=h1,opcode=send,nth=10 --fault corrupt=100%,host=h2,opcode=send,nth=2",
+		output := inLab(t, user, "--xdp-mode auto --mtu 1500 --fault loss=100%,host=h1,opcode=send,nth=10 --fault corrupt=100%,host=h2,opcode=send,nth=2",
 			pingpong+"-s 65536 -n 5 -c && echo passed; counter h1 fault_drops; counter h1 icrc_errors; counter h1 sent_pkts; counter h1 sent_frames")
 		count := func(name string) float64 { return number(t, output, name+` (\d+)\n`) }
 		if !strings.Contains(output, "passed") || count("fault_drops") != 1 || count("icrc_errors") != 1 || count("sent_frames") > count("sent_pkts")/2 {

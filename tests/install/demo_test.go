@@ -52,8 +52,8 @@ func TestDemoLeavesNothingWhenStopped(t *testing.T) {
 	h := testnet.NewHost(t)
 	demo := h.Start("exec env", mark(t), "rocectl demo --duration 1m")
 	demo.Expect("Connected QP")
-	if running := marked(t); len(running) != 4 {
-		t.Fatalf("the demo, its keeper and its two nodes are %v", running)
+	if running := marked(t); len(running) != 2 {
+		t.Fatalf("the demo and its keeper are %v", running)
 	}
 	demo.Signal(syscall.SIGINT)
 	if output, status := demo.Result(); status != 1 || !strings.Contains(output, "interrupted") {

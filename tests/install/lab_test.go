@@ -60,10 +60,47 @@ func TestLabHosts(t *testing.T) {
 	if distinct := slices.Compact(slices.Sorted(slices.Values(own))); len(distinct) != 1+3*5 {
 		t.Errorf("the hosts do not differ in all of: %q", own)
 	}
-	matches(t, output, ` ACTIVE +1024 +socket `, transferred)
+	matches(t, output, ` ACTIVE +4096 +memory `, transferred)
 	matches(t, h.Run("stat", "-c %u:%g", work+"/made"), `^65534:65534$`)
 
-	matches(t, h.Run(inLab("--hosts 2", transfer("h2", "2001:db8::2")+"rocectl link; rocectl stat")), ` ACTIVE +1024 +xdp `, transferred, `xdp_redirected +[1-9]`)
+}
+
+// Each way that packets can take carries IPv4 and IPv6, at the MTU that was asked for.
+func TestLabModes(t *testing.T) {
+	for _, c := range []struct{ user, flags, link, counter string }{
+		{asUser, "", `4096 +memory`, "rcvd_frames"},
+		{"", "--mtu 1500", `1024 +memory`, "rcvd_frames"},
+		{asUser, "--xdp-mode auto --mtu 2200", `2048 +socket`, "port_doorbells"},
+		{"", "--xdp-mode auto", `4096 +xdp +generic`, "xdp_redirected"},
+		{"", "--xdp-mode native", `4096 +xdp +native`, "xdp_redirected"},
+	} {
+		t.Run(c.link, func(t *testing.T) {
+			h, _ := machine(t)
+			output := h.Run(c.user, inLab("--hosts 2 "+c.flags, transfer("h2", "h2")+transfer("h2", "2001:db8::2")+pingPong("h2")+"rocectl link; rocectl stat"))
+			matches(t, output, ` ACTIVE +`+c.link+` `, `(?s)end 0.*end 0.*200 iters in`, c.counter+` +[1-9]`)
+		})
+	}
+	h, _ := machine(t)
+	if output, status := h.Try("rocectl lab --mtu 1279 true"); status != 2 || !strings.Contains(output, "--mtu must be 1280 to 65535") {
+		t.Errorf("status %d:\n%s", status, output)
+	}
+}
+
+// The nodes' priority is not the commands'.
+func TestLabLeavesCommandsTheirPriority(t *testing.T) {
+	h, _ := machine(t)
+	matches(t, h.Run("rocectl lab nice"), `^`+h.Run("nice"))
+	matches(t, h.Run("nice -n 5 rocectl lab nice"), `^`+h.Run("nice -n 5 nice"))
+}
+
+// A fault is in force before the command starts, and as soon as rocectl fault has returned.
+func TestLabFaultsActAtOnce(t *testing.T) {
+	h, _ := machine(t)
+	const state = "cat /sys/class/infiniband/*/ports/1/state;"
+	for range 5 {
+		output := h.Run(asUser, inLab("--fault port-down", state+strings.Repeat("rocectl fault clear >/dev/null;"+state+"rocectl fault add port-down >/dev/null;"+state, 3)))
+		matches(t, output, `\A1: DOWN\n(4: ACTIVE\n1: DOWN\n){3}`)
+	}
 }
 
 func TestLabOf32Hosts(t *testing.T) {
@@ -82,8 +119,8 @@ func TestLabRunsMakeAndMPI(t *testing.T) {
 		for h in h{1..4}; do echo $h $(rocectl lab exec $h -- rocectl stat | grep -w rcvd_pkts); done`))
 	for i := range 4 {
 		matches(t, output, fmt.Sprintf("ok rank %d of 4", i))
-		// The largest all-to-all alone brings each rank 3 MiB, in packets of 1 KiB.
-		if got := number(t, output, fmt.Sprintf(`h%d .* rcvd_pkts (\d+)`, i+1)); got < 3<<10 {
+		// The largest all-to-all alone brings each rank 3 MiB, in packets of 4 KiB.
+		if got := number(t, output, fmt.Sprintf(`h%d .* rcvd_pkts (\d+)`, i+1)); got < 3<<8 {
 			t.Errorf("h%d received %v packets, too few to have carried the messages", i+1, got)
 		}
 	}

@@ -31,17 +31,19 @@ const (
 
 // Node is what the API serves. An error that is not an *admin.Error is sent with status 500.
 type Node struct {
-	Config    func() settings.Node
-	Links     func(admin.Filter) ([]admin.Link, error)
-	QPs       func(admin.Filter) ([]admin.QP, error)
-	Stats     func(admin.Filter) ([]admin.Stats, error)
-	CMIDs     func(admin.Filter) ([]admin.CMID, error)
-	Resources func(admin.Filter) ([]admin.Resources, error)
-	KillQP    func(f admin.Filter, byUID uint32) (admin.QP, error)
-	OpenTaps  func(admin.Filter) ([]Source, error)
-	Faults    *fault.Set
-	Metrics   http.Handler
-	Log       *slog.Logger
+	Config      func() settings.Node
+	Links       func(admin.Filter) ([]admin.Link, error)
+	QPs         func(admin.Filter) ([]admin.QP, error)
+	Stats       func(admin.Filter) ([]admin.Stats, error)
+	CMIDs       func(admin.Filter) ([]admin.CMID, error)
+	Resources   func(admin.Filter) ([]admin.Resources, error)
+	KillQP      func(f admin.Filter, byUID uint32) (admin.QP, error)
+	OpenTaps    func(admin.Filter) ([]Source, error)
+	Faults      func() []fault.Report
+	AddFaults   func(texts ...string) error
+	ClearFaults func(text string) error
+	Metrics     http.Handler
+	Log         *slog.Logger
 }
 
 // API serves the routes of package admin.

@@ -11,8 +11,7 @@ import (
 
 // handleFaults adds the routes of the faults. Each answers with those that the node has afterwards.
 func (a *API) handleFaults(mux *http.ServeMux) {
-	set := a.node.Faults
-	list := reading(func(admin.Filter) ([]fault.Report, error) { return set.List(), nil })
+	list := reading(func(admin.Filter) ([]fault.Report, error) { return a.node.Faults(), nil })
 	change := func(action string, apply func(texts ...string) error) http.HandlerFunc {
 		return a.restricted(action, func(w http.ResponseWriter, r *http.Request) {
 			texts := r.URL.Query()["fault"]
@@ -28,8 +27,8 @@ func (a *API) handleFaults(mux *http.ServeMux) {
 		})
 	}
 	mux.Handle("GET "+admin.PathFaults, list)
-	mux.Handle("POST "+admin.PathFaults, change("adding a fault", set.Add))
+	mux.Handle("POST "+admin.PathFaults, change("adding a fault", a.node.AddFaults))
 	mux.Handle("DELETE "+admin.PathFaults, change("clearing a fault", func(texts ...string) error {
-		return set.Clear(strings.Join(texts, ","))
+		return a.node.ClearFaults(strings.Join(texts, ","))
 	}))
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -14,6 +15,12 @@ import (
 // system limits each part, and the Go runtime dies if it cannot map memory, so
 // clients together never get all, and one client never gets all of theirs.
 type Footprint struct{ Descriptors, Mappings, Bytes int64 }
+
+// Taken counts the footprints of the ledgers that share it. Its zero value is ready for use.
+type Taken [resourceCount - descriptors]atomic.Int64
+
+// ShareRoom makes a new ledger count the system's limits together with those of the process's other nodes.
+func (l *Ledger) ShareRoom(taken *Taken) { l.taken = taken }
 
 // AddressSpace is the size of a process's address space.
 const AddressSpace = 1 << 47
@@ -39,7 +46,7 @@ func (a *Account) ChargeFootprint(f Footprint) error {
 func (a *Account) chargeFootprint(f Footprint) error {
 	room := a.ledger.room
 	exceeds := func(r Resource, n, room int64) bool {
-		return n > 0 && (a.ledger.used[r]+n > room*7/8 || a.process[r]+n > room*3/4)
+		return n > 0 && (a.ledger.taken[r-descriptors].Load()+n > room*7/8 || a.process[r]+n > room*3/4)
 	}
 	switch {
 	case exceeds(descriptors, f.Descriptors, room.Descriptors):

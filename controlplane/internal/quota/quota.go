@@ -16,7 +16,8 @@ import (
 // Ledger holds the charges of all of a node's clients. Its methods, and those of
 // its accounts, are safe from any goroutine.
 type Ledger struct {
-	room Footprint
+	room  Footprint
+	taken *Taken // of the room
 
 	mu        sync.Mutex
 	limits    settings.Limits
@@ -26,7 +27,7 @@ type Ledger struct {
 
 // NewLedger takes the limits, and what the system allows the daemon: see SystemRoom.
 func NewLedger(limits settings.Limits, room Footprint) *Ledger {
-	return &Ledger{room: room, limits: limits.WithDefaults(), processes: map[processKey]*Usage{}}
+	return &Ledger{room: room, taken: new(Taken), limits: limits.WithDefaults(), processes: map[processKey]*Usage{}}
 }
 
 // SetLimits changes the limits. Clients keep what they already hold.
@@ -183,4 +184,7 @@ func (a *Account) adjust(r Resource, n int64) {
 	a.used[r] += n
 	a.process[r] += n
 	a.ledger.used[r] += n
+	if r >= descriptors {
+		a.ledger.taken[r-descriptors].Add(n)
+	}
 }

@@ -102,6 +102,10 @@ func (t *Tree) mkdir(dir string) error {
 // prepares its entries under its own name, at the root, where programs do not look.
 func (t *Tree) write(name string, e entry, writer string) error {
 	path, temporary := filepath.Join(t.root, name), filepath.Join(t.root, "."+writer)
+	// Most entries are those of unused GIDs. A new name for a file appears in one step anyway.
+	if e.same != "" && os.Link(filepath.Join(t.root, e.same), path) == nil {
+		return nil
+	}
 	if e.text != "" {
 		e.text += "\n"
 	}

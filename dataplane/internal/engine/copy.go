@@ -16,7 +16,8 @@ type Copy struct {
 	kind   copyState
 	qps    []*QP
 	late   bool
-	leftAt Time // 0 unless it has been left to the client as a parcel
+	loan   *loan // of its buffer, if an inbox refers to that
+	leftAt Time  // 0 unless it has been left to the client as a parcel
 }
 
 // Copier runs copies for an engine.
@@ -29,6 +30,7 @@ type Copier interface {
 type copies struct {
 	staged  queue[*Copy]
 	running *Copy                     // the one that the Copier has been called for
+	sending *Copy                     // the one whose QPs are sending what it has loaded
 	late    [loading + 1]queue[*Copy] // those that were late and have ended, by kind
 	parcels []*Copy                   // those that clients have
 	spare   []*Copy
@@ -138,6 +140,9 @@ func (e *Engine) endCopy(c *Copy) {
 	if c.leftAt != 0 && !client.removed {
 		client.bell.Parcel().Clear()
 	}
+	if c.kind == loading {
+		e.copies.sending = c
+	}
 	for _, q := range c.qps {
 		q.copying = notCopying
 		switch {
@@ -148,7 +153,7 @@ func (e *Engine) endCopy(c *Copy) {
 			e.continueTurn(q)
 		}
 	}
-	client.copy = nil
+	client.copy, e.copies.sending = nil, nil
 	if c.late {
 		e.resumeReceiving(client)
 		for kind := range e.lanes {
@@ -156,6 +161,7 @@ func (e *Engine) endCopy(c *Copy) {
 		}
 	}
 	c.Batch.Reset()
+	c.giveUpBuffer()
 	clear(c.qps)
 	*c = Copy{Batch: c.Batch, qps: c.qps[:0]}
 	if len(e.copies.spare) < maxSpareCopies {

@@ -41,11 +41,14 @@ type Link struct {
 	OnMAD   func(MAD) bool
 	MADRate int // per second
 	Faults  *fault.Set
-	Name    string // of the interface
+	Name    string      // of the interface
+	Switch  *Switch     // if set, the link is on that, and its engines have neither sender nor receivers
+	Down    atomic.Bool // it has no carrier, so the Switch passes nothing
 
-	engines []*Engine
-	peers   peers
-	madPSN  atomic.Uint32
+	onSwitch []netip.Addr // guarded by the Switch
+	engines  []*Engine
+	peers    peers
+	madPSN   atomic.Uint32
 }
 
 // Tapped is a packet of a local QP. Its bytes are valid during the call.
@@ -56,7 +59,7 @@ type Tapped struct {
 	IPUDP    wire.IPUDP
 	ID       uint16 // the packet's own IPv4 ID
 	Packet   []byte
-	Local    bool // it has no ICRC, only the room for one
+	Unsealed bool // it has no ICRC, only the room for one
 }
 
 // Config describes an engine.
@@ -104,7 +107,10 @@ func New(cfg Config) *Engine {
 	e.turn.Out, e.turn.Counters, e.out.engine = &e.out, &e.counters, e
 	e.receiver.queues = cfg.Receivers
 	e.lanes[toLink] = lane{sender: cfg.Sender, quantum: cfg.Quantum}
-	e.lanes[toSelf] = lane{sender: &loopback{from: e}, quantum: loopbackQuantum}
+	e.lanes[toSelf] = lane{sender: newDirect(e, nil), quantum: DirectQuantum}
+	if fabric := cfg.Link.Switch; fabric != nil {
+		e.lanes[toLink].sender = newDirect(e, fabric)
+	}
 	e.link.engines = append(e.link.engines, e)
 	return e
 }
@@ -150,6 +156,7 @@ func (e *Engine) receiveHalf(copier Copier) bool {
 	if !e.runCopies(copier) {
 		return false
 	}
+	e.receiver.inbox.returnLoans()
 	e.turn.Events.Announce(e.turn.Now)
 	return true
 }

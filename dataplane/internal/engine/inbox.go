@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -10,22 +9,25 @@ import (
 )
 
 const (
-	inboxBytes     = 8 << 20
-	inboxDatagrams = 8192
-	// A batch from an inbox is about as large as one from an RX queue.
-	batchBytes     = 256 << 10
-	batchDatagrams = 256
+	// Senders wait for an inbox that holds this much.
+	crowdedBytes, crowdedDatagrams = 4 << 20, 4096
+	// It drops only at this much, since each of many senders may still finish its turn.
+	inboxBytes, inboxDatagrams = 64 << 20, 64 << 10
+	// InboxBacklog is how many packets of 1 KiB that is before senders wait.
+	InboxBacklog = crowdedBytes >> 10
+	// A batch from an inbox is at least a sender's turn.
+	batchBytes, batchDatagrams = 512 << 10, 256
 )
 
-// inbox holds copies of datagrams for one engine. Any engine may add to it.
+// inbox holds datagrams for one engine. Any engine may add to it.
 // It has two halves: one fills while the owner reads the other.
 type inbox struct {
 	waiting atomic.Bool // filling is not empty
-	crowded atomic.Bool // filling is half full
+	crowded atomic.Bool
 
 	mu      sync.Mutex
 	filling inboxHalf
-	open    *port.Path // of the last datagram, if more local packets may join it
+	open    *port.Path // of the last datagram, if a run may follow its packet
 
 	reading inboxHalf
 	read    int // of its datagrams
@@ -33,102 +35,129 @@ type inbox struct {
 
 type inboxHalf struct {
 	datagrams []port.Datagram
+	packets   []wire.Packet
 	bytes     []byte
+	loans     []*loan
+	size      int // of the payloads, whether copied or lent
 }
 
+// keep returns a copy of b that lasts as long as the half's datagrams.
 func (h *inboxHalf) keep(b []byte) []byte {
 	h.bytes = append(h.bytes, b...)
 	return h.bytes[len(h.bytes)-len(b):]
 }
 
+// hold is keep, but makes no copy of a payload that is on loan.
+func (h *inboxHalf) hold(payload []byte, from *loan) []byte {
+	if from == nil {
+		return h.keep(payload)
+	}
+	if n := len(h.loans); n == 0 || h.loans[n-1] != from {
+		from.holders.Add(1)
+		h.loans = append(h.loans, from)
+	}
+	return payload
+}
+
+func (h *inboxHalf) holdPacket(p *wire.Packet, from *loan) *wire.Packet {
+	h.packets = append(h.packets, *p)
+	held := &h.packets[len(h.packets)-1]
+	held.Payload = h.hold(p.Payload, from)
+	return held
+}
+
 // admit reports whether there is room for a datagram. It is called with mu held.
 func (in *inbox) admit(size int) bool {
 	h := &in.filling
-	if len(h.bytes)+size > inboxBytes || len(h.datagrams) == inboxDatagrams {
+	in.open = nil
+	if h.size+size > inboxBytes || len(h.datagrams) == inboxDatagrams {
 		return false
 	}
-	if len(h.bytes) > inboxBytes/2 || len(h.datagrams) > inboxDatagrams/2 {
+	h.size += size
+	if h.size > crowdedBytes || len(h.datagrams) > crowdedDatagrams {
 		in.crowded.Store(true)
 	}
-	in.open = nil
-	in.waiting.Store(true)
+	if len(h.datagrams) == 0 {
+		in.waiting.Store(true)
+	}
 	return true
 }
 
-// add reports false if the inbox is full.
+// add copies a datagram, or reports false if the inbox is full.
 func (in *inbox) add(d *port.Datagram) bool {
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	if !in.admit(len(d.Payload) + len(d.Run)) {
+	if !in.admit(d.Size()) {
 		return false
 	}
 	h, kept := &in.filling, *d
 	kept.Link, kept.IPUDP, kept.Payload, kept.Run = h.keep(d.Link), h.keep(d.IPUDP), h.keep(d.Payload), h.keep(d.Run)
+	if d.Packet != nil {
+		kept.Packet = h.holdPacket(d.Packet, nil)
+	}
 	h.datagrams = append(h.datagrams, kept)
 	return true
 }
 
-// maxLocalDatagram is as much as a train holds.
-const maxLocalDatagram = 64 << 10
-
-// addLocal encodes a packet that this link sends to itself, and reports false if the inbox is full.
-// A connected QP's packets of one size make one datagram, as in a train.
-func (in *inbox) addLocal(path *port.Path, p *wire.Packet) bool {
+// addPacket is add for a packet that is not encoded, and whose payload may be on loan.
+func (in *inbox) addPacket(path *port.Path, p *wire.Packet, from *loan, local bool) bool {
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	h, size := &in.filling, p.Size()
-	if in.open != path || size > h.last().Segment || len(h.last().Payload)+size > maxLocalDatagram {
-		in.open = nil
-		if !in.admit(size) {
-			return false
-		}
-		headers := wire.IPUDP(h.keep(path.IPUDP()))
-		headers.SetLength(size, 0)
-		h.bytes = slices.Grow(h.bytes, maxLocalDatagram)
-		h.datagrams = append(h.datagrams, port.Datagram{IPUDP: headers, Payload: h.bytes[len(h.bytes):], Segment: size, Local: true})
+	if !in.admit(len(p.Payload)) {
+		return false
 	}
-	d, end := h.last(), len(h.bytes)+size
-	h.bytes = p.Append(h.bytes)[:end]
-	d.Payload, in.open = d.Payload[:len(d.Payload)+size], nil
-	if size == d.Segment && p.Opcode.Service() != wire.UD {
-		in.open = path
-	}
+	h := &in.filling
+	held := h.holdPacket(p, from)
+	held.Truncate()
+	h.datagrams = append(h.datagrams, port.Datagram{Link: path.Link(), IPUDP: path.IPUDP(), Packet: held, Local: local})
+	in.open = path
 	return true
 }
 
-// extendLocal ends the last datagram with a run, if that datagram is still the path's. It returns how many packets it took.
-func (in *inbox) extendLocal(path *port.Path, run wire.Run) int {
+// addRun ends the last datagram with the payloads of a run. It reports false if that datagram is no longer the path's.
+func (in *inbox) addRun(path *port.Path, payloads []byte, from *loan) bool {
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	payloads := run.Data[:run.Count*run.MTU]
 	if in.open != path || !in.admit(len(payloads)) {
-		return 0
+		return false
 	}
-	in.filling.last().Run = in.filling.keep(payloads)
-	return run.Count
+	h := &in.filling
+	h.datagrams[len(h.datagrams)-1].Run = h.hold(payloads, from)
+	return true
 }
 
-// abandon leaves the bytes of the last batch to a late copy that has borrowed some.
-func (in *inbox) abandon() { in.reading.bytes = nil }
+// abandon leaves the payloads of the last batch to a late copy that has borrowed some. They are never used again.
+func (in *inbox) abandon() { in.reading.bytes, in.reading.loans = nil, nil }
 
-func (h *inboxHalf) last() *port.Datagram { return &h.datagrams[len(h.datagrams)-1] }
+// returnLoans is called when the data of all batches so far has been placed.
+func (in *inbox) returnLoans() {
+	if h := &in.reading; len(h.loans) > 0 && in.read == len(h.datagrams) {
+		for _, l := range h.loans {
+			l.release()
+		}
+		clear(h.loans)
+		h.loans = h.loans[:0]
+	}
+}
 
 func (in *inbox) empty() bool { return in.read == len(in.reading.datagrams) && !in.waiting.Load() }
 
 // Receive appends the next batch.
 func (in *inbox) Receive(out []port.Datagram) []port.Datagram {
-	if in.read == len(in.reading.datagrams) && in.waiting.Load() {
+	if h := &in.reading; in.read == len(h.datagrams) && in.waiting.Load() {
+		in.returnLoans()
 		in.mu.Lock()
-		in.reading, in.filling = in.filling, inboxHalf{in.reading.datagrams[:0], in.reading.bytes[:0]}
+		in.reading, in.filling = in.filling, inboxHalf{h.datagrams[:0], h.packets[:0], h.bytes[:0], h.loans, 0}
 		in.read, in.open = 0, nil
 		in.waiting.Store(false)
-		in.crowded.Store(false)
+		if in.crowded.Load() {
+			in.crowded.Store(false)
+		}
 		in.mu.Unlock()
 	}
-	end := min(in.read+batchDatagrams, len(in.reading.datagrams))
+	first, end := in.read, min(in.read+batchDatagrams, len(in.reading.datagrams))
 	for bytes := 0; in.read < end && bytes < batchBytes; in.read++ {
-		d := &in.reading.datagrams[in.read]
-		out, bytes = append(out, *d), bytes+len(d.Payload)+len(d.Run)
+		bytes += in.reading.datagrams[in.read].Size()
 	}
-	return out
+	return append(out, in.reading.datagrams[first:in.read]...)
 }

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"github.com/roced/roced/dataplane/internal/port"
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/wire"
 )
@@ -68,34 +69,40 @@ func (e *Engine) laneTo(to *template) *lane {
 
 func (e *Engine) emit(out *outgoing, p *wire.Packet) {
 	to := out.to
-	if out.corrupt && to.hop.Local {
-		e.counters[transport.ICRCErrors]++ // it has no ICRC to fail
-		return
-	}
 	if to.multicast && !to.hop.Local && len(e.link.members(to.path.IPUDP())) > 0 {
 		e.lanes[toSelf].use().Send(to.path, p, out.mtu) // a group's members on this link hear it too
 	}
 	e.counters[transport.SentPackets]++
 	e.counters[transport.SentBytes] += uint64(len(p.Payload))
-	sender := e.laneTo(to).use()
+	packet, id, sealed := encodeAndSend(e.laneTo(to).use(), out, p)
+	if tap := e.link.Tap.Load(); tap != nil && packet != nil {
+		(*tap)(Tapped{out.from, true, to.path.Link(), to.path.IPUDP(), id, packet, !sealed})
+	}
+}
+
+// encodeAndSend returns the packet's bytes, if it has been encoded, their IPv4 ID, and whether they have an ICRC.
+func encodeAndSend(sender port.Sender, out *outgoing, p *wire.Packet) (packet []byte, id uint16, sealed bool) {
+	path := out.to.path
+	if direct, stays := sender.(*direct); stays {
+		if out.corrupt {
+			return direct.sendCorrupt(path, p, out.bit), 0, true
+		}
+		packet, id = direct.Send(path, p, out.mtu)
+		return packet, id, false
+	}
 	if out.corrupt {
 		// It leaves by itself, because a receiver gives up a whole train whose first packet is damaged.
 		sender.Flush()
 		defer sender.Flush()
 	}
-	packet, id := sender.Send(to.path, p, out.mtu)
-	if packet == nil {
-		return
-	}
-	if out.rxeFlush && !to.hop.Local {
+	packet, id = sender.Send(path, p, out.mtu)
+	if packet != nil && out.rxeFlush {
 		wire.ResealRxeFlush(packet)
 	}
-	if out.corrupt {
-		corrupt(packet, out.bit, to.path.IPUDP())
+	if packet != nil && out.corrupt {
+		corrupt(packet, out.bit, path.IPUDP())
 	}
-	if tap := e.link.Tap.Load(); tap != nil {
-		(*tap)(Tapped{out.from, true, to.path.Link(), to.path.IPUDP(), id, packet, to.hop.Local})
-	}
+	return packet, id, true
 }
 
 // members returns the QPs that are attached to a datagram's destination.

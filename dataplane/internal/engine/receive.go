@@ -12,14 +12,16 @@ import (
 
 type receiver struct {
 	queues    []port.Receiver
-	inbox     inbox          // from other engines, and from this link to itself
+	inbox     inbox          // from this process: other engines, other links, and this link to itself
 	resumed   queue[*Client] // those with postponed datagrams that can be delivered
 	backlog   queue[*QP]     // those that hold packets whose turn has come
 	batch     []port.Datagram
 	packet    wire.Packet
 	icrc      icrcChecker
 	unsettled []*QP
-	spelled   []byte // a local run, as packets
+	// For a packet that has come without being encoded: its IP and UDP headers, and its bytes for a capture.
+	headers wire.IPUDP
+	encoded []byte
 }
 
 func (r *receiver) pending() bool { return r.resumed.len()+r.backlog.len() > 0 || !r.inbox.empty() }
@@ -120,11 +122,16 @@ func (e *Engine) settle(q *QP) {
 
 // dispatch returns a datagram's QP if that is this engine's, and otherwise deals with the datagram.
 func (e *Engine) dispatch(d *port.Datagram, fromQueue bool) *QP {
-	if len(d.Payload) < wire.BTHLen+wire.ICRCLen {
+	var qpn wire.QPN
+	switch {
+	case d.Packet != nil:
+		qpn = d.Packet.DestQP
+	case len(d.Payload) < wire.BTHLen+wire.ICRCLen:
 		e.counters[transport.Malformed]++
 		return nil
+	default:
+		qpn = wire.DestQPOf(d.Payload)
 	}
-	qpn := wire.DestQPOf(d.Payload)
 	switch {
 	case d.For != 0:
 		qpn = d.For
@@ -214,9 +221,6 @@ func (e *Engine) deliver(q *QP, d *port.Datagram) {
 	if good := e.split(q, d); good && q.to != nil && d.IPUDP.Congested() {
 		q.transport.Congested(&e.turn)
 	}
-	if len(d.Run) > 0 {
-		e.receiveLocalRun(q, d)
-	}
 	e.noteStaged(q, placing)
 }
 
@@ -227,10 +231,11 @@ func (e *Engine) split(q *QP, d *port.Datagram) (anyGood bool) {
 			return false
 		}
 	}
-	qpn, size, connected := wire.GSI, d.Segment, q != nil && q.to != nil
-	if q != nil {
-		qpn = q.number
+	if d.Packet != nil {
+		e.takePacket(q, d)
+		return true
 	}
+	size, connected := d.Segment, q != nil && q.to != nil
 	if size == 0 && connected {
 		size = wire.SegmentSize(d.Payload, q.mtu)
 	}
@@ -246,14 +251,14 @@ func (e *Engine) split(q *QP, d *port.Datagram) (anyGood bool) {
 			e.counters[transport.Malformed]++
 			break
 		}
-		good, gaveSize := d.Local || c.check(d, packet), d.Segment == 0 && len(rest) == len(d.Payload)
+		good, gaveSize := c.check(d, packet), d.Segment == 0 && len(rest) == len(d.Payload)
 		if !good && gaveSize && connected {
 			if misfit := diagnoseMTU(d); misfit != nil {
 				packet, size, good = misfit, len(rest), true
 			}
 		}
 		if tap != nil {
-			(*tap)(Tapped{qpn, false, d.Link, d.IPUDP, c.id, packet, d.Local})
+			(*tap)(Tapped{q.numberOrGSI(), false, d.Link, d.IPUDP, c.id, packet, false})
 		}
 		switch p := &e.receiver.packet; {
 		case !good:
@@ -265,17 +270,29 @@ func (e *Engine) split(q *QP, d *port.Datagram) (anyGood bool) {
 			e.counters[transport.Malformed]++
 		default:
 			anyGood = true
-			e.counters[transport.ReceivedPackets]++
-			e.counters[transport.ReceivedBytes] += uint64(len(p.Payload))
-			if q == nil {
-				e.receiveMAD(d.IPUDP, p)
-			} else {
-				q.transport.Receive(&e.turn, p, d.IPUDP.IP())
-			}
+			e.receivePacket(q, p, d.IPUDP)
 			if connected && len(rest) >= 2*size && p.IsMiddle() && tap == nil {
 				rest = rest[size*e.receiveRun(q, d, rest, size):]
 			}
 		}
 	}
 	return anyGood
+}
+
+// receivePacket gives a good packet to its QP, or to QP 1 if q is nil.
+func (e *Engine) receivePacket(q *QP, p *wire.Packet, headers wire.IPUDP) {
+	e.counters[transport.ReceivedPackets]++
+	e.counters[transport.ReceivedBytes] += uint64(len(p.Payload))
+	if q == nil {
+		e.receiveMAD(headers, p)
+	} else {
+		q.transport.Receive(&e.turn, p, headers.IP())
+	}
+}
+
+func (q *QP) numberOrGSI() wire.QPN {
+	if q == nil {
+		return wire.GSI
+	}
+	return q.number
 }

@@ -38,38 +38,19 @@ func (e *Engine) receiveRun(q *QP, d *port.Datagram, train []byte, size int) int
 	room := q.transport.RunRoom(p)
 	run := wire.Run{Data: train[size+wire.BTHLen:], MTU: len(p.Payload), Stride: size}
 	for left := room.Len - run.MTU; left >= 0 && len(train) >= 2*size; left -= run.MTU {
-		if next := train[size:][:size]; !wire.Follows(next, train) || !d.Local && !c.checkNext(d, next) {
+		if next := train[size:][:size]; !wire.Follows(next, train) || !c.checkNext(d, next) {
 			break
 		}
 		run.Count, train = run.Count+1, train[size:]
 	}
 	if run.Count > 0 {
-		e.deliverRun(q, room, run)
+		e.deliverRun(q, p, room, run)
 	}
 	return run.Count
 }
 
-// receiveLocalRun gives a QP the run that ends a datagram, whose packets it has just had.
-// If it cannot take all of that the short way, it gets them as packets.
-func (e *Engine) receiveLocalRun(q *QP, d *port.Datagram) {
-	r, mtu := &e.receiver, d.Segment-wire.BTHLen-wire.ICRCLen
-	run, last := wire.Run{Data: d.Run, Count: len(d.Run) / mtu, MTU: mtu, Stride: mtu}, d.Payload[len(d.Payload)-d.Segment:]
-	if q.to != nil && e.link.Tap.Load() == nil && r.packet.Parse(last) == nil {
-		if room := q.transport.RunRoom(&r.packet); room.Len >= len(d.Run) {
-			e.deliverRun(q, room, run)
-			return
-		}
-	}
-	r.spelled = append(r.spelled[:0], last...)
-	for i := range run.Count {
-		r.spelled = wire.AppendFollowing(r.spelled, r.spelled[i*d.Segment:], run.Payload(i))
-	}
-	d.Payload = r.spelled[d.Segment:]
-	e.split(q, d)
-}
-
-func (e *Engine) deliverRun(q *QP, room memory.Span, run wire.Run) {
+func (e *Engine) deliverRun(q *QP, after *wire.Packet, room memory.Span, run wire.Run) {
 	e.counters[transport.ReceivedPackets] += uint64(run.Count)
 	e.counters[transport.ReceivedBytes] += uint64(run.Count * run.MTU)
-	q.transport.ReceiveRun(&e.turn, &e.receiver.packet, room, run)
+	q.transport.ReceiveRun(&e.turn, after, room, run)
 }

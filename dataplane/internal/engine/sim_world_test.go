@@ -2,6 +2,7 @@ package engine
 
 import (
 	"container/heap"
+	"encoding/binary"
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
@@ -32,6 +33,7 @@ func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choic
 type conditions struct {
 	loss, duplication, reordering, corruption float64
 
+	onSwitch        bool // the hosts are joined in memory, and the conditions of the wire do not apply
 	engines         int
 	quantum, window int
 	txRing          int  // frames
@@ -155,11 +157,16 @@ type host struct {
 
 func newWorld(r *rand.Rand, c conditions, p plant) *world {
 	w := &world{conditions: c, plant: p, rand: r, now: time.Second}
+	fabric := new(Switch)
 	for i := range w.hosts {
 		h := &host{world: w, addr: netip.AddrFrom4([4]byte{192, 0, 2, byte(1 + i)}), arena: newArena()}
 		h.link.QPs = ids.New[*QP]()
 		h.link.Groups.Store(&map[netip.Addr][]*QP{})
 		h.link.PathMTU.Store(wire.MaxPathMTU)
+		if c.onSwitch {
+			h.link.Switch = fabric
+			fabric.SetAddresses(&h.link, []netip.Addr{h.addr})
+		}
 		for range c.engines {
 			n := &node{host: h}
 			n.engine = New(Config{Link: &h.link, Receivers: []port.Receiver{n}, Sender: n, Quantum: c.quantum, Window: c.window, Wake: n.wake})
@@ -352,7 +359,7 @@ func (n *node) Send(path *port.Path, original *wire.Packet, _ int) ([]byte, uint
 		w.rewrite(n.host, &p)
 	}
 	w.checkAck(n.host, &p)
-	d := port.Datagram{IPUDP: slices.Clone(path.IPUDP()), Payload: make([]byte, p.Size()), Segment: p.Size(), Local: w.skipICRC}
+	d := port.Datagram{IPUDP: slices.Clone(path.IPUDP()), Payload: make([]byte, p.Size()), Segment: p.Size()}
 	d.IPUDP.Seed(p.Size()).Encode(d.Payload, &p)
 	n.leaving++
 	n.wireFreeAt = max(n.wireFreeAt, w.now) + w.frameTime
@@ -390,6 +397,9 @@ func (w *world) carry(from *host, d port.Datagram, late bool) {
 		if w.rand.Float64() < w.corruption {
 			arriving.Payload = slices.Clone(d.Payload)
 			arriving.Payload[5+w.rand.IntN(len(d.Payload)-5)] ^= 1 << w.rand.IntN(8)
+			if n := len(d.Payload); w.skipICRC {
+				binary.LittleEndian.PutUint32(arriving.Payload[n-wire.ICRCLen:], d.IPUDP.Seed(n).Sum(arriving.Payload))
+			}
 		}
 		if late || w.rand.Float64() < w.reordering {
 			delay += 5 * w.someTime()

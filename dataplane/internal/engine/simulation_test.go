@@ -172,6 +172,18 @@ func simulateSeeds(t *testing.T, runs uint64) {
 	}
 }
 
+// On a Switch, payloads are lent from one client's copy to another's, either of which may be late.
+func TestSimulationOnASwitch(t *testing.T) {
+	for seed := range uint64(200) {
+		w := newSimulation(seed, plant{}, func(c *conditions) {
+			*c = conditions{onSwitch: true, engines: c.engines, quantum: c.quantum, window: c.window, slowCopies: c.slowCopies}
+		})
+		if err := w.finish(); err != nil {
+			t.Fatalf("seed %d: %v", seed, err)
+		}
+	}
+}
+
 // Here rapid chooses how bad the network is, and shrinks a failure to the mildest one that shows it.
 func TestSimulationOfNetworks(t *testing.T) {
 	if flag.Lookup("rapid.seed").Value.String() == "0" {

@@ -66,6 +66,7 @@ type Batch struct {
 	accesses []access
 	updates  []pendingUpdate
 	borrowed [][]byte
+	lent     []byte
 	done     int
 	onDemand bool // nothing has checked yet that the pages of some load may be read
 	segments []Segment

@@ -77,6 +77,10 @@ func (st *Stage) addStore(b *Batch, kind accessKind, sp Span, data []byte, order
 		return
 	}
 	st.batch, sp.Len = b, len(data)
+	if b.mayBorrow(data) {
+		b.borrow(access{stage: st, kind: kind, ordered: ordered, span: sp, tag: tag}, data)
+		return
+	}
 	b.add(access{stage: st, kind: kind, ordered: ordered, span: sp, at: len(b.buf), tag: tag})
 	b.buf = append(b.buf, data...)
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/roced/roced/bpf"
 	"github.com/roced/roced/internal/linkmode"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // Open takes over the interface's RoCE traffic, by the first plan that works.
@@ -19,9 +20,6 @@ func Open(cfg Config) (Port, error) {
 }
 
 func openInterface(cfg Config) (Port, error) {
-	if cfg.Switch != nil {
-		return cfg.Switch.open(cfg)
-	}
 	facts, err := linkmode.Probe(cfg.Interface, cfg.Addresses)
 	if err != nil {
 		return nil, err
@@ -60,6 +58,9 @@ func openInterface(cfg Config) (Port, error) {
 	}
 	return nil, fmt.Errorf("neither XDP nor sockets work. XDP: %w. Sockets: %w", xdpErr, socketErr)
 }
+
+// NoClassifier returns the classifier's counters, all 0, for a link that has none.
+func NoClassifier() []rdma.Counter { return bpf.CounterNames() }
 
 func textOf(err error) string {
 	if err == nil {

@@ -28,7 +28,6 @@ type Config struct {
 	Index     int
 	Below     []int        // the indexes of the interfaces that it is stacked on
 	Addresses []netip.Addr // those that it starts with
-	Switch    *Switch      // if set, the port is on that, and the kernel has no such interface
 	linkmode.Settings
 }
 
@@ -94,12 +93,22 @@ type Datagram struct {
 	Segment int
 	// UnknownID says that the headers are rebuilt from a socket's facts, which lack the IPv4 ID.
 	UnknownID bool
-	// Local says that it has never left this link. Its packets have no ICRC, only the room for one.
+	// Local says that it has never left this link.
 	Local bool
 	// For is the QP that this copy of a multicast datagram is for.
 	For wire.QPN
-	// Run holds, in a local datagram, the payloads of a wire.Run that follows its last packet.
-	Run []byte
+	// Packet stands in place of Payload in a datagram that has never left the process, and so was not encoded.
+	// Its IPUDP has no lengths. Run has the payloads of a wire.Run that follows it.
+	Packet *wire.Packet
+	Run    []byte
+}
+
+// Size is about how many bytes the datagram carries.
+func (d *Datagram) Size() int {
+	if d.Packet != nil {
+		return len(d.Packet.Payload) + len(d.Run)
+	}
+	return len(d.Payload)
 }
 
 // Receiver is a source of datagrams.

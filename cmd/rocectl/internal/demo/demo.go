@@ -29,7 +29,7 @@ type Report struct {
 
 // Run runs the demo. Whenever it returns, nothing of it is left.
 func Run(ctx context.Context, o Options) (report Report, err error) {
-	config := lab.Config{Hosts: 2, XDPMode: o.XDPMode}
+	config := lab.Config{Hosts: 2, MTU: 1500, XDPMode: o.XDPMode}
 	l, err := lab.Start(config)
 	if errors.As(err, new(lab.NamespaceError)) {
 		o.Say("One host talks to itself, because rocectl %v\n", err)

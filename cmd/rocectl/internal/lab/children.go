@@ -109,10 +109,10 @@ func (f *family) ifRunning(pid int, do func()) {
 	}
 }
 
-// end kills all children but the spared, and lets no more start.
-func (f *family) end(spared []int) {
+// end kills all children, and lets no more start.
+func (f *family) end() {
 	f.Lock()
 	defer f.Unlock()
 	f.ending = true
-	killChildren(spared)
+	killChildren(nil)
 }

@@ -13,46 +13,58 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
-	"sync"
 	"syscall"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/controlplane"
+	"github.com/roced/roced/internal/priority"
 )
 
-const (
-	// nodeGrace is how long the nodes have to tell their peers that connections are closed.
-	nodeGrace = 3 * time.Second
-	// umask lets a command that changes its user, as a container's entry point may, still reach the device.
-	umask = 0o022
-)
+// umask lets a command that changes its user, as a container's entry point may, still reach the device.
+const umask = 0o022
 
-// keeper is the process that holds a lab together.
+// keeper is the process that holds a lab together, and runs its nodes. As the ancestor of
+// every command, it may copy their memory by PID even where Yama restricts that.
 type keeper struct {
 	plan
-	dir     string
-	hosts   []*site
-	family  *family
-	nodes   []int
-	leashes []*os.File // of the nodes, which stop when these close
-	serving sync.WaitGroup
+	dir    string
+	hosts  []*site
+	family *family
+	fabric controlplane.Switch
+	// lowerPriority gives the calling thread the priority that the keeper was started with.
+	lowerPriority func()
 }
 
-// site is a host as the keeper has it: a thread in the host's namespaces, which its children inherit.
+// site is a host as the keeper has it: its node, and a thread in its namespaces, which the thread's children inherit.
 type site struct {
 	Host
+	node  *controlplane.Node
 	calls chan func()
 }
 
-func newSite(h Host) *site {
-	s := &site{h, make(chan func())}
+func (k *keeper) newSite(h Host) *site {
+	s := &site{Host: h, calls: make(chan func())}
 	go func() {
 		runtime.LockOSThread() // for good: the thread must serve nobody else
+		k.lowerPriority()
 		for call := range s.calls {
 			call()
 		}
 	}()
 	return s
+}
+
+// onEachHost calls f on the threads of all hosts, a few at a time, and returns the first error.
+func (k *keeper) onEachHost(f func(*site) error) error {
+	var calls errgroup.Group
+	calls.SetLimit(runtime.NumCPU())
+	for _, s := range k.hosts {
+		calls.Go(func() error { return s.do(func() error { return f(s) }) })
+	}
+	return calls.Wait()
 }
 
 // do calls f on the host's thread.
@@ -81,6 +93,9 @@ func keep() error {
 		}
 	}
 	unix.Umask(umask)
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // the reader of the log must not stop the lab
+	k.lowerPriority = priority.Raise()
+	priority.CollectRarely()
 	stop := stopRequest()
 	err := k.build()
 	answer(k.dir, err)
@@ -112,7 +127,7 @@ func (k *keeper) build() (err error) {
 	}
 	hosts := k.Config.hosts(k.dir)
 	for _, h := range hosts {
-		k.hosts = append(k.hosts, newSite(h))
+		k.hosts = append(k.hosts, k.newSite(h))
 	}
 	if err := k.writeFiles(hosts); err != nil {
 		return err
@@ -125,18 +140,13 @@ func (k *keeper) build() (err error) {
 			return NamespaceError{err}
 		}
 	}
-
-	errs := make([]error, len(hosts))
-	var starting sync.WaitGroup
-	for i, s := range k.hosts {
-		leash, err := k.startNode(s)
-		if err != nil {
-			return fmt.Errorf("start the node of %s: %w", s.Name, err)
-		}
-		starting.Go(func() { _, errs[i] = order(leash, nodePlan{k.plan, s.Host}) })
+	if err := k.onEachHost(func(s *site) (err error) {
+		s.node, err = k.startNode(s.Host)
+		return err
+	}); err != nil {
+		return err
 	}
-	starting.Wait()
-	return cmp.Or(cmp.Or(errs...), k.listen())
+	return k.listen()
 }
 
 // temporaryDir prefers /dev/shm, which is in memory, has a short path, and can be written under a read-only root.
@@ -176,31 +186,6 @@ func (k *keeper) writeFiles(hosts []Host) error {
 
 func (k *keeper) path(names ...string) string { return filepath.Join(k.dir, filepath.Join(names...)) }
 
-// startNode returns the socket on which the node waits for its plan.
-func (k *keeper) startNode(s *site) (*os.File, error) {
-	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
-	if err != nil {
-		return nil, os.NewSyscallError("socketpair", err)
-	}
-	defer unix.Close(pair[1])
-	leash, node := os.NewFile(uintptr(pair[0]), "node "+s.Name), part(nodeName)
-	k.leashes = append(k.leashes, leash)
-	attr := &syscall.ProcAttr{Env: node.Env, Files: []uintptr{uintptr(pair[1]), os.Stderr.Fd(), os.Stderr.Fd()}, Sys: new(syscall.SysProcAttr)}
-	return leash, s.do(func() error {
-		pid, ended, err := k.family.start(node.Path, append(node.Args, s.Name), umask, attr)
-		if err != nil {
-			return err
-		}
-		k.nodes = append(k.nodes, pid)
-		k.serving.Go(func() {
-			if status := <-ended; status != 0 {
-				complain("the node of %s ended with status %d", s.Name, Status(status).Code())
-			}
-		})
-		return nil
-	})
-}
-
 // listen lets the lab's user, and nobody else, start commands.
 func (k *keeper) listen() error {
 	defer unix.Umask(unix.Umask(0o077))
@@ -223,22 +208,10 @@ func (k *keeper) listen() error {
 
 // demolish ends the programs before the nodes, so that none of them reports the loss of its device.
 func (k *keeper) demolish() error {
-	k.family.end(k.nodes)
-	for _, leash := range k.leashes {
-		_ = leash.Close()
-	}
-	stopped := make(chan struct{})
-	go func() {
-		k.serving.Wait()
-		close(stopped)
-	}()
-	select {
-	case <-stopped:
-	case <-time.After(nodeGrace):
-	}
-	k.family.end(nil)
+	k.family.end()
 	if k.Isolated {
-		return nil
+		return nil // the nodes have no peers, interfaces or files that outlast this process
 	}
+	k.stopNodes()
 	return os.RemoveAll(k.dir)
 }

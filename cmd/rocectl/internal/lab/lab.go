@@ -4,8 +4,7 @@
 // The running program plays every part, so its main function must begin with [Main].
 //
 //	caller          starts the keeper, and holds a socket to it
-//	└─ keeper       makes the hosts and the switch, starts every process, and adopts orphans
-//	   ├─ node      one for each host
+//	└─ keeper       makes the hosts and the switch, runs every host's node, starts every command, and adopts orphans
 //	   └─ command   one for each call of Run, from the caller or from inside
 //
 // When that socket closes, as it does however the caller ends, the keeper kills all that descends from it.
@@ -38,7 +37,8 @@ const (
 // Config describes a lab.
 type Config struct {
 	Hosts    int
-	XDPMode  string
+	MTU      int    // of the hosts' interfaces
+	XDPMode  string // if set, RoCE packets take those interfaces, and otherwise stay in memory
 	LogLevel string // of what the nodes write to standard error
 	Seed     uint64 // of the faults
 	// Interface, if set, makes one node on that interface of the machine, in place of a network.
@@ -60,7 +60,7 @@ type Lab struct {
 	elders []int // children of this process that are not the lab's
 }
 
-// plan is what the keeper and the nodes are told.
+// plan is what the keeper is told.
 type plan struct {
 	Config
 	Isolated bool // the keeper has namespaces of its own
@@ -137,15 +137,15 @@ func (l *Lab) start(p plan) error {
 	return err
 }
 
-// order gives a plan to the keeper or to a node, and waits until it has been carried out.
-func order(conn *os.File, p any) (result outcome, err error) {
+// order gives a plan to the keeper, and waits until it has been carried out.
+func order(conn *os.File, p plan) (result outcome, err error) {
 	err = gob.NewEncoder(conn).Encode(p)
 	if err == nil {
 		err = gob.NewDecoder(conn).Decode(&result)
 	}
 	switch {
 	case err != nil:
-		return result, fmt.Errorf("the lab's %s ended as it started: %w", conn.Name(), err)
+		return result, fmt.Errorf("the lab's keeper ended as it started: %w", err)
 	case result.NoNamespaces:
 		return result, NamespaceError{errors.New(result.Err)}
 	case result.Err != "":

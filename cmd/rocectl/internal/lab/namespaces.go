@@ -111,12 +111,7 @@ func (k *keeper) furnish() error {
 	if err := errors.Join(os.Mkdir(k.path(ownRunDir), 0o755), k.resolveNames()); err != nil {
 		return err
 	}
-	for _, s := range k.hosts {
-		if err := s.do(func() error { return k.becomeHost(s.Host) }); err != nil {
-			return err
-		}
-	}
-	return nil
+	return k.onEachHost(func(s *site) error { return k.becomeHost(s.Host) })
 }
 
 var hostsDatabase = regexp.MustCompile(`(?m)^[ \t]*hosts[ \t]*:.*$`)

@@ -14,6 +14,10 @@ import (
 
 const (
 	netdev = "eth0"
+	// DefaultMTU has room for RoCE's largest packets, which carry 4096 bytes.
+	DefaultMTU = 4200
+	// MinMTU is the least that IPv6 allows, and MaxMTU the most that a veth does.
+	MinMTU, MaxMTU = 1280, 65535
 	// firstPort is the index of the switch's first port. The kernel acts on a veth's carrier at once only
 	// if its two ends have different indexes, and may otherwise take a second.
 	firstPort      = 1000
@@ -34,7 +38,7 @@ func (k *keeper) wire() error {
 	for i, s := range k.hosts {
 		port := netlink.NewVeth(netlink.NewLinkAttrs())
 		port.Name, port.Index, port.MasterIndex, port.Flags = s.Name, firstPort+i, bridge.Index, net.FlagUp
-		port.PeerName, port.PeerHardwareAddr = netdev, s.mac()
+		port.PeerName, port.PeerHardwareAddr, port.MTU = netdev, s.mac(), k.MTU
 		_ = s.do(func() error {
 			port.PeerNamespace = netlink.NsPid(unix.Gettid())
 			return nil

@@ -2,15 +2,17 @@ package lab
 
 import (
 	"cmp"
-	"encoding/gob"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net"
 	"net/netip"
 	"os"
-	"os/signal"
-	"syscall"
+	"runtime"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/controlplane"
 	"github.com/roced/roced/internal/admin"
@@ -19,40 +21,24 @@ import (
 	"github.com/roced/roced/internal/settings"
 )
 
-// nodePlan is what a node is told.
-type nodePlan struct {
-	Lab  plan
-	Host Host
-}
+// nodeGrace is how long the nodes have to tell their peers that connections are closed.
+const nodeGrace = 3 * time.Second
 
-// serveNode runs a host's node until the keeper lets go.
-func serveNode() error {
-	signal.Ignore(syscall.SIGPIPE, syscall.SIGTTOU) // the log's reader must not stop the node
-	var p nodePlan
-	if err := gob.NewDecoder(os.Stdin).Decode(&p); err != nil {
-		return err
-	}
-	stop := stopRequest()
-	priority.Raise()
-	priority.CollectRarely()
-	node, err := p.start()
-	answer("", err)
-	if err != nil {
-		return nil //nolint:nilerr // the caller reports it
-	}
-	<-stop
-	return node.Close()
-}
-
-func (p nodePlan) start() (*controlplane.Node, error) {
-	wanted, err := p.settings()
+// startNode runs on the host's thread, from which the node learns its network namespace.
+func (k *keeper) startNode(h Host) (*controlplane.Node, error) {
+	wanted, err := k.settings(h)
 	if err != nil {
 		return nil, err
 	}
-	if !p.Lab.Isolated && p.Lab.Interface == "" {
-		return controlplane.StartVirtual(wanted, loneLink(p.Host))
+	var node *controlplane.Node
+	switch {
+	case k.Interface != "" || k.Isolated && k.XDPMode != "":
+		node, err = controlplane.Start(wanted)
+	case k.Isolated:
+		node, err = controlplane.StartOnSwitch(wanted, &k.fabric)
+	default:
+		node, err = controlplane.StartVirtual(wanted, k.loneLink(h))
 	}
-	node, err := controlplane.Start(wanted)
 	if err != nil {
 		return nil, err
 	}
@@ -65,20 +51,36 @@ func (p nodePlan) start() (*controlplane.Node, error) {
 	return node, nil
 }
 
-func (p nodePlan) settings() (settings.Node, error) {
-	wanted, level := settings.DefaultNode(), p.Lab.LogLevel
-	if p.Lab.Interface == "" {
-		link := settings.DefaultLink(netdev)
-		link.XDPMode, link.Workers = p.Lab.XDPMode, 1 // the hosts share the cores
-		if p.Lab.Confined && link.XDPMode == "auto" {
-			link.XDPMode = "off" // the kernel allows no XDP in a user namespace
+// stopNodes returns when all have stopped, or after nodeGrace.
+func (k *keeper) stopNodes() {
+	var stopping sync.WaitGroup
+	for _, s := range k.hosts {
+		if s.node == nil {
+			continue
 		}
-		if !p.Lab.Isolated {
-			link.Interface = loneNetdev
-		}
-		wanted.Links, wanted.Faults = []settings.Link{link}, p.Lab.Faults(p.Host.Name)
+		stopping.Go(func() {
+			if err := s.node.Close(); err != nil {
+				complain("stop the node of %s: %v", s.Name, err)
+			}
+		})
+	}
+	stopped := make(chan struct{})
+	go func() {
+		stopping.Wait()
+		close(stopped)
+	}()
+	select {
+	case <-stopped:
+	case <-time.After(nodeGrace):
+	}
+}
+
+func (k *keeper) settings(h Host) (settings.Node, error) {
+	wanted, level := settings.DefaultNode(), k.LogLevel
+	if k.Interface == "" {
+		wanted.Links, wanted.Faults = []settings.Link{k.link()}, k.Faults(h.Name)
 	} else {
-		if err := os.Setenv("ROCED_INTERFACE", p.Lab.Interface); err != nil {
+		if err := os.Setenv("ROCED_INTERFACE", k.Interface); err != nil {
 			return wanted, err
 		}
 		loaded, err := config.Load(nil)
@@ -92,12 +94,46 @@ func (p nodePlan) settings() (settings.Node, error) {
 	}
 	var least slog.Level
 	err := least.UnmarshalText([]byte(cmp.Or(level, "error")))
-	wanted.RunDir, wanted.OnThreads = p.Host.RunDir, priority.MakeRoomFor
-	wanted.Log = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: least}))
-	if p.Lab.Interface == "" {
-		wanted.Log = wanted.Log.With("host", p.Host.Name)
+	wanted.RunDir, wanted.OnThreads = h.RunDir, k.makeRoomFor
+	wanted.Log = slog.New(slog.NewTextHandler(backgroundStderr{}, &slog.HandlerOptions{Level: least}))
+	if k.Interface == "" {
+		wanted.Log = wanted.Log.With("host", h.Name)
 	}
 	return wanted, err
+}
+
+func (k *keeper) link() settings.Link {
+	link := settings.DefaultLink(netdev)
+	switch {
+	case !k.Isolated:
+		link.Interface = loneNetdev
+	case k.XDPMode == "auto" && k.Confined:
+		link.XDPMode, link.Workers = "off", 1 // the kernel allows no XDP in a user namespace
+	case k.XDPMode != "":
+		link.XDPMode, link.Workers = k.XDPMode, 1 // the hosts share the cores
+	}
+	return link
+}
+
+// makeRoomFor is told the threads of one node. On real interfaces, each of the others has a worker of its own too.
+func (k *keeper) makeRoomFor(threads int) {
+	threads += k.Hosts - 1
+	priority.MakeRoomFor(threads)
+}
+
+// backgroundStderr writes to standard error even if that is a terminal which stops background jobs that do so.
+// The keeper cannot ignore SIGTTOU instead, because the commands would inherit that.
+type backgroundStderr struct{}
+
+func (backgroundStderr) Write(b []byte) (int, error) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	var blocked, old unix.Sigset_t
+	blocked.Val[0] = 1 << (unix.SIGTTOU - 1)
+	if unix.PthreadSigmask(unix.SIG_BLOCK, &blocked, &old) == nil {
+		defer unix.PthreadSigmask(unix.SIG_SETMASK, &old, nil) //nolint:errcheck // it has just worked
+	}
+	return os.Stderr.Write(b)
 }
 
 // loneNetdev is the interface that a host with no namespaces claims to be on, for programs that look it up.
@@ -105,8 +141,8 @@ const loneNetdev = "lo"
 
 // loneLink is the link of a host that has no namespaces. It leads nowhere, so that labs do not meet. Besides the
 // host's address it has the machine's, since those are what programs learn from their sockets and from names.
-func loneLink(h Host) controlplane.Virtual {
-	link := controlplane.Virtual{Switch: new(controlplane.Switch), Index: 1, MAC: [6]byte(h.mac()), Addrs: []netip.Addr{h.Addr}}
+func (k *keeper) loneLink(h Host) controlplane.Virtual {
+	link := controlplane.Virtual{Switch: &k.fabric, Index: 1, MTU: k.MTU, MAC: [6]byte(h.mac()), Addrs: []netip.Addr{h.Addr}}
 	own, _ := net.InterfaceAddrs() // a sandbox may hide them
 	for _, a := range own {
 		if prefix, err := netip.ParsePrefix(a.String()); err == nil && !prefix.Addr().IsLinkLocalUnicast() {

@@ -14,16 +14,15 @@ import (
 // The names under which this program plays the parts of a lab. None holds "rocectl",
 // so that "pkill -9 rocectl" leaves the keeper alive to clean up.
 const (
-	keeperName  = "lab-keeper"
-	nodeName    = "lab-node"
-	witnessName = "lab-witness"
-	agentName   = "lab-rsh"
+	keeperName = "lab-keeper"
+	probeName  = "lab-signals"
+	agentName  = "lab-rsh"
 )
 
 // Main plays the part of a lab that the program's name calls for, and exits. Under any other name it returns.
 func Main() {
 	name := filepath.Base(os.Args[0])
-	play := map[string]func() error{keeperName: keep, nodeName: serveNode, witnessName: witness, agentName: remoteShell}[name]
+	play := map[string]func() error{keeperName: keep, probeName: probeSignals, agentName: remoteShell}[name]
 	if play == nil {
 		return
 	}
@@ -42,5 +41,5 @@ func part(name string) *exec.Cmd {
 }
 
 func complain(format string, args ...any) {
-	fmt.Fprintln(os.Stderr, "rocectl:", text.EscapeLines(fmt.Sprintf(format, args...)))
+	fmt.Fprintln(backgroundStderr{}, "rocectl:", text.EscapeLines(fmt.Sprintf(format, args...)))
 }

@@ -16,14 +16,14 @@ import (
 
 // A command shares its client's process group. A signal to the group, such as Ctrl-C, reaches it directly, and must not
 // be passed on too: many programs take a second one as an order to skip their cleaning up. A signal to the client
-// alone must be passed on. A process cannot tell the two apart, so the client keeps a witness in the group,
+// alone must be passed on. A process cannot tell the two apart, so the client keeps a second process, the probe, in the group,
 // and asks whether that got the signal too.
 
 const (
-	// witnessWait is how long the witness gives a signal to arrive, once it is asked.
-	witnessWait = 50 * time.Millisecond
-	// witnessMemory is how long it keeps one that it is not asked about.
-	witnessMemory = 3 * time.Second
+	// probeWait is how long the probe gives a signal to arrive, once it is asked.
+	probeWait = 50 * time.Millisecond
+	// probeMemory is how long it keeps one that it is not asked about.
+	probeMemory = 3 * time.Second
 )
 
 // signalled says that the client got a signal.
@@ -52,8 +52,8 @@ func notify(c chan<- os.Signal) {
 	}
 }
 
-// witness reads the numbers of signals until its input closes, and answers each with 1 if it got that signal, or 0.
-func witness() error {
+// probeSignals reads the numbers of signals until its input closes, and answers each with 1 if it got that signal, or 0.
+func probeSignals() error {
 	caught := make(chan os.Signal, 16)
 	notify(caught)
 	var mu sync.Mutex
@@ -68,11 +68,11 @@ func witness() error {
 	take := func(sig syscall.Signal) bool {
 		mu.Lock()
 		defer mu.Unlock()
-		times := slices.DeleteFunc(seen[sig], func(at time.Time) bool { return time.Since(at) > witnessMemory })
+		times := slices.DeleteFunc(seen[sig], func(at time.Time) bool { return time.Since(at) > probeMemory })
 		seen[sig] = times[min(len(times), 1):]
 		return len(times) > 0
 	}
-	// The first answer, to no question, says that the witness is ready.
+	// The first answer, to no question, says that the probe is ready.
 	for message := []byte{0}; ; {
 		_, _ = os.Stdout.Write(message) // if the client has gone, the input closes
 		if n, _ := os.Stdin.Read(message); n == 0 {
@@ -81,7 +81,7 @@ func witness() error {
 		sig := syscall.Signal(message[0])
 		message[0] = 0
 		// Steps, and not a deadline, so that time for which this process did not run counts for little.
-		for range witnessWait / time.Millisecond {
+		for range probeWait / time.Millisecond {
 			if take(sig) {
 				message[0] = 1
 				break
@@ -94,30 +94,30 @@ func witness() error {
 // signals are those that a client gets while its command runs.
 type signals struct {
 	own       chan os.Signal
-	witness   *exec.Cmd
+	probe     *exec.Cmd
 	questions io.Writer
 	answers   io.Reader
 	done      chan struct{}
 }
 
 func catchSignals() (s *signals, err error) {
-	s = &signals{own: make(chan os.Signal, 16), witness: part(witnessName), done: make(chan struct{})}
-	s.questions, err = s.witness.StdinPipe()
+	s = &signals{own: make(chan os.Signal, 16), probe: part(probeName), done: make(chan struct{})}
+	s.questions, err = s.probe.StdinPipe()
 	if err == nil {
-		s.answers, err = s.witness.StdoutPipe()
+		s.answers, err = s.probe.StdoutPipe()
 	}
 	if err == nil {
-		err = s.witness.Start()
+		err = s.probe.Start()
 	}
 	if err != nil {
-		return nil, fmt.Errorf("start %s: %w", witnessName, err)
+		return nil, fmt.Errorf("start %s: %w", probeName, err)
 	}
 	s.answer()
 	notify(s.own)
 	return s, nil
 }
 
-// answer is no if the witness has gone, so that every signal is then passed on.
+// answer is no if the probe has gone, so that every signal is then passed on.
 func (s *signals) answer() bool {
 	message := []byte{0}
 	_, _ = s.answers.Read(message)
@@ -127,8 +127,8 @@ func (s *signals) answer() bool {
 // stop ends the forwarding. The signals stay caught, so that a late one does not cut short what the client has left to do.
 func (s *signals) stop() {
 	close(s.done)
-	_ = s.witness.Process.Kill()
-	_ = s.witness.Wait()
+	_ = s.probe.Process.Kill()
+	_ = s.probe.Wait()
 }
 
 // forward reports each signal, until stop. Call it when the command has started.
