@@ -26,6 +26,7 @@ var (
 	out      = flag.String("out", "build/bench", "`folder` for bench.json and bench.svg")
 	extra    = flag.String("roced", "", "more `flags` for every roced")
 	against  = flag.String("against", "", "also run roced from this `commit or folder` of programs, and compare")
+	valkey   = flag.String("valkey", "", "`folder` with valkey-server and valkey-benchmark, built with BUILD_RDMA=yes")
 	load     = flag.Int("load", 0, "other `processes` that spin on the two cores during every run")
 	pin      = flag.Bool("pin", false, "give each side one core, as the ceilings have, in place of two cores for both")
 )

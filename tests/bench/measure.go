@@ -3,7 +3,6 @@ package main
 import (
 	"log"
 	"os"
-	"path/filepath"
 	"slices"
 	"time"
 
@@ -39,14 +38,7 @@ func buildVersion(t testnet.T, source string) version {
 	if info, err := os.Stat(source); err != nil || !info.IsDir() {
 		return version(testnet.Commit(t, source, connectRate))
 	}
-	// Other users can reach a copy, and a later build cannot change it.
-	dir := testnet.Dir(t)
-	for _, name := range []string{"roced", "rocectl", "libroced-preload.so"} {
-		program, err := os.ReadFile(filepath.Join(source, name))
-		testnet.Check(t, err)
-		testnet.Check(t, os.WriteFile(filepath.Join(dir, name), program, 0o755))
-	}
-	return version(dir)
+	return version(reachableCopy(t, source, "roced", "rocectl", "libroced-preload.so"))
 }
 
 // pair makes two hosts that run this version.

@@ -22,12 +22,17 @@ type perftest struct {
 	address        any
 }
 
+const perftestPort, oneSecond = 18515, "-D 1 -f 0 --report_gbits"
+
+// withSize adds the flags that every run has.
+func (p perftest) withSize(flags string) string { return fmt.Sprint(flags, " -F -x 1 -s ", p.size) }
+
 // run returns nil if the client is still running after that many seconds. 0 sets no limit.
 func (p perftest) run(t testnet.T, flags string, seconds int) reading {
-	const column, timedOut = `\s+\S+`, 124
-	flags += fmt.Sprint(" -F -x 1 -s ", p.size)
+	const timedOut = 124
+	flags = p.withSize(flags)
 	server := p.server.host.In(t).Start(p.server.prefix, p.program, flags, p.server.flags)
-	p.server.host.In(t).AwaitTCP(18515)
+	p.server.host.In(t).AwaitTCP(perftestPort)
 	client := p.client.host.In(t).Start("timeout --foreground", seconds, p.client.prefix, p.program, flags, p.client.flags, p.address)
 	if _, status := client.Result(); status == timedOut {
 		server.Kill()
@@ -35,6 +40,12 @@ func (p perftest) run(t testnet.T, flags string, seconds int) reading {
 	}
 	text := client.Wait()
 	server.Wait()
+	return p.read(t, text)
+}
+
+// read finds the figures in a client's output.
+func (p perftest) read(t testnet.T, text string) reading {
+	const column = `\s+\S+`
 	field := func(n int) float64 {
 		return number(t, fmt.Sprintf(`(?m)^ *%d%s\s+(\S+)`, p.size, strings.Repeat(column, n-2)), text)
 	}
@@ -49,12 +60,20 @@ type stock struct {
 	program string
 	size    int
 	flags   string // of rocectl run
-	service bool   // the daemons run as under systemd, and the programs as an ordinary user
-	local   bool   // both ends are on one host
+	roced   string // more flags of the daemons
+	mtu     int
+	service bool // the daemons run as under systemd, and the programs as an ordinary user
+	local   bool // both ends are on one host
 }
 
 func (s stock) String() string {
 	name := strings.TrimSpace(fmt.Sprint(s.program, " ", sizeName(s.size), " ", s.flags))
+	if s.roced != "" {
+		name += " " + s.roced
+	}
+	if s.mtu != 0 {
+		name += fmt.Sprint(", MTU ", s.mtu)
+	}
 	if s.service {
 		name += " as a service"
 	}
@@ -76,7 +95,7 @@ func (s stock) between(a, b *testnet.Host) perftest {
 		a.RocedUnder(cores(0), *extra)
 		b = a
 	default:
-		startNodes(a, b, "")
+		startNodes(a, b, s.roced)
 	}
 	return perftest{s.program, s.size, side{host: a, prefix: cores(0) + launcher}, side{host: b, prefix: cores(1) + launcher}, b.Addr4}
 }
@@ -87,9 +106,9 @@ func (s stock) probe() *probe {
 	const mostIterations, fewestIterations, seconds = 6400, 100, 3
 	iterations := map[version]int{}
 	return &probe{name: s.String(), compared: s.flags != checked, host: func(t testnet.T, v version) reading {
-		test := s.between(v.pair(t, testnet.Link{}))
+		test := s.between(v.pair(t, testnet.Link{MTU: s.mtu}))
 		if !strings.HasSuffix(s.program, "_lat") {
-			return test.run(t, "-D 1 -f 0 --report_gbits", 0)
+			return test.run(t, oneSecond, 0)
 		}
 		for n := cmp.Or(iterations[v], mostIterations); n > fewestIterations; n /= 8 {
 			if found := test.run(t, fmt.Sprint("-n ", n), seconds); found != nil {

@@ -24,8 +24,9 @@ const (
 	cpuPerGB   = "CPU s/GB"
 	perSecond  = "per s"
 
-	percentCPU   = "% of a core"
-	reduceMicros = "us each"
+	percentCPU = "% of a core"
+	seconds    = "s"
+	gibibytes  = "GiB"
 
 	percentStolen = "% stolen"
 )

@@ -52,26 +52,37 @@ func ucmatose(connections int) *probe {
 	}}
 }
 
-// mpi runs testdata/mpi-latency.c with a rank on each host, over RDMA or TCP.
-func mpi(rdma bool) *probe {
-	name, transport := "MPI over TCP", "--mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include 192.0.2.0/24"
-	if rdma {
-		name, transport = "MPI over UCX", "--mca btl self --mca pml ucx -x UCX_TLS=rc_verbs,ud_verbs,self "+onRoced
+const (
+	collectives = "tests/bench/testdata/collectives.c"
+	mpiOverTCP  = "--mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include 192.0.2.0/24"
+
+	// The units of its reading.
+	pingSmall, pingLarge         = "us ping-64B", "us ping-1MiB"
+	allReduce, barrier, allToAll = "us all-reduce", "us barrier", "us all-to-all"
+)
+
+func readCollectives(t testnet.T, text string) reading {
+	found := reading{}
+	for _, unit := range []string{pingSmall, pingLarge, allReduce, barrier, allToAll} {
+		if name := strings.TrimPrefix(unit, "us "); strings.Contains(text, name) {
+			found[unit] = number(t, name+` (\S+)`, text)
+		}
 	}
-	return &probe{name: name, compared: rdma, host: func(t testnet.T, v version) reading {
-		program := testnet.BuildMPI(t, "tests/bench/testdata/mpi-latency.c")
+	return found
+}
+
+// mpi runs the collectives with a rank on each of two hosts.
+func mpi(rdma bool) *probe {
+	return &probe{name: "MPI" + over(rdma), compared: rdma, host: func(t testnet.T, v version) reading {
+		program := testnet.BuildMPI(t, collectives)
 		a, b := v.pair(t, testnet.Link{})
-		var node *testnet.Node
-		if rdma {
-			node = startNodes(a, b, "")
+		launcher := bothCores + " " + testnet.MPIRun(t, a, b)
+		if !rdma {
+			return readCollectives(t, a.Run(launcher, mpiOverTCP, program))
 		}
-		text := a.Run("taskset -c 0,1", testnet.MPIRun(t, a, b), transport, program, duration.Seconds()/2)
-		if rdma && float64(node.Counter("rcvd_pkts")) < number(t, `ping-pong: (\d+) times`, text) {
-			t.Fatalf("roced received too few packets to have carried the messages:\n%s", text)
-		}
-		return reading{
-			micros:       number(t, `ping-pong: .* (\S+) us`, text) / 2,
-			reduceMicros: number(t, `all-reduce: .* (\S+) us`, text),
-		}
+		startNodes(a, b, "")
+		text := a.Run(launcher, "--mca btl self --mca pml ucx -x UCX_TLS=rc_verbs,ud_verbs,self", onRoced, program, countPackets)
+		checkCarried(t, true, text)
+		return readCollectives(t, text)
 	}}
 }

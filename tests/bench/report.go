@@ -107,12 +107,15 @@ func summarize(rows []row, rounds []round, old string) report {
 			if base > 0 {
 				bases = append(bases, base)
 			}
-			if hasValue && base > 0 {
+			if r.asSpeed {
+				value, base = base, value
+			}
+			if hasValue && base > 0 && (value > 0 || !r.asSpeed) {
 				ratios = append(ratios, value/base)
 			}
 		}
 		res := result{
-			Name: r.name, What: r.what, Size: r.size, Unit: r.value.unit, Must: r.must, Goal: r.goal, Lower: r.lower,
+			Name: r.name, What: r.what, Size: r.size, Unit: r.value.unit, Must: r.must, Goal: r.goal, Lower: r.lower && !r.asSpeed,
 			Value: spreadOf(values), Base: spreadOf(bases), Ratio: spreadOf(ratios), Disturbed: disturbed,
 		}
 		judged := res.Value
@@ -155,7 +158,10 @@ func (r row) compare(rounds []round, version string) (old, gain *spread) {
 
 func (r row) verdict(s *spread, rounds int) string {
 	meets := func(target float64) bool {
-		return target > 0 && (r.lower && s.Median <= target || !r.lower && s.Median >= target)
+		if r.lower && !r.asSpeed {
+			return target > 0 && s.Median <= target
+		}
+		return target > 0 && s.Median >= target
 	}
 	switch {
 	case s == nil || len(s.Samples) < rounds:

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/roced/roced/tests/testnet"
 )
@@ -12,6 +13,7 @@ type row struct {
 	value, base figure  // base may be empty
 	must, goal  float64 // for the ratio, or for the value if there is no base; 0 for none
 	lower       bool    // lower is better
+	asSpeed     bool    // the figures are times, and the ratio is base over value, so higher is better for that
 	negligible  float64 // -against takes all values below this as equal
 	size        int     // of a message, in the rows that are plotted
 }
@@ -55,8 +57,8 @@ func stockRows(tcpBW, tcpLat figure) []row {
 		{name: "ib_write_bw_4K", what: "perftest, 4 KiB", value: bandwidth(stock{program: "ib_write_bw", size: 4 << 10}), base: tcp("tcp_bw", 4<<10, "").in(gbps)},
 		{name: "ib_write_rate", what: "perftest, 64 B", value: writeRate, base: ceiling("frame_rate").in(mpps)},
 		{name: "ucmatose", what: "1,000 connections, from start to exit", value: connects.in(perSecond), base: figure{run{connects, testnet.FirstRelease}, perSecond}, must: 2, goal: 5},
-		{name: "mpi_pingpong", what: "Open MPI, 64 B, one way, median", value: mpiRDMA.in(micros), base: mpiTCP.in(micros), lower: true},
-		{name: "mpi_allreduce", what: "Open MPI, 64 KiB, 2 ranks, median", value: mpiRDMA.in(reduceMicros), base: mpiTCP.in(reduceMicros), lower: true},
+		{name: "mpi_pingpong", what: "Open MPI, 64 B, one way, median", value: mpiRDMA.in(pingSmall), base: mpiTCP.in(pingSmall), lower: true},
+		{name: "mpi_allreduce", what: "Open MPI, 64 KiB, 2 ranks, median", value: mpiRDMA.in(allReduce), base: mpiTCP.in(allReduce), lower: true},
 		{name: "check_rpc_50", what: "rpc_50 with --check", value: rpc("rdma", 50, checked).in(perSecond), base: rpc50, must: 0.5},
 		{name: "check_send_lat", what: "ib_send_lat with --check", value: stock{program: "ib_send_lat", size: small, flags: checked}.probe().in(micros), base: sendLat.in(micros), must: 2, lower: true},
 		{name: "check_write_bw", what: "ib_write_bw with --check", value: bandwidth(stock{program: "ib_write_bw", size: bulk, flags: checked}), base: writeBW, must: 0.5},
@@ -72,7 +74,20 @@ func allRows() []row {
 		write         = perf{test: "write_bw", size: bulk}.probe()
 		rxeBW         = rxeInGuest(bulk).in(gbps)
 	)
-	rows := append(stockRows(tcpBW, tcpLat), []row{
+	rows := labRows()
+	for _, c := range []struct {
+		mtu, payload int
+		base         figure
+	}{{1500, 1024, frame1024}, {4200, 4096, frame4096}} {
+		for _, op := range []string{"write", "read"} {
+			test := stock{program: "ib_" + op + "_bw", size: bulk, roced: native, mtu: c.mtu}
+			rows = append(rows, row{
+				name: fmt.Sprint("native_ib_", op, "_", c.payload), what: fmt.Sprint("perftest, 64 KiB, native XDP, MTU ", c.mtu),
+				value: test.probe().in(gbps), base: c.base, must: 0.85, goal: 1,
+			})
+		}
+	}
+	rows = slices.Concat(rows, stockRows(tcpBW, tcpLat), []row{
 		{name: "idle_cpu", what: "a daemon whose client is silent", value: idle().in(percentCPU), must: 1, lower: true, negligible: 0.5},
 		{name: "write_bw", what: "rocectl perf, 64 KiB", value: write.in(gbps), base: tcpBW, must: 0.65, goal: 1},
 		{name: "send_bw", what: "rocectl perf, 64 KiB", value: perf{test: "send_bw", size: bulk}.probe().in(gbps), base: tcpBW, must: 0.65, goal: 1},
@@ -86,8 +101,7 @@ func allRows() []row {
 		{name: "connect_rate", what: "connections set up and closed, 16 at once", value: connections(16).in(perSecond), must: 1000},
 		{name: "connect_serial", what: "the same, one after the other", value: connections(1).in(perSecond)},
 		{name: "train_ceiling", what: "raw trains into AF_XDP", value: ceiling("train_bw_1024").in(gbps), base: tcpBW},
-	}...)
-	rows = append(rows, pathRows()...)
+	}, pathRows())
 	for _, mode := range []string{"auto", "native", "off"} {
 		rows = append(rows, row{name: "tcp_beside_" + mode, what: "TCP beside an idle roced", value: tcp("tcp_bw", bulk, "--xdp-mode "+mode).in(gbps), base: tcpBW})
 	}
