@@ -179,6 +179,7 @@ linters:
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/dataplane/internal/engine
             - github.com/roced/roced/dataplane/internal/idle
+            - github.com/roced/roced/dataplane/internal/transport
             - github.com/roced/roced/dataplane/internal/ids
             - github.com/roced/roced/dataplane/internal/port
         dataplane:

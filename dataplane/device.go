@@ -78,7 +78,7 @@ type Config struct {
 	Resolve func(src, dst netip.Addr) (NextHop, error)
 	// InNamespace, if set, runs a function in the link's network namespace.
 	InNamespace func(func() error) error
-	// OnMAD, if set, takes the packets for QP 1, one at a time. If it blocks, a worker waits for about 10 ms.
+	// OnMAD, if set, takes the packets for QP 1, one at a time.
 	OnMAD func(MAD)
 	// OnFirstPacket goes with OnMAD, and is told when a connected QP first hears from its peer. In a flood it may not be.
 	OnFirstPacket func(wire.QPN)
@@ -107,7 +107,7 @@ type Device struct {
 	link    engine.Link
 	workers []*linkWorker
 	downs   atomic.Uint64
-	errands *errands
+	toCM    chan cmMessage
 	notes   chan []any // QP failures, logged off the workers
 	closed  chan struct{}
 	helpers sync.WaitGroup
@@ -144,14 +144,14 @@ func Open(cfg Config) (*Device, error) {
 	}
 	d := &Device{
 		cfg: cfg, routes: map[routeKey]*route{},
-		errands: newErrands(cfg), notes: make(chan []any, 256), closed: make(chan struct{}),
+		toCM: make(chan cmMessage, cmBacklog), notes: make(chan []any, 256), closed: make(chan struct{}),
 	}
 	p, err := d.openPort()
 	if err != nil {
 		return nil, err
 	}
 	d.port, d.info = p, p.Info()
-	d.link.QPs, d.link.OnMAD, d.link.MADRate = ids.New[*engine.QP](), d.errands.noteMAD, cmp.Or(cfg.MADRate, defaultMADRate)
+	d.link.QPs, d.link.OnMAD, d.link.MADRate = ids.New[*engine.QP](), d.noteMAD, cmp.Or(cfg.MADRate, defaultMADRate)
 	d.link.Faults, d.link.Name = cfg.Faults, cfg.Interface
 	d.link.Groups.Store(&map[netip.Addr][]*engine.QP{})
 	d.sourcePort.Store(uint32(d.info.SourcePort))
@@ -166,7 +166,7 @@ func Open(cfg Config) (*Device, error) {
 	for _, w := range d.workers {
 		w.Start()
 	}
-	d.helpers.Go(func() { d.errands.serve(d.closed) })
+	d.helpers.Go(d.serveCM)
 	d.helpers.Go(d.logFailures)
 	return d, nil
 }
@@ -192,9 +192,8 @@ const (
 func (d *Device) addWorker(index int) (err error) {
 	w := &linkWorker{index: index}
 	cfg := worker.Config{
-		Engine:  engine.Config{Link: &d.link, Quantum: frameQuantum, Window: min(frameWindow, d.info.Backlog/4)},
-		Idle:    idle.Config{CPU: -1, Embedded: d.cfg.Driven, Log: d.cfg.Log},
-		Errands: d.errands,
+		Engine: engine.Config{Link: &d.link, Quantum: frameQuantum, Window: min(frameWindow, d.info.Backlog/4)},
+		Idle:   idle.Config{CPU: -1, Embedded: d.cfg.Driven, Log: d.cfg.Log},
 	}
 	if d.info.Trains {
 		cfg.Engine.Quantum, cfg.Engine.Window = trainQuantum, min(trainWindow, d.info.Backlog/2)

@@ -94,7 +94,7 @@ func (c *Client) CreateQP(spec QPSpec) (*QP, error) {
 		SendCQ: spec.SendCQ.queue, RecvCQ: spec.RecvCQ.queue, MaxSendSGE: q.caps.MaxSendSGE, MaxInline: q.caps.MaxInline,
 		SignalAll: spec.SignalAll, MaxMessage: d.cfg.MaxMessage, Watcher: spec.Watcher,
 		OnEvent:       orIgnore(spec.OnEvent),
-		OnFirstPacket: func() { d.errands.noteFirstPacket(q.number) },
+		OnFirstPacket: func() { d.noteFirstPacket(q.number) },
 		OnFailure: func(why string) {
 			d.noteFailure("qpn", uint32(q.number), "pid", c.owner.PID, "comm", c.owner.Program, "cause", why)
 		},

@@ -81,10 +81,11 @@ func orIgnore(onEvent func(rdma.EventType)) func(rdma.EventType) {
 
 // CQSpec describes a completion queue.
 type CQSpec struct {
-	Depth        int
-	Timestamps   bool
-	OnCompletion func() // a completion has fired the armed CQ
-	OnEvent      func(rdma.EventType)
+	Depth          int
+	Timestamps     bool
+	InlineReceives bool   // the client's poll places an abi.InlineReceive
+	OnCompletion   func() // a completion has fired the armed CQ
+	OnEvent        func(rdma.EventType)
 }
 
 // CQ is a completion queue.
@@ -101,7 +102,11 @@ func (c *Client) CreateCQ(spec CQSpec) (*CQ, error) {
 		return nil, err
 	}
 	cq := &CQ{client: c}
-	ring, err := cq.init(c.rings, spec.Depth, abi.WCBytes)
+	entryBytes := abi.WCBytes
+	if spec.InlineReceives {
+		entryBytes = abi.CompletionBytes
+	}
+	ring, err := cq.init(c.rings, spec.Depth, entryBytes)
 	if err != nil {
 		return nil, err
 	}
@@ -117,7 +122,7 @@ func (c *Client) CreateCQ(spec CQSpec) (*CQ, error) {
 	}
 	arm := c.doorbells.ArmOf(uint32(handle))
 	arm.Reset()
-	cq.handle, cq.queue = handle, transport.NewCQ(ring, arm, c.doorbells.Sleepers(), spec.OnCompletion, orIgnore(spec.OnEvent))
+	cq.handle, cq.queue = handle, transport.NewCQ(ring, arm, c.doorbells.Waiters(), spec.OnCompletion, orIgnore(spec.OnEvent))
 	if spec.Timestamps {
 		cq.queue.StampCompletions(abi.StampNow)
 	}

@@ -10,8 +10,8 @@ import (
 
 const futexWait, futexWake = 0, 1
 
-// WakeFutex does not touch the word, so its client may have gone. A client with very many threads there costs the caller no more than one with a few.
-func WakeFutex(word *atomic.Uint32) {
+// wakeFutex does not touch the word, so its client may have gone. A client with very many threads there costs the caller no more than one with a few.
+func wakeFutex(word *atomic.Uint32) {
 	const mostThreads = 64
 	_, _, _ = unix.RawSyscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(word)), futexWake, mostThreads) // the threads' waits have a time limit
 }

@@ -53,6 +53,9 @@ func (s Slot) WC() *rdma.WC { return view[rdma.WC](s) }
 // Stamp views the room that a completion leaves in its slot.
 func (s Slot) Stamp() *Stamp { return &view[Completion](s).Stamp }
 
+// InlineReceive views the rest of a slot of CompletionBytes.
+func (s Slot) InlineReceive() *InlineReceive { return &view[Completion](s).InlineReceive }
+
 func sges(b []byte) []rdma.SGE {
 	return unsafe.Slice((*rdma.SGE)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/SGEBytes)
 }

@@ -7,6 +7,8 @@ import (
 )
 
 // Stamp is the time of a completion, in nanoseconds. Only a CQ that was made with CQTimestamps has it.
+//
+//c:export
 type Stamp struct {
 	Clock uint64 // the device's clock, which is CLOCK_MONOTONIC
 	Wall  uint64 // CLOCK_REALTIME

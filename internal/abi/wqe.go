@@ -87,13 +87,33 @@ type RecvWQE struct {
 	_      [2]uint32
 }
 
-// Completion is an entry of a CQ.
+// Completion is the entry of a CQ that was made with CQInlineReceives. Any other CQ's ends before InlineReceive.
 //
 //c:export
 type Completion struct {
-	WC rdma.WC `c:"struct ib_uverbs_wc"`
-	Stamp
+	WC            rdma.WC `c:"struct ib_uverbs_wc"`
+	Stamp         Stamp
+	InlineReceive InlineReceive
 }
+
+// InlineReceive is a short message that travels with its completion, as on mlx5 and hns.
+// The poll copies it to the receive's buffer, whose key the engine has checked.
+//
+//c:export
+type InlineReceive struct {
+	To   rdma.SGE `c:"struct ib_uverbs_sge"`
+	Data [MaxInlineReceive]byte
+}
+
+//c:export
+const (
+	// CQInlineReceives in the flags of a new CQ says that the client's poll places an InlineReceive.
+	CQInlineReceives = 1 << 30
+	// WCInline in a completion's flags says that it has an InlineReceive. The poll hides the flag.
+	WCInline rdma.WCFlags = 1 << 30
+	// MaxInlineReceive is the longest message that can be one.
+	MaxInlineReceive = 176
+)
 
 // The sizes of the fixed parts.
 const (
@@ -101,4 +121,6 @@ const (
 	RecvWQEBytes = 40
 	SGEBytes     = 16
 	WCBytes      = 48
+
+	CompletionBytes = 256
 )

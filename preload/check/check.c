@@ -94,12 +94,10 @@ static void follow_state(struct context *context, const struct ib_uverbs_modify_
 		track_clear(qp->recv.track);
 }
 
-// Nothing tells of a peer's WRITE, or of the stock provider's completions, so such memory counts as initialised from the start.
+// Nothing tells of a peer's WRITE, so such memory counts as initialised from the start.
 static void add_region(struct context *context, uint32_t handle, uint32_t key, const struct ib_uverbs_reg_mr *region)
 {
 	uint32_t unseen = IB_UVERBS_ACCESS_REMOTE_WRITE | IB_UVERBS_ACCESS_REMOTE_ATOMIC | IB_UVERBS_ACCESS_MW_BIND;
-	if (!context->fast_path)
-		unseen |= IB_UVERBS_ACCESS_LOCAL_WRITE;
 	if ((region->access_flags & unseen) && region->length != UINT64_MAX)
 		valgrind_define((const void *)region->start, region->length);
 	check_memory_add(context, handle, key, region);

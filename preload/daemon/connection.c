@@ -13,7 +13,6 @@
 #include "memory/proc_mem.h"
 #include "util/msan.h"
 #include "util/process.h"
-#include "wait/wait.h"
 
 enum { REPEAT_AFTER_NS = 1000 * 1000 };
 
@@ -68,19 +67,6 @@ static const private_fd *command_socket(const struct connection *c)
 	return c->own >= 0 ? &c->own : &c->first;
 }
 
-// Most replies come sooner than an idle core wakes, so the thread keeps its core for a moment,
-// and offers it to the daemon meanwhile.
-static ssize_t await_message(const struct connection *c, struct msghdr *message)
-{
-	for (uint64_t since = now_ns(); yield_may_look(since);) {
-		yield_core();
-		ssize_t got = REAL(recvmsg)(*command_socket(c), message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
-		if (got >= 0 || errno != EAGAIN)
-			return got;
-	}
-	return TEMP_FAILURE_RETRY(REAL(recvmsg)(*command_socket(c), message, MSG_CMSG_CLOEXEC));
-}
-
 static void explain_refusal(int error, const char *text, size_t len)
 {
 	static _Atomic bool told; // libibverbs and librdmacm try several connections
@@ -102,7 +88,7 @@ static int receive_reply(struct connection *c, struct exchange *x)
 	struct iovec parts[] = {{&header, sizeof(header)}, room};
 	struct msghdr message = {
 		.msg_iov = parts, .msg_iovlen = COUNT(parts), .msg_control = &rights, .msg_controllen = sizeof(rights)};
-	ssize_t got = await_message(c, &message);
+	ssize_t got = TEMP_FAILURE_RETRY(REAL(recvmsg)(*command_socket(c), &message, MSG_CMSG_CLOEXEC));
 	if (got < (ssize_t)sizeof(header)) {
 		connection_lose(c);
 		return -EIO;

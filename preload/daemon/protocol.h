@@ -22,30 +22,6 @@ enum {
 	SLOTS_PER_SUMMARY_BIT = 512,
 };
 
-enum {
-	ARM_SOLICITED = 1,
-	ARM_ANY = 2,
-	ARM_QUIET = 4,
-	ARM_FIRED = 8,
-	ARM_OVERDUE = 16,
-	ARM_LISTENER_SHIFT = 8,
-	MAX_LISTENERS = 32,
-};
-
-enum {
-	TURN_GIVEN = 1,
-	TURN_AWAITED = 2,
-	TURN_UNPACKS = 4,
-	TURN_CROWDED = 8,
-};
-
-enum {
-	PARCEL_EMPTY = 0,
-	PARCEL_LEFT = 1,
-	PARCEL_TAKEN = 2,
-	PARCEL_RECLAIMED = 3,
-};
-
 #define SOCKET_NAME "verbs.sock"
 #define SYSFS_NAME "sys"
 #define DEFAULT_RUN_DIR "/run/roced"
@@ -87,7 +63,27 @@ enum program_verb {
 };
 
 enum {
+	LONG_YIELD_NS = 1000000,
+};
+
+enum {
+	ARM_SOLICITED = 1,
+	ARM_ANY = 2,
+	ARM_QUIET = 4,
+	ARM_FIRED = 8,
+	ARM_OVERDUE = 16,
+	ARM_LISTENER_SHIFT = 8,
+	MAX_LISTENERS = 32,
+};
+
+enum {
 	SEND_COPIED = 1073741824,
+};
+
+enum {
+	CQ_INLINE_RECEIVES = 1073741824,
+	WC_INLINE = 1073741824,
+	MAX_INLINE_RECEIVE = 176,
 };
 
 struct query_gids_cmd {
@@ -97,28 +93,26 @@ struct query_gids_cmd {
 };
 _Static_assert(sizeof(struct query_gids_cmd) == 12, "the Go type must spell out its padding");
 
-struct parcel {
-	_Atomic uint32_t state;
-	uint32_t length;
-	char stores[3064];
+struct waiters {
+	_Atomic uint32_t news;
+	_Atomic uint32_t sleeping;
+	_Atomic uint32_t loops;
 };
-_Static_assert(sizeof(struct parcel) == 3072, "the Go type must spell out its padding");
+_Static_assert(sizeof(struct waiters) == 12, "the Go type must spell out its padding");
 
 struct bell {
 	_Atomic uint32_t asleep;
-	_Atomic uint32_t yields;
+	_Atomic uint32_t no_yield;
 	_Atomic uint32_t core;
-	_Atomic uint32_t turn;
-	_Atomic uint32_t dozing;
-	_Atomic uint32_t burst;
-	char padding_24[104];
+	_Atomic uint32_t yielded;
+	_Atomic uint32_t lost_ns;
+	char padding_20[108];
 	_Atomic uint64_t summary;
 	char padding_136[120];
 	_Atomic uint32_t faulty_verbs;
 	char padding_260[252];
-	_Atomic uint32_t sleepers;
-	char padding_516[508];
-	struct parcel parcel;
+	struct waiters waiters;
+	char padding_524[3572];
 	_Atomic uint64_t rung[512];
 };
 _Static_assert(sizeof(struct bell) == 8192, "the Go type must spell out its padding");
@@ -185,6 +179,12 @@ struct ring_header {
 };
 _Static_assert(sizeof(struct ring_header) == 384, "the Go type must spell out its padding");
 
+struct stamp {
+	uint64_t clock;
+	uint64_t wall;
+};
+_Static_assert(sizeof(struct stamp) == 16, "the Go type must spell out its padding");
+
 struct flush_args {
 	uint64_t addr;
 	uint32_t length;
@@ -195,9 +195,15 @@ struct flush_args {
 };
 _Static_assert(sizeof(struct flush_args) == 24, "the Go type must spell out its padding");
 
+struct inline_receive {
+	struct ib_uverbs_sge to;
+	char data[176];
+};
+_Static_assert(sizeof(struct inline_receive) == 192, "the Go type must spell out its padding");
+
 struct completion {
 	struct ib_uverbs_wc wc;
-	uint64_t clock;
-	uint64_t wall;
+	struct stamp stamp;
+	struct inline_receive inline_receive;
 };
-_Static_assert(sizeof(struct completion) == 64, "the Go type must spell out its padding");
+_Static_assert(sizeof(struct completion) == 256, "the Go type must spell out its padding");

@@ -6,7 +6,7 @@
 
 #include "util/process.h"
 
-int context_open(const char *device, bool fast_path, struct context **out)
+int context_open(const char *device, struct context **out)
 {
 	struct context *context = calloc(1, sizeof(*context));
 	struct bells *bells = calloc(1, sizeof(*bells));
@@ -20,14 +20,11 @@ int context_open(const char *device, bool fast_path, struct context **out)
 	struct connection *c = &context->connection;
 	context->bells = bells;
 	context->refs = 1;
-	context->fast_path = fast_path;
+	context->withheld_async_fd = -1;
 	context->objects.file.fd = &c->twin;
-	context->watcher = (struct watcher){.connection = c, .objects = &context->objects, .needs_thread = !fast_path};
 	// The file cannot grow, so a stray write, as to a closed standard error, fails there and leaves the rings alone.
 	lseek(c->twin, 0, SEEK_END);
 	result = bells_open(context->bells, c->twin, x.received + 1, x.receiving - 1);
-	if (result == 0)
-		result = orphan_watch(&context->watcher);
 	if (result < 0) {
 		REAL(close)(x.received[0]);
 		context_end(context);
@@ -42,13 +39,11 @@ int context_open(const char *device, bool fast_path, struct context **out)
 void context_forked(void *context)
 {
 	connection_forked(context);
-	((struct context *)context)->watcher.thread_of = 0;
 	regions_restrict(0, SIZE_MAX, false);
 }
 
 void context_end(struct context *context)
 {
-	orphan_stop(&context->watcher);
 	connection_end(&context->connection);
 	share_release(&context->shares);
 	regions_release(&context->regions);

@@ -6,17 +6,19 @@
 #include "memory/regions.h"
 #include "memory/share.h"
 #include "queues/doorbell.h"
-#include "queues/flush.h"
 #include "queues/objects.h"
 
 // An open verbs device.
 struct context {
 	struct connection connection;
 	_Atomic unsigned refs; // its own file's, and one for each event file
-	bool fast_path;	       // the library posts and polls in the provider's place
 	struct bells *bells;
-	struct watcher watcher;
+	_Atomic uint64_t next_look_ms; // when an empty poll next asks whether the daemon has gone
 	struct shares shares;
+	struct ibv_context *ibcontext; // NULL unless libibverbs has opened the device
+	// While libibverbs opens it, the descriptor for asynchronous events that it has yet to ask for; else -1.
+	int withheld_async_fd;
+	void (*take_over)(struct context *context); // see hooks/verbs_ops.c
 	// The provider's functions, which the library's own call first.
 	struct ibv_cq_ex *(*create_cq_ex)(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr);
 	struct ibv_qp *(*create_qp_ex)(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr);
@@ -25,7 +27,7 @@ struct context {
 };
 
 // Returns the program's descriptor, which is not yet a file, and a context with one reference.
-int context_open(const char *device, bool fast_path, struct context **out);
+int context_open(const char *device, struct context **out);
 // Serves file_ops.forked.
 void context_forked(void *context);
 // Frees all that the context has, here and in the daemon, but not the context itself.

@@ -53,7 +53,7 @@ static ssize_t take(void *object, int fd, void *buffer, size_t len)
 static void watched(void *object, int epoll_fd, int operation, const struct epoll_event *event)
 {
 	struct events *events = object;
-	if (events->kind == EVENTS_COMPLETION && events->context->fast_path)
+	if (events->kind == EVENTS_COMPLETION)
 		quiet_note_epoll(&events->quiet, epoll_fd, operation, event);
 }
 

@@ -9,8 +9,6 @@
 // What one kind of file does. Each of these may be missing.
 struct file_ops {
 	bool device_node; // fstat shows a character device, which cannot be read. Its object begins with its connection
-	// Serves a write that needs no system call, or returns 0 to leave it to write.
-	ssize_t (*doorbell)(void *object, const void *command, size_t len);
 	// May sleep where the thread can be cancelled.
 	ssize_t (*write)(void *object, const void *command, size_t len);
 	// Serves a socket's write, writev, send, sendto and sendmsg.

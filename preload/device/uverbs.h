@@ -3,13 +3,15 @@
 #include "device/context.h"
 #include "util/process.h"
 
-// Set while a thread opens a device whose sends the library will post itself.
-extern PER_THREAD bool verbs_opening_fast_path;
+// The descriptor, plus 1, of the device that the thread has just opened, until it is first used; else 0.
+extern PER_THREAD int verbs_opening;
 // Set while a thread makes a CQ with timestamps.
 extern PER_THREAD bool verbs_creating_stamped_cq;
 
 // Opens a device, and returns the program's descriptor.
 int verbs_open(const char *device);
+// Says that libibverbs is opening the device. take_over is called once it has filled the context's tables.
+void verbs_adopt(struct ibv_context *ibcontext, void (*take_over)(struct context *context));
 // Returns NULL unless the device is roced's and its descriptor is open.
 struct context *verbs_context_of(const struct ibv_context *context);
 

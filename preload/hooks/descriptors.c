@@ -58,14 +58,8 @@ static const struct file_ops *kind_of(int fd)
 
 HOOK ssize_t write(int fd, const void *buffer, size_t len)
 {
-	struct file *file = file_get(fd);
-	if (!file)
-		return REAL(write)(fd, buffer, len);
-	ssize_t result = file->ops->doorbell ? file->ops->doorbell(file->object, buffer, len) : 0;
-	if (result == 0 && !file_replaced(fd, file))
-		return write_file(fd, file, buffer, len);
-	file_put(file);
-	return result != 0 ? libc_result(result) : REAL(write)(fd, buffer, len);
+	struct file *file = quiet_listens(fd) ? NULL : file_get_checked(fd);
+	return file ? write_file(fd, file, buffer, len) : REAL(write)(fd, buffer, len);
 }
 
 HOOK ssize_t read(int fd, void *buffer, size_t len)
@@ -145,6 +139,23 @@ HOOK int ioctl(int fd, unsigned long request, ...)
 	return (int)libc_result(result);
 }
 
+// All epoll sets have the same inode, so only this tells a new one from one that was closed where no hook could see it.
+static int created(int fd)
+{
+	file_replace(fd, -1);
+	return fd;
+}
+
+HOOK int epoll_create(int size)
+{
+	return created(REAL(epoll_create)(size));
+}
+
+HOOK int epoll_create1(int flags)
+{
+	return created(REAL(epoll_create1)(flags));
+}
+
 HOOK int epoll_ctl(int epoll_fd, int operation, int fd, struct epoll_event *event)
 {
 	int result = REAL(epoll_ctl)(epoll_fd, operation, fd, event);
@@ -207,7 +218,7 @@ HOOK void closefrom(int first)
 	REAL(closefrom)((int)close_known(first < 0 ? 0 : first, INT_MAX));
 }
 
-// Portable programs reach close_range this way, since libc has not had it for long.
+// Portable programs reach close_range this way, since libc has not had it for long, and libuv reaches close.
 HOOK __attribute__((no_sanitize("address"))) long syscall(long number, ...)
 {
 	long a[6];
@@ -220,6 +231,10 @@ HOOK __attribute__((no_sanitize("address"))) long syscall(long number, ...)
 		return close_range(a[0], a[1], (int)a[2]);
 	if (number == SYS_close && fd_is_private((int)a[0]))
 		return libc_result(-EBADF);
+	if (number == SYS_close)
+		file_replace((int)a[0], -1);
+	if (number == SYS_epoll_create1)
+		return epoll_create1((int)a[0]);
 	return REAL(syscall)(number, a[0], a[1], a[2], a[3], a[4], a[5]);
 }
 

@@ -9,8 +9,6 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "queues/parcels.h"
-
 enum { REGION_SLOTS = 4096, PROBES = 8 };
 
 struct readable_region {
@@ -78,7 +76,6 @@ void regions_add(struct regions *regions, const struct ib_uverbs_reg_mr *cmd, co
 		set_key(regions->slots, r, resp->lkey);
 		return;
 	}
-	parcels_refuse(); // nothing would tell when this region's pages go
 }
 
 void regions_remove(struct regions *regions, uint32_t handle)
@@ -112,7 +109,6 @@ void regions_restrict(uintptr_t start, size_t len, bool readable)
 				struct readable_region *r = &s->at[word * 64 + __builtin_ctzll(bits)];
 				if (r->addr >= start ? r->addr - start > last : start - r->addr >= r->length)
 					continue;
-				parcels_refuse();
 				if (!readable)
 					r->length = 0;
 			}

@@ -23,7 +23,6 @@
 #include <sys/sysmacros.h>
 
 #include "device/files.h"
-#include "queues/flush.h"
 #include "util/process.h"
 
 enum {
@@ -105,7 +104,7 @@ static void forget(void *region)
 static bool single_threaded(void)
 {
 	struct stat st; // a directory has two links of its own, and here one for each thread
-	return REAL(stat)("/proc/self/task", &st) == 0 && st.st_nlink - 2 == 1 + orphan_threads();
+	return REAL(stat)("/proc/self/task", &st) == 0 && st.st_nlink - 2 == 1;
 }
 
 struct mapping {

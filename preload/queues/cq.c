@@ -3,13 +3,14 @@
 #include "queues/cq.h"
 
 #include <string.h>
+#include <sys/param.h>
 
 #include "check/work.h"
 #include "device/event_channel.h"
 #include "device/uverbs.h"
 #include "queues/cq_clean.h"
 #include "queues/faults.h"
-#include "queues/parcels.h"
+#include "queues/flush.h"
 #include "wait/wait.h"
 
 _Static_assert(sizeof(struct ibv_wc) == sizeof(struct ib_uverbs_wc), "a ring's entry is copied out as it is");
@@ -34,39 +35,44 @@ static bool surely_empty(const struct queue *queue)
 
 static bool worth_locking(struct context *context, struct cq *cq)
 {
-	yield_note_poll();
 	if (!surely_empty(&cq->queue))
 		return true;
-	return (orphan_look(&context->watcher, cq) || yield_on_empty(context->bells, &cq->empty_round)) && !surely_empty(&cq->queue);
+	return (flush_if_lost(context, cq) || wait_on_empty(context->bells, &cq->empty)) && !surely_empty(&cq->queue);
 }
 
-static void await_parcels(struct context *context, const struct cq *cq)
+// A short message travels with its completion, and reaches its buffer only now.
+static void place_inline(struct context *context, const struct inline_receive *message)
 {
-	for (bool gone = false; !parcels_unpack(context->bells, gone) && !gone; gone = context->connection.lost) {
-		yield_to_worker(context->bells);
-		orphan_look(&context->watcher, cq);
-	}
+	const struct ib_uverbs_sge *to = &message->to;
+	void *buffer = (void *)regions_locate(&context->regions, to->lkey, to->addr, to->length);
+	if (buffer)
+		REAL(__mempcpy)(buffer, message->data, MIN(to->length, sizeof(message->data)));
 }
 
-// Moves the first size bytes of up to wanted completions out of a locked CQ, and returns their number.
-static int take(struct context *context, const struct cq *cq, int wanted, void *to, size_t size)
+// Moves up to wanted completions out of a locked CQ, and returns their number. It keeps the last one's time.
+static int take(struct context *context, struct cq *cq, int wanted, struct ib_uverbs_wc *wc)
 {
 	const struct ring *ring = &cq->queue.ring;
 	if (!ring->shared)
 		return -EIO;
 	uint32_t index = ring_consumer(ring);
 	uint32_t end = ring_producer(ring);
-	if (index != end)
-		await_parcels(context, cq);
 	int taken = 0;
 	for (; taken < wanted && index != end; taken++) {
-		to = mempcpy(to, ring_slot(ring, index), size);
+		const struct completion *entry = ring_slot(ring, index);
+		if ((entry->wc.wc_flags & WC_INLINE) && entry->wc.status == IBV_WC_SUCCESS)
+			place_inline(context, &entry->inline_receive);
+		memcpy(&wc[taken], &entry->wc, sizeof(*wc));
+		wc[taken].wc_flags &= ~WC_INLINE;
+		cq->current_stamp = entry->stamp;
 		index = ring_next(ring, index);
 	}
 	if (taken > 0) {
 		ring_set_consumer(ring, index);
-		yield_note_progress();
+		wait_note_progress();
 	}
+	if (check_tracking)
+		check_completions(context, wc, taken);
 	return taken;
 }
 
@@ -78,9 +84,7 @@ int poll_cq(struct ibv_cq *ibcq, int wanted, struct ibv_wc *wc)
 	if (result < 0 || !worth_locking(context, cq))
 		return result;
 	pthread_mutex_lock(&cq->queue.lock);
-	result = take(context, cq, wanted, wc, sizeof(*wc));
-	if (check_tracking)
-		check_completions(context, (const void *)wc, result);
+	result = take(context, cq, wanted, (void *)wc);
 	pthread_mutex_unlock(&cq->queue.lock);
 	return result;
 }
@@ -94,7 +98,7 @@ int req_notify_cq(struct ibv_cq *ibcq, int solicited_only)
 		result = connection_check(&context->connection);
 	if (result == 0) {
 		bells_arm(context->bells, ibcq->handle, solicited_only, events_quiet_arming(ibcq, cq));
-		yield_note_progress();
+		wait_note_progress();
 	}
 	return verbs_result(result);
 }
@@ -107,16 +111,9 @@ static struct cq *polled(const struct ibv_cq_ex *ibcq)
 
 static int advance(struct ibv_cq_ex *ibcq, struct cq *cq)
 {
-	struct completion entry;
-	struct context *context = verbs_context_of(ibcq->context);
-	int taken = take(context, cq, 1, &entry, sizeof(entry));
+	int taken = take(verbs_context_of(ibcq->context), cq, 1, &cq->current);
 	if (taken <= 0)
 		return taken < 0 ? taken : -ENOENT;
-	if (check_tracking)
-		check_completions(context, &entry.wc, 1);
-	cq->current = entry.wc;
-	cq->current_clock = entry.clock;
-	cq->current_wall = entry.wall;
 	ibcq->wr_id = cq->current.wr_id;
 	ibcq->status = cq->current.status;
 	return 0;
@@ -170,12 +167,12 @@ READER(uint8_t, read_dlid_path_bits, dlid_path_bits)
 
 static uint64_t read_completion_ts(struct ibv_cq_ex *ibcq)
 {
-	return polled(ibcq)->current_clock;
+	return polled(ibcq)->current_stamp.clock;
 }
 
 static uint64_t read_completion_wallclock_ns(struct ibv_cq_ex *ibcq)
 {
-	return polled(ibcq)->current_wall;
+	return polled(ibcq)->current_stamp.wall;
 }
 
 // As on mlx5, tv_nsec holds all of the clock's ticks.

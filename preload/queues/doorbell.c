@@ -13,7 +13,6 @@ int bells_open(struct bells *bells, int ring_file, const int *eventfds, unsigned
 	int result = 0;
 	bells->refs = 1;
 	bells->workers = workers;
-	bells->forks_before = fork_count;
 	for (unsigned i = 0; i < workers; i++) {
 		int made = fd_make_private(&bells->wake[i], eventfds[i], FD_KEPT_BY_CHILD);
 		result = made < 0 ? made : result;
@@ -40,36 +39,22 @@ void bells_put(struct bells *bells)
 	free(bells);
 }
 
-static void wake_if(_Atomic uint32_t *flag, const struct bells *bells, unsigned worker)
-{
-	// A raw call, as write is a cancellation point and this wake-up must not be lost.
-	const uint64_t one = 1;
-	if (*flag && atomic_exchange(flag, 0))
-		REAL(syscall)(SYS_write, bells->wake[worker], &one, sizeof(one));
-}
-
 // All of this is sequentially consistent. The worker sets asleep and then reads the summary, so
 // either it sees the summary or we see it asleep. It clears the summary before it reads the
 // QPs' bits, so a summary bit that is still set covers the bit that we set before looking.
-void bells_ring(struct bells *bells, uint32_t qp_handle, bool burst)
+void bells_ring(struct bells *bells, uint32_t qp_handle)
 {
 	uint32_t worker = qp_handle / QP_SLOTS % MAX_WORKERS;
 	uint32_t slot = qp_handle % QP_SLOTS;
 	struct bell *bell = &bells->shared->workers[worker];
 	uint64_t summary_bit = UINT64_C(1) << (slot / SLOTS_PER_SUMMARY_BIT);
-	if (burst && bell->asleep)
-		bell->burst = 1;
+	atomic_store_explicit(&bells->last_rung, worker, memory_order_relaxed);
 	bell->rung[slot / 64] |= UINT64_C(1) << (slot % 64);
 	if (!(bell->summary & summary_bit))
 		bell->summary |= summary_bit;
-	wake_if(&bell->asleep, bells, worker);
-}
-
-void bells_end_burst(const struct bells *bells)
-{
-	for (unsigned i = 0; i < bells->workers; i++)
-		if (bells->shared->workers[i].summary)
-			wake_if(&bells->shared->workers[i].dozing, bells, i);
+	// A raw call, as write is a cancellation point and this wake-up must not be lost.
+	if (bell->asleep && atomic_exchange(&bell->asleep, 0))
+		REAL(syscall)(SYS_write, bells->wake[worker], &(uint64_t){1}, sizeof(uint64_t));
 }
 
 void bells_arm(struct bells *bells, uint32_t cq_handle, bool solicited_only, uint32_t quiet)

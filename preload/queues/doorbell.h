@@ -11,7 +11,7 @@ struct bells {
 	struct doorbells *shared;
 	private_fd wake[MAX_WORKERS]; // eventfds
 	unsigned workers;
-	unsigned forks_before; // fork_count when the context was opened
+	_Atomic unsigned last_rung; // the worker that is likeliest to serve the context next
 };
 
 // Takes over the eventfds, and a struct bells of zeros from malloc. Whatever the result, bells_close and bells_put must follow.
@@ -19,8 +19,5 @@ int bells_open(struct bells *bells, int ring_file, const int *eventfds, unsigned
 void bells_close(struct bells *bells);
 void bells_put(struct bells *bells);
 // Announces new work on a send queue. Only the first ring after a worker fell asleep makes a system call.
-// burst says that more will probably follow.
-void bells_ring(struct bells *bells, uint32_t qp_handle, bool burst);
-// Wakes the workers that have been rung, and have waited for the end of a burst of posts.
-void bells_end_burst(const struct bells *bells);
+void bells_ring(struct bells *bells, uint32_t qp_handle);
 void bells_arm(struct bells *bells, uint32_t cq_handle, bool solicited_only, uint32_t quiet);

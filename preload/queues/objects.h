@@ -7,6 +7,7 @@
 #include "queues/rings.h"
 #include "util/table.h"
 #include "wait/epoll.h"
+#include "wait/wait.h"
 
 // A ring, and the lock for the program's end of it. The lock sleeps after a short spin, since its
 // holder may have lost its core to a worker. It is taken before the connection's lock, never after.
@@ -22,8 +23,8 @@ struct queue {
 struct cq {
 	struct queue queue;
 	struct ib_uverbs_wc current;  // from ibv_start_poll to ibv_end_poll
-	uint64_t current_clock, current_wall;
-	_Atomic uint64_t empty_round; // see wait/wait.h
+	struct stamp current_stamp;
+	struct empty_mark empty;
 	struct quiet_cq quiet;
 };
 
@@ -34,6 +35,7 @@ struct qp {
 	struct queue *srq;
 	uint32_t handle, number, max_inline;
 	_Atomic uint8_t state; // as the last ibv_modify_qp left it
+	uint32_t since_fence;  // the requests from the last fenced one on, while that is in the queue; else 0. Under send.lock
 
 	// The sends that are written and not yet published, under send.lock.
 	uint32_t cursor;	   // the slot after them

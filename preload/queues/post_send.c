@@ -38,7 +38,7 @@ static void add(struct sender s, enum ibv_qp_type type, const struct ibv_send_wr
 		break;
 	case IBV_WR_ATOMIC_CMP_AND_SWP:
 	case IBV_WR_ATOMIC_FETCH_AND_ADD:
-		if (entry->dma.length < ATOMIC_BYTES || wr->wr.atomic.remote_addr % ATOMIC_BYTES != 0)
+		if (entry->dma.length < ATOMIC_BYTES)
 			sender_fail(s, -EINVAL);
 		sender_set_atomic(s, wr->wr.atomic.rkey, wr->wr.atomic.remote_addr, wr->wr.atomic.compare_add, wr->wr.atomic.swap);
 		break;

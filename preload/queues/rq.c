@@ -43,7 +43,7 @@ static int post(struct context *context, struct queue *queue, enum program_verb 
 		pthread_mutex_lock(&queue->lock);
 		result = post_locked(context, queue, &wr);
 		pthread_mutex_unlock(&queue->lock);
-		yield_note_progress();
+		wait_note_progress();
 	}
 	if (result < 0)
 		check_refused_receive(context, verb == VERB_POST_SRQ_RECV, handle, wr, result);

@@ -136,13 +136,22 @@ static bool carries_payload(uint32_t opcode)
 	       opcode == IBV_WR_RDMA_WRITE || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
 }
 
-// Puts a short payload behind its SGE, which saves the daemon a system call. A fenced request
-// keeps its payload where it is, since a READ before it may still be filling that memory.
+// Counts a request, and reports whether a fence in the queue, its own or an earlier one, may still hold it back.
+static bool behind_fence(struct qp *qp, const struct rxe_send_wqe *entry, uint32_t index)
+{
+	const struct ring *ring = &qp->send.ring;
+	if (entry->wr.send_flags & IBV_SEND_FENCE)
+		qp->since_fence = 1;
+	else if (qp->since_fence > 0)
+		qp->since_fence = qp->since_fence <= ((index - ring_consumer(ring)) & ring->mask) ? qp->since_fence + 1 : 0;
+	return qp->since_fence > 0;
+}
+
+// Puts a short payload behind its SGE, which saves the daemon a system call.
 static void copy_payload(struct sender s, struct rxe_send_wqe *entry)
 {
 	size_t room = ring_slot_bytes(&s.qp->send.ring) - sizeof(*entry) - sizeof(struct rxe_sge);
-	if (entry->dma.num_sge != 1 || entry->dma.length > room || !carries_payload(entry->wr.opcode) ||
-	    (entry->wr.send_flags & (IBV_SEND_INLINE | IBV_SEND_FENCE)))
+	if (entry->dma.num_sge != 1 || entry->dma.length > room || !carries_payload(entry->wr.opcode) || (entry->wr.send_flags & IBV_SEND_INLINE))
 		return;
 	struct rxe_sge sge = entry->dma.sge[0];
 	const void *payload = regions_locate(&s.context->regions, sge.lkey, sge.addr, sge.length);
@@ -153,30 +162,23 @@ static void copy_payload(struct sender s, struct rxe_send_wqe *entry)
 	entry->wr.send_flags |= SEND_COPIED;
 }
 
-// Estimates the bytes in the queue up to the slot end, from its oldest and newest requests.
-static uint64_t backlog(const struct ring *ring, uint32_t end)
-{
-	uint32_t oldest = ring_consumer(ring);
-	const struct rxe_send_wqe *first = ring_slot(ring, oldest);
-	const struct rxe_send_wqe *last = ring_slot(ring, (end - 1) & ring->mask);
-	return (uint64_t)((end - oldest) & ring->mask) * MIN(first->dma.length, last->dma.length);
-}
-
 // Payloads are copied only now, because a program may fill its buffers until ibv_wr_complete.
 void sender_finish(struct sender s, uint32_t end)
 {
 	const struct ring *ring = &s.qp->send.ring;
 	uint32_t first = ring_producer(ring);
 	bool readable = !s.qp->send.track || check_sends(s.context, s.qp, first, end);
-	for (uint32_t index = first; readable && index != end; index = ring_next(ring, index))
-		copy_payload(s, ring_slot(ring, index));
-	bool burst = first != end && yield_note_sends(backlog(ring, end));
+	for (uint32_t index = first; index != end; index = ring_next(ring, index))
+		// Behind a fence the payload stays where it is, since a READ or an atomic may still be filling that memory.
+		if (!behind_fence(s.qp, ring_slot(ring, index), index) && readable)
+			copy_payload(s, ring_slot(ring, index));
 	ring_set_producer(ring, end);
 	pthread_mutex_unlock(&s.qp->send.lock);
 	if (first != end) {
 		// A QP that has moved to another worker has its new doorbell, plus 1, in the ring's header.
 		uint32_t moved = atomic_load_explicit(&ring_header(ring)->handle, memory_order_relaxed);
-		bells_ring(s.context->bells, moved ? moved - 1 : s.qp->handle, burst);
+		bells_ring(s.context->bells, moved ? moved - 1 : s.qp->handle);
+		wait_note_progress();
 	}
 }
 

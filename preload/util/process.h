@@ -31,7 +31,7 @@ _Static_assert(sizeof(void *) == 8, "the hooks take each 64-bit call for its pla
 	X(socket) X(connect) X(send) X(sendto) X(sendmsg) X(recvmsg) X(read) X(pread) X(write)     \
 	X(ioctl) X(close) X(fclose) X(close_range) X(closefrom) X(dup) X(dup2) X(dup3) X(fcntl)    \
 	X(munmap) X(mprotect) X(mremap) X(syscall) X(writev) X(epoll_ctl) X(epoll_wait)           \
-	X(epoll_pwait) X(__mempcpy)
+	X(epoll_pwait) X(epoll_create) X(epoll_create1) X(pthread_mutex_init) X(__mempcpy)
 #define REAL_ENUM(name) REAL_##name,
 enum real_call { REAL_CALLS(REAL_ENUM) REAL_COUNT };
 void *real_call(enum real_call call);

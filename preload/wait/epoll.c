@@ -3,14 +3,14 @@
 // The daemon marks such an event in the CQ's arm word, and epoll_wait and read find it there. It
 // still writes to the channel to wake a loop that sleeps, and for an event that nobody has taken in
 // time. So a program that waits in any other way loses a millisecond, and never an event.
-// While a worker spins, the loop looks for a moment before it sleeps.
+// While yielding works, the loop yields for a moment before it sleeps in the kernel.
 
 #include "wait/epoll.h"
 
 #include <poll.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdlib.h>
-#include <sys/param.h>
 #include <sys/syscall.h>
 
 #include "device/files.h"
@@ -21,22 +21,21 @@ enum {
 	// Each wait looks at every listed channel, so one that stays silent for so many waits leaves the list.
 	MAX_LISTED = 256,
 	IDLE_WAITS = 256,
-	// After an overdue event a channel is armed loudly for a while, and twice as long if that recurs.
-	MIN_PENALTY = 16,
-	MAX_PENALTY = 1 << 16,
+	// After an overdue event, so many of a channel's events come through its descriptor.
+	LOUD_ARMS = 256,
 	WRITE_PATIENCE_MS = 100,
-	// After so many looks at the kernel's set have found nothing, a loop that stays awake looks only every LOOK_NS.
-	EMPTY_LOOKS = 8,
-	LOOK_NS = 100 * 1000,
+	SPIN_NS = 100 * 1000,
 };
 
 // An epoll set that holds completion channels.
 struct listener {
 	unsigned refs; // its file's and its channels'
 	uint32_t number;
-	bool heard; // the program sleeps on it through libc
-	unsigned waits, count, next, empty_looks;
-	uint64_t looked_at;
+	bool heard;	  // the program sleeps on it through libc
+	bool shared;	  // two threads have waited on it at once, which only the kernel can serve
+	unsigned threads; // that are waiting
+	bool sleeps;	  // one of them in the kernel
+	unsigned waits, count, next;
 	struct quiet_channel *listed[MAX_LISTED];
 };
 
@@ -131,12 +130,11 @@ void quiet_note_epoll(struct quiet_channel *channel, int epoll_fd, int operation
 	leave();
 }
 
-static bool serves_penalty(struct quiet_channel *channel, _Atomic uint32_t *arm)
+static bool was_overdue(struct quiet_channel *channel, _Atomic uint32_t *arm)
 {
 	if (*arm & ARM_OVERDUE) {
 		*arm &= ~ARM_OVERDUE;
-		channel->penalty = MIN(MAX(2 * channel->penalty, MIN_PENALTY), MAX_PENALTY);
-		channel->loud_arms = channel->penalty;
+		channel->loud_arms = LOUD_ARMS;
 	}
 	return channel->loud_arms > 0 && channel->loud_arms-- > 0;
 }
@@ -148,7 +146,8 @@ uint32_t quiet_arming(struct quiet_channel *channel, struct quiet_cq *cq, uint64
 		return 0;
 	_Atomic uint32_t *arm = &channel->bells->shared->arms[handle % MAX_CQS];
 	enter();
-	bool quiet = l->heard && channel->watched && (channel->cq ? channel->cq == cq : l->count < MAX_LISTED) && !serves_penalty(channel, arm);
+	bool quiet = l->heard && !l->sleeps && channel->watched && (channel->cq ? channel->cq == cq : l->count < MAX_LISTED) &&
+		     !was_overdue(channel, arm);
 	if (quiet && !channel->cq) {
 		l->listed[l->count++] = channel;
 		cq->channel = channel;
@@ -173,7 +172,6 @@ bool quiet_take(struct quiet_channel *channel, int fd, uint64_t *cq_name)
 	if (taken) {
 		*cq_name = channel->cq_name;
 		channel->cq->taken++;
-		channel->penalty -= channel->penalty > 0;
 	}
 	leave();
 	// The daemon has taken the event back, and a read that does not block could come before its write.
@@ -226,30 +224,33 @@ static bool any_ready(const struct listener *l)
 // The daemon marks an event and then looks for a sleeper, so one of the two sees the other.
 static bool may_sleep(struct listener *l)
 {
-	l->heard = true;
+	l->heard = !l->shared;
 	if (any_ready(l))
 		return false;
 	for (unsigned i = 0; i < l->count; i++) {
-		_Atomic uint32_t *sleepers = &l->listed[i]->bells->shared->workers[0].sleepers;
-		if (!(*sleepers >> l->number & 1))
-			*sleepers |= UINT32_C(1) << l->number;
+		_Atomic uint32_t *loops = &l->listed[i]->bells->shared->workers[0].waiters.loops;
+		if (!(*loops >> l->number & 1))
+			*loops |= UINT32_C(1) << l->number;
 	}
 	return !any_ready(l);
+}
+
+static void unlist_idle(struct listener *l)
+{
+	for (unsigned i = l->count; i-- > 0;)
+		if (l->waits - l->listed[i]->armed_at > IDLE_WAITS && !l->listed[i]->reported && !is_ready(l->listed[i]))
+			unlist_at(l, i);
 }
 
 // Appends the ready channels to what the kernel gave. It goes on where it last ran out of room.
 static int add_ready(struct listener *l, struct epoll_event *events, int from_kernel, int room)
 {
 	int count = from_kernel;
-	l->waits++;
 	for (unsigned left = l->count; left > 0 && count < room; left--) {
 		l->next = l->next + 1 < l->count ? l->next + 1 : 0;
 		struct quiet_channel *channel = l->listed[l->next];
-		if (!is_ready(channel)) {
-			if (l->waits - channel->armed_at > IDLE_WAITS && !channel->reported)
-				unlist_at(l, l->next);
+		if (!is_ready(channel))
 			continue;
-		}
 		int same = 0;
 		while (same < from_kernel && events[same].data.u64 != channel->interest.data.u64)
 			same++;
@@ -261,55 +262,80 @@ static int add_ready(struct listener *l, struct epoll_event *events, int from_ke
 	return count;
 }
 
-// Returns how long the kernel is to wait. It lets go of the lock to yield.
-static int choose_patience(struct listener *l, int timeout, uint64_t *since)
+// One call of epoll_pwait.
+struct wait {
+	struct listener *listener;
+	const sigset_t *mask; // for the kernel to wait with
+	uint64_t spin_until;  // 0 until the thread first yields. From then on its signals are blocked
+	sigset_t own_mask;
+};
+
+// Reports whether it has yielded, for which it lets go of the lock. A signal that comes meanwhile has to
+// wait, so that it still interrupts the sleep that follows.
+static bool spin(struct wait *w)
 {
-	if (timeout == 0 || !l)
-		return timeout;
-	if (l->count == 0)
-		return may_sleep(l) ? timeout : 0;
-	if (any_ready(l))
-		return 0;
-	struct bells *bells = l->listed[0]->bells;
+	struct bells *bells = w->listener->count > 0 ? w->listener->listed[0]->bells : NULL;
+	if (!bells || !wait_may_spin(bells) || (w->spin_until != 0 && now_ns() > w->spin_until))
+		return false;
 	bells->refs++;
-	l->refs++;
 	leave();
-	bool looks = yield_before_sleep(bells, since);
+	if (w->spin_until == 0) {
+		sigset_t all;
+		sigfillset(&all);
+		pthread_sigmask(SIG_BLOCK, &all, &w->own_mask);
+		w->mask = w->mask ? w->mask : &w->own_mask;
+		w->spin_until = now_ns() + SPIN_NS;
+	}
+	bool yielded = wait_yield(bells);
 	bells_put(bells);
 	enter();
-	int patience = !looks && may_sleep(l) ? timeout : 0;
-	put(l);
-	return patience;
+	return yielded;
 }
 
-static bool look_is_due(struct listener *l)
+// Returns NULL if the set has been closed. A thread that never comes back leaves the set to the kernel.
+static struct listener *begin_wait(int epoll_fd)
 {
-	uint64_t now = now_ns();
-	if (l->empty_looks >= EMPTY_LOOKS && now - l->looked_at < LOOK_NS)
-		return false;
-	l->looked_at = now;
-	return true;
+	struct listener *l = file_object(epoll_fd, &listener_ops);
+	if (!l)
+		return NULL;
+	l->refs++;
+	if (l->threads++ > 0) {
+		l->shared = true;
+		stop_listening(l);
+	}
+	if (++l->waits % IDLE_WAITS == 0)
+		unlist_idle(l);
+	return l;
 }
 
 int quiet_wait(int epoll_fd, struct epoll_event *events, int room, int timeout, const sigset_t *mask)
 {
-	for (uint64_t since = 0;;) {
-		enter();
-		int patience = choose_patience(file_object(epoll_fd, &listener_ops), timeout, &since);
-		struct listener *l = file_object(epoll_fd, &listener_ops);
-		bool looks = patience == timeout || mask || room <= 0 || !l || look_is_due(l);
+	enter();
+	struct wait w = {.listener = begin_wait(epoll_fd), .mask = mask};
+	struct listener *l = w.listener;
+	if (!l) {
 		leave();
-		int count = looks ? REAL(epoll_pwait)(epoll_fd, events, room, patience, mask) : 0;
-		if (count < 0)
-			return count;
-		enter();
-		l = file_object(epoll_fd, &listener_ops);
-		if (l && looks)
-			l->empty_looks = count > 0 || patience != 0 ? 0 : MIN(l->empty_looks + 1, EMPTY_LOOKS);
-		if (l)
-			count = add_ready(l, events, count, room);
-		leave();
-		if (count > 0 || patience == timeout)
-			return count;
+		return REAL(epoll_pwait)(epoll_fd, events, room, timeout, mask);
 	}
+	int count = 0;
+	for (bool last = false; count == 0 && !last;) {
+		bool sleeps = timeout != 0 && !any_ready(l) && !spin(&w) && may_sleep(l);
+		l->sleeps = sleeps;
+		leave();
+		count = REAL(epoll_pwait)(epoll_fd, events, room, sleeps ? timeout : 0, w.mask);
+		enter();
+		l->sleeps = false;
+		if (count >= 0)
+			count = add_ready(l, events, count, room);
+		last = sleeps || timeout == 0;
+	}
+	l->threads--;
+	put(l);
+	leave();
+	if (w.spin_until != 0) {
+		int saved = errno;
+		pthread_sigmask(SIG_SETMASK, &w.own_mask, NULL);
+		errno = saved;
+	}
+	return count;
 }

@@ -25,7 +25,7 @@ struct quiet_channel {
 	_Atomic uint32_t *arm;
 	unsigned armed_at; // by the listener's count of waits
 	bool reported;
-	unsigned loud_arms, penalty;
+	unsigned loud_arms;
 };
 
 // Follows an epoll_ctl that succeeded.

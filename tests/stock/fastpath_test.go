@@ -23,29 +23,27 @@ func TestFaultsInTheFastPath(t *testing.T) {
 	runChecks(t, a, buildCheck(t, "faults"), "second-calls")
 }
 
-func TestSpinningThreadYields(t *testing.T) {
-	runWithStoppedDaemon(t, buildCheck(t, "yield"), "yielding")
-}
-
-// A program that takes ibv_open_device from dlsym posts and polls through the stock provider.
-func TestStockProvider(t *testing.T) {
-	a := rocedAlone(t)
-	runChecks(t, a, buildCheck(t, "verbs")+" stock-provider", verbsChecks)
-	runChecks(t, a, buildCheck(t, "process")+" stock-provider", processChecks)
-	expectNoClients(t, a)
-}
-
-func TestPlugins(t *testing.T) {
-	a := rocedAlone(t)
-	dir, sources := testnet.Dir(t), testnet.Path(t, "tests/stock/testdata/plugin")
-	const shared = "&& cc -O2 -shared -fPIC -o"
-	a.Run("cd", dir, "&& echo 'IBVERBS_1.1 { global: ibv_*; };' >versions && cc -o host", sources+"/host.c",
-		shared, "libibverbs-foreign.so", sources+"/foreign.c -Wl,--version-script=versions",
-		shared, "system.so", sources+"/plugin.c -libverbs",
-		shared, "bundled.so", sources+"/plugin.c", dir+"/libibverbs-foreign.so")
-	for plugin, poster := range map[string]string{"system.so": "libroced-preload.so", "bundled.so": "libibverbs-foreign.so"} {
-		for _, function := range []string{"open_by_call", "open_by_tail_call"} {
-			expectOutput(t, a.Run("rocectl run --", dir+"/host", dir+"/"+plugin, function), "posts by .*/"+poster)
-		}
+func TestEveryWayOfLoadingLibibverbs(t *testing.T) {
+	a, dir := rocedAlone(t), testnet.Dir(t)
+	compile := "&& cc -O2 -Wall -Werror " + testnet.Path(t, "tests/stock/testdata/check-loading.c") + " -o"
+	// As in a Python wheel, the copy and its provider know each other under another name.
+	const rename = "sed s/libibverbs.so.1/libbundled.so.1/g"
+	a.Run("cd", dir, "&& system=$(dirname $(cc -print-file-name=libibverbs.so)) && provider=$(ls $system/libibverbs/librxe-*.so)",
+		"&&", rename, "$system/libibverbs.so.1 >libbundled.so.1 &&", rename, "$provider >bundled-${provider##*/librxe-}",
+		compile, "loads -DLOADS", compile, "linked -libverbs",
+		compile, "archive -Wl,-u,verbs_provider_rxe $system/librxe-*.a $system/libibverbs.a -l:libnl-route-3.so.200 -l:libnl-3.so.200")
+	for way, command := range map[string]string{
+		"linked":       dir + "/linked",
+		"dlsym":        dir + "/loads dlsym libibverbs.so.1",
+		"dlvsym":       dir + "/loads dlvsym libibverbs.so",
+		"renamed copy": "env RDMAV_DRIVERS=" + dir + "/bundled " + dir + "/loads dlsym " + dir + "/libbundled.so.1",
+		"libibverbs.a": dir + "/archive",
+	} {
+		t.Run(way, func(t *testing.T) {
+			_, err := a.node.Admin.AddFaults(t.Context(), "errno=ENOMEM,verb=ibv_post_send,nth=2")
+			testnet.Check(t, err)
+			expectOutput(t, a.In(t).Run("rocectl run --", command), "^ok")
+			a.In(t).Run("rocectl fault clear")
+		})
 	}
 }

@@ -91,11 +91,7 @@ func runWithStoppedDaemon(t *testing.T, command ...any) {
 }
 
 func TestPostMakesNoSystemCall(t *testing.T) {
-	for name, way := range map[string]string{"library": "", "stock provider": "stock-provider"} {
-		t.Run(name, func(t *testing.T) {
-			runWithStoppedDaemon(t, buildCheck(t, "process"), way, "posts-without-system-calls")
-		})
-	}
+	runWithStoppedDaemon(t, buildCheck(t, "process"), "posts-without-system-calls")
 }
 
 func TestDaemonEnds(t *testing.T) {
@@ -115,7 +111,7 @@ func TestProgramGoesOnAfterARestart(t *testing.T) {
 	a := rocedAlone(t)
 	check := buildCheck(t, "restart")
 	var programs []*testnet.Proc
-	for _, checks := range []string{"rdma_cm", "verbs", "stock-provider verbs"} {
+	for _, checks := range []string{"rdma_cm", "verbs"} {
 		p := a.start(check, checks)
 		p.Expect("ready")
 		programs = append(programs, p)

@@ -78,7 +78,7 @@ func TestSoakNewerRdmaCore(t *testing.T) {
 
 	expectOutput(t, roced.Run("rocectl run --", check, "prefetch"), "ok prefetch")
 	expectOutput(t, roced.Run("rocectl run --", prefix+"/bin/ibv_devinfo -v"), "PORT_ACTIVE")
-	for name, checks := range map[string]string{"verbs": verbsChecks + " stock-provider " + verbsChecks, "process": processChecks, "fastpath": fastPathChecks} {
+	for name, checks := range map[string]string{"verbs": verbsChecks, "process": processChecks, "fastpath": fastPathChecks} {
 		roced.Run("LD_LIBRARY_PATH="+prefix+"/lib rocectl run --", buildCheck(t, name), checks)
 	}
 

@@ -47,28 +47,30 @@ func (c *context) destroyChannel(cmd abi.HandleCmd) error {
 }
 
 func (c *context) createCQ(cmd abi.CreateCQCmd) (both[abi.CreateCQResp, abi.MMInfo], error) {
-	return c.newCQ(cmd.CQParams, cmd.Reserved&abi.CQTimestamps != 0)
+	return c.newCQ(cmd.CQParams, cmd.Reserved)
 }
 
 func (c *context) createCQEx(cmd abi.ExCreateCQCmd) (resp both[abi.ExCreateCQResp, abi.MMInfo], err error) {
 	if cmd.CompMask != 0 {
 		return resp, abi.Errorf(unix.EINVAL, "unknown comp_mask %#x", cmd.CompMask)
 	}
-	if others := cmd.Flags &^ abi.CQTimestamps; others != 0 {
+	if others := cmd.Flags &^ (abi.CQTimestamps | abi.CQInlineReceives); others != 0 {
 		return resp, abi.Errorf(unix.EOPNOTSUPP, "CQ flags %#x, such as ignoring overruns, are not supported", others)
 	}
-	made, err := c.newCQ(cmd.CQParams, cmd.Flags&abi.CQTimestamps != 0)
+	made, err := c.newCQ(cmd.CQParams, cmd.Flags)
 	resp.Core = abi.ExCreateCQResp{CreateCQResp: made.Core, ExResp: exResp[abi.ExCreateCQResp]()}
 	resp.Driver = made.Driver
 	return resp, err
 }
 
-func (c *context) newCQ(p abi.CQParams, timestamps bool) (resp both[abi.CreateCQResp, abi.MMInfo], err error) {
+func (c *context) newCQ(p abi.CQParams, flags uint32) (resp both[abi.CreateCQResp, abi.MMInfo], err error) {
 	if p.CompVector >= compVectors {
 		return resp, abi.Errorf(unix.EINVAL, "there is no completion vector %d; the device has %d", p.CompVector, compVectors)
 	}
 	cq := &completionQueue{async: eventSource{queue: c.async, element: p.UserHandle}}
-	spec := dataplane.CQSpec{Depth: int(p.CQE), Timestamps: timestamps, OnEvent: cq.async.raise, OnCompletion: func() {}}
+	spec := dataplane.CQSpec{
+		Depth: int(p.CQE), Timestamps: flags&abi.CQTimestamps != 0, InlineReceives: flags&abi.CQInlineReceives != 0, OnEvent: cq.async.raise,
+	}
 	if p.CompChannel >= 0 {
 		cq.channel = c.channels.objects[uint32(p.CompChannel)]
 		if cq.channel == nil {

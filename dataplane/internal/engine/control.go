@@ -29,7 +29,6 @@ type requestQueue struct {
 	mu       sync.Mutex
 	waiting  []*Request
 	spare    []*Request // the owner's
-	served   uint64     // likewise
 }
 
 // Submit queues a request, here or on the engine of its QP, which it returns.
@@ -55,9 +54,6 @@ func (e *Engine) forward(r *Request) { e.Submit(r).wake() }
 // HasRequests reports whether any were submitted and not yet looked at. Any goroutine may call it.
 func (e *Engine) HasRequests() bool { return e.requests.nonEmpty.Load() }
 
-// Served counts the requests that were looked at.
-func (e *Engine) Served() uint64 { return e.requests.served }
-
 // ServeRequests runs the requests between two steps, or during a copy.
 func (e *Engine) ServeRequests(now Time) {
 	e.turn.Now, e.turn.Faults = now, e.link.Faults.Active()
@@ -79,7 +75,6 @@ func (e *Engine) runRequests() bool {
 	for _, r := range requests {
 		e.run(r)
 	}
-	q.served += uint64(len(requests))
 	clear(requests)
 	q.spare = requests
 	return true
@@ -120,7 +115,7 @@ func (c Control) RemoveClient(client *Client) {
 			e.destroy(q)
 		}
 	}
-	e.turn.Events.Announce(Never) // its arm words are about to go
+	e.turn.Notify(Never) // its doorbell area is about to go
 	delete(e.clients, client.ahs)
 	client.removed, client.postponed = true, nil
 	if client.watched {
@@ -128,7 +123,6 @@ func (c Control) RemoveClient(client *Client) {
 	} else {
 		e.doorbells.unwatched--
 	}
-	e.abandonParcel(client)
 }
 
 // AddQP starts to serve the request's QP.

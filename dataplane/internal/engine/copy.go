@@ -13,11 +13,10 @@ type Copy struct {
 	Batch  memory.Batch
 	Client *Client
 
-	kind   copyState
-	qps    []*QP
-	late   bool
-	loan   *loan // of its buffer, if an inbox refers to that
-	leftAt Time  // 0 unless it has been left to the client as a parcel
+	kind copyState
+	qps  []*QP
+	late bool
+	loan *loan // of its buffer, if an inbox refers to that
 }
 
 // Copier runs copies for an engine.
@@ -32,7 +31,6 @@ type copies struct {
 	running *Copy                     // the one that the Copier has been called for
 	sending *Copy                     // the one whose QPs are sending what it has loaded
 	late    [loading + 1]queue[*Copy] // those that were late and have ended, by kind
-	parcels []*Copy                   // those that clients have
 	spare   []*Copy
 }
 
@@ -81,9 +79,6 @@ func (e *Engine) runStagedCopies(copier Copier) bool {
 	for step := e.steps; e.copies.staged.len() > 0; {
 		e.flush() // nothing that is ready has to wait for this client's pages
 		c := e.copies.staged.pop()
-		if e.leaveParcel(c) {
-			continue
-		}
 		e.copies.running = c
 		done := copier.Copy(c)
 		if e.steps != step {
@@ -137,9 +132,6 @@ func (e *Engine) endLateCopy(kind copyState) {
 // endCopy lets the QPs go on, and then the requests that have waited.
 func (e *Engine) endCopy(c *Copy) {
 	client := c.Client
-	if c.leftAt != 0 && !client.removed {
-		client.bell.Parcel().Clear()
-	}
 	if c.kind == loading {
 		e.copies.sending = c
 	}

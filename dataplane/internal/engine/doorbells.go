@@ -2,7 +2,6 @@ package engine
 
 import (
 	"slices"
-	"sync/atomic"
 	"time"
 
 	"github.com/roced/roced/dataplane/internal/transport"
@@ -12,18 +11,11 @@ import (
 type doorbells struct {
 	watched   []*Client
 	unwatched int
-	yields    bool
 	rung      []uint16
-	lookAt    Time // when the bells that Sleep has left unheard are due; else 0
 }
 
 // watchTime is how long a client without traffic is still polled.
 const watchTime = 20 * time.Millisecond
-
-// A worker that does not yield takes the core from a program at each post that wakes it. So once a
-// client announces a burst, has deepQueue requests under way on a QP, or has rung for manyQPs within deepTime,
-// the worker dozes for deepTime: a post does not wake it, and it looks at the bell every lookEvery.
-const deepQueue, manyQPs, deepTime, lookEvery = 32, 16, 2 * time.Millisecond, 100 * time.Microsecond
 
 // Watch polls the bell of a client that has written its eventfd, or has had packets.
 func (e *Engine) Watch(c *Client, now Time) {
@@ -31,7 +23,6 @@ func (e *Engine) Watch(c *Client, now Time) {
 	if d := &e.doorbells; !c.watched && !c.removed {
 		c.watched = true
 		c.bell.Wake()
-		c.bell.SetYields(d.yields)
 		d.watched = append(d.watched, c)
 		d.unwatched--
 	}
@@ -40,38 +31,17 @@ func (e *Engine) Watch(c *Client, now Time) {
 // HasUnwatched reports whether any client may write its eventfd while the engine is awake.
 func (e *Engine) HasUnwatched() bool { return e.doorbells.unwatched > 0 }
 
-// SetYields tells the clients whether the owner takes turns with them by sched_yield.
-func (e *Engine) SetYields(yields bool) {
-	if d := &e.doorbells; d.yields != yields {
-		d.yields = yields
-		for _, c := range d.watched {
-			c.bell.SetYields(yields)
-		}
-	}
-}
-
-// TurnGiven reports whether a thread that has nothing to do has given the owner its core.
-func (e *Engine) TurnGiven() bool {
-	return slices.ContainsFunc(e.doorbells.watched, func(c *Client) bool { return c.bell.TurnGiven() })
-}
-
-// Crowded reports whether a thread has found that its yields lose the core.
-func (e *Engine) Crowded() bool {
-	return slices.ContainsFunc(e.doorbells.watched, func(c *Client) bool { return c.bell.Crowded() })
-}
-
-// EndTurns tells the clients that the owner, which is on core, gives way. It appends the futexes
-// on which their threads wait for that, and reports whether one of those threads shares the core.
-func (e *Engine) EndTurns(core int, futexes []*atomic.Uint32) (_ []*atomic.Uint32, shared bool) {
+// MeetThreads tells the clients' threads that the owner has run, on which core, and whether they are to yield.
+// It returns the longest of the long yields that they have reported since the last call. Package idle has the rule.
+func (e *Engine) MeetThreads(core int, yields bool) (lost Time) {
 	for _, c := range e.doorbells.watched {
-		futex, given := c.bell.EndTurn(core)
-		if futex != nil {
-			futexes = append(futexes, futex)
-		}
-		shared = shared || given
+		lost = max(lost, c.bell.Meet(core, yields))
 	}
-	return futexes, shared
+	return lost
 }
+
+// Count adds one to a counter that is the owner's to keep.
+func (e *Engine) Count(c transport.Counter) { e.counters[c]++ }
 
 // takeDoorbells gives a turn to each QP that has rung.
 func (e *Engine) takeDoorbells() {
@@ -79,9 +49,9 @@ func (e *Engine) takeDoorbells() {
 	for i := len(d.watched) - 1; i >= 0; i-- {
 		c := d.watched[i]
 		if !c.bell.Pending() {
-			if now-c.activeAt > watchTime && !c.bell.HasTurn() && c.bell.Sleep() {
+			if now-c.activeAt > watchTime && c.bell.Sleep() {
 				c.watched, d.watched = false, slices.Delete(d.watched, i, i+1)
-				c.bell.SetYields(false)
+				c.bell.Leave()
 				d.unwatched++
 			}
 			continue
@@ -105,31 +75,13 @@ func (e *Engine) ring(q *QP) {
 	}
 	e.counters[transport.Doorbells]++
 	e.schedule(q)
-	if !e.doorbells.yields {
-		q.client.noteRing(q, e.turn.Now)
-	}
-}
-
-func (c *Client) noteRing(q *QP, now Time) {
-	if now-c.countedAt > deepTime {
-		c.rungQPs, c.countedAt = 0, now
-	}
-	if q.countedAt != c.countedAt {
-		c.rungQPs, q.countedAt = c.rungQPs+1, c.countedAt
-	}
-	if c.bell.TakeBurst() || c.rungQPs >= manyQPs || q.transport.Queued() >= deepQueue {
-		c.deepUntil = now + deepTime
-	}
 }
 
 // Sleep asks the watched clients to write their eventfds too. It reports false if
 // there is work already. Wake must follow in either case.
 func (e *Engine) Sleep() bool {
 	for _, c := range e.doorbells.watched {
-		if e.turn.Now < c.deepUntil {
-			c.bell.Doze()
-			e.doorbells.lookAt = e.turn.Now + lookEvery
-		} else if !c.bell.Sleep() {
+		if !c.bell.Sleep() {
 			return false
 		}
 	}
@@ -142,7 +94,6 @@ func (e *Engine) Sleep() bool {
 
 // Wake undoes Sleep.
 func (e *Engine) Wake() {
-	e.doorbells.lookAt = 0
 	for _, c := range e.doorbells.watched {
 		c.bell.Wake()
 	}

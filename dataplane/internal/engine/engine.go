@@ -14,7 +14,6 @@
 package engine
 
 import (
-	"cmp"
 	"net/netip"
 	"sync/atomic"
 
@@ -84,8 +83,7 @@ type Engine struct {
 	turn        transport.Turn
 	counters    transport.Counters
 	steps       uint64
-	before      totals // the last step
-	busy        bool   // it has had work
+	busy        bool // the step has had work
 
 	requests  requestQueue
 	receiver  receiver
@@ -138,7 +136,7 @@ func (e *Engine) StepInProgram(now Time, copier Copier) {
 
 func (e *Engine) beginStep(now Time) {
 	e.steps++
-	e.turn.Now, e.turn.Faults, e.before = now, e.link.Faults.Active(), e.totals()
+	e.turn.Now, e.turn.Faults = now, e.link.Faults.Active()
 	e.leaveRunningCopy()
 	e.busy = e.runRequests()
 }
@@ -148,7 +146,6 @@ func (e *Engine) beginStep(now Time) {
 
 func (e *Engine) receiveHalf(copier Copier) bool {
 	e.endLateCopies(loading)
-	e.collectParcels()
 	if !e.runCopies(copier) {
 		return false
 	}
@@ -157,7 +154,7 @@ func (e *Engine) receiveHalf(copier Copier) bool {
 		return false
 	}
 	e.receiver.inbox.returnLoans()
-	e.turn.Events.Announce(e.turn.Now)
+	e.turn.Notify(e.turn.Now)
 	return true
 }
 
@@ -176,30 +173,11 @@ func (e *Engine) transmitHalf(copier Copier) bool {
 // LinkFull reports whether the last step has left QPs or packets waiting for room.
 func (e *Engine) LinkFull() bool { return e.lanes[toLink].retryAt != 0 }
 
-// totals are what an engine has done so far.
-type totals struct{ sent, received, completions uint64 }
-
-func (e *Engine) totals() totals {
-	return totals{e.counters[transport.SentPackets], e.counters[transport.ReceivedPackets], e.turn.Completions}
-}
-
-// Quanta is how many packets the last step has sent and received, in quanta.
-func (e *Engine) Quanta() float64 {
-	now := e.totals()
-	return float64(now.sent-e.before.sent+now.received-e.before.received) / float64(e.credit.quantum)
-}
-
-// HasCompleted reports whether the last step has made a completion.
-func (e *Engine) HasCompleted() bool { return e.totals().completions != e.before.completions }
-
-// HasNews reports whether it may have brought a program something: a completion, or data.
-func (e *Engine) HasNews() bool { return e.HasCompleted() || e.totals().received != e.before.received }
-
 // Deadline is when Step is next due, if no packet, doorbell or request comes. It may have passed.
 func (e *Engine) Deadline() Time {
 	if e.copies.ended() || e.receiver.pending() {
 		return 0
 	}
-	return min(e.timers.next(), e.heldDeadline(), e.parcelDeadline(), e.turn.Events.Deadline(), cmp.Or(e.doorbells.lookAt, Never),
+	return min(e.timers.next(), e.heldDeadline(), e.turn.NotifyDeadline(),
 		e.lanes[toLink].deadline(e.mads.waiting.len() > 0), e.lanes[toSelf].deadline(false))
 }

@@ -94,7 +94,7 @@ func (l *lane) deadline(otherWork bool) Time {
 }
 
 func (e *Engine) flush() {
-	e.turn.Events.Announce(e.turn.Now)
+	e.turn.Notify(e.turn.Now)
 	for i := range e.lanes {
 		if l := &e.lanes[i]; l.used || l.retryAt != 0 {
 			l.flush(e.turn.Now)

@@ -21,20 +21,17 @@ type Client struct {
 	ahs    *ahTable
 	who    fault.Subject
 
-	slots               [][]*QP // those that each doorbell is for; some may have moved away
-	removed             bool
-	watched             bool // its doorbells are polled
-	activeAt, deepUntil Time
-	rungQPs             int // since countedAt
-	countedAt           Time
-	ready               [laneCount]readyQueue
+	slots    [][]*QP // those that each doorbell is for; some may have moved away
+	removed  bool
+	watched  bool // its doorbells are polled
+	activeAt Time
+	ready    [laneCount]readyQueue
 
-	copy        *Copy      // the one that is being staged or is under way
-	waiting     []*Request // for that copy
-	postponed   *inbox     // datagrams that came while a copy was late or a QP awaited; nil if there are none
-	awaited     int        // QPs that are moving here
-	resuming    bool       // it is in the queue to have them delivered
-	parcelsFrom Time
+	copy      *Copy      // the one that is being staged or is under way
+	waiting   []*Request // for that copy
+	postponed *inbox     // datagrams that came while a copy was late or a QP awaited; nil if there are none
+	awaited   int        // QPs that are moving here
+	resuming  bool       // it is in the queue to have them delivered
 	// SlowUntil is for the Copier to remember a client whose pages block.
 	SlowUntil Time
 }
@@ -78,7 +75,6 @@ type QP struct {
 	scheduled  bool
 	timerIndex int
 	timerAt    Time
-	countedAt  Time // its client's, when it was last among rungQPs
 	creditState
 	faults faultState
 }

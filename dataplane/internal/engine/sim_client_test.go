@@ -3,7 +3,6 @@ package engine
 import (
 	"bytes"
 	"cmp"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -28,6 +27,7 @@ const (
 type program struct {
 	host       *host
 	mapped     bool
+	inline     bool // its polls place short messages
 	space      *memory.Space
 	doorbells  *abi.Doorbells
 	ahs        *ids.Table[*AH]
@@ -94,11 +94,14 @@ func (p *program) newEnd(s shape) *end {
 	h := p.host
 	e := &end{shape: s, world: h.world, program: p, worker: h.world.rand.IntN(len(h.nodes))}
 	e.sq, e.rq, e.cq = newRing(s.depth, entryBytes), newRing(max(s.depth, 63), entryBytes), newRing(255, abi.WCBytes)
+	if p.inline {
+		e.cq = newRing(255, abi.CompletionBytes)
+	}
 	e.sq.SetProducer(s.ringStart)
 	e.rq.SetProducer(s.ringStart)
 	number, _ := h.link.QPs.Add()
 	ignore := func(rdma.EventType) {}
-	cq := transport.NewCQ(e.cq, new(abi.Arm), nil, nil, ignore)
+	cq := transport.NewCQ(e.cq, new(abi.Arm), p.doorbells.Waiters(), nil, ignore)
 	e.qp = p.clients[e.worker].NewQP(p.slots, transport.Config{
 		Type: s.kind, Number: wire.QPN(number), PD: testPD, Memory: p.space, SQ: e.sq, RQ: transport.NewRecvQueue(e.rq, testPD, testSGEs),
 		SendCQ: cq, RecvCQ: cq, MaxSendSGE: testSGEs, MaxInline: testInline, MaxMessage: 1 << 31,
@@ -235,7 +238,7 @@ var disturbances = []func(e *end){
 	func(e *end) { e.control(func(c Control) { c.Fail("an operator did it") }, e.expectAllComplete) },
 	(*end).deregister,
 	func(e *end) {
-		if len(e.buffers) > 0 && !e.program.mapped && !slices.Contains(e.host().unpackers, e.program) {
+		if len(e.buffers) > 0 && !e.program.mapped && !e.program.inline {
 			e.host().mark(e.buffers[e.world.rand.IntN(len(e.buffers)):][:1], unmapped)
 		}
 	},

@@ -236,9 +236,14 @@ func (e *end) later() Time {
 }
 
 func (e *end) reap() {
-	for e.cq.Len() > 0 && !e.awaitsParcel() {
+	for e.cq.Len() > 0 {
 		tail := e.cq.Consumer()
 		wc := *e.cq.Slot(tail).WC()
+		if wc.Flags&abi.WCInline != 0 && wc.Status == rdma.WCSuccess && !e.stopped && !e.world.dropInline {
+			in := e.cq.Slot(tail).InlineReceive()
+			copy(e.host().mem[e.host().offset(in.To.Addr):], in.Data[:in.To.Length])
+		}
+		wc.Flags &^= abi.WCInline
 		e.cq.SetConsumer(tail + 1)
 		switch {
 		case e.stopped || e.world.loseCompletion && e.world.rand.IntN(20) == 0:
@@ -352,6 +357,17 @@ func (e *end) verify(m *message, at *end) {
 	m.want = nil
 }
 
+// holdsInline reports whether a receive's message waits in the CQ.
+func (e *end) holdsInline(id int) bool {
+	tail, ready := e.cq.Peek()
+	for i := range uint32(ready) {
+		if wc := e.cq.Slot(tail + i).WC(); wc.Flags&abi.WCInline != 0 && wc.ID == uint64(id) {
+			return true
+		}
+	}
+	return false
+}
+
 // checkAck holds a packet that leaves a host against that host's memory.
 func (w *world) checkAck(from *host, p *wire.Packet) {
 	if p.Opcode.Service() != wire.RC || p.Mask().Has(wire.Request) {
@@ -364,7 +380,7 @@ func (w *world) checkAck(from *host, p *wire.Packet) {
 	}
 	for ; e.acked < e.posted && e.messages[e.acked].endPSN.Sub(covered) <= 0 && !e.peer.stopped; e.acked++ {
 		m := e.messages[e.acked]
-		if (m.receives || m.opcode == rdma.WRWrite) && !m.placed() {
+		if (m.receives || m.opcode == rdma.WRWrite) && !m.placed() && !e.peer.holdsInline(slices.Index(e.receives, m)) {
 			w.failf("promise 2: message %d was acknowledged before it was placed", m.id)
 		}
 	}

@@ -90,7 +90,7 @@ func (c conditions) lossless() bool {
 // plant is a fault that the checks must notice. The zero value is none.
 type plant struct {
 	controlIgnoresCopy, settleEarly, mergeSegments, lateAcks, separateLocks, endlessRoom bool
-	sharedKeys, skipICRC, ignoreFence, loseCompletion, ignoreParcels                     bool
+	sharedKeys, skipICRC, ignoreFence, loseCompletion, dropInline                        bool
 	// rewrite sees each packet that leaves for the network.
 	rewrite func(from *host, p *wire.Packet)
 }
@@ -147,11 +147,10 @@ func (w *world) someTime() Time {
 }
 
 type host struct {
-	unpackers []*program // those that take parcels
-	world     *world
-	addr      netip.Addr
-	link      Link
-	nodes     []*node
+	world *world
+	addr  netip.Addr
+	link  Link
+	nodes []*node
 	*arena
 }
 
@@ -229,9 +228,7 @@ const (
 func (n *node) step() {
 	w, before := n.host.world, n.work()
 	n.wake()
-	n.giveTurns()
 	busy := n.engine.Step(w.now, n)
-	n.offerParcels()
 	n.readyAt = w.now + stepTime + packetTime*Time(n.work()-before)
 	if !busy && len(n.arrived) == 0 {
 		n.asleep = n.engine.Sleep()

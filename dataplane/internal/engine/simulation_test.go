@@ -56,9 +56,7 @@ func newSimulation(seed uint64, p plant, change func(*conditions)) *world {
 		for range 1 + r.IntN(3) {
 			p := h.newProgram(r.IntN(3) == 0)
 			programs[i] = append(programs[i], p)
-			if r.IntN(2) == 0 {
-				h.unpackers = append(h.unpackers, p)
-			}
+			p.inline = r.IntN(2) == 0
 		}
 	}
 	for range 1 + r.IntN(5) {
@@ -232,7 +230,7 @@ func TestSimulationCatchesPlantedFaults(t *testing.T) {
 		want  string
 	}{
 		"control does not wait for a copy":    {plant{controlIgnoresCopy: true}, "promise 1"},
-		"completions overtake a parcel":       {plant{ignoreParcels: true}, "not intact"},
+		"a poll drops its short message":      {plant{dropInline: true}, "not intact"},
 		"a completion is lost":                {plant{loseCompletion: true}, "promise 1"},
 		"a QP is settled before its copy":     {plant{settleEarly: true}, "promise 2"},
 		"adjoining stores become one":         {plant{mergeSegments: true}, "promise 3"},

@@ -1,124 +1,101 @@
-// Package idle decides what a worker's thread does between steps: whether it
-// yields or sleeps, at what priority it runs, and on which core.
+// Package idle states how workers and programs wait for each other, and is the worker's part in that.
+//
+// The rule is the same for both: whoever has nothing to do yields its core, as long as yielding works, and
+// otherwise sleeps until the other side wakes it. A yield costs almost nothing on a core of one's own, and on a
+// shared core it runs the other side at once. Waking a sleeper costs more than the rest of a round trip.
+//
+//   - A worker has nothing to do when its step has left no work. It yields, and it sleeps once it has been idle
+//     for spinTime. A packet, a doorbell or a timer wakes it.
+//   - A program's thread has nothing to do when it finds the same CQ empty twice, or calls epoll_wait with no
+//     event ready (preload/wait). It yields. If it has to sleep, it does so on its context's futex, which the worker
+//     moves when it has news. That sleep is short, since the thread may be looking for other things too.
+//
+// Yielding fails in two ways:
+//
+//   - On a busy machine, a yield gives a whole time slice to some process that does not yield back. The worker alone
+//     detects that, from its own yields and from those that threads report. It then stops yielding for a while,
+//     and tells the threads to stop too. It runs at the daemon's priority meanwhile, to get a core when it wakes.
+//   - A yield does not pass the core from one scheduling group to another, as from a program to a systemd service.
+//     A thread that has yielded to a worker on its own core, and finds that the worker has not run, sleeps that once.
 package idle
 
-import (
-	"log/slog"
-	"runtime"
-	"time"
-
-	"golang.org/x/sys/unix"
-)
+import "time"
 
 // Time is a reading of a monotonic clock.
 type Time = time.Duration
 
-// Config describes a worker.
-type Config struct {
-	CPU      int  // the core that the operator has chosen, or -1
-	Embedded bool // the thread is some program's, and keeps its priority and cores
-	Log      *slog.Logger
+const (
+	// spinTime is how long a worker that has nothing to do yields before it sleeps.
+	spinTime = time.Millisecond
+	// A worker that has more to do keeps its core for this long. Threads that wait for the core must not take that for a long yield.
+	longestRun = 250 * time.Microsecond
+	// The time of long yields is forgiven at 1/forgiveness of the time that passes. At lossLimit the machine counts as busy.
+	forgiveness, lossLimit = 4, 8 * time.Millisecond
+	// The worker then does not yield for minBackoff, and for twice as long whenever its next attempt fails at once.
+	minBackoff, maxBackoff = 10 * time.Millisecond, 320 * time.Millisecond
+)
+
+// Step is what a worker's step has come to.
+type Step struct {
+	Busy     bool // it had work
+	More     bool // more work is due already
+	LinkFull bool // packets wait for room, which only a timer finds
+	Lost     Time // the longest of the long yields since the step before, the worker's or a thread's; else 0
 }
 
-// Policy belongs to one goroutine, which it locks to a thread.
+// Action is what a worker does before its next step.
+type Action uint8
+
+// The actions.
+const (
+	Continue Action = iota
+	Yield
+	Sleep
+)
+
+// Policy chooses a worker's actions. It reads no clock, and makes no system call.
 type Policy struct {
-	now      func() Time
-	chooser  chooser
-	affinity affinity
-	thread   int
-	urgent   *unix.SchedAttr // the process's own priority; nil if the thread's is not to change
-	nice     int32           // the least that the thread may now have
-	yielded  Time            // how long the yield before this step took
-
-	next             action
-	core             int
-	chosenAt, coreAt Time
+	busyAt, runningSince Time
+	lost, lostAt         Time
+	backoff, yieldsFrom  Time
 }
 
-// New starts to manage the calling goroutine.
-func New(cfg Config, now func() Time) *Policy {
-	runtime.LockOSThread()
-	p := &Policy{now: now, thread: unix.Gettid(), nice: urgentNice}
-	if !cfg.Embedded {
-		p.urgent, _ = unix.SchedGetAttr(0, 0) // a sandbox may refuse
+// Yields reports whether yielding works, as far as the worker knows.
+func (p *Policy) Yields(now Time) bool { return now >= p.yieldsFrom }
+
+// Next is called at the end of each step.
+func (p *Policy) Next(s Step, now Time) Action {
+	if s.Lost > 0 && p.Yields(now) {
+		p.noteLoss(s.Lost, now)
 	}
-	p.affinity.open(cfg, now())
-	return p
+	if s.Busy {
+		p.busyAt = now
+	}
+	yields := p.Yields(now)
+	if s.More && (!yields || now-p.runningSince < longestRun) {
+		return Continue
+	}
+	p.runningSince = now
+	switch {
+	case !s.Busy && (!yields || s.LinkFull || now-p.busyAt > spinTime):
+		return Sleep
+	case yields:
+		return Yield
+	}
+	return Continue
 }
 
-// Close has no more to undo, because the thread ends with the goroutine.
-func (p *Policy) Close() { p.affinity.close() }
-
-// Thread returns the ID of the thread that the goroutine is on.
-func (p *Policy) Thread() int { return p.thread }
-
-// Yields reports whether the worker takes turns with programs.
-func (p *Policy) Yields() bool { return p.chooser.manner != preempt }
-
-// reviewEvery is below the 10 ms after which the Go runtime preempts a goroutine. It would hand
-// a locked thread's processor to another thread and back, which costs two wake-ups.
-const reviewEvery = 8 * time.Millisecond
-
-// Choose decides what follows a step, and reports whether the worker's turn ends. Act must follow.
-func (p *Policy) Choose(r Report, start Time) (turnEnds bool) {
-	p.chosenAt = p.now()
-	p.next = p.chooser.afterStep(r, start, p.chosenAt, p.yielded)
-	return p.chooser.endsTurn(p.next, p.chosenAt)
-}
-
-// Act yields if that is due, and reports whether the worker is to sleep.
-func (p *Policy) Act(r Report) (sleeps bool) {
-	now := p.chosenAt
-	if now-p.chooser.reviewedAt > reviewEvery {
-		p.review(now)
-	}
-	if nice := p.chooser.nice(r); nice != p.nice {
-		p.setPriority(nice)
-	}
-	p.yielded = 0
-	if p.next == yield {
-		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // cannot fail
-		p.yielded = p.now() - now
-	}
-	return p.next == sleep
-}
-
-// Core returns the core that the thread was on a moment ago.
-func (p *Policy) Core() int {
-	const moment = 100 * time.Microsecond
-	if p.chosenAt-p.coreAt > moment {
-		p.core, p.coreAt = currentCPU(), p.chosenAt
-	}
-	return p.core
-}
-
-// NoteSharedTurn says that a client's thread has handed the worker its core.
-func (p *Policy) NoteSharedTurn() { p.affinity.sharedTurns++ }
-
-func (p *Policy) setPriority(nice int32) {
-	p.nice = nice
-	if p.urgent == nil {
+// noteLoss is the detector of a busy machine. Threads that have lost the same stretch of time count once.
+func (p *Policy) noteLoss(took, now Time) {
+	since := now - p.lostAt
+	p.lost, p.lostAt = max(p.lost-since/forgiveness, 0)+min(took, since), now
+	switch {
+	case now-took < p.yieldsFrom+minBackoff && p.backoff > 0:
+		p.backoff = min(2*p.backoff, maxBackoff)
+	case p.lost >= lossLimit:
+		p.backoff = minBackoff
+	default:
 		return
 	}
-	attr := *p.urgent
-	attr.Nice = max(attr.Nice, nice)
-	if nice == ordinaryNice {
-		attr.Runtime = 0
-	}
-	_ = unix.SchedSetAttr(p.thread, &attr, 0) // without the privilege, both priorities are ordinary
-}
-
-// review lets the runtime schedule, after which the goroutine may be on another thread.
-func (p *Policy) review(now Time) {
-	p.chooser.review(now)
-	cpu, cores := currentCPU(), p.affinity.free()
-	runtime.UnlockOSThread()
-	runtime.Gosched()
-	runtime.LockOSThread()
-	if thread := unix.Gettid(); thread != p.thread {
-		p.setPriority(urgentNice)
-		p.thread = thread
-		p.affinity.follow(now)
-	}
-	p.affinity.review(now, cpu, cores)
+	p.lost, p.yieldsFrom = 0, now+p.backoff
 }

@@ -1,10 +1,6 @@
 package memory
 
-import (
-	"slices"
-
-	"github.com/roced/roced/internal/abi"
-)
+import "slices"
 
 // AddressSpace is the memory of a client that the engine has not mapped. Any call may block on the client's pages.
 type AddressSpace interface {
@@ -107,22 +103,6 @@ func (b *Batch) data(a *access) []byte {
 		return b.borrowed[a.at][:a.span.Len]
 	}
 	return b.buf[a.at:][:a.span.Len]
-}
-
-// Pack leaves the batch in a parcel, if that fits and holds only stores that the client's own process can make without a fault.
-func (b *Batch) Pack(parcel *abi.Parcel) bool {
-	room := parcel.Room()
-	for i := 0; i < len(b.accesses) && len(b.buf) < abi.ParcelBytes && room != nil; i++ {
-		a := &b.accesses[i]
-		if _, inherited := a.span.from().(*ForkedChild); inherited || a.kind != store || a.borrowed || a.span.grant.region.onDemand {
-			return false
-		}
-		room = abi.AppendStore(room, a.span.addr, b.data(a))
-	}
-	if len(room) > 0 {
-		parcel.Leave(room)
-	}
-	return len(room) > 0
 }
 
 // Run makes the accesses, in order. It blocks for as long as the client's pages do.

@@ -148,6 +148,9 @@ func within(addr, length, start, size uint64) bool {
 // Aligned reports whether the span starts on an eight-byte boundary of the client's memory.
 func (sp Span) Aligned() bool { return sp.addr%8 == 0 }
 
+// NeedsCopy reports whether the span's pages are there for certain, and the engine reaches them only by a system call.
+func (sp Span) NeedsCopy() bool { return sp.mapped() == nil && !sp.grant.region.onDemand }
+
 func (sp Span) skip(n int) Span { return Span{sp.grant, sp.addr + uint64(n), sp.Len - n} }
 
 func (sp Span) from() AddressSpace { return sp.grant.region.from }

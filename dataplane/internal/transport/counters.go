@@ -53,6 +53,12 @@ const (
 	HandedOver
 	HeldPackets
 	SelectiveAcksSent
+	Yields
+	YieldBackoffs
+	ThreadWakeups
+	QuietEvents
+	InlineReceives
+	CopiedSends
 	counterCount
 )
 
@@ -109,6 +115,12 @@ var CounterInfo = [counterCount]struct{ Name, Help string }{
 	HandedOver:            {"handed_over_dgrams", "Datagrams copied from one worker to another"},
 	HeldPackets:           {"held_pkts", "Packets that came early, and were kept until their turn"},
 	SelectiveAcksSent:     {"sent_selective_acks", "ACKs that told another roced which later packets had arrived"},
+	Yields:                {"worker_yields", "Times that a worker yielded its core"},
+	YieldBackoffs:         {"yield_backoffs", "Times that a worker found the machine busy, and stopped yielding for a while"},
+	ThreadWakeups:         {"thread_wakeups", "Times that a worker woke threads that slept in a poll"},
+	QuietEvents:           {"quiet_events", "Completion events that were left in shared memory for an epoll loop"},
+	InlineReceives:        {"inline_recvs", "Short messages that travelled with their completion"},
+	CopiedSends:           {"copied_sends", "Short payloads that the post had copied into the send queue"},
 }
 
 // Stats are one QP's counters.

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math/bits"
 
+	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -42,10 +43,10 @@ func (q *QP) receiveDatagram(t *Turn, p *wire.Packet, ipHeader []byte) {
 	} else {
 		copy(grh, ipHeader)
 	}
-	tag := q.tag(p.PSN, 0)
-	r.cause = q.scatter(t, q.cfg.RQ.pd, r.recv.sges, 0, grh, tag)
+	head := min(len(p.Payload), abi.MaxInlineReceive) // so that a short datagram is placed in one piece, and a long one is not copied twice
+	r.cause = q.placeReceived(t, p, 0, append(grh, p.Payload[:head]...))
 	if r.cause == nil {
-		r.cause = q.scatter(t, q.cfg.RQ.pd, r.recv.sges, wire.GRHLen, p.Payload, tag)
+		r.cause = q.scatter(t, q.cfg.RQ.pd, r.recv.sges, wire.GRHLen+head, p.Payload[head:], q.tag(p.PSN, 0))
 	}
 	if r.cause != nil {
 		q.stop(t, faultReceiveMemory)

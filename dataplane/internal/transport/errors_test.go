@@ -4,8 +4,6 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/roced/roced/internal/abi"
 	inject "github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/rdma"
@@ -106,37 +104,5 @@ func TestInjectedStatuses(t *testing.T) {
 		if c.sends[2] == ok && a.stats.RNRsRcvd != 2 {
 			t.Errorf("%d of %v, want 2", a.stats.RNRsRcvd, wire.NAKRNR)
 		}
-	}
-}
-
-func TestAStoreThatFailsAfterItsCompletionFailsTheQP(t *testing.T) {
-	s := plain
-	s.Unmapped = true
-	n := newNetwork(s, 1)
-	defer n.close()
-	a, b := n.a, n.b
-	for id := range uint64(2) {
-		b.postRecv(id, b.mem[len(b.mem)-int(1+id)*4096:][:64])
-		a.post(request{id: id, opcode: rdma.WRSend, flags: rdma.SendSignaled, pieces: [][]byte{a.filled(64)}})
-	}
-	check(unix.Mprotect(b.mem[len(b.mem)-2*4096:][:4096], unix.PROT_NONE))
-	a.step()
-	for _, arrived := range n.arrivals {
-		var p wire.Packet
-		check(p.Parse(arrived.packet))
-		b.Receive(&b.turn, &p, n.headers.IP())
-	}
-	n.arrivals = nil
-	if !b.CanCompleteEarly() {
-		t.Fatal("two SENDs cannot complete early")
-	}
-	b.CompleteEarly(&b.turn)
-	if got := poll(&b.recvCQ); len(got) != 2 || len(n.arrivals) != 0 {
-		t.Fatalf("before the stores: completions %v, and %d packets", got, len(n.arrivals))
-	}
-	n.run(time.Millisecond)
-	sent := poll(&a.sendCQ)
-	if len(sent) != 2 || sent[0].Status != rdma.WCSuccess || sent[1].Status == rdma.WCSuccess || b.attr.State != rdma.QPError || len(b.events) != 1 {
-		t.Errorf("the sends gave %v; the receiver is in state %v, with events %v", sent, b.attr.State, b.events)
 	}
 }

@@ -121,7 +121,7 @@ func (n *network) newEnd(s setup, qpn, dest wire.QPN) *end {
 	onEvent := func(event rdma.EventType) { e.events = append(e.events, event) }
 	e.QP = New(Config{
 		Type: s.Type, Number: qpn, PD: testPD, Memory: e.space, SQ: e.sq, RQ: NewRecvQueue(e.rq, testPD, testSGEs),
-		SendCQ: NewCQ(e.sendCQ, new(abi.Arm), nil, nil, onEvent), RecvCQ: NewCQ(e.recvCQ, new(abi.Arm), nil, nil, onEvent),
+		SendCQ: NewCQ(e.sendCQ, new(abi.Arm), new(abi.Waiters), nil, onEvent), RecvCQ: NewCQ(e.recvCQ, new(abi.Arm), new(abi.Waiters), nil, onEvent),
 		MaxSendSGE: testSGEs, MaxInline: testInline, MaxMessage: 1 << 31, MaxWindow: s.Window, MaxWindowBytes: 1 << 20,
 		OnEvent: onEvent, OnFirstPacket: func() {}, OnFailure: func(string) {},
 	})

@@ -79,16 +79,16 @@ type Turn struct {
 	// Quota is how many more packets this turn may send. Credit is how many
 	// more the peer, which other QPs send to as well, can be asked to take.
 	Quota, Credit int
-	Events        QuietEvents
-	Completions   uint64 // published so far
 
-	packet     wire.Packet
-	report     wire.Report
-	gathered   [wire.MaxPathMTU]byte
-	loaded     bool // this Transmit follows a NeedLoad, and must not stage more
-	spareLists [][]rdma.WC
-	sent       []rdma.WC
-	touched    uint32 // keeps the loads of prefetch from being optimised away
+	notifications notifications
+	packet        wire.Packet
+	report        wire.Report
+	gathered      [wire.MaxPathMTU]byte
+	loaded        bool // this Transmit follows a NeedLoad, and must not stage more
+	spareLists    [][]rdma.WC
+	spareInline   [][]abi.InlineReceive
+	sent          []rdma.WC
+	touched       uint32 // keeps the loads of prefetch from being optimised away
 }
 
 // Next says what a QP needs after Transmit.
@@ -116,8 +116,10 @@ type QP struct {
 	heldBytes *HeldBytes
 
 	stage     memory.Stage
-	received  []rdma.WC // receive completions that wait for the stage
+	received  []rdma.WC           // receive completions that wait for the stage
+	inline    []abi.InlineReceive // for those of them that have abi.WCInline
 	solicited bool
+	written   bool // a WRITE has ended, for which a program may be polling its memory
 
 	established bool // a packet has arrived
 	draining    bool // in SQD, with requests outstanding
@@ -219,6 +221,10 @@ func (q *QP) Settle(t *Turn) {
 	}
 	q.completeSends(t)
 	q.completeReceives(t)
+	if q.written {
+		q.written = false
+		t.notifications.addNews(q.cfg.RecvCQ.waiters)
+	}
 	r := &q.resp
 	r.settled.unacked, r.settled.expected, r.settled.msn = r.ackAt != 0 || r.pendingAck != 0, r.expected, r.msn
 	if t.Quota > 0 {
@@ -257,13 +263,10 @@ func (q *QP) Transmit(t *Turn) Next {
 	return min(next, NeedTurn)
 }
 
-// Queued is how many requests are posted and not complete.
-func (q *QP) Queued() int { return q.cfg.SQ.Distance(q.req.head, q.cfg.SQ.Producer()) }
-
 // notePosted settles which requests the turn covers. One that is posted later must not be served from its loads.
 func (q *QP) notePosted(t *Turn) {
 	r := &q.req
-	posted, fetched := q.Queued(), int(r.fetched-r.head)
+	posted, fetched := q.cfg.SQ.Distance(r.head, q.cfg.SQ.Producer()), int(r.fetched-r.head)
 	if posted < fetched {
 		q.Fail(t, "the program moved the send queue's producer index backwards")
 		return

@@ -10,10 +10,11 @@ import (
 // CQ is the engine's end of a completion queue. Workers share it.
 type CQ struct {
 	arm          *abi.Arm
-	sleepers     *abi.Sleepers
+	waiters      *abi.Waiters
 	onCompletion func()
 	onEvent      func(rdma.EventType)
 	stamp        func() abi.Stamp // nil unless completions carry the time
+	inline       bool             // its entries have room for an abi.InlineReceive
 
 	mu          sync.Mutex
 	ring        abi.Ring
@@ -23,8 +24,8 @@ type CQ struct {
 }
 
 // NewCQ serves an empty ring.
-func NewCQ(ring abi.Ring, arm *abi.Arm, sleepers *abi.Sleepers, onCompletion func(), onEvent func(rdma.EventType)) *CQ {
-	return &CQ{ring: ring, arm: arm, sleepers: sleepers, onCompletion: onCompletion, onEvent: onEvent}
+func NewCQ(ring abi.Ring, arm *abi.Arm, waiters *abi.Waiters, onCompletion func(), onEvent func(rdma.EventType)) *CQ {
+	return &CQ{ring: ring, arm: arm, waiters: waiters, inline: len(ring.Slot(0)) >= abi.CompletionBytes, onCompletion: onCompletion, onEvent: onEvent}
 }
 
 // StampCompletions has each completion carry a reading of a clock. Call it before any QP uses the CQ.
@@ -33,11 +34,15 @@ func (cq *CQ) StampCompletions(now func() abi.Stamp) { cq.stamp = now }
 // push publishes completions with one store, and reports whether all fitted. Just before, it calls release to free
 // the slots of their requests: a program that sees a completion may post again, and one whose daemon is killed
 // flushes only the requests that still have a slot.
-func (cq *CQ) push(t *Turn, wcs []rdma.WC, solicited bool, release func()) bool {
+func (cq *CQ) push(t *Turn, wcs []rdma.WC, inline []abi.InlineReceive, solicited bool, release func()) bool {
 	cq.mu.Lock()
 	n := min(len(wcs), cq.ring.Cap()-cq.ring.Distance(cq.ring.Consumer(), cq.head))
 	for i := range n {
-		*cq.ring.Slot(cq.head + uint32(i)).WC() = wcs[i]
+		slot := cq.ring.Slot(cq.head + uint32(i))
+		*slot.WC() = wcs[i]
+		if wcs[i].Flags&abi.WCInline != 0 {
+			*slot.InlineReceive(), inline = inline[0], inline[1:]
+		}
 		solicited = solicited || wcs[i].Status != rdma.WCSuccess
 	}
 	if cq.stamp != nil {
@@ -47,7 +52,7 @@ func (cq *CQ) push(t *Turn, wcs []rdma.WC, solicited bool, release func()) bool 
 		}
 	}
 	cq.head += uint32(n)
-	t.Completions += uint64(n)
+	t.notifications.addNews(cq.waiters)
 	release()
 	cq.ring.SetProducer(cq.head)
 	firstOverflow := n < len(wcs) && !cq.overflowed
@@ -55,7 +60,8 @@ func (cq *CQ) push(t *Turn, wcs []rdma.WC, solicited bool, release func()) bool 
 	event := cq.arm.Fire(solicited)
 	if event == abi.QuietEvent {
 		cq.quietEvents++
-		t.Events.fresh = append(t.Events.fresh, quietEvent{cq, cq.quietEvents, t.Now + quietPatience})
+		t.Counters[QuietEvents]++
+		t.notifications.fresh = append(t.notifications.fresh, quietEvent{cq, cq.quietEvents, t.Now + quietPatience})
 	}
 	cq.mu.Unlock()
 
@@ -142,6 +148,7 @@ type recvWQE struct {
 	id        uint64
 	sges      []rdma.SGE
 	room      int
+	flags     rdma.WCFlags // to add to its completion
 }
 
 // take copies the oldest receive out of the ring, and reports whether there was one.
@@ -157,7 +164,7 @@ func (rq *RecvQueue) take(w *recvWQE, least int) bool {
 	}
 	slot := rq.ring.Slot(rq.tail)
 	count := int(slot.Recv().NumSGE)
-	w.id, w.malformed, w.sges, w.room = slot.Recv().ID, count > rq.maxSGE, w.sges[:0], 0
+	w.id, w.malformed, w.sges, w.room, w.flags = slot.Recv().ID, count > rq.maxSGE, w.sges[:0], 0, 0
 	if !w.malformed {
 		w.sges = append(w.sges, slot.RecvSGEs()[:count]...)
 	}

@@ -3,10 +3,29 @@ package transport
 import (
 	"math/bits"
 
+	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
+
+// placeReceived stores a SEND's data at an offset of the receive in progress. If that is the whole message, and it
+// is short, it stays with its completion, which spares the engine a system call.
+func (q *QP) placeReceived(t *Turn, p *wire.Packet, offset int, data []byte) error {
+	w := &q.resp.recv
+	if q.cfg.RecvCQ.inline && p.Mask()&(wire.First|wire.Last) == wire.First|wire.Last && len(data) > 0 && len(data) <= min(abi.MaxInlineReceive, int(w.sges[0].Length)) {
+		to := w.sges[0]
+		to.Length = uint32(len(data))
+		if span, err := q.cfg.Memory.Local(q.cfg.RQ.pd, to.LKey, to.Addr, len(data), rdma.AccessLocalWrite); err == nil && span.NeedsCopy() {
+			q.inline = append(borrow(q.inline, &t.spareInline), abi.InlineReceive{To: to})
+			copy(q.inline[len(q.inline)-1].Data[:], data)
+			w.flags = abi.WCInline
+			t.Counters[InlineReceives]++
+			return nil
+		}
+	}
+	return q.scatter(t, q.cfg.RQ.pd, w.sges, offset, data, q.tag(p.PSN, 0))
+}
 
 // finishReceive completes the receive in progress with success, and returns the completion for additions.
 func (q *QP) finishReceive(t *Turn, p *wire.Packet, length int) *rdma.WC {
@@ -20,6 +39,7 @@ func (q *QP) finishReceive(t *Turn, p *wire.Packet, length int) *rdma.WC {
 	} else if m.Has(wire.HasIETH) {
 		wc.Flags, wc.Imm = rdma.WCWithInv, p.InvalidateKey
 	}
+	wc.Flags |= q.resp.recv.flags
 	q.resp.recv.taken = false
 	t.Counters[RDMARecvs]++
 	q.solicited = q.solicited || p.Solicited
@@ -37,35 +57,18 @@ func (q *QP) failReceive(t *Turn, status rdma.WCStatus) bool {
 	return true
 }
 
-// addReceived keeps a completion until its data is placed. The list is on loan from the turn, so that idle QPs stay small.
+// borrow returns a QP's list, which is on loan from the turn, so that idle QPs stay small.
+func borrow[T any](list []T, spare *[][]T) []T {
+	if n := len(*spare); list == nil && n > 0 {
+		list, *spare = (*spare)[n-1], (*spare)[:n-1]
+	}
+	return list
+}
+
+// addReceived keeps a completion until its data is placed.
 func (q *QP) addReceived(t *Turn, wc rdma.WC) *rdma.WC {
-	if n := len(t.spareLists); q.received == nil && n > 0 {
-		q.received, t.spareLists = t.spareLists[n-1], t.spareLists[:n-1]
-	}
-	q.received = append(q.received, wc)
+	q.received = append(borrow(q.received, &t.spareLists), wc)
 	return &q.received[len(q.received)-1]
-}
-
-// CanCompleteEarly reports whether the QP has messages to complete, and nothing else that rests on its stores.
-func (q *QP) CanCompleteEarly() bool {
-	const fewRequests = 32
-	r := &q.req
-	if len(q.received) == 0 || q.resp.fault != noFault || q.resp.responding() || r.fetched-r.head > fewRequests {
-		return false
-	}
-	for i := r.head; i != r.fetched; i++ {
-		if r.at(i).op().mask.Has(wire.RdAtomic) {
-			return false
-		}
-	}
-	return true
-}
-
-// CompleteEarly publishes what Settle would, for a client that takes no completion before the data is placed.
-// Settle must still follow. If a store fails after all, the QP does, but no receive.
-func (q *QP) CompleteEarly(t *Turn) {
-	q.completeSends(t)
-	q.completeReceives(t)
 }
 
 func (q *QP) completeReceives(t *Turn) {
@@ -74,7 +77,10 @@ func (q *QP) completeReceives(t *Turn) {
 		return
 	}
 	q.received, q.solicited = nil, false
-	fitted := q.cfg.RecvCQ.push(t, wcs, solicited, func() { q.cfg.RQ.release(wcs) })
+	fitted := q.cfg.RecvCQ.push(t, wcs, q.inline, solicited, func() { q.cfg.RQ.release(wcs) })
+	if q.inline != nil {
+		q.inline, t.spareInline = nil, append(t.spareInline, q.inline[:0])
+	}
 	t.spareLists = append(t.spareLists, wcs[:0])
 	if !fitted {
 		q.overflowed(t, cause.ReceiveQueue, q.cfg.RecvCQ)

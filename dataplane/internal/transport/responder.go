@@ -290,7 +290,7 @@ func (q *QP) execute(t *Turn, p *wire.Packet, m wire.Mask, target memory.Span) f
 	r := &q.resp
 	switch {
 	case m.Has(wire.Send):
-		r.cause = q.scatter(t, q.cfg.RQ.pd, r.recv.sges, r.offset, p.Payload, q.tag(p.PSN, 0))
+		r.cause = q.placeReceived(t, p, r.offset, p.Payload)
 		if r.cause != nil {
 			return faultReceiveMemory
 		}
@@ -301,7 +301,7 @@ func (q *QP) execute(t *Turn, p *wire.Packet, m wire.Mask, target memory.Span) f
 			q.stage.Update(t.Batch, target, atomicOf(p), &res.original, uint64(q.tag(p.PSN, tagRemote)))
 		}
 	case len(p.Payload) > 0:
-		target.Len = len(p.Payload)
+		target.Len, q.written = len(p.Payload), q.written || m.Has(wire.Last)
 		q.stage.Store(t.Batch, target, p.Payload, m.Has(wire.Last), uint64(q.tag(p.PSN, tagRemote)))
 	}
 	r.offset += len(p.Payload)

@@ -47,7 +47,7 @@ func (tag storeTag) received() int { return int(tag >> 32) }
 
 // storeFailed takes back all that rested on a store and those after it, and fails the QP.
 func (q *QP) storeFailed(t *Turn, tag storeTag) {
-	late := q.received[min(tag.received(), len(q.received)):] // some may have completed early
+	late := q.received[tag.received():]
 	for i := range late {
 		late[i].Status = rdma.WCFlushed
 	}

@@ -113,6 +113,9 @@ func (q *QP) fetch(t *Turn) bool {
 		status, err = q.checkSend(slot, w, sges)
 		w.copied = q.isCopied(slot, flags, sges, length) && !w.op().mask.Has(wire.RdAtomic)
 	}
+	if w.copied {
+		t.Counters[CopiedSends]++
+	}
 	if err != nil {
 		q.failSend(t, index, status, err)
 	}
@@ -271,7 +274,7 @@ func (q *QP) publishSends(t *Turn) {
 	t.sent = t.sent[:0]
 	if len(wcs) == 0 {
 		release()
-	} else if !q.cfg.SendCQ.push(t, wcs, false, release) {
+	} else if !q.cfg.SendCQ.push(t, wcs, nil, false, release) {
 		q.overflowed(t, cause.SendQueue, q.cfg.SendCQ)
 	}
 }

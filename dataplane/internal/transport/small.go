@@ -43,6 +43,9 @@ func (q *QP) sendSmall(t *Turn) {
 		s := r.next + seq(sent)
 		r.makeRoom()
 		*r.at(r.fetched) = sendWQE{start: s, end: s + 1, length: length, opcode: uint8(opcode), flags: uint8(flags), sges: 1, copied: q.isCopied(slot, flags, 1, length)}
+		if r.at(r.fetched).copied {
+			t.Counters[CopiedSends]++
+		}
 		r.fetched++
 		p.Opcode, p.PSN, p.Imm = operations[opcode].only, s.psn(), bits.ReverseBytes32(e.Imm)
 		p.Addr, p.RKey, p.Length = e.Args.RDMA().Addr, e.Args.RDMA().RKey, length

@@ -151,8 +151,7 @@ func (q *QP) Modify(t *Turn, a rdma.QPAttr, mask rdma.AttrMask) error {
 		return nil
 	}
 	if c.State < rdma.QPRTS {
-		// The stock provider puts a request in the ring before it learns that the QP cannot send.
-		q.discardSends()
+		q.discardSends() // one that another thread posted as the QP was reset
 	}
 	switch a.State {
 	case rdma.QPReset:

@@ -27,37 +27,40 @@ const (
 )
 
 type watchdog struct {
-	copies  atomic.Uint64 // odd during a copy
+	copies  atomic.Uint64 // begun so far
+	copying bool          // the worker's goroutine is in the last of them
 	thread  int           // that makes them
 	running bool
 }
 
-// inlineCopier is the Copier of the worker's goroutine.
-type inlineCopier struct{ *Worker }
-
-func (w inlineCopier) Copy(c *engine.Copy) bool {
-	start := now()
-	if start < c.Client.SlowUntil {
-		return backgroundCopier(w).Copy(c)
-	}
-	if !w.runWatched(c.Batch.Run) {
-		noteTime(c.Client, start, now())
-	}
-	return true
+// inlineCopier is the Copier of one of the worker's goroutines.
+type inlineCopier struct {
+	*Worker
+	loop int
 }
 
-// runWatched lets go of the engine for work that may block. It reports false if the goroutine has been replaced meanwhile.
-func (w *Worker) runWatched(work func()) bool {
-	dog := &w.watchdog
+// Copy lets go of the engine meanwhile. A goroutine that has been replaced may still be in its step,
+// but the watchdog no longer covers it.
+func (w inlineCopier) Copy(c *engine.Copy) bool {
+	start, dog := now(), &w.watchdog
+	if start < c.Client.SlowUntil || w.loop != w.loops {
+		return backgroundCopier{w.Worker}.Copy(c)
+	}
 	if !dog.running {
 		dog.running = true
 		go w.watchCopies()
 	}
-	number := dog.copies.Add(1)
+	dog.copies.Add(1)
+	dog.copying = true
 	w.unlock()
-	work()
+	c.Batch.Run()
 	w.mu.Lock()
-	return dog.copies.CompareAndSwap(number, number+1)
+	if w.loop == w.loops {
+		dog.copying = false
+	} else {
+		noteTime(c.Client, start, now())
+	}
+	return true
 }
 
 func noteTime(c *engine.Client, start, end engine.Time) {
@@ -92,10 +95,10 @@ func (w *Worker) checkCopy(number uint64, overdue bool) bool {
 	defer w.unlock()
 	switch dog := &w.watchdog; {
 	case dog.copies.Load() != number:
-	case number%2 == 0:
+	case !dog.copying:
 		dog.running = false
 	case overdue || !runnable(dog.thread):
-		dog.copies.Add(1)
+		dog.copying = false
 		w.startLoop()
 	}
 	return w.watchdog.running

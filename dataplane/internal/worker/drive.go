@@ -17,9 +17,6 @@ func (w *Worker) Drive() {
 		w.engine.StepInProgram(w.beginStep(), backgroundCopier{w})
 	}
 	w.unlock()
-	if w.errands.Pending() {
-		w.errands.Delegate()
-	}
 	w.wake() // so that the goroutine stands by, and does what is left if no call follows
 }
 

@@ -19,31 +19,20 @@ import (
 	"github.com/roced/roced/dataplane/internal/engine"
 	"github.com/roced/roced/dataplane/internal/idle"
 	"github.com/roced/roced/dataplane/internal/port"
+	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/abi"
 )
 
 // Config describes a worker.
 type Config struct {
-	Engine  engine.Config // without Receivers, Wake and Serve
-	Queues  []port.Queue
-	Idle    idle.Config
-	Errands Errands
-}
-
-// Errands are what steps leave for the control plane. A worker runs them itself, as it does a copy,
-// because waking another thread would cost more than most of them.
-type Errands interface {
-	Pending() bool
-	// RunSome runs a few, and delegates the rest. It may block.
-	RunSome()
-	// Delegate has them run on another goroutine.
-	Delegate()
+	Engine engine.Config // without Receivers, Wake and Serve
+	Queues []port.Queue
+	Idle   idle.Config
 }
 
 // Worker is an engine and what runs it. Its methods are safe from any goroutine.
 type Worker struct {
 	idle     idle.Config
-	errands  Errands
 	waiter   waiter
 	asleep   atomic.Bool
 	driven   atomic.Bool // Drive was called since the goroutine last looked
@@ -67,7 +56,7 @@ func now() engine.Time { return time.Since(started) + time.Second }
 
 // New makes a worker, which is to be started and closed.
 func New(cfg Config) (*Worker, error) {
-	w := &Worker{idle: cfg.Idle, errands: cfg.Errands, released: make(chan struct{}, 1), stopped: make(chan struct{}), clients: map[int32]*engine.Client{}}
+	w := &Worker{idle: cfg.Idle, released: make(chan struct{}, 1), stopped: make(chan struct{}), clients: map[int32]*engine.Client{}}
 	if err := w.waiter.open(); err != nil {
 		w.waiter.close()
 		return nil, err
@@ -106,31 +95,43 @@ func (w *Worker) Stop() {
 func (w *Worker) Close() { w.waiter.close() }
 
 func (w *Worker) loop(number int) {
-	policy := idle.New(w.idle, now)
-	defer policy.Close()
+	var (
+		policy idle.Policy
+		copier engine.Copier = inlineCopier{w, number}
+		lost   engine.Time   // in the last yield
+	)
+	thread, yields := idle.Lock(w.idle, now()), true
 	w.mu.Lock()
 	for !w.stopping && w.loops == number {
-		w.watchdog.thread = policy.Thread()
-		w.engine.SetYields(policy.Yields())
-		start := w.beginStep()
-		busy := w.engine.Step(start, inlineCopier{w})
-		if w.loops != number || busy && w.errands.Pending() && !w.runWatched(w.errands.RunSome) {
+		w.watchdog.thread = thread.ID
+		busy := w.engine.Step(w.beginStep(), copier)
+		if w.loops != number {
 			break
 		}
-		report := idle.Report{
-			Busy: busy, Quanta: w.engine.Quanta(), LinkFull: w.engine.LinkFull(), Clients: len(w.clients),
-			News: w.engine.HasNews(), Completed: w.engine.HasCompleted(), Given: w.engine.TurnGiven(),
-			Crowded: w.engine.Crowded(), Requests: w.engine.Served(),
+		t := now()
+		if !busy {
+			lost = 0 // it has kept no work waiting
 		}
-		if policy.Choose(report, start) {
-			w.endTurns(policy)
-		} else {
-			w.unlock()
+		lost = max(lost, w.engine.MeetThreads(thread.Core(t), yields))
+		next := policy.Next(idle.Step{Busy: busy, More: busy && w.engine.Deadline() <= t, LinkFull: w.engine.LinkFull(), Lost: lost}, t)
+		if next == idle.Yield {
+			w.engine.Count(transport.Yields)
+		} else if yields && !policy.Yields(t) {
+			w.engine.Count(transport.YieldBackoffs)
 		}
-		if w.driven.Load() {
+		yields, lost = policy.Yields(t), 0
+		w.unlock()
+		thread.Prepare(yields, t)
+		switch {
+		case w.driven.Load():
 			w.standBy()
-		} else if policy.Act(report) {
-			w.sleep(policy)
+		case next == idle.Sleep:
+			w.sleep()
+		case next == idle.Yield:
+			thread.Yield()
+			if took := now() - t; took > abi.LongYieldNS {
+				lost = took
+			}
 		}
 		w.mu.Lock()
 	}
@@ -139,7 +140,6 @@ func (w *Worker) loop(number int) {
 	}
 	w.unlock()
 	w.wake() // one that was replaced has just ended a copy
-	w.errands.Delegate()
 }
 
 // pollEvery is how often a worker that does not sleep looks for the eventfds of clients that it does not watch.
@@ -164,14 +164,14 @@ func (w *Worker) watch(events []unix.EpollEvent, t engine.Time) {
 }
 
 // sleep announces itself and then looks once more, so that no wake-up is lost.
-func (w *Worker) sleep(policy *idle.Policy) {
+func (w *Worker) sleep() {
 	w.mu.Lock()
 	w.asleep.Store(true)
 	if w.engine.Sleep() && !w.stopping {
 		w.waiter.arm(w.engine.Deadline(), now())
 		w.waiting = true
 		queues := w.waiter.asleep
-		w.endTurns(policy)
+		w.unlock()
 		events := w.waiter.wait(queues)
 		w.mu.Lock()
 		w.waiting = false
@@ -180,19 +180,6 @@ func (w *Worker) sleep(policy *idle.Policy) {
 	w.asleep.Store(false)
 	w.engine.Wake()
 	w.unlock()
-}
-
-// endTurns gives the engine up, and wakes the threads that have given the worker their core.
-func (w *Worker) endTurns(policy *idle.Policy) {
-	var few [8]*atomic.Uint32
-	futexes, shared := w.engine.EndTurns(policy.Core(), few[:0])
-	w.unlock()
-	if shared {
-		policy.NoteSharedTurn()
-	}
-	for _, futex := range futexes {
-		abi.WakeFutex(futex)
-	}
 }
 
 func (w *Worker) wake() {

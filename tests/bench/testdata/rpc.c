@@ -150,7 +150,6 @@ int main(int argc, char **argv)
 	const char *server = argv[3];
 	bool rdma = strcmp(argv[1], "rdma") == 0;
 	int n = atoi(argv[2]), epoll = epoll_create1(0), control = open_socket(server);
-	any_provider = true;
 	struct device d = rdma ? open_device() : (struct device){0};
 	struct connection *all = calloc(n, sizeof *all);
 	MUST(all);

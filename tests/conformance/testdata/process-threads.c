@@ -38,8 +38,6 @@ static void end_first_thread(void)
 CASE(process_ends_with_its_last_thread)
 {
 	IN_CHILD(end_first_thread());
-	stock_provider = true;
-	IN_CHILD(end_first_thread());
 }
 
 static void *open_there(void *device)

@@ -66,6 +66,18 @@ CASE(past_the_end_of_a_region)
 	expect((struct request){IBV_WR_RDMA_WRITE, .length = PAGE, .offset = 1}, IBV_WC_REM_ACCESS_ERR, 1);
 }
 
+CASE(misaligned_atomic)
+{
+	for (size_t i = 1; i < COUNT(fetches); i++) {
+		struct rig r = new_rig();
+		struct ibv_sge sge = {(uintptr_t)r.local, 8, r.local_mr->lkey};
+		struct ibv_send_wr *bad, wr = {.opcode = fetches[i], .sg_list = &sge, .num_sge = 1,
+					       .wr.atomic = {(uintptr_t)r.remote + 4, .compare_add = 1, .swap = 2, r.remote_mr->rkey}};
+		if (DIFFERS(ibv_post_send(r.requester, &wr, &bad), 0, EINVAL, "the rxe provider refuses a misaligned atomic at the post"))
+			EQUAL(next_completion(r.requester->send_cq).status, IBV_WC_REM_INV_REQ_ERR);
+	}
+}
+
 CASE(atomic_of_nine_bytes)
 {
 	for (size_t i = 1; i < COUNT(fetches); i++) {

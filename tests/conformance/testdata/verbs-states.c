@@ -145,7 +145,7 @@ CASE(bad_values)
 	EQUAL(change(&d, qp, IBV_QPS_RESET, IBV_QP_RATE_LIMIT), EOPNOTSUPP);
 }
 
-static void post_too_early(void)
+CASE(refused_request_never_runs)
 {
 	struct rig r = new_rig();
 	struct ibv_sge sge = {(uintptr_t)r.local, 8, r.local_mr->lkey};
@@ -156,8 +156,7 @@ static void post_too_early(void)
 	for (enum ibv_qp_state state = IBV_QPS_RESET; state < IBV_QPS_RTS; state++) {
 		struct ibv_send_wr *bad = NULL;
 		EQUAL(ibv_post_send(qp, &write, &bad), EINVAL);
-		if (!stock_provider)
-			DIFFERS(bad == &write, true, false, "the rxe provider names no request when the kernel refuses");
+		DIFFERS(bad == &write, true, false, "the rxe provider names no request when the kernel refuses");
 		struct transition rule;
 		struct ibv_qp_attr attr = good_values(&r.d, qp, state + 1);
 		attr.qp_access_flags = ALL_ACCESS;
@@ -166,14 +165,6 @@ static void post_too_early(void)
 	EQUAL(post_empty(qp, IBV_WR_RDMA_WRITE, 2), 0);
 	if (DIFFERS(next_completion(qp->send_cq).wr_id, 2, 1, "rxe runs a request that it has refused, once the QP is ready"))
 		EQUAL(*r.remote, 0);
-}
-
-CASE(refused_request_never_runs) { post_too_early(); }
-
-CASE(refused_request_never_runs_through_the_provider)
-{
-	stock_provider = true;
-	post_too_early();
 }
 
 CASE(receives_by_state)

@@ -97,7 +97,7 @@ static void refused_sends(void)
 		{.opcode = IBV_WR_RDMA_WRITE, .sg_list = (void *)page, .num_sge = (int)cap.max_send_sge + 1},
 		{.opcode = IBV_WR_RDMA_WRITE, .num_sge = -1},
 		{.opcode = IBV_WR_RDMA_WRITE, .sg_list = &too_long, .num_sge = 1, .send_flags = IBV_SEND_INLINE},
-		{.opcode = IBV_WR_ATOMIC_FETCH_AND_ADD, .sg_list = &too_long, .num_sge = 1, .wr.atomic.remote_addr = 4},
+		{.opcode = IBV_WR_ATOMIC_FETCH_AND_ADD, .num_sge = 0},
 		{.opcode = IBV_WR_BIND_MW},
 	};
 	struct ibv_send_wr after = {.wr_id = 9, .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED}, before = after, *bad;

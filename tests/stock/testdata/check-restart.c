@@ -58,7 +58,7 @@ static void verbs(void)
 
 	struct ibv_wc first = next_completion(d.cq), second = next_completion(d.cq);
 	MUST(first.status == IBV_WC_WR_FLUSH_ERR && second.status == IBV_WC_WR_FLUSH_ERR && first.wr_id + second.wr_id == 3);
-	MUST(ibv_close_device(d.context) == 0 && ibv_alloc_pd(open_context(list[0])));
+	MUST(ibv_close_device(d.context) == 0 && ibv_alloc_pd(ibv_open_device(list[0])));
 	d = open_device();
 	MUST(post_empty(new_pair(&d, d.cq).a, IBV_WR_RDMA_WRITE, 3) == 0);
 	next_success(d.cq, 3);

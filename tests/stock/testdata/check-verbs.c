@@ -181,7 +181,7 @@ static void early_send(void)
 	struct ibv_qp_attr init = {.qp_state = IBV_QPS_INIT, .port_num = 1};
 	MUST(ibv_modify_qp(a, &init, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS) == 0);
 	struct ibv_send_wr wr = {.wr_id = 1, .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED}, *bad;
-	MUST(ibv_post_send(a, &wr, &bad) == EINVAL && (stock_provider || bad == &wr));
+	MUST(ibv_post_send(a, &wr, &bad) == EINVAL && bad == &wr);
 	struct pair p = connect_pair(&d, a, b);
 	MUST(post_empty(a, IBV_WR_RDMA_WRITE, 2) == 0);
 	next_success(d.cq, 2);

@@ -39,31 +39,12 @@ struct device {
 	union ibv_gid gid;
 };
 
-// The name "stock-provider" among the checks sets this for those after it.
-static bool stock_provider;
-// A benchmark sets this, because it also runs on releases whose library has no fast path.
-static bool any_provider;
-
-// Opens a device as a program that is linked with libibverbs does, or as one that loads it.
-static inline struct ibv_context *open_context(struct ibv_device *device)
-{
-	__typeof__(&ibv_open_device) opener = ibv_open_device;
-	if (stock_provider)
-		MUST(opener = dlsym(dlopen("libibverbs.so.1", RTLD_NOW), "ibv_open_device"));
-	struct ibv_context *context = opener(device);
-	Dl_info poster;
-	MUST(context && dladdr(context->ops.post_send, &poster));
-	bool on_roced = getenv("LD_PRELOAD") != NULL; // some checks also run on kernel rxe
-	MUST(any_provider || !on_roced || strstr(poster.dli_fname, stock_provider ? "librxe" : "libroced-preload"));
-	return context;
-}
-
 static inline struct device open_device(void)
 {
 	struct device d;
 	struct ibv_device **list = ibv_get_device_list(NULL);
 	MUST(list && list[0]);
-	d.context = open_context(list[0]);
+	MUST(d.context = ibv_open_device(list[0]));
 	ibv_free_device_list(list);
 	MUST(d.pd = ibv_alloc_pd(d.context));
 	MUST(d.channel = ibv_create_comp_channel(d.context));
@@ -87,7 +68,7 @@ static inline struct ibv_qp *new_qp(struct device *d, struct ibv_cq *cq, struct 
 	return qp;
 }
 
-static inline void connect_qp(struct ibv_qp *qp, union ibv_gid gid, uint32_t peer, int access)
+static inline void connect_qp_by(__typeof__(&ibv_modify_qp) modify, struct ibv_qp *qp, union ibv_gid gid, uint32_t peer, int access)
 {
 	struct ibv_qp_attr a = {
 		.port_num = 1, .qp_access_flags = access, .path_mtu = IBV_MTU_1024, .dest_qp_num = peer,
@@ -95,13 +76,18 @@ static inline void connect_qp(struct ibv_qp *qp, union ibv_gid gid, uint32_t pee
 		.ah_attr = {.is_global = 1, .port_num = 1, .grh = {.dgid = gid, .sgid_index = GID_INDEX, .hop_limit = 64}},
 	};
 	a.qp_state = IBV_QPS_INIT;
-	MUST(ibv_modify_qp(qp, &a, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS) == 0);
+	MUST(modify(qp, &a, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS) == 0);
 	a.qp_state = IBV_QPS_RTR;
-	MUST(ibv_modify_qp(qp, &a, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+	MUST(modify(qp, &a, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
 					   IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER) == 0);
 	a.qp_state = IBV_QPS_RTS;
-	MUST(ibv_modify_qp(qp, &a, IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
+	MUST(modify(qp, &a, IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
 					   IBV_QP_MAX_QP_RD_ATOMIC) == 0);
+}
+
+static inline void connect_qp(struct ibv_qp *qp, union ibv_gid gid, uint32_t peer, int access)
+{
+	connect_qp_by(ibv_modify_qp, qp, gid, peer, access);
 }
 
 // Two connected QPs of one process.
@@ -216,10 +202,6 @@ static inline int run_checks(char **names, const struct check *checks, size_t n)
 {
 	setlinebuf(stdout);
 	for (; *names; names++) {
-		if (strcmp(*names, "stock-provider") == 0) {
-			stock_provider = true;
-			continue;
-		}
 		size_t i = 0;
 		while (i < n && strcmp(checks[i].name, *names) != 0)
 			i++;

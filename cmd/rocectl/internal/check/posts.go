@@ -82,7 +82,7 @@ func (r refusedPost) reason(o *object) string {
 	case r.InlineBytes > uint64(q.caps.MaxInline):
 		return fmt.Sprintf("wr_id %d has %d inline bytes, and the max_inline_data of %v is %d", r.ID, r.InlineBytes, q, q.caps.MaxInline)
 	case op == rdma.WRCompareSwap || op == rdma.WRFetchAdd:
-		return fmt.Sprintf("wr_id %d is an atomic, which needs an SGE of 8 bytes and a remote address that is a multiple of 8", r.ID)
+		return fmt.Sprintf("wr_id %d is an atomic, which needs an SGE of 8 bytes", r.ID)
 	case q.kind == rdma.QPTypeUD && operationNames[op] == "SEND":
 		return fmt.Sprintf("wr_id %d has no address handle", r.ID)
 	}
