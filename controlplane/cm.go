@@ -28,6 +28,7 @@ func (s *software) cmConfig(guid uint64, verbs *uverbs.Server) ucm.LinkConfig {
 		Name: s.name, Interface: s.config.Interface, GUID: guid, MaxReadDepth: dataplane.MaxRdAtomic, NextHop: s.madSender,
 		DeviceIndex: func() uint32 { return verbs.DeviceIndex(s.name) },
 		QPOwner:     func(qpn wire.QPN) (ucm.Owner, bool) { return verbs.QPOwner(s.name, qpn) },
+		Lingers:     func(qpn wire.QPN) bool { return verbs.Lingers(s.name, qpn) },
 		Received: func(qpn wire.QPN) bool {
 			qp, ok := verbs.QP(s.name, qpn)
 			return ok && qp.Status.Stats.RcvdPackets > 0

@@ -36,6 +36,12 @@ func drain(qps ...*QP) {
 	}
 }
 
+// Sending reports whether the QP has sends that can still complete.
+func (q *QP) Sending() bool {
+	count, _ := q.queued()
+	return count > 0
+}
+
 // queued returns how many sends wait in a QP that can send them, and the index of the first.
 func (q *QP) queued() (count int, first uint32) {
 	q.worker.Do(engine.Request{QP: q.onEngine, DuringCopy: true, Run: func(c engine.Control) {

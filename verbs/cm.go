@@ -5,11 +5,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
+	"slices"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/roced/roced/internal/backend"
 	"github.com/roced/roced/internal/rdma"
@@ -46,6 +50,7 @@ type cmID struct {
 	life     context.Context      // ends with the connection; its cause says why
 	end      context.CancelCauseFunc
 	destroy  func()
+	stream   atomic.Pointer[stream] // that the connection carries, if any
 }
 
 // cmChannelOf returns a back end's channel, opening a new one if its node has restarted.
@@ -79,7 +84,16 @@ func (c *cmChannels) close() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.closed = true
+	until := time.Now().Add(streamLinger)
 	for _, ch := range c.channels {
+		ch.mu.Lock()
+		ids := slices.Collect(maps.Values(ch.ids))
+		ch.mu.Unlock()
+		for _, id := range ids {
+			if s := id.stream.Load(); s != nil {
+				s.linger(until)
+			}
+		}
 		ch.fail(ErrClosed)
 	}
 }

@@ -19,7 +19,8 @@ func DialStream(ctx context.Context, address string) (net.Conn, error) {
 // DialStream connects to a listener made by [Node.ListenStream], and returns a
 // byte stream that behaves like a TCP connection. Its addresses are of type
 // [*net.TCPAddr], and it has a CloseWrite method. Close waits, for up to ten
-// seconds, until the peer's host has all that was written.
+// seconds, until the peer's host has all that was written. What Write has
+// accepted also reaches the peer if the program exits or is killed.
 func (n *Node) DialStream(ctx context.Context, address string) (net.Conn, error) {
 	s, err := eachRoute(ctx, n, netip.Addr{}, address, false, func(r *Route) (*stream, error) {
 		return newStream(ctx, r.dev, r.connect)

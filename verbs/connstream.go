@@ -18,6 +18,9 @@ import (
 // fills by RDMA WRITE, and names it in its private data. The immediate data of
 // a message holds a kind and a byte count. Receives have no buffer and are
 // posted again at once, so RNR retries are all the flow control that they need.
+//
+// What Write has accepted survives the program. Write posts it before it returns, and the daemon
+// lets the QP linger. Where no daemon outlives the program, Write waits for the acknowledgement.
 const (
 	immData   = iota << immShift // that many more bytes are in your ring
 	immCredit                    // I have read that many more bytes
@@ -31,8 +34,8 @@ const (
 	streamMagic    = 0x72637331 // "rcs1"
 	streamRing     = 256 << 10
 	streamChunk    = 64 << 10 // copied at a time, so that copying and sending overlap
-	streamSends    = 32
-	streamReceives = 128
+	streamSends    = 127
+	streamReceives = 511
 	streamLinger   = 10 * time.Second
 	streamProbe    = 15 * time.Second // finds a peer that has gone without a word
 )
@@ -60,6 +63,7 @@ type stream struct {
 	cq      *CQ
 	in, out *Region
 	peer    streamHello
+	lingers bool          // the QP completes its sends although the program ends
 	drained chan struct{} // closed when takeCompletions has returned
 	writing sync.Mutex    // keeps the bytes of one Write together
 
@@ -69,11 +73,11 @@ type stream struct {
 	err     error // why the QP has stopped
 	closed  bool
 
-	arrived, read, credited     uint64
-	ended                       bool // the peer will write no more
-	written, posted, sent, used uint64
-	sends                       int // in flight
-	probing, ending, endPosted  bool
+	arrived, read, credited    uint64
+	ended                      bool // the peer will write no more
+	written, sent, used        uint64
+	sends                      int // in flight
+	probing, ending, endPosted bool
 
 	readDeadline, writeDeadline deadline
 }
@@ -86,7 +90,7 @@ func newStream(ctx context.Context, dev *Device, connect handshake) (*stream, er
 	if err != nil {
 		return nil, err
 	}
-	s.cq, err = dev.CreateCQ(2 * (streamSends + streamReceives))
+	s.cq, err = dev.CreateCQ(streamSends + streamReceives)
 	if err != nil {
 		return nil, errors.Join(err, pd.Close())
 	}
@@ -111,6 +115,7 @@ func newStream(ctx context.Context, dev *Device, connect handshake) (*stream, er
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.probe = time.AfterFunc(streamProbe, s.sendProbe)
+	s.conn.id.stream.Store(s)
 	go s.takeCompletions()
 	return s, nil
 }
@@ -121,6 +126,10 @@ func (s *stream) prepare(pd *PD) (hello []byte, err error) {
 		return nil, err
 	}
 	s.out, err = pd.Alloc(streamRing, 0)
+	if err != nil {
+		return nil, err
+	}
+	s.lingers, err = s.qp.impl.Linger()
 	if err != nil {
 		return nil, err
 	}
@@ -174,7 +183,7 @@ func (s *stream) complete(c *Completion) error {
 		return errNotStream
 	case kind == immData && !s.ended && s.arrived+count <= s.credited+streamRing:
 		s.arrived += count
-	case kind == immCredit && s.used+count <= s.posted:
+	case kind == immCredit && s.used+count <= s.written:
 		s.used += count
 	case kind == immEnd:
 		s.ended = true
@@ -194,30 +203,27 @@ func (s *stream) fail(err error) {
 	s.err = err
 }
 
-// flush posts all that there is room for. What must wait goes out later as one
-// request, so small writes merge when the link is busy.
+// flush posts the credit and the end that are due, as far as there is room.
 func (s *stream) flush() {
-	for s.sends < streamSends && s.err == nil {
-		wr := SendWR{Op: OpSendImm}
-		switch unannounced := s.read - s.credited; {
-		case unannounced >= streamRing/4 || s.probing:
-			wr.Imm, s.credited, s.probing = immCredit|uint32(unannounced), s.read, false
-		case s.posted < s.written:
-			from, to := s.posted%streamRing, s.posted%uint64(s.peer.Size)
-			n := min(s.written-s.posted, streamRing-from, uint64(s.peer.Size)-to)
-			wr = SendWR{ID: n, Op: OpWriteImm, Imm: immData | uint32(n), Local: s.out.SGE(int(from), int(n)), Remote: s.peer.Ring.Add(int(to))}
-			s.posted += n
-		case s.ending && !s.endPosted:
-			wr.Imm, s.endPosted = immEnd, true
-		default:
-			return
-		}
-		s.sends++
-		if err := s.qp.PostSend(wr); err != nil {
-			s.conn.id.end(err) // which stops the QP, and so takeCompletions
-			return
-		}
+	if unannounced := s.read - s.credited; s.mayPost() && (unannounced >= streamRing/4 || s.probing) {
+		s.credited, s.probing = s.read, false
+		_ = s.post(SendWR{Op: OpSendImm, Imm: immCredit | uint32(unannounced)}) // takeCompletions learns of a failure
 	}
+	if s.mayPost() && s.ending && !s.endPosted {
+		s.endPosted = true
+		_ = s.post(SendWR{Op: OpSendImm, Imm: immEnd})
+	}
+}
+
+func (s *stream) mayPost() bool { return s.sends < streamSends && s.err == nil }
+
+func (s *stream) post(wr SendWR) error {
+	s.sends++
+	err := s.qp.PostSend(wr)
+	if err != nil {
+		s.conn.id.end(err) // which stops the QP, and so takeCompletions
+	}
+	return err
 }
 
 func (s *stream) sendProbe() {
@@ -264,10 +270,38 @@ func (s *stream) Write(b []byte) (total int, err error) {
 	for {
 		n, err := s.writeChunk(b[total:min(len(b), total+streamChunk)])
 		total += n
+		if err == nil && total == len(b) && !s.lingers {
+			s.mu.Lock()
+			err = s.awaitSent(&s.writeDeadline)
+			s.mu.Unlock()
+		}
 		if err != nil || total == len(b) {
 			return total, s.opError("write", err)
 		}
 	}
+}
+
+// awaitSent waits until the peer's host has all that was written. A peer that has disconnected wants no more.
+func (s *stream) awaitSent(d *deadline) error {
+	for end := s.written; s.sent < end && !errors.Is(s.err, syscall.ECONNRESET); s.changed.Wait() {
+		if s.err != nil {
+			return s.err
+		}
+		if d.passed() {
+			return os.ErrDeadlineExceeded
+		}
+	}
+	return nil
+}
+
+// linger is awaitSent for a stream whose node is closing.
+func (s *stream) linger(until time.Time) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var d deadline
+	d.set(s, until)
+	defer d.set(s, time.Time{})
+	_ = s.awaitSent(&d) // as at the end of a program, nobody is told
 }
 
 func (s *stream) writeChunk(b []byte) (int, error) {
@@ -285,10 +319,16 @@ func (s *stream) writeChunk(b []byte) (int, error) {
 			return 0, syscall.EPIPE
 		case s.err != nil:
 			return 0, s.err
-		case room > 0 || len(b) == 0:
-			n := copy(s.out.Bytes()[s.written%streamRing:], b[:min(uint64(len(b)), room)])
+		case len(b) == 0:
+			return 0, nil
+		case room > 0 && s.mayPost():
+			from, to := s.written%streamRing, s.written%uint64(s.peer.Size)
+			n := copy(s.out.Bytes()[from:], b[:min(uint64(len(b)), room, uint64(s.peer.Size)-to)])
+			wr := SendWR{ID: uint64(n), Op: OpWriteImm, Imm: immData | uint32(n), Local: s.out.SGE(int(from), n), Remote: s.peer.Ring.Add(int(to))}
+			if err := s.post(wr); err != nil {
+				return 0, err
+			}
 			s.written += uint64(n)
-			s.flush()
 			return n, nil
 		}
 		s.changed.Wait()
@@ -312,8 +352,7 @@ func (s *stream) endWrites() {
 	s.changed.Broadcast()
 }
 
-// Close waits until the peer's host has all that was written. No kernel goes on
-// sending for a program that exits, as it would on TCP.
+// Close waits until the peer's host has all that was written, and the end of the stream.
 func (s *stream) Close() error {
 	s.mu.Lock()
 	if s.closed {

@@ -208,7 +208,8 @@ func (n *Node) forget(dev *Device) {
 	delete(n.devices, dev)
 }
 
-// Close closes every device that was opened through n.
+// Close closes every device that was opened through n. It first waits, for up to ten seconds,
+// until the peers' hosts have what was written to streams that are still open.
 func (n *Node) Close() error {
 	n.mu.Lock()
 	closed, devices := n.closed, n.devices

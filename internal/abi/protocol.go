@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -120,7 +121,14 @@ const (
 	// CmdJoin carries a socket, on which a forked child then sends a Hello to use the same file.
 	// It has no sizes after it, and gets no reply.
 	CmdJoin Command = 0xc7
+	// CmdLinger takes a HandleCmd. If the client goes without destroying that QP, the daemon keeps the QP
+	// and its rdma_cm connection until its sends have completed, for LingerTime at most.
+	// Only sends from shared regions can complete then.
+	CmdLinger Command = 0xcd
 )
+
+// LingerTime bounds the effect of CmdLinger.
+const LingerTime = time.Minute
 
 // ProgramVerb is a verb that a client carries out by itself.
 type ProgramVerb uint32

@@ -151,6 +151,8 @@ type QP interface {
 	Query() (rdma.QPAttr, error)
 	// Failure returns why the QP last failed, or nil if it has not or the device cannot tell.
 	Failure() error
+	// Linger asks that sends from allocated regions complete although the program ends, and reports whether they will.
+	Linger() (bool, error)
 	Attach(group rdma.GID) error
 	Detach(group rdma.GID) error
 	// Close is called with both of the QP's CQs locked.

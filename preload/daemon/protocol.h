@@ -52,6 +52,7 @@ enum {
 	CMD_ASK_FAULT = 201,
 	CMD_QP_FAILURE = 202,
 	CMD_JOIN = 199,
+	CMD_LINGER = 205,
 };
 
 enum program_verb {

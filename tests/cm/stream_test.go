@@ -10,12 +10,17 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"golang.org/x/net/nettest"
 
 	"github.com/roced/roced/embedded"
+	"github.com/roced/roced/tests/internal/longpath"
 	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
@@ -113,6 +118,80 @@ func TestStream(t *testing.T) {
 	wantError(t, err, net.ErrClosed, "")
 }
 
+// writeAndEnd writes noise to a stream in pieces of one size, and ends without closing it.
+var writeAndEnd = testnet.Program("write-and-end", func(args []string) error {
+	address, where, how := args[0], args[1], args[2]
+	size, _ := strconv.Atoi(args[3])
+	piece, _ := strconv.Atoi(args[4])
+	open := func() (*verbs.Node, error) { return verbs.OpenNode("") }
+	if where == "embedded" {
+		open = func() (*verbs.Node, error) { return embedded.Start(embedded.Config{Interfaces: []string{"eth0"}}) }
+	}
+	node, err := open()
+	if err != nil {
+		return err
+	}
+	c, err := node.DialStream(context.Background(), address)
+	if err != nil {
+		return err
+	}
+	for b := range slices.Chunk(noise(size), piece) {
+		if _, err := c.Write(b); err != nil {
+			return err
+		}
+	}
+	switch how {
+	case "kill":
+		return syscall.Kill(os.Getpid(), syscall.SIGKILL)
+	case "close-node":
+		return node.Close()
+	}
+	return nil
+})
+
+func TestStreamOutlivesItsWriter(t *testing.T) {
+	x, y := longpath.Path{Delay: time.Millisecond, Loss: 0.002}.Pair(t, "")
+	b, address := start(t, y), at(y.Addr4, 7471)
+	listener, err := b.node.ListenStream(patient(t), address)
+	testnet.Check(t, err)
+	defer listener.Close()
+	check := func(where, how string, size, piece int) {
+		t.Run(fmt.Sprint(where, " ", how, " ", size, " in ", piece), func(t *testing.T) {
+			writer := x.In(t).Start("exec", writeAndEnd, address, where, how, size, piece)
+			c, err := listener.Accept()
+			testnet.Check(t, errors.Join(err, c.SetDeadline(time.Now().Add(testnet.Patience))))
+			// The last bytes fit the ring, and are read only after the writer has gone.
+			const last = 190_000
+			got := make([]byte, size-last)
+			_, err = io.ReadFull(c, got)
+			testnet.Check(t, err)
+			if out, status := writer.Result(); (status != 0) != (how == "kill") {
+				t.Fatalf("the writer ended with %d: %s", status, out)
+			}
+			rest := make([]byte, last)
+			n, err := io.ReadFull(c, rest)
+			if err != nil || !bytes.Equal(append(got, rest...), noise(size)) {
+				t.Fatalf("read %d bytes of %d, and then %v", len(got)+n, size, err)
+			}
+			if where == "daemon" { // an embedded node cannot say that it has gone
+				_, err = c.Read(rest)
+				wantError(t, err, syscall.ECONNRESET, "")
+			}
+		})
+	}
+	daemon := x.Roced()
+	for _, how := range []string{"exit", "kill", "close-node"} {
+		check("daemon", how, 200_000, 200_000)
+		check("daemon", how, 200_000, 100)
+		check("daemon", how, 3<<20+1, 32<<10)
+	}
+	testnet.Eventually(t, "the daemon to free the writers' QPs and connections", func() bool {
+		return !strings.Contains(x.Run("rocectl qp; rocectl cm"), y.Addr4.String())
+	})
+	daemon.Stop()
+	check("embedded", "exit", 200_000, 50_000)
+}
+
 // embeddedEcho echoes one stream on a node of its own.
 var embeddedEcho = testnet.Program("echo", func(args []string) error {
 	node, err := embedded.Start(embedded.Config{Interfaces: []string{"eth0"}})
@@ -164,5 +243,30 @@ func TestExamples(t *testing.T) {
 		b.Start(filecopy, fmt.Sprint("serve :", port), original).Expect("serving")
 		a.Run(filecopy, "fetch", at(b.Addr4, port), original+".copy; cmp", original, original+".copy")
 		a.Run(http, "get", fmt.Sprintf("'http://%s/%d'", at(b.Addr6, 8080), size), ">", original+".got; cmp", original, original+".got")
+	}
+}
+
+func BenchmarkStream(b *testing.B) {
+	x, y := pair(b)
+	listener, err := y.node.ListenStream(patient(b), ":7471")
+	testnet.Check(b, err)
+	for _, size := range []int{100, 4 << 10, 64 << 10} {
+		b.Run(fmt.Sprint("writes of ", size), func(b *testing.B) {
+			client, err := x.node.DialStream(patient(b), at(y.Addr4, 7471))
+			testnet.Check(b, err)
+			server, err := listener.Accept()
+			testnet.Check(b, err)
+			read := background(func() (int64, error) { return io.Copy(io.Discard, server) })
+			data := noise(size)
+			b.SetBytes(int64(size))
+			for b.Loop() {
+				if _, err := client.Write(data); err != nil {
+					b.Fatal(err)
+				}
+			}
+			testnet.Check(b, client.Close())
+			_, err = read()
+			testnet.Check(b, errors.Join(err, server.Close()))
+		})
 	}
 }

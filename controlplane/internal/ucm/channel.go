@@ -2,6 +2,7 @@ package ucm
 
 import (
 	"container/list"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -53,16 +54,30 @@ func (s *Service) Open(owner Owner, program string, token uint32, ready func(boo
 }
 
 // Close destroys the channel's IDs, which ends their connections.
+// It waits for the connections whose QPs linger.
 func (ch *Channel) Close() {
+	const check = 5 * time.Millisecond
+	for end := time.Now().Add(abi.LingerTime); !ch.tryClose(time.Now().Before(end)); {
+		time.Sleep(check)
+	}
+}
+
+// tryClose destroys the IDs that need not wait, and closes the channel if that leaves none.
+func (ch *Channel) tryClose(mayLinger bool) (closed bool) {
 	s := ch.s
 	s.mu.Lock()
 	defer s.unlock()
 	if ch.ids == nil {
-		return
+		return true
 	}
 	ch.ready = func(bool) {}
 	for id := range ch.ids {
-		id.destroy()
+		if !mayLinger || id.claim == nil || !id.link.config.Lingers(id.claim.qpn) {
+			id.destroy()
+		}
+	}
+	if len(ch.ids) > 0 {
+		return false
 	}
 	ch.ids = nil
 	delete(s.channels, ch.token)
@@ -70,6 +85,7 @@ func (ch *Channel) Close() {
 	if ch.client.channels == 0 {
 		delete(s.clients, ch.client.owner)
 	}
+	return true
 }
 
 func (ch *Channel) enqueue(e *event) {

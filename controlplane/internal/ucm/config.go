@@ -45,6 +45,8 @@ type LinkConfig struct {
 	// QPOwner returns the process that has a QP of the link, if the QP exists. It is
 	// called with the Service's lock held, and must neither block nor call the Service.
 	QPOwner func(wire.QPN) (owner Owner, exists bool)
+	// Lingers reports whether a QP still needs its connection after its client has gone. It is called as QPOwner is.
+	Lingers func(wire.QPN) bool
 	// DeviceIndex is what RDMA netlink calls the link's device.
 	DeviceIndex func() uint32
 	// Received reports whether the QP has had a packet from its peer, in case

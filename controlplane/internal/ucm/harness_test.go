@@ -83,6 +83,7 @@ func (w *network) add(number byte, limits settings.Limits) *node {
 	n.link = n.AddLink(LinkConfig{
 		Name: "rxe_test", GUID: uint64(number), NextHop: w.nextHop,
 		DeviceIndex: func() uint32 { return 7 },
+		Lingers:     func(wire.QPN) bool { return false },
 		QPOwner: func(qpn wire.QPN) (Owner, bool) {
 			owner, exists := n.qps[qpn]
 			return owner, exists

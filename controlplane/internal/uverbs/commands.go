@@ -68,6 +68,7 @@ var verbs = map[abi.Command]verb{
 	abi.CmdWatch:     {"", silent((*context).openWatch), nil},
 	abi.CmdAskFault:  {"", plain((*context).askFault), nil},
 	abi.CmdQueryGIDs: {"", (*context).queryGIDs, nil},
+	abi.CmdLinger:    {"", silent((*context).setLinger), nil},
 	abi.CmdQPFailure: {"", silent((*context).qpFailure), nil},
 }
 

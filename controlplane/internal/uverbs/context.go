@@ -118,6 +118,7 @@ func (c *context) leave() {
 // Close frees everything. The client's descriptors end only afterwards, when
 // the engine has let go of its rings, so that the client may then flush them.
 func (c *context) Close() {
+	c.linger()
 	c.setMapped(false)
 	for _, qp := range c.qps.objects {
 		c.unlist(qp)

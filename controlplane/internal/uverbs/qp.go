@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -36,6 +37,7 @@ type queuePair struct {
 	dest           abi.QPDest   // as the client gave it
 	target         target
 	groups         map[netip.Addr]bool
+	lingers        atomic.Bool
 
 	// The admin API holds inspecting while it uses a listed QP from another goroutine.
 	inspecting sync.Mutex

@@ -104,3 +104,5 @@ func (q *qp) Close() error {
 }
 
 func (*qp) Failure() error { return nil }
+
+func (*qp) Linger() (bool, error) { return false, nil }

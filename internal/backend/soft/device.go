@@ -26,6 +26,7 @@ type device struct {
 	conn       *ipc.Conn
 	engine     Engine // nil with a daemon
 	noMemory   error  // why the daemon cannot reach memory that it does not share
+	outlived   bool   // no peer can miss what this program has posted when it ends
 	maxMessage uint32
 
 	ringFD    int
@@ -47,7 +48,7 @@ type device struct {
 func (p *Provider) Open(name string, onEvent func(rdma.EventType)) (backend.Device, error) {
 	d := &device{
 		Health: backend.NewHealth("roced has stopped, or no longer serves "+name, onEvent),
-		name:   name, onEvent: onEvent, mappings: mappings{byRing: map[abi.MMInfo]*mapping{}},
+		name:   name, outlived: p.Embedded == nil || p.Virtual, onEvent: onEvent, mappings: mappings{byRing: map[abi.MMInfo]*mapping{}},
 	}
 	o := ipc.Options{Kind: abi.FileVerbs, Device: name}
 	if p.Embedded != nil {

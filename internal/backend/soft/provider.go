@@ -18,6 +18,7 @@ import (
 type Provider struct {
 	RunDir   string
 	Embedded Embedded
+	Virtual  bool // the embedded node's peers are in this process too
 }
 
 // Embedded is a node in this process.

@@ -132,6 +132,10 @@ func (q *qp) Failure() error {
 	return q.dev.call(abi.CmdQPFailure, abi.HandleCmd{Handle: q.handle})
 }
 
+func (q *qp) Linger() (bool, error) {
+	return q.dev.outlived, q.dev.call(abi.CmdLinger, abi.HandleCmd{Handle: q.handle})
+}
+
 func (q *qp) Attach(group rdma.GID) error {
 	return q.dev.call(abi.CmdAttachMcast, abi.McastCmd{GID: group, QPHandle: q.handle})
 }
