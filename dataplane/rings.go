@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"os"
 	"sync"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -36,7 +35,7 @@ type ringFile struct {
 	free map[uint32][]freeRing // by size; the sizes are few
 	kept int64                 // bytes of free rings that still have their pages
 
-	closing, trimming bool
+	closing bool
 }
 
 type freeRing struct {
@@ -46,8 +45,7 @@ type freeRing struct {
 
 // maxKeptBytes of a client's freed rings keep their pages for its next ones,
 // which spares a program that opens and closes connections the page faults.
-// The others lose theirs after trimDelay, so that no command waits for that.
-const maxKeptBytes, trimDelay = 4 << 20, 250 * time.Millisecond
+const maxKeptBytes = 4 << 20
 
 const blockBytes = 1 << 20
 
@@ -75,9 +73,6 @@ func (f *ringFile) alloc(depth, entryBytes int) (abi.Ring, Mapping, error) {
 		last := free[len(free)-1]
 		m.Offset, f.kept, f.free[m.Size] = last.offset, f.kept-last.kept, free[:len(free)-1]
 	default:
-		if f.used+f.kept+int64(size) > f.limit+maxKeptBytes {
-			f.trim()
-		}
 		if f.room.Size < m.Size {
 			f.room, f.end = Mapping{f.end, block}, f.end+uint64(block)
 		}
@@ -95,29 +90,14 @@ func (f *ringFile) release(m Mapping) {
 	if m.Size == 0 || f.closing {
 		return
 	}
-	f.used, f.kept = f.used-int64(m.Size), f.kept+int64(m.Size)
-	f.free[m.Size] = append(f.free[m.Size], freeRing{m.Offset, int64(m.Size)})
-	if f.kept > maxKeptBytes && !f.trimming {
-		f.trimming = true
-		time.AfterFunc(trimDelay, func() {
-			f.mu.Lock()
-			defer f.mu.Unlock()
-			f.trimming = false
-			f.trim()
-		})
+	ring := freeRing{offset: m.Offset}
+	if f.kept+int64(m.Size) <= maxKeptBytes {
+		ring.kept = int64(m.Size)
+	} else {
+		_ = unix.Madvise(f.mem[m.Offset:][:m.Size], unix.MADV_REMOVE) // if it fails, the next ring has the pages
 	}
-}
-
-// trim is called with mu held. It leaves their pages to the rings that will be given out first.
-func (f *ringFile) trim() {
-	for size, free := range f.free {
-		for i := 0; i < len(free) && f.kept > maxKeptBytes; i++ {
-			if ring := &free[i]; ring.kept > 0 {
-				_ = unix.Madvise(f.mem[ring.offset:][:size], unix.MADV_REMOVE) // if it fails, the next ring has the pages
-				f.kept, ring.kept = f.kept-ring.kept, 0
-			}
-		}
-	}
+	f.used, f.kept = f.used-int64(m.Size), f.kept+ring.kept
+	f.free[m.Size] = append(f.free[m.Size], ring)
 }
 
 func (f *ringFile) bytesUsed() int64 {

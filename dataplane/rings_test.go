@@ -2,7 +2,6 @@ package dataplane
 
 import (
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -29,9 +28,7 @@ func TestFreedRingsLoseTheirPages(t *testing.T) {
 			f.release(m)
 		}
 	}
-	for end := time.Now().Add(10 * time.Second); resident() > maxKeptBytes; time.Sleep(10 * time.Millisecond) {
-		if time.Now().After(end) {
-			t.Fatalf("%d bytes are left", resident())
-		}
+	if left := resident(); left > maxKeptBytes {
+		t.Errorf("%d bytes are left", left)
 	}
 }
