@@ -322,7 +322,7 @@ int quiet_wait(int epoll_fd, struct epoll_event *events, int room, int timeout, 
 		bool sleeps = timeout != 0 && !any_ready(l) && !spin(&w) && may_sleep(l);
 		l->sleeps = sleeps;
 		leave();
-		count = REAL(epoll_pwait)(epoll_fd, events, room, sleeps ? timeout : 0, w.mask);
+		count = REAL(epoll_pwait)(epoll_fd, events, room, sleeps ? timeout : 0, sleeps ? w.mask : NULL);
 		enter();
 		l->sleeps = false;
 		if (count >= 0)
