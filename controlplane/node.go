@@ -406,7 +406,11 @@ func (n *Node) reconcileAll() {
 // reportThreads tells the daemon how many goroutines may now keep a P for long: the workers, and busy sessions.
 func (n *Node) reportThreads() {
 	threads := session.MaxBlocking
-	n.eachSoftware(func(s *software) { threads += s.device.Info().Workers })
+	if n.fabric != nil {
+		threads += n.fabric.MaxThreads()
+	} else {
+		n.eachSoftware(func(s *software) { threads += s.device.Info().Workers })
+	}
 	if report := n.config.OnThreads; report != nil {
 		report(threads)
 	}

@@ -8,8 +8,11 @@ import (
 	"github.com/roced/roced/internal/settings"
 )
 
-// Switch joins the links of nodes in one process. Its zero value is ready for use.
+// Switch joins the links of nodes in one process.
 type Switch = dataplane.Switch
+
+// NewSwitch returns a switch with no links.
+func NewSwitch() *Switch { return dataplane.NewSwitch() }
 
 // Virtual is a link that is in memory, and has no interface in the kernel.
 type Virtual struct {

@@ -199,7 +199,7 @@ func (d *Device) addWorker(index int) (err error) {
 		cfg.Engine.Quantum, cfg.Engine.Window = trainQuantum, min(trainWindow, d.info.Backlog/2)
 	}
 	if d.cfg.Switch != nil {
-		cfg.Engine.Quantum, cfg.Engine.Window = engine.DirectQuantum, trainWindow
+		cfg.Engine.Quantum, cfg.Engine.Window, cfg.Pool = engine.DirectQuantum, trainWindow, &d.cfg.Switch.pool
 	}
 	if cpus := d.cfg.CPUs; len(cpus) > 0 {
 		cfg.Idle.CPU = cpus[index%len(cpus)]

@@ -5,12 +5,22 @@ import (
 
 	"github.com/roced/roced/dataplane/internal/engine"
 	"github.com/roced/roced/dataplane/internal/port"
+	"github.com/roced/roced/dataplane/internal/worker"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
-// Switch joins devices of one process in memory. Its zero value is ready for use.
-type Switch struct{ links engine.Switch }
+// Switch joins devices of one process in memory, and has the threads for all their workers.
+type Switch struct {
+	links engine.Switch
+	pool  worker.Pool
+}
+
+// NewSwitch returns a switch with no devices. It needs no closing.
+func NewSwitch() *Switch { return &Switch{pool: worker.Pool{MaxThreads: worker.SharedThreads}} }
+
+// MaxThreads is how many threads the switch uses under the heaviest load.
+func (s *Switch) MaxThreads() int { return s.pool.MaxThreads }
 
 // switchPort is a device's port on a Switch. It has neither queues nor senders, since the engines reach each other's inboxes.
 type switchPort struct {

@@ -55,7 +55,7 @@ func StartNetwork(config NetworkConfig) (*Network, error) {
 		hosts[i] = Host{Node: new(verbs.Node), Name: fmt.Sprint("h", i+1), Addr: addr}
 		table[hosts[i].Name] = []netip.Addr{addr}
 	}
-	sw := new(controlplane.Switch)
+	sw := controlplane.NewSwitch()
 	for _, h := range hosts {
 		faults := fault.NewSet(fault.Config{Host: h.Name, Hosts: table, Seed: n.seed})
 		node, err := h.start(sw, faults)

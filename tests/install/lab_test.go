@@ -68,7 +68,7 @@ func TestLabHosts(t *testing.T) {
 // Each way that packets can take carries IPv4 and IPv6, at the MTU that was asked for.
 func TestLabModes(t *testing.T) {
 	for _, c := range []struct{ user, flags, link, counter string }{
-		{asUser, "", `4096 +memory`, "rcvd_frames"},
+		{asUser, "", `4096 +memory`, "lent_payloads"},
 		{"", "--mtu 1500", `1024 +memory`, "rcvd_frames"},
 		{asUser, "--xdp-mode auto --mtu 2200", `2048 +socket`, "port_doorbells"},
 		{"", "--xdp-mode auto", `4096 +xdp +generic`, "xdp_redirected"},

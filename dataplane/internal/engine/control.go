@@ -103,7 +103,6 @@ type Control struct {
 func (c Control) AddClient(client *Client) {
 	client.bell.Sleep()
 	c.engine.clients[client.ahs] = client
-	c.engine.doorbells.unwatched++
 }
 
 // RemoveClient destroys all of a client's QPs at once. A copy may still be under way:
@@ -120,8 +119,6 @@ func (c Control) RemoveClient(client *Client) {
 	client.removed, client.postponed = true, nil
 	if client.watched {
 		e.doorbells.watched = slices.DeleteFunc(e.doorbells.watched, func(other *Client) bool { return other == client })
-	} else {
-		e.doorbells.unwatched--
 	}
 }
 

@@ -9,9 +9,8 @@ import (
 
 // doorbells knows the clients whose bells are polled. Any other writes its eventfd when it rings.
 type doorbells struct {
-	watched   []*Client
-	unwatched int
-	rung      []uint16
+	watched []*Client
+	rung    []uint16
 }
 
 // watchTime is how long a client without traffic is still polled.
@@ -24,12 +23,18 @@ func (e *Engine) Watch(c *Client, now Time) {
 		c.watched = true
 		c.bell.Wake()
 		d.watched = append(d.watched, c)
-		d.unwatched--
 	}
 }
 
-// HasUnwatched reports whether any client may write its eventfd while the engine is awake.
-func (e *Engine) HasUnwatched() bool { return e.doorbells.unwatched > 0 }
+// WatchAll is Watch for every client that is not watched.
+func (e *Engine) WatchAll(now Time) {
+	if len(e.doorbells.watched) == len(e.clients) {
+		return
+	}
+	for _, c := range e.clients {
+		e.Watch(c, now)
+	}
+}
 
 // MeetThreads tells the clients' threads that the owner has run, on which core, and whether they are to yield.
 // It returns the longest of the long yields that they have reported since the last call. Package idle has the rule.
@@ -52,7 +57,6 @@ func (e *Engine) takeDoorbells() {
 			if now-c.activeAt > watchTime && c.bell.Sleep() {
 				c.watched, d.watched = false, slices.Delete(d.watched, i, i+1)
 				c.bell.Leave()
-				d.unwatched++
 			}
 			continue
 		}

@@ -173,6 +173,14 @@ func (e *Engine) transmitHalf(copier Copier) bool {
 // LinkFull reports whether the last step has left QPs or packets waiting for room.
 func (e *Engine) LinkFull() bool { return e.lanes[toLink].retryAt != 0 }
 
+// HasMail reports whether another engine has left this one a datagram or a request. Any goroutine may call it.
+func (e *Engine) HasMail() bool { return e.receiver.inbox.waiting.Load() || e.HasRequests() }
+
+// AtRest reports whether no step is needed until a client writes its eventfd, or somebody calls Config.Wake.
+func (e *Engine) AtRest() bool {
+	return len(e.doorbells.watched)+len(e.receiver.queues) == 0 && e.Deadline() == Never
+}
+
 // Deadline is when Step is next due, if no packet, doorbell or request comes. It may have passed.
 func (e *Engine) Deadline() Time {
 	if e.copies.ended() || e.receiver.pending() {

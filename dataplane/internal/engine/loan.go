@@ -3,6 +3,8 @@ package engine
 import (
 	"sync"
 	"sync/atomic"
+
+	"github.com/roced/roced/dataplane/internal/transport"
 )
 
 // A loan is the buffer of a copy that has loaded payloads, while inboxes refer to them. So a payload
@@ -30,6 +32,7 @@ func (e *Engine) lend(payload []byte) *loan {
 	if len(payload) < minLent || c == nil || !c.Batch.Holds(payload) {
 		return nil
 	}
+	e.counters[transport.LentPayloads]++
 	if c.loan == nil {
 		c.loan = spareLoans.Get().(*loan)
 		c.loan.holders.Store(1)

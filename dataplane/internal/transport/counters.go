@@ -59,6 +59,8 @@ const (
 	QuietEvents
 	InlineReceives
 	CopiedSends
+	ThreadMoves
+	LentPayloads
 	counterCount
 )
 
@@ -121,6 +123,8 @@ var CounterInfo = [counterCount]struct{ Name, Help string }{
 	QuietEvents:           {"quiet_events", "Completion events that were left in shared memory for an epoll loop"},
 	InlineReceives:        {"inline_recvs", "Short messages that travelled with their completion"},
 	CopiedSends:           {"copied_sends", "Short payloads that the post had copied into the send queue"},
+	ThreadMoves:           {"thread_moves", "Times that a busy lab gave a worker to another thread"},
+	LentPayloads:          {"lent_payloads", "Packets and runs whose payload was passed on in memory without a copy"},
 }
 
 // Stats are one QP's counters.

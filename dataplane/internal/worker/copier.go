@@ -11,9 +11,9 @@ import (
 )
 
 // A copy blocks for as long as the client's pages do, and nothing tells beforehand which will.
-// Handing each to another thread would cost more than the copy. So the worker's goroutine makes
-// them itself, without the engine. If one takes long, a watchdog starts a new goroutine to be
-// the worker, and for a while that client's copies go to the background from the start.
+// Handing each to another thread would cost more than the copy. So a worker's thread makes
+// them itself, without the engine. If one takes long, a watchdog starts a new thread in its
+// place, and for a while that client's copies go to the background from the start.
 
 const (
 	// The watchdog acts when it finds the same copy twice, and its thread asleep.
@@ -26,38 +26,32 @@ const (
 	maxSlowTime = 10 * time.Second
 )
 
+// watchdog is what a thread shares with the goroutine that watches its copies.
 type watchdog struct {
-	copies  atomic.Uint64 // begun so far
-	copying bool          // the worker's goroutine is in the last of them
-	thread  int           // that makes them
-	running bool
+	copies   atomic.Uint64 // odd during a copy; whichever of the two makes it even has the thread's workers
+	threadID atomic.Int64
+	running  atomic.Bool
 }
 
-// inlineCopier is the Copier of one of the worker's goroutines.
-type inlineCopier struct {
-	*Worker
-	loop int
-}
-
-// Copy lets go of the engine meanwhile. A goroutine that has been replaced may still be in its step,
+// Copy lets go of the engine meanwhile. A thread that has been replaced may still be in its step,
 // but the watchdog no longer covers it.
-func (w inlineCopier) Copy(c *engine.Copy) bool {
-	start, dog := now(), &w.watchdog
-	if start < c.Client.SlowUntil || w.loop != w.loops {
-		return backgroundCopier{w.Worker}.Copy(c)
+func (th *thread) Copy(c *engine.Copy) bool {
+	w, start, dog := th.stepping, now(), &th.watchdog
+	if start < c.Client.SlowUntil || th.replaced {
+		return backgroundCopier{w}.Copy(c)
 	}
-	if !dog.running {
-		dog.running = true
-		go w.watchCopies()
+	if id := int64(th.os.ID); dog.threadID.Load() != id {
+		dog.threadID.Store(id)
 	}
-	dog.copies.Add(1)
-	dog.copying = true
+	number := dog.copies.Add(1)
+	if !dog.running.Load() && !dog.running.Swap(true) {
+		go th.watchCopies()
+	}
 	w.unlock()
 	c.Batch.Run()
+	th.replaced = !dog.copies.CompareAndSwap(number, number+1)
 	w.mu.Lock()
-	if w.loop == w.loops {
-		dog.copying = false
-	} else {
+	if th.replaced {
 		noteTime(c.Client, start, now())
 	}
 	return true
@@ -69,39 +63,29 @@ func noteTime(c *engine.Client, start, end engine.Time) {
 	}
 }
 
-// watchCopies runs for as long as the worker makes copies.
-func (w *Worker) watchCopies() {
-	dog := &w.watchdog
-	for last, ticks, watching := uint64(0), 0, true; watching; ticks++ {
+// watchCopies runs for as long as the thread makes copies.
+func (th *thread) watchCopies() {
+	dog := &th.watchdog
+	for last, ticks := uint64(0), 0; ; ticks++ {
 		time.Sleep(watchdogTick)
-		if number := dog.copies.Load(); number != last {
+		switch number := dog.copies.Load(); {
+		case number != last:
 			last, ticks = number, 0
-		} else {
-			watching = w.checkCopy(number, ticks > runnableTicks)
+		case number%2 == 0:
+			dog.running.Store(false)
+			if dog.copies.Load() == number || dog.running.Swap(true) { // a copy may have begun, and counted on this goroutine
+				return
+			}
+		case (ticks > runnableTicks || !runnable(dog.threadID.Load())) && dog.copies.CompareAndSwap(number, number+1):
+			go (&thread{pool: th.pool, first: th.first, workers: th.workers}).run()
+			return
 		}
 	}
 }
 
-func runnable(thread int) bool {
-	stat, _ := os.ReadFile(fmt.Sprintf("/proc/self/task/%d/stat", thread)) // without it, the thread counts as asleep
+func runnable(threadID int64) bool {
+	stat, _ := os.ReadFile(fmt.Sprintf("/proc/self/task/%d/stat", threadID)) // without it, the thread counts as asleep
 	return bytes.Contains(stat, []byte(") R "))
-}
-
-// checkCopy replaces the goroutine if it is still in that copy, and reports whether the watchdog has to go on.
-func (w *Worker) checkCopy(number uint64, overdue bool) bool {
-	if !w.mu.TryLock() {
-		return true
-	}
-	defer w.unlock()
-	switch dog := &w.watchdog; {
-	case dog.copies.Load() != number:
-	case !dog.copying:
-		dog.running = false
-	case overdue || !runnable(dog.thread):
-		dog.copying = false
-		w.startLoop()
-	}
-	return w.watchdog.running
 }
 
 // backgroundCopier gives each copy a goroutine.

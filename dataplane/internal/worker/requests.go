@@ -50,10 +50,10 @@ func (w *Worker) Reroute(sender port.Sender, queues ...port.Queue) {
 		var receivers []port.Receiver
 		for _, q := range queues {
 			receivers = append(receivers, q)
-			w.waiter.addQueue(q.FD())
 		}
 		c.Reroute(sender, receivers...)
 	}})
+	w.pool.addQueues(queues)
 	w.wake()
 }
 
@@ -70,27 +70,29 @@ func (w *Worker) AddClient(bell *abi.Bell, ahs *ids.Table[*engine.AH]) (Client, 
 	if err != nil {
 		return Client{}, fmt.Errorf("make a client's eventfd: %w", err)
 	}
-	if err := w.waiter.add(fd); err != nil {
+	if err := w.pool.waiter.add(fd); err != nil {
 		_ = unix.Close(fd)
 		return Client{}, err
 	}
-	client := w.engine.NewClient(bell, ahs)
-	w.Do(engine.Request{Run: func(c engine.Control) {
-		w.clients[int32(fd)] = client
-		c.AddClient(client)
-	}})
-	return Client{client, w, fd}, nil
+	client := Client{w.engine.NewClient(bell, ahs), w, fd}
+	w.Do(engine.Request{Run: func(c engine.Control) { c.AddClient(client.Client) }})
+	w.pool.mu.Lock()
+	defer w.pool.mu.Unlock()
+	w.pool.clients[int32(fd)] = client
+	return client, nil
 }
 
 // Remove destroys the client's QPs on its worker. A copy may still be under way.
 func (c Client) Remove() {
-	w := c.Worker
+	w, p := c.Worker, c.Worker.pool
 	w.Do(engine.Request{Run: func(control engine.Control) {
-		delete(w.clients, int32(c.WakeFD))
 		control.RemoveClient(c.Client)
 		if !w.stopping {
-			w.waiter.remove(c.WakeFD)
+			p.waiter.remove(c.WakeFD)
 		}
 	}})
+	p.mu.Lock()
+	delete(p.clients, int32(c.WakeFD))
+	p.mu.Unlock()
 	_ = unix.Close(c.WakeFD)
 }

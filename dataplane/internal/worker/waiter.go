@@ -11,7 +11,7 @@ import (
 	"github.com/roced/roced/dataplane/internal/engine"
 )
 
-// waiter is what a worker sleeps on. Its epoll set is edge-triggered, so no descriptor is ever read.
+// waiter is what a pool's first thread sleeps on. Its epoll set is edge-triggered, so no descriptor is ever read.
 type waiter struct {
 	// asleep is the epoll set and the RX queues. Those stay out of the set, where
 	// each frame would cost its sender a callback even while the worker is awake.
@@ -19,7 +19,7 @@ type waiter struct {
 	queues              []int32
 	epoll, event, timer int
 	armedAt             engine.Time
-	woken, polled       [32]unix.EpollEvent
+	events              [32]unix.EpollEvent
 }
 
 func (w *waiter) open() error {
@@ -84,11 +84,10 @@ func (w *waiter) wait(asleep []unix.PollFd) []unix.EpollEvent {
 	if _, err := unix.Ppoll(asleep, nil, nil); err != nil || asleep[0].Revents == 0 {
 		return nil
 	}
-	n, _ := unix.EpollWait(w.epoll, w.woken[:], 0) // -1 if interrupted
-	return w.woken[:max(n, 0)]
+	return w.poll()
 }
 
 func (w *waiter) poll() []unix.EpollEvent {
-	n, _ := unix.EpollWait(w.epoll, w.polled[:], 0)
-	return w.polled[:max(n, 0)]
+	n, _ := unix.EpollWait(w.epoll, w.events[:], 0) // -1 if interrupted
+	return w.events[:max(n, 0)]
 }

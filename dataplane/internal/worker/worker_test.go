@@ -16,10 +16,11 @@ type quietSender struct{ port.Sender }
 func (quietSender) Room() (data, all int) { return 1, 1 }
 func (quietSender) Flush() bool           { return true }
 
-func newWorker(t *testing.T) *Worker {
+func newWorker(t *testing.T, pool *Pool) *Worker {
 	t.Helper()
 	w, err := New(Config{
 		Engine: engine.Config{Link: new(engine.Link), Sender: quietSender{}, Quantum: 1, Window: 1},
+		Pool:   pool,
 		Idle:   idle.Config{CPU: -1, Embedded: true},
 	})
 	if err != nil {
@@ -28,10 +29,10 @@ func newWorker(t *testing.T) *Worker {
 	return w
 }
 
-// A step looks for clients' eventfds in the set on which the goroutine sleeps.
-func TestDriveLeavesTheGoroutineItsWakeUp(t *testing.T) {
+// A thread that sleeps, stands by or is between the two must notice that its worker stops.
+func TestADrivenWorkerStops(t *testing.T) {
 	for round := range 200 {
-		w := newWorker(t)
+		w := newWorker(t, nil)
 		w.Do(engine.Request{Run: func(c engine.Control) { c.AddClient(w.engine.NewClient(new(abi.Bell), nil)) }})
 		w.Start()
 		time.Sleep(2 * time.Millisecond)

@@ -33,7 +33,7 @@ type keeper struct {
 	dir    string
 	hosts  []*site
 	family *family
-	fabric controlplane.Switch
+	fabric *controlplane.Switch
 	// lowerPriority gives the calling thread the priority that the keeper was started with.
 	lowerPriority func()
 }
@@ -82,7 +82,7 @@ func init() {
 }
 
 func keep() error {
-	k := &keeper{family: newFamily()}
+	k := &keeper{family: newFamily(), fabric: controlplane.NewSwitch()}
 	if err := cmp.Or(adoptOrphans(), gob.NewDecoder(os.Stdin).Decode(&k.plan)); err != nil {
 		return err
 	}

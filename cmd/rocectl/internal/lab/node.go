@@ -35,7 +35,7 @@ func (k *keeper) startNode(h Host) (*controlplane.Node, error) {
 	case k.Interface != "" || k.Isolated && k.XDPMode != "":
 		node, err = controlplane.Start(wanted)
 	case k.Isolated:
-		node, err = controlplane.StartOnSwitch(wanted, &k.fabric)
+		node, err = controlplane.StartOnSwitch(wanted, k.fabric)
 	default:
 		node, err = controlplane.StartVirtual(wanted, k.loneLink(h))
 	}
@@ -117,7 +117,9 @@ func (k *keeper) link() settings.Link {
 
 // makeRoomFor is told the threads of one node. On real interfaces, each of the others has a worker of its own too.
 func (k *keeper) makeRoomFor(threads int) {
-	threads += k.Hosts - 1
+	if k.XDPMode != "" {
+		threads += k.Hosts - 1
+	}
 	priority.MakeRoomFor(threads)
 }
 
@@ -142,7 +144,7 @@ const loneNetdev = "lo"
 // loneLink is the link of a host that has no namespaces. It leads nowhere, so that labs do not meet. Besides the
 // host's address it has the machine's, since those are what programs learn from their sockets and from names.
 func (k *keeper) loneLink(h Host) controlplane.Virtual {
-	link := controlplane.Virtual{Switch: &k.fabric, Index: 1, MTU: k.MTU, MAC: [6]byte(h.mac()), Addrs: []netip.Addr{h.Addr}}
+	link := controlplane.Virtual{Switch: k.fabric, Index: 1, MTU: k.MTU, MAC: [6]byte(h.mac()), Addrs: []netip.Addr{h.Addr}}
 	own, _ := net.InterfaceAddrs() // a sandbox may hide them
 	for _, a := range own {
 		if prefix, err := netip.ParsePrefix(a.String()); err == nil && !prefix.Addr().IsLinkLocalUnicast() {
