@@ -1,4 +1,4 @@
-// Package congestion decides how much a QP may have in flight, and how fast it may send.
+// Package congestion decides how much a QP, and all the QPs to a peer, may have in flight, and how fast a QP may send.
 // It does no I/O and reads no clock.
 package congestion
 
@@ -35,14 +35,23 @@ type Controller interface {
 	// They are only for a path that is long.
 	Pace(now Time, count int) int
 	Paced(packets int)
-	// Allow returns how many of count packets, requests or responses, may go now, and Sent counts those that did.
-	Allow(now Time, count, mtu int) int
-	Sent(payloadBytes, packets int)
+	// Allow returns how many of count packets the rate lets go now, and Sent counts those that did.
+	Allow(now Time, half Half, count, mtu int) int
+	Sent(now Time, half Half, payloadBytes, packets int)
 	// Deadline is when to ask again, if Pace or Allow gave nothing.
 	Deadline() Time
 	// Expire is called at or after the deadline, and at other times too.
 	Expire(now Time)
 }
+
+// Half is one of the two kinds of packets that a QP sends at its rate.
+type Half uint8
+
+// While both have packets to send, each has half of the rate.
+const (
+	Requests Half = iota
+	Responses
+)
 
 // Limits are the largest windows, in packets, on a short path and on a long one.
 type Limits struct{ Short, Long int }

@@ -18,8 +18,8 @@ type dcqcn struct {
 	stage        int     // periods since the last cut
 	period       Time
 	periodAt     Time
-	sendAt       Time // when the bytes sent so far are paid for
-	waiting      bool
+	sendAt       [2]Time // when the bytes that each Half has sent are paid for
+	waiting      [2]bool
 }
 
 const (
@@ -40,7 +40,7 @@ const (
 func (l *dcqcn) Notified(now Time) {
 	l.recover(now)
 	if l.rate == 0 {
-		*l = dcqcn{rtt: l.rtt, rate: startRate, alpha: 1, sendAt: now}
+		*l = dcqcn{rtt: l.rtt, rate: startRate, alpha: 1, sendAt: [2]Time{now, now}}
 	} else if l.stage == 0 {
 		return
 	}
@@ -70,30 +70,45 @@ func (l *dcqcn) recover(now Time) {
 	}
 }
 
-func (l *dcqcn) Allow(now Time, count, mtu int) int {
+// rateOf halves the rate while the other Half is using it too.
+func (l *dcqcn) rateOf(now Time, half Half) float64 {
+	if l.sendAt[1-half] > now-maxBurst {
+		return l.rate / 2
+	}
+	return l.rate
+}
+
+func (l *dcqcn) Allow(now Time, half Half, count, mtu int) int {
 	l.recover(now)
 	if l.rate == 0 {
 		return count
 	}
-	l.waiting = now < l.sendAt
-	if l.waiting {
+	l.waiting[half] = now < l.sendAt[half]
+	if l.waiting[half] {
 		return 0
 	}
-	l.sendAt = max(l.sendAt, now-maxBurst)
-	return min(count, 1+int(float64(now-l.sendAt)*l.rate)/(mtu+wireOverhead))
+	l.sendAt[half] = max(l.sendAt[half], now-maxBurst)
+	return min(count, 1+int(float64(now-l.sendAt[half])*l.rateOf(now, half))/(mtu+wireOverhead))
 }
 
-func (l *dcqcn) Sent(payloadBytes, packets int) {
+func (l *dcqcn) Sent(now Time, half Half, payloadBytes, packets int) {
 	if l.rate != 0 {
-		l.sendAt += Time(float64(payloadBytes+packets*wireOverhead) / l.rate)
+		l.sendAt[half] += Time(float64(payloadBytes+packets*wireOverhead) / l.rateOf(now, half))
 	}
 }
 
 func (l *dcqcn) Deadline() Time {
-	if l.waiting {
-		return l.sendAt
+	at := Never
+	for half, waiting := range l.waiting {
+		if waiting {
+			at = min(at, l.sendAt[half])
+		}
 	}
-	return Never
+	return at
 }
 
-func (l *dcqcn) Expire(now Time) { l.waiting = l.waiting && now < l.sendAt }
+func (l *dcqcn) Expire(now Time) {
+	for half := range l.waiting {
+		l.waiting[half] = l.waiting[half] && now < l.sendAt[half]
+	}
+}

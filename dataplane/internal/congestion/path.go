@@ -7,19 +7,35 @@ import (
 	"time"
 )
 
-// Path is the least round trip to one peer: the time that packets spend on their way, and not in
-// a queue. All the QPs to that peer share it, since one that starts beside others sees only their queue.
+// Path is what all the QPs to one peer know of the way there, since one that starts beside others sees only their queue.
+// Any goroutine may use it.
 //
-// A route can get longer, so the least is that of the last two epochs. For a sender's own queue not
-// to pass for distance, it has to let that queue drain when an epoch begins.
+// Its least round trip is the time that packets spend on their way, and not in a queue. A route can get longer,
+// so that is the least of the last two epochs. For a sender's own queue not to pass for distance, it has to let
+// that queue drain when an epoch begins.
 type Path struct {
-	least atomic.Int64
-	epoch atomic.Uint32
+	least, floor, smoothed instant // floor is the least of all epochs
+	patience               instant
+	heardAt, answered      instant
+	epoch                  atomic.Uint32
 
 	mu                sync.Mutex
 	current, previous Time // the least of each epoch
 	endsAt            Time
-	floor             Time // the least of all epochs
+	deviation         Time
+	doubtful          Time // the latest measurement, if it was given to Doubt
+	assumed           bool // patience rests on such measurements
+}
+
+type instant struct{ value atomic.Int64 }
+
+func (i *instant) get() Time  { return Time(i.value.Load()) }
+func (i *instant) set(t Time) { i.value.Store(int64(t)) }
+
+func (i *instant) raise(t Time) {
+	for old := i.value.Load(); old < int64(t) && !i.value.CompareAndSwap(old, int64(t)); {
+		old = i.value.Load()
+	}
 }
 
 const (
@@ -27,11 +43,12 @@ const (
 	minEpoch     = time.Second
 	tripsInEpoch = 50
 	// hostTime is as much of a round trip as the two hosts may account for.
-	hostTime = 500 * time.Microsecond
+	hostTime    = 500 * time.Microsecond
+	minPatience = 2 * time.Millisecond
 )
 
-// sample returns the least round trip of late, and of all time.
-func (p *Path) sample(now, rtt Time) (least, floor Time) {
+// sample follows the round trip as TCP does (RFC 6298).
+func (p *Path) sample(now, rtt Time) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if now >= p.endsAt {
@@ -40,16 +57,72 @@ func (p *Path) sample(now, rtt Time) (least, floor Time) {
 		p.epoch.Add(1)
 	}
 	p.current = min(p.current, rtt)
-	least, p.floor = min(p.current, p.previous), min(cmp.Or(p.floor, rtt), rtt)
-	p.least.Store(int64(least))
-	return least, p.floor
+	p.least.set(min(p.current, p.previous))
+	p.floor.set(min(cmp.Or(p.floor.get(), rtt), rtt))
+	smoothed := p.smoothed.get()
+	if smoothed == 0 {
+		smoothed, p.deviation = rtt, rtt/2
+	}
+	p.deviation += ((rtt - smoothed).Abs() - p.deviation) / 4
+	p.smoothed.set(smoothed + (rtt-smoothed)/8)
+	p.forgetDoubts()
 }
 
+func (p *Path) forgetDoubts() {
+	var patience Time
+	if smoothed := p.smoothed.get(); smoothed != 0 {
+		patience = max(minPatience, 2*smoothed+4*p.deviation)
+	}
+	p.patience.set(patience)
+	p.doubtful, p.assumed = 0, false
+}
+
+// Doubt takes the time from a packet's first copy to an answer that may be to a later one. That is no sample (Karn's rule).
+// But the path may be so long that every packet is repeated. So if there is no sample, or this happens twice in a row,
+// repeats wait that long, until one packet has been answered in that time or has not.
+func (p *Path) Doubt(took Time) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.doubtful != 0 || p.smoothed.get() == 0 {
+		p.patience.raise(max(minPatience, min(took, cmp.Or(p.doubtful, took))*5/4))
+		p.assumed = true
+	}
+	p.doubtful = took
+}
+
+// Overdue says that a packet has outlasted the Patience. It reports whether that rested on Doubt, as it then no longer does.
+func (p *Path) Overdue() (assumed bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if assumed = p.assumed; assumed {
+		p.forgetDoubts()
+	}
+	return assumed
+}
+
+// Patience is how long an answer may take. It is 0 while nothing is known.
+func (p *Path) Patience() Time { return p.patience.get() }
+
+// Smoothed is the usual round trip of late, with its queues. It is 0 until the first sample.
+func (p *Path) Smoothed() Time { return p.smoothed.get() }
+
 // Least is 0 until the first sample.
-func (p *Path) Least() Time { return Time(p.least.Load()) }
+func (p *Path) Least() Time { return p.least.get() }
 
 // Distance is the part of the least round trip that is spent between the hosts. It is 0 on a short path.
 func (p *Path) Distance() Time { return max(p.Least()-hostTime, 0) }
 
 // Epoch changes when one begins.
 func (p *Path) Epoch() uint32 { return p.epoch.Load() }
+
+// Heard notes an answer from the peer.
+func (p *Path) Heard(now Time) { p.heardAt.raise(now) }
+
+// HeardAt is the time of the latest answer, or 0.
+func (p *Path) HeardAt() Time { return p.heardAt.get() }
+
+// Answered notes that the peer has answered a packet which was sent no earlier than that.
+func (p *Path) Answered(sentAt Time) { p.answered.raise(sentAt) }
+
+// Overtaken reports whether the peer has answered a packet that was sent later. If not, this one may still be in a queue.
+func (p *Path) Overtaken(sentAt Time) bool { return p.answered.get() > sentAt }

@@ -5,29 +5,22 @@ import (
 	"time"
 )
 
-// RTT follows a QP's round trip time as TCP does (RFC 6298). Its times are 0 until the first sample.
+// RTT follows one QP's round trip time, for its window. Its times are 0 until the first sample.
 type RTT struct {
-	Smoothed, Deviation Time
-	Least               Time // of the path, as of the latest sample
-	floor, latest       Time
-	earlier             [2]Time
-	assumed             bool
+	Smoothed      Time
+	Least         Time // of the path, as of the latest sample
+	floor, latest Time
+	earlier       [2]Time
 }
-
-// Assume takes a time that may be longer than the round trip. It sets the timers until the next sample.
-func (e *RTT) Assume(rtt Time) { e.Smoothed, e.Deviation, e.assumed = rtt, 0, true }
 
 // Sample takes one measured round trip on a path.
 func (e *RTT) Sample(path *Path, now, rtt Time) {
 	rtt = max(rtt, time.Microsecond)
-	if e.Smoothed == 0 || e.assumed {
-		e.Smoothed, e.Deviation, e.assumed = rtt, rtt/2, false
-	}
-	e.Deviation += ((rtt - e.Smoothed).Abs() - e.Deviation) / 4
+	path.sample(now, rtt)
+	e.Smoothed = cmp.Or(e.Smoothed, rtt)
 	e.Smoothed += (rtt - e.Smoothed) / 8
 	e.earlier = [...]Time{cmp.Or(e.latest, rtt), cmp.Or(e.earlier[0], rtt)}
-	e.Least, e.floor = path.sample(now, rtt)
-	e.latest = rtt
+	e.Least, e.floor, e.latest = path.Least(), path.floor.get(), rtt
 }
 
 // Long reports whether the path holds packets that no queue does.

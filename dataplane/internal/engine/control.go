@@ -194,11 +194,11 @@ func (c Control) Reroute(sender port.Sender, queues ...port.Receiver) {
 func (c Control) Counters() transport.Counters { return c.engine.counters }
 
 func (e *Engine) connect(q *QP, to *Destination) {
-	e.credit.leave(q, e.schedule)
+	e.leaveAccount(q)
 	q.to = to
 	if to != nil {
 		q.faults.Peer = to.Flow.Dst
-		e.credit.join(q)
+		e.joinAccount(q)
 	}
 }
 
@@ -210,5 +210,5 @@ func (e *Engine) destroy(q *QP) {
 	q.destroyed.Store(true)
 	q.client.removeQP(q)
 	e.connect(q, nil)
-	e.timers.remove(q)
+	e.timers.remove(&q.timer)
 }

@@ -148,9 +148,7 @@ func (e *Engine) endCopy(c *Copy) {
 	client.copy, e.copies.sending = nil, nil
 	if c.late {
 		e.resumeReceiving(client)
-		for kind := range e.lanes {
-			e.lanes[kind].activate(&client.ready[kind])
-		}
+		e.resumeSending(client)
 	}
 	c.Batch.Reset()
 	c.giveUpBuffer()

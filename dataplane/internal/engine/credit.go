@@ -1,34 +1,50 @@
 package engine
 
 import (
+	"cmp"
 	"net/netip"
-	"sync"
-	"sync/atomic"
 
+	"github.com/roced/roced/dataplane/internal/congestion"
 	"github.com/roced/roced/dataplane/internal/transport"
+	"github.com/roced/roced/internal/rdma"
 )
 
-// credit keeps what a link's QPs have in flight to one peer within what that peer's receive
-// ring can hold. Each client that sends to the peer from some engine has an equal share, so
-// none waits for another, and the QPs of a share take turns at it. Packets that are between the
-// hosts fill no ring, so on a long path a share is larger by what the path has been seen to hold.
+// The sending rule. An engine has one account for each peer, and a connected QP sends a request packet, new
+// or repeated, only on credit from it. A READ draws the credit for its response. ACKs need none: each answers
+// a packet that had it.
+//
+// The account holds what the peer's receive ring and the way there can take (limit). A packet's credit comes back when
+// it is answered, or when a later packet is, since it can then be in no queue. Time alone frees nothing. Only while the
+// peer answers nothing is a little more given out, to find out which of its QPs are there (silence.go).
+//
+// The account knows nothing of the port, and costs nothing for each packet: it is settled after each turn.
+
+// credit is an engine's accounts.
 type credit struct {
 	window, quantum int
 	peers           *peers
+	accounts        map[netip.Addr]*account
 	shares          map[shareKey]*share
 }
 
-// peers are those of all the engines of a link.
-type peers struct {
-	mu     sync.Mutex
-	byAddr map[netip.Addr]*peer
-	held   transport.HeldBytes
-}
+type account struct {
+	engine  *Engine
+	peer    *peer
+	qps     int
+	holders []*QP // that have some of its credit
 
-type peer struct {
-	shares int          // guarded by peers.mu
-	active atomic.Int32 // shares that are in use
-	path   transport.Path
+	// RC QPs that are being answered draw on one pool, and those whose peer may have gone on another. Each is sure of half the limit.
+	answered, doubtful pool
+	// reserve is a little more, with which a QP that was idle can begin without waiting for the others.
+	reserve   pool
+	allowance congestion.Allowance
+	distance
+	silence
+
+	// Nothing answers UC. So its packets count only while RC has some in flight, until a later one of those is answered or overdue.
+	unreliable      pool
+	unreliableSent  int
+	unreliableSince Time
 }
 
 type shareKey struct {
@@ -36,181 +52,263 @@ type shareKey struct {
 	addr   netip.Addr
 }
 
+// share is a client's place in an account. Its lines take turns with each other, and with those of other clients.
 type share struct {
 	shareKey
-	peer    *peer
-	qps     int
-	used    int // packets in flight, and those granted
-	waiting queue[*QP]
-
-	onPath     int // packets that it may have beyond its part of the ring
-	delivered  int // since measuredAt
-	measuredAt Time
-
-	epoch   uint32 // of the path
-	drainTo int    // nothing is added until so few are in flight; 0 if there is no such wait
+	account                                *account
+	qps                                    int
+	reserved                               int
+	answered, untried, overdue, unreliable line
 }
 
-// creditState is a connected QP's part of its share.
+// creditState is a connected QP's part of its account.
 type creditState struct {
-	share          *share
-	charged        int // packets in flight
-	granted        int // packets set aside for its next turn
-	waitsForCredit bool
+	share   *share
+	pool    *pool
+	counted int // in that pool: what it has in flight, and what it was granted
+	granted int // for its next turn
+	holder  int // its index among the account's, while counted is not 0
+
+	line              *line // nil unless it waits
+	wants, needs      int   // as of then
+	answered, overdue bool  // whichever it has last been, since it was idle
 }
 
-func (ps *peers) join(addr netip.Addr) *peer {
-	ps.mu.Lock()
-	defer ps.mu.Unlock()
-	if ps.byAddr == nil {
-		ps.byAddr = map[netip.Addr]*peer{}
+func (e *Engine) joinAccount(q *QP) {
+	c, key := &e.credit, shareKey{q.client, q.to.Flow.Dst}
+	a := c.accounts[key.addr]
+	if a == nil {
+		a = &account{engine: e, peer: c.peers.join(key.addr)}
+		a.timer.account, c.accounts[key.addr] = a, a
 	}
-	if ps.byAddr[addr] == nil {
-		ps.byAddr[addr] = new(peer)
+	s := c.shares[key]
+	if s == nil {
+		s = &share{shareKey: key, account: a}
+		s.answered, s.unreliable = line{share: s, pool: &a.answered}, line{share: s, pool: &a.unreliable}
+		s.untried, s.overdue = line{share: s, pool: &a.doubtful}, line{share: s, pool: &a.doubtful}
+		c.shares[key] = s
 	}
-	ps.byAddr[addr].shares++
-	return ps.byAddr[addr]
+	a.qps++
+	s.qps++
+	q.share = s
+	q.pool = q.lineToJoin().pool
+	q.transport.Share(&a.peer.path, &c.peers.held)
 }
 
-func (ps *peers) leave(addr netip.Addr) {
-	ps.mu.Lock()
-	defer ps.mu.Unlock()
-	ps.byAddr[addr].shares--
-	if ps.byAddr[addr].shares == 0 {
-		delete(ps.byAddr, addr)
-	}
-}
-
-func (c *credit) join(q *QP) {
-	key := shareKey{q.client, q.to.Flow.Dst}
-	if c.shares[key] == nil {
-		c.shares[key] = &share{shareKey: key, peer: c.peers.join(key.addr)}
-	}
-	q.share = c.shares[key]
-	q.share.qps++
-	q.transport.Share(&q.share.peer.path, &c.peers.held)
-}
-
-func (c *credit) leave(q *QP, schedule func(*QP)) {
-	s := q.share
+func (e *Engine) leaveAccount(q *QP) {
+	c, s := &e.credit, q.share
 	if s == nil {
 		return
 	}
+	a := s.account
 	q.transport.Share(nil, nil)
-	s.use(-q.granted - q.charged)
-	q.creditState = creditState{} // its place in the queue is passed over
-	c.grant(s, schedule)
-	s.qps--
-	if s.qps == 0 {
+	q.leaveLine()
+	a.count(q, q.pool, 0)
+	q.creditState = creditState{}
+	a.forget(q)
+	a.grant()
+	if s.qps--; s.qps == 0 {
 		delete(c.shares, s.shareKey)
+	}
+	if a.qps--; a.qps == 0 {
+		e.timers.remove(&a.timer)
+		delete(c.accounts, s.addr)
 		c.peers.leave(s.addr)
 	}
 }
 
-func (s *share) use(packets int) {
-	wasActive := min(s.used, 1)
-	s.used += packets
-	if change := min(s.used, 1) - wasActive; change != 0 {
-		s.peer.active.Add(int32(change))
-	}
-	if s.used <= s.drainTo {
-		s.drainTo = 0
+// lineToJoin keeps a QP in the pool of the answered while its packets count there, so that being overdue frees nothing.
+func (q *QP) lineToJoin() *line {
+	switch s := q.share; {
+	case q.kind != rdma.QPTypeRC:
+		return &s.unreliable
+	case q.answered, q.counted > 0 && q.pool == s.answered.pool:
+		return &s.answered
+	case q.overdue:
+		return &s.overdue
+	default:
+		return &s.untried
 	}
 }
 
-const (
-	// pathGain lets a share double in each round trip, as a window does.
-	pathGain = 2
-	// At each epoch of the path a share drains to this part, unless it has less than minDrained in flight.
-	drainedPart, minDrained = 8, 32
-)
-
-// follow counts packets that have arrived, and keeps the share in step with its path.
-func (s *share) follow(now Time, delivered int) {
-	path := &s.peer.path
-	if epoch := path.Epoch(); epoch != s.epoch {
-		s.epoch = epoch
-		if s.used >= minDrained {
-			s.drainTo = s.used / drainedPart
+// count changes what a QP has of the account, and of which pool.
+func (a *account) count(q *QP, p *pool, packets int) {
+	q.pool.used -= q.counted
+	p.used += packets
+	if q.pool == &a.reserve {
+		q.share.reserved -= q.counted
+	}
+	if p == &a.reserve {
+		q.share.reserved += packets
+	}
+	held := q.counted > 0
+	q.pool, q.counted = p, packets
+	switch last := len(a.holders) - 1; {
+	case held == (packets > 0):
+	case held:
+		a.holders[q.holder], a.holders[last].holder = a.holders[last], q.holder
+		a.holders[last], a.holders = nil, a.holders[:last]
+		if last == 0 {
+			a.peer.active.Add(-1)
+		}
+	default:
+		q.holder, a.holders = last+1, append(a.holders, q)
+		if last < 0 {
+			a.peer.active.Add(1)
 		}
 	}
-	s.delivered += delivered
-	if elapsed := now - s.measuredAt; elapsed > path.Least() {
-		s.onPath = max(int(pathGain*Time(s.delivered)*path.Distance()/elapsed), s.onPath*3/4)
-		s.delivered, s.measuredAt = 0, now
-	}
 }
 
-// minShare lets every client move, however many there are.
-const minShare = 4
+// inFlight and waiting leave UC out.
+func (a *account) inFlight() int { return a.answered.used + a.doubtful.used + a.reserve.used }
+func (a *account) waiting() int  { return a.answered.waiting + a.doubtful.waiting }
 
-// limit is the size of a share that is in use, or about to be.
-func (c *credit) limit(s *share) int {
-	if s.drainTo > 0 {
-		return 0
-	}
-	return max((c.window+c.quantum)/(int(s.peer.active.Load())+1-min(s.used, 1)), minShare) + s.onPath
+// alone reports whether no RC QP but this one has or wants credit.
+func (a *account) alone(q *QP) bool {
+	return a.inFlight() == q.counted && (a.waiting() == 0 || a.waiting() == 1 && q.line != nil)
 }
 
-// take returns how many packets a QP may add to its flight in this turn.
-func (c *credit) take(q *QP) int {
-	switch s, granted := q.share, q.granted; {
-	case s == nil:
+// capacity is the engine's part of a ring of so many packets, and what is between the hosts.
+func (a *account) capacity(ring int) int {
+	if others := int(a.peer.active.Load()) - min(len(a.holders), 1); others > 0 {
+		ring = max(ring/(others+1), 1)
+	}
+	return ring + a.onPath
+}
+
+// limit is how many packets the RC QPs may have in flight together.
+func (a *account) limit() int { return min(a.capacity(a.engine.credit.window), a.allowance.Size()) }
+
+// room is how much more a QP may have of a pool.
+func (a *account) room(q *QP, p *pool) int {
+	switch c := &a.engine.credit; {
+	case p == &a.unreliable:
+		return a.capacity(c.window) - p.used
+	case a.drainTo > 0:
 		return 0
-	case granted > 0:
-		q.granted = 0
-		s.use(-granted)
+	case a.alone(q): // its own window follows the path, and it has room to repair that
+		return a.capacity(c.window+c.quantum) - q.counted
+	}
+	limit := a.limit()
+	return limit - p.used - min(a.answered.used+a.doubtful.used-p.used, limit/2)
+}
+
+// The reserve is this part of the limit, and one client may have half of it.
+const reservePart = 4
+
+// take returns a QP's credit for one turn. Settle must follow.
+func (a *account) take(q *QP) int {
+	granted, p := q.granted, q.lineToJoin().pool
+	q.granted = 0
+	if p.lines.len() == 0 {
+		if room := a.room(q, p); room > 0 {
+			a.count(q, p, q.counted)
+			return granted + room
+		}
+	}
+	if p != &a.doubtful || q.counted > 0 || q.line != nil || q.overdue {
 		return granted
-	case s.waiting.len() > 0:
-		return 0
-	default:
-		return max(c.limit(s)-s.used, 0)
 	}
+	q.pool = &a.reserve
+	reserve := a.limit() / reservePart
+	return max(min(reserve-a.reserve.used, reserve/2-q.share.reserved), 0)
 }
 
-// keep sets credit aside for the rest of a turn that waits for a copy.
-func (c *credit) keep(q *QP, packets int) {
-	if q.share != nil && packets > 0 {
-		q.granted += packets
-		q.share.use(packets)
+// settle brings the account up to date with a QP, and grants what that frees.
+func (a *account) settle(q *QP) {
+	e, load, p := a.engine, q.transport.Load(), q.pool
+	now, path := e.turn.Now, &a.peer.path
+	switch {
+	case q.kind != rdma.QPTypeRC:
+		if a.unreliableSent == 0 {
+			a.unreliableSince = now
+		}
+		a.unreliableSent += load.Delivered
+		p.used += load.Delivered
+	case q.transport.Unanswered():
+		q.answered, q.overdue = false, true
+	case load.Delivered > 0 || q.overdue:
+		a.noteAnswer(q)
+		q.answered, q.overdue, p = !q.transport.Done(), false, &a.answered
+		a.follow(now, path, load.Delivered, a.inFlight())
+		a.allowance.Delivered(path, load.Delivered, a.capacity(e.credit.window))
+	case a.alone(q):
+		a.allowance.Fit(load.Charged)
 	}
+	a.allowance.Repeated(load.Repeated)
+	a.count(q, p, load.Charged+q.granted)
+	a.grant()
 }
 
-// wait queues a QP that has run out of credit.
-func (c *credit) wait(q *QP) {
-	if !q.waitsForCredit {
-		q.waitsForCredit = true
-		q.share.waiting.push(q)
-	}
-}
-
-// charge records what a QP has in flight, and grants what that frees.
-func (c *credit) charge(q *QP, inFlight int, schedule func(*QP)) {
-	if q.share == nil {
+// wait queues a QP that has run out of credit, unless it has yet to learn whether its first packets are answered.
+func (a *account) wait(q *QP) {
+	l := q.lineToJoin()
+	if l == &q.share.untried && q.counted > 0 && q.transport.Outstanding() {
 		return
 	}
-	if inFlight == 1 {
-		inFlight = 0 // a lone packet needs no credit
+	needs, divisible := q.transport.Needs()
+	if divisible && !q.answered {
+		needs = 1
 	}
-	q.share.use(inFlight - q.charged)
-	if inFlight < q.charged {
-		q.share.follow(q.client.engine.turn.Now, q.charged-inFlight)
+	q.wants, q.needs = q.transport.Wants(a.engine.credit.quantum), needs
+	if q.line != l {
+		a.engine.counters[transport.CreditWaits]++
+		if l == &q.share.untried {
+			a.lastToArrive = q
+		}
+		l.add(q)
+		a.grant()
 	}
-	q.charged = inFlight
-	c.grant(q.share, schedule)
 }
 
-func (c *credit) grant(s *share, schedule func(*QP)) {
-	for s.waiting.len() > 0 {
-		limit := c.limit(s)
-		packets := min(c.quantum, limit)
-		if s.used+packets > limit {
-			return
-		}
-		if q := s.waiting.pop(); s.client.engine.owns(q) && q.waitsForCredit && q.share == s {
-			q.waitsForCredit = false
-			c.keep(q, packets-q.granted)
-			schedule(q)
+func (a *account) patience() Time { return cmp.Or(a.peer.path.Patience(), transport.ProbeInterval) }
+
+// grant serves the QPs that wait, as far as the credit goes.
+func (a *account) grant() {
+	now, path := a.engine.turn.Now, &a.peer.path
+	if a.inFlight() <= a.drainTo {
+		a.drainTo = 0
+	}
+	if sent := a.unreliableSent; sent > 0 && (a.inFlight() == 0 || path.Overtaken(a.unreliableSince) || now-a.unreliableSince >= a.patience()) {
+		a.unreliableSent, a.unreliable.used = 0, a.unreliable.used-sent
+		a.follow(now, path, sent, a.inFlight())
+	}
+	for _, p := range [...]*pool{&a.answered, &a.doubtful, &a.unreliable} {
+		if p.lines.len() > 0 && !a.grantFrom(p) {
+			a.setTimer()
 		}
 	}
+}
+
+// grantsInLimit keeps several turns in flight, however small the limit.
+const grantsInLimit = 4
+
+// grantFrom reports whether all that waited are served.
+func (a *account) grantFrom(p *pool) bool {
+	for q := p.first(); q != nil; q = p.first() {
+		parts := grantsInLimit
+		if p == &a.doubtful {
+			parts = max(parts, p.waiting) // one packet shows whether a QP's peer is there
+		}
+		packets := max(min(q.wants, a.limit()/parts), 1)
+		if packets > a.room(q, p) {
+			if p != &a.unreliable && !a.alone(q) {
+				a.allowance.Wanted()
+			}
+			return false
+		}
+		p.rotate()
+		a.give(q, packets)
+	}
+	return true
+}
+
+// give sets credit aside for the next turn of a QP that waits, and returns how much.
+func (a *account) give(q *QP, packets int) int {
+	packets = max(packets, q.needs)
+	q.granted += packets
+	a.count(q, q.line.pool, q.counted+packets)
+	q.leaveLine()
+	a.engine.schedule(q)
+	return packets
 }

@@ -101,7 +101,7 @@ type Engine struct {
 func New(cfg Config) *Engine {
 	e := &Engine{link: cfg.Link, index: len(cfg.Link.engines), wake: cfg.Wake, serve: cfg.Serve, clients: map[*ahTable]*Client{}}
 	e.faults.cm.Link = cfg.Link.Name
-	e.credit = credit{cfg.Window, cfg.Quantum, &cfg.Link.peers, map[shareKey]*share{}}
+	e.credit = credit{cfg.Window, cfg.Quantum, &cfg.Link.peers, map[netip.Addr]*account{}, map[shareKey]*share{}}
 	e.turn.Out, e.turn.Counters, e.out.engine = &e.out, &e.counters, e
 	e.receiver.queues = cfg.Receivers
 	e.lanes[toLink] = lane{sender: cfg.Sender, quantum: cfg.Quantum}

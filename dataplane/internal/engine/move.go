@@ -62,8 +62,8 @@ func (e *Engine) release(q *QP, to *Client) {
 		q.stayUntil.Store(int64(Never))
 	} else {
 		e.flush()
-		e.timers.remove(q)
-		e.credit.leave(q, e.schedule)
+		e.timers.remove(&q.timer)
+		e.leaveAccount(q)
 		q.scheduled, q.backlogged = false, false // its places in the queues are passed over
 	}
 	to.engine.Submit(&Request{Run: func(Control) {
@@ -94,7 +94,7 @@ func (e *Engine) adopt(q *QP, client *Client) {
 	client.addQP(q)
 	q.sq.SetHandle(abi.QPHandle(e.index, q.slot))
 	if q.to != nil {
-		e.credit.join(q)
+		e.joinAccount(q)
 	}
 	e.account(q)
 	e.schedule(q)

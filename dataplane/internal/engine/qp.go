@@ -21,11 +21,12 @@ type Client struct {
 	ahs    *ahTable
 	who    fault.Subject
 
-	slots    [][]*QP // those that each doorbell is for; some may have moved away
-	removed  bool
-	watched  bool // its doorbells are polled
-	activeAt Time
-	ready    [laneCount]readyQueue
+	slots        [][]*QP // those that each doorbell is for; some may have moved away
+	removed      bool
+	watched      bool // its doorbells are polled
+	activeAt     Time
+	ready        [2 * laneCount]readyQueue // for each lane RC, and then the others
+	stalledLines []*line
 
 	copy      *Copy      // the one that is being staged or is under way
 	waiting   []*Request // for that copy
@@ -73,8 +74,7 @@ type QP struct {
 	unsettled  bool // it has had packets in this step
 	backlogged bool // it is in the receiver's backlog
 	scheduled  bool
-	timerIndex int
-	timerAt    Time
+	timer      timer
 	creditState
 	faults faultState
 }
@@ -83,7 +83,8 @@ type QP struct {
 func (c *Client) NewQP(slot int, cfg transport.Config) *QP {
 	const maxWindowBytes = 1 << 20
 	cfg.MaxWindow, cfg.MaxWindowBytes = c.engine.credit.window, maxWindowBytes
-	q := &QP{client: c, number: cfg.Number, slot: slot, pd: cfg.PD, kind: cfg.Type, sq: cfg.SQ, timerIndex: noTimer}
+	q := &QP{client: c, number: cfg.Number, slot: slot, pd: cfg.PD, kind: cfg.Type, sq: cfg.SQ}
+	q.timer.qp = q
 	q.faults.QP = c.engine.link.Faults.NewQP(c.who)
 	q.faults.Subject.QP, cfg.Subject = cfg.Number, &q.faults.QP
 	q.transport, q.context = transport.New(cfg), c.ahs

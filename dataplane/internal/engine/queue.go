@@ -20,6 +20,8 @@ func (q *queue[T]) push(item T) {
 	q.tail++
 }
 
+func (q *queue[T]) front() T { return q.items[q.head&(len(q.items)-1)] }
+
 func (q *queue[T]) pop() (item T) {
 	slot := &q.items[q.head&(len(q.items)-1)]
 	item, *slot = *slot, item

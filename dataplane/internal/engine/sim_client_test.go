@@ -69,6 +69,7 @@ type shape struct {
 	depth     int
 	rdAtomic  uint8
 	ringStart uint32
+	crowded   bool // its rings are small, and a crowd looks after it
 }
 
 // end is a QP with its rings, and the traffic that it sends.
@@ -93,9 +94,15 @@ func newRing(depth, entryBytes int) abi.Ring {
 func (p *program) newEnd(s shape) *end {
 	h := p.host
 	e := &end{shape: s, world: h.world, program: p, worker: h.world.rand.IntN(len(h.nodes))}
-	e.sq, e.rq, e.cq = newRing(s.depth, entryBytes), newRing(max(s.depth, 63), entryBytes), newRing(255, abi.WCBytes)
+	receives := 63
+	if s.crowded {
+		receives = s.depth
+	} else {
+		h.world.ends = append(h.world.ends, e)
+	}
+	e.sq, e.rq, e.cq = newRing(s.depth, entryBytes), newRing(max(s.depth, receives), entryBytes), newRing(4*receives+3, abi.WCBytes)
 	if p.inline {
-		e.cq = newRing(255, abi.CompletionBytes)
+		e.cq = newRing(e.cq.Cap(), abi.CompletionBytes)
 	}
 	e.sq.SetProducer(s.ringStart)
 	e.rq.SetProducer(s.ringStart)
@@ -110,7 +117,7 @@ func (p *program) newEnd(s shape) *end {
 	p.slots++
 	e.node().do(Request{QP: e.qp, Run: Control.AddQP})
 	h.link.QPs.Set(number, e.qp)
-	h.world.ends = append(h.world.ends, e)
+	h.ends[e.qp.number] = e
 	return e
 }
 

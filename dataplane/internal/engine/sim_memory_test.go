@@ -31,7 +31,7 @@ const (
 )
 
 const (
-	arenaBytes = 64 << 20
+	arenaBytes = 1 << 30
 	poison     = 0xa5
 	cacheLine  = 64
 )

@@ -88,7 +88,6 @@ func newPath(t *testing.T, c conditions) (w *world, x, y *program) {
 }
 
 func TestBulkOnPaths(t *testing.T) {
-	const ms = time.Millisecond
 	for name, c := range map[string]struct {
 		conditions
 		share float64 // of the link's rate, at least
@@ -206,7 +205,7 @@ func TestWorkersShareTheCreditOfAPeer(t *testing.T) {
 		w.runTransfers(t, time.Millisecond, transfers...)
 		inFlight := 0
 		for _, tr := range transfers {
-			inFlight += tr.from.qp.transport.InFlight()
+			inFlight += tr.from.qp.transport.Charged()
 		}
 		if inFlight < w.window/2 || inFlight > w.window+w.quantum {
 			t.Fatalf("%d packets are in flight from three workers, and the peer's ring is for %d", inFlight, w.window)

@@ -373,8 +373,7 @@ func (w *world) checkAck(from *host, p *wire.Packet) {
 	if p.Opcode.Service() != wire.RC || p.Mask().Has(wire.Request) {
 		return
 	}
-	i := slices.IndexFunc(w.ends, func(e *end) bool { return e.qp.number == p.DestQP && e.host() != from })
-	e, covered := w.ends[i], p.PSN
+	e, covered := w.other(from).ends[p.DestQP], p.PSN
 	if p.Opcode == wire.OpAck && p.Syndrome.IsAck() || p.IsReport() {
 		covered = covered.Add(1)
 	}
@@ -408,7 +407,7 @@ func (e *end) audit() {
 		w.failf("promise 5: %d atomics ran %d times", e.atomics, binary.NativeEndian.Uint64(e.counter))
 	case status.Attr.State != rdma.QPRTS || status.SendQueued != 0 || e.qp.transport.Deadline() != Never:
 		w.failf("the QP is not at rest: %+v", status)
-	case e.qp.share != nil && e.qp.charged+e.qp.granted != 0:
+	case e.qp.share != nil && e.qp.counted != 0:
 		w.failf("a QP at rest holds credit")
 	case w.lossless() && (e.recvCompleted < len(e.receives) || slices.ContainsFunc(e.messages, func(m *message) bool { return !m.placed() })):
 		w.failf("promise 6: a message was lost on a network that loses none")

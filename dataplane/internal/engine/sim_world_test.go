@@ -39,10 +39,13 @@ type conditions struct {
 	txRing          int  // frames
 	frameTime       Time // on the wire
 	slowCopies      float64
+	rxRing          int  // frames; 0 is no limit
+	slowness        Time // how many times longer than usual a worker takes for a packet
 
-	delay, jitter Time       // each way; jitter reorders
-	bottleneck    bottleneck // towards the second host
-	stack         stack      // of the second host
+	delay, jitter  Time       // each way; jitter reorders
+	bottleneck     bottleneck // towards the second host
+	bottleneckBack bottleneck
+	stack          stack // of the second host
 }
 
 // bottleneck is a queue that drops when it is full. Its zero value is none.
@@ -84,7 +87,7 @@ func (w *world) disguise(from *host, p *wire.Packet) {
 }
 
 func (c conditions) lossless() bool {
-	return c.loss+c.duplication+c.reordering+c.corruption == 0 && c.jitter == 0 && c.bottleneck.frames == 0
+	return c.loss+c.duplication+c.reordering+c.corruption == 0 && c.jitter == 0 && c.bottleneck.frames+c.rxRing == 0
 }
 
 // plant is a fault that the checks must notice. The zero value is none.
@@ -98,14 +101,15 @@ type plant struct {
 type world struct {
 	conditions
 	plant
-	rand   *rand.Rand
-	now    Time
-	hosts  [2]*host
-	events events
-	serial int
-	nested bool
-	ends   []*end
-	err    error // the first broken promise
+	rand     *rand.Rand
+	now      Time
+	hosts    [2]*host
+	events   events
+	serial   int
+	nested   bool
+	ends     []*end
+	overruns int   // of RX rings
+	err      error // the first broken promise
 }
 
 func (w *world) failf(format string, args ...any) {
@@ -147,18 +151,22 @@ func (w *world) someTime() Time {
 }
 
 type host struct {
-	world *world
-	addr  netip.Addr
-	link  Link
-	nodes []*node
+	world        *world
+	addr         netip.Addr
+	link         Link
+	nodes        []*node
+	ends         map[wire.QPN]*end
+	stalledUntil Time // its workers have no core
 	*arena
 }
+
+func (w *world) other(h *host) *host { return w.hosts[1-slices.Index(w.hosts[:], h)] }
 
 func newWorld(r *rand.Rand, c conditions, p plant) *world {
 	w := &world{conditions: c, plant: p, rand: r, now: time.Second}
 	fabric := new(Switch)
 	for i := range w.hosts {
-		h := &host{world: w, addr: netip.AddrFrom4([4]byte{192, 0, 2, byte(1 + i)}), arena: newArena()}
+		h := &host{world: w, addr: netip.AddrFrom4([4]byte{192, 0, 2, byte(1 + i)}), arena: newArena(), ends: map[wire.QPN]*end{}}
 		h.link.QPs = ids.New[*QP]()
 		h.link.Groups.Store(&map[netip.Addr][]*QP{})
 		h.link.PathMTU.Store(wire.MaxPathMTU)
@@ -229,7 +237,7 @@ func (n *node) step() {
 	w, before := n.host.world, n.work()
 	n.wake()
 	busy := n.engine.Step(w.now, n)
-	n.readyAt = w.now + stepTime + packetTime*Time(n.work()-before)
+	n.readyAt = w.now + stepTime + max(w.slowness, 1)*packetTime*Time(n.work()-before)
 	if !busy && len(n.arrived) == 0 {
 		n.asleep = n.engine.Sleep()
 		if n.asleep {
@@ -254,7 +262,7 @@ func (w *world) tick(limit Time) {
 	}
 	for _, h := range w.hosts {
 		for _, n := range h.nodes {
-			if n.readyAt <= w.now && !n.inCopy {
+			if max(n.readyAt, h.stalledUntil) <= w.now && !n.inCopy {
 				n.step()
 			}
 		}
@@ -270,7 +278,7 @@ func (w *world) tick(limit Time) {
 	for _, h := range w.hosts {
 		for _, n := range h.nodes {
 			if !n.inCopy {
-				next = min(next, n.readyAt)
+				next = min(next, max(n.readyAt, h.stalledUntil))
 			}
 		}
 	}
@@ -372,7 +380,10 @@ const latency = 10 * time.Microsecond
 
 // carry takes a frame to the other host's first RX queue.
 func (w *world) carry(from *host, d port.Datagram, late bool) {
-	to := w.hosts[1-slices.Index(w.hosts[:], from)].nodes[0]
+	to, narrows := w.other(from).nodes[0], &w.bottleneck
+	if from == w.hosts[1] {
+		narrows = &w.bottleneckBack
+	}
 	for copies := 1; copies > 0; copies-- {
 		if w.rand.Float64() < w.duplication {
 			copies++
@@ -384,8 +395,8 @@ func (w *world) carry(from *host, d port.Datagram, late bool) {
 		if w.jitter > 0 {
 			delay += Time(w.rand.Int64N(int64(2*w.jitter))) - w.jitter
 		}
-		if from == w.hosts[0] && w.bottleneck.frames > 0 {
-			wait, admitted := w.bottleneck.admit(w.now)
+		if narrows.frames > 0 {
+			wait, admitted := narrows.admit(w.now)
 			if !admitted {
 				continue
 			}
@@ -402,6 +413,10 @@ func (w *world) carry(from *host, d port.Datagram, late bool) {
 			delay += 5 * w.someTime()
 		}
 		w.after(delay, func() {
+			if w.rxRing > 0 && len(to.arrived) == w.rxRing {
+				w.overruns++
+				return
+			}
 			to.arrived = append(to.arrived, arriving)
 			to.wake()
 		})

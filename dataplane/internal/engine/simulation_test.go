@@ -312,7 +312,7 @@ func flood(x, y *program, qps int, opcode rdma.WROpcode, length int) {
 }
 
 func TestNoClientHoldsUpAnother(t *testing.T) {
-	const slowPages, bound = 22 * time.Millisecond, 20 * time.Millisecond
+	const slowPages, bound = 22 * time.Millisecond, 5 * time.Millisecond
 	slow := func(opcode rdma.WROpcode, length int) func(x, y *program) {
 		return func(x, y *program) {
 			y.clients[0].SlowUntil = slowPages
@@ -326,11 +326,11 @@ func TestNoClientHoldsUpAnother(t *testing.T) {
 		"blocked atomics":    slow(rdma.WRFetchAdd, 8),
 	} {
 		t.Run(name, func(t *testing.T) {
-			// The planted fault is that the engine takes both for one client.
-			wait, planted := longestWait(t, false, hinder), longestWait(t, true, hinder)
-			t.Logf("the bystander waits %v, and %v as the same client", wait, planted)
-			if wait > bound/4 || planted < bound {
-				t.Errorf("promise 7: want at most %v, and over %v", bound/4, bound)
+			// A client's own QP shares its slow pages, but need not wait for its bulk.
+			wait, own := longestWait(t, false, hinder), longestWait(t, true, hinder)
+			t.Logf("the bystander waits %v, and %v as the same client", wait, own)
+			if wait > bound || strings.HasSuffix(name, "pages") && own < slowPages || strings.Contains(name, "QPs") && own > bound {
+				t.Errorf("promise 7: want at most %v", bound)
 			}
 		})
 	}

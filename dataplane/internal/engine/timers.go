@@ -1,65 +1,62 @@
 package engine
 
-import (
-	"container/heap"
+import "container/heap"
 
-	"github.com/roced/roced/dataplane/internal/transport"
-)
+// timer is a QP's or an account's.
+type timer struct {
+	at      Time
+	place   int // its index in the heap, plus 1; 0 if it is not set
+	qp      *QP
+	account *account
+}
 
-const noTimer = -1
-
-// timers is a heap of the QPs that have a deadline. An entry may be earlier
-// than its QP's deadline, which moves on at every ACK; it is put right when it fires.
-type timers []*QP
+// timers is a heap. A timer may be earlier than its QP's deadline,
+// which moves on at every ACK; it is put right when it fires.
+type timers []*timer
 
 func (t timers) Len() int           { return len(t) }
-func (t timers) Less(i, j int) bool { return t[i].timerAt < t[j].timerAt }
+func (t timers) Less(i, j int) bool { return t[i].at < t[j].at }
 
 func (t timers) Swap(i, j int) {
 	t[i], t[j] = t[j], t[i]
-	t[i].timerIndex, t[j].timerIndex = i, j
+	t[i].place, t[j].place = i+1, j+1
 }
 
 func (t *timers) Push(x any) {
-	q := x.(*QP)
-	q.timerIndex = len(*t)
-	*t = append(*t, q)
+	*t = append(*t, x.(*timer))
+	x.(*timer).place = len(*t)
 }
 
 func (t *timers) Pop() any {
 	last := len(*t) - 1
-	q := (*t)[last]
-	(*t)[last], *t, q.timerIndex = nil, (*t)[:last], noTimer
-	return q
+	popped := (*t)[last]
+	(*t)[last], *t, popped.place = nil, (*t)[:last], 0
+	return popped
 }
 
-func (t timers) next() transport.Time {
+func (t timers) next() Time {
 	if len(t) == 0 {
-		return transport.Never
+		return Never
 	}
-	return t[0].timerAt
+	return t[0].at
 }
 
-func (t *timers) pop() *QP {
-	q := (*t)[0]
-	heap.Pop(t)
-	return q
-}
+func (t *timers) pop() *timer { return heap.Pop(t).(*timer) }
 
-func (t *timers) noLaterThan(q *QP, at transport.Time) {
+func (t *timers) noLaterThan(one *timer, at Time) {
 	switch {
-	case at == transport.Never:
-	case q.timerIndex == noTimer:
-		q.timerAt = at
-		heap.Push(t, q)
-	case at < q.timerAt:
-		q.timerAt = at
-		heap.Fix(t, q.timerIndex)
+	case at == Never:
+	case one.place == 0:
+		one.at = at
+		heap.Push(t, one)
+	case at < one.at:
+		one.at = at
+		heap.Fix(t, one.place-1)
 	}
 }
 
-func (t *timers) remove(q *QP) {
-	if q.timerIndex != noTimer {
-		heap.Remove(t, q.timerIndex)
+func (t *timers) remove(one *timer) {
+	if one.place != 0 {
+		heap.Remove(t, one.place-1)
 	}
 }

@@ -2,11 +2,13 @@ package engine
 
 import (
 	"github.com/roced/roced/dataplane/internal/transport"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
 // The way out. Clients take turns of one quantum of packets, and a client's QPs take turns
 // within that. So one client holds up another for one quantum, however many QPs it has.
+// Its UC and UD QPs count as a client of their own, since a peer gives up on a response that waits behind them all.
 
 // maxTurns bounds the turns of a step that send nothing.
 const maxTurns = 256
@@ -24,6 +26,9 @@ func (e *Engine) schedule(q *QP) {
 	}
 	kind := q.lane()
 	ready := &q.client.ready[kind]
+	if q.kind != rdma.QPTypeRC {
+		ready = &q.client.ready[laneCount+kind]
+	}
 	q.scheduled = true
 	ready.qps.push(q)
 	e.lanes[kind].activate(ready)
@@ -31,15 +36,25 @@ func (e *Engine) schedule(q *QP) {
 
 func (e *Engine) expireTimers() {
 	for e.timers.next() <= e.turn.Now {
-		// The ACKs of a stalled client wait among its datagrams. Its turn sets the timer again.
-		q := e.timers.pop()
-		if q.client.copy == nil && q.transport.Deadline() <= e.turn.Now {
-			e.out.serve(q)
-			q.transport.Expire(&e.turn)
-			e.account(q)
+		if due := e.timers.pop(); due.qp != nil {
+			e.expire(due.qp)
+		} else {
+			due.account.expire()
 		}
-		e.schedule(q)
 	}
+}
+
+func (e *Engine) expire(q *QP) {
+	switch {
+	case q.transport.Deadline() > e.turn.Now:
+	case q.client.copy != nil: // its ACKs wait among the client's datagrams, and its turn sets the timer again
+		q.transport.ForgetTiming()
+	default:
+		e.out.serve(q)
+		q.transport.Expire(&e.turn)
+		e.account(q)
+	}
+	e.schedule(q)
 }
 
 // transmit reports whether any QP had a turn.
@@ -109,24 +124,40 @@ func (e *Engine) continueTurn(q *QP) {
 
 func (e *Engine) takeTurn(q *QP, quota int) {
 	t := &e.turn
-	t.Quota, t.Credit = quota, e.credit.take(q)
+	t.Quota, t.Credit = quota, 0
+	if q.share != nil {
+		t.Credit = q.share.account.take(q)
+	}
+	credit := t.Credit
 	e.out.serve(q)
-	switch q.transport.Transmit(t) {
-	case transport.NeedLoad:
+	next := q.transport.Transmit(t)
+	if next == transport.NeedLoad {
 		q.quota = t.Quota
-		e.credit.keep(q, min(t.Credit, t.Quota))
-	case transport.NeedTurn:
-		e.schedule(q)
-	case transport.NeedCredit:
-		e.credit.wait(q)
+		if t.Credit > 0 {
+			q.granted = q.transport.Wants(min(t.Credit, t.Quota))
+		}
+	}
+	if t.Credit < credit && q.kind == rdma.QPTypeRC {
+		q.share.account.sentAt = t.Now
 	}
 	e.account(q)
+	if next == transport.NeedTurn {
+		e.schedule(q)
+	}
+	switch {
+	case t.LacksCredit && next != transport.NeedLoad:
+		q.share.account.wait(q)
+	case next == transport.Idle:
+		q.leaveLine()
+	}
 }
 
 // account brings the timers, the credit and the backlog up to date with a QP.
 func (e *Engine) account(q *QP) {
-	e.timers.noLaterThan(q, q.transport.Deadline())
-	e.credit.charge(q, q.transport.InFlight(), e.schedule)
+	e.timers.noLaterThan(&q.timer, q.transport.Deadline())
+	if q.share != nil {
+		q.share.account.settle(q)
+	}
 	if q.transport.Backlogged() && !q.backlogged {
 		q.backlogged = true
 		e.receiver.backlog.push(q)

@@ -17,10 +17,25 @@ func (q *QP) receiveResponse(t *Turn, p *wire.Packet) {
 	case r.aborted:
 	case p.IsReport():
 		q.receiveReport(t, p)
-	case s < r.unacked && !m.Has(wire.Ack) && q.agreed():
-		q.noteDuplicates(t, 1)
+	case s < r.unacked && !m.Has(wire.Ack): // a response has come twice, and later ones may be queued behind it
+		q.path.Heard(t.Now)
+		if q.agreed() {
+			q.noteDuplicates(t, 1)
+		}
 	case s < r.unacked || s >= r.high: // stale, or for nothing that was sent
 		q.noteStrayResponse(p)
+	default:
+		q.receiveAnswer(t, p, s)
+	}
+	if r.rtt.Long() && q.selective == nil {
+		q.greetEarly(p)
+	}
+}
+
+// receiveAnswer takes the answer to a packet of the flight.
+func (q *QP) receiveAnswer(t *Turn, p *wire.Packet, s seq) {
+	q.req.recovery.answered(t.Now)
+	switch m := p.Mask(); {
 	case m.Has(wire.HasAETH) && !p.Syndrome.IsAck():
 		q.acknowledge(t, s)
 		q.receiveNAK(t, p, s)
@@ -32,9 +47,6 @@ func (q *QP) receiveResponse(t *Turn, p *wire.Packet) {
 		q.receiveData(t, p, s)
 	default:
 		q.receiveEarlyResponse(t, p, s)
-	}
-	if r.rtt.Long() && q.selective == nil {
-		q.greetEarly(p)
 	}
 }
 
@@ -88,7 +100,7 @@ func (q *QP) receiveData(t *Turn, p *wire.Packet, s seq) {
 	}
 	if s < r.next && s+1 == w.partEnd(s) {
 		r.rdAtomics--
-		if s+1 != w.end {
+		if w.endsInnerPart(s + 1) {
 			r.innerParts--
 		}
 	}

@@ -61,6 +61,10 @@ const (
 	CopiedSends
 	ThreadMoves
 	LentPayloads
+	CreditWaits
+	SmallPathPackets
+	RunPacketsSent
+	AcksSpared
 	counterCount
 )
 
@@ -99,7 +103,7 @@ var CounterInfo = [counterCount]struct{ Name, Help string }{
 	DroppedUnreliable:     {"unreliable_drops", "UC and UD packets dropped for a gap, a refused access or want of a receive"},
 	DroppedBacklog:        {"backlog_drops", "Frames dropped because a worker's backlog was full"},
 	DroppedMADs:           {"mad_drops", "Packets for QP 1 dropped by the rate limit or a full queue"},
-	Retransmits:           {"retransmitted_pkts", "Request packets sent again"},
+	Retransmits:           {"retransmitted_pkts", "Packets sent again or, for a READ, asked for again"},
 	Probes:                {"tail_probes", "Probes sent because an ACK was overdue"},
 	CEReceived:            {"np_ecn_marked_roce_packets", "Frames received with a congestion mark"},
 	CNPsSent:              {"np_cnp_sent", "Congestion notifications sent"},
@@ -125,6 +129,10 @@ var CounterInfo = [counterCount]struct{ Name, Help string }{
 	CopiedSends:           {"copied_sends", "Short payloads that the post had copied into the send queue"},
 	ThreadMoves:           {"thread_moves", "Times that a busy lab gave a worker to another thread"},
 	LentPayloads:          {"lent_payloads", "Packets and runs whose payload was passed on in memory without a copy"},
+	CreditWaits:           {"credit_waits", "Times that a QP had to wait because enough was in flight to its peer"},
+	SmallPathPackets:      {"small_path_pkts", "Messages of one packet that were sent the short way"},
+	RunPacketsSent:        {"sent_run_pkts", "Packets from the middle of a long message that were sent in runs"},
+	AcksSpared:            {"acks_spared", "Unsignalled messages that asked for no ACK"},
 }
 
 // Stats are one QP's counters.

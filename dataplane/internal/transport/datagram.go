@@ -95,6 +95,6 @@ func (q *QP) sendDatagram(t *Turn, w *sendWQE) Next {
 		p.QKey = q.attr.QKey
 	}
 	q.send(t, p)
-	q.advance(t, 1)
+	q.advance(1)
 	return progressed
 }

@@ -17,11 +17,12 @@ import (
 )
 
 const (
-	testPD     = 7
-	testSGEs   = 4
-	testInline = testSGEs * abi.SGEBytes
-	arenaBytes = 4 << 20
-	allAccess  = rdma.AccessLocalWrite | rdma.AccessRemoteWrite | rdma.AccessRemoteRead | rdma.AccessRemoteAtomic |
+	minProbeWait = 2 * time.Millisecond
+	testPD       = 7
+	testSGEs     = 4
+	testInline   = testSGEs * abi.SGEBytes
+	arenaBytes   = 4 << 20
+	allAccess    = rdma.AccessLocalWrite | rdma.AccessRemoteWrite | rdma.AccessRemoteRead | rdma.AccessRemoteAtomic |
 		rdma.AccessMWBind | rdma.AccessFlushGlobal
 )
 
@@ -259,7 +260,7 @@ func (e *end) SendRxeFlush(*wire.Packet) {}
 // step takes the QP through the calls that the package's comment describes, and reports whether it wants more at once.
 func (e *end) step() bool {
 	n, t := e.net, &e.turn
-	t.Now, t.Quota, t.Credit = n.now, e.quota, e.quota
+	t.Now, t.Quota, t.Credit = n.now, e.quota, 1<<20
 	for _, b := range e.inbox {
 		var p wire.Packet
 		if p.Parse(b) == nil {

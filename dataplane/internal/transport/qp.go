@@ -79,6 +79,7 @@ type Turn struct {
 	// Quota is how many more packets this turn may send. Credit is how many
 	// more the peer, which other QPs send to as well, can be asked to take.
 	Quota, Credit int
+	LacksCredit   bool // Transmit has stopped at a request for want of it
 
 	notifications notifications
 	packet        wire.Packet
@@ -96,10 +97,9 @@ type Next uint8
 
 // The outcomes of Transmit, by rising urgency.
 const (
-	Idle       Next = iota // nothing, until a packet, a doorbell or its deadline
-	NeedCredit             // another turn, when there is credit
-	NeedTurn               // another turn
-	NeedLoad               // the batch run, and this turn continued
+	Idle     Next = iota // nothing, until a packet, a doorbell, its deadline, or the credit that it lacks
+	NeedTurn             // another turn
+	NeedLoad             // the batch run, and this turn continued
 )
 
 // QP is a queue pair. One goroutine at a time may use it.
@@ -234,7 +234,7 @@ func (q *QP) Settle(t *Turn) {
 
 // Transmit sends what the QP may. An ACK goes before the requests, which may be replies to what it acknowledges.
 func (q *QP) Transmit(t *Turn) Next {
-	t.loaded = q.Staged()
+	t.loaded, t.LacksCredit = q.Staged(), false
 	if !t.loaded {
 		q.notePosted(t)
 	}
@@ -334,15 +334,6 @@ func (q *QP) Expire(t *Turn) {
 	case q.sending():
 		q.expireRequests(t)
 	}
-}
-
-// InFlight is how many packets the QP has on their way. Those of a QP that has
-// gone unanswered do not count, so that a dead peer QP holds up no other.
-func (q *QP) InFlight() int {
-	if !q.sending() || q.req.recovery.unanswered() {
-		return 0
-	}
-	return q.req.inFlight()
 }
 
 // Fail puts the QP in the error state for a cause outside the protocol.

@@ -41,7 +41,7 @@ func (q *QP) goBack(t *Turn) {
 	r := &q.req
 	t.Counters[SequenceNAKsReceived]++
 	r.congestion.WentBack(t.Now, int64(r.unacked), int64(r.high))
-	r.recovery.repeating(t.Now, r.unacked, r.high)
+	r.recovery.lost(t.Now, r.unacked, r.high)
 	q.rewind()
 }
 
@@ -52,6 +52,7 @@ func (q *QP) receiveRNR(t *Turn, syndrome wire.Syndrome, s seq) {
 	switch r.recovery.rnrNAK(t.Now, syndrome.RNRDelay()) {
 	case goBack:
 		q.noteRNR(t)
+		r.refused = r.high
 		q.rewind()
 	case retryLimit:
 		t.Counters[RNRRetriesExceeded]++
@@ -129,14 +130,18 @@ func (q *QP) sendProbes(t *Turn) Next {
 		case w.op().mask.Has(wire.RdAtomic):
 			// Once Linux has repeated the end of a READ, it ignores requests for what lies before that.
 			from := max(r.unacked, w.partStart(s))
-			q.sendRdAtomicRequest(t, index, from, int(s+1-from))
+			if next := q.admitRequestFor(t, int(s+1-from)); next != progressed {
+				return next
+			}
+			q.sendRdAtomicRequest(t, index, from, int(s+1-from), int(s+1-from))
 		default:
+			if n, next := q.admit(t, 1); n == 0 {
+				return next
+			}
 			if _, next := q.sendPackets(t, index, s, 1, 1); next == NeedLoad || next == NeedTurn {
 				return next
 			}
 		}
-		q.stats.Retransmits++
-		t.Counters[Retransmits]++
 	}
 	return progressed
 }

@@ -37,6 +37,7 @@ type requester struct {
 	wqes    []sendWQE
 
 	flight
+	charges
 	longest    int   // the most that the flight may span
 	departed   int   // packets of the flight that selective repeat knows to have arrived, or to be lost
 	rdAtomics  int   // READs and the like sent since the last rewind, whose responses are not complete
@@ -57,7 +58,8 @@ type requester struct {
 // choosePolicies is called when the QP learns its path.
 func (q *QP) choosePolicies() {
 	r := &q.req
-	r.recovery, r.acks, r.longest = newGoBackN(&q.attr, &r.flight, &r.rtt, &q.path), new(delayedAcks), longestFlight(q.mtu)
+	r.recovery = retransmission{attr: &q.attr, flight: &r.flight, rtt: &r.rtt, path: &q.path, lastGap: noSeq, timed: noSeq}
+	r.acks, r.longest = new(delayedAcks), longestFlight(q.mtu)
 	limits := congestion.Limits{Short: min(q.cfg.MaxWindow, q.cfg.MaxWindowBytes/q.mtu), Long: r.longest}
 	r.congestion = congestion.New(limits, q.mtu, &r.rtt)
 }
@@ -75,20 +77,12 @@ func (r *requester) windowRoom() int {
 	return r.recovery.limit(r.congestion.Window()) - int(r.next-r.unacked) + r.departed
 }
 
-// room is how many more packets may join the flight.
-func (r *requester) room() int { return min(r.windowRoom(), r.longest-int(r.next-r.unacked)) }
-
-func (r *requester) pace(now Time, count int) int {
-	if r.rtt.Long() {
-		return r.congestion.Pace(now, count)
+// room is how many more packets may join the flight. No new one does while the peer's QP may have gone.
+func (r *requester) room() int {
+	if r.recovery.unanswered && r.next == r.high {
+		return 0
 	}
-	return count
-}
-
-func (r *requester) paced(packets int) {
-	if r.rtt.Long() {
-		r.congestion.Paced(packets)
-	}
+	return min(r.windowRoom(), r.longest-int(r.next-r.unacked))
 }
 
 // inFlight leaves out the messages that asked for no ACK: they have most likely arrived.
@@ -159,37 +153,22 @@ func (q *QP) sendRequests(t *Turn) Next {
 	}
 }
 
-// needsCredit reports whether the next packets count against the peer's credit.
-// Going back does not, since the timeout is running, and neither does a lone
-// packet, so that a small message never queues behind other QPs' bulk.
-func (r *requester) needsCredit(w *sendWQE) bool {
-	return r.next == r.high && (r.inFlight() > 0 || w.end-w.start > 1)
-}
-
-// sendBurst sends as much of a SEND or WRITE as the turn, the window and the rate allow.
+// sendBurst sends as much of a SEND or WRITE as the window and admit allow.
 func (q *QP) sendBurst(t *Turn, w *sendWQE) Next {
 	r := &q.req
-	allowed := t.Quota
+	room := t.Quota
 	if q.reliable() {
-		allowed = min(allowed, r.room())
-		if allowed <= 0 {
-			return Idle
-		}
-		if r.needsCredit(w) {
-			allowed = min(allowed, t.Credit)
-		}
-		if allowed <= 0 {
-			return NeedCredit
-		}
+		room = r.room()
 	}
-	allowed = r.congestion.Allow(t.Now, r.pace(t.Now, allowed), q.mtu)
-	if allowed == 0 {
+	if room <= 0 {
 		return Idle
 	}
-	bytes := q.stats.SentBytes
-	sent, next := q.sendPackets(t, r.sending, r.next, min(allowed, int(w.end-r.next)), allowed)
-	r.congestion.Sent(int(q.stats.SentBytes-bytes), sent)
-	q.advance(t, sent)
+	allowed, next := q.admit(t, room)
+	if allowed > 0 {
+		var sent int
+		sent, next = q.sendPackets(t, r.sending, r.next, min(allowed, int(w.end-r.next)), allowed)
+		q.advance(sent)
+	}
 	return next
 }
 
@@ -203,12 +182,12 @@ func (q *QP) sendPackets(t *Turn, index uint32, from seq, count, ahead int) (sen
 	offset, window := int(from-w.start)*q.mtu, r.congestion.Window()
 	end := min(int(w.length), offset+count*q.mtu)
 	var data []byte
-	for ; sent < count; sent++ {
+	for next = progressed; sent < count; sent++ {
 		n := min(q.mtu, end-offset)
 		if len(data) < n {
 			data, next = q.payload(t, index, offset, n, end-offset, ahead-sent)
 			if data == nil {
-				return sent, next
+				break
 			}
 		}
 		s := from + seq(sent)
@@ -218,9 +197,9 @@ func (q *QP) sendPackets(t *Turn, index uint32, from seq, count, ahead int) (sen
 		p.Solicited = last && w.has(rdma.SendSolicited) && p.Mask().Has(wire.Send|wire.HasImm)
 		need := ackCovered
 		if sent+1 == count {
-			need = q.needOfAck(index, s)
+			need = q.needOfAck(t, index, s)
 		}
-		p.AckReq = q.reliable() && r.asksForAck(t.Now, s, need, window)
+		p.AckReq = q.reliable() && r.asksForAck(t, s, need, window)
 		q.send(t, p)
 		if p.IsMiddle() { // the burst's last packet, and so the message's, takes the general way
 			run := max(min(len(data)/q.mtu, count-sent-2), 0)
@@ -230,50 +209,42 @@ func (q *QP) sendPackets(t *Turn, index uint32, from seq, count, ahead int) (sen
 			data, offset, sent = q.sendRun(t, p, data, run), offset+run*q.mtu, sent+run
 		}
 	}
-	return sent, progressed
+	q.spend(t, from, sent, sent, offset-int(from-w.start)*q.mtu)
+	return sent, next
 }
 
 // needOfAck judges the last packet of a burst. Its ACK is optional if it is a lone new message that
 // nobody waits for, and that can be sent again from the ring: the program may take a reply for
 // proof that the message has arrived, and deregister its memory.
-func (q *QP) needOfAck(index uint32, s seq) ackNeed {
+func (q *QP) needOfAck(t *Turn, index uint32, s seq) ackNeed {
 	r := &q.req
 	w := r.at(index)
 	lone := s == r.high && w.end-w.start == 1 && index+1 == r.posted && r.inFlight() == 0
 	inRing := w.has(rdma.SendInline) || w.copied || w.length == 0
-	awaited := w.has(rdma.SendSignaled) || q.cfg.SignalAll || 2*int(r.posted-r.head) >= q.cfg.SQ.Cap() || r.room() <= 1
+	awaited := w.has(rdma.SendSignaled) || q.cfg.SignalAll || 2*int(r.posted-r.head) >= q.cfg.SQ.Cap() || min(r.room(), t.Credit) <= 1
 	if lone && inRing && !awaited {
 		return ackOptional
 	}
 	return ackNecessary
 }
 
-func (r *requester) asksForAck(now Time, s seq, need ackNeed, window int) bool {
-	asks := r.acks.ask(now, need, window)
+func (r *requester) asksForAck(t *Turn, s seq, need ackNeed, window int) bool {
+	asks := r.acks.ask(t.Now, need, window)
 	if asks {
 		r.unasked = 0
-		r.recovery.askedForAck(now, s)
+		r.recovery.askedForAck(t.Now, s)
 	} else if need == ackOptional {
 		r.unasked++
+		t.Counters[AcksSpared]++
 	}
 	return asks
 }
 
-// advance accounts for packets from the flight's next on that were sent or, for a READ, asked for.
-func (q *QP) advance(t *Turn, packets int) {
+// advance moves the flight's next past packets that were sent or, for a READ, asked for.
+func (q *QP) advance(packets int) {
 	r := &q.req
-	if packets == 0 {
-		return
-	}
-	r.recovery.sending(t.Now)
-	if again := uint64(min(seq(packets), r.high-r.next)); again > 0 {
-		q.stats.Retransmits += again
-		t.Counters[Retransmits] += again
-	}
 	r.next += seq(packets)
 	r.high = max(r.high, r.next)
-	t.Credit -= packets
-	r.paced(packets)
 	if !q.reliable() {
 		r.unacked = r.next
 	}
@@ -307,8 +278,31 @@ func (q *QP) mayBePart(packets int) bool {
 }
 
 // partStart and partEnd bound the request whose response includes packet s.
-func (w *sendWQE) partStart(s seq) seq { return w.start + (s-w.start)>>w.part<<w.part }
-func (w *sendWQE) partEnd(s seq) seq   { return min(w.end, w.partStart(s)+1<<w.part) }
+func (w *sendWQE) partStart(s seq) seq {
+	start := w.start + (s-w.start)>>w.part<<w.part
+	if lead := w.start + seq(w.lead); s >= lead {
+		return max(start, lead)
+	}
+	return start
+}
+
+func (w *sendWQE) partEnd(s seq) seq {
+	if lead := w.start + seq(w.lead); s < lead {
+		return lead
+	}
+	return min(w.end, w.start+((s-w.start)>>w.part+1)<<w.part)
+}
+
+// endsInnerPart reports whether a part that ends there is one that the peer knows for such: see mayBePart.
+func (w *sendWQE) endsInnerPart(end seq) bool {
+	return end != w.end && (w.lead == 0 || end > w.start+1<<w.part)
+}
+
+// mayLead reports whether a READ that begins now may ask for as little as there is credit for.
+// So a QP learns cheaply whether its peer is there.
+func (r *requester) mayLead() bool {
+	return r.empty() && r.sending != r.fetched && r.at(r.sending).start == r.next
+}
 
 // rdAtomicsFull counts a long READ once if the peer is a roced, which always has MaxRdAtomic resources.
 func (q *QP) rdAtomicsFull() bool {
@@ -320,26 +314,27 @@ func (q *QP) rdAtomicsFull() bool {
 func (q *QP) sendRdAtomic(t *Turn, w *sendWQE) Next {
 	r := &q.req
 	packets := int(w.partEnd(r.next) - r.next)
-	switch {
-	case q.rdAtomicsFull(), r.room() <= 0:
+	if q.rdAtomicsFull() || r.room() <= 0 {
 		return Idle
-	case r.needsCredit(w) && t.Credit <= 0:
-		return NeedCredit
-	case r.pace(t.Now, 1) == 0:
-		return Idle
+	}
+	if next := q.admitRequestFor(t, packets); next != progressed {
+		return next
+	}
+	if packets > t.Credit && r.mayLead() {
+		packets, w.lead = t.Credit, uint8(t.Credit)
 	}
 	r.rdAtomics++
-	if r.next+seq(packets) != w.end {
+	if w.endsInnerPart(r.next + seq(packets)) {
 		r.innerParts++
 	}
-	r.asksForAck(t.Now, r.next, ackNecessary, 0)
-	q.sendRdAtomicRequest(t, r.sending, r.next, packets)
-	q.advance(t, packets)
+	r.asksForAck(t, r.next, ackNecessary, 0)
+	q.sendRdAtomicRequest(t, r.sending, r.next, packets, packets)
+	q.advance(packets)
 	return progressed
 }
 
-// sendRdAtomicRequest sends the request for some packets of an entry's response.
-func (q *QP) sendRdAtomicRequest(t *Turn, index uint32, from seq, packets int) {
+// sendRdAtomicRequest sends the request for some packets of an entry's response, and spends the credit for so many of them.
+func (q *QP) sendRdAtomicRequest(t *Turn, index uint32, from seq, packets, charged int) {
 	w, slot := q.req.at(index), q.cfg.SQ.Slot(index)
 	op, args, p := w.op(), &slot.Send().Args, q.newPacket(t)
 	p.Opcode, p.PSN, p.AckReq = op.only, from.psn(), true
@@ -367,4 +362,5 @@ func (q *QP) sendRdAtomicRequest(t *Turn, index uint32, from seq, packets int) {
 		p.RKey, p.SwapAdd = args.Atomic().RKey, args.Atomic().CompareAdd
 	}
 	q.send(t, p)
+	q.spend(t, from, charged, 1, len(p.Payload))
 }

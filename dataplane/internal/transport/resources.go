@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/roced/roced/dataplane/internal/congestion"
 	"github.com/roced/roced/dataplane/internal/memory"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
@@ -276,7 +277,7 @@ var readResponse = operation{
 
 // sendResponse sends at least one packet of a response, or says why not.
 func (q *QP) sendResponse(t *Turn, res *resource) Next {
-	count := q.req.congestion.Allow(t.Now, min(t.Quota, q.packetsFor(int(res.length))), q.mtu)
+	count := q.req.congestion.Allow(t.Now, congestion.Responses, min(t.Quota, q.packetsFor(int(res.length))), q.mtu)
 	if count == 0 {
 		return Idle
 	}
@@ -314,7 +315,7 @@ func (q *QP) sendResponse(t *Turn, res *resource) Next {
 			data = q.sendRun(t, p, data, run)
 			res.addr, res.length, res.next = res.addr+uint64(run*n), res.length-uint32(run*n), res.next.Add(run)
 		}
-		q.req.congestion.Sent((1+run)*n, 1+run)
+		q.req.congestion.Sent(t.Now, congestion.Responses, (1+run)*n, 1+run)
 	}
 	res.fresh = res.fresh && res.due
 	return progressed

@@ -15,6 +15,7 @@ func (q *QP) sendRun(t *Turn, p *wire.Packet, data []byte, count int) []byte {
 		q.stats.SentPackets += uint64(count)
 		q.stats.SentBytes += uint64(count * q.mtu)
 		t.Quota -= count
+		t.Counters[RunPacketsSent] += uint64(count)
 		t.Out.SendRun(p, wire.Run{Data: data, Count: count, MTU: q.mtu, Stride: q.mtu})
 	}
 	return data[count*q.mtu:]

@@ -2,6 +2,7 @@ package transport
 
 import (
 	"cmp"
+	"math"
 	"math/bits"
 	"time"
 
@@ -139,6 +140,10 @@ func (q *QP) receiveReport(t *Turn, p *wire.Packet) {
 	b := &s.board
 	if b.report != 0 && int32(report.Number-b.report) <= 0 {
 		return // a later one has overtaken it
+	}
+	r.recovery.answered(t.Now)
+	if report.Greeting == b.greetings && b.greeted != b.greetings {
+		r.recovery.probeAnswered(t.Now)
 	}
 	s.agreed, b.awaiting, b.report, b.greeted = true, false, report.Number, report.Greeting
 	b.held, b.heldBase = append(b.held[:0], report.Held...), answered&^(blockPackets-1)
@@ -289,7 +294,7 @@ func (q *QP) takeStock(t *Turn) {
 	for b.suspects.len() > 0 && q.firstMissing(*b.suspects.front()).empty() {
 		b.suspects.pop() // it needs no timer
 	}
-	if timed := r.recovery.timedPacket(); timed != noSeq && (timed < b.answered || b.holds(timed)) {
+	if timed := r.recovery.timed; timed != noSeq && (timed < b.answered || b.holds(timed)) {
 		r.recovery.timedPacketArrived(t.Now)
 	}
 	r.departed = 0
@@ -313,22 +318,30 @@ func (q *QP) survey() {
 }
 
 // sendRepairs sends what is lost, as far as the window allows, and then the greeting that is due.
+//
+// Lost packets keep their credit for this, and an answer from the peer passes its own to the greeting.
+// If those had to wait, the credit might all be with packets that wait behind the gap.
 func (q *QP) sendRepairs(t *Turn) Next {
 	b := &q.selective.board
+	if b.lost.len() > 0 || q.req.recovery.heard {
+		defer func(credit int) { t.Credit = credit }(t.Credit)
+		t.Credit = math.MaxInt
+	}
 	next := progressed
 	for next == progressed && b.lost.len() > 0 {
 		next = q.repairFirst(t)
 		q.takeStock(t)
 	}
 	if b.greetingDue && next != NeedLoad && next != NeedTurn {
-		if t.Quota <= 0 {
-			return NeedTurn
+		if n, wait := q.admit(t, 1); n == 0 {
+			return wait
 		}
 		b.greetingDue = false
 		b.greetings++
 		p := q.newPacket(t)
 		p.SetGreeting(b.greetings, q.req.unacked.psn())
 		q.send(t, p)
+		q.spend(t, q.req.high, 1, 1, 0)
 	}
 	return next
 }
@@ -353,10 +366,7 @@ func (q *QP) repairFirst(t *Turn) Next {
 		b.repeated.push(run)
 		b.lostPackets -= sent
 		g.from = run.to
-		r.recovery.repeating(t.Now, run.from, run.to)
-		r.paced(sent)
-		q.stats.Retransmits += uint64(sent)
-		t.Counters[Retransmits] += uint64(sent)
+		r.recovery.lost(t.Now, run.from, run.to)
 	}
 	if g.empty() {
 		b.lost.pop()
@@ -373,29 +383,20 @@ func (q *QP) repeat(t *Turn, run gap) (seq, Next) {
 	}
 	index := r.indexOf(run.from)
 	w := r.at(index)
-	switch {
-	case t.Quota <= 0:
-		return run.from, NeedTurn
-	case count <= 0 || w.failed():
+	if count <= 0 || w.failed() {
 		return run.from, Idle
 	}
-	count = r.pace(t.Now, count)
+	admitted, next := q.admit(t, count)
 	switch {
-	case count == 0:
-		return run.from, Idle
+	case admitted == 0:
+		return run.from, next
 	case run.responses:
-		q.sendRdAtomicRequest(t, index, run.from, count)
+		q.sendRdAtomicRequest(t, index, run.from, count, count)
 		return run.from + seq(count), progressed
 	case w.op().mask.Has(wire.RdAtomic):
-		q.sendRdAtomicRequest(t, index, run.from, int(w.partEnd(run.from)-run.from))
+		q.sendRdAtomicRequest(t, index, run.from, int(w.partEnd(run.from)-run.from), 1) // the response was never sent
 		return run.to, progressed
 	}
-	count = r.congestion.Allow(t.Now, min(count, t.Quota), q.mtu)
-	if count == 0 {
-		return run.from, Idle
-	}
-	bytes := q.stats.SentBytes
-	sent, next := q.sendPackets(t, index, run.from, count, count)
-	r.congestion.Sent(int(q.stats.SentBytes-bytes), sent)
+	sent, next := q.sendPackets(t, index, run.from, admitted, admitted)
 	return run.from + seq(sent), next
 }

@@ -58,6 +58,7 @@ type sendWQE struct {
 	flags      uint8
 	sges       uint8
 	part       uint8 // of a READ: see choosePart
+	lead       uint8 // of a READ: the packets of a shorter request that comes first, or 0
 	copied     bool  // its payload follows its SGE in the ring
 	status     uint8 // an rdma.WCStatus; if not success, the send queue stops here
 }

@@ -19,11 +19,11 @@ func (q *QP) sendSmall(t *Turn) {
 	if q.service != wire.RC || q.attr.State != rdma.QPRTS || t.Faults != nil {
 		return
 	}
-	count := min(int(r.posted-r.fetched), t.Quota, t.Credit, r.room())
+	count := min(int(r.posted-r.fetched), r.room())
 	if count <= 0 {
 		return
 	}
-	count = r.congestion.Allow(t.Now, r.pace(t.Now, count), q.mtu)
+	count, _ = q.admit(t, count) // the general way says what to wait for
 	bytes, lone := q.stats.SentBytes, r.posted-r.fetched == 1
 	p, sent := q.newPacket(t), 0
 	for ; sent < count; sent++ {
@@ -50,7 +50,7 @@ func (q *QP) sendSmall(t *Turn) {
 		p.Opcode, p.PSN, p.Imm = operations[opcode].only, s.psn(), bits.ReverseBytes32(e.Imm)
 		p.Addr, p.RKey, p.Length = e.Args.RDMA().Addr, e.Args.RDMA().RKey, length
 		p.Solicited = flags&rdma.SendSolicited != 0 && opcode != rdma.WRWrite
-		p.AckReq = !lone || r.asksForAck(t.Now, s, q.needOfAck(r.fetched-1, s), 0)
+		p.AckReq = !lone || r.asksForAck(t, s, q.needOfAck(t, r.fetched-1, s), 0)
 		q.send(t, p)
 	}
 	if sent == 0 {
@@ -58,10 +58,11 @@ func (q *QP) sendSmall(t *Turn) {
 	}
 	r.sending = r.fetched
 	if !lone {
-		r.asksForAck(t.Now, r.next, ackNecessary, 0)
+		r.asksForAck(t, r.next, ackNecessary, 0)
 	}
-	r.congestion.Sent(int(q.stats.SentBytes-bytes), sent)
-	q.advance(t, sent)
+	t.Counters[SmallPathPackets] += uint64(sent)
+	q.spend(t, r.next, sent, sent, int(q.stats.SentBytes-bytes))
+	q.advance(sent)
 }
 
 // smallPayload returns a message that is inline, or is all of one SGE and at hand; else nil.
