@@ -103,7 +103,7 @@ var CounterInfo = [counterCount]struct{ Name, Help string }{
 	DroppedUnreliable:     {"unreliable_drops", "UC and UD packets dropped for a gap, a refused access or want of a receive"},
 	DroppedBacklog:        {"backlog_drops", "Frames dropped because a worker's backlog was full"},
 	DroppedMADs:           {"mad_drops", "Packets for QP 1 dropped by the rate limit or a full queue"},
-	Retransmits:           {"retransmitted_pkts", "Packets sent again or, for a READ, asked for again"},
+	Retransmits:           {"retransmitted_pkts", "Request packets sent again, and packets of responses asked for again"},
 	Probes:                {"tail_probes", "Probes sent because an ACK was overdue"},
 	CEReceived:            {"np_ecn_marked_roce_packets", "Frames received with a congestion mark"},
 	CNPsSent:              {"np_cnp_sent", "Congestion notifications sent"},

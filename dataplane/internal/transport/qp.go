@@ -255,6 +255,7 @@ func (q *QP) Transmit(t *Turn) Next {
 	if !t.loaded && q.Staged() {
 		return NeedLoad // until then nothing may complete, since its memory is still to be read
 	}
+	q.req.recovery.blocked = t.LacksCredit
 	q.stage.Reset()
 	q.completeSends(t)
 	if q.resp.fault != noFault && q.receiving() && !q.resp.responding() {

@@ -47,7 +47,7 @@ type retransmission struct {
 	expired      bool  // a timer has fired since the last progress
 	unanswered   bool  // and since the last answer
 	heard        bool  // an answer has come since the latest packet or timer
-	blocked      bool  // it has found no credit since the latest packet
+	blocked      bool  // its latest turn has ended for want of credit
 	rnrRecovery  bool  // after an RNR NAK: one packet at a time, until one is taken
 	doubtful     bool  // the answer to the timed packet may be to a repeat
 	lastGap      seq   // the latest response seen beyond a gap
