@@ -14,7 +14,22 @@ type Region struct {
 	region *memory.Region
 }
 
-// Register checks the flags, and that the range is mapped and, if need be, writable.
+// Moves takes the news that a client has moved registered pages to other addresses.
+type Moves interface {
+	Hold()
+	Move(child *ForkedChild, key uint32, addr, length, to uint64)
+	Resume()
+}
+
+// Moves may be used beside any other call, also after Close.
+func (c *Client) Moves() Moves { return c.space }
+
+// Write stores data under an L_Key, whose region must stay registered meanwhile. It blocks for as long as the client's pages do.
+func (c *Client) Write(pd, key uint32, addr uint64, data []byte) error {
+	return c.space.Write(pd, key, addr, data)
+}
+
+// Register checks the flags. It does not look at the pages, which the client has faulted in.
 func (c *Client) Register(spec RegionSpec) (*Region, error) {
 	r, err := c.space.Register(spec)
 	if err != nil {

@@ -22,16 +22,16 @@ build: $(LIBRARY) $(HEAP)
 
 # -Bsymbolic: one hook calls another directly. Through an earlier interposer, it could come back to itself.
 # But a program can still stand in for sendmsg, to count the messages to the daemon.
-$(LIBRARY): $(SOURCES) $(HEADERS) Makefile | headers
+$(LIBRARY): $(SOURCES) $(HEADERS) versions.map Makefile | headers
 	@mkdir -p $(OUT)
 	$(CC) $(CPPFLAGS) $(CFLAGS) $(LANGUAGE) $(WARNINGS) $(INSTRUMENT) -fPIC -fvisibility=hidden \
-		-shared -Wl,-Bsymbolic,--export-dynamic-symbol=sendmsg,-z,now,-z,relro,-z,nodelete $(LDFLAGS) -o $@ $(SOURCES)
+		-shared -Wl,-Bsymbolic,--export-dynamic-symbol=sendmsg,-z,now,-z,relro,-z,nodelete,--version-script=versions.map $(LDFLAGS) -o $@ $(SOURCES)
 
 # It has no sanitizer, which would allocate through it.
 $(HEAP): $(wildcard heap/*) check/protocol.h Makefile
 	@mkdir -p $(OUT)
 	$(CC) $(CPPFLAGS) $(CFLAGS) $(LANGUAGE) $(WARNINGS) -fPIC -fno-builtin \
-		-shared -Wl,-z,now,-z,relro,-z,nodelete,--version-script=heap/versions.map $(LDFLAGS) -o $@ heap/heap.c
+		-shared -Wl,-z,now,-z,relro,-z,nodelete $(LDFLAGS) -o $@ heap/heap.c
 
 # Only libibverbs's header is needed. The library does not link with it.
 headers:

@@ -114,7 +114,8 @@ func (pd *PD) Alloc(size int, access Access) (*Region, error) {
 }
 
 // Register makes a region of b, which may be on the Go heap or a mapping of
-// the program's own. A mapping must outlive the region.
+// the program's own. A mapping must outlive the region. Unless the region is
+// on demand, Register faults its pages in, or fails with EFAULT.
 func (pd *PD) Register(b []byte, access Access) (*Region, error) {
 	if len(b) == 0 {
 		return nil, fmt.Errorf("verbs: register region: the slice is empty: %w", syscall.EINVAL)

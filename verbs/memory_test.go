@@ -69,6 +69,20 @@ func testWindowType2(r *rig) {
 	equal(r, "the region", string(there.Bytes()[9:21]), "\x00firstagain\x00")
 }
 
+func testRegistrationFaultsPagesIn(r *rig) {
+	const size, both = 1 << 16, unix.PROT_READ | unix.PROT_WRITE
+	fd := must(unix.MemfdCreate("test", 0))(r)
+	defer unix.Close(fd)
+	r.ok(unix.Ftruncate(fd, size))
+	mapped := must(unix.Mmap(fd, 0, 2*size, both, unix.MAP_SHARED))(r)
+	defer unix.Munmap(mapped)
+	defer must(r.a.pd.Register(mapped[1:size], anyAccess))(r).Close()
+	var file unix.Stat_t
+	r.ok(unix.Fstat(fd, &file))
+	equal(r, "the file's bytes in memory", min(file.Blocks*512, size), size)
+	r.fails("past the end of a file", second(r.a.pd.Register(mapped, 0)), syscall.EFAULT)
+}
+
 func testOnDemand(r *rig) {
 	const size = 1 << 30
 	sparse := must(unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_NORESERVE))(r)

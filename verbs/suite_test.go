@@ -37,6 +37,7 @@ var suite = []struct {
 	{"SRQ", testSRQ},
 	{"WindowType1", testWindowType1},
 	{"WindowType2", testWindowType2},
+	{"RegistrationFaultsPagesIn", testRegistrationFaultsPagesIn},
 	{"OnDemand", testOnDemand},
 	{"Query", testQuery},
 	{"Drain", testDrain},

@@ -95,6 +95,9 @@ const (
 	AccessOptional Access = 0x3ff << 20
 )
 
+// NeedsWriting reports whether a region's pages must be writable, as the kernel decides it when it pins them.
+func (a Access) NeedsWriting() bool { return a&(AccessLocalWrite|AccessMWBind) != 0 }
+
 func (a Access) String() string {
 	return namesOf(a, []string{
 		"LOCAL_WRITE", "REMOTE_WRITE", "REMOTE_READ", "REMOTE_ATOMIC", "MW_BIND", "ZERO_BASED", "ON_DEMAND",

@@ -55,11 +55,11 @@ static bool send_locked(const struct check_message *message, const void *payload
 		header.msg_controllen = CMSG_SPACE(count * sizeof(int));
 	}
 	valgrind_quiet(true); // commands have padding
-	long sent = TEMP_FAILURE_RETRY(syscall(SYS_sendmsg, checker, &header, MSG_NOSIGNAL));
+	long sent = TEMP_FAILURE_RETRY(REAL(syscall)(SYS_sendmsg, checker, &header, MSG_NOSIGNAL));
 	valgrind_quiet(false);
 	char reply = 0;
 	if (sent > 0 && message->waits)
-		TEMP_FAILURE_RETRY(syscall(SYS_read, checker, &reply, 1));
+		TEMP_FAILURE_RETRY(REAL(syscall)(SYS_read, checker, &reply, 1));
 	return reply;
 }
 

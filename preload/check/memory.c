@@ -1,5 +1,5 @@
-// Which registered memory the program has given back. A NIC goes on using the old pages, while
-// roced uses whatever is at the address.
+// Which registered memory the program has given back. Its region goes on using the old
+// pages, which is seldom what the program means.
 
 #include "check/memory.h"
 
@@ -13,7 +13,6 @@
 
 #include "check/link.h"
 #include "check/sites.h"
-#include "heap/heap.h"
 
 enum { MAX_LOSSES = 1024 };
 
@@ -102,7 +101,7 @@ static bool suffers(const struct followed_region *region, enum giving_back how)
 
 // A region may be rounded to pages, and so hold the ends of other blocks, whose lives are their own.
 // Without a sanitizer, whose freed blocks stay unused, only a block in which the region begins counts.
-static bool given_back(const void *address, size_t length, enum giving_back how)
+bool check_memory_given_back(const void *address, size_t length, enum giving_back how)
 {
 	if (region_count == 0 || check_inside)
 		return false;
@@ -146,7 +145,7 @@ static void allocated(const void *address, size_t length)
 static void sanitizer_frees(const void *block)
 {
 	if (region_count > 0 && owns_block(block))
-		given_back(block, block_length(block), BY_FREE);
+		check_memory_given_back(block, block_length(block), BY_FREE);
 }
 
 // The regions are in the parent's memory.
@@ -160,7 +159,7 @@ static void in_child(void)
 static void install_hooks(void)
 {
 	pthread_atfork(NULL, NULL, in_child);
-	static const struct heap_observer observer = {given_back, allocated};
+	static const struct heap_observer observer = {check_memory_given_back, allocated};
 	__typeof__(&roced_heap_observe) observe = dlsym(RTLD_DEFAULT, HEAP_OBSERVE);
 	if (observe)
 		observe(&observer);

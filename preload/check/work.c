@@ -25,7 +25,7 @@ _Atomic bool check_tracking;
 
 static const void *locate(const struct context *context, const struct rxe_sge *sge)
 {
-	return regions_locate(&context->regions, sge->lkey, sge->addr, sge->length);
+	return region_locate(&context->regions, sge->lkey, sge->addr, sge->length);
 }
 
 // The library cannot locate what is in an on-demand region, whose IOVA is as a rule its address.

@@ -22,6 +22,21 @@ enum {
 	SLOTS_PER_SUMMARY_BIT = 512,
 };
 
+enum {
+	CMD_FOLLOW_MOVES = 208,
+	CMD_WRITE_REGION = 209,
+};
+
+enum {
+	ACCESS_UNBACKED = 524288,
+};
+
+enum {
+	PAGES_HOLD = 1,
+	PAGES_MOVED = 2,
+	PAGES_RESUME = 3,
+};
+
 #define SOCKET_NAME "verbs.sock"
 #define SYSFS_NAME "sys"
 #define DEFAULT_RUN_DIR "/run/roced"
@@ -123,6 +138,23 @@ struct doorbells {
 	_Atomic uint32_t arms[65536];
 };
 _Static_assert(sizeof(struct doorbells) == 524288, "the Go type must spell out its padding");
+
+struct page_move {
+	uint32_t kind;
+	uint32_t key;
+	uint64_t addr;
+	uint64_t length;
+	uint64_t to;
+};
+_Static_assert(sizeof(struct page_move) == 32, "the Go type must spell out its padding");
+
+struct write_region_cmd {
+	uint64_t addr;
+	uint32_t lkey;
+	uint32_t length;
+	char data[256];
+};
+_Static_assert(sizeof(struct write_region_cmd) == 272, "the Go type must spell out its padding");
 
 struct hello {
 	uint32_t magic;

@@ -20,11 +20,14 @@ int context_open(const char *device, struct context **out)
 	struct connection *c = &context->connection;
 	context->bells = bells;
 	context->refs = 1;
+	regions_init(&context->regions, c);
 	context->withheld_async_fd = -1;
 	context->objects.file.fd = &c->twin;
 	// The file cannot grow, so a stray write, as to a closed standard error, fails there and leaves the rings alone.
 	lseek(c->twin, 0, SEEK_END);
 	result = bells_open(context->bells, c->twin, x.received + 1, x.receiving - 1);
+	if (result == 0)
+		result = regions_open(&context->regions);
 	if (result < 0) {
 		REAL(close)(x.received[0]);
 		context_end(context);
@@ -39,13 +42,12 @@ int context_open(const char *device, struct context **out)
 void context_forked(void *context)
 {
 	connection_forked(context);
-	regions_restrict(0, SIZE_MAX, false);
+	regions_init(&((struct context *)context)->regions, context);
 }
 
 void context_end(struct context *context)
 {
 	connection_end(&context->connection);
-	share_release(&context->shares);
 	regions_release(&context->regions);
 	objects_release(&context->objects);
 	bells_close(context->bells);

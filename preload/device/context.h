@@ -4,7 +4,6 @@
 
 #include "daemon/connection.h"
 #include "memory/regions.h"
-#include "memory/share.h"
 #include "queues/doorbell.h"
 #include "queues/objects.h"
 
@@ -14,7 +13,6 @@ struct context {
 	_Atomic unsigned refs; // its own file's, and one for each event file
 	struct bells *bells;
 	_Atomic uint64_t next_look_ms; // when an empty poll next asks whether the daemon has gone
-	struct shares shares;
 	struct ibv_context *ibcontext; // NULL unless libibverbs has opened the device
 	// While libibverbs opens it, the descriptor for asynchronous events that it has yet to ask for; else -1.
 	int withheld_async_fd;

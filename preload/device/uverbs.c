@@ -36,37 +36,10 @@ static int translate_request(const struct context *context, struct command *cmd)
 	}
 }
 
-static int register_region(struct context *context, const struct ib_uverbs_reg_mr *cmd, struct exchange *x)
-{
-	struct connection *c = &context->connection;
-	int result = sharing_pages() ? share_register(&context->shares, c, x, cmd) : connection_exchange_locked(c, x);
-	if (result == 0)
-		regions_add(&context->regions, cmd, (const void *)x->data);
-	return result;
-}
-
-static int deregister_region(struct context *context, const struct ib_uverbs_dereg_mr *cmd, struct exchange *x)
-{
-	// Even a deregistration that fails may have revoked the key.
-	regions_remove(&context->regions, cmd->mr_handle);
-	int result = connection_exchange_locked(&context->connection, x);
-	if (result == 0)
-		share_deregistered(&context->shares, cmd->mr_handle);
-	return result;
-}
-
 static int relay_locked(struct context *context, const struct command *cmd, struct exchange *x)
 {
-	if (cmd->number == IB_USER_VERBS_CMD_REG_MR)
-		return register_region(context, cmd->request, x);
-	if (cmd->number == IB_USER_VERBS_CMD_DEREG_MR)
-		return deregister_region(context, cmd->request, x);
 	if (cmd->number == IB_USER_VERBS_CMD_DESTROY_QP)
 		return objects_destroy_qp(&context->objects, &context->connection, ((const struct ib_uverbs_destroy_qp *)cmd->request)->qp_handle, x);
-	if (cmd->number == IB_USER_VERBS_CMD_REREG_MR) { // its range may change, so the daemon makes its copies from now on
-		regions_remove(&context->regions, ((const struct ib_uverbs_rereg_mr *)cmd->request)->mr_handle);
-		share_reregistering(&context->shares, cmd->request);
-	}
 	int result = connection_exchange_locked(&context->connection, x);
 	if (result == -EHOSTUNREACH) // the kernel's word for a neighbour that does not answer
 		return -ETIMEDOUT;
@@ -75,6 +48,8 @@ static int relay_locked(struct context *context, const struct command *cmd, stru
 
 static int relay(struct context *context, const struct command *cmd, struct exchange *x)
 {
+	if (regions_serve(cmd))
+		return regions_command(&context->regions, cmd, x);
 	struct connection *c = &context->connection;
 	struct queue *resized = objects_begin_resize(&context->objects, cmd);
 	struct purge stale = purge_prepare(&context->objects, cmd);

@@ -1,4 +1,4 @@
-// libroced-heap.so: the calls by which a program takes memory and gives it back. They have a library
+// libroced-heap.so: malloc, free and their kin. They have a library
 // of their own, which only rocectl run --check loads, so that no other program pays for them.
 
 #include "heap.h"
@@ -6,7 +6,6 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <malloc.h>
-#include <stdarg.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -16,7 +15,7 @@
 
 #define CALLS(X)                                                                                                       \
 	X(malloc) X(calloc) X(realloc) X(memalign) X(aligned_alloc) X(valloc) X(pvalloc) X(posix_memalign) X(free)     \
-	X(malloc_usable_size) X(mmap) X(munmap) X(mremap) X(madvise)
+	X(malloc_usable_size)
 #define CALL_NUMBER(name) CALL_##name,
 #define CALL_NAME(name) #name,
 enum call { CALLS(CALL_NUMBER) CALL_COUNT };
@@ -33,16 +32,6 @@ static void *next(enum call call)
 }
 
 #define NEXT(name) ((__typeof__(&(name)))next(CALL_##name))
-
-#ifdef __x86_64__
-#define LIBC_VERSION "GLIBC_2.2.5"
-#else
-#define LIBC_VERSION "GLIBC_2.17"
-#endif
-
-// UCX and Open MPI patch the code that dlsym gives for munmap and its kin, and that must be libc's,
-// which free calls too. dlsym passes over a version that is not the default one.
-#define BEHIND_DLSYM(name, hook) __asm__(".symver " #hook ", " #name "@" LIBC_VERSION)
 
 static const struct heap_observer *_Atomic observer;
 
@@ -75,7 +64,7 @@ static size_t begin_free(void *block)
 	return length > 0 && given_back(block, length, BY_FREE) ? length : 0;
 }
 
-// The allocator unmaps large blocks by a way that no hook sees, so this asks the kernel.
+// The checker cannot run inside the allocator, where a large block is unmapped, so this asks the kernel afterwards.
 static void end_free(uintptr_t block, size_t length)
 {
 	if (length == 0)
@@ -142,60 +131,4 @@ int posix_memalign(void **memptr, size_t alignment, size_t size)
 	if (error == 0)
 		allocated(*memptr, size);
 	return error;
-}
-
-static size_t whole_pages(size_t length)
-{
-	return (length + page_mask()) & ~page_mask();
-}
-
-BEHIND_DLSYM(munmap, munmap_hook);
-int munmap_hook(void *start, size_t length)
-{
-	// Afterwards, another thread could already have mapped and registered the same addresses.
-	if (((uintptr_t)start & page_mask()) == 0)
-		given_back(start, whole_pages(length), BY_MUNMAP);
-	return NEXT(munmap)(start, length);
-}
-
-BEHIND_DLSYM(mmap, mmap_hook);
-void *mmap_hook(void *start, size_t length, int protection, int flags, int fd, off_t offset)
-{
-	void *mapped = NEXT(mmap)(start, length, protection, flags, fd, offset);
-	if (mapped != MAP_FAILED && (flags & MAP_FIXED))
-		given_back(mapped, whole_pages(length), BY_MMAP);
-	return mapped;
-}
-
-BEHIND_DLSYM(mmap64, mmap64_hook);
-void *mmap64_hook(void *start, size_t length, int protection, int flags, int fd, off_t offset)
-{
-	return mmap_hook(start, length, protection, flags, fd, offset);
-}
-
-BEHIND_DLSYM(mremap, mremap_hook);
-void *mremap_hook(void *start, size_t length, size_t new_length, int flags, ...)
-{
-	va_list args;
-	va_start(args, flags);
-	void *target = flags & MREMAP_FIXED ? va_arg(args, void *) : NULL;
-	va_end(args);
-	void *moved = NEXT(mremap)(start, length, new_length, flags, target);
-	if (moved == MAP_FAILED)
-		return moved;
-	size_t kept = moved == start ? whole_pages(new_length) : 0;
-	if (kept < length)
-		given_back((char *)start + kept, whole_pages(length) - kept, BY_MREMAP);
-	if (flags & MREMAP_FIXED)
-		given_back(moved, whole_pages(new_length), BY_MREMAP);
-	return moved;
-}
-
-BEHIND_DLSYM(madvise, madvise_hook);
-int madvise_hook(void *start, size_t length, int advice)
-{
-	int result = NEXT(madvise)(start, length, advice);
-	if (result == 0 && (advice == MADV_DONTNEED || advice == MADV_REMOVE))
-		given_back(start, whole_pages(length), advice == MADV_REMOVE ? BY_MADV_REMOVE : BY_MADV_DONTNEED);
-	return result;
 }

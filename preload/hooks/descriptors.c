@@ -9,7 +9,6 @@
 #include <sys/ioctl.h>
 #include <sys/single_threaded.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 
 #include "device/files.h"
 #include "util/msan.h"
@@ -216,26 +215,6 @@ HOOK int close_range(unsigned first, unsigned last, int flags)
 HOOK void closefrom(int first)
 {
 	REAL(closefrom)((int)close_known(first < 0 ? 0 : first, INT_MAX));
-}
-
-// Portable programs reach close_range this way, since libc has not had it for long, and libuv reaches close.
-HOOK __attribute__((no_sanitize("address"))) long syscall(long number, ...)
-{
-	long a[6];
-	va_list args;
-	va_start(args, number);
-	for (size_t i = 0; i < COUNT(a); i++)
-		a[i] = va_arg(args, long);
-	va_end(args);
-	if (number == SYS_close_range)
-		return close_range(a[0], a[1], (int)a[2]);
-	if (number == SYS_close && fd_is_private((int)a[0]))
-		return libc_result(-EBADF);
-	if (number == SYS_close)
-		file_replace((int)a[0], -1);
-	if (number == SYS_epoll_create1)
-		return epoll_create1((int)a[0]);
-	return REAL(syscall)(number, a[0], a[1], a[2], a[3], a[4], a[5]);
 }
 
 static int duplicated(int fd, int from)

@@ -7,9 +7,8 @@
 #include <rdma/ib_user_ioctl_verbs.h>
 #include <rdma/rdma_user_ioctl_cmds.h>
 #include <string.h>
-#include <sys/mman.h>
 
-#include "util/process.h"
+#include "memory/regions.h"
 
 struct advice {
 	uint32_t pd_handle;
@@ -62,10 +61,8 @@ static int prefetch(struct connection *c, const struct advice *advice, const str
 		return result;
 
 	memcpy(&addr, x.data, sizeof(addr));
-	uint64_t before = addr % getpagesize();
-	result = madvise((void *)(addr - before), before + sge->length, writing ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
 	// Only a caller who waits for the pages hears that some are missing.
-	return result < 0 && (advice->flags & IB_UVERBS_ADVISE_MR_FLAG_FLUSH) ? -EFAULT : 0;
+	return !fault_in(addr, sge->length, writing) && (advice->flags & IB_UVERBS_ADVISE_MR_FLAG_FLUSH) ? -EFAULT : 0;
 }
 
 int prefetch_ioctl(struct connection *c, const struct ib_uverbs_ioctl_hdr *header)

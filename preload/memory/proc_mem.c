@@ -22,7 +22,7 @@ static int open_mem(const char *name)
 	enum { TRIES = 100 };
 	int fd = REAL(open)(name, O_RDWR | O_CLOEXEC);
 	for (int i = 0; i < TRIES && fd < 0 && errno == EACCES; i++) {
-		bool lifted = prctl(PR_GET_DUMPABLE) != 1 && prctl(PR_SET_DUMPABLE, 1) == 0;
+		bool lifted = prctl(PR_GET_DUMPABLE) != 1 && prctl(PR_SET_DUMPABLE, 1) == 0; // a flag of 2 cannot be set again, and becomes 0
 		fd = REAL(open)(name, O_RDWR | O_CLOEXEC);
 		if (lifted)
 			prctl(PR_SET_DUMPABLE, 0);

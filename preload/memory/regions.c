@@ -1,129 +1,289 @@
-// Which L_Keys name memory that the library can read without a fault.
-//
-// Every short send looks here, so lookups take no lock and the table never grows. A region that
-// finds no free slot is left out, and the daemon reads its payloads as it does long ones.
+// Registers memory, and reaches it for the short payloads that the library copies itself.
 
 #include "memory/regions.h"
 
-#include <rdma/ib_user_ioctl_verbs.h>
+#include <infiniband/verbs.h>
 #include <stdlib.h>
-#include <unistd.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/param.h>
+#include <sys/socket.h>
 
-enum { REGION_SLOTS = 4096, PROBES = 8 };
+#include "memory/share.h"
+#include "util/process.h"
 
-struct readable_region {
-	_Atomic uint32_t key;	       // 0 while the slot is free; set after the other fields
-	_Atomic uint64_t length, addr; // a forgotten region has no length
-	uint64_t iova;
+struct region {
+	struct interval key, handle;
+	uint64_t start, length, iova;
+	uint32_t access;
+	struct pages pages; // none for an on-demand region, which follows its addresses
 };
 
-// Any thread may walk these at any moment, so they are never freed, only used again.
-struct region_slots {
-	struct region_slots *other;
-	_Atomic bool taken;
-	_Atomic uint64_t used[REGION_SLOTS / 64];
-	struct readable_region at[REGION_SLOTS];
-};
+_Atomic bool allocator_watched;
 
-static struct region_slots *_Atomic all_slots;
-
-static struct region_slots *take_slots(void)
+void regions_init(struct regions *regions, struct connection *c)
 {
-	for (struct region_slots *s = all_slots; s; s = s->other)
-		if (!atomic_exchange(&s->taken, true))
-			return s;
-	struct region_slots *s = calloc(1, sizeof(*s));
-	if (!s)
-		return NULL;
-	s->taken = true;
-	while (!atomic_compare_exchange_weak(&all_slots, &s->other, s))
-		continue;
-	return s;
+	*regions = (struct regions){.connection = c, .moves.fd = -1};
 }
 
-static void set_key(struct region_slots *s, struct readable_region *r, uint32_t key)
+static struct region *with_handle(const struct regions *regions, uint64_t handle)
 {
-	size_t index = r - s->at;
-	r->key = key;
-	if (key != 0)
-		s->used[index / 64] |= UINT64_C(1) << (index % 64);
+	return OWNER_OF(interval_find(regions->by_handle, handle, handle + 1, NULL), struct region, handle);
+}
+
+// As the kernel decides it when it pins pages.
+static bool needs_writing(uint32_t access)
+{
+	return access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND);
+}
+
+bool fault_in(uintptr_t start, size_t length, bool write)
+{
+	static _Atomic size_t all_memory;
+	if (all_memory == 0)
+		all_memory = sysconf(_SC_PHYS_PAGES) * getpagesize();
+	int advice = write ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
+	if (length > all_memory)
+		return false;
+	// Before Linux 5.14 even an empty range is refused, and the pages come with the first access.
+	return SYSCALL(madvise, page_floor(start), start - page_floor(start) + length, advice) == 0 || SYSCALL(madvise, NULL, 0L, advice) < 0;
+}
+
+static bool fault_in_to_write(const struct regions *regions, uint32_t handle)
+{
+	pages_lock_to_read();
+	const struct region *r = with_handle(regions, handle);
+	bool done = true;
+	for (size_t at = 0, length; r && done && at < r->length; at += length) {
+		length = r->length - at;
+		const void *part = pages_locate(&r->pages, r->start + at, &length, PROT_NONE);
+		done = part && fault_in((uintptr_t)part, length, true);
+	}
+	pages_unlock();
+	return done;
+}
+
+int regions_open(struct regions *regions)
+{
+	int pair[2];
+	if (regions->moves.fd >= 0)
+		return 0;
+	if (REAL(socketpair)(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair) < 0)
+		return -errno;
+	struct ib_uverbs_cmd_hdr cmd = {.command = CMD_FOLLOW_MOVES, .in_words = sizeof(cmd) / 4};
+	struct exchange x = {.command = &cmd, .command_len = sizeof(cmd), .send = {pair[1]}, .sending = 1};
+	int result = fd_make_private(&regions->moves.fd, pair[0], FD_LOST_BY_CHILD);
+	if (result == 0)
+		result = connection_exchange_locked(regions->connection, &x);
+	REAL(close)(pair[1]);
+	if (result < 0) {
+		fd_close_private(&regions->moves.fd);
+		return result;
+	}
+	pages_lock_to_write();
+	pages_add_socket(&regions->moves);
+	pages_unlock();
+	return 0;
+}
+
+static void free_region(struct region *r)
+{
+	if (!r)
+		return;
+	pages_lock_to_write();
+	pages_remove(&r->pages);
+	pages_unlock();
+	free(r);
+	share_collect();
+}
+
+// Gives a handle another region, or with NULL none.
+static void replace(struct regions *regions, uint32_t handle, uint32_t key, struct region *r)
+{
+	pages_lock_to_write();
+	struct region *old = with_handle(regions, handle);
+	if (old) {
+		interval_remove(&regions->by_key, &old->key);
+		interval_remove(&regions->by_handle, &old->handle);
+	}
+	if (r) {
+		r->pages.key = key;
+		interval_add(&regions->by_key, &r->key, key, key + UINT64_C(1));
+		interval_add(&regions->by_handle, &r->handle, handle, handle + UINT64_C(1));
+	}
+	pages_unlock();
+	free_region(old);
+}
+
+// Runs a command that registers the range of want: a new region, or with again, an old one anew.
+static int register_range(struct regions *regions, struct region want, struct ib_uverbs_reg_mr *first, struct ib_uverbs_rereg_mr *again,
+			  struct exchange *x)
+{
+	struct region *r = malloc(sizeof(*r));
+	if (!r)
+		return -ENOMEM;
+	*r = want;
+	r->pages = (struct pages){.socket = &regions->moves};
+	bool keeps_pages = !(r->access & IBV_ACCESS_ON_DEMAND) && r->length > 0;
+	bool backed = !keeps_pages || fault_in(r->start, r->length, needs_writing(r->access));
+	if (keeps_pages && !atomic_exchange(&allocator_watched, true)) // once
+		notice("cannot redirect libc's own calls of munmap, so a region will not keep pages that free gives back; deregister memory before freeing it");
+	if (!backed)
+		*(first ? &first->access_flags : &again->access_flags) |= ACCESS_UNBACKED;
+
+	int cancel_state;
+	int result = connection_lock(regions->connection, &cancel_state);
+	if (result == 0) {
+		result = regions_open(regions); // in a forked child
+		pages_lock_to_write();
+		if (result == 0 && keeps_pages && backed && !pages_add(&r->pages, r->start, r->length, PROT_READ | (needs_writing(r->access) ? PROT_WRITE : 0)))
+			result = -ENOMEM;
+		pages_unlock();
+		if (result == 0)
+			result = first && keeps_pages && backed && sharing_pages() ? share_register(regions->connection, x, first)
+										   : connection_exchange_locked(regions->connection, x);
+		connection_unlock(regions->connection, cancel_state);
+	}
+	const uint32_t *reply = (const void *)x->data;
+	if (result == 0 && first)
+		replace(regions, reply[0], reply[1], r);
+	else if (result == 0 || (again && result == -ETIMEDOUT)) // which comes with the change made
+		replace(regions, again->mr_handle, result == 0 ? reply[0] : want.pages.key, r);
 	else
-		s->used[index / 64] &= ~(UINT64_C(1) << (index % 64));
+		free_region(r);
+	return result;
 }
 
-static size_t slot_index(uint32_t key, unsigned probe)
+static int reregister(struct regions *regions, struct ib_uverbs_rereg_mr *cmd, struct exchange *x)
 {
-	const uint32_t golden_ratio = 0x9e3779b1; // spreads keys, whichever of their bits differ
-	return (((key * golden_ratio) >> 16) + probe) % REGION_SLOTS;
-}
-
-void regions_add(struct regions *regions, const struct ib_uverbs_reg_mr *cmd, const struct ib_uverbs_reg_mr_resp *resp)
-{
-	// An on-demand region may have holes. In a zero-based one, addresses do not follow from the IOVA.
-	if (cmd->access_flags & IB_UVERBS_ACCESS_ON_DEMAND)
-		return;
-	if (!regions->slots)
-		regions->slots = take_slots();
-	for (unsigned probe = 0; !(cmd->access_flags & IB_UVERBS_ACCESS_ZERO_BASED) && regions->slots && probe < PROBES; probe++) {
-		struct readable_region *r = &regions->slots->at[slot_index(resp->lkey, probe)];
-		if (r->key != 0)
-			continue;
-		r->iova = cmd->hca_va;
-		r->length = cmd->length;
-		r->addr = cmd->start;
-		if (!table_set(&regions->by_handle, resp->mr_handle, r))
-			break;
-		set_key(regions->slots, r, resp->lkey);
-		return;
+	pages_lock_to_read();
+	const struct region *known = with_handle(regions, cmd->mr_handle);
+	// Of another process's region, the access is known only if it changes. Otherwise the daemon makes all copies.
+	struct region old = known ? *known : (struct region){.access = IBV_ACCESS_ON_DEMAND};
+	pages_unlock();
+	struct region want = old;
+	if (cmd->flags & IBV_REREG_MR_CHANGE_ACCESS)
+		want.access = cmd->access_flags;
+	if (cmd->flags & IBV_REREG_MR_CHANGE_TRANSLATION) {
+		want.start = cmd->start;
+		want.length = cmd->length;
+		want.iova = cmd->hca_va;
 	}
-}
+	if ((cmd->flags & IBV_REREG_MR_CHANGE_TRANSLATION) || (known && ((want.access ^ old.access) & IBV_ACCESS_ON_DEMAND)))
+		return register_range(regions, want, NULL, cmd, x);
 
-void regions_remove(struct regions *regions, uint32_t handle)
-{
-	struct readable_region *r = table_take(&regions->by_handle, handle);
+	// The region keeps its pages, wherever they are.
+	bool gains_writing = old.pages.pieces && needs_writing(want.access) && !needs_writing(old.access);
+	if (gains_writing && !fault_in_to_write(regions, cmd->mr_handle))
+		cmd->access_flags |= ACCESS_UNBACKED;
+	int result = connection_exchange(regions->connection, x);
+	pages_lock_to_write();
+	struct region *r = result == 0 || result == -ETIMEDOUT ? with_handle(regions, cmd->mr_handle) : NULL;
 	if (r)
-		set_key(regions->slots, r, 0);
+		r->access = want.access;
+	if (r && gains_writing)
+		pages_allow_writes(&r->pages);
+	pages_unlock();
+	return result;
 }
 
-const void *regions_locate(const struct regions *regions, uint32_t key, uint64_t iova, uint32_t length)
+bool regions_serve(const struct command *cmd)
 {
-	const struct region_slots *slots = regions->slots;
-	for (unsigned probe = 0; slots && key != 0 && probe < PROBES; probe++) {
-		const struct readable_region *r = &slots->at[slot_index(key, probe)];
-		if (r->key != key)
-			continue;
-		uint64_t offset = iova - r->iova;
-		uint64_t readable = r->length;
-		bool inside = iova >= r->iova && offset <= readable && length <= readable - offset;
-		return inside ? (const void *)(r->addr + offset) : NULL;
-	}
-	return NULL;
+	return cmd->number == IB_USER_VERBS_CMD_REG_MR || cmd->number == IB_USER_VERBS_CMD_REREG_MR || cmd->number == IB_USER_VERBS_CMD_DEREG_MR;
 }
 
-void regions_restrict(uintptr_t start, size_t len, bool readable)
+int regions_command(struct regions *regions, const struct command *cmd, struct exchange *x)
 {
-	size_t last = (len - 1) | (getpagesize() - 1U); // whole pages go
-	for (struct region_slots *s = all_slots; s; s = s->other) {
-		for (size_t word = 0; s->taken && word < REGION_SLOTS / 64; word++) {
-			for (uint64_t bits = s->used[word]; bits != 0; bits &= bits - 1) {
-				struct readable_region *r = &s->at[word * 64 + __builtin_ctzll(bits)];
-				if (r->addr >= start ? r->addr - start > last : start - r->addr >= r->length)
-					continue;
-				if (!readable)
-					r->length = 0;
-			}
-		}
+	if (cmd->number == IB_USER_VERBS_CMD_REREG_MR)
+		return reregister(regions, cmd->request, x);
+	if (cmd->number == IB_USER_VERBS_CMD_REG_MR) {
+		struct ib_uverbs_reg_mr *reg = cmd->request;
+		struct region want = {.start = reg->start, .length = reg->length, .iova = reg->hca_va, .access = reg->access_flags};
+		return register_range(regions, want, reg, NULL, x);
 	}
+	int result = connection_exchange(regions->connection, x);
+	if (result == 0)
+		replace(regions, ((const struct ib_uverbs_dereg_mr *)cmd->request)->mr_handle, 0, NULL);
+	return result;
 }
 
 void regions_release(struct regions *regions)
 {
-	struct region_slots *s = regions->slots;
-	table_release(&regions->by_handle);
-	if (!s)
-		return;
-	for (size_t i = 0; i < REGION_SLOTS; i++)
-		if (s->at[i].key != 0)
-			set_key(s, &s->at[i], 0);
-	s->taken = false;
+	while (regions->by_handle)
+		replace(regions, regions->by_handle->start, 0, NULL);
+	pages_lock_to_write();
+	if (regions->moves.fd >= 0)
+		pages_remove_socket(&regions->moves);
+	pages_unlock();
+	fd_close_private(&regions->moves.fd);
+}
+
+// Needs the lock. It returns NULL unless all the bytes lie side by side, with that protection.
+static void *locate(const struct regions *regions, uint64_t key, uint64_t addr, size_t length, int protection)
+{
+	const struct region *r = OWNER_OF(interval_find(regions->by_key, key, key + 1, NULL), struct region, key);
+	if (!r)
+		return NULL;
+	uint64_t iova = r->access & IBV_ACCESS_ZERO_BASED ? 0 : r->iova;
+	if (addr < iova || length > r->length || addr - iova > r->length - length)
+		return NULL;
+	size_t found = length;
+	void *bytes = pages_locate(&r->pages, r->start + (addr - iova), &found, protection);
+	return found == length ? bytes : NULL;
+}
+
+const void *region_locate(const struct regions *regions, uint32_t lkey, uint64_t addr, uint32_t length)
+{
+	pages_lock_to_read();
+	const void *bytes = locate(regions, lkey, addr, length, PROT_READ);
+	pages_unlock();
+	return bytes;
+}
+
+// memcpy stores some bytes twice, so a program could see a flag again that it has just cleared.
+// A sanitizer must not see these accesses, any more than it sees a NIC's.
+__attribute__((no_sanitize("address", "thread"))) static void copy_once(volatile char *to, const char *from, size_t length)
+{
+	typedef uint64_t __attribute__((aligned(1), may_alias)) word;
+	typedef uint32_t __attribute__((aligned(1), may_alias)) half_word;
+	for (size_t step; length > 0; to += step, from += step, length -= step) {
+		step = length % 4 ? 1 : length % 8 ? 4 : 8;
+		if (length <= sizeof(word))
+			atomic_thread_fence(memory_order_release);
+		if (step == sizeof(word))
+			*(volatile word *)to = *(const word *)from;
+		else if (step == sizeof(half_word))
+			*(volatile half_word *)to = *(const half_word *)from;
+		else
+			*to = *from;
+	}
+}
+
+bool region_read(struct regions *regions, uint32_t lkey, uint64_t addr, uint32_t length, void *to)
+{
+	pages_lock_to_read();
+	const void *from = locate(regions, lkey, addr, length, PROT_READ);
+	if (from)
+		copy_once(to, from, length);
+	pages_unlock();
+	return from != NULL;
+}
+
+bool region_write(struct regions *regions, uint32_t lkey, uint64_t addr, uint32_t length, const void *from)
+{
+	pages_lock_to_read();
+	void *to = locate(regions, lkey, addr, length, PROT_WRITE);
+	if (to)
+		copy_once(to, from, length);
+	pages_unlock();
+	if (to)
+		return true;
+
+	struct {
+		struct ib_uverbs_cmd_hdr header;
+		struct write_region_cmd write;
+	} cmd = {{.command = CMD_WRITE_REGION, .in_words = sizeof(cmd) / 4}, {.addr = addr, .lkey = lkey, .length = length}};
+	memcpy(cmd.write.data, from, MIN(length, sizeof(cmd.write.data))); // the daemon refuses more
+	struct exchange x = {.command = &cmd, .command_len = sizeof(cmd)};
+	return connection_exchange(regions->connection, &x) == 0;
 }

@@ -41,12 +41,10 @@ static bool worth_locking(struct context *context, struct cq *cq)
 }
 
 // A short message travels with its completion, and reaches its buffer only now.
-static void place_inline(struct context *context, const struct inline_receive *message)
+static bool place_inline(struct context *context, const struct inline_receive *message)
 {
 	const struct ib_uverbs_sge *to = &message->to;
-	void *buffer = (void *)regions_locate(&context->regions, to->lkey, to->addr, to->length);
-	if (buffer)
-		REAL(__mempcpy)(buffer, message->data, MIN(to->length, sizeof(message->data)));
+	return region_write(&context->regions, to->lkey, to->addr, MIN(to->length, sizeof(message->data)), message->data);
 }
 
 // Moves up to wanted completions out of a locked CQ, and returns their number. It keeps the last one's time.
@@ -60,9 +58,9 @@ static int take(struct context *context, struct cq *cq, int wanted, struct ib_uv
 	int taken = 0;
 	for (; taken < wanted && index != end; taken++) {
 		const struct completion *entry = ring_slot(ring, index);
-		if ((entry->wc.wc_flags & WC_INLINE) && entry->wc.status == IBV_WC_SUCCESS)
-			place_inline(context, &entry->inline_receive);
 		memcpy(&wc[taken], &entry->wc, sizeof(*wc));
+		if ((entry->wc.wc_flags & WC_INLINE) && entry->wc.status == IBV_WC_SUCCESS && !place_inline(context, &entry->inline_receive))
+			wc[taken].status = IBV_WC_LOC_PROT_ERR;
 		wc[taken].wc_flags &= ~WC_INLINE;
 		cq->current_stamp = entry->stamp;
 		index = ring_next(ring, index);

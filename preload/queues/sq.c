@@ -154,12 +154,8 @@ static void copy_payload(struct sender s, struct rxe_send_wqe *entry)
 	if (entry->dma.num_sge != 1 || entry->dma.length > room || !carries_payload(entry->wr.opcode) || (entry->wr.send_flags & IBV_SEND_INLINE))
 		return;
 	struct rxe_sge sge = entry->dma.sge[0];
-	const void *payload = regions_locate(&s.context->regions, sge.lkey, sge.addr, sge.length);
-	if (!payload)
-		return;
-	// No sanitizer intercepts this name. ThreadSanitizer would not know that a completion orders the read.
-	REAL(__mempcpy)(entry->dma.inline_data + sizeof(sge), payload, sge.length);
-	entry->wr.send_flags |= SEND_COPIED;
+	if (region_read(&s.context->regions, sge.lkey, sge.addr, sge.length, entry->dma.inline_data + sizeof(sge)))
+		entry->wr.send_flags |= SEND_COPIED;
 }
 
 // Payloads are copied only now, because a program may fill its buffers until ibv_wr_complete.

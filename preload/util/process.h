@@ -5,6 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/types.h>
 #include <unistd.h>
 
@@ -31,11 +32,32 @@ _Static_assert(sizeof(void *) == 8, "the hooks take each 64-bit call for its pla
 	X(socket) X(connect) X(send) X(sendto) X(sendmsg) X(recvmsg) X(read) X(pread) X(write)     \
 	X(ioctl) X(close) X(fclose) X(close_range) X(closefrom) X(dup) X(dup2) X(dup3) X(fcntl)    \
 	X(munmap) X(mprotect) X(mremap) X(syscall) X(writev) X(epoll_ctl) X(epoll_wait)           \
-	X(epoll_pwait) X(epoll_create) X(epoll_create1) X(pthread_mutex_init) X(__mempcpy)
+	X(epoll_pwait) X(epoll_create) X(epoll_create1) X(pthread_mutex_init) X(mmap) X(madvise)  \
+	X(pkey_mprotect) X(brk) X(sbrk) X(shmat) X(shmdt) X(socketpair)
 #define REAL_ENUM(name) REAL_##name,
 enum real_call { REAL_CALLS(REAL_ENUM) REAL_COUNT };
 void *real_call(enum real_call call);
 #define REAL(name) ((__typeof__(&(name)))real_call(REAL_##name))
+// A system call that no hook sees, whether this library's or another's.
+#define SYSCALL(name, ...) REAL(syscall)(SYS_##name, __VA_ARGS__)
+
+static inline void restore_errno(const int *saved)
+{
+	errno = *saved;
+}
+
+// Gives errno its present value again when the block ends.
+#define KEEP_ERRNO __attribute__((cleanup(restore_errno), unused)) const int kept_errno = errno
+
+static inline uintptr_t page_floor(uintptr_t addr)
+{
+	return addr & -(uintptr_t)getpagesize();
+}
+
+static inline uintptr_t page_ceiling(uintptr_t addr)
+{
+	return page_floor(addr + getpagesize() - 1);
+}
 
 // Gives a result the form that libc's callers expect.
 static inline ssize_t libc_result(ssize_t result)

@@ -65,6 +65,9 @@ var verbs = map[abi.Command]verb{
 	abi.CmdAttachMcast: {"ibv_attach_mcast", silent((*context).attachMulticast), named(aQP, memberHandle)},
 	abi.CmdDetachMcast: {"ibv_detach_mcast", silent((*context).detachMulticast), named(aQP, memberHandle)},
 
+	abi.CmdFollowMoves: {"", silent((*context).followMoves), nil},
+	abi.CmdWriteRegion: {"", silent((*context).writeRegion), nil},
+
 	abi.CmdWatch:     {"", silent((*context).openWatch), nil},
 	abi.CmdAskFault:  {"", plain((*context).askFault), nil},
 	abi.CmdQueryGIDs: {"", (*context).queryGIDs, nil},
@@ -74,7 +77,7 @@ var verbs = map[abi.Command]verb{
 
 // Command runs a verbs command, or a batch.
 func (c *context) Command(received *session.Call) ([]byte, error) {
-	return c.commandOf(caller{peer: &c.Peer}, received)
+	return c.commandOf(caller{peer: &c.Peer, moves: &c.moves}, received)
 }
 
 func (c *context) commandOf(who caller, received *session.Call) ([]byte, error) {
@@ -94,7 +97,7 @@ func (c *context) run(msg []byte) ([]byte, error) {
 	if !known {
 		return listing{c.server}.run(msg)
 	}
-	if !c.started && req.Command != abi.CmdGetContext && req.Command != abi.CmdWatch {
+	if !c.started && req.Command != abi.CmdGetContext && req.Command != abi.CmdWatch && req.Command != abi.CmdFollowMoves {
 		return nil, abi.Errorf(unix.EINVAL, "the first command must be GET_CONTEXT")
 	}
 	data, err := c.runWithFaults(v, req)

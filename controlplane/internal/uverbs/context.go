@@ -26,6 +26,7 @@ type context struct {
 	started bool          // GET_CONTEXT has run
 	call    *session.Call // the command in progress
 	caller  caller        // who gave it
+	moves   moveSocket    // of the process that opened the context
 	watch   *watch        // nil unless the client is being checked
 
 	pds      table[domain]
@@ -84,7 +85,7 @@ func (s *Server) OpenContext(conn *session.Session, call *session.Call) (session
 	call.Sending = append([]int{int(c.client.RingFile().Fd())}, c.client.WakeFDs()...)
 	info, err := c.client.RingFile().Stat()
 	if err == nil {
-		err = c.Account.ChargeFootprint(quota.Footprint{Descriptors: int64(len(call.Sending)) + 2, Mappings: 1, Bytes: info.Size()})
+		err = c.Account.ChargeFootprint(quota.Footprint{Descriptors: int64(len(call.Sending)) + 3, Mappings: 1, Bytes: info.Size()})
 	}
 	if err != nil {
 		c.Close()
@@ -118,6 +119,7 @@ func (c *context) leave() {
 // Close frees everything. The client's descriptors end only afterwards, when
 // the engine has let go of its rings, so that the client may then flush them.
 func (c *context) Close() {
+	c.moves.close()
 	c.linger()
 	c.setMapped(false)
 	for _, qp := range c.qps.objects {

@@ -15,6 +15,7 @@ import (
 type caller struct {
 	peer   *session.Peer
 	memory *dataplane.ForkedChild // nil for the one that opened the context
+	moves  *moveSocket
 }
 
 // forkedChild is a context as a forked child sees it. As in the kernel, the
@@ -26,7 +27,7 @@ type forkedChild struct {
 
 // Inherit is part of session.Inheritable.
 func (c *context) Inherit(conn *session.Session, hello *session.Call) (session.File, error) {
-	if err := conn.Account.ChargeFootprint(quota.Footprint{Descriptors: int64(len(hello.Received))}); err != nil {
+	if err := conn.Account.ChargeFootprint(quota.Footprint{Descriptors: int64(len(hello.Received)) + 1}); err != nil {
 		return nil, err
 	}
 	var config dataplane.ClientConfig
@@ -37,14 +38,17 @@ func (c *context) Inherit(conn *session.Session, hello *session.Call) (session.F
 	if err != nil {
 		return nil, err
 	}
-	return forkedChild{c, caller{&conn.Peer, memory}}, nil
+	return forkedChild{c, caller{&conn.Peer, memory, new(moveSocket)}}, nil
 }
 
 func (f forkedChild) Command(call *session.Call) ([]byte, error) {
 	return f.context.commandOf(f.caller, call)
 }
 
-func (f forkedChild) Close() { f.context.client.RemoveForkedChild(f.memory) }
+func (f forkedChild) Close() {
+	f.moves.close()
+	f.context.client.RemoveForkedChild(f.memory)
+}
 
 // takeMemory gives config the descriptors of a hello, by which the engine reaches that process's memory.
 func takeMemory(conn *session.Session, hello *session.Call, config *dataplane.ClientConfig) error {

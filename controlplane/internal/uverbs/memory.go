@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/controlplane/internal/quota"
+	"github.com/roced/roced/controlplane/internal/session"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/cause"
@@ -64,8 +65,8 @@ func (c *context) regSharedMR(cmd abi.RegSharedMRCmd) (abi.RegMRResp, error) {
 
 func (c *context) register(cmd abi.RegMRCmd, shared *dataplane.SharedPages) (resp abi.RegMRResp, err error) {
 	mr := &region{spec: dataplane.RegionSpec{
-		PD: cmd.PDHandle, Addr: cmd.Start, Length: cmd.Length, IOVA: cmd.HCAVA, Access: rdma.Access(cmd.AccessFlags), Shared: shared,
-		ForkedChild: c.caller.memory,
+		PD: cmd.PDHandle, Addr: cmd.Start, Length: cmd.Length, IOVA: cmd.HCAVA, Shared: shared, ForkedChild: c.caller.memory,
+		Access: rdma.Access(cmd.AccessFlags &^ abi.AccessUnbacked), Unbacked: cmd.AccessFlags&abi.AccessUnbacked != 0,
 	}}
 	mr.pd, err = c.pds.get(cmd.PDHandle)
 	if err != nil {
@@ -101,14 +102,15 @@ func (c *context) reregMR(cmd abi.ReregMRCmd) (resp abi.ReregMRResp, err error) 
 		return resp, err
 	}
 	spec := mr.spec
-	if cmd.Flags&abi.ReregTranslation != 0 {
+	spec.SameRange, spec.Unbacked = cmd.Flags&abi.ReregTranslation == 0, cmd.AccessFlags&abi.AccessUnbacked != 0
+	if !spec.SameRange {
 		spec.Addr, spec.Length, spec.IOVA, spec.ForkedChild = cmd.Start, cmd.Length, cmd.HCAVA, c.caller.memory
 	}
 	if cmd.Flags&abi.ReregPD != 0 {
 		spec.PD = cmd.PDHandle
 	}
 	if cmd.Flags&abi.ReregAccess != 0 {
-		spec.Access = rdma.Access(cmd.AccessFlags)
+		spec.Access = rdma.Access(cmd.AccessFlags &^ abi.AccessUnbacked)
 	}
 	pd, err := c.pds.get(spec.PD)
 	if err != nil {
@@ -154,6 +156,18 @@ func (c *context) deregMR(cmd abi.HandleCmd) error {
 	c.Account.Adjust(quota.RegionBytes, -mr.size())
 	c.Account.ReleaseFootprint(mr.footprint)
 	return nil
+}
+
+func (c *context) writeRegion(cmd abi.WriteRegionCmd) error {
+	mr := c.byKey[cmd.LKey]
+	switch {
+	case mr == nil || int(cmd.Length) > len(cmd.Data):
+		return abi.Errorf(unix.EINVAL, "cannot write %d bytes under L_Key %#x", cmd.Length, cmd.LKey)
+	case c.regions.busy[mr]:
+		return session.ErrRepeat
+	}
+	pd := mr.spec.PD
+	return c.regions.waitWith(c.call, mr, func() error { return c.client.Write(pd, cmd.LKey, cmd.Addr, cmd.Data[:cmd.Length]) })
 }
 
 // locateRange checks one entry of a prefetch. The client faults the pages in itself.

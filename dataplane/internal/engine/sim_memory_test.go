@@ -119,7 +119,7 @@ func (s *addressSpace) PID() int {
 	return os.Getpid() // as for the clients whose memory is mapped
 }
 
-func (s *addressSpace) Mappings(uint64, uint64, bool) ([]memory.Mapping, bool) { return nil, true }
+func (s *addressSpace) MappingAt(uint64) memory.Mapping { return memory.Mapping{} }
 
 // reach returns the part of a segment before any unmapped byte, and its states.
 func (s *addressSpace) reach(seg memory.Segment) (mem, states []byte) {

@@ -38,7 +38,7 @@ func (a Atomic) apply(old uint64) uint64 {
 // wordID is the same for all the ways to one word. If two words have the same, that costs only a wait.
 type wordID struct {
 	inode  uint64 // of a shared mapping
-	pid    int    // of a private one
+	pid    int    // of a private one; else 0
 	offset uint64 // in the file, or in the process
 }
 
@@ -69,19 +69,44 @@ func (id wordID) unlock() {
 	delete(lockedWords.released, id)
 }
 
-// wordID may block for an on-demand region, whose mappings can change at any time.
+// wordID may block unless the word is mapped here. It then needs Space.moving.
 func (sp Span) wordID() wordID {
 	r := sp.grant.region
-	shared := r.shared
-	if r.onDemand && sp.mapped() == nil {
-		shared, _ = r.from.Mappings(sp.addr, uint64(sp.Len), false) // if there are none, the read fails
+	addr, m := sp.addr, r.sharedFile
+	if sp.mapped() == nil {
+		addr, _ = r.placement.locate(addr, sp.Len)
+		m = r.mappingAt(addr) // if there is none, the read fails
 	}
-	for _, m := range shared {
-		if m.Inode != 0 && sp.addr >= m.Start && sp.addr < m.End {
-			return wordID{inode: m.Inode, offset: m.Offset + sp.addr - m.Start}
+	if m.Shared {
+		return wordID{inode: m.Inode, offset: m.Offset + addr - m.Start}
+	}
+	return wordID{pid: r.pid, offset: addr}
+}
+
+// knownMappings are the last mappings in which atomics met a region. They stay true until the client next moves pages.
+type knownMappings struct {
+	holds    uint64
+	mappings []Mapping
+}
+
+const maxKnownMappings = 16
+
+// mappingAt is asked at the first atomic and not at registration, since an older kernel has to list all mappings.
+func (r *Region) mappingAt(addr uint64) Mapping {
+	var mappings []Mapping
+	if known := r.known.Load(); known != nil && known.holds == r.space.holds {
+		mappings = known.mappings
+	}
+	for _, m := range mappings {
+		if m.holds(addr) {
+			return m
 		}
 	}
-	return wordID{pid: r.pid, offset: sp.addr}
+	m := r.from.MappingAt(addr)
+	if !r.onDemand { // whose mappings can change at any time
+		r.known.Store(&knownMappings{r.space.holds, append([]Mapping{m}, mappings[:min(len(mappings), maxKnownMappings-1)]...)})
+	}
+	return m
 }
 
 type pendingUpdate struct {
@@ -139,7 +164,8 @@ func (u pendingUpdate) run(a *access) (released <-chan struct{}) {
 func (u pendingUpdate) runUnmapped(a *access) bool {
 	b, from := a.stage.batch, a.span.from()
 	word := b.word[:]
-	b.segments = append(b.segments[:0], Segment{a.span.addr, word})
+	addr, _ := a.span.grant.region.placement.locate(a.span.addr, len(word))
+	b.segments = append(b.segments[:0], Segment{addr, word})
 	if from.Read(b.segments, a.span.grant.region.onDemand) < len(word) {
 		return false
 	}

@@ -10,9 +10,9 @@ type AddressSpace interface {
 	// Write stores the segments, each after the one before it, and returns how many bytes it could.
 	// The bytes of one segment may show in any order.
 	Write(segments []Segment) int
-	// Mappings returns those that hold a range, or false if any of it is not mapped, readable and, if asked, writable.
-	Mappings(addr, length uint64, write bool) ([]Mapping, bool)
-	// OnDemand reports whether Read can check, and Mappings is cheap.
+	// MappingAt returns the mapping that holds an address, or the zero value. Before Linux 6.11 it is slow.
+	MappingAt(addr uint64) Mapping
+	// OnDemand reports whether Read can check, and MappingAt is cheap.
 	OnDemand() bool
 	// Ended reports whether the process has exited, or called exec.
 	Ended() bool
@@ -30,8 +30,11 @@ type Segment struct {
 // Mapping is a range of addresses that lead to one file, or to private memory.
 type Mapping struct {
 	Start, End    uint64
-	Inode, Offset uint64 // of the file, if the mapping is shared; else 0
+	Shared        bool
+	Inode, Offset uint64 // of the file. The first System V segment has the inode 0
 }
+
+func (m Mapping) holds(addr uint64) bool { return addr >= m.Start && addr < m.End }
 
 type accessKind uint8
 
@@ -115,6 +118,12 @@ func (b *Batch) Run() {
 // Try is Run, but stops at a word that another atomic has locked. It then
 // returns a channel that is closed when it is worth trying again.
 func (b *Batch) Try() (released <-chan struct{}) {
+	if len(b.accesses) == 0 {
+		return nil
+	}
+	moving := &b.accesses[0].span.grant.region.space.moving
+	moving.RLock()
+	defer moving.RUnlock()
 	for b.done < len(b.accesses) {
 		switch a := &b.accesses[b.done]; {
 		case a.stage.failed:
@@ -143,12 +152,7 @@ func (b *Batch) transfer() {
 		if a.span.from() != from {
 			break
 		}
-		if n := len(b.segments); n > 0 && !a.ordered && !a.borrowed && !b.accesses[end-1].borrowed && b.segments[n-1].end() == a.span.addr {
-			last := &b.segments[n-1]
-			last.Data = last.Data[:len(last.Data)+a.span.Len] // neighbours in a batch are neighbours in its buffer
-		} else {
-			b.segments = append(b.segments, Segment{a.span.addr, b.data(a)})
-		}
+		b.addSegments(a, len(b.segments) > 0 && a.plain() && b.accesses[end-1].plain())
 	}
 	var copied int
 	if kind == load {
@@ -165,6 +169,23 @@ func (b *Batch) transfer() {
 			a.stage.ended = from.Ended()
 			return
 		}
+	}
+}
+
+// plain reports whether an access may share a segment. A WRITE's tail may not, since a longer copy can store bytes twice.
+func (a *access) plain() bool { return !a.ordered && !a.borrowed }
+
+// addSegments adds the places of an access's bytes. With extend, the first may become part of the segment before.
+func (b *Batch) addSegments(a *access, extend bool) {
+	for addr, data := a.span.addr, b.data(a); len(data) > 0; extend = false {
+		now, n := a.span.grant.region.placement.locate(addr, len(data))
+		if extend && b.segments[len(b.segments)-1].end() == now {
+			last := &b.segments[len(b.segments)-1]
+			last.Data = last.Data[:len(last.Data)+n] // neighbours in a batch are neighbours in its buffer
+		} else {
+			b.segments = append(b.segments, Segment{now, data[:n]})
+		}
+		addr, data = addr+uint64(n), data[n:]
 	}
 }
 

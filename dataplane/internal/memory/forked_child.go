@@ -42,12 +42,12 @@ func (c *ForkedChild) Write(segments []Segment) int {
 	return c.process.Write(segments)
 }
 
-// Mappings is part of AddressSpace.
-func (c *ForkedChild) Mappings(addr, length uint64, write bool) ([]Mapping, bool) {
+// MappingAt is part of AddressSpace.
+func (c *ForkedChild) MappingAt(addr uint64) Mapping {
 	if !c.present.Load() {
-		return nil, false
+		return Mapping{}
 	}
-	return c.process.Mappings(addr, length, write)
+	return c.process.MappingAt(addr)
 }
 
 // OnDemand is part of AddressSpace.

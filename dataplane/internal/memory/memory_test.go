@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"errors"
+	"math/rand/v2"
 	"os"
 	"slices"
 	"sync"
@@ -141,7 +142,7 @@ func TestEachWRITEsTailStartsASegment(t *testing.T) {
 	st.Store(&b, sp.part(1024, 1024), make([]byte, 1024), true, 0)
 	st.Store(&b, sp.part(2048, 67), make([]byte, 67), true, 0) // its tail lies in two cache lines
 	b.Run()
-	if want := []int{2040, 8 + 59, 5, 3}; !slices.Equal(r.lengths, want) {
+	if want := []int{2040, 8, 59, 5, 3}; !slices.Equal(r.lengths, want) {
 		t.Errorf("segments of %v bytes, want %v", r.lengths, want)
 	}
 }
@@ -267,4 +268,57 @@ func TestLongStoresAtAnyOffset(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestTailsAtEveryOffset(t *testing.T) {
+	data := []byte("0123456789abcdefghij")
+	for offset := cacheLine - len(data); offset <= cacheLine; offset++ {
+		for length := range len(data) {
+			mem := privatePages(t, 1)
+			place(mem[offset:], data[:length], true)
+			if !bytes.Equal(mem, slices.Concat(make([]byte, offset), data[:length], make([]byte, len(mem)-offset-length))) {
+				t.Fatalf("%d bytes at offset %d are not as stored", length, offset)
+			}
+		}
+	}
+}
+
+func TestMovesAgainstAModel(t *testing.T) {
+	const size = 64
+	random := rand.New(rand.NewPCG(1, 1))
+	for range 100 {
+		var p placement
+		var model [size]uint64
+		for i := range model {
+			model[i] = uint64(i)
+		}
+		for range 10 {
+			start, to := random.Uint64N(size), random.Uint64N(1<<40)
+			end := start + 1 + random.Uint64N(size-start)
+			p.add(move{start, end, to})
+			for i := start; i < end; i++ {
+				model[i] = to + i - start
+			}
+			for addr := range uint64(size) {
+				now, n := p.locate(addr, int(size-addr))
+				if now != model[addr] || model[int(addr)+n-1] != now+uint64(n-1) {
+					t.Fatalf("%d bytes from %d lie at %#x by %v, want %#x", n, addr, now, p.moves, model[addr])
+				}
+			}
+		}
+	}
+}
+
+func TestTooManyMovesLoseOnlyThatRegion(t *testing.T) {
+	s, mem := newSpace(t, self()), privatePages(t, 1)
+	greedy, other := spanOf(s, RegionSpec{}, mem).grant.key, spanOf(s, RegionSpec{}, mem).grant.key
+	s.Hold()
+	s.Move(new(ForkedChild), other, addrOf(mem), pageSize, 0) // the region is not that process's
+	for i := range uint64(maxMoves + 1) {
+		s.Move(nil, greedy, i, 1, 0)
+	}
+	s.Resume()
+	if lost, kept := s.Write(0, greedy, addrOf(mem), []byte{1}), s.Write(0, other, addrOf(mem), []byte{2}); !errors.Is(lost, ErrUnreached) || kept != nil || s.moves != 0 {
+		t.Errorf("the writes give %v and %v, and %d moves are kept", lost, kept, s.moves)
+	}
 }

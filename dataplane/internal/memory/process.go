@@ -79,7 +79,8 @@ func (p *Process) Close() {
 
 // Read is part of AddressSpace.
 func (p *Process) Read(segments []Segment, check bool) int {
-	if copied, ok := p.copyByPID(unix.SYS_PROCESS_VM_READV, segments); ok {
+	// Like a NIC, the mem file still reads a page that the program has made unreadable for itself.
+	if copied, ok := p.copyByPID(unix.SYS_PROCESS_VM_READV, segments); ok && (check || copied == totalLength(segments)) {
 		return copied
 	}
 	var protection uint64
@@ -87,6 +88,13 @@ func (p *Process) Read(segments []Segment, check bool) int {
 		protection = mappingReadable
 	}
 	return p.copyByFile(unix.SYS_PREADV, segments, protection)
+}
+
+func totalLength(segments []Segment) (bytes int) {
+	for _, s := range segments {
+		bytes += len(s.Data)
+	}
+	return bytes
 }
 
 // Write is part of AddressSpace.
@@ -101,7 +109,7 @@ func (p *Process) Write(segments []Segment) int {
 // It leaves the last mapping that it saw in known, and trusts what it finds there.
 func (p *Process) allowed(known *Mapping, start uint64, length int, protection uint64) int {
 	for addr := start; addr < start+uint64(length); addr = known.End {
-		if addr >= known.Start && addr < known.End {
+		if known.holds(addr) {
 			continue
 		}
 		m, errno := queryMapping(p.mapsFD, addr, protection)
@@ -113,41 +121,20 @@ func (p *Process) allowed(known *Mapping, start uint64, length int, protection u
 	return length
 }
 
-// Mappings is part of AddressSpace.
-func (p *Process) Mappings(addr, length uint64, write bool) (found []Mapping, ok bool) {
-	protection, letters := uint64(mappingReadable), "r"
-	if write {
-		protection, letters = mappingReadable|mappingWritable, "rw"
+// MappingAt is part of AddressSpace.
+func (p *Process) MappingAt(addr uint64) Mapping {
+	if p.canQuery {
+		m, _ := queryMapping(p.mapsFD, addr, 0) // it is zero if there is none
+		return m
 	}
-	if !p.canQuery {
-		return p.listedMappings(addr, addr+length, letters)
-	}
-	for end := addr + length; addr < end; {
-		m, errno := queryMapping(p.mapsFD, addr, protection)
-		if errno != 0 {
-			return nil, false
-		}
-		found, addr = append(found, m), m.End
-	}
-	return found, true
-}
-
-// listedMappings is Mappings for older kernels, from the text of the maps file.
-func (p *Process) listedMappings(addr, end uint64, letters string) (found []Mapping, ok bool) {
-	lines := bufio.NewScanner(io.NewSectionReader(p.maps, 0, math.MaxInt64))
-	for addr < end && lines.Scan() {
+	for lines := bufio.NewScanner(io.NewSectionReader(p.maps, 0, math.MaxInt64)); lines.Scan(); {
 		var m Mapping
 		var protection, device string
 		_, err := fmt.Sscanf(lines.Text(), "%x-%x %s %x %s %d", &m.Start, &m.End, &protection, &m.Offset, &device, &m.Inode)
-		if err != nil || m.Start > addr {
-			return nil, false
-		}
-		if !strings.HasSuffix(protection, "s") {
-			m.Inode, m.Offset = 0, 0
-		}
-		if m.End > addr && strings.HasPrefix(protection, letters) {
-			found, addr = append(found, m), m.End
+		if err == nil && m.holds(addr) {
+			m.Shared = strings.HasSuffix(protection, "s")
+			return m
 		}
 	}
-	return found, addr >= end
+	return Mapping{}
 }

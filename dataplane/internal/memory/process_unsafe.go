@@ -29,10 +29,7 @@ const (
 func queryMapping(mapsFD int, addr, protection uint64) (Mapping, unix.Errno) {
 	q := procmapQuery{size: uint64(unsafe.Sizeof(procmapQuery{})), flags: protection, addr: addr}
 	_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(mapsFD), ioctlProcmapQuery, uintptr(unsafe.Pointer(&q)))
-	if q.mappingFlags&mappingShared == 0 {
-		return Mapping{Start: q.start, End: q.end}, errno
-	}
-	return Mapping{q.start, q.end, q.inode, q.offset}, errno
+	return Mapping{q.start, q.end, q.mappingFlags&mappingShared != 0, q.inode, q.offset}, errno
 }
 
 // process_vm_readv and process_vm_writev copy once where /proc/self/mem copies twice, check the
@@ -79,9 +76,9 @@ func (v *vectors) adjoins(s Segment) bool {
 
 // add joins segments that adjoin in the client, because the kernel pins the pages of each range anew.
 // They stay apart on our side, so it still copies one after the other.
-func (v *vectors) add(s Segment) {
+func (v *vectors) add(s Segment, join bool) {
 	v.local = append(v.local, unix.Iovec{Base: &s.Data[0], Len: uint64(len(s.Data))})
-	if v.adjoins(s) {
+	if join && v.adjoins(s) {
 		v.remote[len(v.remote)-1].Len += len(s.Data)
 	} else {
 		v.remote = append(v.remote, unix.RemoteIovec{Base: uintptr(s.Addr), Len: len(s.Data)})
@@ -92,10 +89,10 @@ func (v *vectors) add(s Segment) {
 // at a time from the start of a segment, and would otherwise look up each page twice.
 func (v *vectors) addAligned(s Segment) {
 	if head := -s.Addr % pageSize; head != 0 && uint64(len(s.Data)) > head+pageSize {
-		v.add(Segment{s.Addr, s.Data[:head]})
+		v.add(Segment{s.Addr, s.Data[:head]}, true)
 		s = Segment{s.Addr + head, s.Data[head:]}
 	}
-	v.add(s)
+	v.add(s, true)
 }
 
 // copyByFile asks for the pages' protection first, because /proc/self/mem ignores it.
@@ -140,10 +137,12 @@ func (p *Process) copyByPID(call uintptr, segments []Segment) (copied int, ok bo
 	defer vectorPool.Put(v)
 	for part := range slices.Chunk(segments, maxSegments) {
 		v.reset()
-		v.add(Segment{p.byPID.canary, v.canary[:]})
+		v.add(Segment{p.byPID.canary, v.canary[:]}, false)
 		wanted := copied
 		for _, s := range part {
-			v.add(s)
+			// Within one range, the kernel puts no barrier between our segments. After each range it unpins
+			// the pages, with an atomic operation that is one. The mem file does so after each segment.
+			v.add(s, storesKeepOrder || call == unix.SYS_PROCESS_VM_READV)
 			wanted += len(s.Data)
 		}
 		n, reached := p.callByPID(call, v)

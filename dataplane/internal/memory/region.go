@@ -5,8 +5,8 @@ import (
 	"math"
 	"math/rand/v2"
 	"os"
-	"slices"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -27,6 +27,8 @@ type RegionSpec struct {
 	Access             rdma.Access
 	Shared             *SharedPages
 	ForkedChild        *ForkedChild // whose memory it is; nil for the client's own
+	Unbacked           bool         // the client could not fault the pages in
+	SameRange          bool         // for Replace: the range is not registered anew, so the region keeps its pages
 }
 
 // SharedPages says that the client's addresses from Addr on are a sealed memfd
@@ -40,20 +42,23 @@ type SharedPages struct {
 type Region struct {
 	space      *Space
 	from       AddressSpace // nil if only the mapped part can be reached
+	child      *ForkedChild
 	pid        int
+	placement  *placement
+	known      atomic.Pointer[knownMappings]
 	key        uint32
 	windows    int
 	onDemand   bool
 	mapped     []byte // the part that the engine reaches with plain loads and stores
 	mappedAddr uint64
-	mapping    []byte    // to unmap
-	shared     []Mapping // the parts that other addresses, or other processes, may lead to as well
+	mapping    []byte  // to unmap
+	sharedFile Mapping // of the mapped part, unless the client is local
 	release    sync.Once
 }
 
 // Register checks a range and gives it a key.
 func (s *Space) Register(spec RegionSpec) (*Region, error) {
-	return s.register(spec, func() (uint32, error) {
+	return s.register(spec, func(*Region) (uint32, error) {
 		key, err := s.newKey()
 		return key | rand.Uint32()&tagMask, err
 	})
@@ -62,20 +67,28 @@ func (s *Space) Register(spec RegionSpec) (*Region, error) {
 // Replace registers a range under the region's key, or changes nothing. The old
 // region is then revoked, and accesses to it may still be under way.
 func (r *Region) Replace(spec RegionSpec) (*Region, error) {
-	return r.space.register(spec, func() (uint32, error) {
+	return r.space.register(spec, func(next *Region) (uint32, error) {
 		if !r.hasKey() {
 			return 0, fmt.Errorf("the region's key is revoked; deregister it again: %w", unix.EINVAL)
 		}
-		return r.key, r.checkUnbound()
+		if err := r.checkUnbound(); err != nil {
+			return 0, err
+		}
+		if spec.SameRange && next.onDemand == r.onDemand {
+			next.placement = r.placement
+		} else {
+			r.space.moves -= len(r.placement.moves)
+		}
+		return r.key, nil
 	})
 }
 
 // register calls takeKey with mu held.
-func (s *Space) register(spec RegionSpec, takeKey func() (uint32, error)) (*Region, error) {
+func (s *Space) register(spec RegionSpec, takeKey func(*Region) (uint32, error)) (*Region, error) {
 	if err := s.checkSpec(spec); err != nil {
 		return nil, err
 	}
-	r := &Region{space: s, from: s.from, pid: s.pid, onDemand: spec.Access&rdma.AccessOnDemand != 0}
+	r := &Region{space: s, from: s.from, child: spec.ForkedChild, pid: s.pid, placement: new(placement), onDemand: spec.Access&rdma.AccessOnDemand != 0}
 	if spec.ForkedChild != nil {
 		r.from, r.pid = spec.ForkedChild, spec.ForkedChild.PID()
 	}
@@ -88,7 +101,7 @@ func (s *Space) register(spec RegionSpec, takeKey func() (uint32, error)) (*Regi
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	key, err := takeKey()
+	key, err := takeKey(r)
 	if err != nil {
 		r.Release()
 		return nil, err
@@ -112,11 +125,17 @@ func (s *Space) checkSpec(spec RegionSpec) error {
 		return fmt.Errorf("on-demand paging needs Linux 6.11 and a client in another process: %w", unix.EOPNOTSUPP)
 	case spec.Length > math.MaxUint64-max(spec.Addr, spec.IOVA):
 		return fmt.Errorf("%d bytes at %#x wrap around the address space: %w", spec.Length, max(spec.Addr, spec.IOVA), unix.EINVAL)
+	case spec.Unbacked:
+		want := "readable"
+		if a.NeedsWriting() {
+			want = "writable"
+		}
+		return &cause.Cause{Kind: cause.NotMapped, Errno: unix.EFAULT, Range: cause.Range{Start: spec.Addr, Length: spec.Length}, Names: want}
 	}
 	return nil
 }
 
-// reach maps what can be mapped, and checks that the rest can be copied.
+// reach maps what can be mapped, and checks that there is a way to the rest.
 func (r *Region) reach(spec RegionSpec) error {
 	s := r.space
 	if spec.Shared != nil {
@@ -133,18 +152,6 @@ func (r *Region) reach(spec RegionSpec) error {
 		return fmt.Errorf("only shared memory can be registered: the program could not open /proc/self/mem, "+
 			"as happens where /proc is not mounted: %w", unix.EPERM)
 	}
-	if r.from == nil || r.onDemand {
-		return nil
-	}
-	write, want := spec.Access&(rdma.AccessLocalWrite|rdma.AccessMWBind) != 0, "readable" // as the kernel pins them
-	if write {
-		want = "writable"
-	}
-	mappings, ok := r.from.Mappings(spec.Addr, spec.Length, write)
-	if !ok {
-		return &cause.Cause{Kind: cause.NotMapped, Errno: unix.EFAULT, Range: cause.Range{Start: spec.Addr, Length: spec.Length}, Names: want}
-	}
-	r.shared = append(r.shared, slices.DeleteFunc(mappings, func(m Mapping) bool { return m.Inode == 0 })...)
 	return nil
 }
 
@@ -169,7 +176,7 @@ func (r *Region) share(pages *SharedPages) error {
 		return fmt.Errorf("map %d bytes of shared memory: %w", pages.Length, err)
 	}
 	r.mapped, r.mappedAddr = r.mapping[skip:], pages.Addr
-	r.shared = []Mapping{{pages.Addr, pages.Addr + pages.Length, st.Ino, pages.Offset}}
+	r.sharedFile = Mapping{pages.Addr, pages.Addr + pages.Length, true, st.Ino, pages.Offset}
 	return nil
 }
 
@@ -185,6 +192,7 @@ func (r *Region) Revoke() error {
 	}
 	if r.hasKey() { // not so when it is repeated
 		r.space.keys.Delete(r.key >> tagBits)
+		r.space.moves -= len(r.placement.moves)
 	}
 	return nil
 }

@@ -51,8 +51,12 @@ type Space struct {
 	local bool
 	pid   int
 
-	mu   sync.Mutex // guards changes to keys, and the regions' window counts
-	keys *ids.Table[grant]
+	mu    sync.Mutex // guards changes to keys, the regions' window counts, and moves
+	keys  *ids.Table[grant]
+	moves int // of all its regions
+
+	moving sync.RWMutex // a batch has it for reading, and the client for writing while it moves pages
+	holds  uint64       // how often the client has had it
 }
 
 // NewSpace takes over a client's address space, which may be nil. A local client shares the engine's.
@@ -118,6 +122,22 @@ func (s *Space) Remote(pd, qpn, key uint32, addr uint64, length int, need rdma.A
 	return g.span(pd, key, addr, length, need)
 }
 
+// Write stores data under an L_Key. It blocks for as long as the client's pages do.
+func (s *Space) Write(pd, key uint32, addr uint64, data []byte) error {
+	sp, err := s.Local(pd, key, addr, len(data), rdma.AccessLocalWrite)
+	if err != nil {
+		return err
+	}
+	var b Batch
+	var st Stage
+	st.Store(&b, sp, data, true, 0)
+	b.Run()
+	if st.failed {
+		return ErrUnreached
+	}
+	return nil
+}
+
 // Start returns the first address of a key's memory, or 0 if there is no such key.
 func (s *Space) Start(key uint32) uint64 {
 	if g := s.keys.Get(key >> tagBits); g != nil {
@@ -157,7 +177,7 @@ func (sp Span) from() AddressSpace { return sp.grant.region.from }
 
 // holds reports whether the span has the first length bytes of another.
 func (sp Span) holds(other Span, length int) bool {
-	return within(other.addr, uint64(length), sp.addr, uint64(sp.Len)) && sp.from() == other.from()
+	return within(other.addr, uint64(length), sp.addr, uint64(sp.Len)) && sp.grant.region == other.grant.region
 }
 
 // mapped returns the bytes if they are mapped here, else nil.

@@ -28,6 +28,8 @@ const (
 	tailBytes = 8
 	// The bytes that one copy puts into one cache line show in order.
 	cacheLine = 64
+	// loadBlock is the smallest page of any machine.
+	loadBlock = 4096
 )
 
 // Store writes data, which is as long as the span. If it ends a WRITE, its tail shows last.
@@ -96,18 +98,18 @@ func (st *Stage) Update(b *Batch, sp Span, a Atomic, original *uint64, tag uint6
 }
 
 // Load stages a read of the span, unless it is mapped. A short span takes in its
-// whole pages, which then serve the messages next to it too.
+// whole blocks, which then serve the messages next to it too.
 func (st *Stage) Load(b *Batch, sp Span) {
 	if sp.Len == 0 || sp.mapped() != nil {
 		return
 	}
 	g := sp.grant
-	if uint64(sp.Len) <= pageSize {
+	if sp.Len <= loadBlock {
 		if st.Staged() && b.accesses[st.end-1].span.holds(sp, sp.Len) {
 			return
 		}
-		start := max(sp.addr&^(pageSize-1), g.addr)
-		last := min((sp.addr+uint64(sp.Len)-1)|(pageSize-1), g.addr+g.length-1)
+		start := max(sp.addr&^(loadBlock-1), g.addr)
+		last := min((sp.addr+uint64(sp.Len)-1)|(loadBlock-1), g.addr+g.length-1)
 		sp.addr, sp.Len = start, int(last-start+1)
 	}
 	if !st.Staged() {

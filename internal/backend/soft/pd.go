@@ -62,6 +62,9 @@ func (p *pd) Register(addr, length uint64, access rdma.Access) (backend.Region, 
 		return nil, fmt.Errorf("roced cannot reach the memory of a process that is not dumpable, "+
 			"such as one that has changed its user; use Alloc, or open the device first: %w", err)
 	}
+	if access&rdma.AccessOnDemand == 0 && !faultIn(addr, length, access) {
+		access |= abi.AccessUnbacked
+	}
 	var resp abi.RegMRResp
 	err := p.dev.call(abi.CmdRegMR, p.regMR(addr, length, access), &resp)
 	return p.region(resp, nil), err

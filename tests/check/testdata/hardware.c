@@ -16,7 +16,7 @@ PROGRAM(unmapped_send)
 	connect_both();
 	MUST(munmap(a.mr->addr, PAGE) == 0); // place
 	SEND(a.qp, WRITE(a.mr, b.mr, 8)); // error stale-memory was unmapped
-	FAILS(a, LOC_PROT_ERR);
+	SUCCEEDS(a);
 }
 
 PROGRAM(unmapped_and_mapped_again)

@@ -328,7 +328,6 @@ CASE(short_send_from_memory_that_has_gone)
 		char *pages = new_pages(2 * PAGE);
 		struct ibv_mr *mr = ibv_reg_mr(d.pd, pages, 2 * PAGE, ALL_ACCESS);
 		MUST(mr && (way == 0 ? munmap(pages, 1) : mremap(pages, PAGE, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, new_pages(PAGE)) == MAP_FAILED) == 0);
-		DIFFERS(transfer(p.a, IBV_WR_RDMA_WRITE, pages + 8, mr->lkey, pages + PAGE, mr->rkey, 8), IBV_WC_LOC_PROT_ERR, IBV_WC_SUCCESS,
-			"the kernel pins a region's pages, and roced follows its addresses");
+		EQUAL(transfer(p.a, IBV_WR_RDMA_WRITE, pages + 8, mr->lkey, pages + PAGE, mr->rkey, 8), IBV_WC_SUCCESS);
 	}
 }
