@@ -31,6 +31,8 @@ type ClientConfig struct {
 	PID       int
 	Canary    uint64
 	RingBytes int64 // the limit; 0 is 4 GiB
+	// OnMapping, if set, may refuse each further part of the ring file that the engine maps.
+	OnMapping func(bytes int64) error
 }
 
 // Owner is a client's process, as the log and faults name it.
@@ -104,13 +106,13 @@ func (d *Device) NewClient(cfg ClientConfig) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	rings, err := newRingFile(cmp.Or(cfg.RingBytes, 4<<30))
+	rings, doorbells, err := newRingFile(cmp.Or(cfg.RingBytes, 4<<30), cfg.OnMapping)
 	if err != nil {
 		space.Close()
 		return nil, err
 	}
 	c := &Client{
-		dev: d, owner: cfg.Owner, rings: rings, doorbells: abi.OpenDoorbells(rings.mem), space: space, ahs: ids.New[*engine.AH](),
+		dev: d, owner: cfg.Owner, rings: rings, doorbells: abi.OpenDoorbells(doorbells), space: space, ahs: ids.New[*engine.AH](),
 		liveAHs: map[*AH]struct{}{}, slots: make([]numbers, len(d.workers)),
 		qps: map[*QP]struct{}{}, datagramQPs: map[*QP]struct{}{},
 	}

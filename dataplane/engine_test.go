@@ -66,7 +66,7 @@ func newEnd(t testing.TB, dev *Device, addr netip.Addr, mapped bool) *end {
 	e.key = must(e.client.Register(RegionSpec{Addr: e.start(), IOVA: e.start(), Length: uint64(len(e.buf)), Access: testAccess})).Key()
 	cq := must(e.client.CreateCQ(CQSpec{Depth: 2 * testDepth}))
 	e.qp = must(e.client.CreateQP(QPSpec{Type: rdma.QPTypeRC, SendCQ: cq, RecvCQ: cq, Caps: rdma.QPCaps{MaxSendWR: testDepth, MaxRecvWR: testDepth, MaxRecvSGE: 1}}))
-	open := func(m Mapping) abi.Ring { return must(abi.OpenRing(e.client.rings.mem[m.Offset:][:m.Size])) }
+	open := func(m Mapping) abi.Ring { return must(abi.OpenRing(e.client.rings.bytes(m))) }
 	e.rq, e.cq = open(e.qp.RecvMapping()), open(cq.Mapping())
 	return e
 }

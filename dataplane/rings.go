@@ -1,8 +1,10 @@
 package dataplane
 
 import (
+	"errors"
 	"fmt"
 	"os"
+	"sort"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -16,26 +18,32 @@ type Mapping struct {
 	Size   uint32
 }
 
-// ringFile is the sparse memfd that holds a client's doorbells and rings. The
-// engine maps all of it once, and the client cannot shrink it, so whatever the
-// client does, the engine never touches an unmapped page.
+// ringFile is the sparse memfd that holds a client's doorbells and rings. It grows by a block as the
+// rings need it, and the engine keeps each block mapped. The client cannot shrink it, so whatever
+// the client does, the engine never touches an unmapped page.
 //
-// The file is given out in blocks, and each block from its end downwards. A client maps
-// each ring by itself, and the kernel places each mapping below the last, so those of a
-// block merge. Otherwise vm.max_map_count would stop a client short of max_cq and max_qp.
+// Each block is given out from its end downwards. A client maps each ring by itself, and the kernel
+// places each mapping below the last, so those of a block merge. Otherwise vm.max_map_count would
+// stop a client short of max_cq and max_qp.
 type ringFile struct {
-	file  *os.File
-	mem   []byte
-	limit int64
+	file   *os.File
+	limit  int64
+	onGrow func(bytes int64) error
 
-	mu   sync.Mutex
-	used int64
-	end  uint64                // of the newest block
-	room Mapping               // what is left of it
-	free map[uint32][]freeRing // by size; the sizes are few
-	kept int64                 // bytes of free rings that still have their pages
+	mu     sync.Mutex
+	used   int64
+	blocks []block
+	end    uint64                // of the newest block
+	room   int                   // what is left of it
+	free   map[uint32][]freeRing // by size; the sizes are few
+	kept   int64                 // bytes of free rings that still have their pages
 
 	closing bool
+}
+
+type block struct {
+	offset uint64
+	mem    []byte
 }
 
 type freeRing struct {
@@ -47,15 +55,49 @@ type freeRing struct {
 // which spares a program that opens and closes connections the page faults.
 const maxKeptBytes = 4 << 20
 
-const blockBytes = 1 << 20
+// A block is a quarter of those before it, so that they are few, and little address space is unused.
+const minBlockBytes, blockPart = 1 << 20, 4
 
-func newRingFile(limit int64) (*ringFile, error) {
-	file, mem, err := abi.MapSealedFile("roced-rings", abi.DoorbellBytes+blockBytes+4*limit) // room for freed rings of other sizes
+// newRingFile also returns the doorbell area. The caller counts that block; onGrow is asked for the others.
+func newRingFile(limit int64, onGrow func(int64) error) (*ringFile, []byte, error) {
+	file, err := abi.NewGrowingFile("roced-rings")
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	return &ringFile{file: file, mem: mem, limit: limit, end: abi.DoorbellBytes, free: map[uint32][]freeRing{}}, nil
+	f := &ringFile{file: file, limit: limit, free: map[uint32][]freeRing{}}
+	if err := f.grow(abi.DoorbellBytes + minBlockBytes); err != nil {
+		return nil, nil, errors.Join(err, file.Close())
+	}
+	f.room, f.onGrow = minBlockBytes, onGrow
+	return f, f.blocks[0].mem, nil
 }
+
+func (f *ringFile) grow(size int) error {
+	end := int64(f.end) + int64(size)
+	// The seal refuses this if the client has made the file longer, which does no harm.
+	if err := f.file.Truncate(end); err != nil && !errors.Is(err, unix.EPERM) {
+		return fmt.Errorf("the client's rings need a file of %d bytes (%v); see roced's ulimit -f: %w", end, errors.Unwrap(err), unix.ENOMEM)
+	}
+	mem, err := unix.Mmap(int(f.file.Fd()), int64(f.end), size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_NORESERVE)
+	if err != nil {
+		return fmt.Errorf("map %d more bytes of rings; see roced's ulimit -v: %w", size, err)
+	}
+	if f.onGrow != nil {
+		if err := f.onGrow(int64(size)); err != nil {
+			return errors.Join(err, unix.Munmap(mem))
+		}
+	}
+	f.blocks, f.end, f.room = append(f.blocks, block{f.end, mem}), uint64(end), size
+	return nil
+}
+
+func (f *ringFile) bytes(m Mapping) []byte {
+	b := f.blocks[sort.Search(len(f.blocks), func(i int) bool { return f.blocks[i].offset > m.Offset })-1]
+	return b.mem[m.Offset-b.offset:][:m.Size]
+}
+
+// fileToLimit leaves room for freed rings of other sizes.
+const fileToLimit = 4
 
 // alloc lays out an empty ring.
 func (f *ringFile) alloc(depth, entryBytes int) (abi.Ring, Mapping, error) {
@@ -64,23 +106,26 @@ func (f *ringFile) alloc(depth, entryBytes int) (abi.Ring, Mapping, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	m := Mapping{Size: uint32(size)}
-	free, block := f.free[m.Size], max(blockBytes, m.Size)
+	free := f.free[m.Size]
 	switch {
-	case f.used+int64(size) > f.limit || len(free) == 0 && f.room.Size < m.Size && f.end+uint64(block) > uint64(len(f.mem)):
+	case f.used+int64(size) > f.limit || len(free) == 0 && f.room < size && int64(f.end) > fileToLimit*f.limit+minBlockBytes:
 		return abi.Ring{}, Mapping{}, fmt.Errorf("a ring of %d bytes on top of %d in use is past the client's ring memory limit of %d: %w",
 			size, f.used, f.limit, unix.ENOMEM)
 	case len(free) > 0:
 		last := free[len(free)-1]
 		m.Offset, f.kept, f.free[m.Size] = last.offset, f.kept-last.kept, free[:len(free)-1]
 	default:
-		if f.room.Size < m.Size {
-			f.room, f.end = Mapping{f.end, block}, f.end+uint64(block)
+		if f.room < size {
+			if err := f.grow(max(size, minBlockBytes, int(f.end/blockPart)&^(page-1))); err != nil {
+				return abi.Ring{}, Mapping{}, err
+			}
 		}
-		f.room.Size -= m.Size
-		m.Offset = f.room.Offset + uint64(f.room.Size)
+		f.room -= size
+		newest := f.blocks[len(f.blocks)-1]
+		m.Offset = max(newest.offset, abi.DoorbellBytes) + uint64(f.room)
 	}
 	f.used += int64(size)
-	return abi.NewRing(f.mem[m.Offset:][:size], depth, entryBytes), m, nil
+	return abi.NewRing(f.bytes(m), depth, entryBytes), m, nil
 }
 
 // release frees a ring.
@@ -94,7 +139,7 @@ func (f *ringFile) release(m Mapping) {
 	if f.kept+int64(m.Size) <= maxKeptBytes {
 		ring.kept = int64(m.Size)
 	} else {
-		_ = unix.Madvise(f.mem[m.Offset:][:m.Size], unix.MADV_REMOVE) // if it fails, the next ring has the pages
+		_ = unix.Madvise(f.bytes(m), unix.MADV_REMOVE) // if it fails, the next ring has the pages
 	}
 	f.used, f.kept = f.used-int64(m.Size), f.kept+ring.kept
 	f.free[m.Size] = append(f.free[m.Size], ring)
@@ -117,6 +162,9 @@ func (f *ringFile) keepContents() {
 func (f *ringFile) close() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	_, _ = unix.Munmap(f.mem), f.file.Close() // both are known to be open
-	f.mem, f.free = nil, nil
+	for _, b := range f.blocks {
+		_ = unix.Munmap(b.mem) // it is known to be mapped
+	}
+	_ = f.file.Close()
+	f.blocks, f.free = nil, nil
 }

@@ -205,3 +205,13 @@ func killNamed(t *testing.T, name string) error {
 	}
 	return fmt.Errorf("no %s among %v", name, marked(t))
 }
+
+// A login node limits address space and the size of files.
+func TestLabUnderUlimit(t *testing.T) {
+	h, _ := machine(t)
+	limits := "ulimit -f 100000;"
+	if !testnet.Race { // the detector reserves terabytes
+		limits += " ulimit -v 16000000;"
+	}
+	matches(t, h.Run(limits, asUser, "rocectl lab -- ibv_devinfo"), "PORT_ACTIVE")
+}

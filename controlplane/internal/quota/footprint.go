@@ -29,10 +29,17 @@ const AddressSpace = 1 << 47
 func SystemRoom() Footprint {
 	files := unix.Rlimit{Cur: 1024}
 	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &files) // cannot fail
-	room := Footprint{Descriptors: int64(min(files.Cur, math.MaxInt32)), Mappings: 65530, Bytes: AddressSpace}
+	room := Footprint{Descriptors: int64(min(files.Cur, math.MaxInt32)), Mappings: 65530}
 	if text, err := os.ReadFile("/proc/sys/vm/max_map_count"); err == nil {
 		_, _ = fmt.Sscan(string(text), &room.Mappings) // else the kernel's default stays
 	}
+	space := unix.Rlimit{Cur: AddressSpace}
+	_ = unix.Getrlimit(unix.RLIMIT_AS, &space) // cannot fail
+	var pages int64
+	if text, err := os.ReadFile("/proc/self/statm"); err == nil {
+		_, _ = fmt.Sscan(string(text), &pages) // else all of it counts as free
+	}
+	room.Bytes = int64(min(space.Cur, AddressSpace)) - pages*int64(os.Getpagesize())
 	return room
 }
 
@@ -54,7 +61,7 @@ func (a *Account) chargeFootprint(f Footprint) error {
 	case exceeds(mappings, f.Mappings, room.Mappings):
 		return abi.Errorf(unix.ENOMEM, "too many open devices and shared regions for roced's limit of %d mappings; raise vm.max_map_count and restart it", room.Mappings)
 	case exceeds(mappedBytes, f.Bytes, room.Bytes):
-		return abi.Errorf(unix.ENOMEM, "open devices and shared regions fill roced's address space; a lower max-client-ring-memory makes each device take less")
+		return abi.Errorf(unix.ENOMEM, "queues and shared regions fill the %d bytes of address space that roced has for them; raise its ulimit -v", room.Bytes)
 	}
 	a.addFootprint(f, 1)
 	return nil

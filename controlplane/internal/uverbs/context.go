@@ -71,6 +71,7 @@ func (s *Server) OpenContext(conn *session.Session, call *session.Call) (session
 	config := dataplane.ClientConfig{
 		Owner: dataplane.Owner{PID: conn.Peer.PID, Program: conn.Peer.Comm},
 		Local: conn.Local && len(call.Received) == 0, RingBytes: s.config.Ledger.Limits().ClientRingBytes + ringSlack,
+		OnMapping: func(bytes int64) error { return c.Account.ChargeFootprint(quota.Footprint{Mappings: 1, Bytes: bytes}) },
 	}
 	if err := takeMemory(conn, call, &config); err != nil {
 		c.leave()

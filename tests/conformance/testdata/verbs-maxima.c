@@ -39,8 +39,9 @@ CASE(max_srq, .harms_rxe = TOO_MUCH)
 CASE(max_qp, .harms_rxe = TOO_MUCH)
 {
 	struct device d = open_device();
-	struct ibv_qp_init_attr init = {.send_cq = d.cq, .recv_cq = d.cq, .qp_type = IBV_QPT_RC, .cap = {1, 1, 1, 1, 0}};
-	FILL(maxima(&d).max_qp, 0, ibv_create_qp(d.pd, &init));
+	// The limit on the memory of queues must not come first.
+	struct ibv_qp_init_attr init = {.qp_type = IBV_QPT_RC, .cap = {200, 200, 1, 1, 0}};
+	FILL(maxima(&d).max_qp, 0, (init.send_cq = init.recv_cq = ibv_create_cq(d.context, 400, NULL, NULL, 0)) && ibv_create_qp(d.pd, &init));
 }
 
 CASE(largest_queues, .harms_rxe = TOO_MUCH)
