@@ -122,6 +122,7 @@ func (n *Node) start() (err error) {
 		return err
 	}
 	n.ledger = quota.NewLedger(n.config.Limits, quota.SystemRoom())
+	n.ledger.OnShrink(n.config.OnShrink)
 	n.ledger.ShareRoom(&roomTaken)
 	n.cm = n.newCM()
 	n.verbs = uverbs.New(uverbs.Config{Ledger: n.ledger, Tree: n.tree, Faults: n.faults, Log: n.log})
@@ -257,7 +258,7 @@ func (n *Node) Reconfigure(config settings.Node) error {
 	}
 	n.ledger.SetLimits(config.Limits)
 	n.cm.SetLimits(config.Limits)
-	config.Reload, config.Profiles, config.OnThreads = old.Reload, old.Profiles, old.OnThreads
+	config.Reload, config.Profiles, config.OnThreads, config.OnShrink = old.Reload, old.Profiles, old.OnThreads, old.OnShrink
 	n.publish(func() { n.config = config })
 	return nil
 }

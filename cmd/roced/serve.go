@@ -59,7 +59,7 @@ func serve(settings *config.Settings, load func() (*config.Settings, error), std
 			return errors.New("roced is stopping")
 		}
 	}
-	settings.Node.OnThreads = priority.MakeRoomFor
+	settings.Node.OnThreads, settings.Node.OnShrink = priority.MakeRoomFor, priority.ReturnMemory
 	priority.Raise()
 	priority.CollectRarely()
 	var err error

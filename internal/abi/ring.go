@@ -81,6 +81,18 @@ func (r *Ring) Handle(qpHandle uint32) uint32 {
 	return qpHandle
 }
 
+// SetFlushing tells the client whether a receive queue's QP is in the error state. Look at the producer afterwards.
+func (r *Ring) SetFlushing(flushing bool) {
+	var word uint32
+	if flushing {
+		word = 1
+	}
+	r.header.flushing.Store(word)
+}
+
+// Flushing reports whether the receives just posted need their QP's doorbell, to be flushed.
+func (r *Ring) Flushing() bool { return r.header.flushing.Load() != 0 }
+
 // Distance is the number of entries from one index up to another.
 func (r *Ring) Distance(from, to uint32) int { return int((to - from) & r.mask) }
 

@@ -67,7 +67,8 @@ type ringHeader struct {
 	log2SlotBytes uint32        // written once, by the daemon
 	indexMask     uint32        // written once, by the daemon
 	handle        atomic.Uint32 // of a send queue, by the engine: see Ring.Handle
-	_             [29]uint32
+	flushing      atomic.Uint32 // of a receive queue, by the engine: see Ring.Flushing
+	_             [28]uint32
 	producer      atomic.Uint32 // the client for work queues, the engine for a CQ
 	_             [31]uint32
 	consumer      atomic.Uint32 // the other one

@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"runtime/debug"
 	"strconv"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -43,6 +44,14 @@ func CollectRarely() {
 		debug.SetGCPercent(200)
 	}
 }
+
+// ReturnMemory soon gives the system what the heap no longer needs. An idle process would otherwise keep that for minutes.
+// Calls that follow each other closely are served once.
+func ReturnMemory() { returning().Reset(returnDelay) }
+
+const returnDelay = 2 * time.Second
+
+var returning = sync.OnceValue(func() *time.Timer { return time.AfterFunc(returnDelay, debug.FreeOSMemory) })
 
 // MakeRoomFor keeps two Ps of the Go scheduler free of the goroutines that hold theirs while they wait.
 func MakeRoomFor(threads int) {

@@ -40,6 +40,8 @@ type Node struct {
 	// OnThreads, if set, is told how many goroutines may keep a P of the Go scheduler
 	// for long, each time that a link begins to be served.
 	OnThreads func(int)
+	// OnShrink, if set, is told when clients have freed many objects. It must not block.
+	OnShrink func()
 
 	Log *slog.Logger // nil: discard
 }
@@ -83,7 +85,7 @@ func (l Limits) WithDefaults() Limits {
 		QPs: cmp.Or(l.QPs, 131072), ClientQPs: cmp.Or(l.ClientQPs, 32768),
 		Regions: cmp.Or(l.Regions, 1<<20), ClientRegions: cmp.Or(l.ClientRegions, 1<<18),
 		ClientObjects: cmp.Or(l.ClientObjects, 65536),
-		RingBytes:     cmp.Or(l.RingBytes, 16<<30), ClientRingBytes: cmp.Or(l.ClientRingBytes, 4<<30),
+		RingBytes:     cmp.Or(l.RingBytes, 48<<30), ClientRingBytes: cmp.Or(l.ClientRingBytes, 12<<30),
 		CMIDs: cmp.Or(l.CMIDs, 262144), ClientCMIDs: cmp.Or(l.ClientCMIDs, 65536),
 		CMBacklog: cmp.Or(l.CMBacklog, 1024), CMHalfOpen: cmp.Or(l.CMHalfOpen, 16384),
 	}

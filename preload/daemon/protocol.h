@@ -204,7 +204,8 @@ struct ring_header {
 	uint32_t log2_slot_bytes;
 	uint32_t index_mask;
 	_Atomic uint32_t handle;
-	char padding_12[116];
+	_Atomic uint32_t flushing;
+	char padding_16[112];
 	_Atomic uint32_t producer;
 	char padding_132[124];
 	_Atomic uint32_t consumer;

@@ -1,4 +1,4 @@
-// Posting receives. They ring no doorbell: a worker looks for one when a message needs it.
+// Posting receives. A worker looks for one when a message needs it, so only a QP in the error state is rung for.
 
 #include "queues/rq.h"
 
@@ -56,7 +56,12 @@ int post_recv(struct ibv_qp *ibqp, struct ibv_recv_wr *wr, struct ibv_recv_wr **
 {
 	struct context *context = verbs_context_of(ibqp->context);
 	struct qp *qp = context ? table_get(&context->objects.qps, ibqp->handle) : NULL;
-	return post(context, qp && qp->state != IBV_QPS_RESET ? &qp->recv : NULL, VERB_POST_RECV, ibqp->handle, wr, bad_wr);
+	int result = post(context, qp && qp->state != IBV_QPS_RESET ? &qp->recv : NULL, VERB_POST_RECV, ibqp->handle, wr, bad_wr);
+	// The worker sets the word and then reads the producer index, so one of us sees the other.
+	atomic_thread_fence(memory_order_seq_cst);
+	if (qp && qp->recv.ring.shared && ring_header(&qp->recv.ring)->flushing)
+		bells_ring(context->bells, qp->handle);
+	return result;
 }
 
 int post_srq_recv(struct ibv_srq *ibsrq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)

@@ -2,10 +2,13 @@ package reliability_test
 
 import (
 	"bytes"
+	"errors"
+	"fmt"
 	"slices"
 	"testing"
 	"time"
 
+	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/tests/testnet"
 	"github.com/roced/roced/verbs"
 )
@@ -19,23 +22,26 @@ type crowd struct {
 	sender, server *testnet.Node
 }
 
-func newCrowd(t *testing.T) *crowd {
+func newCrowd(t *testing.T, most int) *crowd {
 	a, b := testnet.Pair(t, testnet.Link{})
-	c := &crowd{sender: a.Roced(), server: b.Roced()}
+	limit := fmt.Sprint("--max-client-qps ", most, " --workers ", 1+most/abi.QPSlots)
+	c := &crowd{sender: a.Roced(limit), server: b.Roced(limit)}
 	c.from, c.to = open(t, a), open(t, b)
-	c.fromCQ, c.toCQ = must(c.from.Device().CreateCQ(16)), must(c.to.Device().CreateCQ(16))
+	c.fromCQ, c.toCQ = must(c.from.Device().CreateCQ(most)), must(c.to.Device().CreateCQ(16))
 	c.target = must(c.to.Alloc(4096, allAccess))
 	return c
 }
 
 // grow adds QPs until there are n, and has each carry a message, so that nothing is left to set up.
 func (c *crowd) grow(t *testing.T, n int) time.Duration {
-	ctx, start := patience(t), time.Now()
+	start := time.Now()
+	usual := func(a *verbs.QPAttr) { a.Timeout = 14 }
 	caps := verbs.QPCaps{MaxSendWR: 4, MaxRecvWR: 4}
 	for len(c.members) < n {
 		qp := must(c.from.CreateQP(verbs.QPConfig{SendCQ: c.fromCQ, RecvCQ: c.fromCQ, Caps: caps}))
-		join(t, qp, must(c.to.CreateQP(verbs.QPConfig{SendCQ: c.toCQ, RecvCQ: c.toCQ, Caps: caps})))
-		testnet.Check(t, do(ctx, qp, c.ping()))
+		peer := must(c.to.CreateQP(verbs.QPConfig{SendCQ: c.toCQ, RecvCQ: c.toCQ, Caps: caps}))
+		testnet.Check(t, errors.Join(qp.Connect(must(peer.Endpoint()), usual), peer.Connect(must(qp.Endpoint()))))
+		testnet.Check(t, do(t.Context(), qp, c.ping()))
 		c.members = append(c.members, qp)
 	}
 	return time.Since(start)
@@ -46,7 +52,7 @@ func (c *crowd) ping() verbs.SendWR {
 }
 
 func testManyQPs(t *testing.T, n int) {
-	c := newCrowd(t)
+	c := newCrowd(t, n)
 	c.grow(t, 1)
 	before := c.sender.Usage()
 	took := c.grow(t, n)
@@ -60,14 +66,36 @@ func testManyQPs(t *testing.T, n int) {
 	if each > limit || after.Descriptors > before.Descriptors {
 		t.Errorf("%d bytes for each QP (limit %d), and %d more descriptors", each, limit, after.Descriptors-before.Descriptors)
 	}
-	testnet.Eventually(t, "the node to use under 1% of a core", func() bool {
-		cpu := c.sender.Usage().CPU
-		time.Sleep(time.Second / 2)
-		return c.sender.Usage().CPU-cpu < time.Second/200
+	expectIdle(t, c.sender)
+
+	for _, qp := range c.members {
+		testnet.Check(t, qp.Modify(verbs.QPAttr{State: verbs.StateError}, verbs.AttrState))
+	}
+	expectIdle(t, c.sender)
+	testnet.Check(t, c.members[0].PostRecv(verbs.RecvWR{}))
+	if _, err := c.fromCQ.Next(patience(t)); !errors.Is(err, verbs.StatusFlushed) {
+		t.Errorf("a receive that was posted to a failed QP: %v", err)
+	}
+
+	for _, qp := range c.members {
+		testnet.Check(t, qp.Close())
+	}
+	testnet.Eventually(t, "the node to give back most of the QPs' memory", func() bool {
+		return testnet.Race || c.sender.Usage().Private-before.Private < (after.Private-before.Private)/2
 	})
 }
 
-func TestManyQPs(t *testing.T) { testManyQPs(t, 2000) }
+func expectIdle(t *testing.T, node *testnet.Node) {
+	t.Helper()
+	testnet.Eventually(t, "the node to use under 1% of a core, with its workers asleep", func() bool {
+		sleeps := node.Counter("worker_sleeps")
+		cpu := node.Usage().CPU
+		time.Sleep(time.Second / 2)
+		return node.Usage().CPU-cpu < time.Second/200 && node.Counter("worker_sleeps")-sleeps < 3
+	})
+}
+
+func TestManyQPs(t *testing.T) { testManyQPs(t, 4000) }
 
 func testLargeMessage(t *testing.T, size int) {
 	a, b := testnet.Pair(t, testnet.Link{})

@@ -109,21 +109,59 @@ func roundTrips(t *testing.T, qp *verbs.QP, wr verbs.SendWR) (p50, p99 time.Dura
 	return trips[len(trips)/2], trips[len(trips)*99/100]
 }
 
+// burst has each QP send at once, and waits for them all.
+func (c *crowd) burst(t *testing.T) time.Duration {
+	ctx, start := patience(t), time.Now()
+	for _, qp := range c.members {
+		testnet.Check(t, qp.PostSend(c.ping()))
+	}
+	for range c.members {
+		must(c.fromCQ.Next(ctx))
+	}
+	return time.Since(start)
+}
+
 func TestSoakQPsScaleLinearly(t *testing.T) {
-	few, many := newCrowd(t), newCrowd(t)
-	few.grow(t, 1)
-	thousand := many.grow(t, 1000)
-	all := thousand + many.grow(t, 10_000)
+	const few, many = 10_000, 100_000
+	lone := newCrowd(t, 1)
+	lone.grow(t, 1)
+	c := newCrowd(t, many)
+	c.grow(t, 1)
+	empty := c.sender.Usage().Resident
+	var connecting time.Duration
+	var costs [2][3]float64
+	for i, n := range []int{few, many} {
+		connecting += c.grow(t, n)
+		var bursts []float64
+		for range 5 {
+			bursts = append(bursts, c.burst(t).Seconds())
+		}
+		costs[i] = [...]float64{connecting.Seconds(), median(bursts), float64(c.sender.Usage().Resident-empty) / (1 << 20)}
+		t.Logf("%d QPs: %.1f s to connect, %.3f s for a message on each, %.0f MiB", n, costs[i][0], costs[i][1], costs[i][2])
+	}
+	for i := range costs[0] {
+		if costs[1][i] > 2*many/few*costs[0][i] {
+			t.Errorf("%.3g has grown to %.3g; want ten times, within a factor of two", costs[0][i], costs[1][i])
+		}
+	}
+	if again, sent := c.sender.Counter("retransmitted_pkts"), c.sender.Counter("sent_pkts"); again > sent/10 {
+		t.Errorf("%d of %d packets were repeats", again, sent)
+	}
+
 	var ratios []float64
 	for range 5 {
-		alone, _ := roundTrips(t, few.members[0], few.ping())
-		crowded, _ := roundTrips(t, many.members[0], many.ping())
+		alone, _ := roundTrips(t, lone.members[0], lone.ping())
+		crowded, _ := roundTrips(t, c.members[0], c.ping())
 		ratios = append(ratios, float64(crowded)/float64(alone))
 	}
-	t.Logf("1,000 QPs in %v, 10,000 in %v; a round trip among them takes %.2f times as long as alone", thousand, all, median(ratios))
-	if all > 20*thousand || median(ratios) > 2 {
-		t.Error("want ten times the time, and the same round trip, each within a factor of two")
+	t.Logf("a round trip among them takes %.2f times as long as alone", median(ratios))
+	if median(ratios) > 2 {
+		t.Error("want the same, within a factor of two")
 	}
+
+	testnet.Check(t, c.from.Device().Close())
+	testnet.Eventually(t, "the node to give back the QPs' memory", func() bool { return c.sender.Usage().Resident-empty < 32<<20 })
+	t.Logf("after they have gone, the node has %d MiB more than before", (c.sender.Usage().Resident-empty)>>20)
 }
 
 func TestSoakLatencyBesideBulk(t *testing.T) {

@@ -30,6 +30,9 @@ func TestMechanismsAreUsed(t *testing.T) {
 		{"worker_yields", waiting + " short-sends"},
 		{"copied_sends", waiting + " short-sends"},
 		{"inline_recvs", waiting + " short-sends"},
+		{"small_path_pkts", waiting + " writes"},
+		{"acks_spared", waiting + " writes"},
+		{"sent_run_pkts", waiting + " writes"},
 		{"quiet_events", waiting + " epoll-names-each-event-once"},
 	} {
 		t.Run(c.counter, func(t *testing.T) { raise(t, a.in(t), c.program, c.counter) })

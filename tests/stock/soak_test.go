@@ -3,7 +3,10 @@
 package stock
 
 import (
+	"fmt"
 	"path/filepath"
+	"regexp"
+	"strconv"
 	"testing"
 
 	"github.com/roced/roced/tests/testnet"
@@ -12,6 +15,30 @@ import (
 func TestSoakPerftest(t *testing.T) {
 	a, b := rocedPair(t, testnet.Link{})
 	runPerftest(t, a, b)
+}
+
+// Every rank has RC QPs to all the others, and they share the machine's cores with the nodes.
+func TestSoakAllToAllOf64Ranks(t *testing.T) {
+	const hosts, ranks = 4, 64
+	testnet.Product(t)
+	script := fmt.Sprintf("mpirun -n %d %s -x UCX_RC_VERBS_TIMEOUT=67ms %s short; for i in {1..%d}; do rocectl lab exec h$i -- rocectl stat; done",
+		ranks, openMPIOverUCX, testnet.BuildMPI(t, checkMPI), hosts)
+	output := testnet.NewHost(t).Run("rocectl lab --hosts", hosts, "--xdp-mode auto -- bash -ec", testnet.Quote(script))
+	for rank := range ranks {
+		expectOutput(t, output, fmt.Sprintf("ok rank %d of %d", rank, ranks))
+	}
+	total := func(counter string) (sum int) {
+		for _, match := range regexp.MustCompile(` `+counter+` +(\d+)`).FindAllStringSubmatch(output, -1) {
+			n, _ := strconv.Atoi(match[1])
+			sum += n
+		}
+		return sum
+	}
+	sent, again := total("sent_pkts"), total("retransmitted_pkts")
+	t.Logf("%d packets, of which %d were repeats", sent, again)
+	if sent < 4*ranks*ranks || again > sent/10 {
+		t.Error("want the largest messages among them, and under a tenth of repeats")
+	}
 }
 
 func TestSoakCheckedPerftest(t *testing.T) {

@@ -23,12 +23,17 @@ type Ledger struct {
 	limits    settings.Limits
 	used      Usage
 	processes map[processKey]*Usage
+	peak      Usage // since onShrink was called
+	onShrink  func()
 }
 
 // NewLedger takes the limits, and what the system allows the daemon: see SystemRoom.
 func NewLedger(limits settings.Limits, room Footprint) *Ledger {
 	return &Ledger{room: room, taken: new(Taken), limits: limits.WithDefaults(), processes: map[processKey]*Usage{}}
 }
+
+// OnShrink has f told whenever the clients have freed half of many objects. It must not block. Call this before any Open.
+func (l *Ledger) OnShrink(f func()) { l.onShrink = f }
 
 // SetLimits changes the limits. Clients keep what they already hold.
 func (l *Ledger) SetLimits(limits settings.Limits) {
@@ -184,7 +189,19 @@ func (a *Account) adjust(r Resource, n int64) {
 	a.used[r] += n
 	a.process[r] += n
 	a.ledger.used[r] += n
+	a.ledger.notePeak(r)
 	if r >= descriptors {
 		a.ledger.taken[r-descriptors].Add(n)
+	}
+}
+
+// manyObjects take a few megabytes of the daemon's heap.
+const manyObjects = 1000
+
+func (l *Ledger) notePeak(r Resource) {
+	l.peak[r] = max(l.peak[r], l.used[r])
+	if r != RingBytes && r < Windows && l.peak[r] >= manyObjects && l.used[r] < l.peak[r]/2 && l.onShrink != nil {
+		l.peak[r] = l.used[r]
+		l.onShrink()
 	}
 }

@@ -203,10 +203,8 @@ func (e *Engine) connect(q *QP, to *Destination) {
 }
 
 func (e *Engine) destroy(q *QP) {
-	if q.copying == notCopying {
-		e.out.serve(q)
-		q.transport.Close(&e.turn)
-	}
+	e.out.serve(q)
+	q.transport.Close(&e.turn)
 	q.destroyed.Store(true)
 	q.client.removeQP(q)
 	e.connect(q, nil)

@@ -196,11 +196,15 @@ func (e *end) postSend(m *message) bool {
 		wqe.Args.RDMA().RKey = key
 	}
 	e.sq.SetProducer(head + 1)
+	e.ring()
+	return true
+}
+
+func (e *end) ring() {
 	if worker, wake := e.program.doorbells.Ring(abi.QPHandle(e.worker, e.qp.slot)); wake {
 		e.node().wake()
 		e.node().engine.Watch(e.program.clients[worker], e.world.now)
 	}
-	return true
 }
 
 func (e *end) postRecv(id uint64, pieces [][]byte) bool {
@@ -212,6 +216,9 @@ func (e *end) postRecv(id uint64, pieces [][]byte) bool {
 	*slot.Recv() = abi.RecvWQE{ID: id, NumSGE: uint32(len(pieces))}
 	e.fillList(slot.RecvSGEs(), pieces)
 	e.rq.SetProducer(head + 1)
+	if e.rq.Flushing() {
+		e.ring()
+	}
 	return true
 }
 

@@ -1,9 +1,11 @@
 package transport
 
 import (
+	"os"
 	"testing"
 	"time"
 
+	"github.com/roced/roced/dataplane/internal/memory"
 	"github.com/roced/roced/internal/abi"
 	inject "github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/rdma"
@@ -103,6 +105,56 @@ func TestInjectedStatuses(t *testing.T) {
 		wantStatuses(t, c.atSender+c.atReceiver+": the receives", &b.recvCQ, c.receives...)
 		if c.sends[2] == ok && a.stats.RNRsRcvd != 2 {
 			t.Errorf("%d of %v, want 2", a.stats.RNRsRcvd, wire.NAKRNR)
+		}
+	}
+}
+
+// deliver gives b what a has sent, in one batch, and lets it send nothing but an ACK.
+func (n *network) deliver(count int) {
+	for _, arrived := range n.arrivals[:count] {
+		var p wire.Packet
+		check(p.Parse(arrived.packet))
+		n.b.Receive(&n.b.turn, &p, n.headers.IP())
+	}
+	n.arrivals = n.arrivals[count:]
+	n.b.turn.Batch.Run()
+	n.b.Settle(&n.b.turn)
+	n.b.turn.Batch.Reset()
+}
+
+// endedProcess is a client's memory after it has exited.
+type endedProcess struct{ memory.AddressSpace }
+
+func (endedProcess) Ended() bool                     { return true }
+func (endedProcess) Write([]memory.Segment) int      { return 0 }
+func (endedProcess) Read([]memory.Segment, bool) int { return 0 }
+
+func TestAQPThatStopsAcknowledgesWhatHasCompleted(t *testing.T) {
+	for _, opcode := range []rdma.WROpcode{rdma.WRWrite, rdma.WRRead} {
+		for _, exits := range []bool{true, false} {
+			n, a, b := pair(t, plain)
+			process := &endedProcess{must(memory.OpenProcess(must(os.OpenFile("/proc/self/mem", os.O_RDWR, 0)), must(os.Open("/proc/self/maps"))))}
+			b.cfg.Memory = memory.NewSpace(process, false)
+			defer b.cfg.Memory.Close()
+			b.region = must(b.cfg.Memory.Register(memory.RegionSpec{PD: testPD, Addr: addrOf(b.mem), IOVA: addrOf(b.mem), Length: 1 << 16, Access: allAccess}))
+			n.filter = func(_ *end, p *wire.Packet) bool {
+				p.AckReq = false
+				return true
+			}
+			b.postRecv(1)
+			a.post(request{opcode: rdma.WRSend, flags: rdma.SendSignaled})
+			a.post(request{opcode: opcode, pieces: one(a.filled(8)), args: a.to(b.alloc(8))})
+			a.step()
+			n.deliver(1)
+			wantStatuses(t, "the receive", &b.recvCQ, rdma.WCSuccess)
+			if exits || opcode == rdma.WRRead {
+				n.deliver(1)
+			}
+			if !exits {
+				check(b.Modify(&b.turn, rdma.QPAttr{State: rdma.QPReset}, rdma.AttrState))
+			}
+			n.run(time.Second)
+			wantStatuses(t, "the SEND and the "+operations[opcode].name, &a.sendCQ, rdma.WCSuccess, rdma.WCRetryExceeded)
 		}
 	}
 }

@@ -125,8 +125,6 @@ type QP struct {
 	draining    bool // in SQD, with requests outstanding
 	cnpDue      bool
 	cnpAt       Time
-	flushAt     Time // when to look for receives that were posted in the error state
-	flushEvery  Time
 
 	stats     Stats
 	lastError string
@@ -241,6 +239,9 @@ func (q *QP) Transmit(t *Turn) Next {
 	if q.attr.State == rdma.QPError || q.attr.State == rdma.QPSQE {
 		q.flushSends(t)
 	}
+	if q.attr.State == rdma.QPError {
+		q.flushReceives(t)
+	}
 	if q.cnpDue && q.receiving() {
 		q.sendCNP(t)
 	}
@@ -308,8 +309,6 @@ func (q *QP) newPacket(t *Turn) *wire.Packet {
 // Deadline is when Expire is next due.
 func (q *QP) Deadline() Time {
 	switch {
-	case q.attr.State == rdma.QPError:
-		return q.flushAt
 	case q.sending():
 		return min(q.req.congestion.Deadline(), q.resp.deadline(), q.req.deadline(), q.selectiveDeadline())
 	case q.receiving():
@@ -329,10 +328,7 @@ func (q *QP) Expire(t *Turn) {
 	if t.Now >= q.resp.deadline() {
 		q.resp.endAckDelay()
 	}
-	switch {
-	case q.attr.State == rdma.QPError:
-		q.flushReceives(t)
-	case q.sending():
+	if q.sending() {
 		q.expireRequests(t)
 	}
 }

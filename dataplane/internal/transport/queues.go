@@ -224,6 +224,7 @@ func (rq *RecvQueue) putBack(w *recvWQE) {
 func (rq *RecvQueue) discard() {
 	rq.tail, rq.ready = rq.ring.Producer(), 0
 	rq.open = rq.tail
+	rq.ring.SetFlushing(false)
 	rq.ring.SetConsumer(rq.open)
 }
 

@@ -281,7 +281,10 @@ func TestBlackHoleFailsNoSoonerThanTheTimeout(t *testing.T) {
 	}
 	a.postRecv(2)
 	a.post(request{opcode: rdma.WRSend})
-	n.run(lastFlush + time.Millisecond)
+	if !a.rq.Flushing() || a.Deadline() != Never {
+		t.Error("a failed QP must ask for a doorbell, and set no timer")
+	}
+	n.run(time.Millisecond)
 	wantStatuses(t, "a later request", &a.sendCQ, rdma.WCFlushed)
 	wantStatuses(t, "a later receive", &a.recvCQ, rdma.WCFlushed)
 }

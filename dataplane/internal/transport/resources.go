@@ -221,12 +221,19 @@ func (q *QP) sendWholeResponse(t *Turn, res *resource) Next {
 	return progressed
 }
 
-// acknowledgeCompleted sends the ACK of all that has completed, if that is still to come.
-// It is for a QP that stops, since its program may have seen the completions.
+// acknowledgeCompleted is for a QP that stops, since its program may have seen completions whose ACK is still
+// to come. It acknowledges all before the first request that is not placed, or lacks its response.
 func (q *QP) acknowledgeCompleted(t *Turn) {
-	if r := &q.resp; r.settled.unacked && !r.responding() && q.receiving() {
+	r := &q.resp
+	owed, end, msn := r.settled.unacked, r.settled.expected, r.settled.msn
+	for res := range r.waitingResponses {
+		if res.fresh && res.psn.Sub(end) < 0 {
+			owed, end, msn = true, res.psn, res.msn-1
+		}
+	}
+	if owed && q.receiving() {
 		r.settled.unacked = false
-		q.sendAck(t, wire.AckNoCredits, r.settled.expected.Add(-1), r.settled.msn)
+		q.sendAck(t, wire.AckNoCredits, end.Add(-1), msn)
 	}
 }
 

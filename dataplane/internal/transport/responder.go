@@ -380,9 +380,10 @@ func (q *QP) stop(t *Turn, f fault) {
 	r := &q.resp
 	r.fault = f
 	switch {
-	case q.stage.Ended(): // a NIC's QP goes with its process, and answers nothing
-		r.pendingAck, r.ackAt = 0, 0
-	case q.reliable():
+	case !q.reliable():
+	case q.stage.Ended(): // a NIC's QP goes with its process: it has acknowledged what came before, and refuses nothing
+		r.pendingAck = wire.AckNoCredits
+	default:
 		r.pendingAck = faults[f].answer
 	}
 	q.noteRequest(cause.Failed, cmp.Or(r.injected, faults[f].status), r.cause)

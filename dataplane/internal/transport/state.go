@@ -3,7 +3,6 @@ package transport
 import (
 	"fmt"
 	"syscall"
-	"time"
 
 	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
@@ -170,10 +169,10 @@ func (q *QP) Modify(t *Turn, a rdma.QPAttr, mask rdma.AttrMask) error {
 	return nil
 }
 
-// Close is called before a QP is destroyed. The receive that it was filling is left to the other QPs of its SRQ.
+// Close is called before a QP is destroyed, also while it is Staged. The receive that it was filling is left to the other QPs of its SRQ.
 func (q *QP) Close(t *Turn) {
 	q.acknowledgeCompleted(t)
-	if q.resp.recv.taken {
+	if q.resp.recv.taken && !q.Staged() {
 		q.cfg.RQ.putBack(&q.resp.recv)
 	}
 }
@@ -188,20 +187,12 @@ func (q *QP) reset() {
 	}
 }
 
-// Posting a receive rings no doorbell, so a QP in the error state looks for
-// them: soon, for a program that is draining it, and then ever more rarely.
-const (
-	firstFlush = 250 * time.Microsecond
-	lastFlush  = 128 * time.Millisecond
-)
-
 // enterError flushes both queues.
 func (q *QP) enterError(t *Turn) {
 	q.acknowledgeCompleted(t)
 	q.attr.State, q.draining = rdma.QPError, false
 	q.releaseHeld()
 	q.flushSends(t)
-	q.flushEvery = firstFlush
 	q.flushReceives(t)
 	if q.cfg.RQ.shared {
 		q.cfg.OnEvent(rdma.EventLastWQEReached)
@@ -210,16 +201,13 @@ func (q *QP) enterError(t *Turn) {
 
 func (q *QP) flushReceives(t *Turn) {
 	q.failReceive(t, rdma.WCFlushed)
-	q.flushAt = Never
 	if rq := q.cfg.RQ; !rq.shared {
+		rq.ring.SetFlushing(true)
 		for range rq.Len() {
 			if rq.take(&q.resp.recv, 0) {
 				q.failReceive(t, rdma.WCFlushed)
-				q.flushEvery = firstFlush
 			}
 		}
-		q.flushAt = t.Now.Truncate(q.flushEvery) + q.flushEvery // so many QPs share a wake-up
-		q.flushEvery = min(2*q.flushEvery, lastFlush)
 	}
 	q.completeReceives(t)
 }

@@ -110,6 +110,14 @@ func (q *qp) CommitSend() (int, error) {
 	return n, nil
 }
 
+func (q *qp) CommitRecv() (int, error) {
+	n := q.publish()
+	if n > 0 && q.Flushing() {
+		q.dev.ring(q.sq.Handle(q.handle))
+	}
+	return n, nil
+}
+
 func (q *qp) Modify(a *rdma.QPAttr, mask rdma.AttrMask) error {
 	cmd := abi.NewModifyQPCmd(q.handle, a, mask)
 	if err := q.dev.call(abi.CmdModifyQP, cmd); err != nil || mask&rdma.AttrState == 0 {

@@ -58,7 +58,7 @@ func copySpans(to []rdma.SGE, from []rdma.SGE) uint32 {
 	return uint32(min(total, math.MaxUint32))
 }
 
-// A recvQueue is the receive queue of a QP or an SRQ. Posting to it rings nothing.
+// A recvQueue is the receive queue of a QP or an SRQ.
 type recvQueue struct {
 	workQueue
 	maxSGE int

@@ -1,5 +1,6 @@
 // Ping-pong, all-reduce and all-to-all, with every result checked, at sizes on both sides of the
 // eager and rendezvous thresholds. With the argument "one-sided", also puts, gets and atomics.
+// With "short", for many ranks, the messages have at most 16 KiB.
 
 #include <mpi.h>
 #include <stdio.h>
@@ -122,8 +123,9 @@ int main(int argc, char **argv)
 	MPI_Init(&argc, &argv);
 	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
 	MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-	int *out = calloc((size_t)ranks * MOST, sizeof(int)), *in = calloc((size_t)ranks * MOST, sizeof(int));
-	for (int count = 1; count <= MOST; count *= 8) {
+	int most = argc > 1 && strcmp(argv[1], "short") == 0 ? MOST / 64 : MOST;
+	int *out = calloc((size_t)ranks * most, sizeof(int)), *in = calloc((size_t)ranks * most, sizeof(int));
+	for (int count = 1; count <= most; count *= 8) {
 		ping_pong(out, in, count);
 		all_reduce(out, in, count);
 		all_to_all(out, in, count);

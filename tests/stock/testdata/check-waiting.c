@@ -75,6 +75,26 @@ static void short_sends(void)
 	}
 }
 
+// Unsignalled WRITEs, each awaited in memory, and then a long one.
+static void writes(void)
+{
+	enum { BYTES = 16 * PAGE };
+	struct device d = open_device();
+	struct pair p = new_pair(&d, d.cq);
+	char *from = new_pages(2UL * BYTES), *to = from + BYTES;
+	struct ibv_mr *mr = ibv_reg_mr(d.pd, from, 2UL * BYTES, ALL_ACCESS);
+	struct ibv_sge sge = {(uintptr_t)from, 1, mr->lkey};
+	struct ibv_send_wr *bad, wr = {.sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_RDMA_WRITE, .wr.rdma = {(uintptr_t)to, mr->rkey}};
+	for (*from = 1; *from < 100; ++*from) {
+		MUST(ibv_post_send(p.a, &wr, &bad) == 0);
+		while (*(volatile char *)to != *from)
+			MUST(ibv_poll_cq(d.cq, 1, &(struct ibv_wc){0}) == 0);
+	}
+	for (int i = 0; i < BYTES; i++)
+		from[i] = (char)(i % 101);
+	MUST(transfer(p.a, IBV_WR_RDMA_WRITE, from, mr->lkey, to, mr->rkey, BYTES) == IBV_WC_SUCCESS && memcmp(from, to, BYTES) == 0);
+}
+
 // A CQ with a channel of its own, in an epoll set.
 struct source {
 	struct ibv_cq *cq;
@@ -240,6 +260,7 @@ int main(int, char **argv)
 	static const struct check checks[] = {
 		{"yields-once-for-each-pass", yields_once_for_each_pass},
 		{"short-sends", short_sends},
+		{"writes", writes},
 		{"epoll-names-each-event-once", epoll_names_each_event_once},
 		{"epoll-misses-no-other-descriptor", epoll_misses_no_other_descriptor},
 		{"epoll-number-is-used-again", epoll_number_is_used_again},
