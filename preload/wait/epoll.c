@@ -110,6 +110,16 @@ static void follow_forks(void)
 	pthread_atfork(enter, leave, leave);
 }
 
+// Chooses how the next event of a CQ comes, if it is armed.
+static void set_quiet(_Atomic uint32_t *arm, bool quiet)
+{
+	uint32_t bits = *arm;
+	if (!quiet)
+		*arm &= ~ARM_QUIET;
+	else if (bits & (ARM_ANY | ARM_SOLICITED))
+		atomic_compare_exchange_strong(arm, &bits, bits | ARM_QUIET); // if that fails, the event has just come
+}
+
 void quiet_note_epoll(struct quiet_channel *channel, int epoll_fd, int operation, const struct epoll_event *event)
 {
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -122,11 +132,16 @@ void quiet_note_epoll(struct quiet_channel *channel, int epoll_fd, int operation
 		channel->listener = l;
 		l->refs++;
 	}
-	unlist(channel);
 	channel->shared |= !l || l != channel->listener || (operation == EPOLL_CTL_ADD && channel->watched);
 	channel->watched = !channel->shared && operation != EPOLL_CTL_DEL && (event->events & (EPOLLIN | EPOLLONESHOT | EPOLLEXCLUSIVE)) == EPOLLIN;
 	if (channel->watched)
 		channel->interest = *event;
+	// Some loops take a channel out of the set and put it back for each request, so it stays listed meanwhile.
+	channel->reported = false;
+	if (channel->shared)
+		unlist(channel);
+	else if (channel->cq)
+		set_quiet(channel->arm, channel->watched && !l->sleeps);
 	leave();
 }
 
@@ -210,6 +225,8 @@ bool quiet_listens(int epoll_fd)
 // A channel that was reported stays ready while the daemon moves its event to the descriptor.
 static bool is_ready(const struct quiet_channel *channel)
 {
+	if (!channel->watched)
+		return false;
 	return channel->reported ? !(channel->interest.events & EPOLLET) : *channel->arm & ARM_FIRED;
 }
 
