@@ -17,7 +17,7 @@ import (
 const (
 	reviewEvery = 4 * time.Millisecond
 	// A thread is overloaded, and a helper worth having, from these shares of the time.
-	heavyLoad, lightLoad = 0.75, 0.2
+	heavyLoad, lightLoad = 0.6, 0.15
 )
 
 // balance is called after each round, and reports whether the thread is a helper that has ended.

@@ -17,7 +17,7 @@ func TestThreadsFollowTheLoad(t *testing.T) {
 		busyMachine   bool
 	}{
 		"heavy":                 {percent: []int{30, 25, 20, 15, 0}, threads: 2, kept: 3},
-		"light":                 {percent: []int{30, 30}, threads: 2, kept: 2},
+		"light":                 {percent: []int{25, 25}, threads: 2, kept: 2},
 		"all of it on one":      {percent: []int{90, 5}, threads: 2, kept: 2},
 		"on a small machine":    {percent: []int{50, 50}, threads: 1, kept: 2},
 		"beside busy processes": {percent: []int{50, 50}, threads: 2, kept: 2, busyMachine: true},
