@@ -36,6 +36,7 @@ struct listener {
 	unsigned threads; // that are waiting
 	bool sleeps;	  // one of them in the kernel
 	unsigned waits, count, next;
+	struct empty_mark empty;
 	struct quiet_channel *listed[MAX_LISTED];
 };
 
@@ -309,6 +310,17 @@ static bool spin(struct wait *w)
 	return yielded;
 }
 
+// A loop that asks again and again with no timeout waits as one does that polls a CQ. This lets go of the lock.
+static void note_empty(struct listener *l)
+{
+	struct bells *bells = l->listed[0]->bells;
+	bells->refs++;
+	leave();
+	wait_on_empty(bells, &l->empty);
+	bells_put(bells);
+	enter();
+}
+
 // Returns NULL if the set has been closed. A thread that never comes back leaves the set to the kernel.
 static struct listener *begin_wait(int epoll_fd)
 {
@@ -346,6 +358,10 @@ int quiet_wait(int epoll_fd, struct epoll_event *events, int room, int timeout, 
 			count = add_ready(l, events, count, room);
 		last = sleeps || timeout == 0;
 	}
+	if (count != 0)
+		wait_note_progress();
+	else if (timeout == 0 && l->count > 0)
+		note_empty(l);
 	l->threads--;
 	put(l);
 	leave();
