@@ -34,6 +34,7 @@ func TestMechanismsAreUsed(t *testing.T) {
 		{"acks_spared", waiting + " writes"},
 		{"sent_run_pkts", waiting + " writes"},
 		{"quiet_events", waiting + " epoll-names-each-event-once"},
+		{"quiet_events", waiting + " epoll-set-changes"},
 	} {
 		t.Run(c.counter, func(t *testing.T) { raise(t, a.in(t), c.program, c.counter) })
 	}
@@ -46,7 +47,7 @@ func TestWaiting(t *testing.T) {
 		t.Errorf("%d events were left for a loop that was asleep", quiet)
 	}
 	runChecks(t, a, waiting, "yields-once-for-each-pass epoll-names-each-event-once epoll-misses-no-other-descriptor "+
-		"epoll-number-is-used-again signal-interrupts-epoll")
+		"epoll-without-timeout-yields epoll-number-is-used-again signal-interrupts-epoll")
 	expectNoClients(t, a)
 }
 

@@ -6,8 +6,8 @@
 //
 //   - A worker has nothing to do when its step has left no work. It yields, and it sleeps once it has been idle
 //     for spinTime. A packet, a doorbell or a timer wakes it.
-//   - A program's thread has nothing to do when it finds the same CQ empty twice, or calls epoll_wait with no
-//     event ready (preload/wait). It yields. If it has to sleep, it does so on its context's futex, which the worker
+//   - A program's thread has nothing to do when it finds the same CQ or epoll set empty twice, or is about to sleep
+//     in epoll_wait (preload/wait). It yields. If it has to sleep, it does so on its context's futex, which the worker
 //     moves when it has news. That sleep is short, since the thread may be looking for other things too.
 //
 // Yielding fails in two ways:

@@ -144,6 +144,39 @@ static void epoll_names_each_event_once(void)
 	}
 }
 
+// A channel is out of the set from before its event until after it, or for a moment before it.
+static void epoll_set_changes(void)
+{
+	struct device d = open_device();
+	int epoll = epoll_create1(0);
+	struct source s = new_source(&d, epoll, 0);
+	for (int round = 1; round <= 600; round++) {
+		bool event_meanwhile = round % 200 == 0;
+		struct epoll_event interest = {EPOLLIN, {.u64 = round}};
+		MUST(ibv_req_notify_cq(s.cq, 0) == 0 && epoll_ctl(epoll, EPOLL_CTL_DEL, s.cq->channel->fd, NULL) == 0);
+		if (event_meanwhile)
+			MUST(post_empty(s.qp, IBV_WR_RDMA_WRITE, 0) == 0 && epoll_wait(epoll, &(struct epoll_event){0}, 1, 5) == 0);
+		MUST(epoll_ctl(epoll, EPOLL_CTL_ADD, s.cq->channel->fd, &interest) == 0);
+		MUST(event_meanwhile || post_empty(s.qp, IBV_WR_RDMA_WRITE, 0) == 0);
+		expect_only(epoll, round);
+		take_event(s);
+	}
+}
+
+static void epoll_without_timeout_yields(void)
+{
+	struct device d = open_device();
+	int epoll = epoll_create1(0);
+	struct source s = new_source(&d, epoll, 0);
+	MUST(epoll_wait(epoll, &(struct epoll_event){0}, 1, 1) == 0 && ibv_req_notify_cq(s.cq, 0) == 0);
+	clock_stands = true;
+	yields = 0;
+	for (int i = 0; i < 10; i++)
+		MUST(epoll_wait(epoll, &(struct epoll_event){0}, 1, 0) == 0);
+	clock_stands = false;
+	MUST(yields == 9);
+}
+
 static void epoll_misses_no_other_descriptor(void)
 {
 	struct device d = open_device();
@@ -262,6 +295,8 @@ int main(int, char **argv)
 		{"short-sends", short_sends},
 		{"writes", writes},
 		{"epoll-names-each-event-once", epoll_names_each_event_once},
+		{"epoll-set-changes", epoll_set_changes},
+		{"epoll-without-timeout-yields", epoll_without_timeout_yields},
 		{"epoll-misses-no-other-descriptor", epoll_misses_no_other_descriptor},
 		{"epoll-number-is-used-again", epoll_number_is_used_again},
 		{"signal-interrupts-epoll", signal_interrupts_epoll},
