@@ -74,6 +74,7 @@ linters:
             - "${base-path}/internal/rdma/**"
             - "${base-path}/internal/abi/**"
             - "${base-path}/internal/fault/**"
+            - "${base-path}/internal/nic/**"
             - "!$test"
           list-mode: lax
           deny: *module
@@ -252,6 +253,7 @@ linters:
           list-mode: lax
           deny: *module
           allow:
+            - github.com/roced/roced/internal/nic
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/ipc
@@ -297,6 +299,7 @@ linters:
           list-mode: lax
           deny: *module
           allow:
+            - github.com/roced/roced/internal/nic
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/rdma
@@ -365,6 +368,7 @@ linters:
           list-mode: lax
           deny: *module
           allow:
+            - github.com/roced/roced/internal/nic
             - github.com/roced/roced/internal/backend/soft
             - github.com/roced/roced/internal/ipc
             - github.com/roced/roced/bpf

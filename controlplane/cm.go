@@ -11,6 +11,7 @@ import (
 	"github.com/roced/roced/controlplane/internal/ucm"
 	"github.com/roced/roced/controlplane/internal/uverbs"
 	"github.com/roced/roced/dataplane"
+	"github.com/roced/roced/internal/nic"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -25,10 +26,11 @@ func (n *Node) newCM() *ucm.Service {
 // cmConfig gives the connection manager its ways to the link and to the host's network.
 func (s *software) cmConfig(guid uint64, verbs *uverbs.Server) ucm.LinkConfig {
 	return ucm.LinkConfig{
-		Name: s.name, Interface: s.config.Interface, GUID: guid, MaxReadDepth: dataplane.MaxRdAtomic, NextHop: s.madSender,
-		DeviceIndex: func() uint32 { return verbs.DeviceIndex(s.name) },
-		QPOwner:     func(qpn wire.QPN) (ucm.Owner, bool) { return verbs.QPOwner(s.name, qpn) },
-		Lingers:     func(qpn wire.QPN) bool { return verbs.Lingers(s.name, qpn) },
+		Name: s.name, Interface: s.config.Interface, GUID: guid, NextHop: s.madSender,
+		MaxReadDepth: uint8(s.nic.Clip(nic.ReadsIn, dataplane.MaxRdAtomic)),
+		DeviceIndex:  func() uint32 { return verbs.DeviceIndex(s.name) },
+		QPOwner:      func(qpn wire.QPN) (ucm.Owner, bool) { return verbs.QPOwner(s.name, qpn) },
+		Lingers:      func(qpn wire.QPN) bool { return verbs.Lingers(s.name, qpn) },
 		Received: func(qpn wire.QPN) bool {
 			qp, ok := verbs.QP(s.name, qpn)
 			return ok && qp.Status.Stats.RcvdPackets > 0

@@ -19,6 +19,7 @@ import (
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/fault"
+	"github.com/roced/roced/internal/nic"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/settings"
 )
@@ -27,6 +28,7 @@ import (
 type software struct {
 	name     string
 	config   settings.Link
+	nic      nic.Profile
 	log      *slog.Logger
 	host     *netwatch.Host
 	faults   *fault.Set
@@ -74,6 +76,10 @@ func (n *Node) openSoftware(l *link, iface *netwatch.Interface, vlans []*netwatc
 		}
 	}()
 
+	s.nic, err = nic.Find(c.NIC)
+	if err != nil {
+		return nil, err
+	}
 	// The CM sends nothing before update gives it addresses, and by then there is a device.
 	guid := nodeGUID(iface)
 	s.cm = n.cm.AddLink(s.cmConfig(guid, n.verbs))
@@ -101,7 +107,7 @@ func (n *Node) openSoftware(l *link, iface *netwatch.Interface, vlans []*netwatc
 		return nil, s.addressErr
 	}
 	s.verbs, err = n.verbs.AddLink(uverbs.LinkConfig{
-		Name: s.name, Netdev: iface.Name, GUID: guid, Device: s.device, MaxMessage: c.MaxMessage,
+		Name: s.name, Netdev: iface.Name, GUID: guid, Device: s.device, NIC: s.nic, MaxMessage: c.MaxMessage,
 		Join: s.join, Leave: s.leave, Reserved: s.cm.Reserved, Port: s.verbsPort(),
 	})
 	if err != nil {

@@ -10,7 +10,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/roced/roced/cmd/rocectl/internal/lab"
 	"github.com/roced/roced/cmd/rocectl/internal/text"
 	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/fault"
@@ -61,12 +60,9 @@ type faultRequest = func(*admin.Client, context.Context) ([]fault.Report, error)
 
 // changeFaults makes a request of the node, or of every host in a lab, and prints the faults that they then have.
 func changeFaults(cmd *cobra.Command, g *globals, change faultRequest) error {
-	hosts, err := lab.Hosts()
+	hosts, err := g.hosts(cmd)
 	if err != nil {
 		return err
-	}
-	if hosts == nil || cmd.Flags().Changed("run-dir") {
-		hosts = []lab.Host{{RunDir: g.runDir}}
 	}
 	var reports []fault.Report
 	var notFound []error // a fault need not be on every host

@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"os/exec"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -16,6 +17,7 @@ import (
 	"github.com/roced/roced/cmd/rocectl/internal/lab"
 	"github.com/roced/roced/cmd/rocectl/internal/run"
 	"github.com/roced/roced/internal/admin"
+	"github.com/roced/roced/internal/nic"
 )
 
 func init() { register(labCommand) }
@@ -59,6 +61,7 @@ Open MPI and MPICH spread their ranks over them.`,
 	flags.StringVar(&o.LogLevel, "log-level", "error", "the least `level` that the nodes log on standard error: debug, info, warn or error")
 	flags.BoolVar(&o.run.SharePages, "share-pages", false, "move the pages of large regions to shared memory, for speed")
 	o.checks.AddFlags(flags)
+	flags.StringVar(&o.NIC, "nic", "", "give the devices the limits and the missing features of the NIC of this `name`: "+strings.Join(nic.Names(), ", "))
 	flags.IntVar(&o.MTU, "mtu", lab.DefaultMTU, "the MTU of the hosts' interfaces, in `bytes`; 4200 gives RoCE MTU 4096, and 1500 gives 1024")
 	flags.Var((*xdpModeValue)(&o.XDPMode), "xdp-mode", "send RoCE through the hosts' interfaces, in this mode: auto, native, generic or off (default: it stays in memory)")
 	cmd.AddCommand(labExecCommand())
@@ -71,6 +74,9 @@ func (o *labOptions) validate() error {
 	}
 	if o.MTU < lab.MinMTU || o.MTU > lab.MaxMTU {
 		return fmt.Errorf("--mtu must be %d to %d", lab.MinMTU, lab.MaxMTU)
+	}
+	if _, err := nic.Find(o.NIC); err != nil {
+		return fmt.Errorf("--nic: %w", err)
 	}
 	if new(slog.Level).UnmarshalText([]byte(o.LogLevel)) != nil {
 		return errors.New("--log-level must be debug, info, warn or error")
@@ -185,4 +191,13 @@ environment, directory, open files and terminal, and gets its signals. rocectl e
 	}
 	cmd.Flags().SetInterspersed(false)
 	return cmd
+}
+
+// hosts returns all hosts of the lab that rocectl is in. Outside a lab, and with --run-dir, it returns the one node, with no name.
+func (g *globals) hosts(cmd *cobra.Command) ([]lab.Host, error) {
+	l, err := lab.Current()
+	if l == nil || cmd.Flags().Changed("run-dir") {
+		return []lab.Host{{RunDir: g.runDir}}, err
+	}
+	return l.Hosts, nil
 }

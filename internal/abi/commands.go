@@ -277,7 +277,7 @@ type ExCreateQPCmd struct {
 type CreateQPResp struct {
 	QPHandle, QPN uint32
 	QPSizes
-	_ uint32
+	MissingOpcodes uint32 // in the kernel's reserved field: a bit for each opcode that the client must not post
 }
 
 // ExCreateQPResp is ib_uverbs_ex_create_qp_resp.

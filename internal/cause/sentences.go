@@ -69,6 +69,8 @@ var sentences = map[Kind]func(c *Cause) string{
 	BadSize: func(c *Cause) string {
 		return fmt.Sprintf("%s is %d, outside %d to %d", c.Names, int64(c.Got), c.Allowed.Start, c.Allowed.Start+c.Allowed.Length-1)
 	},
-	NotMapped: func(c *Cause) string { return fmt.Sprintf("the %v are not all mapped and %s, or are not backed by memory", c.Range, c.Names) },
-	Injected:  func(c *Cause) string { return "an injected fault fails this call: " + c.Errno.Error() },
+	NotMapped: func(c *Cause) string {
+		return fmt.Sprintf("the %v are not all mapped and %s, or are not backed by memory", c.Range, c.Names)
+	},
+	Injected: func(c *Cause) string { return "an injected fault fails this call: " + c.Errno.Error() },
 }

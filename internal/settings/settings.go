@@ -49,6 +49,7 @@ type Node struct {
 // Link is what can differ between links. Start from DefaultLink.
 type Link struct {
 	Interface      string
+	NIC            string // of package nic, whose limits the device takes on; "": none
 	XDPMode        string // auto, native, generic, off
 	Trains         string // auto, on, off
 	ZeroCopy       string // auto, on, off

@@ -75,6 +75,7 @@ static int add_qp(struct objects *objects, const struct ib_uverbs_create_qp_resp
 		.handle = resp->qp_handle,
 		.number = resp->qpn,
 		.max_inline = resp->max_inline_data,
+		.missing_opcodes = resp->reserved,
 	};
 	size_t list_bytes = qp->send.max_sge * sizeof(struct rxe_sge);
 	size_t tail_bytes = list_bytes > qp->max_inline ? list_bytes : qp->max_inline;

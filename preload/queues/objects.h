@@ -34,6 +34,7 @@ struct qp {
 	struct cq *send_cq, *recv_cq;
 	struct queue *srq;
 	uint32_t handle, number, max_inline;
+	uint32_t missing_opcodes; // a bit for each that the NIC lacks, if the device stands in for one
 	_Atomic uint8_t state; // as the last ibv_modify_qp left it
 	uint32_t since_fence;  // the requests from the last fenced one on, while that is in the queue; else 0. Under send.lock
 

@@ -41,6 +41,8 @@ void sender_fail(struct sender s, int error)
 struct rxe_send_wqe *sender_add(struct sender s, uint64_t id, uint32_t opcode, unsigned flags)
 {
 	const struct ring *ring = &s.qp->send.ring;
+	if (opcode < 32 && (s.qp->missing_opcodes >> opcode & 1))
+		sender_fail(s, -EINVAL);
 	if (ring_full_at(ring, s.qp->cursor))
 		sender_fail(s, -ENOMEM);
 	if (s.qp->error)

@@ -1,12 +1,15 @@
 package uverbs
 
 import (
+	"cmp"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/controlplane/internal/quota"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/cause"
+	"github.com/roced/roced/internal/nic"
 )
 
 type completionChannel struct {
@@ -67,6 +70,9 @@ func (c *context) newCQ(p abi.CQParams, flags uint32) (resp both[abi.CreateCQRes
 	if p.CompVector >= compVectors {
 		return resp, abi.Errorf(unix.EINVAL, "there is no completion vector %d; the device has %d", p.CompVector, compVectors)
 	}
+	if err := cmp.Or(c.nic().Check(nic.CQEs, "the CQ's depth", p.CQE), c.requireIf(flags&abi.CQTimestamps != 0, nic.Timestamps)); err != nil {
+		return resp, err
+	}
 	cq := &completionQueue{async: eventSource{queue: c.async, element: p.UserHandle}}
 	spec := dataplane.CQSpec{
 		Depth: int(p.CQE), Timestamps: flags&abi.CQTimestamps != 0, InlineReceives: flags&abi.CQInlineReceives != 0, OnEvent: cq.async.raise,
@@ -87,21 +93,21 @@ func (c *context) newCQ(p abi.CQParams, flags uint32) (resp both[abi.CreateCQRes
 		cq.channel.users++
 	}
 	c.cqs.set(cq.Handle(), cq)
-	resp.Core = abi.CreateCQResp{CQHandle: cq.Handle(), CQE: uint32(cq.Depth())}
+	resp.Core = abi.CreateCQResp{CQHandle: cq.Handle(), CQE: c.nic().Clip(nic.CQEs, uint32(cq.Depth()))}
 	resp.Driver = mmInfo(cq.Mapping())
 	return resp, nil
 }
 
 func (c *context) resizeCQ(cmd abi.ResizeCQCmd) (resp both[abi.ResizeCQResp, abi.MMInfo], err error) {
 	cq, err := c.cqs.get(cmd.CQHandle)
-	if err != nil {
+	if err := cmp.Or(err, c.nic().Require(nic.CQResize), c.nic().Check(nic.CQEs, "the CQ's depth", cmd.CQE)); err != nil {
 		return resp, err
 	}
 	depth := int(cmd.CQE)
 	if err := c.resizeRing(cq.Mapping().Size, cq.Depth(), min(depth, dataplane.MaxCQE), func() error { return cq.Resize(depth) }); err != nil {
 		return resp, err
 	}
-	resp.Core.CQE = uint32(cq.Depth())
+	resp.Core.CQE = c.nic().Clip(nic.CQEs, uint32(cq.Depth()))
 	resp.Driver = mmInfo(cq.Mapping())
 	return resp, nil
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/nic"
 	"github.com/roced/roced/internal/rdma"
 )
 
@@ -27,7 +28,7 @@ const (
 	capAtomicWrite     = 1 << 40
 
 	deviceCaps = capUDAVPortEnforce | capCurQPStateMod | capPortActiveEvent | capSysImageGUID | capRNRNAK |
-		capSRQResize | capMemWindow | capMemExtensions | capMemWindow2B
+		capSRQResize | capMemWindow | capMemExtensions | capMemWindow2B | capFlushGlobal | capAtomicWrite
 )
 
 // The operations that work on on-demand regions.
@@ -111,17 +112,19 @@ func (c *context) queryDevice(abi.ResponseCmd) (abi.QueryDeviceResp, error) {
 	objects := clamp(limits.ClientObjects)
 	var guid [8]byte
 	binary.BigEndian.PutUint64(guid[:], c.link.config.GUID)
-	return abi.QueryDeviceResp{
+	resp := abi.QueryDeviceResp{
 		NodeGUID: guid, SysImageGUID: guid, VendorID: noVendor, PhysPortCnt: 1, MaxPKeys: 1,
-		DeviceCapFlags: deviceCaps, AtomicCap: atomicHCA, LocalCAAckDelay: maxAckDelay,
+		DeviceCapFlags: uint32(c.link.capabilities()), AtomicCap: atomicHCA, LocalCAAckDelay: maxAckDelay,
 		MaxMRSize: math.MaxUint64, PageSizeCap: pageSizes, MaxMR: keys, MaxMW: keys, MaxPD: objects,
 		MaxQP: qps, MaxQPWR: dataplane.MaxWR, MaxSGE: dataplane.MaxSGE, MaxSGERd: dataplane.MaxSGE,
 		MaxQPRdAtom: dataplane.MaxRdAtomic, MaxQPInitRdAtom: dataplane.MaxRdAtomic,
-		MaxResRdAtom: clamp(int(qps) * dataplane.MaxRdAtomic),
-		MaxCQ:        min(objects, abi.MaxCQs), MaxCQE: dataplane.MaxCQE,
+		MaxCQ: min(objects, abi.MaxCQs), MaxCQE: dataplane.MaxCQE,
 		MaxSRQ: objects, MaxSRQWR: dataplane.MaxWR, MaxSRQSGE: dataplane.MaxSRQSGE,
 		MaxAH: objects, MaxMcastGrp: min(objects, maxGroups), MaxMcastQPAttach: min(qps, objects), MaxTotalMcastQPAttach: objects,
-	}, nil
+	}
+	narrowAttributes(c.nic(), &resp)
+	resp.MaxResRdAtom = clamp(int(qps) * int(resp.MaxQPRdAtom))
+	return resp, nil
 }
 
 // queryDeviceEx gives as much of the response as the library knows of.
@@ -133,15 +136,17 @@ func (c *context) queryDeviceEx(r abi.Request) ([]byte, error) {
 	if cmd.CompMask != 0 {
 		return nil, abi.Errorf(unix.EINVAL, "unknown comp_mask %#x", cmd.CompMask)
 	}
-	resp := abi.ExQueryDeviceResp{DeviceCapFlagsEx: deviceCaps | capFlushGlobal | capAtomicWrite}
+	resp := abi.ExQueryDeviceResp{DeviceCapFlagsEx: c.link.capabilities()}
 	resp.QueryDeviceResp, _ = c.queryDevice(abi.ResponseCmd{})
 	if least := binary.Size(resp.QueryDeviceResp) + binary.Size(resp.ExResp); r.Out < least {
 		return nil, errNoRoom(least, r.Out)
 	}
-	if c.client.OnDemand() {
+	if c.client.OnDemand() && c.nic().Has(nic.OnDemand) {
 		resp.ODPCaps = abi.ODPCaps{GeneralCaps: abi.ODPSupported | abi.ODPImplicit, RCODPCaps: odpRC, UCODPCaps: odpUC, UDODPCaps: odpUD}
 	}
-	resp.TimestampMask, resp.HCACoreClock = math.MaxUint64, abi.ClockKHz
+	if c.nic().Has(nic.Timestamps) {
+		resp.TimestampMask, resp.HCACoreClock = math.MaxUint64, abi.ClockKHz
+	}
 	resp.ResponseLength = uint32(min(r.Out, binary.Size(resp)))
 	return abi.Marshal(resp)[:resp.ResponseLength], nil
 }

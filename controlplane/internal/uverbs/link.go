@@ -14,6 +14,7 @@ import (
 	"github.com/roced/roced/controlplane/internal/sysfs"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/nic"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -36,6 +37,7 @@ type LinkConfig struct {
 	GUID       uint64
 	Device     *dataplane.Device // nil for a hardware link, which is only listed
 	MaxMessage uint32            // 0: 2 GiB
+	NIC        nic.Profile       // that the device stands in for, if any
 	// Join and Leave change the kernel's membership of a multicast group, at
 	// the link's first attachment and its last detachment.
 	Join, Leave func(group netip.Addr) error

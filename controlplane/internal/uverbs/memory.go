@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"cmp"
 	"errors"
 	"math"
 	"os"
@@ -12,6 +13,7 @@ import (
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/cause"
+	"github.com/roced/roced/internal/nic"
 	"github.com/roced/roced/internal/rdma"
 )
 
@@ -69,7 +71,7 @@ func (c *context) register(cmd abi.RegMRCmd, shared *dataplane.SharedPages) (res
 		Access: rdma.Access(cmd.AccessFlags &^ abi.AccessUnbacked), Unbacked: cmd.AccessFlags&abi.AccessUnbacked != 0,
 	}}
 	mr.pd, err = c.pds.get(cmd.PDHandle)
-	if err != nil {
+	if err := cmp.Or(err, c.requireIf(mr.spec.Access&rdma.AccessOnDemand != 0, nic.OnDemand)); err != nil {
 		return resp, err
 	}
 	if cmd.Length == 0 && cmd.Start%uint64(os.Getpagesize()) == 0 {
@@ -194,7 +196,7 @@ func (c *context) locateRange(cmd abi.LocateRangeCmd) (resp abi.LocateRangeResp,
 func (c *context) allocMW(cmd abi.AllocMWCmd) (resp abi.AllocMWResp, err error) {
 	mw := new(window)
 	mw.pd, err = c.pds.get(cmd.PDHandle)
-	if err != nil {
+	if err := cmp.Or(err, c.nic().Require(nic.Windows)); err != nil {
 		return resp, err
 	}
 	mw.Window, err = create(c, quota.MemoryKeys, func() (*dataplane.Window, error) { return c.client.AllocWindow(cmd.PDHandle, int(cmd.MWType)) })

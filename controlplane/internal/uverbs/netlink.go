@@ -135,7 +135,7 @@ func (l *Link) netlinkName() attributes {
 }
 
 func (l *Link) netlinkDevice() attributes {
-	return l.netlinkName().with(nl.RDMA_NLDEV_ATTR_CAP_FLAGS, uint64(deviceCaps)).with(nl.RDMA_NLDEV_ATTR_FW_VERSION, sysfs.Firmware).
+	return l.netlinkName().with(nl.RDMA_NLDEV_ATTR_CAP_FLAGS, l.capabilities()).with(nl.RDMA_NLDEV_ATTR_FW_VERSION, sysfs.Firmware).
 		with(nl.RDMA_NLDEV_ATTR_NODE_GUID, l.config.GUID).with(nl.RDMA_NLDEV_ATTR_SYS_IMAGE_GUID, l.config.GUID).
 		with(nl.RDMA_NLDEV_ATTR_DEV_NODE_TYPE, uint8(nodeTypeCA)).with(nldevProtocol, "roce")
 }

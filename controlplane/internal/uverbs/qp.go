@@ -59,6 +59,9 @@ func (c *context) createQPEx(cmd abi.ExCreateQPCmd) (resp both[abi.ExCreateQPRes
 }
 
 func (c *context) newQP(p abi.QPParams) (resp both[abi.CreateQPResp, abi.RxeCreateQPResp], err error) {
+	if err := c.admitQP(&p); err != nil {
+		return resp, err
+	}
 	qp := &queuePair{owner: c, creator: *c.caller.peer, params: p, async: eventSource{queue: c.async, element: p.UserHandle}}
 	spec, err := c.specify(qp)
 	if err != nil {
@@ -71,7 +74,7 @@ func (c *context) newQP(p abi.QPParams) (resp both[abi.CreateQPResp, abi.RxeCrea
 	}
 	qp.holdParts(1)
 	c.qps.set(qp.Handle(), qp)
-	resp.Core = abi.CreateQPResp{QPHandle: qp.Handle(), QPN: uint32(qp.Number()), QPSizes: abi.NewQPSizes(qp.Caps())}
+	resp.Core = abi.CreateQPResp{QPHandle: qp.Handle(), QPN: uint32(qp.Number()), QPSizes: abi.NewQPSizes(qp.Caps()), MissingOpcodes: c.nic().MissingOpcodes()}
 	resp.Driver = abi.RxeCreateQPResp{RQ: mmInfo(qp.RecvMapping()), SQ: mmInfo(qp.SendMapping())}
 	return resp, nil
 }
@@ -143,6 +146,9 @@ func (c *context) applyAttributes(qp *queuePair, cmd abi.ModifyQPCmd) error {
 		return abi.Errorf(unix.EINVAL, "destination QP number %d has more than 24 bits", cmd.DestQPNum)
 	}
 	attr := cmd.Attr()
+	if err := c.admitReads(attr, mask); err != nil {
+		return err
+	}
 	if mask&rdma.AttrAV == 0 {
 		return qp.modify(attr, mask)
 	}

@@ -1,12 +1,15 @@
 package uverbs
 
 import (
+	"cmp"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/controlplane/internal/quota"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/cause"
+	"github.com/roced/roced/internal/nic"
 )
 
 const srqTypeBasic = 0
@@ -23,7 +26,7 @@ type createSRQResp = both[abi.CreateSRQResp, abi.RxeCreateSRQResp]
 func (c *context) createSRQ(cmd abi.CreateSRQCmd) (resp createSRQResp, err error) {
 	srq := &sharedQueue{async: eventSource{queue: c.async, element: cmd.UserHandle}}
 	srq.pd, err = c.pds.get(cmd.PDHandle)
-	if err != nil {
+	if err := cmp.Or(err, c.admitSRQ(cmd)); err != nil {
 		return resp, err
 	}
 	srq.SRQ, err = createRings(c, quota.SharedQueues, func() (*dataplane.SRQ, error) {
@@ -37,8 +40,8 @@ func (c *context) createSRQ(cmd abi.CreateSRQCmd) (resp createSRQResp, err error
 	// The manual calls the limit irrelevant here, so programs may leave it unset. rxe arms it.
 	_ = srq.SetLimit(int(cmd.SRQLimit))
 	srq.pd.users++
-	handle, attr := c.srqs.add(srq), srq.Attr()
-	resp.Core = abi.CreateSRQResp{SRQHandle: handle, MaxWR: uint32(attr.MaxWR), MaxSGE: uint32(attr.MaxSGE)}
+	handle := c.srqs.add(srq)
+	resp.Core = abi.CreateSRQResp{SRQHandle: handle, MaxWR: c.nic().Clip(nic.SRQRequests, uint32(srq.Attr().MaxWR)), MaxSGE: uint32(srq.Attr().MaxSGE)}
 	resp.Driver = abi.RxeCreateSRQResp{MMInfo: mmInfo(srq.Mapping()), SRQNum: handle}
 	return resp, nil
 }
@@ -60,7 +63,7 @@ func (c *context) modifySRQ(r abi.Request) ([]byte, error) {
 		return nil, err
 	}
 	srq, err := c.srqs.get(cmd.SRQHandle)
-	if err != nil {
+	if err := cmp.Or(err, c.requireIf(cmd.AttrMask&abi.SRQAttrMaxWR != 0, nic.SRQResize)); err != nil {
 		return nil, err
 	}
 	if cmd.AttrMask&^(abi.SRQAttrMaxWR|abi.SRQAttrLimit) != 0 {
@@ -94,7 +97,7 @@ func (c *context) querySRQ(cmd abi.ObjectCmd) (abi.QuerySRQResp, error) {
 		return abi.QuerySRQResp{}, err
 	}
 	attr := srq.Attr()
-	return abi.QuerySRQResp{MaxWR: uint32(attr.MaxWR), MaxSGE: uint32(attr.MaxSGE), SRQLimit: uint32(attr.Limit)}, nil
+	return abi.QuerySRQResp{MaxWR: c.nic().Clip(nic.SRQRequests, uint32(attr.MaxWR)), MaxSGE: uint32(attr.MaxSGE), SRQLimit: uint32(attr.Limit)}, nil
 }
 
 func (c *context) destroySRQ(cmd abi.ObjectCmd) (resp abi.DestroyResp, err error) {

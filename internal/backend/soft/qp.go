@@ -5,6 +5,8 @@ import (
 	"errors"
 	"sync/atomic"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
 	"github.com/roced/roced/internal/rdma"
@@ -18,6 +20,7 @@ type qp struct {
 	userHandle     uint64
 	datagram       bool
 	caps           rdma.QPCaps
+	missingOpcodes uint32
 	sends          atomic.Bool // the QP has reached RTS
 }
 
@@ -45,6 +48,7 @@ func (p *pd) CreateQP(spec backend.QPSpec) (backend.QP, error) {
 	}
 	q.handle, q.number, q.maxSGE = resp.QPHandle, resp.QPN, int(resp.MaxRecvSGE)
 	q.caps, q.owner, q.sq.owner = resp.Caps(), q.handle, q.handle
+	q.missingOpcodes = resp.MissingOpcodes
 	var err error
 	if spec.SRQ == nil {
 		err = q.open(d, rxe.RQ) // first, so that the two mappings merge
@@ -65,6 +69,9 @@ func (q *qp) Caps() rdma.QPCaps { return q.caps }
 func (q *qp) StageSend(wr *backend.SendWR) error {
 	if !q.sends.Load() {
 		return backend.ErrNotConnected
+	}
+	if q.missingOpcodes>>wr.Opcode&1 != 0 {
+		return abi.Errorf(unix.EOPNOTSUPP, "the NIC that the device stands in for lacks the operation")
 	}
 	slot, err := q.sq.next()
 	if err != nil {

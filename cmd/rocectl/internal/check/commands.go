@@ -11,6 +11,7 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/cause"
+	"github.com/roced/roced/internal/nic"
 	"github.com/roced/roced/internal/rdma"
 )
 
@@ -116,7 +117,7 @@ func (c *Checker) addSRQ(d *device, cmd *command, pd, sges uint32) {
 	resp := decode[abi.CreateSRQResp](cmd.data)
 	srq := d.add(nounSRQ, resp.SRQHandle, cmd.site, objectID{nounPD, pd})
 	srq.maxSGE, srq.depth = resp.MaxSGE, resp.MaxWR
-	c.judgeSize(d, cmd, "max_sge", limitSGEs, sges)
+	c.judgeSize(d, cmd, "max_sge", nic.SGEs, sges)
 }
 
 func (c *Checker) addRegion(d *device, cmd *command) {
@@ -160,11 +161,11 @@ func (c *Checker) addQP(d *device, cmd *command, p abi.QPParams) {
 		o.uses = append(o.uses, objectID{nounSRQ, p.SRQHandle})
 		p.MaxRecvSGE, p.MaxRecvWR = 0, 0
 	}
-	c.judgeSize(d, cmd, "max_send_sge", limitSGEs, p.MaxSendSGE)
-	c.judgeSize(d, cmd, "max_recv_sge", limitSGEs, p.MaxRecvSGE)
-	c.judgeSize(d, cmd, "max_send_wr", limitRequests, p.MaxSendWR)
-	c.judgeSize(d, cmd, "max_recv_wr", limitRequests, p.MaxRecvWR)
-	c.judgeSize(d, cmd, "max_inline_data", limitInline, p.MaxInlineData)
+	c.judgeSize(d, cmd, "max_send_sge", nic.SGEs, p.MaxSendSGE)
+	c.judgeSize(d, cmd, "max_recv_sge", nic.SGEs, p.MaxRecvSGE)
+	c.judgeSize(d, cmd, "max_send_wr", nic.Requests, p.MaxSendWR)
+	c.judgeSize(d, cmd, "max_recv_wr", nic.Receives, p.MaxRecvWR)
+	c.judgeSize(d, cmd, "max_inline_data", nic.Inline, p.MaxInlineData)
 }
 
 func (c *Checker) modifyQP(d *device, cmd *command) {
@@ -185,11 +186,11 @@ func (c *Checker) modifyQP(d *device, cmd *command) {
 	}
 	if mask&rdma.AttrMaxRdAtomic != 0 {
 		q.attr.MaxRdAtomic = a.MaxRdAtomic
-		c.judgeSize(d, cmd, "max_rd_atomic", limitReads, uint32(a.MaxRdAtomic))
+		c.judgeSize(d, cmd, "max_rd_atomic", nic.ReadsOut, uint32(a.MaxRdAtomic))
 	}
 	if mask&rdma.AttrMaxDestRdAtomic != 0 {
 		q.attr.MaxDestRdAtomic = a.MaxDestRdAtomic
-		c.judgeSize(d, cmd, "max_dest_rd_atomic", limitReads, uint32(a.MaxDestRdAtomic))
+		c.judgeSize(d, cmd, "max_dest_rd_atomic", nic.ReadsIn, uint32(a.MaxDestRdAtomic))
 	}
 	if mask&rdma.AttrState == 0 {
 		return

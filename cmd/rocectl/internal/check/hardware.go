@@ -5,36 +5,26 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/cause"
+	"github.com/roced/roced/internal/nic"
 	"github.com/roced/roced/internal/rdma"
 )
 
 // What roced allows, and a NIC or its driver does not.
 
-// nicLimit is the most of something that a common NIC offers. docs/check.md has the sources.
-type nicLimit struct {
-	attribute string // of ibv_query_device; empty if it does not tell
-	most      uint32
-	nic       string
-}
-
-var (
-	limitSGEs     = nicLimit{"max_sge", 13, "Intel's E810"}
-	limitInline   = nicLimit{"", 256, "Marvell's FastLinQ"}
-	limitReads    = nicLimit{"max_qp_rd_atom", 16, "NVIDIA's ConnectX"}
-	limitRequests = nicLimit{"max_qp_wr", 32768, "NVIDIA's ConnectX"}
-)
-
 func (d *device) noteLimits(r abi.QueryDeviceResp) {
-	d.limits = map[string]uint32{limitSGEs.attribute: r.MaxSGE, limitReads.attribute: r.MaxQPRdAtom, limitRequests.attribute: r.MaxQPWR}
+	d.limits = map[nic.Limit]uint32{
+		nic.SGEs: r.MaxSGE, nic.ReadsIn: r.MaxQPRdAtom, nic.ReadsOut: r.MaxQPInitRdAtom, nic.Requests: r.MaxQPWR, nic.Receives: r.MaxQPWR,
+	}
 }
 
 // judgeSize spares a size that the program has evidently taken from the device.
-func (c *Checker) judgeSize(d *device, cmd *command, name string, limit nicLimit, size uint32) {
-	if size <= limit.most || size == d.limits[limit.attribute] {
+func (c *Checker) judgeSize(d *device, cmd *command, name string, limit nic.Limit, size uint32) {
+	strictest := nic.Strictest(limit)
+	if strictest.Check(limit, name, size) == nil || size == d.limits[limit] {
 		return
 	}
-	f := warning(beyondNIC, "%s asks for a %s of %d, and %s allows %d", cmd.verb().name, name, size, limit.nic, limit.most)
-	if limit.attribute == "" {
+	f := warning(beyondNIC, "%s asks for a %s of %d, and %s allows %d", cmd.verb().name, name, size, strictest.Title, strictest.Limits[limit])
+	if limit == nic.Inline {
 		f.fix("ask for less, or try again with less if the call fails")
 	}
 	c.report.add(d.user, f.at(cmd.site, "called").about(name))

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/roced/roced/internal/cause"
+	"github.com/roced/roced/internal/nic"
 	"github.com/roced/roced/internal/rdma"
 )
 
@@ -92,7 +93,7 @@ type device struct {
 	watch       *watch   // nil if there is none, or it has ended
 	closed      *site
 	leaksTold   bool
-	limits      map[string]uint32 // if the program has asked for them
+	limits      map[nic.Limit]uint32 // if the program has asked for them
 
 	objects      map[objectID]*object
 	made         int

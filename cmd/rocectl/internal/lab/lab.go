@@ -39,6 +39,7 @@ type Config struct {
 	Hosts    int
 	MTU      int    // of the hosts' interfaces
 	XDPMode  string // if set, RoCE packets take those interfaces, and otherwise stay in memory
+	NIC      string // that the devices stand in for, if any
 	LogLevel string // of what the nodes write to standard error
 	Seed     uint64 // of the faults
 	// Interface, if set, makes one node on that interface of the machine, in place of a network.
@@ -189,13 +190,4 @@ func Current() (*Lab, error) {
 		return nil, fmt.Errorf("%s names no running lab: %w", dirVariable, err)
 	}
 	return l, nil
-}
-
-// Hosts returns the hosts of the lab in which this process runs, and none outside a lab.
-func Hosts() ([]Host, error) {
-	l, err := Current()
-	if l == nil {
-		return nil, err
-	}
-	return l.Hosts, nil
 }

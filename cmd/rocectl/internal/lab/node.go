@@ -104,6 +104,7 @@ func (k *keeper) settings(h Host) (settings.Node, error) {
 
 func (k *keeper) link() settings.Link {
 	link := settings.DefaultLink(netdev)
+	link.NIC = k.NIC
 	switch {
 	case !k.Isolated:
 		link.Interface = loneNetdev
