@@ -48,7 +48,7 @@ type Bell struct {
 	faultyVerbs atomic.Uint32 // in the first bell only, a bit for each ProgramVerb; set by the daemon
 	_           [0x200 - 0x104]byte
 	waiters     Waiters // in the first bell only
-	_           [0x1000 - 0x20c]byte
+	_           [0x1000 - 0x210]byte
 	rung        [QPSlots / 64]atomic.Uint64 // a bit for each QP; set by the client
 }
 

@@ -19,7 +19,12 @@ type Waiters struct {
 	news     atomic.Uint32 // a futex, which workers move when they have completed a request or placed a WRITE
 	sleeping atomic.Uint32 // set by a thread before it sleeps on news; cleared by the worker that wakes it
 	loops    atomic.Uint32 // a bit for each epoll loop that sleeps, set by the client; cleared by the worker that wakes it
+	// inlineReceives moves after workers have published any. While it stands still, a client that has placed them all has none.
+	inlineReceives atomic.Uint32
 }
+
+// NoteInlineReceives follows their publication.
+func (w *Waiters) NoteInlineReceives() { w.inlineReceives.Add(1) }
 
 // Notify tells the threads of news, and reports whether any had to be woken.
 func (w *Waiters) Notify() bool {

@@ -113,8 +113,9 @@ struct waiters {
 	_Atomic uint32_t news;
 	_Atomic uint32_t sleeping;
 	_Atomic uint32_t loops;
+	_Atomic uint32_t inline_receives;
 };
-_Static_assert(sizeof(struct waiters) == 12, "the Go type must spell out its padding");
+_Static_assert(sizeof(struct waiters) == 16, "the Go type must spell out its padding");
 
 struct bell {
 	_Atomic uint32_t asleep;
@@ -128,7 +129,7 @@ struct bell {
 	_Atomic uint32_t faulty_verbs;
 	char padding_260[252];
 	struct waiters waiters;
-	char padding_524[3572];
+	char padding_528[3568];
 	_Atomic uint64_t rung[512];
 };
 _Static_assert(sizeof(struct bell) == 8192, "the Go type must spell out its padding");

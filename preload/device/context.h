@@ -12,6 +12,7 @@ struct context {
 	struct connection connection;
 	_Atomic unsigned refs; // its own file's, and one for each event file
 	struct bells *bells;
+	_Atomic uint32_t inline_receives_placed; // the daemon's count of them, as cqe_place_all last found it
 	_Atomic uint64_t next_look_ms; // when an empty poll next asks whether the daemon has gone
 	struct ibv_context *ibcontext; // NULL unless libibverbs has opened the device
 	// While libibverbs opens it, the descriptor for asynchronous events that it has yet to ask for; else -1.

@@ -11,7 +11,7 @@
 #include "device/event_channel.h"
 #include "device/gid_table.h"
 #include "memory/prefetch.h"
-#include "queues/cq_clean.h"
+#include "queues/cqe.h"
 #include "queues/mmap_limits.h"
 
 PER_THREAD int verbs_opening;
@@ -48,6 +48,8 @@ static int relay_locked(struct context *context, const struct command *cmd, stru
 
 static int relay(struct context *context, const struct command *cmd, struct exchange *x)
 {
+	if (cmd->number == IB_USER_VERBS_CMD_DEREG_MR || cmd->number == IB_USER_VERBS_CMD_REREG_MR)
+		cqe_place_all(context);
 	if (regions_serve(cmd))
 		return regions_command(&context->regions, cmd, x);
 	struct connection *c = &context->connection;

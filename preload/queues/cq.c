@@ -3,12 +3,11 @@
 #include "queues/cq.h"
 
 #include <string.h>
-#include <sys/param.h>
 
 #include "check/work.h"
 #include "device/event_channel.h"
 #include "device/uverbs.h"
-#include "queues/cq_clean.h"
+#include "queues/cqe.h"
 #include "queues/faults.h"
 #include "queues/flush.h"
 #include "wait/wait.h"
@@ -40,13 +39,6 @@ static bool worth_locking(struct context *context, struct cq *cq)
 	return (flush_if_lost(context, cq) || wait_on_empty(context->bells, &cq->empty)) && !surely_empty(&cq->queue);
 }
 
-// A short message travels with its completion, and reaches its buffer only now.
-static bool place_inline(struct context *context, const struct inline_receive *message)
-{
-	const struct ib_uverbs_sge *to = &message->to;
-	return region_write(&context->regions, to->lkey, to->addr, MIN(to->length, sizeof(message->data)), message->data);
-}
-
 // Moves up to wanted completions out of a locked CQ, and returns their number. It keeps the last one's time.
 static int take(struct context *context, struct cq *cq, int wanted, struct ib_uverbs_wc *wc)
 {
@@ -57,11 +49,9 @@ static int take(struct context *context, struct cq *cq, int wanted, struct ib_uv
 	uint32_t end = ring_producer(ring);
 	int taken = 0;
 	for (; taken < wanted && index != end; taken++) {
-		const struct completion *entry = ring_slot(ring, index);
+		struct completion *entry = ring_slot(ring, index);
+		cqe_place(context, entry);
 		memcpy(&wc[taken], &entry->wc, sizeof(*wc));
-		if ((entry->wc.wc_flags & WC_INLINE) && entry->wc.status == IBV_WC_SUCCESS && !place_inline(context, &entry->inline_receive))
-			wc[taken].status = IBV_WC_LOC_PROT_ERR;
-		wc[taken].wc_flags &= ~WC_INLINE;
 		cq->current_stamp = entry->stamp;
 		index = ring_next(ring, index);
 	}
@@ -131,7 +121,7 @@ static int start_poll(struct ibv_cq_ex *ibcq, struct ibv_poll_cq_attr *attr)
 	if (result < 0)
 		pthread_mutex_unlock(&cq->queue.lock);
 	else
-		purge_open_polls++;
+		open_polls++;
 	return verbs_result(result);
 }
 
@@ -142,7 +132,7 @@ static int next_poll(struct ibv_cq_ex *ibcq)
 
 static void end_poll(struct ibv_cq_ex *ibcq)
 {
-	purge_open_polls--;
+	open_polls--;
 	pthread_mutex_unlock(&polled(ibcq)->queue.lock);
 }
 

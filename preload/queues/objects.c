@@ -8,6 +8,13 @@
 
 #include "util/process.h"
 
+PER_THREAD unsigned open_polls;
+
+bool cq_lock(struct queue *queue)
+{
+	return (open_polls > 0 ? pthread_mutex_trylock : pthread_mutex_lock)(&queue->lock) == 0;
+}
+
 static int open_ring(struct objects *objects, struct queue *queue, struct mminfo place, size_t entry_bytes)
 {
 	int result = ring_open(&queue->ring, &objects->file, place, entry_bytes);
@@ -44,11 +51,15 @@ static int keep(struct table *table, uint32_t handle, void *record, int result)
 
 static int add_cq(struct objects *objects, const struct ib_uverbs_create_cq_resp *resp, const struct mminfo *place)
 {
-	struct cq *cq = malloc(sizeof(*cq));
-	if (!cq)
-		return -ENOMEM;
-	*cq = (struct cq){.queue = new_queue(0)};
-	return keep(&objects->cqs, resp->cq_handle, cq, open_completions(objects, cq, place));
+	struct cq *cq = table_get(&objects->cqs, resp->cq_handle);
+	if (!cq) {
+		cq = malloc(sizeof(*cq));
+		if (cq)
+			*cq = (struct cq){.queue = new_queue(0)};
+		if (keep(&objects->cqs, resp->cq_handle, cq, cq ? 0 : -ENOMEM) < 0)
+			return -ENOMEM;
+	}
+	return open_completions(objects, cq, place);
 }
 
 static int add_srq(struct objects *objects, const struct ib_uverbs_create_srq_resp *resp)
@@ -124,11 +135,13 @@ static struct queue *resized_srq(struct objects *objects, const struct command *
 struct queue *objects_begin_resize(struct objects *objects, const struct command *cmd)
 {
 	struct cq *cq = resized_cq(objects, cmd);
+	if (cmd->number == IB_USER_VERBS_CMD_DESTROY_CQ)
+		cq = table_get(&objects->cqs, ((const struct ib_uverbs_destroy_cq *)cmd->request)->cq_handle);
 	struct queue *queue = cq ? &cq->queue : resized_srq(objects, cmd);
-	if (queue) {
-		pthread_mutex_lock(&queue->lock);
-		queue->settled = NULL;
-	}
+	if (!queue)
+		return NULL;
+	pthread_mutex_lock(&queue->lock);
+	queue->settled = NULL;
 	return queue;
 }
 
@@ -162,12 +175,13 @@ static void forget_quiet_events(void *cq)
 // libibverbs waits until as many events are acknowledged as the response says were read.
 static void remove_cq(struct objects *objects, const struct ib_uverbs_destroy_cq *request, struct ib_uverbs_destroy_cq_resp *response)
 {
-	struct cq *cq = table_take(&objects->cqs, request->cq_handle);
+	struct cq *cq = table_get(&objects->cqs, request->cq_handle);
 	if (!cq)
 		return;
-	forget_quiet_events(cq);
+	quiet_forget_cq(&cq->quiet);
 	response->comp_events_reported += cq->quiet.taken;
-	free(cq);
+	cq->quiet.taken = 0;
+	cq->queue.ring.shared = NULL;
 }
 
 int objects_record(struct objects *objects, struct connection *c, const struct command *cmd, struct exchange *x)

@@ -5,6 +5,7 @@
 #include "daemon/command.h"
 #include "daemon/connection.h"
 #include "queues/rings.h"
+#include "util/process.h"
 #include "util/table.h"
 #include "wait/epoll.h"
 #include "wait/wait.h"
@@ -14,7 +15,7 @@
 struct queue {
 	pthread_mutex_t lock;
 	struct ring ring; // a resize replaces it, under both locks
-	// The ring's shared part, for a look without the lock. It is NULL during a resize.
+	// The ring's shared part, for a look without the lock. It is NULL during a resize, and until the ring is open.
 	struct rxe_queue_buf *_Atomic settled;
 	uint32_t max_sge;
 	struct track *track; // of a work queue that is being checked
@@ -46,6 +47,7 @@ struct qp {
 
 // The library's records of a context's objects, by handle. They change under the connection's lock.
 // A record lives as long as its object, so a call that is given the object may use the record.
+// A CQ's stays for the next CQ with that handle, with no ring meanwhile, so that any thread can go through them all.
 struct objects {
 	struct ring_file file;
 	struct table cqs, qps;
@@ -53,7 +55,12 @@ struct objects {
 	struct table ahs;  // to the number by which a send names the AH
 };
 
-// If a command replaces a ring, this locks its queue and returns it. objects_end_resize must follow.
+// How many CQs this thread has locked with ibv_start_poll.
+extern PER_THREAD unsigned open_polls;
+// Locks a CQ's queue outside of a poll. It reports false where this very thread may be holding the lock.
+bool cq_lock(struct queue *queue);
+
+// If a command replaces a ring, or destroys a CQ's, this locks its queue and returns it. objects_end_resize must follow.
 struct queue *objects_begin_resize(struct objects *objects, const struct command *cmd);
 void objects_end_resize(struct queue *queue);
 // Records what a command that succeeded did. If a new object cannot be recorded, it is destroyed.

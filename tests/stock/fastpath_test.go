@@ -6,7 +6,7 @@ import (
 	"github.com/roced/roced/tests/testnet"
 )
 
-const fastPathChecks = "gather-lists refused-sends refused-receives extended-cq datagrams short-payloads every-short-length shared-queues many-rings"
+const fastPathChecks = "gather-lists refused-sends refused-receives extended-cq datagrams short-payloads every-short-length shared-queues many-rings poll-after-deregistration"
 
 func TestFastPath(t *testing.T) {
 	a := rocedAlone(t)

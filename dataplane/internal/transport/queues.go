@@ -55,6 +55,9 @@ func (cq *CQ) push(t *Turn, wcs []rdma.WC, inline []abi.InlineReceive, solicited
 	t.notifications.addNews(cq.waiters)
 	release()
 	cq.ring.SetProducer(cq.head)
+	if inline != nil {
+		cq.waiters.NoteInlineReceives()
+	}
 	firstOverflow := n < len(wcs) && !cq.overflowed
 	cq.overflowed = cq.overflowed || firstOverflow
 	event := cq.arm.Fire(solicited)

@@ -423,13 +423,33 @@ static void canary(void)
 	close_device(&second);
 }
 
+// A short message has arrived, and its region goes before the poll.
+static void poll_after_deregistration(void)
+{
+	struct device d = open_device();
+	for (int round = 0; round < 3; round++) { // each with the record of the CQ before
+		struct ibv_cq *receives = ibv_create_cq(d.context, 1, NULL, NULL, 0);
+		struct pair p = connect_pair(&d, new_qp(&d, d.cq, NULL), new_qp(&d, receives, NULL));
+		char *page = strcpy(new_pages(PAGE), "message"), *buffer = page + 64;
+		struct ibv_mr *mr = ibv_reg_mr(d.pd, page, PAGE, ALL_ACCESS);
+		struct ibv_recv_wr *bad, wr = {.sg_list = &(struct ibv_sge){(uintptr_t)buffer, 8, mr->lkey}, .num_sge = 1};
+		MUST(ibv_post_recv(p.b, &wr, &bad) == 0 && transfer(p.a, IBV_WR_SEND, page, mr->lkey, NULL, 0, 8) == IBV_WC_SUCCESS);
+		MUST(ibv_dereg_mr(mr) == 0 && strcmp(buffer, "message") == 0);
+		*buffer = 0;
+		struct ibv_wc wc = next_success(receives, 0);
+		MUST(wc.byte_len == 8 && wc.wc_flags == 0 && *buffer == 0);
+		destroy_pair(p);
+		MUST(ibv_destroy_cq(receives) == 0);
+	}
+}
+
 int main(int, char **argv)
 {
 	static const struct check checks[] = {
 		{"gather-lists", gather_lists}, {"refused-sends", refused_sends}, {"refused-receives", refused_receives},
 		{"extended-cq", extended_cq}, {"datagrams", datagrams}, {"short-payloads", short_payloads},
 		{"every-short-length", every_short_length}, {"shared-queues", shared_queues}, {"many-rings", many_rings},
-		{"canary", canary},
+		{"canary", canary}, {"poll-after-deregistration", poll_after_deregistration},
 	};
 	return run_checks(argv + 1, checks, COUNT(checks));
 }

@@ -1,11 +1,44 @@
-// Drops the completions of a QP that is reset or destroyed, as the providers of NICs do.
-// Programs rely on that when they use the QP again, or free what its request IDs point to.
+// The completions that lie in a CQ: placing their short messages, and dropping those of a QP that has gone.
 
-#include "queues/cq_clean.h"
+#include "queues/cqe.h"
 
 #include <infiniband/verbs.h>
+#include <sys/param.h>
 
-PER_THREAD unsigned purge_open_polls;
+void cqe_place(struct context *context, struct completion *entry)
+{
+	if (!(entry->wc.wc_flags & WC_INLINE))
+		return;
+	const struct inline_receive *message = &entry->inline_receive;
+	uint32_t length = MIN(message->to.length, sizeof(message->data));
+	if (entry->wc.status == IBV_WC_SUCCESS && !region_write(&context->regions, message->to.lkey, message->to.addr, length, message->data))
+		entry->wc.status = IBV_WC_LOC_PROT_ERR;
+	entry->wc.wc_flags &= ~WC_INLINE;
+}
+
+static PER_THREAD struct context *placing;
+
+static void place_unpolled(void *record)
+{
+	struct queue *queue = &((struct cq *)record)->queue;
+	const struct ring *ring = &queue->ring;
+	if (!cq_lock(queue))
+		return;
+	if (queue->settled)
+		for (uint32_t index = ring_consumer(ring), end = ring_producer(ring); index != end; index = ring_next(ring, index))
+			cqe_place(placing, ring_slot(ring, index));
+	pthread_mutex_unlock(&queue->lock);
+}
+
+void cqe_place_all(struct context *context)
+{
+	uint32_t arrived = context->bells->shared->workers[0].waiters.inline_receives;
+	if (arrived == context->inline_receives_placed)
+		return;
+	placing = context;
+	table_each(&context->objects.cqs, place_unpolled);
+	context->inline_receives_placed = arrived;
+}
 
 struct purge purge_prepare(struct objects *objects, const struct command *cmd)
 {
@@ -36,8 +69,7 @@ static void purge_ring(const struct ring *ring, uint32_t qp_number)
 
 static void purge_cq(struct cq *cq, uint32_t qp_number)
 {
-	// A thread in the middle of a poll may hold this very lock, and then leaves the completions.
-	if ((purge_open_polls > 0 ? pthread_mutex_trylock : pthread_mutex_lock)(&cq->queue.lock) != 0)
+	if (!cq_lock(&cq->queue))
 		return;
 	if (cq->queue.ring.shared)
 		purge_ring(&cq->queue.ring, qp_number);
