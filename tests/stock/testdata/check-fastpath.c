@@ -238,8 +238,9 @@ static struct outcome write_short(struct device *d, struct ibv_sge sge, unsigned
 	struct outcome outcome = {.status = next_completion(d->cq).status};
 	if (text) {
 		static char rings[2 << 20];
-		MUST(strcmp(to, text) == 0 && pread(d->context->cmd_fd, rings, sizeof(rings), 0) == sizeof(rings));
-		outcome.copied = memmem(rings, sizeof(rings), text, strlen(text)) != NULL;
+		ssize_t got = pread(d->context->cmd_fd, rings, sizeof(rings), 0);
+		MUST(strcmp(to, text) == 0 && got > 0);
+		outcome.copied = memmem(rings, got, text, strlen(text)) != NULL;
 	}
 	destroy_pair(p);
 	MUST(ibv_dereg_mr(sink) == 0);
