@@ -125,7 +125,7 @@ func (n *Node) start() (err error) {
 	n.ledger.OnShrink(n.config.OnShrink)
 	n.ledger.ShareRoom(&roomTaken)
 	n.cm = n.newCM()
-	n.verbs = uverbs.New(uverbs.Config{Ledger: n.ledger, Tree: n.tree, Faults: n.faults, Log: n.log})
+	n.verbs = uverbs.New(uverbs.Config{Ledger: n.ledger, Tree: n.tree, TreeMounted: n.config.TreeMounted, Faults: n.faults, Log: n.log})
 	n.sessions = session.New(session.Config{Ledger: n.ledger, Log: n.log, Openers: map[abi.FileKind]session.Opener{
 		abi.FileVerbs: n.verbs.OpenContext, abi.FileList: n.verbs.OpenListing, abi.FileCM: n.openCM,
 	}})

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
 	"slices"
 	"sync"
 
@@ -48,7 +47,7 @@ func OpenNode(runDir string) (*Node, error) {
 }
 
 func nodeAt(runDir string) *Node {
-	runDir = cmp.Or(runDir, os.Getenv(abi.RunDirEnv), abi.DefaultRunDir)
+	runDir = cmp.Or(runDir, abi.RunDir())
 	n := new(Node)
 	backend.Attach(n, nil, &soft.Provider{RunDir: runDir}, hardware.Provider{})
 	return n

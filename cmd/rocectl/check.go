@@ -30,5 +30,10 @@ func runInLab(l *lab.Lab, o check.Options, args, env []string) (lab.Status, erro
 	for _, h := range l.Hosts {
 		runDirs = append(runDirs, h.RunDir)
 	}
-	return runChecked(o, runDirs, env, func(env []string) (lab.Status, error) { return l.Run(l.Hosts[0], args, env) })
+	return runChecked(o, runDirs, env, func(env []string) (lab.Status, error) {
+		if err := l.Preserve(env); err != nil {
+			return lab.Exited(exitFailure), err
+		}
+		return l.Run(l.Hosts[0], args, env)
+	})
 }

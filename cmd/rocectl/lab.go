@@ -111,6 +111,7 @@ func (o *labOptions) runCommand(cmd *cobra.Command, args []string) error {
 	defer l.Close()
 	if l.NotIsolated != nil {
 		say("h1 shares this machine's name and TCP ports, so call it localhost: %v", l.NotIsolated)
+		say("only programs that keep LD_PRELOAD find the device; rocectl lab --hosts 2 says how to allow namespaces")
 	}
 	var recording *capture.Recording
 	if o.capture != "" {
@@ -146,6 +147,9 @@ func (o *labOptions) environment(l *lab.Lab, program string) []string {
 	if err == nil {
 		path, _ := exec.LookPath(program) // Run reports a program that is missing
 		err = run.CheckProvider(path)
+		if err == nil && !l.NoticesStaticPrograms() {
+			err = run.CheckLinking(path)
+		}
 	}
 	if err != nil {
 		say("programs on libibverbs may find no device: %v", err)

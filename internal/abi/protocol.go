@@ -25,6 +25,8 @@ const (
 	SysfsName     = "sys"        // in the run directory: the tree that stands in for /sys
 	DefaultRunDir = "/run/roced"
 	RunDirEnv     = "ROCED_RUN_DIR"
+	// LabSettingsDir exists only in a lab. Each link in it has the name and the value of one of roced's variables.
+	LabSettingsDir = "/etc/roced-lab"
 
 	ProtocolMagic   = 0x64636f72 // "rocd"
 	ProtocolVersion = 2          // raised by every change to what clients and the daemon share

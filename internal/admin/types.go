@@ -9,7 +9,6 @@ import (
 	"encoding/json"
 	"maps"
 	"net/netip"
-	"os"
 	"slices"
 	"strconv"
 
@@ -21,12 +20,7 @@ import (
 const SocketName = "admin.sock"
 
 // RunDir returns the run directory that ROCED_RUN_DIR names, or the default.
-func RunDir() string {
-	if dir := os.Getenv(abi.RunDirEnv); dir != "" {
-		return dir
-	}
-	return abi.DefaultRunDir
-}
+func RunDir() string { return abi.RunDir() }
 
 // Values of Link.State.
 const (

@@ -32,6 +32,7 @@ type Node struct {
 	AdminGroup    string // may capture and make changes, beside root and the node's user
 	MetricsListen string // TCP address for metrics; "": none
 	Pprof         bool
+	TreeMounted   bool // the run directory's device tree is mounted in /sys, so its counters must keep up by themselves
 	// Profiles serves /debug/pprof/ while Pprof is set. The node does not import
 	// net/http/pprof, which would add itself to an embedding program's default mux.
 	Profiles http.Handler

@@ -29,9 +29,8 @@ static void dial(void);
 // The variable is copied, because programs clear their environment.
 __attribute__((constructor)) static void read_address(void)
 {
-	const char *path = getenv("ROCED_CHECK");
-	if (path && !address.sun_path[0])
-		(void)snprintf(address.sun_path, sizeof(address.sun_path), "%s", path);
+	if (!address.sun_path[0])
+		setting("ROCED_CHECK", address.sun_path, sizeof(address.sun_path));
 }
 
 bool check_connected(void)

@@ -41,6 +41,7 @@ enum {
 #define SYSFS_NAME "sys"
 #define DEFAULT_RUN_DIR "/run/roced"
 #define RUN_DIR_ENV "ROCED_RUN_DIR"
+#define LAB_SETTINGS_DIR "/etc/roced-lab"
 #define LAST_RELEASE_OF_VERSION1 "0.0.0+272.gc470adf"
 enum {
 	PROTOCOL_MAGIC = 1684238194,

@@ -3,11 +3,13 @@
 #include "util/process.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <time.h>
 
 #include "daemon/protocol.h"
@@ -36,17 +38,30 @@ void *real_call(enum real_call call)
 	return function;
 }
 
+bool setting(const char *variable, char *value, size_t room)
+{
+	// In a lab the library is loaded into setuid programs too, which must not believe their callers.
+	const char *given = secure_getenv(variable);
+	if (given && *given)
+		return snprintf(value, room, "%s", given) > 0;
+	KEEP_ERRNO;
+	char link[64];
+	(void)snprintf(link, sizeof(link), LAB_SETTINGS_DIR "/%s", variable);
+	memset(value, 0, room);
+	return SYSCALL(readlinkat, AT_FDCWD, link, value, room - 1) > 0;
+}
+
 static bool enabled(const char *variable)
 {
-	const char *value = getenv(variable);
-	return value && *value && strcmp(value, "0") != 0;
+	char value[3];
+	return setting(variable, value, sizeof(value)) && strcmp(value, "0") != 0;
 }
 
 static void read_settings(void)
 {
-	const char *dir = getenv(RUN_DIR_ENV);
 	// A name that is cut here is far too long for a socket, and is reported as that.
-	(void)snprintf(settings.run_dir, sizeof(settings.run_dir), "%s", dir && *dir ? dir : DEFAULT_RUN_DIR);
+	if (!setting(RUN_DIR_ENV, settings.run_dir, sizeof(settings.run_dir)))
+		memcpy(settings.run_dir, DEFAULT_RUN_DIR, sizeof(DEFAULT_RUN_DIR));
 	settings.debugging = enabled("ROCED_DEBUG");
 	settings.sharing_pages = enabled("ROCED_SHARE_PAGES");
 }

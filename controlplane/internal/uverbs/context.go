@@ -105,6 +105,7 @@ func (c *context) enter() bool {
 	c.server.opened++
 	c.serial = c.server.opened
 	c.link.contexts[c] = true
+	c.link.refreshCountersIn(0)
 	c.link.open.Add(1)
 	return true
 }
@@ -112,6 +113,7 @@ func (c *context) enter() bool {
 func (c *context) leave() {
 	c.server.mu.Lock()
 	delete(c.link.contexts, c)
+	c.link.refreshCountersIn(0)
 	c.server.mu.Unlock()
 	c.async.close()
 	c.link.open.Done()

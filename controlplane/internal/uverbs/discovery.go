@@ -1,7 +1,6 @@
 package uverbs
 
 import (
-	"errors"
 	"math"
 	"time"
 
@@ -28,37 +27,6 @@ func (s *Server) DeviceIndex(name string) uint32 {
 		return l.index
 	}
 	return math.MaxUint32
-}
-
-// counters returns nil once the link is removed. The caller holds l.updating.
-func (l *Link) counters() map[string]uint64 {
-	if l.removed {
-		return nil
-	}
-	values := map[string]uint64{}
-	for _, c := range l.config.Device.Counters() {
-		values[c.Name] = c.Value
-	}
-	return values
-}
-
-// refreshCounters writes the link's counters to the device tree. A context must not call it,
-// because Remove waits for the contexts under the same lock.
-func (l *Link) refreshCounters() error {
-	l.updating.Lock()
-	defer l.updating.Unlock()
-	if l.removed || l.files.Tree == nil {
-		return nil
-	}
-	return l.files.Count(l.counters())
-}
-
-func (s *Server) refreshCounters() error {
-	var errs []error
-	for _, l := range s.sortedLinks() {
-		errs = append(errs, l.refreshCounters())
-	}
-	return errors.Join(errs...)
 }
 
 func (c *context) queryGIDs(r abi.Request) ([]byte, error) {

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -69,6 +70,7 @@ type Link struct {
 	port     Port // replaced, never changed in place
 	contexts map[*context]bool
 	qps      map[wire.QPN]*queuePair
+	refresh  *time.Timer // of the counters
 
 	targetsMu sync.Mutex
 	targets   map[target]map[*queuePair]bool

@@ -21,8 +21,10 @@ import (
 type Config struct {
 	Ledger *quota.Ledger
 	Tree   *sysfs.Tree // may be nil
-	Faults *fault.Set  // may be nil
-	Log    *slog.Logger
+	// TreeMounted says that programs may read the tree without the preload library.
+	TreeMounted bool
+	Faults      *fault.Set // may be nil
+	Log         *slog.Logger
 }
 
 // Server holds the verbs devices of one node. Its methods are safe from any goroutine.

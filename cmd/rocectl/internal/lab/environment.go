@@ -2,11 +2,15 @@ package lab
 
 import (
 	"cmp"
+	"errors"
 	"maps"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/roced/roced/cmd/rocectl/internal/run"
+	"github.com/roced/roced/internal/abi"
 )
 
 const (
@@ -34,6 +38,37 @@ func (l *Lab) Environ(env []string) []string {
 		}
 	}
 	return env
+}
+
+// Preserve gives roced's variables and libraries in env to every later process of the lab, whatever environment that has.
+// A lab with no namespaces cannot.
+func (l *Lab) Preserve(env []string) (err error) {
+	if l.Root == "" {
+		return nil
+	}
+	keep := func(name, value string) string {
+		path := filepath.Join(abi.LabSettingsDir, name)
+		err = errors.Join(err, os.Symlink(value, l.Root+path))
+		return path
+	}
+	for _, entry := range env {
+		if name, value, _ := strings.Cut(entry, "="); strings.HasPrefix(name, "ROCED_") && value != "" {
+			keep(name, value)
+		}
+	}
+	var preloads []string
+	for _, library := range run.OwnPreloads(getenv(env, "LD_PRELOAD")) {
+		preloads = append(preloads, keep(filepath.Base(library), library)) // the loader would split the path at a space
+	}
+	return errors.Join(err, setPreloads(l.Root, preloads))
+}
+
+// setPreloads makes these the lab's entries in the list of libraries that glibc loads into every program.
+func setPreloads(root string, libraries []string) error {
+	const file = "/etc/ld.so.preload"
+	old, _ := os.ReadFile(root + file) // few machines have one
+	lines := slices.DeleteFunc(strings.Split(string(old), "\n"), func(line string) bool { return line == "" || strings.HasPrefix(line, abi.LabSettingsDir) })
+	return replaceFile(root+file, []byte(strings.Join(append(lines, libraries...), "\n")+"\n"))
 }
 
 // mpiSettings are defaults: the user's own variables and mpirun's flags come first.

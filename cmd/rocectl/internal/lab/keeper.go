@@ -142,6 +142,9 @@ func (k *keeper) build() (err error) {
 	}
 	if err := k.onEachHost(func(s *site) (err error) {
 		s.node, err = k.startNode(s.Host)
+		if err == nil && k.Isolated {
+			err = ifPresent(k.showDevices(s.Host))
+		}
 		return err
 	}); err != nil {
 		return err

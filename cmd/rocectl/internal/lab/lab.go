@@ -23,6 +23,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
 )
 
 // The lab's directory, and what it holds beside a run directory for each host.
@@ -178,7 +180,7 @@ func (l *Lab) Close() {
 
 // Current returns the lab in which this process runs, or nil.
 func Current() (*Lab, error) {
-	l := &Lab{Dir: os.Getenv(dirVariable)}
+	l := &Lab{Dir: abi.Setting(dirVariable)}
 	if l.Dir == "" {
 		return nil, nil
 	}

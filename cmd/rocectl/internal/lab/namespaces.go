@@ -11,6 +11,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
 )
 
 const (
@@ -46,27 +48,10 @@ func refusal(err error) error {
 	return fmt.Errorf("user namespaces are forbidden here (%w)", err)
 }
 
-func mount(source, target, kind string, flags uintptr) error {
-	if err := unix.Mount(source, target, kind, flags, ""); err != nil {
-		return fmt.Errorf("mount on %s in a new namespace: %w", target, err)
-	}
-	return nil
-}
-
-func bind(source, target string) error { return mount(source, target, "", unix.MS_BIND|unix.MS_REC) }
-
-// cover is bind for a target that the machine may lack.
-func cover(source, target string) error {
-	if err := bind(source, target); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return nil
-}
-
 // isolatedDir makes the lab's directory, where only the keeper's mount namespace has it.
 func isolatedDir() (string, error) {
 	dir := filepath.Join(sharedMemory, isolatedName)
-	err := mount("", "/", "", unix.MS_SLAVE|unix.MS_REC)
+	err := mount("", "/", "", unix.MS_SLAVE|unix.MS_REC, "")
 	if err == nil {
 		err = newSharedMemory(isolatedName) // that of an outer lab
 	}
@@ -79,36 +64,19 @@ func isolatedDir() (string, error) {
 // newSharedMemory gives the calling thread's mount namespace a /dev/shm with no shared memory in it.
 // The directories of the old one stay, but for one, since people build and work there.
 func newSharedMemory(omitted string) error {
-	old, err := os.Open(sharedMemory)
-	if err != nil {
-		return err
-	}
-	defer old.Close()
-	entries, err := old.ReadDir(0)
-	if err != nil {
-		return err
-	}
-	if err := mount("tmpfs", sharedMemory, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV); err != nil {
-		return err
-	}
-	for _, entry := range entries {
-		if !entry.IsDir() || entry.Name() == omitted {
-			continue
-		}
-		target := filepath.Join(sharedMemory, entry.Name())
-		if err := os.Mkdir(target, 0o755); err != nil {
-			return err
-		}
-		if err := cover(fmt.Sprintf("/proc/self/fd/%d/%s", old.Fd(), entry.Name()), target); err != nil {
-			return err
-		}
-	}
-	return nil
+	return mirror(sharedMemory, func(entry fs.DirEntry) bool { return entry.IsDir() && entry.Name() != omitted })
 }
 
 // furnish makes the hosts' namespaces, which differ in all that programs tell hosts apart by.
 func (k *keeper) furnish() error {
-	if err := errors.Join(os.Mkdir(k.path(ownRunDir), 0o755), k.resolveNames()); err != nil {
+	if err := mirror("/etc", allBut(filepath.Base(abi.LabSettingsDir))); err != nil {
+		return err
+	}
+	err := errors.Join(
+		os.Mkdir(abi.LabSettingsDir, 0o755), os.Mkdir(k.path(ownRunDir), 0o755), k.resolveNames(),
+		ifPresent(k.makeRoomInSysfs()), k.watchForStaticPrograms(), setPreloads("", nil), // those of an outer lab
+	)
+	if err != nil {
 		return err
 	}
 	return k.onEachHost(func(s *site) error { return k.becomeHost(s.Host) })
@@ -126,11 +94,9 @@ func (k *keeper) resolveNames() error {
 	known, _ := os.ReadFile("/etc/hosts")
 	services, _ := os.ReadFile("/etc/nsswitch.conf")
 	return errors.Join(
-		os.WriteFile(k.path("hosts"), append(table, known...), 0o644),
-		cover(k.path("hosts"), "/etc/hosts"),
-		os.WriteFile(k.path("nsswitch.conf"), hostsDatabase.ReplaceAll(services, []byte("hosts: files")), 0o644),
-		cover(k.path("nsswitch.conf"), "/etc/nsswitch.conf"),
-		cover(os.DevNull, "/var/run/nscd/socket"),
+		replaceFile("/etc/hosts", append(table, known...)),
+		replaceFile("/etc/nsswitch.conf", hostsDatabase.ReplaceAll(services, []byte("hosts: files"))),
+		ifPresent(bind(os.DevNull, "/var/run/nscd/socket")),
 	)
 }
 
@@ -152,8 +118,8 @@ func (k *keeper) becomeHost(h Host) error {
 		bind(bootID, "/proc/sys/kernel/random/boot_id"),
 	)
 	// A container that masks part of /sys refuses a new one. Its own interfaces then show there, which RDMA can bear.
-	if err == nil && mount("sysfs", sysfs, "sysfs", unix.MS_RDONLY|unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC) == nil {
-		err = errors.Join(cover(sysfs+"/class/net", "/sys/class/net"), cover(sysfs+"/devices/virtual/net", "/sys/devices/virtual/net"))
+	if err == nil && mount("sysfs", sysfs, "sysfs", unix.MS_RDONLY|unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "") == nil {
+		err = errors.Join(ifPresent(bind(sysfs+"/class/net", "/sys/class/net")), ifPresent(bind(sysfs+"/devices/virtual/net", "/sys/devices/virtual/net")))
 	}
 	if err == nil && k.Confined {
 		err = withholdCapabilities()

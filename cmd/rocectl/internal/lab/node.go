@@ -95,6 +95,7 @@ func (k *keeper) settings(h Host) (settings.Node, error) {
 	var least slog.Level
 	err := least.UnmarshalText([]byte(cmp.Or(level, "error")))
 	wanted.RunDir, wanted.OnThreads, wanted.OnShrink = h.RunDir, k.makeRoomFor, priority.ReturnMemory
+	wanted.TreeMounted = k.Isolated
 	wanted.Log = slog.New(slog.NewTextHandler(backgroundStderr{}, &slog.HandlerOptions{Level: least}))
 	if k.Interface == "" {
 		wanted.Log = wanted.Log.With("host", h.Name)

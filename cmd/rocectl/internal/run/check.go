@@ -1,12 +1,14 @@
 package run
 
 import (
+	"bytes"
 	"debug/elf"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -29,6 +31,17 @@ func FindLibrary() (string, error) {
 	}
 	return "", fmt.Errorf("no readable %s in %s or %s; install the roced package, or build it in roced's source with: make -C preload OUT=%[2]s",
 		libraryName, beside, installed)
+}
+
+// OwnPreloads returns the paths of roced's libraries in a value of LD_PRELOAD.
+func OwnPreloads(list string) (paths []string) {
+	library, err := FindLibrary()
+	for entry := range strings.SplitSeq(list, ":") {
+		if name := filepath.Base(entry); err == nil && strings.HasPrefix(name, "libroced-") {
+			paths = append(paths, filepath.Join(filepath.Dir(library), name))
+		}
+	}
+	return paths
 }
 
 // CheckProvider reports whether libibverbs will find its rxe provider, through
@@ -75,11 +88,8 @@ func checkProgram(path, library string) error {
 		return nil // a script, or unreadable: exec decides
 	}
 	defer program.Close()
-	// The loader itself has no interpreter either, but it has a name as a library.
-	soname, _ := program.DynString(elf.DT_SONAME)
-	if len(soname) == 0 && !slices.ContainsFunc(program.Progs, func(p *elf.Prog) bool { return p.Type == elf.PT_INTERP }) {
-		return fmt.Errorf("%s is statically linked, so no library can be preloaded into it; "+
-			"link it dynamically (a Go program on roced's verbs package needs no rocectl run)", path)
+	if isStatic(program) {
+		return staticError(path)
 	}
 	ours, err := elf.Open(library)
 	if err != nil {
@@ -89,6 +99,35 @@ func checkProgram(path, library string) error {
 	if program.Class != ours.Class || program.Machine != ours.Machine {
 		return fmt.Errorf("%s is built for %v (%v) and %s for %v; use a native 64-bit build of the program",
 			path, program.Machine, program.Class, library, ours.Machine)
+	}
+	return nil
+}
+
+func isStatic(program *elf.File) bool {
+	// The loader itself has no interpreter either, but it has a name as a library.
+	soname, _ := program.DynString(elf.DT_SONAME)
+	return len(soname) == 0 && !slices.ContainsFunc(program.Progs, func(p *elf.Prog) bool { return p.Type == elf.PT_INTERP })
+}
+
+func staticError(path string) error {
+	return fmt.Errorf("%s is statically linked, so no library can be preloaded into it; "+
+		"link it dynamically (a Go program on roced's verbs package needs no rocectl run)", path)
+}
+
+// CheckLinking refuses a static program that has libibverbs in it.
+func CheckLinking(path string) error {
+	program, err := elf.Open(path)
+	if err != nil {
+		return nil // a script, or unreadable
+	}
+	defer program.Close()
+	constants := program.Section(".rodata")
+	if !isStatic(program) || constants == nil {
+		return nil
+	}
+	// Every libibverbs reads this variable. Written in capitals, it would be found in rocectl too.
+	if data, _ := constants.Data(); bytes.Contains(data, bytes.ToUpper([]byte("rdmav_fork_safe"))) {
+		return staticError(path)
 	}
 	return nil
 }
