@@ -21,11 +21,10 @@ endif
 build: $(LIBRARY) $(HEAP)
 
 # -Bsymbolic: one hook calls another directly. Through an earlier interposer, it could come back to itself.
-# But a program can still stand in for sendmsg, to count the messages to the daemon.
 $(LIBRARY): $(SOURCES) $(HEADERS) versions.map Makefile | headers
 	@mkdir -p $(OUT)
 	$(CC) $(CPPFLAGS) $(CFLAGS) $(LANGUAGE) $(WARNINGS) $(INSTRUMENT) -fPIC -fvisibility=hidden \
-		-shared -Wl,-Bsymbolic,--export-dynamic-symbol=sendmsg,-z,now,-z,relro,-z,nodelete,--version-script=versions.map $(LDFLAGS) -o $@ $(SOURCES)
+		-shared -Wl,-Bsymbolic,-z,now,-z,relro,-z,nodelete,--version-script=versions.map $(LDFLAGS) -o $@ $(SOURCES)
 
 # It has no sanitizer, which would allocate through it.
 $(HEAP): $(wildcard heap/*) check/protocol.h Makefile

@@ -12,14 +12,12 @@
 #include <sys/socket.h>
 
 #include "daemon/connection.h"
-#include "device/cm_attributes.h"
 #include "device/cm_ids.h"
 #include "device/files.h"
 #include "util/process.h"
 
 struct channel {
 	struct connection connection;
-	struct lookahead ahead;
 	struct cm_ids ids;
 };
 
@@ -47,7 +45,6 @@ static int reconnect(struct channel *channel)
 	file_renew(channel, x.received[0]);
 	close_received(&x);
 	cm_ids_adopt(&channel->ids);
-	channel->ahead = (struct lookahead){0};
 	return 0;
 }
 
@@ -57,7 +54,7 @@ static int exchange_locked(struct channel *channel, uint32_t command, const void
 	if (!c->lost) {
 		if (cm_ids_answer(&channel->ids, command, request, x))
 			return 0;
-		int result = lookahead_exchange(&channel->ahead, c, x);
+		int result = connection_exchange_locked(c, x);
 		if (!c->lost)
 			return result;
 	}

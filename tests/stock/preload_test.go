@@ -47,7 +47,7 @@ func TestProcesses(t *testing.T) {
 
 func TestConnectionSetUp(t *testing.T) {
 	a := rocedAlone(t)
-	runChecks(t, a, buildCheck(t, "cm"), "lookahead")
+	runChecks(t, a, buildCheck(t, "cm"), "qp-attributes")
 	expectNoClients(t, a)
 }
 
@@ -60,7 +60,7 @@ func TestSharedPagesCarryPrograms(t *testing.T) {
 func TestSanitizers(t *testing.T) {
 	a := rocedAlone(t)
 	for sanitizer, programs := range map[string]map[string]string{
-		"address,undefined": {"process": processChecks + " shared-pages", "verbs": verbsChecks, "fastpath": fastPathChecks, "cm": "lookahead"},
+		"address,undefined": {"process": processChecks + " shared-pages", "verbs": verbsChecks, "fastpath": fastPathChecks, "cm": "qp-attributes"},
 		"thread":            {"process": "threads", "verbs": "cq-resize", "fastpath": "shared-queues"},
 	} {
 		t.Run(sanitizer, func(t *testing.T) {

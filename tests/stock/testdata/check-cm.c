@@ -3,16 +3,6 @@
 #include "check.h"
 
 #include <rdma/rdma_cma.h>
-#include <sys/syscall.h>
-
-static int messages;
-
-// The library calls this in the place of libc's, once for each message to the daemon.
-ssize_t sendmsg(int fd, const struct msghdr *message, int flags)
-{
-	messages++;
-	return syscall(SYS_sendmsg, fd, message, flags);
-}
 
 static struct rdma_cm_id *await_cm_event(struct rdma_event_channel *channel, enum rdma_cm_event_type type)
 {
@@ -52,8 +42,8 @@ static struct rdma_cm_id *request(struct rdma_cm_id *listener, uint32_t *qpn)
 	return await_cm_event(listener->channel, RDMA_CM_EVENT_CONNECT_REQUEST);
 }
 
-// QP attributes come with an earlier answer, and are never another ID's or out of date.
-static void lookahead(void)
+// QP attributes are never another ID's or out of date.
+static void qp_attributes(void)
 {
 	struct rdma_cm_id *listener = new_id();
 	struct sockaddr_in address = {.sin_family = AF_INET};
@@ -62,19 +52,9 @@ static void lookahead(void)
 	uint32_t qpns[2];
 	struct rdma_cm_id *ids[] = {request(listener, &qpns[0]), request(listener, &qpns[1])};
 
-	// Answers expire by the clock, so on a busy machine some tries take more messages.
 	struct ibv_qp_attr attr;
-	int fewest = 3;
-	for (int i = 0; i < 100; i++) {
-		messages = 0;
-		MUST(get_attributes(ids[i % 2], IBV_QPS_INIT, &attr));
-		MUST(get_attributes(ids[i % 2], IBV_QPS_RTR, &attr) && attr.dest_qp_num == qpns[i % 2]);
-		MUST(get_attributes(ids[i % 2], IBV_QPS_RTS, &attr));
-		if (i > 0 && messages < fewest)
-			fewest = messages;
-	}
-	MUST(fewest == 1);
-
+	for (size_t i = 0; i < COUNT(ids); i++)
+		MUST(get_attributes(ids[i], IBV_QPS_RTR, &attr) && attr.dest_qp_num == qpns[i]);
 	for (uint8_t timeout = 15; timeout < 20; timeout++) {
 		MUST(get_attributes(ids[0], IBV_QPS_INIT, &attr));
 		MUST(rdma_set_option(ids[0], RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &timeout, sizeof(timeout)) == 0);
@@ -86,6 +66,6 @@ static void lookahead(void)
 
 int main(int, char **argv)
 {
-	static const struct check checks[] = {{"lookahead", lookahead}};
+	static const struct check checks[] = {{"qp-attributes", qp_attributes}};
 	return run_checks(argv + 1, checks, COUNT(checks));
 }
