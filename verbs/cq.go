@@ -15,7 +15,7 @@ type CQ struct {
 	obj        object
 	impl       backend.CQ
 	overflowed atomic.Bool
-	turn       chan struct{} // held by the one waiter that arms and sleeps
+	waiter     chan struct{} // held by the one waiter that arms and sleeps
 	wake       chan struct{} // tells that waiter to look again
 
 	mu    sync.Mutex
@@ -25,7 +25,7 @@ type CQ struct {
 // CreateCQ makes a queue for at least depth completions. Make it as deep as all
 // the work queues that use it, because a CQ that overflows fails for good.
 func (d *Device) CreateCQ(depth int) (*CQ, error) {
-	cq := &CQ{turn: make(chan struct{}, 1), wake: make(chan struct{}, 1)}
+	cq := &CQ{waiter: make(chan struct{}, 1), wake: make(chan struct{}, 1)}
 	onEvent := func(e rdma.EventType) {
 		d.events.push(Event{Type: EventType(e), CQ: cq})
 		cq.overflowed.Store(true)
@@ -110,8 +110,8 @@ func (cq *CQ) wait(ctx context.Context, out []Completion, solicitedOnly bool) (i
 		return n, err
 	}
 	select {
-	case cq.turn <- struct{}{}:
-		defer func() { <-cq.turn }()
+	case cq.waiter <- struct{}{}:
+		defer func() { <-cq.waiter }()
 	case <-ctx.Done():
 		return 0, ctx.Err()
 	}
