@@ -127,6 +127,9 @@ const (
 	// and its rdma_cm connection until its sends have completed, for LingerTime at most.
 	// Only sends from shared regions can complete then.
 	CmdLinger Command = 0xcd
+	// CmdNoteCore is followed by the core, in 32 bits, from which the client gives its next commands.
+	// It has no sizes after it, and gets no reply.
+	CmdNoteCore Command = 0xce
 )
 
 // LingerTime bounds the effect of CmdLinger.

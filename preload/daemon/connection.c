@@ -4,6 +4,7 @@
 
 #include <fcntl.h>
 #include <limits.h>
+#include <sched.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -59,7 +60,7 @@ static ssize_t send_command(int socket, const struct exchange *x)
 		message.msg_control = &rights;
 		message.msg_controllen = CMSG_SPACE(bytes);
 	}
-	return TEMP_FAILURE_RETRY(sendmsg(socket, &message, MSG_NOSIGNAL));
+	return TEMP_FAILURE_RETRY(REAL(sendmsg)(socket, &message, MSG_NOSIGNAL));
 }
 
 static const private_fd *command_socket(const struct connection *c)
@@ -116,6 +117,15 @@ static int receive_reply(struct connection *c, struct exchange *x)
 	return -error;
 }
 
+// The daemon serves a busy connection on the client's core. If this message is lost, so is the command after it.
+static void note_core(struct connection *c)
+{
+	const uint32_t message[] = {CMD_NOTE_CORE, sched_getcpu()};
+	if (message[1] + 1 != c->core)
+		send_command(*command_socket(c), &(struct exchange){.command = message, .command_len = sizeof(message)});
+	c->core = message[1] + 1;
+}
+
 static int exchange_once(struct connection *c, struct exchange *x)
 {
 	UNCHECKED_BY_MSAN;
@@ -135,7 +145,10 @@ static int exchange_once(struct connection *c, struct exchange *x)
 
 int connection_exchange_locked(struct connection *c, struct exchange *x)
 {
-	int result = c->lost ? -EIO : exchange_once(c, x);
+	if (c->lost)
+		return -EIO;
+	note_core(c);
+	int result = exchange_once(c, x);
 	while (result == -EINPROGRESS) {
 		pthread_mutex_unlock(&c->lock);
 		nanosleep(&(struct timespec){.tv_nsec = REPEAT_AFTER_NS}, NULL);
@@ -155,6 +168,7 @@ static int send_hello(struct connection *c, const char *device, bool with_memory
 {
 	UNCHECKED_BY_MSAN;
 	struct hello hello = {.magic = PROTOCOL_MAGIC, .version = PROTOCOL_VERSION, .release = RELEASE, .kind = c->kind};
+	c->core = 0;
 	memcpy(hello.device, device, strnlen(device, sizeof(hello.device)));
 	if (with_memory && own_memory_open(x->send)) {
 		x->sending = 2;
@@ -263,6 +277,7 @@ int connection_reopen(struct connection *c, struct exchange *x)
 	c->pid = fresh.pid;
 	c->forks_before = fresh.forks_before;
 	c->welcome = fresh.welcome;
+	c->core = 0;
 	c->lost = false;
 	return 0;
 }

@@ -18,6 +18,7 @@ struct connection {
 	_Atomic bool closed;	// by the program; set under the lock
 	private_fd first, own;
 	private_fd twin;      // a duplicate of the program's descriptor
+	uint32_t core;	      // of which the daemon was last told, plus 1
 	pthread_mutex_t lock; // one command at a time
 };
 

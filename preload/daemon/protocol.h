@@ -69,6 +69,7 @@ enum {
 	CMD_QP_FAILURE = 202,
 	CMD_JOIN = 199,
 	CMD_LINGER = 205,
+	CMD_NOTE_CORE = 206,
 };
 
 enum program_verb {

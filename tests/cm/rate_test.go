@@ -4,6 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -97,6 +102,50 @@ func churn(t testing.TB, a, b *host, style queueStyle, atOnce, count int) {
 	}
 	group.Wait()
 	testnet.Check(t, context.Cause(ctx))
+}
+
+// metric returns the value of a series that has no labels.
+func (h *host) metric(t *testing.T, name string) (value float64) {
+	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "unix", h.RunDir+"/admin.sock")
+	}}}
+	request, err := http.NewRequestWithContext(patient(t), http.MethodGet, "http://roced/metrics", nil)
+	testnet.Check(t, err)
+	reply, err := client.Do(request)
+	testnet.Check(t, err)
+	defer reply.Body.Close()
+	text, err := io.ReadAll(reply.Body)
+	testnet.Check(t, err)
+	_, rest, _ := strings.Cut(string(text), "\n"+name+" ")
+	_, err = fmt.Sscan(rest, &value)
+	testnet.Check(t, err)
+	return value
+}
+
+// Each mechanism that makes commands cheaper has a counter, and here real clients meet the real daemon in it.
+func TestCommandMechanismsAreUsed(t *testing.T) {
+	a, b := pair(t)
+	testnet.Eventually(t, "ucmatose to be served on its own core", func() bool {
+		server := b.Start("exec rocectl run -- ucmatose -c 50")
+		b.daemon.AwaitListener(server)
+		a.Run("rocectl run -- ucmatose -c 50 -s", b.Addr4)
+		server.Wait()
+		return a.metric(t, "roced_client_blocking_commands_total") > 0 && a.metric(t, "roced_client_core_moves_total") > 0
+	})
+	testnet.Eventually(t, "the threads to have all their cores again", func() bool {
+		masks := a.Run(fmt.Sprintf("cat /proc/%d/task/*/status /proc/self/status | grep Cpus_allowed: | sort -u", a.daemon.PID))
+		return strings.Count(masks, "Cpus_allowed:") == 1
+	})
+	testnet.Eventually(t, "goroutines to share a message", func() bool {
+		churn(t, a, b, ownQueues, 16, 100)
+		return a.metric(t, "roced_client_batches_total") > 0
+	})
+	if a.daemon.Counter("cm_events_with_route") == 0 {
+		t.Error("no event brought its route")
+	}
+	if percent := a.metric(t, "go_gc_gogc_percent"); percent <= 100 && os.Getenv("GOGC") == "" {
+		t.Errorf("GOGC is %v, and the daemon should collect garbage less often than Go's default", percent)
+	}
 }
 
 // BenchmarkConnections runs both programs and both daemons on this machine.

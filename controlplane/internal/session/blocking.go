@@ -6,11 +6,14 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/ipc"
 )
 
 // A session waits for its next command in the runtime's poller, which needs no
 // thread. A busy one uses blocking system calls instead, which halves the cost of
-// a command, and holds a thread and a P while it waits.
+// a command, and holds a thread and a P while it waits. That thread keeps to the client's core.
 
 // MaxBlocking is how many sessions at a time may use blocking system calls.
 const MaxBlocking = 4
@@ -27,6 +30,8 @@ const (
 type activity struct {
 	lastCommand, lastYield time.Time
 	commands               int
+	core                   int       // the client's, plus 1; 0 if it has not told
+	thread                 *affinity // of the goroutine that serves the connection now
 }
 
 // noteCommand switches a busy session to blocking system calls.
@@ -41,7 +46,12 @@ func (s *Session) noteCommand() {
 	case s.sock.Blocking():
 		if now.Sub(s.lastYield) >= yieldInterval {
 			s.lastYield = now
+			s.thread.release()
 			runtime.Gosched()
+		}
+		s.server.Counters.BlockingCommands.Add(1)
+		if s.core > 0 && s.thread.set(s.core-1) {
+			s.server.Counters.Moves.Add(1)
 		}
 	case s.commands > busyCommands && !s.Local:
 		s.commands = 0
@@ -51,6 +61,16 @@ func (s *Session) noteCommand() {
 	}
 }
 
+// noteCore reports whether a message is an abi.CmdNoteCore, and takes it if so.
+func (s *Session) noteCore(msg []byte) bool {
+	var note struct{ Command, Core uint32 }
+	if !ipc.Leads(msg, abi.CmdNoteCore) || abi.Unmarshal(msg, &note) != nil {
+		return false
+	}
+	s.core = int(note.Core) + 1
+	return true
+}
+
 // retry runs a transfer. If a blocking one times out, it goes on in the poller.
 func (s *Session) retry(transfer func() error) error {
 	for {
@@ -58,6 +78,7 @@ func (s *Session) retry(transfer func() error) error {
 		if !errors.Is(err, unix.EAGAIN) {
 			return err
 		}
+		s.thread.release()
 		_ = s.sock.SetBlocking(false, unix.Timeval{}) // out of descriptors, it keeps the thread and tries again
 		if !s.sock.Blocking() {
 			s.server.blocking.Add(-1)

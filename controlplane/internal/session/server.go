@@ -44,6 +44,9 @@ type Config struct {
 
 // Server serves the clients of one node. Its methods are safe from any goroutine.
 type Server struct {
+	// Counters show how often the mechanisms that speed commands up are used.
+	Counters struct{ Batches, BlockingCommands, Moves atomic.Uint64 }
+
 	config   Config
 	refusals chan struct{}
 	blocking atomic.Int32 // sessions that hold a thread

@@ -85,6 +85,8 @@ func (s *Session) run() {
 func (s *Session) serve(owed error) {
 	buf := make([]byte, abi.MaxCommandBytes)
 	var call Call
+	s.thread = new(affinity)
+	defer s.thread.release()
 	for alive := owed == nil || s.reply(buf[:0], nil, owed, nil); alive; {
 		s.noteCommand()
 		alive = s.exchange(&call, buf, s.command)
@@ -104,6 +106,10 @@ func (s *Session) exchange(c *Call, buf []byte, handle func(*Call) ([]byte, erro
 	})
 	if err != nil && !errors.As(err, new(*abi.Error)) {
 		return false
+	}
+	if s.view != nil && s.noteCore(c.Msg) {
+		ipc.CloseFDs(c.Received)
+		return true
 	}
 	// A reply to this one would reach another process.
 	if s.view != nil && isJoin(c.Msg) {

@@ -167,6 +167,9 @@ func (ch *Channel) getEventAhead(cmd *abi.ResponseCmd) (any, error) {
 			parts = append(parts, rtr, rts)
 		}
 	}
+	if len(parts) > 1 {
+		id.link.stats.eventsWithRoute++
+	}
 	return parts, nil
 }
 

@@ -6,7 +6,7 @@ import (
 )
 
 type linkStats struct {
-	noListener, badHeader, badMTU, backlogFull, unresolved, sendErrors uint64
+	noListener, badHeader, badMTU, backlogFull, unresolved, sendErrors, eventsWithRoute uint64
 }
 
 // CounterNames lists a link's counters, with zero values.
@@ -40,5 +40,6 @@ func counters(m cm.Stats, l linkStats) []rdma.Counter {
 		{Name: "cm_half_open_full", Help: "Requests rejected at the limit max-cm-half-open.", Value: m.HalfOpenFull},
 		{Name: "cm_unresolved", Help: "Address resolutions that found no next hop.", Value: l.unresolved},
 		{Name: "cm_send_errors", Help: "CM messages not sent, for want of a next hop or of room.", Value: l.sendErrors},
+		{Name: "cm_events_with_route", Help: "Events that brought a Go client its route too, which saves it commands.", Value: l.eventsWithRoute},
 	}
 }
