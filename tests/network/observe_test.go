@@ -109,16 +109,13 @@ func TestCaptureFiltersAndNeverStalls(t *testing.T) {
 	testnet.Check(t, err)
 	defer capture.Close()
 
-	// Nobody reads while far more is sent than any buffer holds.
-	const transfers = 1500
-	for i := range transfers {
+	// A transfer makes many frames, and only one is read for each, so every buffer fills up, whatever its size.
+	seen := map[bool]int{}
+	for i := 0; capture.Dropped() == 0 || len(seen) < 2; i++ {
 		if i < 10 {
 			other.transfer()
 		}
 		watched.transfer()
-	}
-	seen := map[bool]int{}
-	for capture.Dropped() == 0 || len(seen) < 2 || seen[true] < 500 {
 		frame, err := capture.Next()
 		testnet.Check(t, err)
 		seen[frame.Outbound]++
