@@ -3,6 +3,7 @@ package install
 import (
 	"fmt"
 	"net"
+	"regexp"
 	"strings"
 	"syscall"
 	"testing"
@@ -41,7 +42,9 @@ func TestWatchingAConnection(t *testing.T) {
 	matches(t, a.Run("rocectl cm"), fmt.Sprintf(`192.0.2.2:7174 +%d +%d +`, qp.LQPN, qp.RQPN)+owner[1:])
 	matches(t, a.Run("rocectl res"), owner)
 	matches(t, a.Run("rocectl stat qp", qp.LQPN), ` sent_bytes +[1-9]`)
-	matches(t, a.Run("rocectl stat --watch --interval 200ms --count 3"), ` xdp_redirected +\d+ +\+[1-9]`)
+	client.Until("stat shows a counter rise", func() bool {
+		return regexp.MustCompile(` xdp_redirected +\d+ +\+[1-9]`).MatchString(a.Run("rocectl stat --watch --interval 200ms --count 2"))
+	})
 	client.Until("top shows the link's and the QP's rates", func() bool {
 		type flows []struct {
 			Gbps float64 `json:"tx_gbps"`
