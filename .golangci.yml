@@ -91,6 +91,7 @@ linters:
           allow:
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/cause
+            - github.com/roced/roced/internal/version
         netwatch:
           files:
             - "${base-path}/controlplane/internal/netwatch/**"
@@ -246,6 +247,7 @@ linters:
             - github.com/roced/roced/internal/ipc
             - github.com/roced/roced/controlplane/internal/quota
             - github.com/roced/roced/internal/cause
+            - github.com/roced/roced/internal/version
         uverbs:
           files:
             - "${base-path}/controlplane/internal/uverbs/**"

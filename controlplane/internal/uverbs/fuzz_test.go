@@ -56,7 +56,8 @@ func FuzzCommands(f *testing.F) {
 		c.must(abi.CmdCreateSRQ, srq, new(abi.CreateSRQResp), new(abi.RxeCreateSRQResp))
 		c.must(abi.CmdCreateCompChannel, abi.ResponseCmd{}, new(abi.HandleResp))
 		for msg := range bytes.SplitSeq(commands, separator) {
-			if len(msg) == 0 || len(msg) > 2*abi.MaxCommandBytes {
+			unanswered := ipc.Leads(msg, abi.CmdJoin) || ipc.Leads(msg, abi.CmdNoteCore)
+			if len(msg) == 0 || len(msg) > 2*abi.MaxCommandBytes || unanswered {
 				continue
 			}
 			_, fds, err := c.Exchange(msg)
