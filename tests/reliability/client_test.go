@@ -1,6 +1,7 @@
 package reliability_test
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -122,7 +123,7 @@ func (c *client) echo() error {
 
 // scribble writes random bytes over rings and doorbells that are in use, with new QPs each time.
 func (c *client) scribble() error {
-	self := must(os.OpenFile("/proc/self/mem", os.O_WRONLY, 0))
+	self := must(os.OpenFile("/proc/self/mem", os.O_RDWR, 0))
 	rng := rand.New(rand.NewPCG(5, 6))
 	for range 100 {
 		device := must(verbs.Open(""))
@@ -135,10 +136,10 @@ func (c *client) scribble() error {
 			_ = to.PostRecv(verbs.RecvWR{Local: region.SGE(0, bulkSize)})
 			_ = from.PostSend(verbs.SendWR{Op: verbs.Op(i % 8), Local: region.SGE(0, 8<<(i%14)), Remote: region.Remote(0)})
 		}
-		for _, ring := range ringMappings() {
+		for _, page := range ringPages(self) {
 			for range 1 << rng.IntN(8) {
 				junk := flowSource[rng.IntN(1<<16):][:1<<rng.IntN(7)]
-				_, _ = self.WriteAt(junk, ring.start+rng.Int64N(min(ring.size, 0x2000)-64))
+				_, _ = self.WriteAt(junk, page+rng.Int64N(int64(os.Getpagesize())-64))
 			}
 		}
 		_ = from.PostSend(verbs.SendWR{}) // rings the doorbell, if the ring still seems to have room
@@ -150,20 +151,27 @@ func (c *client) scribble() error {
 	return ready(nil)
 }
 
-type mapping struct{ start, size int64 }
-
-// ringMappings finds the rings and doorbells that this process shares with roced.
-func ringMappings() (rings []mapping) {
+// ringPages finds the pages in use of the rings and doorbells that this process shares with roced.
+func ringPages(self *os.File) (pages []int64) {
+	page := make([]byte, os.Getpagesize())
 	for line := range strings.Lines(string(must(os.ReadFile("/proc/self/maps")))) {
-		var start, end int64
-		if _, err := fmt.Sscanf(line, "%x-%x", &start, &end); err == nil && strings.Contains(line, "roced-rings") {
-			rings = append(rings, mapping{start, end - start})
+		var at, end int64
+		if _, err := fmt.Sscanf(line, "%x-%x", &at, &end); err != nil || !strings.Contains(line, "roced-rings") {
+			continue
+		}
+		for ; at < end; at += int64(len(page)) {
+			if _, err := self.ReadAt(page, at); err != nil {
+				break // a mapping may reach past the end of the file
+			}
+			if bytes.Count(page, []byte{0}) < len(page) {
+				pages = append(pages, at)
+			}
 		}
 	}
-	if len(rings) == 0 {
+	if len(pages) == 0 {
 		panic("no mapping of a ring file")
 	}
-	return rings
+	return pages
 }
 
 // neverRead sends commands until the socket is full, and reads no reply.

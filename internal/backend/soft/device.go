@@ -48,7 +48,7 @@ type device struct {
 func (p *Provider) Open(name string, onEvent func(rdma.EventType)) (backend.Device, error) {
 	d := &device{
 		Health: backend.NewHealth("roced has stopped, or no longer serves "+name, onEvent),
-		name:   name, outlived: p.Embedded == nil || p.Virtual, onEvent: onEvent, mappings: mappings{byRing: map[abi.MMInfo]*mapping{}},
+		name:   name, outlived: p.Embedded == nil || p.Virtual, onEvent: onEvent, mappings: mappings{windows: map[abi.MMInfo]*mapping{}},
 	}
 	o := ipc.Options{Kind: abi.FileVerbs, Device: name}
 	if p.Embedded != nil {

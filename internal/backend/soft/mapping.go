@@ -17,70 +17,65 @@ func (d *device) mmap(at abi.MMInfo) ([]byte, error) {
 	return mem, nil
 }
 
-// mappings outlive their rings. The daemon gives the same places out again, and
-// mapping and unmapping are much of what a short connection costs.
+// mappings are windows on the ring file, each of which holds many rings. They stay until the device closes. So
+// vm.max_map_count does not limit the rings, and a short connection costs no mapping.
 type mappings struct {
-	mu     sync.Mutex
-	byRing map[abi.MMInfo]*mapping
-	spares int // mappings with no user
-	closed bool
+	mu      sync.Mutex
+	windows map[abi.MMInfo]*mapping
+	closed  bool
 }
 
-// A mapping has two users if a new ring is opened at the same offset before the old one has been released.
 type mapping struct {
 	mem   []byte
 	users int
 }
 
-const (
-	maxSpareMappings = 256
-	maxSpareBytes    = 256 << 10 // each
-)
+const windowBytes = 4 << 20
+
+func windowOver(at abi.MMInfo) abi.MMInfo {
+	start, end := at.Offset&^(windowBytes-1), (at.Offset+uint64(at.Size)+windowBytes-1)&^(windowBytes-1)
+	return abi.MMInfo{Offset: start, Size: uint32(end - start)}
+}
 
 func (d *device) useMapping(at abi.MMInfo) ([]byte, error) {
-	s := &d.mappings
+	s, window := &d.mappings, windowOver(at)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	m := s.byRing[at]
+	m := s.windows[window]
 	if m == nil {
-		mem, err := d.mmap(at)
+		mem, err := d.mmap(window)
 		if err != nil {
 			return nil, err
 		}
+		_ = unix.Madvise(mem, unix.MADV_DONTDUMP) // a core dump would fill the holes between the rings
 		m = &mapping{mem: mem}
-		s.byRing[at] = m
-	} else if m.users == 0 {
-		s.spares--
+		s.windows[window] = m
 	}
 	m.users++
-	return m.mem, nil
+	return m.mem[at.Offset-window.Offset:][:at.Size], nil
 }
 
 func (s *mappings) release(at abi.MMInfo) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	m := s.byRing[at]
-	m.users--
-	switch {
-	case m.users > 0:
-	case s.closed || at.Size > maxSpareBytes || s.spares == maxSpareMappings:
+	s.windows[windowOver(at)].users--
+	s.unmapIfDone(windowOver(at))
+}
+
+func (s *mappings) unmapIfDone(window abi.MMInfo) {
+	if m := s.windows[window]; s.closed && m.users == 0 {
 		unix.Munmap(m.mem)
-		delete(s.byRing, at)
-	default:
-		s.spares++
+		delete(s.windows, window)
 	}
 }
 
 func (s *mappings) close() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for at, m := range s.byRing {
-		if m.users == 0 {
-			unix.Munmap(m.mem)
-			delete(s.byRing, at)
-		}
-	}
 	s.closed = true
+	for window := range s.windows {
+		s.unmapIfDone(window)
+	}
 }
 
 // A mappedRing is a ring and the mapping that holds it.

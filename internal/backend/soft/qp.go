@@ -51,7 +51,7 @@ func (p *pd) CreateQP(spec backend.QPSpec) (backend.QP, error) {
 	q.missingOpcodes = resp.MissingOpcodes
 	var err error
 	if spec.SRQ == nil {
-		err = q.open(d, rxe.RQ) // first, so that the two mappings merge
+		err = q.open(d, rxe.RQ)
 	}
 	if err == nil {
 		err = q.sq.open(d, rxe.SQ)
