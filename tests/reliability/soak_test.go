@@ -160,7 +160,7 @@ func TestSoakQPsScaleLinearly(t *testing.T) {
 	}
 
 	testnet.Check(t, c.from.Device().Close())
-	testnet.Eventually(t, "the node to give back the QPs' memory", func() bool { return c.sender.Usage().Resident-empty < 32<<20 })
+	testnet.Eventually(t, "the node to give back the QPs' memory", func() bool { return float64(c.sender.Usage().Resident-empty)/(1<<20) < costs[1][2]/16 })
 	t.Logf("after they have gone, the node has %d MiB more than before", (c.sender.Usage().Resident-empty)>>20)
 }
 
