@@ -185,7 +185,7 @@ func (d *Device) openPort() (port.Port, error) {
 
 // A turn is short enough for a small message to wait behind it, and the window leaves room in a receive ring like our own.
 const (
-	frameQuantum, frameWindow = 32, 256
+	frameQuantum, frameWindow = 64, 256
 	trainQuantum, trainWindow = 128, 1024
 )
 
