@@ -270,7 +270,7 @@ func (n *Node) openTaps(f admin.Filter) ([]adminapi.Source, error) {
 		if l.software == nil {
 			return nil, nil
 		}
-		return []adminapi.Source{{Link: l.name, Netdev: l.config.Interface, Tap: l.software.device.Tap(wire.QPN(f.QPN))}}, nil
+		return []adminapi.Source{{Link: l.name, Netdev: l.config.Interface, Tap: l.software.device.Tap(wire.QPN(f.QPN), f.Outbound)}}, nil
 	})
 	if err == nil && len(sources) == 0 {
 		err = adminapi.Refuse(http.StatusConflict, "no packets pass through roced there: the link is hardware or not served; see 'rocectl link'")

@@ -19,18 +19,19 @@ type Captured struct {
 
 // Tap copies a link's packets to a reader. When the reader is slow, it drops and counts.
 type Tap struct {
-	dev     *Device
-	qpn     wire.QPN
-	frames  chan Captured
-	dropped atomic.Uint64
+	dev      *Device
+	qpn      wire.QPN
+	outbound bool
+	frames   chan Captured
+	dropped  atomic.Uint64
 }
 
 // tapQueue holds one burst of a bandwidth test.
 const tapQueue = 1 << 15
 
-// Tap starts copying the packets of a local QP, or of all if qpn is 0.
-func (d *Device) Tap(qpn wire.QPN) *Tap {
-	t := &Tap{dev: d, qpn: qpn, frames: make(chan Captured, tapQueue)}
+// Tap starts copying the packets of a local QP, or of all if qpn is 0. With outbound it copies only those that are sent.
+func (d *Device) Tap(qpn wire.QPN, outbound bool) *Tap {
+	t := &Tap{dev: d, qpn: qpn, outbound: outbound, frames: make(chan Captured, tapQueue)}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.setTaps(append(slices.Clone(d.taps), t))
@@ -81,7 +82,7 @@ func (d *Device) closeTaps() {
 
 // capture makes up what a packet lacks: a socket shows no Ethernet header, and one that stays in the process has no ICRC.
 func (t *Tap) capture(p engine.Tapped) {
-	if t.qpn != 0 && t.qpn != p.QP {
+	if t.qpn != 0 && t.qpn != p.QP || t.outbound && !p.Outbound {
 		return
 	}
 	if len(t.frames) == cap(t.frames) {

@@ -113,6 +113,9 @@ func (f Filter) query() string {
 	if f.QPN != 0 {
 		q.Set("qpn", strconv.FormatUint(uint64(f.QPN), 10))
 	}
+	if f.Outbound {
+		q.Set("outbound", "1")
+	}
 	return "?" + q.Encode()
 }
 

@@ -217,6 +217,8 @@ func (s *Stats) UnmarshalJSON(b []byte) error {
 type Filter struct {
 	Link string // a device or interface name
 	QPN  uint32 // for QPs, KillQP and Capture
+	// Outbound has Capture leave out the frames that arrive.
+	Outbound bool
 }
 
 // Error is a request that the daemon refused.

@@ -196,7 +196,7 @@ func reading[T any](get func(admin.Filter) (T, error)) http.HandlerFunc {
 
 func filterOf(r *http.Request) (admin.Filter, error) {
 	query := r.URL.Query()
-	f := admin.Filter{Link: query.Get("link")}
+	f := admin.Filter{Link: query.Get("link"), Outbound: query.Has("outbound")}
 	if query.Has("qpn") {
 		qpn, err := strconv.ParseUint(query.Get("qpn"), 10, 24)
 		if err != nil || qpn == 0 {

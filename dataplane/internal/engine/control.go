@@ -115,7 +115,7 @@ func (c Control) RemoveClient(client *Client) {
 		}
 	}
 	e.turn.Notify(Never) // its doorbell area is about to go
-	e.out.qp = nil // through one QP, all the client's memory would stay in use
+	e.out.qp = nil       // through one QP, all the client's memory would stay in use
 	delete(e.clients, client.ahs)
 	client.removed, client.postponed = true, nil
 	if client.watched {

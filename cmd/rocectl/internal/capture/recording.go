@@ -55,7 +55,7 @@ func Record(ctx context.Context, path string, sources []Source) (*Recording, err
 	ctx, r.cancel = context.WithCancel(ctx)
 	go func() { r.done <- cmp.Or(r.write(w), file.Close()) }()
 	for _, source := range sources {
-		stream, err := source.Node.Capture(ctx, admin.Filter{})
+		stream, err := source.Node.Capture(ctx, admin.Filter{Outbound: true})
 		if err != nil {
 			return nil, errors.Join(err, r.stop())
 		}
@@ -74,11 +74,9 @@ func (t *tap) read(stream *admin.Capture, frames chan<- admin.Frame) {
 		if err != nil {
 			return
 		}
-		if f.Outbound {
-			f.Netdev = t.Name
-			frames <- f
-			t.sent.Add(1)
-		}
+		f.Netdev = t.Name
+		frames <- f
+		t.sent.Add(1)
 	}
 }
 
