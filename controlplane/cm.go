@@ -96,3 +96,10 @@ func (n *Node) route(src, dst netip.Addr, index int) (ucm.Route, error) {
 	}
 	return route, err
 }
+
+func (n *Node) netlinkCMIDs() (ids []uverbs.CMID) {
+	for _, e := range n.cm.Entries() {
+		ids = append(ids, uverbs.CMID{ID: e.ID, QPN: e.LocalQPN, Link: e.Link, Space: e.Space, State: e.State, Src: e.Local, Dst: e.Remote, PID: e.Owner.PID})
+	}
+	return ids
+}

@@ -1,6 +1,7 @@
 package controlplane
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -25,9 +26,10 @@ var errAbsent = errors.New("no such interface; see 'ip link' for the names")
 
 // link is one configured interface. It has at most one back end.
 type link struct {
-	name string // of its software device
+	defaultName string
 
 	// Under Node.mu.
+	name     string // of its software device
 	config   settings.Link
 	iface    *netwatch.Interface // nil while absent
 	software *software
@@ -44,6 +46,10 @@ type link struct {
 // reconcile gives l the back end that the host and the policy call for now, and
 // brings it up to date. An error says why it has none.
 func (n *Node) reconcile(l *link) error {
+	if name := cmp.Or(l.config.Name, l.defaultName); name != l.name {
+		n.closeBackend(l, "the device was renamed")
+		n.publish(func() { l.name = name })
+	}
 	state := n.host.State()
 	iface := state.ByName(l.config.Interface)
 	if l.iface != nil && (iface == nil || iface.Index != l.iface.Index) {
@@ -155,7 +161,7 @@ func (l *link) named(err error) error {
 
 // sameEngine reports whether two configurations open the same engine.
 func sameEngine(a, b settings.Link) bool {
-	a.Offload, a.OffloadDrivers = b.Offload, b.OffloadDrivers
+	a.Offload, a.OffloadDrivers, a.Name, a.Added = b.Offload, b.OffloadDrivers, b.Name, b.Added
 	return reflect.DeepEqual(a, b)
 }
 
@@ -199,7 +205,7 @@ func claimInterface(index int) (net.Listener, error) {
 	holder := ""
 	if conn, err := net.Dial("unix", name); err == nil {
 		defer conn.Close()
-		if who, err := adminapi.Identify(conn); err == nil && who.Pid != 0 {
+		if who, err := adminapi.Identify(conn.(*net.UnixConn)); err == nil && who.Pid != 0 {
 			holder = fmt.Sprintf(" (pid %d)", who.Pid)
 		}
 	}

@@ -57,6 +57,7 @@ type Node struct {
 	cm        *ucm.Service
 	listeners *listeners    // nil if embedded
 	news      chan struct{} // has a value when a link has changed by itself
+	edits     chan func()   // of the links, for follow to make
 	closed    chan struct{}
 	running   sync.WaitGroup
 	close     func() error
@@ -87,7 +88,7 @@ func Start(config settings.Node) (*Node, error) { return start(config, nil, nil)
 func start(config settings.Node, fabric *Switch, virtual *Virtual) (*Node, error) {
 	n := &Node{
 		log: config.Log, embedded: config.Embedded, config: config, faults: config.Faults, kernel: offload.System(),
-		virtual: virtual, fabric: fabric, news: make(chan struct{}, 1), closed: make(chan struct{}),
+		virtual: virtual, fabric: fabric, news: make(chan struct{}, 1), edits: make(chan func()), closed: make(chan struct{}),
 	}
 	if n.faults == nil {
 		host, _ := os.Hostname() // without one, no fault can name this host
@@ -125,7 +126,10 @@ func (n *Node) start() (err error) {
 	n.ledger.OnShrink(n.config.OnShrink)
 	n.ledger.ShareRoom(&roomTaken)
 	n.cm = n.newCM()
-	n.verbs = uverbs.New(uverbs.Config{Ledger: n.ledger, Tree: n.tree, TreeMounted: n.config.TreeMounted, Faults: n.faults, Log: n.log})
+	n.verbs = uverbs.New(uverbs.Config{
+		Ledger: n.ledger, Tree: n.tree, TreeMounted: n.config.TreeMounted, Faults: n.faults, Log: n.log,
+		CMIDs: n.netlinkCMIDs, AddLink: n.addLink, DeleteLink: n.deleteLink,
+	})
 	n.sessions = session.New(session.Config{Ledger: n.ledger, Log: n.log, Openers: map[abi.FileKind]session.Opener{
 		abi.FileVerbs: n.verbs.OpenContext, abi.FileList: n.verbs.OpenListing, abi.FileCM: n.openCM,
 	}})
@@ -251,7 +255,7 @@ func (n *Node) Reconfigure(config settings.Node) error {
 	}
 	err := n.listeners.setAccess(config)
 	if err == nil {
-		err = n.setLinks(config.Links)
+		err = n.setLinks(n.withAddedLinks(config.Links))
 	}
 	if err != nil {
 		return errors.Join(err, n.listeners.setAccess(old))
@@ -278,7 +282,7 @@ func (n *Node) setLinks(configs []settings.Link) (err error) {
 			changes[before[i]] = config
 			continue
 		}
-		l := &link{config: config, name: freeName(slices.Concat(before, added))}
+		l := &link{config: config, defaultName: freeName(slices.Concat(before, added), configs)}
 		after, added = append(after, l), append(added, l)
 	}
 
@@ -322,12 +326,12 @@ func (n *Node) setLinks(configs []settings.Link) (err error) {
 	return nil
 }
 
-// freeName returns a device name that no link has. libibverbs picks its
-// provider by the prefix.
-func freeName(links []*link) string {
+// freeName returns a device name that no link has or is to get.
+func freeName(links []*link, configs []settings.Link) string {
 	for i := 0; ; i++ {
-		name := fmt.Sprintf("rxe_roced%d", i)
-		if !slices.ContainsFunc(links, func(l *link) bool { return l.name == name }) {
+		name := fmt.Sprint(settings.DevicePrefix, i)
+		if !slices.ContainsFunc(links, func(l *link) bool { return l.name == name || l.defaultName == name }) &&
+			!slices.ContainsFunc(configs, func(c settings.Link) bool { return c.Name == name }) {
 			return name
 		}
 	}
@@ -340,16 +344,18 @@ func (n *Node) follow() {
 	defer n.faults.Watch(fault.Watcher{Changed: n.nudge})()
 	n.nudge() // for the faults that came before the watcher
 	for {
-		interfaces := false
+		interfaces, edit := false, func() {}
 		select {
 		case <-n.closed:
 			return
 		case <-poll.C:
 		case <-n.news:
+		case edit = <-n.edits:
 		case <-n.host.Changed():
 			interfaces = true
 		}
 		n.changing.Lock()
+		edit()
 		n.scan(interfaces)
 		n.reconcileAll()
 		n.changing.Unlock()

@@ -23,3 +23,9 @@ type GIDEntry struct {
 	GID                                [16]byte
 	GIDIndex, PortNum, GIDType, Netdev uint32
 }
+
+// NetlinkPage comes before the request of a CmdNetlink, and before the messages of its reply. A dump that does not fit
+// one reply goes on when the request is repeated with the reply's Position. That is 0 in the first request and the last reply.
+//
+//c:export
+type NetlinkPage struct{ Position uint64 }

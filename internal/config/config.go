@@ -146,6 +146,7 @@ func mergeFile(v *viper.Viper, path string) (links any, err error) {
 // setLinks makes a link of each interface, and applies the entries of "links".
 // An entry adds its interface unless a flag or a variable gave the list.
 func (s *Settings) setLinks(raw any, listIsFixed bool) error {
+	s.Node.NewLink = s.link
 	for _, name := range s.interfaces {
 		link := s.link
 		link.Interface = name
@@ -160,6 +161,9 @@ func (s *Settings) setLinks(raw any, listIsFixed bool) error {
 		link, err := s.linkEntry(entry)
 		if err == nil && overridden[link.Interface] {
 			err = fmt.Errorf("%s has an earlier entry; keep one", link.Interface)
+		}
+		if err == nil && link.Name != "" && slices.ContainsFunc(s.Node.Links, func(other settings.Link) bool { return other.Name == link.Name }) {
+			err = fmt.Errorf("an earlier entry has the name %s too", link.Name)
 		}
 		if err != nil {
 			return fmt.Errorf("%s, entry %d: %w", keyLinks, n+1, err)
@@ -180,7 +184,8 @@ func (s *Settings) linkEntry(entry any) (settings.Link, error) {
 	members, _ := entry.(map[string]any)
 	members, err := normalize(members)
 	if err == nil {
-		err = apply(members, append(linkSettings(&link), setting{key: keyInterface, value: list(&names, checkInterface)}))
+		err = apply(members, append(linkSettings(&link),
+			setting{key: keyInterface, value: list(&names, checkInterface)}, setting{key: keyName, value: text(&link.Name, "NAME", settings.CheckDeviceName)}))
 	}
 	if err != nil {
 		return link, err
@@ -195,13 +200,15 @@ func (s *Settings) linkEntry(entry any) (settings.Link, error) {
 // Print writes the settings in effect as a YAML file that gives the same again.
 func (s *Settings) Print(w io.Writer) error {
 	var b strings.Builder
-	linkKeys := len(linkSettings(&s.link))
-	for _, setting := range s.settings()[1+linkKeys:] {
+	for _, setting := range s.settings()[1:] {
 		fmt.Fprintf(&b, "%s: %s\n", setting.key, yamlValue(setting.show()))
 	}
 	fmt.Fprintf(&b, "%s:\n", keyLinks)
 	for _, link := range s.Node.Links {
 		fmt.Fprintf(&b, "  - %s: %q\n", keyInterface, link.Interface)
+		if link.Name != "" {
+			fmt.Fprintf(&b, "    %s: %q\n", keyName, link.Name)
+		}
 		for _, setting := range linkSettings(&link) {
 			fmt.Fprintf(&b, "    %s: %s\n", setting.key, yamlValue(setting.show()))
 		}

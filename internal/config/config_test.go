@@ -54,6 +54,8 @@ func cleanConfig() settings.Node {
 		c.Links = append(c.Links, l)
 	}
 	c.Links[2].XDPMode = "off"
+	c.NewLink = c.Links[0]
+	c.NewLink.Interface = ""
 	return c
 }
 

@@ -16,6 +16,7 @@ const (
 	keyConfig    = "config"
 	keyInterface = "interface"
 	keyLinks     = "links"
+	keyName      = "name" // only in an entry of keyLinks
 )
 
 // linkSettings are the settings that an entry of "links" can override.

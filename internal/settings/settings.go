@@ -4,10 +4,12 @@ package settings
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net/http"
 	"os/user"
+	"regexp"
 	"slices"
 	"strconv"
 
@@ -17,9 +19,10 @@ import (
 
 // Node is everything that a node can be told. Start from DefaultNode.
 type Node struct {
-	Links  []Link
-	Limits Limits
-	Faults *fault.Set // nil: the node makes an empty set; a reload keeps it
+	Links   []Link
+	NewLink Link // the settings of a link that "rdma link add" makes
+	Limits  Limits
+	Faults  *fault.Set // nil: the node makes an empty set; a reload keeps it
 
 	// Embedded makes a node for the calling process alone: nothing on disk, no
 	// admin API, and engines that run on their callers' polling. It must be
@@ -50,6 +53,8 @@ type Node struct {
 // Link is what can differ between links. Start from DefaultLink.
 type Link struct {
 	Interface      string
+	Name           string // of its device; "": DevicePrefix and a number
+	Added          bool   // by "rdma link add"
 	NIC            string // of package nic, whose limits the device takes on; "": none
 	XDPMode        string // auto, native, generic, off
 	Trains         string // auto, on, off
@@ -78,7 +83,9 @@ type Limits struct {
 }
 
 // DefaultNode returns the defaults, with no link.
-func DefaultNode() Node { return Node{RunDir: abi.DefaultRunDir, Limits: Limits{}.WithDefaults()} }
+func DefaultNode() Node {
+	return Node{RunDir: abi.DefaultRunDir, NewLink: DefaultLink(""), Limits: Limits{}.WithDefaults()}
+}
 
 // WithDefaults gives each zero field its default, which lies well above what real programs use.
 func (l Limits) WithDefaults() Limits {
@@ -103,6 +110,19 @@ func DefaultLink(name string) Link {
 		Offload: "auto", OffloadDrivers: []string{"mlx5", "hns"},
 		ECN: true, MaxMessage: 1 << 31, CMRate: 50000,
 	}
+}
+
+// DevicePrefix begins the name of a device that has not been given one.
+const DevicePrefix = "rxe_roced"
+
+var deviceName = regexp.MustCompile(`^\w[\w.+@-]{0,62}$`)
+
+// CheckDeviceName refuses what cannot be the name of a verbs device.
+func CheckDeviceName(name string) error {
+	if !deviceName.MatchString(name) {
+		return errors.New("a device's name has 1 to 63 letters, digits and characters of _.+@-, and begins with a letter, a digit or _")
+	}
+	return nil
 }
 
 // GroupID returns the ID of a group given by name or number, and -1 for "".

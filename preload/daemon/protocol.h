@@ -111,6 +111,11 @@ struct query_gids_cmd {
 };
 _Static_assert(sizeof(struct query_gids_cmd) == 12, "the Go type must spell out its padding");
 
+struct netlink_page {
+	uint64_t position;
+};
+_Static_assert(sizeof(struct netlink_page) == 8, "the Go type must spell out its padding");
+
 struct waiters {
 	_Atomic uint32_t news;
 	_Atomic uint32_t sleeping;

@@ -13,6 +13,8 @@ struct file_ops {
 	ssize_t (*write)(void *object, const void *command, size_t len);
 	// Serves a socket's write, writev, send, sendto and sendmsg.
 	ssize_t (*send)(int fd, const struct iovec *parts, size_t count);
+	// Follows a socket's recv, recvfrom and recvmsg.
+	void (*after_receive)(void *object, int fd);
 	// The program is about to read from the start of the file.
 	void (*before_read)(void);
 	// Serves a read that needs no system call, or returns 0 to leave it to read.

@@ -35,38 +35,84 @@ static int deliver(int fd, struct nlmsghdr *answer, size_t len)
 	return result;
 }
 
-static ssize_t request(int fd, const struct iovec *parts, size_t count)
-{
+// A socket's latest request. A long dump comes a page at a time, each when the program has received the last.
+struct query {
+	pthread_mutex_t lock;
 	struct {
 		struct ib_uverbs_cmd_hdr header;
-		char message[MAX_COMMAND_BYTES - sizeof(struct ib_uverbs_cmd_hdr)];
-		_Alignas(8) char answer[MAX_REPLY_BYTES];
-	} *room = calloc(1, sizeof(*room));
-	if (!room)
-		return -ENOBUFS;
-	size_t len = 0;
-	for (const struct iovec *part = parts; part < parts + count; len += part++->iov_len) {
-		if (part->iov_len > sizeof(room->message) - len) {
-			free(room);
-			return -EMSGSIZE;
-		}
-		if (part->iov_len > 0)
-			memcpy(room->message + len, part->iov_base, part->iov_len);
-	}
-	struct exchange x = {.command = room, .command_len = sizeof(room->header) + NLMSG_ALIGN(len), .long_data = {room->answer, sizeof(room->answer)}};
-	room->header = (struct ib_uverbs_cmd_hdr){.command = CMD_NETLINK, .in_words = x.command_len / 4};
-	int result = connection_ask(&x);
+		struct netlink_page page;
+		char message[MAX_COMMAND_BYTES - sizeof(struct ib_uverbs_cmd_hdr) - sizeof(struct netlink_page)];
+	} command;
+};
+
+static const struct file_ops netlink_ops;
+
+static int ask(int fd, struct query *q)
+{
+	struct netlink_page *reply = malloc(MAX_REPLY_BYTES);
+	struct exchange x = {.command = &q->command, .command_len = q->command.header.in_words * 4UL, .long_data = {reply, MAX_REPLY_BYTES}};
+	int result = reply ? connection_ask(&x) : -ENOBUFS;
 	if (result == 0)
-		result = deliver(fd, (void *)room->answer, x.data_len);
-	free(room);
+		result = x.data_len < sizeof(*reply) ? -EPROTO : deliver(fd, (void *)(reply + 1), x.data_len - sizeof(*reply));
+	q->command.page.position = result == 0 ? reply->position : 0;
+	free(reply);
+	return result;
+}
+
+static ssize_t request(int fd, const struct iovec *parts, size_t count)
+{
+	struct query *q = file_object(fd, &netlink_ops);
+	size_t len = 0;
+	int result = 0;
+	if (!q)
+		return -EBADF;
+	pthread_mutex_lock(&q->lock);
+	memset(&q->command, 0, sizeof(q->command));
+	for (const struct iovec *part = parts; result == 0 && part < parts + count; len += part++->iov_len) {
+		if (part->iov_len > sizeof(q->command.message) - len)
+			result = -EMSGSIZE;
+		else if (part->iov_len > 0)
+			memcpy(q->command.message + len, part->iov_base, part->iov_len);
+	}
+	size_t bytes = sizeof(q->command) - sizeof(q->command.message) + NLMSG_ALIGN(len);
+	q->command.header = (struct ib_uverbs_cmd_hdr){.command = CMD_NETLINK, .in_words = bytes / 4};
+	if (result == 0)
+		result = ask(fd, q);
+	pthread_mutex_unlock(&q->lock);
 	return result < 0 ? result : (ssize_t)len;
 }
 
-static const struct file_ops netlink_ops = {.send = request};
+static void continue_dump(void *query, int fd)
+{
+	struct query *q = query;
+	pthread_mutex_lock(&q->lock);
+	if (q->command.page.position != 0 && SYSCALL(recvfrom, fd, NULL, 0, MSG_PEEK | MSG_DONTWAIT, NULL, NULL) < 0) {
+		struct {
+			struct nlmsghdr header;
+			struct nlmsgerr body;
+		} failure = {.body.error = ask(fd, q)};
+		memcpy(&failure.body.msg, q->command.message, sizeof(failure.body.msg));
+		failure.header = (struct nlmsghdr){.nlmsg_len = sizeof(failure), .nlmsg_type = NLMSG_ERROR, .nlmsg_seq = failure.body.msg.nlmsg_seq};
+		if (failure.body.error < 0)
+			deliver(fd, &failure.header, sizeof(failure));
+	}
+	pthread_mutex_unlock(&q->lock);
+}
+
+static void forked(void *query)
+{
+	((struct query *)query)->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+}
+
+static const struct file_ops netlink_ops = {.send = request, .after_receive = continue_dump, .forked = forked, .release = free};
 
 // If this or a request fails, libibverbs looks in sysfs.
 int netlink_open(int type)
 {
-	int fd = REAL(socket)(AF_NETLINK, type, NETLINK_USERSOCK);
-	return fd < 0 ? -errno : file_install(fd, &netlink_ops, NULL);
+	struct query *q = calloc(1, sizeof(*q));
+	int fd = q ? REAL(socket)(AF_NETLINK, type, NETLINK_USERSOCK) : -1;
+	fd = fd < 0 ? -errno : file_install(fd, &netlink_ops, q);
+	if (fd < 0)
+		free(q);
+	return fd;
 }

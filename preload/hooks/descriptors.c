@@ -118,6 +118,33 @@ HOOK ssize_t sendmsg(int fd, const struct msghdr *message, int flags)
 	return ops && ops->send ? libc_result(ops->send(fd, message->msg_iov, message->msg_iovlen)) : REAL(sendmsg)(fd, message, flags);
 }
 
+static ssize_t received(int fd, ssize_t result)
+{
+	struct file *file = result > 0 ? file_get(fd) : NULL;
+	if (!file)
+		return result;
+	KEEP_ERRNO;
+	if (file->ops->after_receive)
+		file->ops->after_receive(file->object, fd);
+	file_put(file);
+	return result;
+}
+
+HOOK ssize_t recv(int fd, void *buffer, size_t len, int flags)
+{
+	return received(fd, REAL(recv)(fd, buffer, len, flags));
+}
+
+HOOK ssize_t recvfrom(int fd, void *buffer, size_t len, int flags, __SOCKADDR_ARG from, socklen_t *from_len)
+{
+	return received(fd, REAL(recvfrom)(fd, buffer, len, flags, from, from_len));
+}
+
+HOOK ssize_t recvmsg(int fd, struct msghdr *message, int flags)
+{
+	return received(fd, REAL(recvmsg)(fd, message, flags));
+}
+
 HOOK ssize_t writev(int fd, const struct iovec *parts, int count)
 {
 	const struct file_ops *ops = count >= 0 ? kind_of(fd) : NULL;

@@ -29,6 +29,7 @@ _Static_assert(sizeof(void *) == 8, "the hooks take each 64-bit call for its pla
 	X(stat) X(lstat) X(fstat) X(fstatat) X(statx) X(chdir) X(fchdir) X(getcwd) X(chroot)       \
 	X(get_current_dir_name) X(opendir) X(readdir) X(rewinddir) X(seekdir) X(closedir)          \
 	X(scandir) X(scandirat) X(glob) X(ftw) X(fts_open) X(fts_read) X(fts_children)             \
+	X(recv) X(recvfrom)                                                                        \
 	X(socket) X(connect) X(send) X(sendto) X(sendmsg) X(recvmsg) X(read) X(pread) X(write)     \
 	X(ioctl) X(close) X(fclose) X(close_range) X(closefrom) X(dup) X(dup2) X(dup3) X(fcntl)    \
 	X(munmap) X(mprotect) X(mremap) X(syscall) X(writev) X(epoll_ctl) X(epoll_wait)           \

@@ -49,3 +49,45 @@ func TestLabExplainsAStaticProgram(t *testing.T) {
 	fails(t, h, asUser+" rocectl lab "+program, `^0 devices`, `statically linked.* link it dynamically`)
 	fails(t, h, withoutNamespaces+" rocectl lab "+program, `^0 devices`, `static is statically linked`, `only programs that keep LD_PRELOAD`)
 }
+
+func TestLabAddsAndDeletesLinks(t *testing.T) {
+	h, _ := machine(t)
+	output := h.Run(asUser, inLab("--hosts 2", `try() { rdma link "$@" 2>&1 || true; }
+		rdma link add rxe0 type rxe netdev eth0; rocectl lab exec h2 -- rdma link add soft1 type rxe netdev eth0
+		rdma link add rxe_lo type rxe netdev lo; echo have $(busybox ls /sys/class/infiniband)
+		try add again type rxe netdev eth0; try add rxe0 type rxe netdev lo; try add x type rxe netdev eth7; try add x type siw netdev eth0; try add ../x type rxe netdev eth0
+		rdma link delete rxe_lo; rdma link delete rxe0; echo then $(ls /sys/class/infiniband) $(rdma link) none
+		rdma link add rxe0 type rxe netdev eth0; ibv_devinfo -d rxe0;`+transfer("h2", "h2")))
+	matches(t, output, `^have rxe0 rxe_lo$`, `eth0 has the device rxe0 already`, `rxe0 is the device of eth0`, `eth7: no such interface`,
+		`only links of type rxe`, `a device's name has`, `^then none$`, `PORT_ACTIVE`, transferred)
+	h.Run("ip link add eth0 up type veth")
+	h.Run(withoutNamespaces, inLab("", "rdma link add rxe0 type rxe netdev eth0; rdma link delete rxe0; rdma link add rxe1 type rxe netdev eth0; ibv_devinfo -d rxe1"))
+}
+
+func TestDaemonAddsAndNamesLinks(t *testing.T) {
+	h, work := machine(t)
+	h.Run("ip link add eth0 up type veth peer eth1; ip link set eth1 up; echo 'links: [{interface: eth0, name: first}]' >", work+"/roced.yaml")
+	daemon := h.Start("exec roced --xdp-mode off --config", work+"/roced.yaml")
+	daemon.Expect("serving")
+	const add, show = " rocectl run -- rdma link add second type rxe netdev eth1", "rocectl run -- ibv_devices | awk 'NR > 2 { print $1 }' | sort | xargs"
+	if output, status := h.Try(testnet.AsNobody + add); status == 0 || !strings.Contains(output, "admin-group") {
+		t.Errorf("an ordinary user got status %d:\n%s", status, output)
+	}
+	matches(t, h.Run(add, "; rocectl reload >/dev/null;", show), `^first second$`)
+	matches(t, h.Run("rocectl run -- rdma link delete first;", show), `^second$`)
+	matches(t, h.Run("rocectl reload >/dev/null;", show), `^first second$`)
+}
+
+// The lists are longer than a netlink socket's buffer.
+func TestLabListsResources(t *testing.T) {
+	h, _ := machine(t)
+	program := testnet.BuildC(t, "tests/install/testdata/hold-objects.c", "-libverbs")
+	output := h.Run(asUser, inLab("", `coproc `+program+` 4000; read <&$COPROC
+		ibv_srq_pingpong -g 1 -q 1 >/dev/null & rping -s -a 192.0.2.1 -p 7000 &
+		until rocectl cm | grep -q LISTEN && ss -Hltn | grep -q :18515; do kill -0 $!; done
+		rdma resource show; for kind in cq pd cm_id srq ctx; do rdma resource show $kind; done
+		for kind in qp mr; do echo $kind $(rdma resource show $kind pid $COPROC_PID | sort -u | wc -l); done
+		echo one $(rdma resource show qp link rxe_roced0/1 lqpn $(rocectl qp | awk '/hold-objects/ { print $2; exit }'))`))
+	matches(t, output, `rxe_roced0: pd 3 cq 2 qp 4001 cm_id 1 mr 4001 ctx 3 srq 1`, `cqe 63 users 8000 .*comm hold-objects`, `pdn 1 users 8000 .*comm hold-objects`,
+		`state LISTEN ps TCP .*comm rping src-addr 192.0.2.1:7000`, `srqn 1 type BASIC`, `^qp 4000\nmr 4000$`, `^one link rxe_roced0/1 lqpn \d+ type RC state RESET .* comm hold-objects$`)
+}

@@ -14,6 +14,7 @@ import (
 	"strconv"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/roced/roced/internal/admin"
@@ -128,7 +129,7 @@ func (a *API) AdminServer() *http.Server {
 }
 
 func (a *API) connected(ctx context.Context, conn net.Conn) context.Context {
-	who, err := Identify(conn)
+	who, err := Identify(conn.(*net.UnixConn))
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if err != nil || a.conns[who.Uid] >= maxConnsPerUser {
@@ -155,12 +156,23 @@ func (a *API) disconnected(conn net.Conn) {
 // callerOf cannot fail: a connection with no caller was closed unread.
 func callerOf(r *http.Request) Caller { return r.Context().Value(callerKey{}).(Caller) }
 
-// restricted lets through root, the daemon's own user and the admin group.
+// IsAdmin reports whether an admin is at the other end of a Unix socket.
+func (a *API) IsAdmin(conn syscall.Conn) bool {
+	who, err := Identify(conn)
+	return err == nil && a.isAdmin(who)
+}
+
+// isAdmin holds for root, the daemon's own user and the admin group.
+func (a *API) isAdmin(who Caller) bool {
+	group := a.adminGroup.Load()
+	member := group >= 0 && (who.Gid == uint32(group) || slices.Contains(who.groups, uint32(group)))
+	return who.Uid == 0 || int(who.Uid) == os.Geteuid() || member
+}
+
 func (a *API) restricted(action string, next http.HandlerFunc) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
-		who, group := callerOf(r), a.adminGroup.Load()
-		member := group >= 0 && (who.Gid == uint32(group) || slices.Contains(who.groups, uint32(group)))
-		if who.Uid != 0 && int(who.Uid) != os.Geteuid() && !member {
+		who := callerOf(r)
+		if !a.isAdmin(who) {
 			writeError(w, Refuse(http.StatusForbidden, "%s needs root, or membership of the group that roced's \"admin-group\" setting names", action))
 			return
 		}

@@ -2,7 +2,7 @@ package adminapi
 
 import (
 	"errors"
-	"net"
+	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -17,8 +17,8 @@ type Caller struct {
 }
 
 // Identify asks the kernel who is at the other end of a Unix socket.
-func Identify(conn net.Conn) (who Caller, err error) {
-	err = ipc.Control(conn.(*net.UnixConn), func(fd int) error {
+func Identify(conn syscall.Conn) (who Caller, err error) {
+	err = ipc.Control(conn, func(fd int) error {
 		cred, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
 		if err == nil {
 			who.Ucred = *cred

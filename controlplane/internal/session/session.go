@@ -2,6 +2,7 @@ package session
 
 import (
 	"errors"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -50,6 +51,9 @@ type Session struct {
 func (s *Session) Warn(msg string, err error) {
 	s.server.warn(msg, "pid", s.Peer.PID, "comm", s.Peer.Comm, "err", err)
 }
+
+// Conn is for asking the kernel about the client, during one of its commands.
+func (s *Session) Conn() syscall.Conn { return s.sock }
 
 // Interrupt ends the connection, whether it waits for a command or for room for a reply.
 func (s *Session) Interrupt() { s.sock.Interrupt() }

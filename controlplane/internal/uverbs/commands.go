@@ -95,7 +95,7 @@ func (c *context) run(msg []byte) ([]byte, error) {
 	}
 	v, known := verbs[req.Command]
 	if !known {
-		return listing{c.server}.run(msg)
+		return listing{c.server, c.Session}.run(msg)
 	}
 	if !c.started && req.Command != abi.CmdGetContext && req.Command != abi.CmdWatch && req.Command != abi.CmdFollowMoves {
 		return nil, abi.Errorf(unix.EINVAL, "the first command must be GET_CONTEXT")

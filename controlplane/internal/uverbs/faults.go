@@ -1,10 +1,6 @@
 package uverbs
 
 import (
-	"cmp"
-	"maps"
-	"slices"
-
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
@@ -192,10 +188,7 @@ func (qp *queuePair) stop() {
 // raiseEverywhere is a fault.Watcher's Event.
 func (s *Server) raiseEverywhere(event rdma.EventType, chosen func(fault.Subject) bool) {
 	for _, link := range s.sortedLinks() {
-		s.mu.Lock()
-		contexts := slices.SortedFunc(maps.Keys(link.contexts), func(a, b *context) int { return cmp.Compare(a.serial, b.serial) })
-		s.mu.Unlock()
-		for _, c := range contexts {
+		for _, c := range link.sortedContexts() {
 			c.raiseOnChosen(event, chosen)
 		}
 	}

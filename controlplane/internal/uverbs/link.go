@@ -27,13 +27,11 @@ const (
 	portNumber = 1
 	// maxGroups leaves half of the XDP program's table to the link's own addresses.
 	maxGroups = 8192
-	// libibverbs picks the provider by the start of the device's name.
-	namePrefix = "rxe"
 )
 
 // LinkConfig describes one verbs device.
 type LinkConfig struct {
-	Name       string // begins with "rxe", unless the link is hardware
+	Name       string
 	Netdev     string
 	GUID       uint64
 	Device     *dataplane.Device // nil for a hardware link, which is only listed
@@ -84,9 +82,6 @@ func (s *Server) AddLink(config LinkConfig) (*Link, error) {
 	name := config.Name
 	if name == "" || len(name) >= len(abi.Hello{}.Device) || strings.ContainsAny(name, "/\x00\n") {
 		return nil, fmt.Errorf("%q cannot be a device's name", name)
-	}
-	if config.Device != nil && !strings.HasPrefix(name, namePrefix) {
-		return nil, fmt.Errorf("device name %q must begin with %q, or libibverbs finds no provider for it", name, namePrefix)
 	}
 	config.MaxMessage = cmp.Or(config.MaxMessage, 1<<31)
 	l := &Link{

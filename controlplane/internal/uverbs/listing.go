@@ -10,7 +10,10 @@ import (
 )
 
 // listing is a connection that only asks about devices.
-type listing struct{ server *Server }
+type listing struct {
+	server *Server
+	conn   *session.Session
+}
 
 func (listing) Close() {}
 
@@ -19,7 +22,7 @@ func (f listing) Command(call *session.Call) ([]byte, error) {
 	req, _ := abi.ParseCommand(call.Msg) // run reports a bad one
 	switch req.Command {
 	case abi.CmdNetlink:
-		return f.server.netlink(req.Body)
+		return f.netlink(req.Body)
 	case abi.CmdRefreshCounters:
 		return nil, f.server.refreshCounters()
 	}

@@ -128,7 +128,9 @@ func (c *context) reregMR(cmd abi.ReregMRCmd) (resp abi.ReregMRResp, err error) 
 	pd.users++
 	c.Account.Adjust(quota.RegionBytes, -mr.size())
 	c.Account.ReleaseFootprint(mr.footprint)
+	c.regions.mu.Lock() // for rdma resource
 	mr.pd, mr.spec, mr.footprint = pd, spec, quota.Footprint{}
+	c.regions.mu.Unlock()
 	c.Account.Adjust(quota.RegionBytes, mr.size())
 	return abi.ReregMRResp{LKey: mr.Key(), RKey: mr.Key()}, err
 }

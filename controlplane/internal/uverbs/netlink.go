@@ -1,6 +1,8 @@
 package uverbs
 
 import (
+	"cmp"
+	"encoding/binary"
 	"errors"
 	"maps"
 	"slices"
@@ -13,7 +15,7 @@ import (
 )
 
 // The preload library relays RDMA netlink, by which libibverbs lists devices and asks
-// whether fork is safe. The answers also serve the rdma tool's dev, link, statistic and system.
+// whether fork is safe. The answers also serve the rdma tool's dev, link, resource, statistic and system.
 
 // What package nl lacks of rdma/rdma_netlink.h.
 const (
@@ -61,38 +63,81 @@ func findAttribute(payload []byte, kind uint16) (value []byte) {
 	return nil
 }
 
-// netlink returns the messages that answer a request.
-func (s *Server) netlink(request []byte) ([]byte, error) {
+// netlink answers abi.CmdNetlink.
+func (f listing) netlink(body []byte) ([]byte, error) {
+	var page abi.NetlinkPage
 	var h unix.NlMsghdr
-	if abi.Unmarshal(request, &h) != nil || h.Len < unix.SizeofNlMsghdr || int(h.Len) > len(request) {
-		return nil, abi.Errorf(unix.EINVAL, "the %d bytes are not a netlink message", len(request))
+	if abi.Unmarshal(body, &page, &h) != nil || h.Len < unix.SizeofNlMsghdr || int(h.Len) > len(body)-binary.Size(page) {
+		return nil, abi.Errorf(unix.EINVAL, "the %d bytes are not a netlink message", len(body))
 	}
 	var out []byte
 	add := func(kind, flags uint16, payload []byte) {
 		out = append(out, abi.Marshal(&unix.NlMsghdr{Len: uint32(unix.SizeofNlMsghdr + len(payload)), Type: kind, Flags: flags, Seq: h.Seq})...)
 		out = append(out, payload...)
 	}
-	answers, err := s.answerNetlink(int(h.Type)-nl.RDMA_NL_NLDEV<<nl.RDMA_NL_GET_CLIENT_SHIFT, request[unix.SizeofNlMsghdr:h.Len])
-	if err == nil && h.Flags&unix.NLM_F_DUMP != 0 {
-		for _, answer := range answers {
-			add(h.Type, unix.NLM_F_MULTI, answer)
-		}
-		add(unix.NLMSG_DONE, unix.NLM_F_MULTI, make([]byte, 4))
-		return out, nil
+	var answers []attributes
+	var err error
+	command, payload := int(h.Type)-nl.RDMA_NL_NLDEV<<nl.RDMA_NL_GET_CLIENT_SHIFT, body[binary.Size(page):][unix.SizeofNlMsghdr:h.Len]
+	isDump, links := h.Flags&unix.NLM_F_DUMP != 0, f.server.linksNamedIn(payload)
+	from, next := page.Position, uint64(0)
+	switch {
+	case command == nl.RDMA_NLDEV_CMD_NEWLINK || command == nl.RDMA_NLDEV_CMD_DELLINK:
+		isDump, err = false, f.editLinks(command, payload)
+	case dumps[command].dump != nil && isDump && len(links) == 1: // the rdma tool also asks for one object, and dumps if that is refused
+		answers, next = links[0].dumpPage(command, from)
+	default:
+		answers, err = answerNetlink(command, payload, links)
 	}
 	for _, answer := range answers {
-		add(h.Type, 0, answer)
+		add(h.Type, uint16(abi.Bit(isDump))*unix.NLM_F_MULTI, answer)
 	}
-	if err != nil || h.Flags&unix.NLM_F_ACK != 0 {
-		errno, _ := errors.AsType[unix.Errno](err)
-		add(unix.NLMSG_ERROR, unix.NLM_F_CAPPED, abi.Marshal(&unix.NlMsgerr{Error: -int32(errno), Msg: h}))
+	switch {
+	case err != nil || !isDump && h.Flags&unix.NLM_F_ACK != 0:
+		add(unix.NLMSG_ERROR, unix.NLM_F_CAPPED|unix.NLM_F_ACK_TLVS, acknowledgement(h, err))
+	case isDump && next == 0:
+		add(unix.NLMSG_DONE, unix.NLM_F_MULTI, make([]byte, 4))
 	}
-	return out, nil
+	return abi.Marshal(&abi.NetlinkPage{Position: next}, out), nil
 }
 
-func (s *Server) answerNetlink(command int, payload []byte) (answers []attributes, err error) {
+// acknowledgement has the text of an error that says more than its errno.
+func acknowledgement(request unix.NlMsghdr, err error) attributes {
+	errno, _ := errors.AsType[unix.Errno](err)
+	if err == nil || errno != 0 && err.Error() == errno.Error() {
+		return abi.Marshal(&unix.NlMsgerr{Error: -int32(errno), Msg: request})
+	}
+	return attributes(abi.Marshal(&unix.NlMsgerr{Error: -int32(cmp.Or(errno, unix.EIO)), Msg: request})).with(unix.NLMSGERR_ATTR_MSG, err.Error())
+}
+
+func findText(payload []byte, kind uint16) string {
+	return unix.ByteSliceToString(findAttribute(payload, kind))
+}
+
+// linksNamedIn returns the software link that a request names, or all if it names none.
+func (s *Server) linksNamedIn(payload []byte) []*Link {
+	var index uint32
+	named := abi.Unmarshal(findAttribute(payload, nl.RDMA_NLDEV_ATTR_DEV_INDEX), &index) == nil
+	return slices.DeleteFunc(s.sortedLinks(), func(l *Link) bool { return l.config.Device == nil || named && l.index != index })
+}
+
+func (f listing) editLinks(command int, payload []byte) error {
+	config, links := f.server.config, f.server.linksNamedIn(payload)
+	switch {
+	case config.AddLink == nil:
+		return unix.EOPNOTSUPP
+	case command == nl.RDMA_NLDEV_CMD_NEWLINK && findText(payload, nl.RDMA_NLDEV_ATTR_LINK_TYPE) != "rxe":
+		return abi.Errorf(unix.EINVAL, "roced has only links of type rxe")
+	case command == nl.RDMA_NLDEV_CMD_NEWLINK:
+		return config.AddLink(f.conn.Conn(), findText(payload, nl.RDMA_NLDEV_ATTR_DEV_NAME), findText(payload, nl.RDMA_NLDEV_ATTR_NDEV_NAME))
+	case len(links) != 1 || findAttribute(payload, nl.RDMA_NLDEV_ATTR_DEV_INDEX) == nil:
+		return unix.EINVAL
+	}
+	return config.DeleteLink(f.conn.Conn(), links[0].config.Name)
+}
+
+func answerNetlink(command int, payload []byte, links []*Link) (answers []attributes, err error) {
 	var describe func(*Link) attributes
-	switch chardev := unix.ByteSliceToString(findAttribute(payload, nldevChardevType)); {
+	switch chardev := findText(payload, nldevChardevType); {
 	case command == nl.RDMA_NLDEV_CMD_SYS_GET:
 		// No page is pinned, so a fork takes none from the program.
 		return []attributes{attributes{}.with(nl.RDMA_NLDEV_SYS_ATTR_NETNS_MODE, uint8(0)).with(nldevCopyOnFork, uint8(1))}, nil
@@ -108,17 +153,15 @@ func (s *Server) answerNetlink(command int, payload []byte) (answers []attribute
 		describe = (*Link).netlinkPort
 	case command == nl.RDMA_NLDEV_CMD_STAT_GET:
 		describe = (*Link).netlinkCounters
+	case command == nl.RDMA_NLDEV_CMD_RES_GET:
+		describe = (*Link).netlinkSummary
 	default:
 		return nil, unix.EOPNOTSUPP
 	}
-	var index uint32
-	named := abi.Unmarshal(findAttribute(payload, nl.RDMA_NLDEV_ATTR_DEV_INDEX), &index) == nil
-	for _, l := range s.sortedLinks() {
-		if l.config.Device != nil && (!named || l.index == index) {
-			answers = append(answers, describe(l))
-		}
+	for _, l := range links {
+		answers = append(answers, describe(l))
 	}
-	if named && answers == nil {
+	if answers == nil && findAttribute(payload, nl.RDMA_NLDEV_ATTR_DEV_INDEX) != nil {
 		return nil, unix.EINVAL
 	}
 	return answers, nil

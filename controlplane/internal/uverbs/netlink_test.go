@@ -22,11 +22,11 @@ func TestDamagedNetlinkRequestsGetWholeAnswers(t *testing.T) {
 			Len: uint32(unix.SizeofNlMsghdr + len(payload)), Type: nl.RDMA_NL_NLDEV<<nl.RDMA_NL_GET_CLIENT_SHIFT + uint16(random.IntN(20)),
 		}), payload...)
 		request[random.IntN(len(request))] = byte(random.IntN(64))
-		answer, err := r.netlink(request)
+		answer, err := listing{server: r.Server}.netlink(append(abi.Marshal(new(abi.NetlinkPage)), request...))
 		if err != nil {
 			continue
 		}
-		messages, err := syscall.ParseNetlinkMessage(answer)
+		messages, err := syscall.ParseNetlinkMessage(answer[8:])
 		testnet.Check(t, err)
 		kinds[messages[0].Header.Type == unix.NLMSG_ERROR]++
 	}

@@ -10,6 +10,7 @@ package uverbs
 import (
 	"log/slog"
 	"sync"
+	"syscall"
 
 	"github.com/roced/roced/controlplane/internal/quota"
 	"github.com/roced/roced/controlplane/internal/session"
@@ -24,7 +25,12 @@ type Config struct {
 	// TreeMounted says that programs may read the tree without the preload library.
 	TreeMounted bool
 	Faults      *fault.Set // may be nil
-	Log         *slog.Logger
+	// These serve the rdma tool, and may be nil. The connection is that of the client who asks.
+	CMIDs      func() []CMID
+	AddLink    func(by syscall.Conn, name, netdev string) error
+	DeleteLink func(by syscall.Conn, name string) error
+
+	Log *slog.Logger
 }
 
 // Server holds the verbs devices of one node. Its methods are safe from any goroutine.
@@ -47,8 +53,8 @@ func New(config Config) *Server {
 }
 
 // OpenListing is the session.Opener for abi.FileList.
-func (s *Server) OpenListing(*session.Session, *session.Call) (session.File, error) {
-	return listing{s}, nil
+func (s *Server) OpenListing(conn *session.Session, _ *session.Call) (session.File, error) {
+	return listing{s, conn}, nil
 }
 
 // Close removes every link.

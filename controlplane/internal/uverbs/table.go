@@ -11,7 +11,7 @@ import (
 	"github.com/roced/roced/internal/cause"
 )
 
-// table holds one kind of object by handle. Only the command in progress may use it, except for list.
+// table holds one kind of object by handle. Only the command in progress may use it, except for list and all.
 type table[T any] struct {
 	noun string
 	next uint32
@@ -70,10 +70,19 @@ func (t *table[T]) remove(handle uint32) {
 
 // list returns the objects, in the order of their handles.
 func (t *table[T]) list() (objects []*T) {
+	for _, object := range t.all {
+		objects = append(objects, object)
+	}
+	return objects
+}
+
+// all yields the objects in the order of their handles, and holds the table's lock meanwhile.
+func (t *table[T]) all(yield func(uint32, *T) bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, handle := range slices.Sorted(maps.Keys(t.objects)) {
-		objects = append(objects, t.objects[handle])
+		if !yield(handle, t.objects[handle]) {
+			return
+		}
 	}
-	return objects
 }

@@ -78,7 +78,7 @@ func (k *keeper) stopNodes() {
 func (k *keeper) settings(h Host) (settings.Node, error) {
 	wanted, level := settings.DefaultNode(), k.LogLevel
 	if k.Interface == "" {
-		wanted.Links, wanted.Faults = []settings.Link{k.link()}, k.Faults(h.Name)
+		wanted.Links, wanted.NewLink, wanted.Faults = []settings.Link{k.link()}, k.link(), k.Faults(h.Name)
 	} else {
 		if err := os.Setenv("ROCED_INTERFACE", k.Interface); err != nil {
 			return wanted, err

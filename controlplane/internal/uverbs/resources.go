@@ -1,0 +1,252 @@
+package uverbs
+
+import (
+	"cmp"
+	"encoding/binary"
+	"iter"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/abi"
+)
+
+// The answers to "rdma resource". An object's number there is its handle, and so counts within its context.
+
+// More of rdma/rdma_netlink.h.
+const (
+	resQPs       = 19
+	resLQPN      = 21
+	resRQPN      = 22
+	resRQPSN     = 23
+	resSQPSN     = 24
+	resType      = 26
+	resState     = 27
+	resPID       = 28
+	resPortSpace = 32
+	resSrcAddr   = 33
+	resDstAddr   = 34
+	resCQE       = 37
+	resUsers     = 38
+	resMRLength  = 45
+	resPDN       = 60
+	resCQN       = 61
+	resMRN       = 62
+	resCMIDN     = 63
+	resContextN  = 64
+	resSRQN      = 90
+)
+
+// CMID is an rdma_cm ID that has an address.
+type CMID struct {
+	ID, QPN      uint32
+	Link         string // empty for a listener on all
+	Space, State string
+	Src, Dst     netip.AddrPort
+	PID          int
+}
+
+var (
+	kernelSpaces   = map[string]uint32{"tcp": abi.UCMSpaceTCP, "udp": abi.UCMSpaceUDP, "ib": abi.UCMSpaceIB, "ipoib": abi.UCMSpaceIPoIB}
+	kernelCMStates = map[string]uint8{"resolving": 1, "addr-resolved": 2, "route-resolved": 4, "bound": 7, "listen": 8, "device-removed": 9}
+)
+
+// kernelConnect is the kernel's one state for all from a request on.
+const kernelConnect = 5
+
+// A dump yields a link's objects of one kind from a position on, each with its own position.
+type dump func(l *Link, from uint64) iter.Seq2[uint64, attributes]
+
+// dumps has each kind's command, and the attribute of its table. That of a table's entries is the next.
+var dumps = map[int]struct {
+	table int
+	dump  dump
+}{
+	10: {resQPs, ofContexts(func(c *context) *table[queuePair] { return &c.qps }, describeQPs)},
+	11: {30, (*Link).dumpCMIDs},
+	12: {35, ofContexts(func(c *context) *table[completionQueue] { return &c.cqs }, describeCQs)},
+	13: {40, ofContexts(func(c *context) *table[region] { return &c.regions }, describeRegions)},
+	14: {46, ofContexts(func(c *context) *table[domain] { return &c.pds }, describePDs)},
+	22: {86, (*Link).dumpContexts},
+	23: {88, ofContexts(func(c *context) *table[sharedQueue] { return &c.srqs }, describeSRQs)},
+}
+
+// dumpPage returns the messages for as many objects as fit a reply, and the position of the next object, or 0.
+func (l *Link) dumpPage(command int, from uint64) (messages []attributes, next uint64) {
+	// Programs receive into a page.
+	const tableBytes, maxMessages = 3400, abi.MaxReplyBytes/4096 - 1
+	kind := dumps[command]
+	var entries attributes
+	endMessage := func() { messages, entries = append(messages, l.netlinkName().with(kind.table, entries)), nil }
+	for position, entry := range kind.dump(l, from) {
+		if len(messages) == maxMessages {
+			return messages, position
+		}
+		entries = entries.with(kind.table+1, entry)
+		if len(entries) > tableBytes {
+			endMessage()
+		}
+	}
+	if entries != nil {
+		endMessage()
+	}
+	return messages, 0
+}
+
+func (l *Link) sortedContexts() []*context {
+	l.server.mu.Lock()
+	defer l.server.mu.Unlock()
+	return slices.SortedFunc(maps.Keys(l.contexts), func(a, b *context) int { return cmp.Compare(a.serial, b.serial) })
+}
+
+func (c *context) netlinkOwner() attributes {
+	return attributes{}.with(resPID, uint32(c.Peer.PID)).with(resContextN, uint32(c.serial))
+}
+
+// ofContexts dumps one table of each context. A position is the context's serial number and the object's handle.
+func ofContexts[T any](tableOf func(*context) *table[T], describer func(*context) func(uint32, *T) attributes) dump {
+	return func(l *Link, from uint64) iter.Seq2[uint64, attributes] {
+		return func(yield func(uint64, attributes) bool) {
+			for _, c := range l.sortedContexts() {
+				if c.serial < from>>32 {
+					continue
+				}
+				describe := describer(c)
+				for handle, object := range tableOf(c).all {
+					position := c.serial<<32 | uint64(handle)
+					if position >= from && !yield(position, append(describe(handle, object), c.netlinkOwner()...)) {
+						return
+					}
+				}
+			}
+		}
+	}
+}
+
+func describeQPs(*context) func(uint32, *queuePair) attributes {
+	return func(_ uint32, qp *queuePair) attributes {
+		attr := qp.Status().Attr
+		a := attributes{}.with(nl.RDMA_NLDEV_ATTR_PORT_INDEX, uint32(portNumber)).with(resLQPN, uint32(qp.Number())).
+			with(resType, qp.params.QPType).with(resState, uint8(attr.State)).with(resSQPSN, uint32(attr.SQPSN)).with(resPDN, qp.params.PDHandle)
+		if attr.DestQP != 0 {
+			a = a.with(resRQPN, uint32(attr.DestQP)).with(resRQPSN, uint32(attr.RQPSN))
+		}
+		return a
+	}
+}
+
+// An object's own count of its users belongs to the command in progress, so these count afresh.
+
+func describeCQs(c *context) func(uint32, *completionQueue) attributes {
+	users := map[*completionQueue]uint64{}
+	for _, qp := range c.qps.all {
+		users[qp.sendCQ]++
+		users[qp.recvCQ]++
+	}
+	return func(handle uint32, cq *completionQueue) attributes {
+		return attributes{}.with(resCQN, handle).with(resCQE, uint32(cq.Depth())).with(resUsers, users[cq])
+	}
+}
+
+func describePDs(c *context) func(uint32, *domain) attributes {
+	users := map[*domain]uint64{}
+	countUsers(users, &c.qps, func(qp *queuePair) *domain { return qp.pd })
+	countUsers(users, &c.srqs, func(srq *sharedQueue) *domain { return srq.pd })
+	countUsers(users, &c.regions, func(mr *region) *domain { return mr.pd })
+	countUsers(users, &c.windows, func(mw *window) *domain { return mw.pd })
+	countUsers(users, &c.ahs, func(ah *addressHandle) *domain { return ah.pd })
+	return func(handle uint32, pd *domain) attributes {
+		return attributes{}.with(resPDN, handle).with(resUsers, users[pd])
+	}
+}
+
+func countUsers[T any](users map[*domain]uint64, objects *table[T], pd func(*T) *domain) {
+	for _, object := range objects.all {
+		users[pd(object)]++
+	}
+}
+
+// describeRegions leaves out the keys, which would let one user reach another's memory.
+func describeRegions(*context) func(uint32, *region) attributes {
+	return func(handle uint32, mr *region) attributes {
+		return attributes{}.with(resMRN, handle).with(resMRLength, mr.spec.Length).with(resPDN, mr.spec.PD)
+	}
+}
+
+func describeSRQs(c *context) func(uint32, *sharedQueue) attributes {
+	const mostBytes = 480 // 40 QPs, which leaves the entry room in any message
+	qps := map[*sharedQueue]attributes{}
+	for _, qp := range c.qps.all {
+		if len(qps[qp.srq]) < mostBytes {
+			qps[qp.srq] = qps[qp.srq].with(resQPs+1, attributes{}.with(resLQPN, uint32(qp.Number())))
+		}
+	}
+	return func(handle uint32, srq *sharedQueue) attributes {
+		return attributes{}.with(resSRQN, handle).with(resType, uint8(srqTypeBasic)).with(resQPs, qps[srq])
+	}
+}
+
+func (l *Link) dumpContexts(from uint64) iter.Seq2[uint64, attributes] {
+	return func(yield func(uint64, attributes) bool) {
+		for _, c := range l.sortedContexts() {
+			if c.serial >= from && !yield(c.serial, c.netlinkOwner()) {
+				return
+			}
+		}
+	}
+}
+
+func (l *Link) cmIDs() []CMID {
+	if l.server.config.CMIDs == nil {
+		return nil
+	}
+	return slices.DeleteFunc(l.server.config.CMIDs(), func(id CMID) bool { return id.Link != "" && id.Link != l.config.Name })
+}
+
+func (l *Link) dumpCMIDs(from uint64) iter.Seq2[uint64, attributes] {
+	return func(yield func(uint64, attributes) bool) {
+		for _, id := range slices.DeleteFunc(l.cmIDs(), func(id CMID) bool { return uint64(id.ID) < from }) {
+			a := attributes{}.with(resCMIDN, id.ID).with(resPID, uint32(id.PID)).with(resPortSpace, kernelSpaces[id.Space]).
+				with(resState, cmp.Or(kernelCMStates[id.State], kernelConnect)).withAddress(resSrcAddr, id.Src).withAddress(resDstAddr, id.Dst)
+			if id.Link != "" {
+				a = a.with(nl.RDMA_NLDEV_ATTR_PORT_INDEX, uint32(portNumber)).with(resLQPN, id.QPN)
+			}
+			if !yield(uint64(id.ID), a) {
+				return
+			}
+		}
+	}
+}
+
+// withAddress adds a struct sockaddr_storage, unless there is no address.
+func (a attributes) withAddress(kind int, address netip.AddrPort) attributes {
+	if !address.IsValid() {
+		return a
+	}
+	storage, family, offset := make(attributes, 128), uint16(unix.AF_INET6), 8
+	if address.Addr().Is4() {
+		family, offset = unix.AF_INET, 4
+	}
+	binary.NativeEndian.PutUint16(storage, family)
+	binary.BigEndian.PutUint16(storage[2:], address.Port())
+	copy(storage[offset:], address.Addr().AsSlice())
+	return a.with(kind, storage)
+}
+
+func (l *Link) netlinkSummary() attributes {
+	var sum Resources
+	all := slices.DeleteFunc(l.server.Resources(), func(r Resources) bool { return r.Link != l.config.Name })
+	for _, r := range all {
+		sum.PDs, sum.CQs, sum.QPs, sum.Regions, sum.SRQs = sum.PDs+r.PDs, sum.CQs+r.CQs, sum.QPs+r.QPs, sum.Regions+r.Regions, sum.SRQs+r.SRQs
+	}
+	var table attributes
+	counts := []int{sum.PDs, sum.CQs, sum.QPs, len(l.cmIDs()), sum.Regions, len(all), sum.SRQs}
+	for i, name := range []string{"pd", "cq", "qp", "cm_id", "mr", "ctx", "srq"} {
+		table = table.with(nl.RDMA_NLDEV_ATTR_RES_SUMMARY_ENTRY,
+			attributes{}.with(nl.RDMA_NLDEV_ATTR_RES_SUMMARY_ENTRY_NAME, name).with(nl.RDMA_NLDEV_ATTR_RES_SUMMARY_ENTRY_CURR, uint64(counts[i])))
+	}
+	return l.netlinkName().with(nl.RDMA_NLDEV_ATTR_RES_SUMMARY, table)
+}
