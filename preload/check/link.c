@@ -26,11 +26,16 @@ static uint64_t process_id;
 
 static void dial(void);
 
+static void copy_address(void)
+{
+	setting("ROCED_CHECK", address.sun_path, sizeof(address.sun_path));
+}
+
 // The variable is copied, because programs clear their environment.
 __attribute__((constructor)) static void read_address(void)
 {
-	if (!address.sun_path[0])
-		setting("ROCED_CHECK", address.sun_path, sizeof(address.sun_path));
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	pthread_once(&once, copy_address);
 }
 
 bool check_connected(void)
