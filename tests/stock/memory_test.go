@@ -2,6 +2,7 @@ package stock
 
 import (
 	"fmt"
+	"runtime"
 	"strconv"
 	"strings"
 	"testing"
@@ -46,4 +47,17 @@ func TestMemoryBeforeLinux611(t *testing.T) {
 
 func TestAtomicsInSystemVMemory(t *testing.T) {
 	rocedAlone(t, "--workers 2").Run(inNewIPCNamespace, buildCheck(t, "memory"), "system-v-atomics")
+}
+
+func TestFasterCopiesAreUsed(t *testing.T) {
+	a, check := rocedAlone(t), buildCheck(t, "memory")
+	raise(t, a, check+" long-writes", "aligned_segments")
+	raise(t, a, check+" neighbours", "shared_loads")
+	if copies := a.node.Counter("pid_copies"); copies != 0 {
+		t.Errorf("%d copies have reached an ordinary user's process by PID", copies)
+	}
+	a.Run("rocectl run --", check, "long-writes")
+	if a.node.Counter("pid_copies") == 0 || runtime.GOARCH == "amd64" && a.node.Counter("joined_segments") == 0 {
+		t.Errorf("root's process has had the slow copies: %v", a.node.Counters())
+	}
 }

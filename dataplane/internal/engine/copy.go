@@ -150,6 +150,10 @@ func (e *Engine) endCopy(c *Copy) {
 		e.resumeReceiving(client)
 		e.resumeSending(client)
 	}
+	e.counters[transport.CopiesByPID] += c.Batch.Counts.ByPID
+	e.counters[transport.JoinedSegments] += c.Batch.Counts.Joined
+	e.counters[transport.AlignedSegments] += c.Batch.Counts.Aligned
+	e.counters[transport.SharedLoads] += c.Batch.Counts.SharedLoads
 	c.Batch.Reset()
 	c.giveUpBuffer()
 	clear(c.qps)

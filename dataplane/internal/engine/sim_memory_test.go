@@ -131,7 +131,7 @@ func (s *addressSpace) reach(seg memory.Segment) (mem, states []byte) {
 	return s.mem[at:][:len(states)], states
 }
 
-func (s *addressSpace) Read(segments []memory.Segment, _ bool) (copied int) {
+func (s *addressSpace) Read(segments []memory.Segment, _ bool, _ *memory.Counts) (copied int) {
 	s.world.meanwhile()
 	defer s.world.meanwhile()
 	for _, seg := range segments {
@@ -148,7 +148,7 @@ func (s *addressSpace) Read(segments []memory.Segment, _ bool) (copied int) {
 	return copied
 }
 
-func (s *addressSpace) Write(segments []memory.Segment) (copied int) {
+func (s *addressSpace) Write(segments []memory.Segment, _ *memory.Counts) (copied int) {
 	s.world.meanwhile()
 	for i := 0; i < len(segments); i++ {
 		seg := segments[i]

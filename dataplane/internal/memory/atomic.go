@@ -166,11 +166,11 @@ func (u pendingUpdate) runUnmapped(a *access) bool {
 	word := b.word[:]
 	addr, _ := a.span.grant.region.placement.locate(a.span.addr, len(word))
 	b.segments = append(b.segments[:0], Segment{addr, word})
-	if from.Read(b.segments, a.span.grant.region.onDemand) < len(word) {
+	if from.Read(b.segments, a.span.grant.region.onDemand, &b.Counts) < len(word) {
 		return false
 	}
 	old := binary.NativeEndian.Uint64(word)
 	*u.original = old
 	binary.NativeEndian.PutUint64(word, u.apply(old))
-	return u.Op == CompareSwap && old != u.Compare || from.Write(b.segments) == len(word)
+	return u.Op == CompareSwap && old != u.Compare || from.Write(b.segments, &b.Counts) == len(word)
 }

@@ -6,10 +6,10 @@ import "slices"
 type AddressSpace interface {
 	// Read fills the segments in order, and returns how many bytes it could.
 	// With check it must refuse pages that the client itself may not read.
-	Read(segments []Segment, check bool) int
+	Read(segments []Segment, check bool, counts *Counts) int
 	// Write stores the segments, each after the one before it, and returns how many bytes it could.
 	// The bytes of one segment may show in any order.
-	Write(segments []Segment) int
+	Write(segments []Segment, counts *Counts) int
 	// MappingAt returns the mapping that holds an address, or the zero value. Before Linux 6.11 it is slow.
 	MappingAt(addr uint64) Mapping
 	// OnDemand reports whether Read can check, and MappingAt is cheap.
@@ -19,6 +19,14 @@ type AddressSpace interface {
 	// PID tells the address space from most others.
 	PID() int
 	Close()
+}
+
+// Counts says how often a batch has taken each of its faster ways.
+type Counts struct {
+	ByPID       uint64 // system calls
+	Joined      uint64 // segments of those that shared a range with the one before
+	Aligned     uint64 // segments that were cut at a page boundary for the mem file
+	SharedLoads uint64 // short loads that the load before had covered
 }
 
 // Segment is some bytes and their address in an AddressSpace.
@@ -61,6 +69,8 @@ type access struct {
 // So many packets cost one system call, and that call, which may block, is made outside
 // the protocol code. A batch holds either loads, or stores and atomics.
 type Batch struct {
+	Counts Counts
+
 	buf      []byte
 	accesses []access
 	updates  []pendingUpdate
@@ -156,9 +166,9 @@ func (b *Batch) transfer() {
 	}
 	var copied int
 	if kind == load {
-		copied = from.Read(b.segments, b.onDemand)
+		copied = from.Read(b.segments, b.onDemand, &b.Counts)
 	} else {
-		copied = from.Write(b.segments)
+		copied = from.Write(b.segments, &b.Counts)
 	}
 	for b.done < end {
 		a := &b.accesses[b.done]

@@ -27,19 +27,19 @@ func (c *ForkedChild) Close() {
 }
 
 // Read is part of AddressSpace.
-func (c *ForkedChild) Read(segments []Segment, check bool) int {
+func (c *ForkedChild) Read(segments []Segment, check bool, counts *Counts) int {
 	if !c.present.Load() {
 		return 0
 	}
-	return c.process.Read(segments, check)
+	return c.process.Read(segments, check, counts)
 }
 
 // Write is part of AddressSpace.
-func (c *ForkedChild) Write(segments []Segment) int {
+func (c *ForkedChild) Write(segments []Segment, counts *Counts) int {
 	if !c.present.Load() {
 		return 0
 	}
-	return c.process.Write(segments)
+	return c.process.Write(segments, counts)
 }
 
 // MappingAt is part of AddressSpace.

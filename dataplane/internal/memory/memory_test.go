@@ -126,11 +126,11 @@ type recorder struct {
 	lengths []int
 }
 
-func (r *recorder) Write(segments []Segment) int {
+func (r *recorder) Write(segments []Segment, counts *Counts) int {
 	for _, s := range segments {
 		r.lengths = append(r.lengths, len(s.Data))
 	}
-	return r.Process.Write(segments)
+	return r.Process.Write(segments, counts)
 }
 
 func TestEachWRITEsTailStartsASegment(t *testing.T) {
@@ -154,10 +154,10 @@ func TestACopyByPIDNeedsTheCanary(t *testing.T) {
 	p.UsePID(os.Getpid(), addrOf(canary))
 	check(unix.Mprotect(canary, unix.PROT_NONE)) // the mem file still reads it
 	segments := []Segment{{addrOf(mem), []byte("data")}}
-	if _, ok := p.copyByPID(unix.SYS_PROCESS_VM_WRITEV, segments); ok || mem[0] != 0 {
+	if _, ok := p.copyByPID(unix.SYS_PROCESS_VM_WRITEV, segments, new(Counts)); ok || mem[0] != 0 {
 		t.Fatal("it was made")
 	}
-	if p.Write(segments) != 4 || string(mem[:4]) != "data" {
+	if p.Write(segments, new(Counts)) != 4 || string(mem[:4]) != "data" {
 		t.Error("the mem file did not take over")
 	}
 }

@@ -78,16 +78,16 @@ func (p *Process) Close() {
 }
 
 // Read is part of AddressSpace.
-func (p *Process) Read(segments []Segment, check bool) int {
+func (p *Process) Read(segments []Segment, check bool, counts *Counts) int {
 	// Like a NIC, the mem file still reads a page that the program has made unreadable for itself.
-	if copied, ok := p.copyByPID(unix.SYS_PROCESS_VM_READV, segments); ok && (check || copied == totalLength(segments)) {
+	if copied, ok := p.copyByPID(unix.SYS_PROCESS_VM_READV, segments, counts); ok && (check || copied == totalLength(segments)) {
 		return copied
 	}
 	var protection uint64
 	if check {
 		protection = mappingReadable
 	}
-	return p.copyByFile(unix.SYS_PREADV, segments, protection)
+	return p.copyByFile(unix.SYS_PREADV, segments, protection, counts)
 }
 
 func totalLength(segments []Segment) (bytes int) {
@@ -98,11 +98,11 @@ func totalLength(segments []Segment) (bytes int) {
 }
 
 // Write is part of AddressSpace.
-func (p *Process) Write(segments []Segment) int {
-	if copied, ok := p.copyByPID(unix.SYS_PROCESS_VM_WRITEV, segments); ok {
+func (p *Process) Write(segments []Segment, counts *Counts) int {
+	if copied, ok := p.copyByPID(unix.SYS_PROCESS_VM_WRITEV, segments, counts); ok {
 		return copied
 	}
-	return p.copyByFile(unix.SYS_PWRITEV, segments, mappingWritable)
+	return p.copyByFile(unix.SYS_PWRITEV, segments, mappingWritable, counts)
 }
 
 // allowed returns how many of a range's first bytes have the given protection.

@@ -87,9 +87,10 @@ func (v *vectors) add(s Segment, join bool) {
 
 // addAligned cuts a long segment where its first page ends. The mem file copies a page's length
 // at a time from the start of a segment, and would otherwise look up each page twice.
-func (v *vectors) addAligned(s Segment) {
+func (v *vectors) addAligned(s Segment, counts *Counts) {
 	if head := -s.Addr % pageSize; head != 0 && uint64(len(s.Data)) > head+pageSize {
 		v.add(Segment{s.Addr, s.Data[:head]}, true)
+		counts.Aligned++
 		s = Segment{s.Addr + head, s.Data[head:]}
 	}
 	v.add(s, true)
@@ -97,14 +98,14 @@ func (v *vectors) addAligned(s Segment) {
 
 // copyByFile asks for the pages' protection first, because /proc/self/mem ignores it.
 // An older kernel cannot be asked cheaply, and has only the check at registration.
-func (p *Process) copyByFile(call uintptr, segments []Segment, protection uint64) (copied int) {
+func (p *Process) copyByFile(call uintptr, segments []Segment, protection uint64, counts *Counts) (copied int) {
 	v := vectorPool.Get().(*vectors)
 	defer vectorPool.Put(v)
 	var known Mapping
 	for len(segments) > 0 {
 		v.reset()
 		for len(segments) > 0 && len(v.local) < maxSegments && (len(v.local) == 0 || v.adjoins(segments[0])) {
-			v.addAligned(segments[0])
+			v.addAligned(segments[0], counts)
 			segments = segments[1:]
 		}
 		addr, wanted := uint64(v.remote[0].Base), v.remote[0].Len
@@ -129,7 +130,7 @@ func (v *vectors) cut(bytes int) {
 }
 
 // copyByPID reports false if it has copied nothing, and the mem file must be used from now on.
-func (p *Process) copyByPID(call uintptr, segments []Segment) (copied int, ok bool) {
+func (p *Process) copyByPID(call uintptr, segments []Segment, counts *Counts) (copied int, ok bool) {
 	if !p.byPID.usable.Load() {
 		return 0, false
 	}
@@ -150,6 +151,8 @@ func (p *Process) copyByPID(call uintptr, segments []Segment) (copied int, ok bo
 			p.byPID.usable.Store(false)
 			return copied, copied > 0
 		}
+		counts.ByPID++
+		counts.Joined += uint64(len(v.local) - len(v.remote))
 		copied += n
 		if copied < wanted {
 			break

@@ -106,6 +106,7 @@ func (st *Stage) Load(b *Batch, sp Span) {
 	g := sp.grant
 	if sp.Len <= loadBlock {
 		if st.Staged() && b.accesses[st.end-1].span.holds(sp, sp.Len) {
+			b.Counts.SharedLoads++
 			return
 		}
 		start := max(sp.addr&^(loadBlock-1), g.addr)

@@ -61,6 +61,10 @@ const (
 	CopiedSends
 	ThreadMoves
 	LentPayloads
+	CopiesByPID
+	JoinedSegments
+	AlignedSegments
+	SharedLoads
 	CreditWaits
 	SmallPathPackets
 	RunPacketsSent
@@ -128,6 +132,10 @@ var CounterInfo = [counterCount]struct{ Name, Help string }{
 	InlineReceives:        {"inline_recvs", "Short messages that travelled with their completion"},
 	CopiedSends:           {"copied_sends", "Short payloads that the post had copied into the send queue"},
 	ThreadMoves:           {"thread_moves", "Times that a busy lab gave a worker to another thread"},
+	CopiesByPID:           {"pid_copies", "System calls that reached a client's memory by its PID"},
+	JoinedSegments:        {"joined_segments", "Parts of those calls that adjoined the part before, so that the kernel pinned their pages once"},
+	AlignedSegments:       {"aligned_segments", "Long copies through /proc/PID/mem that were cut at a page boundary"},
+	SharedLoads:           {"shared_loads", "Short payloads that had been read with the one before, from the same page"},
 	LentPayloads:          {"lent_payloads", "Packets and runs whose payload was passed on in memory without a copy"},
 	CreditWaits:           {"credit_waits", "Times that a QP had to wait because enough was in flight to its peer"},
 	SmallPathPackets:      {"small_path_pkts", "Messages of one packet that were sent the short way"},

@@ -125,9 +125,9 @@ func (n *network) deliver(count int) {
 // endedProcess is a client's memory after it has exited.
 type endedProcess struct{ memory.AddressSpace }
 
-func (endedProcess) Ended() bool                     { return true }
-func (endedProcess) Write([]memory.Segment) int      { return 0 }
-func (endedProcess) Read([]memory.Segment, bool) int { return 0 }
+func (endedProcess) Ended() bool                                     { return true }
+func (endedProcess) Write([]memory.Segment, *memory.Counts) int      { return 0 }
+func (endedProcess) Read([]memory.Segment, bool, *memory.Counts) int { return 0 }
 
 func TestAQPThatStopsAcknowledgesWhatHasCompleted(t *testing.T) {
 	for _, opcode := range []rdma.WROpcode{rdma.WRWrite, rdma.WRRead} {

@@ -520,6 +520,35 @@ static void registration_faults_in(void)
 	MUST(!ibv_reg_mr(d.pd, mmap(NULL, vast, RW, PRIVATE | MAP_NORESERVE, -1, 0), vast, ALL_ACCESS) && errno == EFAULT);
 }
 
+static void long_writes(void)
+{
+	enum { OFFSET = 100 };
+	start();
+	char *pages = new_pages(SIZE);
+	peer_writes(must_register(pages, SIZE, ALL_ACCESS)->rkey, pages + OFFSET, 'w', SIZE - OFFSET);
+	MUST(all_are(pages, 0, OFFSET) && all_are(pages + OFFSET, 'w', SIZE - OFFSET));
+}
+
+// Payloads that share pages, and are too long for the post to copy.
+static void neighbours(void)
+{
+	enum { LENGTH = 512, WRITES = SIZE / LENGTH };
+	start();
+	char *pages = new_pages(SIZE);
+	uint32_t key = must_register(pages, SIZE, ALL_ACCESS)->rkey;
+	struct ibv_sge lists[WRITES];
+	struct ibv_send_wr chain[WRITES], *bad;
+	for (int i = 0; i < WRITES; i++) {
+		lists[i] = (struct ibv_sge){(uintptr_t)memset(mine + i * LENGTH, i + 1, LENGTH), LENGTH, my_mr->lkey};
+		chain[i] = (struct ibv_send_wr){.next = i + 1 < WRITES ? &chain[i + 1] : NULL, .sg_list = &lists[i], .num_sge = 1,
+						.opcode = IBV_WR_RDMA_WRITE, .wr.rdma = {(uintptr_t)pages + i * LENGTH, key}};
+	}
+	chain[WRITES - 1].send_flags = IBV_SEND_SIGNALED;
+	MUST(ibv_post_send(p.a, chain, &bad) == 0);
+	next_success(d.cq, 0);
+	MUST(memcmp(pages, mine, SIZE) == 0);
+}
+
 static void among_many_mappings(void)
 {
 	start();
@@ -607,6 +636,7 @@ int main(int, char **argv)
 		{"moves-during-traffic", moves_during_traffic}, {"many-regions", many_regions}, {"other-hooks", other_hooks},
 		{"faults-in", registration_faults_in}, {"among-many-mappings", among_many_mappings},
 		{"system-v-atomics", system_v_atomics}, {"stores-once", stores_once},
+		{"long-writes", long_writes}, {"neighbours", neighbours},
 	};
 	if (argv[1] && strcmp(argv[1], "on-old-kernel") == 0)
 		exec_on_old_kernel(argv + 2);
