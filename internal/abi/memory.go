@@ -11,7 +11,7 @@ const (
 	CmdWriteRegion Command = 0xd1
 )
 
-// AccessUnbacked, among the access flags of REG_MR or REREG_MR, says that the client could not fault
+// AccessUnbacked is an access flag of REG_MR and REREG_MR. It says that the client could not fault
 // the pages in. The daemon then refuses the command with EFAULT, unless it finds another error first.
 //
 //c:export

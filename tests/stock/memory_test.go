@@ -14,14 +14,18 @@ const keptPagesChecks = "every-way ended-thread failed-calls windows-and-rereg f
 
 // The daemon reaches an ordinary user's memory through the mem file, and root's by PID.
 func TestRegionsKeepTheirPages(t *testing.T) {
-	a, check := rocedAlone(t), buildCheck(t, "memory")
+	a, check := rocedAlone(t), buildCheck(t, "pages")
 	const unshared = " moved-pages protected-pages" // realloc copies shared pages, and the daemon can always write them
-	runChecks(t, a, check, keptPagesChecks+unshared+" many-regions faults-in stores-once")
+	runChecks(t, a, check, keptPagesChecks+unshared+" many-regions")
 	const each = "; do rocectl run %s -- %s $check || exit; done"
 	a.Run("for check in", keptPagesChecks, unshared, fmt.Sprintf(each, "", check))
 	a.Run("for check in", keptPagesChecks, fmt.Sprintf(each, "--share-pages", check))
 	a.Run("rocectl run --check --", check, "other-hooks")
 	expectNoClients(t, a)
+}
+
+func TestRegistrationAndStores(t *testing.T) {
+	runChecks(t, rocedAlone(t), buildCheck(t, "memory"), "faults-in stores-once")
 }
 
 const inNewIPCNamespace = "unshare --ipc rocectl run --"
@@ -41,7 +45,7 @@ func TestMemoryBeforeLinux611(t *testing.T) {
 	if read := bytesRead() - before; read > 1<<20 { // each list of the mappings has 100 kB
 		t.Errorf("the daemon has read %d bytes for 100 registrations", read)
 	}
-	runChecks(t, a, check, "moves-during-traffic")
+	runChecks(t, a, buildCheck(t, "pages"), "moves-during-traffic")
 	a.Run(inNewIPCNamespace, check, "system-v-atomics")
 }
 

@@ -273,7 +273,7 @@ func TestLongStoresAtAnyOffset(t *testing.T) {
 func TestTailsAtEveryOffset(t *testing.T) {
 	data := []byte("0123456789abcdefghij")
 	for offset := cacheLine - len(data); offset <= cacheLine; offset++ {
-		for length := range len(data) {
+		for length := range data {
 			mem := privatePages(t, 1)
 			place(mem[offset:], data[:length], true)
 			if !bytes.Equal(mem, slices.Concat(make([]byte, offset), data[:length], make([]byte, len(mem)-offset-length))) {

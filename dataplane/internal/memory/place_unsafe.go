@@ -38,11 +38,11 @@ func place(dst, src []byte, endsWrite bool) {
 		}
 		// A store that straddles two cache lines may show in either order.
 		room := cacheLine - int(uintptr(unsafe.Pointer(&dst[at]))%cacheLine)
-		switch left := min(len(src)-at, room); {
-		case left == 8:
+		switch min(len(src)-at, room) {
+		case 8:
 			binary.NativeEndian.PutUint64(dst[at:], binary.NativeEndian.Uint64(src[at:]))
 			at += 8
-		case left == 4:
+		case 4:
 			binary.NativeEndian.PutUint32(dst[at:], binary.NativeEndian.Uint32(src[at:]))
 			at += 4
 		default:
