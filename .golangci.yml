@@ -281,6 +281,7 @@ linters:
             - github.com/roced/roced/controlplane/internal/cm
             - github.com/roced/roced/controlplane/internal/session
             - github.com/roced/roced/internal/fault
+            - github.com/roced/roced/internal/cause
         adminapi:
           files:
             - "${base-path}/controlplane/internal/adminapi/**"
@@ -294,6 +295,7 @@ linters:
             - github.com/roced/roced/internal/version
             - github.com/roced/roced/dataplane
             - github.com/roced/roced/internal/fault
+            - github.com/roced/roced/internal/cause
         controlplane:
           files:
             - "${base-path}/controlplane/*.go"

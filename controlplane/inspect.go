@@ -13,6 +13,7 @@ import (
 	"github.com/roced/roced/controlplane/internal/uverbs"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/admin"
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
@@ -168,7 +169,7 @@ func describeQP(l *link, qp uverbs.QPInfo) admin.QP {
 			Timeout: attr.Timeout, RetryCount: attr.RetryCount, RNRRetry: attr.RNRRetry, MinRNRTimer: attr.MinRNRTimer,
 			MaxRdAtomic: attr.MaxRdAtomic, MaxDestRdAtomic: attr.MaxDestRdAtomic,
 			SendDepth: qp.Caps.MaxSendWR, RecvDepth: qp.Caps.MaxRecvWR, SendQueued: status.SendQueued, RecvQueued: status.RecvQueued,
-			Worker: status.Worker, Window: status.Window, RTTMicros: float64(status.RTT) / float64(time.Microsecond),
+			SRQ: qp.SRQ, Oldest: status.Oldest, Worker: status.Worker, Window: status.Window, RTTMicros: float64(status.RTT) / float64(time.Microsecond),
 			LastError: status.LastError, LastCause: status.Failure, Counters: admin.QPCounters(status.Stats),
 		},
 	}
@@ -190,12 +191,12 @@ func (n *Node) killQP(f admin.Filter, byUID uint32) (admin.QP, error) {
 		return admin.QP{}, adminapi.Refuse(http.StatusConflict, "QP %d belongs to the kernel device %s, which lets only its owner change it; end process %d", f.QPN, qps[0].Link, qps[0].PID)
 	}
 	qp := qps[0]
-	cause := fmt.Sprintf("killed through the admin API by uid %d", byUID)
-	if err := n.verbs.KillQP(qp.Link, wire.QPN(f.QPN), cause); err != nil {
+	why := fmt.Sprintf("killed through the admin API by uid %d", byUID)
+	if err := n.verbs.KillQP(qp.Link, wire.QPN(f.QPN), why); err != nil {
 		return admin.QP{}, adminapi.Refuse(http.StatusNotFound, "%v", err)
 	}
 	// Its owner may destroy it at once, so it is not looked up again.
-	qp.State, qp.Detail.LastError = rdma.QPError.String(), cause
+	qp.State, qp.Detail.LastError = rdma.QPError.String(), why
 	return qp, nil
 }
 
@@ -282,6 +283,7 @@ func (n *Node) newAPI() *adminapi.API {
 	return adminapi.New(adminapi.Node{
 		Config: n.currentConfig, Links: n.selectLinks, QPs: n.qps, Stats: n.Stats, CMIDs: n.cmIDs, Resources: n.resources,
 		KillQP: n.killQP, OpenTaps: n.openTaps, Metrics: metricsHandler(n), Log: n.log,
+		Waits: func() []cause.Wait { return append(n.verbs.Waits(), n.cm.Waits()...) }, FaultHistory: n.faults.History,
 		Faults: n.Faults, AddFaults: n.AddFaults, ClearFaults: n.ClearFaults,
 	})
 }

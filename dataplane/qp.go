@@ -40,6 +40,7 @@ type QP struct {
 	client           *Client
 	worker           *linkWorker
 	onEngine         *engine.QP
+	config           transport.Config
 	number           wire.QPN
 	slot             int
 	kind             rdma.QPType
@@ -89,7 +90,7 @@ func (c *Client) CreateQP(spec QPSpec) (*QP, error) {
 		return nil, err
 	}
 	d := c.dev
-	q.onEngine = c.workers[q.worker.index].NewQP(q.slot, transport.Config{
+	q.config = transport.Config{
 		Type: spec.Type, Number: q.number, PD: spec.PD, Memory: c.space, SQ: q.sq, RQ: rq,
 		SendCQ: spec.SendCQ.queue, RecvCQ: spec.RecvCQ.queue, MaxSendSGE: q.caps.MaxSendSGE, MaxInline: q.caps.MaxInline,
 		SignalAll: spec.SignalAll, MaxMessage: d.cfg.MaxMessage, Watcher: spec.Watcher,
@@ -98,7 +99,8 @@ func (c *Client) CreateQP(spec QPSpec) (*QP, error) {
 		OnFailure: func(why string) {
 			d.noteFailure("qpn", uint32(q.number), "pid", c.owner.PID, "comm", c.owner.Program, "cause", why)
 		},
-	})
+	}
+	q.onEngine = c.workers[q.worker.index].NewQP(q.slot, q.config)
 	q.worker.Do(engine.Request{QP: q.onEngine, Run: engine.Control.AddQP})
 	d.mu.Lock()
 	d.link.QPs.Set(uint32(q.number), q.onEngine)

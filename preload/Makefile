@@ -30,7 +30,7 @@ $(LIBRARY): $(SOURCES) $(HEADERS) versions.map Makefile | headers
 $(HEAP): $(wildcard heap/*) check/protocol.h Makefile
 	@mkdir -p $(OUT)
 	$(CC) $(CPPFLAGS) $(CFLAGS) $(LANGUAGE) $(WARNINGS) -fPIC -fno-builtin \
-		-shared -Wl,-z,now,-z,relro,-z,nodelete $(LDFLAGS) -o $@ heap/heap.c
+		-shared -Wl,-z,now,-z,relro,-z,nodelete $(LDFLAGS) -o $@ $(wildcard heap/*.c)
 
 # Only libibverbs's header is needed. The library does not link with it.
 headers:
@@ -44,4 +44,4 @@ $(OUT)/%.o: %.c $(HEADERS) | headers
 	$(CC) $(CPPFLAGS) $(LANGUAGE) $(WARNINGS) -c -o $@ $<
 
 tidy: headers
-	clang-tidy --quiet $(SOURCES) heap/heap.c -- $(LANGUAGE) $(WARNINGS)
+	clang-tidy --quiet $(wildcard */*.c) -- $(LANGUAGE) $(WARNINGS)

@@ -7,6 +7,7 @@ import (
 	"syscall"
 
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/cause"
 )
 
 // ErrDisconnected reports that the peer has ended a connection.
@@ -27,24 +28,7 @@ const (
 	reasonProgram     = 28
 )
 
-var rejectReasons = map[int]string{
-	reasonNoResources: "the peer has too many connections being set up",
-	4:                 "the peer gave up waiting",
-	6:                 "the peer has forgotten the connection",
-	reasonNoListener:  "nothing listens on that port",
-	9:                 "the peer serves another QP type",
-	10:                "a QP is still part of an older connection",
-	12:                "the peer does not have that address",
-	26:                "the peer cannot carry the path MTU",
-	reasonProgram:     "the peer's program rejected it",
-}
-
-func (e *RejectError) Error() string {
-	if text, ok := rejectReasons[e.Reason]; ok {
-		return fmt.Sprintf("connection refused: %s (reason %d)", text, e.Reason)
-	}
-	return fmt.Sprintf("connection refused (reason %d)", e.Reason)
-}
+func (e *RejectError) Error() string { return cause.Rejection(e.Reason) }
 
 func (e *RejectError) Unwrap() error { return syscall.ECONNREFUSED }
 

@@ -5,7 +5,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/roced/roced/cmd/rocectl/internal/text"
 	"github.com/roced/roced/internal/admin"
 )
 
@@ -16,9 +15,9 @@ func init() {
 }
 
 func cmTable(w io.Writer, ids []admin.CMID) error {
-	t := text.NewTable(w, "LINK", "STATE", "PS", "LOCAL", "PEER", "LQPN", "RQPN", "PID", "COMM")
+	t := newHostTable(w, len(ids) > 0 && ids[0].Host != "", "LINK", "STATE", "PS", "LOCAL", "PEER", "LQPN", "RQPN", "PID", "COMM")
 	for _, id := range ids {
-		t.Row(id.Link, id.State, id.PortSpace, orBlank(id.Src), orBlank(id.Dst), orBlank(id.LQPN), orBlank(id.RQPN), orBlank(id.PID), id.Command)
+		t.Row(id.Host, id.Link, id.State, id.PortSpace, orBlank(id.Src), orBlank(id.Dst), orBlank(id.LQPN), orBlank(id.RQPN), orBlank(id.PID), id.Command)
 	}
 	return t.Flush()
 }

@@ -5,10 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/http"
+	"os"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/roced/roced/cmd/rocectl/internal/lab"
+	"github.com/roced/roced/cmd/rocectl/internal/text"
 	"github.com/roced/roced/internal/admin"
 )
 
@@ -37,11 +41,58 @@ func list[T any](cmd *cobra.Command, g *globals, rows []T, table func(io.Writer,
 	return table(cmd.OutOrStdout(), rows)
 }
 
+// hostsOf is globals.hosts, with a name also for a node outside a lab.
+func hostsOf(cmd *cobra.Command, g *globals) ([]lab.Host, error) {
+	hosts, err := g.hosts(cmd)
+	if len(hosts) == 1 && hosts[0].Name == "" {
+		hosts[0].Name, _ = os.Hostname()
+	}
+	return hosts, err
+}
+
+func addAllHostsFlag(cmd *cobra.Command, g *globals) {
+	cmd.Flags().BoolVarP(&g.allHosts, "all-hosts", "A", false, "ask every host of the lab, and name the host in each row")
+}
+
+// hosted is a row that can name its host.
+type hosted[T any] interface {
+	*T
+	SetHost(string)
+}
+
+// askAll is ask or, with --all-hosts, joins the rows of every host. A link or a QP need not be on all of them.
+func askAll[T any, Row hosted[T]](cmd *cobra.Command, g *globals, call request[[]T], f admin.Filter) (all []T, err error) {
+	if !g.allHosts {
+		return ask(cmd.Context(), g, call, f)
+	}
+	hosts, err := hostsOf(cmd, g)
+	if err != nil {
+		return nil, err
+	}
+	var notFound []error
+	for _, h := range hosts {
+		rows, err := ask(cmd.Context(), &globals{runDir: h.RunDir}, call, f)
+		if hasStatus(err, http.StatusNotFound) {
+			notFound = append(notFound, err)
+		} else if err != nil {
+			return nil, fmt.Errorf("%s: %w", h.Name, err)
+		}
+		for i := range rows {
+			Row(&rows[i]).SetHost(h.Name)
+		}
+		all = append(all, rows...)
+	}
+	if len(notFound) == len(hosts) {
+		return nil, notFound[0]
+	}
+	return all, nil
+}
+
 // listing makes a command that prints the reply to one request. It reads f
 // when it runs, after the flags and arguments have set it.
-func listing[T any](g *globals, f *admin.Filter, call request[[]T], table func(io.Writer, []T) error) func(*cobra.Command, []string) error {
+func listing[T any, Row hosted[T]](g *globals, f *admin.Filter, call request[[]T], table func(io.Writer, []T) error) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, _ []string) error {
-		rows, err := ask(cmd.Context(), g, call, *f)
+		rows, err := askAll[T, Row](cmd, g, call, *f)
 		if err != nil {
 			return err
 		}
@@ -49,10 +100,11 @@ func listing[T any](g *globals, f *admin.Filter, call request[[]T], table func(i
 	}
 }
 
-// listCommand makes a listing whose only option is --link.
-func listCommand[T any](g *globals, name, summary string, call request[[]T], table func(io.Writer, []T) error) *cobra.Command {
+// listCommand makes a listing whose only options are --link and --all-hosts.
+func listCommand[T any, Row hosted[T]](g *globals, name, summary string, call request[[]T], table func(io.Writer, []T) error) *cobra.Command {
 	f := new(admin.Filter)
-	cmd := &cobra.Command{Use: name, Short: summary, Args: cobra.NoArgs, RunE: listing(g, f, call, table)}
+	cmd := &cobra.Command{Use: name, Short: summary, Args: cobra.NoArgs, RunE: listing[T, Row](g, f, call, table)}
+	addAllHostsFlag(cmd, g)
 	addLinkFlag(cmd, f)
 	return cmd
 }
@@ -64,4 +116,25 @@ func orBlank[T comparable](v T) any {
 		return ""
 	}
 	return v
+}
+
+// hostTable is a table whose first column, the host, is left out unless the rows name it.
+type hostTable struct {
+	*text.Table
+	named bool
+}
+
+func newHostTable(w io.Writer, named bool, heading ...any) hostTable {
+	t := hostTable{text.NewTable(w), named}
+	if len(heading) > 0 {
+		t.Row(append([]any{"HOST"}, heading...)...)
+	}
+	return t
+}
+
+func (t hostTable) Row(cells ...any) {
+	if !t.named {
+		cells = cells[1:]
+	}
+	t.Table.Row(cells...)
 }

@@ -39,6 +39,8 @@ const runDirVariable = "ROCED_RUN_DIR"
 type globals struct {
 	runDir string
 	json   bool
+
+	allHosts bool // of the commands that have --all-hosts
 }
 
 var subcommands []func(*globals) *cobra.Command

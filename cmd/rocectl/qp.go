@@ -4,9 +4,11 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"net/http"
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -50,7 +52,7 @@ func (f *qpFilter) rejects(qp admin.QP) bool {
 func (f *qpFilter) fetch(c *admin.Client, ctx context.Context, base admin.Filter) ([]admin.QP, error) {
 	qps, err := c.QPs(ctx, base)
 	if err == nil && base.QPN != 0 && len(qps) == 0 {
-		err = fmt.Errorf("there is no QP %d; rocectl qp lists them", base.QPN)
+		err = &admin.Error{Status: http.StatusNotFound, Message: fmt.Sprintf("there is no QP %d; rocectl qp lists them", base.QPN)}
 	}
 	return slices.DeleteFunc(qps, f.rejects), err
 }
@@ -85,18 +87,20 @@ func qpCommand(g *globals) *cobra.Command {
 	addLinkFlag(cmd, &f.Filter)
 	f.addFlags(cmd)
 	f.addFlags(show)
+	addAllHostsFlag(cmd, g)
+	addAllHostsFlag(show, g)
 	cmd.AddCommand(show, kill)
 	return cmd
 }
 
 func qpTable(w io.Writer, qps []admin.QP) error {
-	t := text.NewTable(w, "LINK", "LQPN", "TYPE", "STATE", "PEER", "RQPN", "SQ-PSN", "RQ-PSN", "PID", "COMM")
+	t := newHostTable(w, len(qps) > 0 && qps[0].Host != "", "LINK", "LQPN", "TYPE", "STATE", "PEER", "RQPN", "SQ-PSN", "RQ-PSN", "PID", "COMM")
 	for _, qp := range qps {
 		var peer netip.Addr
 		if qp.Detail != nil {
 			peer = qp.Detail.Dst
 		}
-		t.Row(qp.Link, qp.LQPN, qp.Type, qp.State, orBlank(peer), orBlank(qp.RQPN), qp.SQPSN, qp.RQPSN, orBlank(qp.PID), qp.Command)
+		t.Row(qp.Host, qp.Link, qp.LQPN, qp.Type, qp.State, orBlank(peer), orBlank(qp.RQPN), qp.SQPSN, qp.RQPSN, orBlank(qp.PID), qp.Command)
 	}
 	return t.Flush()
 }
@@ -106,6 +110,9 @@ func qpDetails(w io.Writer, qps []admin.QP) error {
 	for i, qp := range qps {
 		if i > 0 {
 			t.Row()
+		}
+		if qp.Host != "" {
+			t.Row("host", qp.Host)
 		}
 		t.Pairs("link", qp.Link, "lqpn", fmt.Sprintf("%d (%#x)", qp.LQPN, qp.LQPN), "rqpn", fmt.Sprintf("%d (%#x)", qp.RQPN, qp.RQPN),
 			"type", qp.Type, "state", qp.State, "pid", orBlank(qp.PID), "comm", qp.Command, "sq_psn", qp.SQPSN, "rq_psn", qp.RQPSN)
@@ -119,8 +126,11 @@ func qpDetails(w io.Writer, qps []admin.QP) error {
 			"rnr_retry", d.RNRRetry, "min_rnr_timer", d.MinRNRTimer,
 			"max_rd_atomic", d.MaxRdAtomic, "max_dest_rd_atomic", d.MaxDestRdAtomic,
 			"sq_queued", fmt.Sprintf("%d of %d", d.SendQueued, d.SendDepth),
-			"rq_queued", fmt.Sprintf("%d of %d", d.RecvQueued, d.RecvDepth),
+			"rq_queued", fmt.Sprintf("%d of %d%s", d.RecvQueued, d.RecvDepth, map[bool]string{true: ", in an SRQ"}[d.SRQ]),
 			"worker", d.Worker, "window", d.Window, "rtt_us", fmt.Sprintf("%.1f", d.RTTMicros))
+		if r := d.Oldest; r.Op != "" {
+			t.Row("oldest", fmt.Sprintf("%s of %d bytes, wr_id %d, for %v", r.Op, r.Length, r.ID, r.Age.Round(time.Microsecond)))
+		}
 		for _, c := range qpCounters(d.Counters) {
 			t.Row(c.name, c.value)
 		}

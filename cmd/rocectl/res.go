@@ -16,13 +16,13 @@ func init() {
 }
 
 func resTable(w io.Writer, processes []admin.Resources) error {
-	t := text.NewTable(w, "LINK", "PID", "UID", "CTX", "PD", "CQ", "QP", "SRQ", "MR", "MW", "AH", "CM-ID", "REGIONS", "RINGS", "COMM")
+	t := newHostTable(w, len(processes) > 0 && processes[0].Host != "", "LINK", "PID", "UID", "CTX", "PD", "CQ", "QP", "SRQ", "MR", "MW", "AH", "CM-ID", "REGIONS", "RINGS", "COMM")
 	for _, p := range processes {
 		var uid any = p.UID
 		if p.UID < 0 {
 			uid = ""
 		}
-		t.Row(p.Link, orBlank(p.PID), uid, p.Contexts, p.PDs, p.CQs, p.QPs, p.SRQs, p.MRs, p.MWs, p.AHs, p.CMIDs,
+		t.Row(p.Host, p.Link, orBlank(p.PID), uid, p.Contexts, p.PDs, p.CQs, p.QPs, p.SRQs, p.MRs, p.MWs, p.AHs, p.CMIDs,
 			text.Bytes(p.RegionBytes), text.Bytes(p.RingBytes), p.Command)
 	}
 	return t.Flush()

@@ -8,7 +8,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/roced/roced/cmd/rocectl/internal/rates"
-	"github.com/roced/roced/cmd/rocectl/internal/text"
 	"github.com/roced/roced/internal/admin"
 )
 
@@ -71,7 +70,7 @@ with --json too, print all of them each time, an array per line.`,
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return showCounters(cmd, g, o, "NETDEV", linkCounters, func() ([]admin.Stats, error) {
-				return ask(cmd.Context(), g, (*admin.Client).Stats, f.Filter)
+				return askAll(cmd, g, (*admin.Client).Stats, f.Filter)
 			})
 		},
 	}
@@ -81,11 +80,11 @@ with --json too, print all of them each time, an array per line.`,
 		Args:  qpnArgument(&f.Filter, cobra.MaximumNArgs(1)),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return showCounters(cmd, g, o, "LQPN", qpStats.counters, func() ([]qpStats, error) {
-				qps, err := ask(cmd.Context(), g, f.fetch, f.Filter)
+				qps, err := askAll(cmd, g, f.fetch, f.Filter)
 				var stats []qpStats
 				for _, qp := range qps {
 					if qp.Detail != nil {
-						stats = append(stats, qpStats{qp.Link, qp.LQPN, qp.Detail.Counters})
+						stats = append(stats, qpStats{qp.OnHost, qp.Link, qp.LQPN, qp.Detail.Counters})
 					}
 				}
 				return stats, err
@@ -94,6 +93,8 @@ with --json too, print all of them each time, an array per line.`,
 	}
 	addLinkFlag(cmd, &f.Filter)
 	f.addFlags(perQP)
+	addAllHostsFlag(cmd, g)
+	addAllHostsFlag(perQP, g)
 	o.addFlags(cmd)
 	cmd.PersistentFlags().BoolVarP(&o.watch, "watch", "w", false, "keep printing the counters that change")
 	cmd.PersistentFlags().BoolVarP(&o.nonzero, "nonzero", "z", false, "leave counters at zero out of the table")
@@ -103,20 +104,21 @@ with --json too, print all of them each time, an array per line.`,
 
 // counter is a row of the table. Its owner is an interface or a QP.
 type counter struct {
-	link, owner, name string
-	value             uint64
+	host, link, owner, name string
+	value                   uint64
 }
 
 func linkCounters(s admin.Stats) []counter {
 	var all []counter
 	for _, name := range s.Names() {
-		all = append(all, counter{s.Link, s.Netdev, name, s.Counters[name]})
+		all = append(all, counter{s.Host, s.Link, s.Netdev, name, s.Counters[name]})
 	}
 	return all
 }
 
 // qpStats is a flat object in JSON, as a link's counters are.
 type qpStats struct {
+	admin.OnHost
 	Link string `json:"link"`
 	LQPN uint32 `json:"lqpn"`
 	admin.QPCounters
@@ -125,7 +127,7 @@ type qpStats struct {
 func (s qpStats) counters() []counter {
 	all := qpCounters(s.QPCounters)
 	for i := range all {
-		all[i].link, all[i].owner = s.Link, fmt.Sprint(s.LQPN)
+		all[i].host, all[i].link, all[i].owner = s.Host, s.Link, fmt.Sprint(s.LQPN)
 	}
 	return all
 }
@@ -143,23 +145,23 @@ func qpCounters(c admin.QPCounters) []counter {
 
 // showCounters prints what fetch returns, once or for as long as o says.
 func showCounters[T any](cmd *cobra.Command, g *globals, o statOptions, owner string, counters func(T) []counter, fetch func() ([]T, error)) error {
-	var meter rates.Meter[[3]string]
+	var meter rates.Meter[[4]string]
 	table := func(w io.Writer, rows []T) error {
 		now := time.Now()
 		first := meter.Begin(now)
-		t := text.NewTable(w)
+		t := newHostTable(w, g.allHosts)
 		if first {
-			t.Row("LINK", owner, "COUNTER", "VALUE")
+			t.Row("HOST", "LINK", owner, "COUNTER", "VALUE")
 		} else {
 			fmt.Fprintf(w, "\n%s\n", now.Format(time.TimeOnly))
 		}
 		for _, row := range rows {
 			for _, c := range counters(row) {
-				rate := meter.Rate([3]string{c.link, c.owner, c.name}, c.value)
+				rate := meter.Rate([4]string{c.host, c.link, c.owner, c.name}, c.value)
 				if first && (c.value > 0 || !o.nonzero) {
-					t.Row(c.link, c.owner, c.name, c.value)
+					t.Row(c.host, c.link, c.owner, c.name, c.value)
 				} else if rate > 0 {
-					t.Row(c.link, c.owner, c.name, c.value, fmt.Sprintf("+%.1f/s", rate))
+					t.Row(c.host, c.link, c.owner, c.name, c.value, fmt.Sprintf("+%.1f/s", rate))
 				}
 			}
 		}

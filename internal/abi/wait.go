@@ -71,6 +71,7 @@ const (
 	armQuiet   // the client will look for armFired
 	armFired   // an event waits here. Whoever clears the bit has it: the client to read it, or the engine to write it to the channel
 	armOverdue // the client has left one for too long; it clears this
+	armAsked   // the daemon wants to know whether the client still polls; a poll clears this
 
 	armListenerShift, maxListeners = 8, 32
 )
@@ -103,6 +104,15 @@ func (a *Arm) Fire(solicited bool) Event {
 	}
 	return LoudEvent
 }
+
+// Armed reports whether some completion would raise an event, and whether any would.
+func (a *Arm) Armed() (some, all bool) {
+	bits := a.bits.Load()
+	return bits&(armAny|armSolicited) != 0, bits&armAny != 0
+}
+
+// AskPolled reports whether the client has polled the CQ since the last call.
+func (a *Arm) AskPolled() bool { return a.bits.Or(armAsked)&armAsked == 0 }
 
 // Fired reports whether a quiet event waits.
 func (a *Arm) Fired() bool { return a.bits.Load()&armFired != 0 }

@@ -13,22 +13,26 @@ import (
 	"path/filepath"
 	"strconv"
 	"syscall"
+
+	"github.com/roced/roced/internal/cause"
 )
 
 // The API's routes. Filters are the query parameters "link" and "qpn".
 const (
-	PathStatus    = "/v1/status"
-	PathLinks     = "/v1/links"
-	PathQPs       = "/v1/qps"
-	PathKillQP    = "/v1/qps/kill" // POST
-	PathStats     = "/v1/stats"
-	PathCM        = "/v1/cm"
-	PathResources = "/v1/resources"
-	PathCapture   = "/v1/capture"
-	PathReload    = "/v1/reload" // POST
-	PathFaults    = "/v1/faults" // GET lists, POST adds and DELETE clears those in the query parameters "fault"
-	PathMetrics   = "/metrics"
-	PathPprof     = "/debug/pprof/"
+	PathStatus       = "/v1/status"
+	PathLinks        = "/v1/links"
+	PathQPs          = "/v1/qps"
+	PathKillQP       = "/v1/qps/kill" // POST
+	PathStats        = "/v1/stats"
+	PathCM           = "/v1/cm"
+	PathResources    = "/v1/resources"
+	PathWaits        = "/v1/waits"
+	PathFaultHistory = "/v1/faults/history" // the query parameter "subject" is a fault.Subject in JSON
+	PathCapture      = "/v1/capture"
+	PathReload       = "/v1/reload" // POST
+	PathFaults       = "/v1/faults" // GET lists, POST adds and DELETE clears those in the query parameters "fault"
+	PathMetrics      = "/metrics"
+	PathPprof        = "/debug/pprof/"
 )
 
 // ErrNotRunning is wrapped by the error of a request that found no daemon.
@@ -91,6 +95,11 @@ func (c *Client) CM(ctx context.Context, f Filter) ([]CMID, error) {
 // Resources returns what each process holds.
 func (c *Client) Resources(ctx context.Context, f Filter) ([]Resources, error) {
 	return call[[]Resources](ctx, c, http.MethodGet, PathResources, f)
+}
+
+// Waits returns what stands still, apart from the work requests that QPs shows.
+func (c *Client) Waits(ctx context.Context) ([]cause.Wait, error) {
+	return call[[]cause.Wait](ctx, c, http.MethodGet, PathWaits, Filter{})
 }
 
 // Reload makes the daemon read its configuration again, and returns the links

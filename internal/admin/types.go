@@ -47,8 +47,17 @@ type Status struct {
 	Config  string `json:"config,omitempty"` // the configuration file
 }
 
+// OnHost is part of each kind of row. A client that joins the rows of several nodes fills it in.
+type OnHost struct {
+	Host string `json:"host,omitzero"`
+}
+
+// SetHost names the row's host.
+func (h *OnHost) SetHost(name string) { h.Host = name }
+
 // Link is one configured interface and the verbs device that serves it.
 type Link struct {
+	OnHost
 	Name      string `json:"name"` // the verbs device; on hardware, the kernel's
 	Port      int    `json:"port"` // 1, except on multi-port hardware
 	Netdev    string `json:"netdev"`
@@ -84,6 +93,7 @@ type GID struct {
 
 // QP is one queue pair.
 type QP struct {
+	OnHost
 	Link    string    `json:"link"`
 	Netdev  string    `json:"netdev"`
 	LQPN    uint32    `json:"lqpn"`
@@ -116,6 +126,8 @@ type QPDetail struct {
 	RecvDepth       int          `json:"rq_depth"`
 	SendQueued      int          `json:"sq_queued"`
 	RecvQueued      int          `json:"rq_queued"`
+	SRQ             bool         `json:"srq,omitzero"` // the receive queue is shared
+	Oldest          cause.Oldest `json:"oldest,omitzero"`
 	Worker          int          `json:"worker"`
 	Window          int          `json:"window"` // packets
 	RTTMicros       float64      `json:"rtt_us"`
@@ -142,6 +154,7 @@ type QPCounters struct {
 
 // CMID is a listener or a connection of the connection manager.
 type CMID struct {
+	OnHost
 	Link      string         `json:"link"` // empty for a wildcard listener
 	State     string         `json:"state"`
 	PortSpace string         `json:"ps"` // TCP or UDP
@@ -155,6 +168,7 @@ type CMID struct {
 
 // Resources are the objects and memory that one process holds on one link.
 type Resources struct {
+	OnHost
 	Link        string `json:"link"`
 	PID         int    `json:"pid"`
 	UID         int    `json:"uid"` // -1 where the kernel does not tell
@@ -175,6 +189,7 @@ type Resources struct {
 // Stats are a link's counters. In JSON they are one flat object: "link",
 // "netdev" and a number for each counter.
 type Stats struct {
+	OnHost
 	Link     string
 	Netdev   string
 	Counters map[string]uint64
@@ -190,6 +205,9 @@ func (s Stats) MarshalJSON() ([]byte, error) {
 		flat[name] = value
 	}
 	flat["link"], flat["netdev"] = s.Link, s.Netdev
+	if s.Host != "" {
+		flat["host"] = s.Host
+	}
 	return json.Marshal(flat)
 }
 

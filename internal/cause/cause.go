@@ -23,6 +23,9 @@ const (
 	KeyRange    Kind = "key-range"    // Allowed
 	StaleMemory Kind = "stale-memory" // Got, the key of the region
 
+	WindowUnbound Kind = "window-unbound"
+	WindowStale   Kind = "window-stale" // Got, its present key
+
 	Unreachable     Kind = "unreachable-memory"
 	QPNoRight       Kind = "qp-no-right"       // Op, Names
 	Misaligned      Kind = "misaligned-atomic" // Op, Range
@@ -61,6 +64,23 @@ const (
 	LimitReached Kind = "limit-reached"
 	Unsupported  Kind = "unsupported"
 	NotPermitted Kind = "not-permitted"
+	BadOperation Kind = "bad-operation"
+	BadLength    Kind = "bad-length"
+
+	// What a look at the peer shows.
+	NoSuchQP   Kind = "no-such-qp"
+	WrongPeer  Kind = "wrong-peer"
+	PeerFailed Kind = "peer-failed"
+	CMRejected Kind = "cm-rejected"
+
+	// The kinds of Wait.
+	CQNotArmed    Kind = "cq-not-armed"
+	CQNotPolled   Kind = "cq-not-polled"
+	WorkDropped   Kind = "work-dropped"
+	EventNotAcked Kind = "event-not-acked"
+	NotAccepted   Kind = "cm-not-accepted"
+	CMNoAnswer    Kind = "cm-no-answer"
+	CMEventUnread Kind = "cm-event-unread"
 )
 
 // Range is Length bytes, or numbers, from Start on.

@@ -26,7 +26,10 @@ func CheckSize(name string, value, low, high int) error {
 
 var errnoKinds = map[syscall.Errno]Kind{
 	syscall.EINVAL: BadArgument, syscall.EBADF: BadArgument, syscall.EOPNOTSUPP: Unsupported, syscall.EPERM: NotPermitted,
-	syscall.ENOMEM: LimitReached, syscall.EMFILE: LimitReached,
+	syscall.ENOMEM: LimitReached, syscall.EMFILE: LimitReached, syscall.ENFILE: LimitReached, syscall.ENOBUFS: LimitReached,
+	syscall.ENOSYS: Unsupported, syscall.EPROTONOSUPPORT: Unsupported, syscall.EACCES: NotPermitted, syscall.ENOENT: BadArgument,
+	syscall.EBUSY: InUse, syscall.EADDRINUSE: InUse, syscall.EFAULT: NotMapped,
+	syscall.EADDRNOTAVAIL: BadAddress, syscall.EAFNOSUPPORT: BadAddress, syscall.ENETUNREACH: BadAddress, syscall.EHOSTUNREACH: BadAddress,
 }
 
 // Classify gives a refusal that has no cause the one that its errno stands for, if any.

@@ -12,6 +12,12 @@ var sentences = map[Kind]func(c *Cause) string{
 		return fmt.Sprintf("%s: the range is outside the key's memory, %v", c.Access(), c.Allowed)
 	},
 	StaleMemory: func(c *Cause) string { return c.Access() + ": the memory was given back after it was registered" },
+	WindowUnbound: func(c *Cause) string {
+		return c.Access() + ": the key's memory window is not bound; it never was, or has been invalidated"
+	},
+	WindowStale: func(c *Cause) string {
+		return fmt.Sprintf("%s: the key is stale, since its memory window is now bound with R_Key %#x", c.Access(), c.Got)
+	},
 
 	Unreachable: func(*Cause) string { return "the memory is unmapped or read-only, or its process is gone" },
 	QPNoRight:   func(c *Cause) string { return fmt.Sprintf("%s needs the QP access flag %s", c.Op, c.Names) },
@@ -73,4 +79,24 @@ var sentences = map[Kind]func(c *Cause) string{
 		return fmt.Sprintf("the %v are not all mapped and %s, or are not backed by memory", c.Range, c.Names)
 	},
 	Injected: func(c *Cause) string { return "an injected fault fails this call: " + c.Errno.Error() },
+}
+
+var rejections = map[int]string{
+	3:  "the peer has too many connections being set up",
+	4:  "the peer gave up waiting",
+	6:  "the peer has forgotten the connection",
+	8:  "nothing listens on that port",
+	9:  "the peer serves another QP type",
+	10: "a QP is still part of an older connection",
+	12: "the peer does not have that address",
+	26: "the peer cannot carry the path MTU",
+	28: "the peer's program rejected it",
+}
+
+// Rejection puts the connection manager's reason for refusing a connection into words.
+func Rejection(reason int) string {
+	if text, ok := rejections[reason]; ok {
+		return fmt.Sprintf("connection refused: %s (reason %d)", text, reason)
+	}
+	return fmt.Sprintf("connection refused (reason %d)", reason)
 }

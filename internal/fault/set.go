@@ -35,6 +35,7 @@ type Set struct {
 
 	mu       sync.Mutex
 	faults   []*fault
+	history  []episode
 	watchers map[*Watcher]struct{}
 }
 
@@ -233,6 +234,7 @@ func (s *Set) raise(f *fault) {
 }
 
 func (s *Set) publish() {
+	s.remember()
 	var active *Active
 	for _, f := range s.faults {
 		if f.state == InForce {

@@ -247,6 +247,13 @@ const (
 	CMInternal        CMEventType = 19
 )
 
+func (t CMEventType) String() string {
+	return nameOf(t, []string{
+		"ADDR_RESOLVED", "ADDR_ERROR", "ROUTE_RESOLVED", "ROUTE_ERROR", "CONNECT_REQUEST", "CONNECT_RESPONSE", "CONNECT_ERROR", "UNREACHABLE",
+		"REJECTED", "ESTABLISHED", "DISCONNECTED", "DEVICE_REMOVAL", "MULTICAST_JOIN", "MULTICAST_ERROR", "ADDR_CHANGE", "TIMEWAIT_EXIT",
+	})
+}
+
 // MTU is a path MTU as verbs encode it.
 type MTU uint8
 

@@ -4,25 +4,33 @@
 
 #include <linux/capability.h>
 #include <rdma/ib_user_ioctl_verbs.h>
+#include <rdma/rdma_user_cm.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
 #include "check/link.h"
 #include "check/memory.h"
+#include "check/refusals.h"
 #include "check/sites.h"
 #include "check/tracks.h"
 #include "check/valgrind.h"
 #include "check/work.h"
 
+bool check_start(void)
+{
+	if (check_connect())
+		check_sites_start();
+	return check_connected();
+}
+
 void check_open(struct context *context, const char *device)
 {
 	if (definedness_is_tracked())
 		check_tracking = true;
-	if (!check_connect())
+	if (!check_start())
 		return;
 	check_tracking = true;
-	check_sites_start();
 	check_memory_start();
 	struct ib_uverbs_cmd_hdr watch = {.command = CMD_WATCH, .in_words = sizeof(watch) / 4};
 	struct exchange x = {.command = &watch, .command_len = sizeof(watch)};
@@ -73,6 +81,7 @@ static void track_qp(struct context *context, uint32_t handle, const struct ib_u
 	sends->receives = srq ? srq->track : track_new(context, qp->number, qp->recv.max_sge);
 	sends->owns_receives = !srq && sends->receives;
 	sends->signal_all = params->sq_sig_all;
+	sends->datagrams = params->qp_type == IBV_QPT_UD;
 	track_list(sends);
 	if (!sends->receives) {
 		track_free(sends);
@@ -157,20 +166,50 @@ static bool may_lock_any_memory(void)
 	       REAL(stat)("/proc/self/ns/user", &space) == 0 && space.st_ino == first_user_namespace;
 }
 
+// Completes a message with a command and its reply, and sends it.
+static void send_exchange(struct check_message message, const void *command, size_t len, const struct exchange *x, int result)
+{
+	message.site = check_site();
+	message.command.errno_ = -result;
+	message.command.command_length = len;
+	message.command.data_length = x->data_len;
+	char payload[MAX_COMMAND_BYTES + sizeof(x->data)];
+	size_t reply = x->data_len + (result < 0 ? strnlen(x->data + x->data_len, sizeof(x->data) - x->data_len) : 0);
+	memcpy(mempcpy(payload, command, len), x->data, reply);
+	check_send(message, payload, len + reply, -1);
+	if (result < 0)
+		check_refusal_told();
+}
+
 static void pass_on(const struct context *context, const struct command *cmd, const struct exchange *x, int result, bool waits)
 {
-	struct check_message message = {.kind = CHECK_COMMAND, .waits = waits, .site = check_site(), .context = context,
-					.command = {.errno_ = -result, .command_length = x->command_len, .data_length = x->data_len}};
+	struct check_message message = {.kind = CHECK_COMMAND, .waits = waits, .context = context};
 	if (cmd->number == IB_USER_VERBS_CMD_REG_MR || cmd->number == IB_USER_VERBS_CMD_REREG_MR) {
 		struct rlimit limit = {.rlim_cur = RLIM_INFINITY};
 		getrlimit(RLIMIT_MEMLOCK, &limit);
 		message.command.memlock = limit.rlim_cur;
 		message.command.may_lock = limit.rlim_cur == RLIM_INFINITY || may_lock_any_memory();
 	}
-	char payload[sizeof(cmd->bytes) + sizeof(x->data)];
-	size_t reply = x->data_len + (result < 0 ? strnlen(x->data + x->data_len, sizeof(x->data) - x->data_len) : 0);
-	memcpy(mempcpy(payload, cmd->bytes, x->command_len), x->data, reply);
-	check_send(message, payload, x->command_len + reply, -1);
+	send_exchange(message, cmd->bytes, x->command_len, x, result);
+}
+
+// The program waits until a failure is explained.
+void check_cm_command(const struct exchange *x, const void *command, size_t len, int result)
+{
+	uint32_t number = ((const struct rdma_ucm_cmd_hdr *)command)->cmd;
+	if (!check_connected() || result == -EAGAIN || number == RDMA_USER_CM_CMD_QUERY || number == RDMA_USER_CM_CMD_INIT_QP_ATTR)
+		return;
+	bool failed = result < 0 || (number == RDMA_USER_CM_CMD_GET_EVENT && ((const struct rdma_ucm_event_resp *)x->data)->status != 0);
+	send_exchange((struct check_message){.kind = CHECK_CM_COMMAND, .waits = failed}, command, len, x, result);
+}
+
+void check_reading_channel(const struct context *context)
+{
+	static PER_THREAD uint32_t last;
+	uint32_t site = check_site();
+	if (site != last)
+		check_tell((struct check_message){.kind = CHECK_READING, .site = site, .context = context});
+	last = site;
 }
 
 void check_after(struct context *context, const struct command *cmd, const struct exchange *x, int result, struct track *destroyed)
@@ -184,5 +223,6 @@ void check_after(struct context *context, const struct command *cmd, const struc
 		track_free(destroyed);
 	if (result == 0)
 		follow(context, cmd, x);
+	check_forget_destinations();
 	check_inside--;
 }

@@ -3,6 +3,7 @@
 #include "check/link.h"
 
 #include <fcntl.h>
+#include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -86,7 +87,9 @@ bool check_send(struct check_message message, const void *payload, size_t length
 static void send_hello(void)
 {
 	char names[512];
-	int length = snprintf(names, sizeof(names), "%.255s%c%.63s", run_dir(), 0, program_invocation_short_name);
+	char host[HOST_NAME_MAX + 1] = "";
+	gethostname(host, sizeof(host));
+	int length = snprintf(names, sizeof(names), "%.255s%c%s%c%.63s", run_dir(), 0, host, 0, program_invocation_short_name);
 	int fds[MAX_DESCRIPTORS] = {REAL(fcntl)(STDERR_FILENO, F_DUPFD_CLOEXEC, 0)};
 	if (fds[0] < 0)
 		fds[0] = REAL(open)("/dev/null", O_WRONLY | O_CLOEXEC);

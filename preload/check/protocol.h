@@ -22,6 +22,11 @@ enum {
 	CHECK_CHANGED = 11,
 	CHECK_LOST = 12,
 	CHECK_STALE = 13,
+	CHECK_CM_COMMAND = 14,
+	CHECK_CALL = 15,
+	CHECK_READING = 16,
+	CHECK_DATAGRAM = 17,
+	CHECK_UNACKNOWLEDGED = 18,
 };
 
 enum giving_back {
@@ -113,6 +118,20 @@ struct stale_sge {
 };
 _Static_assert(sizeof(struct stale_sge) == 32, "the Go type must spell out its padding");
 
+struct refused_call {
+	uint32_t errno_;
+	bool injected;
+	char padding_5[3];
+};
+_Static_assert(sizeof(struct refused_call) == 8, "the Go type must spell out its padding");
+
+struct datagram {
+	uint64_t id;
+	uint32_t ah;
+	uint32_t qpn;
+};
+_Static_assert(sizeof(struct datagram) == 16, "the Go type must spell out its padding");
+
 struct check_message {
 	uint8_t kind;
 	bool waits;
@@ -131,8 +150,10 @@ struct check_message {
 	struct changed_buffer changed;
 	struct lost_memory lost;
 	struct stale_sge stale;
+	struct refused_call call;
+	struct datagram datagram;
 };
-_Static_assert(sizeof(struct check_message) == 280, "the Go type must spell out its padding");
+_Static_assert(sizeof(struct check_message) == 304, "the Go type must spell out its padding");
 
 struct posted_ring {
 	char * entries;

@@ -19,7 +19,7 @@ struct track {
 
 	// The rest is for a send queue.
 	struct track *receives; // its QP's, or the SRQ's
-	bool owns_receives, signal_all, failed;
+	bool owns_receives, signal_all, datagrams, failed;
 	uint32_t signalled;
 	uint32_t reads, unfenced_reads, most_reads;
 	uint32_t unverified; // the first request whose hash may still be wanted

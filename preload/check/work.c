@@ -7,6 +7,7 @@
 
 #include "check/link.h"
 #include "check/memory.h"
+#include "check/refusals.h"
 #include "check/sites.h"
 #include "check/tracks.h"
 #include "check/valgrind.h"
@@ -218,6 +219,27 @@ static bool add_send(const struct context *context, struct track *track, const s
 	return !posted->stale;
 }
 
+// Each verbs command may have changed a destination, and so ends an epoch.
+static _Atomic uint32_t epoch;
+
+void check_forget_destinations(void)
+{
+	epoch++;
+}
+
+// Nothing tells the sender of a datagram that it was dropped, so the checker looks at each destination now and then.
+static void judge_destination(const struct context *context, uint32_t number, const struct rxe_send_wr *wr, uint32_t site)
+{
+	enum { REMEMBERED = 1024, PERIOD_BITS = 27 }; // 134 ms
+	static _Atomic uint64_t judged[REMEMBERED];
+	const uint32_t destination[] = {number, wr->wr.ud.ah_num, wr->wr.ud.remote_qpn};
+	uint64_t hash = hash_bytes(0, (const void *)destination, sizeof(destination));
+	uint64_t mark = hash + (now_ns() >> PERIOD_BITS) + ((uint64_t)epoch << 32);
+	if (atomic_exchange(&judged[(hash >> 32) % REMEMBERED], mark) != mark)
+		check_ask((struct check_message){.kind = CHECK_DATAGRAM, .site = site, .context = context, .qpn = number,
+						 .datagram = {.id = wr->wr_id, .ah = wr->wr.ud.ah_num, .qpn = wr->wr.ud.remote_qpn}});
+}
+
 bool check_sends(const struct context *context, const struct qp *qp, uint32_t first, uint32_t end)
 {
 	const struct ring *ring = &qp->send.ring;
@@ -228,6 +250,8 @@ bool check_sends(const struct context *context, const struct qp *qp, uint32_t fi
 	for (uint32_t slot = first; slot != end; slot = ring_next(ring, slot)) {
 		if (qp->state != IBV_QPS_ERR)
 			judge_depth(context, track, ring->mask, site);
+		if (track->datagrams && check_connected())
+			judge_destination(context, track->number, ring_slot(ring, slot), site);
 		sound &= add_send(context, track, ring_slot(ring, slot), slot, site);
 	}
 	pthread_mutex_unlock(&track->lock);
@@ -333,6 +357,7 @@ static void report_refusal(const struct context *context, struct refused_post po
 {
 	if (!context || !check_connected())
 		return;
+	check_refusal_told();
 	post.injected = (context->bells->shared->workers[0].faulty_verbs >> post.verb) & 1;
 	check_tell((struct check_message){.kind = CHECK_REFUSED, .waits = post.errno_ != ENOMEM, .site = check_site(), .context = context, .refused = post});
 }

@@ -8,6 +8,8 @@ extern _Atomic bool check_tracking;
 
 // The slots from first up to end are written and about to be published. Reports whether their memory is safe to read.
 bool check_sends(const struct context *context, const struct qp *qp, uint32_t first, uint32_t end);
+// Has the checker look again at where datagrams go.
+void check_forget_destinations(void);
 void check_receives(const struct context *context, const struct queue *queue, uint32_t first, uint32_t end);
 // The program is about to get completions, if count is positive. The CQ is locked.
 void check_completions(const struct context *context, const struct ib_uverbs_wc *wcs, int count);

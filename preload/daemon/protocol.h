@@ -81,6 +81,20 @@ enum program_verb {
 };
 
 enum {
+	CMD_UNACKNOWLEDGED = 216,
+	UNACKNOWLEDGED_EVERY_MS = 250,
+};
+
+enum ack_waiter {
+	ACKS_OF_COMPLETIONS = 0,
+	ACKS_OF_CQ = 1,
+	ACKS_OF_QP = 2,
+	ACKS_OF_SRQ = 3,
+	ACKS_OF_ID = 4,
+	ACKS_OF_MIGRATION = 5,
+};
+
+enum {
 	LONG_YIELD_NS = 1000000,
 };
 
@@ -90,6 +104,7 @@ enum {
 	ARM_QUIET = 4,
 	ARM_FIRED = 8,
 	ARM_OVERDUE = 16,
+	ARM_ASKED = 32,
 	ARM_LISTENER_SHIFT = 8,
 	MAX_LISTENERS = 32,
 };
@@ -226,6 +241,14 @@ struct stamp {
 	uint64_t wall;
 };
 _Static_assert(sizeof(struct stamp) == 16, "the Go type must spell out its padding");
+
+struct unacknowledged_cmd {
+	uint32_t waiter;
+	uint32_t got;
+	uint32_t acknowledged;
+	uint32_t waited_ms;
+};
+_Static_assert(sizeof(struct unacknowledged_cmd) == 16, "the Go type must spell out its padding");
 
 struct flush_args {
 	uint64_t addr;

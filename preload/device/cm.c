@@ -11,7 +11,9 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#include "check/check.h"
 #include "daemon/connection.h"
+#include "device/acks.h"
 #include "device/cm_ids.h"
 #include "device/files.h"
 #include "util/process.h"
@@ -64,31 +66,35 @@ static int exchange_locked(struct channel *channel, uint32_t command, const void
 	return reconnect(channel) < 0 ? -EIO : connection_exchange_locked(c, x);
 }
 
-static int exchange(struct channel *channel, uint32_t command, const void *request, struct exchange *x)
+// For a DESTROY_ID, uid returns what librdmacm called the ID.
+static int exchange(struct channel *channel, uint32_t command, const void *request, struct exchange *x, uint64_t *uid)
 {
 	int cancel_state;
 	int result = connection_lock(&channel->connection, &cancel_state);
 	if (result < 0)
 		return result;
 	result = exchange_locked(channel, command, request, x);
+	if (result == 0 && command == RDMA_USER_CM_CMD_DESTROY_ID)
+		*uid = cm_ids_take(&channel->ids, ((const struct rdma_ucm_destroy_id *)request)->id);
 	if (result == 0 && !channel->connection.lost)
 		cm_ids_record(&channel->ids, command, request, x);
 	connection_unlock(&channel->connection, cancel_state);
 	return result;
 }
 
-// Follows a MIGRATE_ID from the channel fd.
-static void move_record(struct channel *to, int fd, uint32_t handle)
+// Follows a MIGRATE_ID from the channel fd, and returns the ID's uid.
+static uint64_t move_record(struct channel *to, int fd, uint32_t handle)
 {
 	struct channel *from = file_object(fd, &channel_ops);
 	if (!from)
-		return;
+		return 0;
 	pthread_mutex_lock(&from->connection.lock);
 	uint64_t uid = cm_ids_take(&from->ids, handle);
 	pthread_mutex_unlock(&from->connection.lock);
 	pthread_mutex_lock(&to->connection.lock);
 	cm_ids_add(&to->ids, handle, uid);
 	pthread_mutex_unlock(&to->connection.lock);
+	return uid;
 }
 
 static int relay(struct channel *channel, const void *command, size_t len)
@@ -120,10 +126,14 @@ static int relay(struct channel *channel, const void *command, size_t len)
 		return -EFAULT;
 
 	struct exchange x = {.command = bytes, .command_len = len};
-	result = exchange(channel, header->cmd, request, &x);
+	uint64_t uid = 0;
+	result = exchange(channel, header->cmd, request, &x, &uid);
 	close_received(&x);
+	check_cm_command(&x, bytes, len, result);
 	if (result == 0 && header->cmd == RDMA_USER_CM_CMD_MIGRATE_ID)
-		move_record(channel, (int)migration.fd, migration.id);
+		uid = move_record(channel, (int)migration.fd, migration.id);
+	if (uid != 0) // both commands have the ID in the same place, and reply with the number of its events
+		acks_await_id(header->cmd == RDMA_USER_CM_CMD_DESTROY_ID ? ACKS_OF_ID : ACKS_OF_MIGRATION, uid, migration.id, *(const uint32_t *)x.data);
 	if (result == 0 && header->out > 0)
 		memcpy(response, x.data, x.data_len < header->out ? x.data_len : header->out);
 	return result;
@@ -179,6 +189,7 @@ int cm_open(void)
 		free(channel);
 		return result;
 	}
+	check_start();
 	x.receiving--;
 	result = file_install(x.received[x.receiving], &channel_ops, channel);
 	close_received(&x);

@@ -77,9 +77,6 @@ void cm_ids_record(struct cm_ids *ids, uint32_t command, const void *request, co
 	case RDMA_USER_CM_CMD_CREATE_ID:
 		cm_ids_add(ids, ((const struct rdma_ucm_create_id_resp *)x->data)->id, ((const struct rdma_ucm_create_id *)request)->uid);
 		break;
-	case RDMA_USER_CM_CMD_DESTROY_ID:
-		cm_ids_take(ids, ((const struct rdma_ucm_destroy_id *)request)->id);
-		break;
 	case RDMA_USER_CM_CMD_ACCEPT:
 		id = find(ids, accept->id);
 		if (id && id->uid == 0)

@@ -7,6 +7,9 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "check/check.h"
+#include "check/work.h"
+
 struct events {
 	struct context *context;
 	enum event_kind kind;
@@ -43,6 +46,8 @@ static ssize_t take(void *object, int fd, void *buffer, size_t len)
 {
 	struct ib_uverbs_comp_event_desc event;
 	uint64_t cq;
+	if (check_tracking && ((struct events *)object)->kind == EVENTS_COMPLETION)
+		check_reading_channel(((struct events *)object)->context);
 	if (len < sizeof(event) || !quiet_take(&((struct events *)object)->quiet, fd, &cq))
 		return 0;
 	event.cq_handle = cq;

@@ -7,7 +7,9 @@
 #include <string.h>
 
 #include "check/check.h"
+#include "check/refusals.h"
 #include "daemon/command.h"
+#include "device/acks.h"
 #include "device/event_channel.h"
 #include "device/gid_table.h"
 #include "memory/prefetch.h"
@@ -83,6 +85,7 @@ static int install_async_events(struct context *context, struct exchange *x)
 static int finish_opening(struct context *context, struct ib_uverbs_attr *async_fd)
 {
 	context->take_over(context);
+	check_refusals_start(context->ibcontext);
 	async_fd->data_s64 = context->withheld_async_fd;
 	context->withheld_async_fd = -1;
 	return 0;
@@ -107,6 +110,7 @@ static ssize_t write_command(void *object, const void *command, size_t len)
 	struct exchange x = {.command = cmd.bytes, .command_len = len};
 	// Programs fail here for a wrong GID or attribute, and print no more than that they failed.
 	x.explain = cmd.number == IB_USER_VERBS_CMD_MODIFY_QP || cmd.number == IB_USER_VERBS_CMD_CREATE_AH;
+	const void *doomed = acks_object(&context->objects, &cmd);
 	struct track *destroyed = check_before(context, &cmd);
 	result = relay(context, &cmd, &x);
 	check_after(context, &cmd, &x, result, destroyed);
@@ -117,6 +121,7 @@ static ssize_t write_command(void *object, const void *command, size_t len)
 	close_received(&x);
 	if (result < 0)
 		return result;
+	acks_follow(&context->objects, &cmd, x.data, doomed);
 	if (cmd.room > 0) {
 		memset(cmd.response, 0, cmd.room);
 		memcpy(cmd.response, x.data, x.data_len < cmd.room ? x.data_len : cmd.room);

@@ -4,6 +4,7 @@
 
 #include <string.h>
 
+#include "check/refusals.h"
 #include "check/work.h"
 #include "device/event_channel.h"
 #include "device/uverbs.h"
@@ -19,7 +20,15 @@ static int find(const struct ibv_context *ibcontext, uint32_t handle, enum progr
 {
 	*context = verbs_context_of(ibcontext);
 	*cq = *context ? table_get(&(*context)->objects.cqs, handle) : NULL;
-	return *cq ? fault_of(*context, verb, handle) : -ENOENT;
+	if (!*cq)
+		return -ENOENT;
+	_Atomic uint32_t *arm = &(*context)->bells->shared->arms[handle % MAX_CQS];
+	if (atomic_load_explicit(arm, memory_order_relaxed) & ARM_ASKED)
+		*arm &= ~ARM_ASKED;
+	int error = fault_of(*context, verb, handle);
+	if (error < 0)
+		check_refused_call(verb == VERB_POLL_CQ ? "ibv_poll_cq" : "ibv_req_notify_cq", -error, true);
+	return error;
 }
 
 // Takes no lock, so that threads that spin on one CQ do not hold each other up. A ring that a

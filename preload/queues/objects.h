@@ -18,6 +18,7 @@ struct queue {
 	// The ring's shared part, for a look without the lock. It is NULL during a resize, and until the ring is open.
 	struct rxe_queue_buf *_Atomic settled;
 	uint32_t max_sge;
+	const void *verbs_object; // the ibv_cq, ibv_srq or, for a send queue, ibv_qp
 	struct track *track; // of a work queue that is being checked
 };
 

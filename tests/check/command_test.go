@@ -17,7 +17,7 @@ func TestRepeatsAreCountedAcrossProcesses(t *testing.T) {
 	h, binary := hostWithRoced(t), buildPrograms(t)
 	log := filepath.Join(openDir(t), "log")
 	r := check(t, h, noLeaks, "-- sh -c", testnet.Quote(binary+" repeats 2>"+log+"; "+binary+" repeats"))
-	r.expect(t, errorStatus, `^roced check: 1 error and 0 warnings\n +error \[post-refused\] in repeats \(.*others.c:\d+\), 200 times\n$`)
+	r.expect(t, errorStatus, `^roced check: 1 error and 0 warnings\n +error \[post-refused\] in repeats \(.*others.c:\d+\), 200 times, by \S+ on \S+\n$`)
 	logged, err := os.ReadFile(log)
 	testnet.Check(t, err)
 	if n := strings.Count(string(logged), "roced check: error:"); n != 1 || len(r.findings) != 1 || r.findings[0].Count != 200 {

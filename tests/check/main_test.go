@@ -18,7 +18,7 @@ func TestMain(m *testing.M) { testnet.Main(m) }
 
 const (
 	sources     = "tests/check/testdata/"
-	otherFiles  = sources + "{failures,hardware,others}.c -g -libverbs"
+	otherFiles  = sources + "{failures,hangs,hardware,others}.c -g -libverbs -lrdmacm"
 	errorStatus = 99
 )
 
@@ -95,15 +95,17 @@ func check(t *testing.T, h *testnet.Host, command ...any) result {
 // noLeaks is for the programs that leave their objects behind, which most do.
 const noLeaks = "--check-suppress leak"
 
-// lineOf returns the place of the line of others.c that ends with a comment.
-func lineOf(t *testing.T, comment string) string {
-	text, err := os.ReadFile(testnet.Path(t, sources+"others.c"))
+func lineOf(t *testing.T, comment string) string { return lineIn(t, "others.c", comment) }
+
+// lineIn returns the place of the line that ends with a comment.
+func lineIn(t *testing.T, file, comment string) string {
+	text, err := os.ReadFile(testnet.Path(t, sources+file))
 	testnet.Check(t, err)
 	i := slices.IndexFunc(strings.Split(string(text), "\n"), func(line string) bool { return strings.HasSuffix(line, "// "+comment) })
 	if i < 0 {
 		t.Fatalf("no line has the comment %q", comment)
 	}
-	return fmt.Sprint("others.c:", i+1)
+	return fmt.Sprint(file, ":", i+1)
 }
 
 func (r result) expect(t *testing.T, status int, patterns ...string) {

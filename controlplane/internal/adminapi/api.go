@@ -18,6 +18,7 @@ import (
 	"time"
 
 	"github.com/roced/roced/internal/admin"
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/settings"
 	"github.com/roced/roced/internal/version"
@@ -32,19 +33,21 @@ const (
 
 // Node is what the API serves. An error that is not an *admin.Error is sent with status 500.
 type Node struct {
-	Config      func() settings.Node
-	Links       func(admin.Filter) ([]admin.Link, error)
-	QPs         func(admin.Filter) ([]admin.QP, error)
-	Stats       func(admin.Filter) ([]admin.Stats, error)
-	CMIDs       func(admin.Filter) ([]admin.CMID, error)
-	Resources   func(admin.Filter) ([]admin.Resources, error)
-	KillQP      func(f admin.Filter, byUID uint32) (admin.QP, error)
-	OpenTaps    func(admin.Filter) ([]Source, error)
-	Faults      func() []fault.Report
-	AddFaults   func(texts ...string) error
-	ClearFaults func(text string) error
-	Metrics     http.Handler
-	Log         *slog.Logger
+	Config       func() settings.Node
+	Links        func(admin.Filter) ([]admin.Link, error)
+	QPs          func(admin.Filter) ([]admin.QP, error)
+	Stats        func(admin.Filter) ([]admin.Stats, error)
+	CMIDs        func(admin.Filter) ([]admin.CMID, error)
+	Resources    func(admin.Filter) ([]admin.Resources, error)
+	KillQP       func(f admin.Filter, byUID uint32) (admin.QP, error)
+	OpenTaps     func(admin.Filter) ([]Source, error)
+	Faults       func() []fault.Report
+	AddFaults    func(texts ...string) error
+	ClearFaults  func(text string) error
+	FaultHistory func(*fault.Subject) []fault.Episode
+	Waits        func() []cause.Wait
+	Metrics      http.Handler
+	Log          *slog.Logger
 }
 
 // API serves the routes of package admin.
@@ -101,6 +104,7 @@ func (a *API) AdminServer() *http.Server {
 	mux.Handle("GET "+admin.PathStats, reading(n.Stats))
 	mux.Handle("GET "+admin.PathCM, reading(n.CMIDs))
 	mux.Handle("GET "+admin.PathResources, reading(n.Resources))
+	mux.Handle("GET "+admin.PathWaits, reading(func(admin.Filter) ([]cause.Wait, error) { return n.Waits(), nil }))
 	mux.Handle("GET "+admin.PathCapture, a.restricted("capturing", a.capture))
 	mux.Handle(admin.PathPprof, a.restricted("profiling", a.profiles))
 	mux.Handle("POST "+admin.PathKillQP, a.restricted("killing a QP", func(w http.ResponseWriter, r *http.Request) {

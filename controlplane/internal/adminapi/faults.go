@@ -1,6 +1,7 @@
 package adminapi
 
 import (
+	"encoding/json"
 	"errors"
 	"net/http"
 	"strings"
@@ -27,6 +28,14 @@ func (a *API) handleFaults(mux *http.ServeMux) {
 		})
 	}
 	mux.Handle("GET "+admin.PathFaults, list)
+	mux.HandleFunc("GET "+admin.PathFaultHistory, func(w http.ResponseWriter, r *http.Request) {
+		var who *fault.Subject
+		if err := json.Unmarshal([]byte(r.URL.Query().Get("subject")), &who); err != nil {
+			writeError(w, Refuse(http.StatusBadRequest, "subject: %v", err))
+			return
+		}
+		writeJSON(w, http.StatusOK, a.node.FaultHistory(who))
+	})
 	mux.Handle("POST "+admin.PathFaults, change("adding a fault", a.node.AddFaults))
 	mux.Handle("DELETE "+admin.PathFaults, change("clearing a fault", func(texts ...string) error {
 		return a.node.ClearFaults(strings.Join(texts, ","))

@@ -32,6 +32,7 @@ type event struct {
 	id              *id    // for a connect request, the listener
 	child           *id    // for a connect request
 	group           *group // for a multicast event
+	at              time.Time
 	inChannel, inID *list.Element
 }
 
@@ -108,7 +109,8 @@ func (id *id) post(e *event) {
 	if id.unnamed {
 		return
 	}
-	e.id, e.resp.UID, e.resp.ID = id, id.uid, id.handle
+	id.since = time.Now()
+	e.id, e.at, e.resp.UID, e.resp.ID = id, id.since, id.uid, id.handle
 	e.inID = id.events.PushBack(e)
 	id.channel.enqueue(e)
 }

@@ -81,7 +81,8 @@ func (ch *Channel) connect(cmd *abi.UCMConnectCmd) (any, error) {
 }
 
 func (id *id) request(p cm.Params) {
-	conn, _ := id.link.manager.Connect(time.Now(), id.path(), p) // connect has checked the private data
+	id.since = time.Now()
+	conn, _ := id.link.manager.Connect(id.since, id.path(), p) // connect has checked the private data
 	id.state, id.conn, conn.Owner = connecting, conn, id
 }
 
@@ -104,7 +105,7 @@ func (ch *Channel) accept(cmd *abi.UCMAcceptCmd) (any, error) {
 	}
 	err = id.conn.Accept(time.Now(), p)
 	if err == nil {
-		id.uid, id.unnamed = cmd.UID, false
+		id.uid, id.unnamed, id.since = cmd.UID, false, time.Now()
 	} else {
 		id.releaseQP()
 	}

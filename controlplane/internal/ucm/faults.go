@@ -6,7 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/controlplane/internal/cm"
-	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/rdma"
 )
@@ -29,7 +29,7 @@ func (ch *Channel) subject(id *id, peer netip.Addr) fault.Subject {
 // inject fails if a fault says that this call does.
 func (ch *Channel) inject(verb fault.Verb, id *id, peer netip.Addr) error {
 	if errno, _ := ch.s.config.Faults.Call(ch.subject(id, peer), verb); errno != 0 {
-		return abi.Errorf(errno, "%s fails by an injected fault; see rocectl fault list", verb)
+		return cause.Errorf(cause.Injected, errno, "%s fails by an injected fault; see rocectl fault list", verb)
 	}
 	return nil
 }

@@ -45,6 +45,7 @@ type id struct {
 	space   uint16
 	qpType  rdma.QPType
 	state   state
+	since   time.Time // when it began to connect, or last gave or got an answer
 	options
 
 	events   list.List

@@ -116,7 +116,7 @@ func (id *id) admit(r *request, header cm.IPHeader, own Address) {
 		id.drop(r, err)
 		return
 	}
-	child.state, child.unnamed, child.options = connecting, true, id.options
+	child.state, child.unnamed, child.options, child.since = connecting, true, id.options, time.Now()
 	child.local, child.remote = netip.AddrPortFrom(header.Destination, id.local.Port()), header.Source
 	child.link, child.index, child.service, child.conn = r.link, own.Index, r.conn.Service, r.conn
 	r.conn.Owner = child

@@ -2,6 +2,7 @@ package uverbs
 
 import (
 	"cmp"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -23,6 +24,7 @@ type completionQueue struct {
 	channel     *completionChannel // nil if it has none
 	completions eventSource
 	users       int
+	made        time.Time
 }
 
 func (c *context) createChannel(abi.ResponseCmd) (abi.HandleResp, error) {
@@ -73,7 +75,7 @@ func (c *context) newCQ(p abi.CQParams, flags uint32) (resp both[abi.CreateCQRes
 	if err := cmp.Or(c.nic().Check(nic.CQEs, "the CQ's depth", p.CQE), c.requireIf(flags&abi.CQTimestamps != 0, nic.Timestamps)); err != nil {
 		return resp, err
 	}
-	cq := &completionQueue{async: eventSource{queue: c.async, element: p.UserHandle}}
+	cq := &completionQueue{async: eventSource{queue: c.async, element: p.UserHandle}, made: time.Now()}
 	spec := dataplane.CQSpec{
 		Depth: int(p.CQE), Timestamps: flags&abi.CQTimestamps != 0, InlineReceives: flags&abi.CQInlineReceives != 0, OnEvent: cq.async.raise,
 	}

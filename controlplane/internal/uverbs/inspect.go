@@ -83,6 +83,9 @@ func (s *Server) QP(link string, qpn wire.QPN) (info QPInfo, ok bool) {
 			Link: link, Owner: qp.creator, Number: qpn, Type: rdma.QPType(qp.params.QPType), PD: qp.params.PDHandle,
 			Caps: qp.Caps(), SRQ: qp.srq != nil, Status: qp.Status(),
 		}
+		if info.SRQ {
+			info.Caps.MaxRecvWR = qp.srq.Depth()
+		}
 	})
 	return info, ok
 }

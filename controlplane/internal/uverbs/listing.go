@@ -23,6 +23,8 @@ func (f listing) Command(call *session.Call) ([]byte, error) {
 	switch req.Command {
 	case abi.CmdNetlink:
 		return f.netlink(req.Body)
+	case abi.CmdUnacknowledged:
+		return nil, f.server.noteUnacknowledged(&f.conn.Peer, req.Body)
 	case abi.CmdRefreshCounters:
 		return nil, f.server.refreshCounters()
 	}

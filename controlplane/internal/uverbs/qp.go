@@ -38,6 +38,7 @@ type queuePair struct {
 	target         target
 	groups         map[netip.Addr]bool
 	lingers        atomic.Bool
+	begun          atomic.Bool // it has left RESET
 
 	// The admin API holds inspecting while it uses a listed QP from another goroutine.
 	inspecting sync.Mutex
@@ -131,8 +132,15 @@ func (c *context) modifyQP(cmd abi.ModifyQPCmd) error {
 	if err != nil {
 		return err
 	}
+	changesState, resets := rdma.AttrMask(cmd.AttrMask)&rdma.AttrState != 0, cmd.Attr().State == rdma.QPReset
+	if changesState && resets {
+		qp.NoteDropping(false)
+	}
 	if err := c.qps.waitWith(c.call, qp, func() error { return c.applyAttributes(qp, cmd) }); err != nil {
 		return fmt.Errorf("QP %d: %w", qp.Number(), err)
+	}
+	if changesState {
+		qp.begun.Store(!resets)
 	}
 	return nil
 }
@@ -203,6 +211,7 @@ func (c *context) destroyQP(cmd abi.ObjectCmd) (resp abi.DestroyResp, err error)
 	if n := len(qp.groups); n > 0 {
 		return resp, cause.Errorf(cause.InUse, unix.EBUSY, "QP %d is attached to %d multicast groups; detach it first", qp.Number(), n)
 	}
+	qp.NoteDropping(true)
 	if err := c.qps.waitWith(c.call, qp, qp.Destroy); err != nil {
 		return resp, err
 	}

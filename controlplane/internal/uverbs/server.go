@@ -43,11 +43,13 @@ type Server struct {
 	lastIndex int64
 	opened    uint64 // contexts so far
 	links     map[string]*Link
+
+	unacknowledged map[session.Process]unacknowledged
 }
 
 // New returns a Server with no links.
 func New(config Config) *Server {
-	s := &Server{config: config, links: map[string]*Link{}}
+	s := &Server{config: config, links: map[string]*Link{}, unacknowledged: map[session.Process]unacknowledged{}}
 	s.stopWatching = config.Faults.Watch(fault.Watcher{Changed: s.announceFaults, Event: s.raiseEverywhere})
 	return s
 }

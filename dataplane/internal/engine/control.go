@@ -176,7 +176,7 @@ func (c Control) Status(q *QP) transport.Status {
 		return transport.Status{Attr: rdma.QPAttr{State: rdma.QPError, CurState: rdma.QPError}}
 	}
 	status := q.transport.Status()
-	status.Worker = c.engine.index
+	status.Worker, status.Oldest = c.engine.index, q.transport.Oldest(c.engine.turn.Now)
 	return status
 }
 

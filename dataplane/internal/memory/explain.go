@@ -2,6 +2,7 @@ package memory
 
 import (
 	"errors"
+	"fmt"
 
 	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
@@ -13,6 +14,14 @@ func (s *Space) Explain(err error, access cause.Cause, need rdma.Access) error {
 	switch {
 	case errors.Is(err, ErrUnreached):
 		access.Kind = cause.Unreachable
+	case g != nil && g.window != nil && !access.Remote:
+		access.Kind, access.Text = cause.BadWindow, access.Access()+": that is the key of a memory window, which only a peer can use"
+	case g != nil && g.window != nil && g.region == nil:
+		access.Kind = cause.WindowUnbound
+	case g != nil && g.window != nil && g.key != access.Key:
+		access.Kind, access.Got = cause.WindowStale, uint64(g.key)
+	case g != nil && g.qpn != 0 && errors.Is(err, ErrDomain):
+		access.Kind, access.Text = cause.BadWindow, fmt.Sprintf("%s: the key's memory window is bound to another QP, %d", access.Access(), g.qpn)
 	case g == nil || errors.Is(err, ErrKey):
 		access.Kind = cause.KeyUnknown
 	case errors.Is(err, ErrDomain):

@@ -2,7 +2,6 @@ package transport
 
 import (
 	"encoding/binary"
-	"fmt"
 
 	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
@@ -88,7 +87,7 @@ func (q *QP) receiveData(t *Turn, p *wire.Packet, s seq) {
 	// The position in the opcode is not checked: Linux replays a READ from a MIDDLE packet.
 	if !op.mask.Has(wire.RdAtomic) || op.mask.Has(wire.Atomic) != p.Mask().Has(wire.Atomic) || len(data) != want {
 		q.abort(t, r.acking, rdma.WCBadResponse,
-			q.wrongLength(p, fmt.Errorf("%v of %d bytes does not answer this %s", p.Opcode, len(data), op.name)))
+			q.wrongLength(p, cause.Errorf(cause.BadLength, 0, "%v of %d bytes does not answer this %s", p.Opcode, len(data), op.name)))
 		return
 	}
 	if op.mask.Has(wire.Atomic) {

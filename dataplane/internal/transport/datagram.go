@@ -1,10 +1,10 @@
 package transport
 
 import (
-	"fmt"
 	"math/bits"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -69,13 +69,15 @@ func (q *QP) isEcho(p *wire.Packet, ipHeader []byte) bool {
 // ownQKey in a work request's Q_Key stands for the Q_Key of the QP.
 const ownQKey = 1 << 31
 
+var errNoAH = cause.Errorf(cause.BadAddress, 0, "its address handle was destroyed, or belongs to another protection domain than the QP")
+
 func (q *QP) sendDatagram(t *Turn, w *sendWQE) Next {
 	r := &q.req
 	e := q.cfg.SQ.Slot(r.sending).Send()
 	to, length := *e.Args.UD(), int(w.length)
 	switch mtu := t.Out.Address(to.AH); {
 	case mtu == 0:
-		q.failSend(t, r.sending, rdma.WCLocalQPOp, fmt.Errorf("the QP's protection domain has no address handle %d", to.AH))
+		q.failSend(t, r.sending, rdma.WCLocalQPOp, errNoAH)
 		return Idle
 	case length > mtu:
 		q.failSend(t, r.sending, rdma.WCLocalLength, tooLong(length, "datagram MTU", mtu))

@@ -1,13 +1,12 @@
 package transport
 
 import (
-	"errors"
-
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 )
 
-var errShortList = errors.New("the SGEs hold less than the message")
+var errShortList = cause.Errorf(cause.BadLength, 0, "the SGEs hold less than the message")
 
 // checkList checks that a list holds length bytes of registered memory.
 func (q *QP) checkList(sges []rdma.SGE, length int) (rdma.WCStatus, error) {

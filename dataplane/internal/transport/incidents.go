@@ -22,9 +22,10 @@ const (
 
 // troubles is what a QP remembers in order to explain itself.
 type troubles struct {
-	sending, receiving stall
-	peerExpects        wire.PSN
-	peerDiffers        bool // it has answered the first packets with peerExpects
+	sending, receiving     stall
+	oldestSince, refusedAt Time // when the oldest request became that; the latest RNR NAK
+	peerExpects            wire.PSN
+	peerDiffers            bool // it has answered the first packets with peerExpects
 }
 
 // stall times one trouble at one PSN.
@@ -98,8 +99,23 @@ func (q *QP) noteUnserved(t *Turn, c cause.Cause, patience Time) {
 }
 
 func (q *QP) noteNotReceiving(t *Turn) {
-	if q.watched() && q.attr.State < rdma.QPRTR {
-		q.noteUnserved(t, cause.Cause{Kind: cause.NotReady, From: q.attr.State.String()}, dropPatience)
+	switch c := (cause.Cause{Kind: cause.NotReady, From: q.attr.State.String()}); {
+	case !q.watched() || q.attr.State >= rdma.QPRTR:
+	case q.reliable():
+		q.noteUnserved(t, c, dropPatience)
+	default: // nothing sends it again
+		q.note(cause.Incident{Outcome: cause.Dropped, Cause: c})
+	}
+}
+
+// noteReceiveList is told of a receive that has been filled. roced checks only the bytes that it stores.
+func (q *QP) noteReceiveList() {
+	w := &q.resp.recv
+	for _, sge := range w.sges {
+		if _, err := q.cfg.Memory.Local(q.cfg.RQ.pd, sge.LKey, sge.Addr, int(sge.Length), rdma.AccessLocalWrite); err != nil && sge.Length > 0 {
+			q.note(cause.Incident{Outcome: cause.Tolerated, Cause: cause.Of(q.keyError(sge, err)), Queue: cause.ReceiveQueue, ID: w.id, Slot: w.slot})
+			return
+		}
 	}
 }
 
@@ -183,6 +199,7 @@ func (q *QP) noteWaiting(t *Turn, c *cause.Cause) {
 }
 
 func (q *QP) noteRNR(t *Turn) {
+	q.troubles.refusedAt = t.Now
 	if q.watched() {
 		q.noteWaiting(t, q.peerHasNoReceive())
 	}

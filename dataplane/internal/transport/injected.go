@@ -1,15 +1,14 @@
 package transport
 
 import (
-	"errors"
-
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
 // Faults on demand. Nothing here is called unless the turn has some.
 
-var errInjected = errors.New("a fault was injected; `rocectl fault list` shows it")
+var errInjected = cause.Errorf(cause.Injected, 0, "a fault was injected; `rocectl fault list` shows it")
 
 // injectSend reports whether a fault has failed an entry that is being fetched.
 func (q *QP) injectSend(t *Turn, index uint32, opcode rdma.WROpcode) bool {

@@ -270,11 +270,14 @@ func (q *QP) notePosted(t *Turn) {
 	r := &q.req
 	posted, fetched := q.cfg.SQ.Distance(r.head, q.cfg.SQ.Producer()), int(r.fetched-r.head)
 	if posted < fetched {
-		q.Fail(t, "the program moved the send queue's producer index backwards")
+		q.fail(t, "", cause.Cause{Kind: cause.BadArgument, Text: "the program moved the send queue's producer index backwards"})
 		return
 	}
 	if index, held := q.resp.firstHeldRequest(); held {
 		posted = max(min(posted, q.cfg.SQ.Distance(r.head, index)), fetched)
+	}
+	if r.posted == r.head {
+		q.troubles.oldestSince = t.Now
 	}
 	r.posted = r.head + uint32(posted)
 }
@@ -333,8 +336,8 @@ func (q *QP) Expire(t *Turn) {
 	}
 }
 
-// Fail puts the QP in the error state for a cause outside the protocol.
-func (q *QP) Fail(t *Turn, text string) { q.fail(t, "", cause.Cause{Kind: cause.Other, Text: text}) }
+// Fail puts the QP in the error state because a fault or an admin says so.
+func (q *QP) Fail(t *Turn, text string) { q.fail(t, "", cause.Cause{Kind: cause.Injected, Text: text}) }
 
 func (q *QP) fail(t *Turn, queue cause.Queue, c cause.Cause) {
 	if q.attr.State != rdma.QPError {
@@ -361,6 +364,7 @@ type Status struct {
 	LastError              string
 	Failure                *cause.Cause // of LastError, or nil
 	Worker                 int          // left for the driver to fill in
+	Oldest                 cause.Oldest // likewise
 	Window                 int          // in packets
 	RTT                    time.Duration
 	SelectiveRepeat        bool // it has agreed on that with its peer

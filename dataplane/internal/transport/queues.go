@@ -21,6 +21,7 @@ type CQ struct {
 	head        uint32
 	overflowed  bool
 	quietEvents uint64
+	troubles    cqTroubles
 }
 
 // NewCQ serves an empty ring.
@@ -36,7 +37,9 @@ func (cq *CQ) StampCompletions(now func() abi.Stamp) { cq.stamp = now }
 // flushes only the requests that still have a slot.
 func (cq *CQ) push(t *Turn, wcs []rdma.WC, inline []abi.InlineReceive, solicited bool, release func()) bool {
 	cq.mu.Lock()
-	n := min(len(wcs), cq.ring.Cap()-cq.ring.Distance(cq.ring.Consumer(), cq.head))
+	consumer := cq.ring.Consumer()
+	cq.notePush(t.Now, consumer, wcs)
+	n := min(len(wcs), cq.ring.Cap()-cq.ring.Distance(consumer, cq.head))
 	for i := range n {
 		slot := cq.ring.Slot(cq.head + uint32(i))
 		*slot.WC() = wcs[i]

@@ -33,6 +33,8 @@ func (q *QP) finishReceive(t *Turn, p *wire.Packet, length int) *rdma.WC {
 	wc := rdma.WC{ID: q.resp.recv.id, Opcode: rdma.WCRecv, Length: uint32(length), QPN: uint32(q.cfg.Number), Port: 1}
 	if m.Has(wire.Write) {
 		wc.Opcode = rdma.WCRecvImm
+	} else if q.watched() {
+		q.noteReceiveList()
 	}
 	if m.Has(wire.HasImm) {
 		wc.Flags, wc.Imm = rdma.WCWithImm, bits.ReverseBytes32(p.Imm)

@@ -3,7 +3,6 @@ package transport
 import (
 	"cmp"
 	"encoding/binary"
-	"errors"
 	"fmt"
 
 	"github.com/roced/roced/dataplane/internal/memory"
@@ -184,7 +183,7 @@ func accessFor(p *wire.Packet, m wire.Mask) rdma.Access {
 func (q *QP) checkOperation(p *wire.Packet, m wire.Mask) fault {
 	if m.Has(wire.Flush) && (p.Placement == 0 || p.Placement > rdma.FlushGlobal|rdma.FlushPersistent || p.Level > rdma.FlushRegion) {
 		return q.refuse(faultInvalid, func() error {
-			return fmt.Errorf("FLUSH has placement type %d and selectivity level %d", p.Placement, p.Level)
+			return cause.Errorf(cause.BadOperation, 0, "FLUSH has placement type %d and selectivity level %d", p.Placement, p.Level)
 		})
 	}
 	if missing := accessFor(p, m) &^ q.attr.Access; missing != 0 {
@@ -195,7 +194,7 @@ func (q *QP) checkOperation(p *wire.Packet, m wire.Mask) fault {
 	return noFault
 }
 
-var errReceiveMalformed = errors.New("a posted receive has more SGEs than its queue allows")
+var errReceiveMalformed = cause.Errorf(cause.BadLength, 0, "a posted receive has more SGEs than its queue allows")
 
 // checkResources takes the receive that a message needs, unless that holds fewer than least bytes.
 func (q *QP) checkResources(t *Turn, m wire.Mask, least int) fault {
@@ -250,7 +249,9 @@ func (q *QP) checkLength(p *wire.Packet, m wire.Mask) fault {
 		ok = n == q.mtu && (m.Has(wire.Send) || r.offset+n < r.length)
 	}
 	if !ok {
-		return q.refuse(faultInvalid, func() error { return q.wrongLength(p, fmt.Errorf("%v has a wrong length, %d bytes", p.Opcode, n)) })
+		return q.refuse(faultInvalid, func() error {
+			return q.wrongLength(p, cause.Errorf(cause.BadLength, 0, "%v has a wrong length, %d bytes", p.Opcode, n))
+		})
 	}
 	if room := min(r.recv.room, int(q.cfg.MaxMessage)); m.Has(wire.Send) && r.offset+n > room {
 		return q.refuse(faultReceiveLength, func() error { return tooShort(r.offset+n, room) })

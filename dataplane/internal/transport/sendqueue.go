@@ -1,8 +1,6 @@
 package transport
 
 import (
-	"errors"
-	"fmt"
 	"math/bits"
 
 	"github.com/roced/roced/internal/abi"
@@ -99,7 +97,7 @@ func (q *QP) fetch(t *Turn) bool {
 	*w = sendWQE{start: r.next, end: r.next, flags: uint8(flags), length: length}
 	r.fetched++
 	if int(opcode) >= len(operations) || operations[opcode].name == "" {
-		q.failSend(t, index, rdma.WCLocalQPOp, fmt.Errorf("unknown opcode %d", opcode))
+		q.failSend(t, index, rdma.WCLocalQPOp, cause.Errorf(cause.BadOperation, 0, "unknown opcode %d", opcode))
 		return true
 	}
 	w.opcode = uint8(opcode)
@@ -128,13 +126,15 @@ func (q *QP) isCopied(slot abi.Slot, flags rdma.SendFlags, sges, length uint32) 
 	return flags&abi.SendCopied != 0 && sges == 1 && abi.SGEBytes+int(length) <= len(slot.Inline())
 }
 
-var errService = errors.New("this type of QP does not have the operation")
+func (q *QP) lacks(op *operation) error {
+	return cause.Errorf(cause.BadOperation, 0, "a %v QP has no %s", q.cfg.Type, op.name)
+}
 
 func (q *QP) runLocal(e *abi.SendWQE, w *sendWQE) (rdma.WCStatus, error) {
 	w.length = 0
 	switch {
 	case q.service == wire.UD:
-		return rdma.WCLocalQPOp, errService
+		return rdma.WCLocalQPOp, q.lacks(w.op())
 	case rdma.WROpcode(w.opcode) == rdma.WRBindMW:
 		return rdma.WCBindError, q.cfg.Memory.Bind(q.cfg.PD, uint32(q.cfg.Number), *e.Args.Bind())
 	}
@@ -147,14 +147,14 @@ func (q *QP) checkSend(slot abi.Slot, w *sendWQE, sges uint32) (rdma.WCStatus, e
 	packets := 1
 	switch {
 	case (q.service + op.only).Info().Mask == 0:
-		return rdma.WCLocalQPOp, errService
+		return rdma.WCLocalQPOp, q.lacks(w.op())
 	case op.mask.Has(wire.Flush):
 		w.end++
 		return rdma.WCSuccess, nil
 	case w.length > q.cfg.MaxMessage:
 		return rdma.WCLocalLength, tooLong(int(w.length), "message size limit", int(q.cfg.MaxMessage))
 	case op.mask.Has(wire.Atomic|wire.AtomicWrite) && w.length != atomicBytes:
-		return rdma.WCLocalLength, fmt.Errorf("an atomic operation takes %d bytes, not %d", atomicBytes, w.length)
+		return rdma.WCLocalLength, cause.Errorf(cause.BadLength, 0, "an atomic operation takes %d bytes, not %d", atomicBytes, w.length)
 	case op.mask.Has(wire.AtomicWrite):
 		w.end++
 		return rdma.WCSuccess, nil
@@ -163,12 +163,12 @@ func (q *QP) checkSend(slot abi.Slot, w *sendWQE, sges uint32) (rdma.WCStatus, e
 	}
 	switch {
 	case w.has(rdma.SendInline) && op.mask.Has(wire.RdAtomic):
-		return rdma.WCLocalQPOp, errors.New("only SEND and WRITE can be inline")
+		return rdma.WCLocalQPOp, cause.Errorf(cause.BadOperation, 0, "only SEND and WRITE can be inline")
 	case w.has(rdma.SendInline) && int(w.length) > q.cfg.MaxInline:
 		return rdma.WCLocalLength, tooLong(int(w.length), "max_inline_data", q.cfg.MaxInline)
 	case w.has(rdma.SendInline):
 	case int(sges) > q.cfg.MaxSendSGE:
-		return rdma.WCLocalQPOp, fmt.Errorf("%d SGEs are more than the QP's %d", sges, q.cfg.MaxSendSGE)
+		return rdma.WCLocalQPOp, cause.Errorf(cause.BadLength, 0, "%d SGEs are more than the QP's %d", sges, q.cfg.MaxSendSGE)
 	case op.mask.Has(wire.RdAtomic):
 		w.sges, w.part = uint8(sges), q.choosePart() // as on hardware, the list is checked as the response fills it
 	default:
@@ -270,6 +270,7 @@ func (q *QP) discardSends() {
 }
 
 func (q *QP) publishSends(t *Turn) {
+	q.troubles.oldestSince = t.Now
 	release := func() { q.cfg.SQ.SetConsumer(q.req.head) }
 	wcs := t.sent
 	t.sent = t.sent[:0]

@@ -354,3 +354,144 @@ PROGRAM(destroy_in_use)
 	MUST(ibv_create_qp(pd, qp_init(cq, IBV_QPT_RC))); // place
 	MUST(ibv_destroy_cq(cq) == EBUSY); // warning in-use ibv_destroy_cq
 }
+
+PROGRAM(datagram_to_no_qp)
+{
+	use_type(IBV_QPT_UD);
+	connect_both();
+	a.attr.dest_qp_num = 5;
+	SEND(a.qp, datagram_of(8, QKEY)); // warning no-such-qp is dropped: .* has no QP 5
+}
+
+PROGRAM(datagram_to_a_destroyed_qp)
+{
+	use_type(IBV_QPT_UD);
+	connect_both();
+	RECEIVE(b.qp, receive_of(b.mr, 100));
+	struct ibv_send_wr *wr = datagram_of(8, QKEY);
+	SEND(a.qp, wr);
+	SUCCEEDS(b);
+	MUST(ibv_destroy_qp(b.qp) == 0); // place
+	SEND(a.qp, wr); // warning no-such-qp was destroyed
+}
+
+PROGRAM(datagram_too_early)
+{
+	use_type(IBV_QPT_UD);
+	raise_to(&a, IBV_QPS_RTS);
+	raise_to(&b, IBV_QPS_INIT);
+	SEND(a.qp, datagram_of(8, QKEY)); // warning qp-not-ready is dropped: .* is in INIT
+	SUCCEEDS(a); // maybe qp-not-ready
+}
+
+PROGRAM(read_on_uc)
+{
+	use_type(IBV_QPT_UC);
+	connect_both();
+	SEND(a.qp, READ(a.mr, b.mr, 8)); // error bad-operation a UC QP has no READ
+	FAILS(a, LOC_QP_OP_ERR);
+}
+
+PROGRAM(inline_read)
+{
+	connect_both();
+	struct ibv_send_wr *wr = READ(a.mr, b.mr, 8);
+	wr->send_flags |= IBV_SEND_INLINE;
+	SEND(a.qp, wr); // error bad-operation only SEND and WRITE can be inline
+	FAILS(a, LOC_QP_OP_ERR);
+}
+
+PROGRAM(long_atomic)
+{
+	connect_both();
+	SEND(a.qp, rdma_of(IBV_WR_ATOMIC_FETCH_AND_ADD, a.mr, b.mr, 16)); // error bad-length takes 8 bytes, not 16
+	FAILS(a, LOC_LEN_ERR);
+}
+
+PROGRAM(address_handle_of_another_pd)
+{
+	use_type(IBV_QPT_UD);
+	connect_both();
+	struct ibv_send_wr *wr = datagram_of(8, QKEY);
+	wr->wr.ud.ah = ibv_create_ah(ibv_alloc_pd(context), &a.attr.ah_attr);
+	SEND(a.qp, wr); // error bad-address another protection domain
+	FAILS(a, LOC_QP_OP_ERR);
+}
+
+PROGRAM(receive_past_its_region)
+{
+	connect_both();
+	struct ibv_mr *mr = ibv_reg_mr(pd, pages(PAGE), 100, LOCAL); // place
+	RECEIVE(b.qp, receive_of(mr, 200)); // error key-range a message that fitted.* 200 bytes at
+	SEND(a.qp, send_of(a.mr, 8));
+	SUCCEEDS(b);
+}
+
+PROGRAM(path_mtu_above_the_ports)
+{
+	raise_to(&a, IBV_QPS_INIT);
+	a.attr.path_mtu = IBV_MTU_4096;
+	a.attr.qp_state = IBV_QPS_RTR;
+	MUST(ibv_modify_qp(a.qp, &a.attr, TO_RTR) == 0); // error same-host-only path MTU of 4096, .* of 1024
+}
+
+static void bind_window(struct ibv_mw *window)
+{
+	struct ibv_mr *mr = ibv_reg_mr(pd, b.mr->addr, PAGE, LOCAL | IBV_ACCESS_MW_BIND);
+	struct ibv_mw_bind bind = {7, IBV_SEND_SIGNALED, {mr, (uintptr_t)mr->addr, PAGE, IBV_ACCESS_REMOTE_WRITE}};
+	MUST(ibv_bind_mw(b.qp, window, &bind) == 0);
+	SUCCEEDS(b);
+}
+
+static struct ibv_send_wr *write_with_key(uint32_t rkey)
+{
+	struct ibv_send_wr *wr = WRITE(a.mr, b.mr, 8);
+	wr->wr.rdma.rkey = rkey;
+	return wr;
+}
+
+PROGRAM(unbound_window)
+{
+	connect_both();
+	struct ibv_mw *window = ibv_alloc_mw(pd, IBV_MW_TYPE_1); // error window-unbound
+	SEND(a.qp, write_with_key(window->rkey)); // error window-unbound is not bound
+	FAILS(a, REM_ACCESS_ERR);
+}
+
+PROGRAM(stale_window)
+{
+	connect_both();
+	struct ibv_mw *window = ibv_alloc_mw(pd, IBV_MW_TYPE_1); // error window-stale
+	bind_window(window);
+	uint32_t first = window->rkey;
+	bind_window(window);
+	SEND(a.qp, write_with_key(first)); // error window-stale is now bound with
+	FAILS(a, REM_ACCESS_ERR);
+}
+
+PROGRAM(deallocated_window)
+{
+	connect_both();
+	struct ibv_mw *window = ibv_alloc_mw(pd, IBV_MW_TYPE_1); // place
+	bind_window(window);
+	uint32_t key = window->rkey;
+	MUST(ibv_dealloc_mw(window) == 0); // error window-deallocated
+	SEND(a.qp, write_with_key(key)); // error window-deallocated
+	FAILS(a, REM_ACCESS_ERR);
+}
+
+PROGRAM(refused_by_the_provider)
+{
+	MUST(!ibv_reg_dmabuf_mr(pd, 0, PAGE, 0, 0, ALL)); // warning unsupported ibv_reg_dmabuf_mr .* dma-buf
+	MUST(!ibv_create_wq(context, &(struct ibv_wq_init_attr){0})); // warning unsupported ibv_create_wq
+	MUST(!ibv_create_cq_ex(context, &(struct ibv_cq_init_attr_ex){.cqe = 1, .wc_flags = IBV_WC_EX_WITH_CVLAN})); // warning unsupported wc_flags
+}
+
+PROGRAM(refused_by_libibverbs)
+{
+	struct ibv_comp_channel *channel = ibv_create_comp_channel(context);
+	MUST(ibv_create_cq(context, 1, NULL, channel, 0));
+	MUST(ibv_destroy_comp_channel(channel) == EBUSY); // warning in-use CQs still use
+	MUST(ibv_rereg_mr(a.mr, IBV_REREG_MR_CHANGE_TRANSLATION, pd, NULL, 0, 0) != 0); // error bad-argument ibv_rereg_mr
+	MUST(!ibv_create_qp(pd, qp_init(a.cq, 0))); // error bad-argument qp_type
+}

@@ -18,7 +18,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/cmd/rocectl/internal/run"
-	"github.com/roced/roced/internal/cause"
 )
 
 const (
@@ -32,7 +31,8 @@ const (
 type Options struct {
 	On       bool
 	JSON     string   // a file for the findings
-	Suppress []string // kinds
+	JUnit    string   // likewise
+	Suppress []string // kinds, libraries and functions
 
 	// Dir is an existing directory for the socket, as the programs see it. By default the checker makes one.
 	Dir string
@@ -44,28 +44,17 @@ type Options struct {
 func (o *Options) AddFlags(flags *pflag.FlagSet) {
 	flags.BoolVar(&o.On, "check", false, "explain failed verbs, and report what would fail on hardware; errors turn status 0 into 99")
 	flags.StringVar(&o.JSON, "check-json", "", "as --check, and also write the findings to this `file`, as JSON")
-	flags.StringSliceVar(&o.Suppress, "check-suppress", nil, "as --check, but pass over these `kinds` of finding")
+	flags.StringVar(&o.JUnit, "check-junit", "", "as --check, and also write the findings to this `file`, as JUnit XML")
+	flags.StringSliceVar(&o.Suppress, "check-suppress", nil, "as --check, but pass over these `findings`: KIND, library=NAME, function=NAME or KIND:library=NAME")
 }
 
 // Enabled reports whether any of the flags was given.
-func (o *Options) Enabled() bool { return o.On || o.JSON != "" || len(o.Suppress) > 0 }
+func (o *Options) Enabled() bool { return o.On || o.JSON != "" || o.JUnit != "" || len(o.Suppress) > 0 }
 
-// Validate refuses the name of a kind that does not exist.
+// Validate refuses a suppression that is malformed, or names a kind that does not exist.
 func (o *Options) Validate() error {
-	_, err := o.suppressed()
+	_, err := parseSuppressions(o.Suppress)
 	return err
-}
-
-func (o *Options) suppressed() (map[cause.Kind]bool, error) {
-	set := map[cause.Kind]bool{}
-	for name := range strings.FieldsSeq(strings.Join(o.Suppress, " ")) {
-		kind := cause.Kind(strings.ReplaceAll(strings.ToLower(strings.Trim(name, "[]")), "_", "-"))
-		if remedies[kind] == "" {
-			return nil, fmt.Errorf("--check-suppress: no kind of finding is named %q; the kinds are %s", name, strings.Join(Kinds(), ", "))
-		}
-		set[kind] = true
-	}
-	return set, nil
 }
 
 // Checker follows the processes that were started in its environment.

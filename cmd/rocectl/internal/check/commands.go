@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"net/netip"
 	"slices"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -71,6 +73,17 @@ func (cmd *command) victim() objectID {
 	return objectID{v.destroys, decode[abi.HandleCmd](cmd.Body).Handle}
 }
 
+// destination returns the address in a command that has one.
+func (cmd *command) destination() netip.Addr {
+	if cmd.Command == abi.CmdCreateAH {
+		return netip.AddrFrom16(decode[abi.CreateAHCmd](cmd.Body).DGID).Unmap()
+	}
+	return decode[abi.ModifyQPCmd](cmd.Body).Dest.Address().Dst
+}
+
+// keyTagBits are the low bits of a window's key, which each bind changes.
+const keyTagBits = 8
+
 // follow keeps a device's records in step with its commands.
 func (c *Checker) follow(d *device, cmd *command) {
 	if cmd.Command == abi.CmdRegMR && c.judgeIOVA(d, cmd) && cmd.errno != 0 {
@@ -87,9 +100,11 @@ func (c *Checker) follow(d *device, cmd *command) {
 	case abi.CmdAllocPD:
 		d.add(nounPD, handle, cmd.site)
 	case abi.CmdAllocMW:
-		d.add(nounWindow, handle, cmd.site, objectID{nounPD, decode[abi.AllocMWCmd](cmd.Body).PDHandle})
+		d.windows[decode[abi.AllocMWResp](cmd.data).RKey>>keyTagBits] = d.add(nounWindow, handle, cmd.site, objectID{nounPD, decode[abi.AllocMWCmd](cmd.Body).PDHandle})
 	case abi.CmdCreateAH:
-		d.add(nounAH, handle, cmd.site, objectID{nounPD, decode[abi.CreateAHCmd](cmd.Body).PDHandle})
+		ah := d.add(nounAH, handle, cmd.site, objectID{nounPD, decode[abi.CreateAHCmd](cmd.Body).PDHandle})
+		ah.address, ah.number = cmd.destination(), decode[[2]uint32](cmd.data)[1]
+		d.ahs[ah.number] = ah
 	case abi.CmdCreateCQ, abi.CmdExCreateCQ:
 		d.add(nounCQ, handle, cmd.site)
 	case abi.CmdCreateSRQ:
@@ -180,6 +195,7 @@ func (c *Checker) modifyQP(d *device, cmd *command) {
 	}
 	if mask&rdma.AttrPathMTU != 0 {
 		q.attr.PathMTU = a.PathMTU
+		c.judgePathMTU(q, cmd.site)
 	}
 	if mask&rdma.AttrSQPSN != 0 {
 		q.started = cmd.site
@@ -196,7 +212,11 @@ func (c *Checker) modifyQP(d *device, cmd *command) {
 		return
 	}
 	q.attr.State = a.State
+	if a.State == rdma.QPInit {
+		q.begunAt = time.Now()
+	}
 	if a.State == rdma.QPReset {
+		q.reset = cmd.site
 		q.attr, q.connected, q.started, q.failure, q.wasNotReady, q.usedStale, q.peerDepth = rdma.QPAttr{}, nil, nil, nil, false, false, 0
 	}
 }
@@ -207,14 +227,25 @@ var mistakes = []cause.Kind{
 	cause.NotMapped, cause.BadAccess, cause.BadAddress, cause.BadArgument,
 }
 
+// refusal makes the finding of a command that has failed.
+func (cmd *command) refusal(verb string) *finding {
+	why := cause.Of(cause.Classify(cmd.errno))
+	why.Text = ""
+	_ = json.Unmarshal(cmd.data, &why) // not every refusal has a cause
+	f := warning(kindOf(&why), "%s failed with %s: %s", verb, unix.ErrnoName(cmd.errno), cmp.Or(cmd.text, cmd.errno.Error()))
+	f.at(cmd.site, "called").about(cmd.errno.Error() + why.Names).Cause = &why
+	return f
+}
+
 func (c *Checker) refused(d *device, cmd *command) {
-	why := &cause.Cause{Kind: cause.Other, Errno: cmd.errno}
-	_ = json.Unmarshal(cmd.data, why) // not every refusal has a cause
-	v := cmd.verb()
-	f := warning(kindOf(why), "%s failed with %s: %s", v.name, unix.ErrnoName(cmd.errno), cmp.Or(cmd.text, cmd.errno.Error()))
-	f.at(cmd.site, "called").about(cmd.errno.Error() + why.Names).Cause = why
+	f := cmd.refusal(cmd.verb().name)
+	why := f.Cause
 	if slices.Contains(mistakes, why.Kind) {
 		f.Severity = severityError
+	}
+	c.nameFault(f, d.user, d.name, nil)
+	if why.Kind == cause.BadAddress && cmd.errno != unix.EINVAL && cmd.errno != unix.ENODATA { // it is well-formed, and nobody answers there
+		c.blame(f, c.troubleOf(d.user, why.Kind, netip.Addr{}, cmd.destination(), time.Now().Add(-patience)))
 	}
 	if why.Kind == cause.InUse {
 		const named = 3

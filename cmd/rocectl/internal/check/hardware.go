@@ -2,8 +2,10 @@ package check
 
 import (
 	"os"
+	"slices"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/nic"
 	"github.com/roced/roced/internal/rdma"
@@ -30,6 +32,19 @@ func (c *Checker) judgeSize(d *device, cmd *command, name string, limit nic.Limi
 	c.report.add(d.user, f.at(cmd.site, "called").about(name))
 }
 
+// judgePathMTU finds a path MTU that roced has allowed because the peer is on the same link.
+func (c *Checker) judgePathMTU(q *qp, at *site) {
+	n, mtu := q.device.owner.node, q.attr.PathMTU.Bytes()
+	exceeds := func(l admin.Link) bool { return l.Name == q.device.name && l.ActiveMTU > 0 && mtu > l.ActiveMTU }
+	if slices.ContainsFunc(n.refreshed().links, exceeds) {
+		n.refresh() // the MTU may have been raised
+	}
+	if i := slices.IndexFunc(n.links, exceeds); i >= 0 {
+		c.report.add(q.device.user, fault(sameHostOnly, "%v has a path MTU of %d, and its port an active MTU of %d; that works only because its peer is on the same host",
+			q, mtu, n.links[i].ActiveMTU).at(at, "set"))
+	}
+}
+
 var pageBytes = uint64(os.Getpagesize())
 
 // judgeIOVA reports whether a registration has the fault.
@@ -51,11 +66,11 @@ func (r *region) pinnedBytes() uint64 {
 	return (r.addresses.Start%pageBytes + r.addresses.Length + pageBytes - 1) / pageBytes * pageBytes
 }
 
-// pin only warns of Linux's default limit, which nobody has chosen and hosts with a NIC raise, and warns an exempt process of any other.
+// pin only warns of Linux's default limit, which nobody has chosen and hosts with a NIC raise, and only warns a process that is exempt.
 func (c *Checker) pin(d *device, cmd *command, r *region) {
 	const defaultLimit = 8 << 20
 	d.owner.pinned += r.pinnedBytes()
-	if r.pinnedBytes() == 0 || d.owner.pinned <= cmd.memlock || cmd.mayLock && cmd.memlock == defaultLimit {
+	if r.pinnedBytes() == 0 || d.owner.pinned <= cmd.memlock {
 		return
 	}
 	f := fault(memlock, "registering %v brings the process to %d KiB of locked memory, and ulimit -l is %d KiB, so on a NIC it fails with ENOMEM",

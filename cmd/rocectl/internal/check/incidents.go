@@ -2,9 +2,11 @@ package check
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"slices"
 
+	"github.com/roced/roced/cmd/rocectl/internal/why"
 	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
@@ -81,6 +83,11 @@ func (c *Checker) explain(q *qp, in incident) {
 		probe = r.empty && r.opcode == rdma.WRWrite
 	}
 	e := c.reason(q, in.Incident)
+	if why.MayBeInjected(e.kind) {
+		if faults := c.troubleOn(q, e.kind).Blame(context.Background()); faults != "" {
+			e.because(cause.Injected, "%s", why.Blamed(e.text, faults))
+		}
+	}
 	if in.Outcome == cause.Failed && q.failure == nil {
 		shared := *e
 		if in.Queue == cause.ReceiveQueue {
@@ -99,7 +106,8 @@ func (c *Checker) explain(q *qp, in incident) {
 	}
 
 	f := newFinding(severityOf(in.Incident), e.kind, "%s %s: %s", subject, outcomeOf(in.Incident), e.text).at(posted, "posted")
-	if probe && e.peerLeft { // UCX flushes and keeps alive with empty WRITEs, and expects this as a job ends
+	// UCX flushes and keeps alive with empty WRITEs, and expects those to fail as a job ends.
+	if probe && e.peerLeft || e.kind == cause.Injected {
 		f.Severity = severityWarning
 	}
 	f.Count, f.Cause, f.topic = in.count, &e.cause, string(in.Queue)
@@ -125,6 +133,8 @@ func outcomeOf(in cause.Incident) string {
 		return "could not take a message, which was dropped"
 	case in.Outcome == cause.Dropped:
 		return "dropped a message"
+	case in.Outcome == cause.Tolerated && in.Queue != "":
+		return "took a message that fitted, and fails on a device that checks all of it"
 	case in.Outcome == cause.Tolerated:
 		return "served a request that goes wrong on a NIC"
 	case in.Status != 0:
@@ -138,7 +148,7 @@ func severityOf(in cause.Incident) string {
 	c := in.Cause
 	// The responder takes such packets for repeats, and acknowledges them unseen.
 	behind := c.Kind == cause.PSNMismatch && wire.PSN(c.Got).Sub(wire.PSN(c.Limit)) < 0
-	if in.Outcome == cause.Stalled && !behind || c.Kind == cause.NoReceive || c.Kind == cause.Injected {
+	if in.Outcome == cause.Stalled && !behind || c.Kind == cause.NoReceive || c.Kind == cause.NotReady {
 		return severityWarning
 	}
 	return severityError
@@ -146,21 +156,21 @@ func severityOf(in cause.Incident) string {
 
 // reason adds what the checker knows to a daemon's cause.
 func (c *Checker) reason(q *qp, in cause.Incident) *explanation {
-	why := in.Cause
-	e := &explanation{kind: kindOf(&why), text: why.Error(), cause: why}
-	switch why.Kind {
-	case cause.KeyUnknown, cause.KeyOtherPD, cause.KeyNoRight, cause.KeyRange:
+	given := in.Cause
+	e := &explanation{kind: kindOf(&given), text: given.Error(), cause: given}
+	switch given.Kind {
+	case cause.KeyUnknown, cause.KeyOtherPD, cause.KeyNoRight, cause.KeyRange, cause.WindowUnbound, cause.WindowStale:
 		return q.keyReason(e)
 	case cause.StaleMemory:
-		if r := q.device.regions[uint32(why.Got)]; r != nil && r.lost.Length > 0 {
-			e.because(e.kind, "%s, %s", why.Access(), r.loss()).at(r.lostAt, r.lostHow).at(r.made, "registered")
+		if r := q.device.regions[uint32(given.Got)]; r != nil && r.lost.Length > 0 {
+			e.because(e.kind, "%s, %s", given.Access(), r.loss()).at(r.lostAt, r.lostHow).at(r.made, "registered")
 		}
 	case cause.CQOverflow:
 		if cq := map[cause.Queue]*object{cause.SendQueue: q.sendCQ, cause.ReceiveQueue: q.recvCQ}[in.Queue]; cq != nil {
 			e.at(cq.made, "the CQ was made")
 		}
 	case cause.WrongQKey:
-		c.addSender(e, why).at(q.made, "the receiving QP was made")
+		c.addSender(e).at(q.made, "the receiving QP was made")
 	case cause.WrongGID:
 		e.text += fmt.Sprintf("; it is connected from %v to %v", q.source(), q.attr.Address.Dst)
 		e.at(q.connected, "the QP was connected")
@@ -183,7 +193,12 @@ func (c *Checker) reason(q *qp, in cause.Incident) *explanation {
 
 func (q *qp) keyReason(e *explanation) *explanation {
 	r := q.device.regions[e.cause.Key]
-	switch {
+	switch window := q.device.windows[e.cause.Key>>keyTagBits]; {
+	case r == nil && window != nil && window.destroyed:
+		e.because(windowDeallocated, "%s: the key's memory window was deallocated", e.cause.Access())
+		return e.at(window.ended, "deallocated").at(window.made, "the window was allocated")
+	case r == nil && window != nil:
+		return e.at(window.made, "the window was allocated")
 	case r != nil && r.destroyed:
 		e.because(keyDeregistered, "%s: the key's region, %v, was deregistered", e.cause.Access(), r.addresses).at(r.ended, "deregistered")
 	case r == nil && e.kind == cause.KeyUnknown && !e.cause.Remote:

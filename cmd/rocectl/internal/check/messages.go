@@ -66,6 +66,14 @@ func (c *Checker) handle(p *process, m *message) byte {
 		p.sites[m.Site] = c.newSite(p, addresses)
 	case m.Kind == checkOpen:
 		c.open(p, m)
+	case m.Kind == checkCMCommand:
+		if raw, cmd := m.exchange(p.site(m.Site)); cmd != nil {
+			c.followCM(p, raw, cmd)
+		}
+	case m.Kind == checkCall:
+		c.callRefused(p, p.site(m.Site), string(m.payload), m.Call)
+	case m.Kind == checkUnacknowledged:
+		c.report.add(p, warning(cause.EventNotAcked, "%v", decode[abi.UnacknowledgedCmd](m.payload)).at(p.site(m.Site), "called"))
 	case m.Kind == checkExit:
 		c.settleAll(p)
 		for _, d := range p.devices {
@@ -95,7 +103,11 @@ func (c *Checker) handleOn(d *device, at *site, m *message) bool {
 		return c.memoryLost(d, at, m.Lost.Key, cause.Range{Start: m.Lost.Addr, Length: m.Lost.Length}, m.Lost.How)
 	case m.Kind == checkStale:
 		c.staleSGE(d, q, at, m.Stale)
+	case m.Kind == checkReading:
+		d.reading = at
 	case q == nil:
+	case m.Kind == checkDatagram:
+		c.datagramPosted(q, at, m.Datagram)
 	case m.Kind == checkTracks:
 		q.tracks = map[cause.Queue]uint64{cause.SendQueue: m.Tracks.Sends, cause.ReceiveQueue: m.Tracks.Receives}
 	case m.Kind == checkFailed:
@@ -110,28 +122,36 @@ func (c *Checker) handleOn(d *device, at *site, m *message) bool {
 	return false
 }
 
-func (c *Checker) commandEnded(d *device, at *site, m *message) {
+// exchange returns the bytes of the command that a message carries, and its reply. The reply is nil if the message is malformed.
+func (m *message) exchange(at *site) ([]byte, *command) {
 	r := m.Command
 	if uint64(r.CommandLength)+uint64(r.DataLength) > uint64(len(m.payload)) {
-		return
+		return nil, nil
 	}
-	request, err := abi.ParseCommand(m.payload[:r.CommandLength])
+	reply := m.payload[r.CommandLength:]
+	return m.payload[:r.CommandLength], &command{
+		site: at, errno: syscall.Errno(r.Errno), data: reply[:r.DataLength], text: string(reply[r.DataLength:]),
+		memlock: r.Memlock, mayLock: r.MayLock,
+	}
+}
+
+func (c *Checker) commandEnded(d *device, at *site, m *message) {
+	raw, cmd := m.exchange(at)
+	request, err := abi.ParseCommand(raw)
 	if err != nil {
 		return
 	}
 	if m.Waits {
 		c.settle(d)
 	}
-	reply := m.payload[r.CommandLength:]
-	c.follow(d, &command{
-		Request: request, site: at, errno: syscall.Errno(r.Errno), data: reply[:r.DataLength], text: string(reply[r.DataLength:]),
-		memlock: r.Memlock, mayLock: r.MayLock,
-	})
+	cmd.Request = request
+	c.follow(d, cmd)
 }
 
 func (c *Checker) hello(p *process, m *message) {
-	runDir, name, _ := strings.Cut(strings.TrimRight(string(m.payload), "\x00"), "\x00")
-	p.node, p.name = c.nodeAt(c.root+runDir, fileID{m.Hello.RunDirDevice, m.Hello.RunDirInode}), name
+	runDir, names, _ := strings.Cut(strings.TrimRight(string(m.payload), "\x00"), "\x00")
+	p.node = c.nodeAt(c.root+runDir, fileID{m.Hello.RunDirDevice, m.Hello.RunDirInode})
+	p.host, p.name, _ = strings.Cut(names, "\x00")
 	p.stderr, p.maps, p.memory = m.takeFile(), m.takeFile(), m.takeFile()
 	p.readMaps()
 	if parent := c.processes[m.Hello.ParentID]; parent != nil {

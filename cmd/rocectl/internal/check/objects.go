@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/nic"
@@ -37,7 +39,9 @@ type object struct {
 	destroyed   bool
 	uses        []objectID
 
-	maxSGE, depth uint32 // of an SRQ
+	maxSGE, depth uint32     // of an SRQ
+	address       netip.Addr // of an AH
+	number        uint32     // by which a send names an AH
 	region        *region
 	qp            *qp
 }
@@ -74,6 +78,8 @@ type qp struct {
 	attr           rdma.QPAttr // as the program set them
 	connected      *site       // the move to RTR
 	started        *site       // the move to RTS
+	reset          *site       // the latest move to RESET
+	begunAt        time.Time   // the move to INIT
 	tracks         map[cause.Queue]uint64
 
 	failure      *explanation // since the last RESET
@@ -86,12 +92,17 @@ type qp struct {
 
 func (q *qp) String() string { return fmt.Sprintf("QP %d", q.number) }
 
+func (q *qp) takesDatagrams() bool {
+	return q.kind == rdma.QPTypeUD && !q.destroyed && q.device.watch != nil && q.attr.State >= rdma.QPRTR && q.attr.State != rdma.QPError
+}
+
 // device is an open context, as its commands have left it.
 type device struct {
 	name        string
 	owner, user *process // the one that opened it, and the last to use it
 	watch       *watch   // nil if there is none, or it has ended
 	closed      *site
+	reading     *site // the latest read of a completion channel
 	leaksTold   bool
 	limits      map[nic.Limit]uint32 // if the program has asked for them
 
@@ -100,10 +111,15 @@ type device struct {
 	qps          map[uint32]*qp
 	regions      map[uint32]*region // by key, with the latest of those that are deregistered
 	deregistered []uint32
+	windows      map[uint32]*object // by key, without its tag; also those that are deallocated
+	ahs          map[uint32]*object // by number
 }
 
 func newDevice(p *process, name string) *device {
-	return &device{name: name, owner: p, user: p, objects: map[objectID]*object{}, qps: map[uint32]*qp{}, regions: map[uint32]*region{}}
+	return &device{
+		name: name, owner: p, user: p, objects: map[objectID]*object{}, qps: map[uint32]*qp{}, regions: map[uint32]*region{},
+		windows: map[uint32]*object{}, ahs: map[uint32]*object{},
+	}
 }
 
 func (d *device) add(noun string, handle uint32, at *site, uses ...objectID) *object {
@@ -129,6 +145,10 @@ func (c *Checker) destroy(d *device, id objectID, at *site) {
 	case o.qp != nil:
 		o.qp.tracks = nil
 		c.qps.bury(o.qp)
+	case o.noun == nounAH:
+		delete(d.ahs, o.number)
+	case o.noun == nounWindow && len(d.windows) > len(d.objects)+remembered:
+		maps.DeleteFunc(d.windows, func(_ uint32, other *object) bool { return other.destroyed && other != o })
 	case o.region != nil:
 		c.unpin(d, o.region)
 		d.deregistered = append(d.deregistered, o.region.key)
@@ -169,6 +189,16 @@ func (x *qpIndex) add(q *qp) {
 	}
 	x.byNumber[q.number] = append(x.byNumber[q.number], q)
 	q.device.qps[q.number] = q
+}
+
+// on returns the latest QP of a number on a node, or nil.
+func (x *qpIndex) on(n *node, number uint32) (found *qp) {
+	for _, q := range x.byNumber[number] {
+		if q.device.owner.node == n {
+			found = q
+		}
+	}
+	return found
 }
 
 func (x *qpIndex) bury(q *qp) {

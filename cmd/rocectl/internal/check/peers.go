@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/roced/roced/cmd/rocectl/internal/why"
 	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
@@ -16,6 +17,8 @@ type node struct {
 	runDir fileID
 	admin  *admin.Client
 	links  []admin.Link // as last seen
+	ids    map[uint32]*cmID
+	told   map[cause.Wait]bool // those of the last look that have been reported
 }
 
 // fileID tells run directories apart, which their paths do not: in a lab, each host has its own at one path.
@@ -24,7 +27,7 @@ type fileID struct{ device, inode uint64 }
 func (c *Checker) nodeAt(runDir string, id fileID) *node {
 	i := slices.IndexFunc(c.nodes, func(n *node) bool { return n.runDir == id })
 	if i < 0 {
-		i, c.nodes = len(c.nodes), append(c.nodes, &node{runDir: id, admin: admin.NewClient(runDir)})
+		i, c.nodes = len(c.nodes), append(c.nodes, &node{runDir: id, admin: admin.NewClient(runDir), ids: map[uint32]*cmID{}})
 	}
 	return c.nodes[i]
 }
@@ -37,10 +40,21 @@ func (n *node) refresh() {
 	}
 }
 
-func (n *node) has(address netip.Addr) bool {
-	return slices.ContainsFunc(n.links, func(l admin.Link) bool {
-		return slices.ContainsFunc(l.GIDs, func(g admin.GID) bool { return g.Addr == address })
-	})
+func (n *node) netdevOf(address netip.Addr) string { return why.NetdevOf(n.refreshed().links, address) }
+
+// nodeWith returns the node that has an address, or nil.
+func (c *Checker) nodeWith(address netip.Addr) *node {
+	if !address.IsValid() {
+		return nil
+	}
+	i := slices.IndexFunc(c.nodes, func(n *node) bool { return n.netdevOf(address) != "" })
+	if i < 0 {
+		i = slices.IndexFunc(c.nodes, func(n *node) bool { n.refresh(); return n.netdevOf(address) != "" })
+	}
+	if i < 0 {
+		return nil
+	}
+	return c.nodes[i]
 }
 
 // qp returns one that roced serves, or nil.
@@ -65,6 +79,11 @@ func (q *qp) source() netip.Addr {
 	return netip.Addr{}
 }
 
+// asListed describes the QP as the admin API would, also if it is gone.
+func (q *qp) asListed() *admin.QP {
+	return &admin.QP{LQPN: q.number, Type: q.kind.String(), Detail: &admin.QPDetail{Src: q.source(), Dst: q.attr.Address.Dst, PathMTU: q.attr.PathMTU.Bytes()}}
+}
+
 // peer is the QP of a number at an address. The last three fields are nil as far as it is unknown.
 type peer struct {
 	address netip.Addr
@@ -79,21 +98,11 @@ func (p peer) String() string { return fmt.Sprintf("QP %d at %v", p.number, p.ad
 func (c *Checker) peerOf(q *qp) peer { return c.lookUp(q.attr.Address.Dst, uint32(q.attr.DestQP)) }
 
 func (c *Checker) lookUp(address netip.Addr, number uint32) peer {
-	p := peer{address: address, number: number}
-	i := slices.IndexFunc(c.nodes, func(n *node) bool { return n.has(address) })
-	if i < 0 {
-		i = slices.IndexFunc(c.nodes, func(n *node) bool { n.refresh(); return n.has(address) })
-	}
-	if i < 0 {
-		return p
-	}
-	p.node = c.nodes[i]
-	p.qp = p.node.qp(number)
-	c.catchUp()
-	for _, q := range c.qps.byNumber[number] {
-		if q.device.owner.node == p.node {
-			p.model = q
-		}
+	p := peer{address: address, number: number, node: c.nodeWith(address)}
+	if p.node != nil {
+		p.qp = p.node.qp(number)
+		c.catchUp()
+		p.model = c.qps.on(p.node, number)
 	}
 	return p
 }
@@ -116,8 +125,8 @@ func (c *Checker) failureOf(p peer) *explanation {
 	if p.qp == nil || p.qp.Detail.LastCause == nil {
 		return nil
 	}
-	why := p.qp.Detail.LastCause
-	return &explanation{kind: kindOf(why), text: why.Error(), cause: *why}
+	last := p.qp.Detail.LastCause
+	return &explanation{kind: kindOf(last), text: last.Error(), cause: *last}
 }
 
 // refusalReason gives a NAK the cause that the responder had.
@@ -132,8 +141,8 @@ func (c *Checker) refusalReason(q *qp, e *explanation) *explanation {
 }
 
 // addSender names the latest request of the QP that sent a datagram.
-func (c *Checker) addSender(e *explanation, why cause.Cause) *explanation {
-	if sender := c.lookUp(why.Peer, why.PeerQP).model; sender != nil {
+func (c *Checker) addSender(e *explanation) *explanation {
+	if sender := c.lookUp(e.cause.Peer, e.cause.PeerQP).model; sender != nil {
 		if sent := sender.device.user.requests(sender.tracks[cause.SendQueue]); len(sent) > 0 {
 			e.at(sent[0].site, "the sender last posted")
 		}
@@ -145,51 +154,52 @@ func (c *Checker) addSender(e *explanation, why cause.Cause) *explanation {
 func (c *Checker) silenceReason(q *qp, e *explanation) *explanation {
 	p := c.peerOf(q)
 	e.peerLeft = p.qp == nil && (p.model != nil || p.node == nil) || p.qp != nil && p.qp.State == rdma.QPError.String()
+	failure := c.failureOf(p)
+	if e.peerLeft && failure != nil && failure.kind == cause.Injected && p.model != nil {
+		return e.because(cause.Injected, "%v failed first: %s", p, failure.text)
+	}
 	if p.qp == nil {
 		return c.absenceReason(q, p, e)
 	}
-	theirs, source := p.qp.Detail, q.source()
 	var made, connected *site
 	if p.model != nil {
-		c.settle(p.model.device)
 		made, connected = p.model.made, p.model.connected
 	}
-	switch {
-	case p.qp.State == rdma.QPReset.String() || p.qp.State == rdma.QPInit.String():
-		return e.because(cause.NotReady, "%v is in %s, not yet in RTR", p, p.qp.State).at(made, "that QP was made")
-	case p.qp.Type != q.kind.String():
-		return e.because(cause.WrongService, "%v is of type %s, and this QP of type %v", p, p.qp.Type, q.kind).at(made, "that QP was made")
-	case source.IsValid() && (theirs.Dst != source || theirs.Src != p.address):
-		e.because(cause.WrongGID, "this QP sends from %v to %v, and QP %d takes packets only from %v to %v", source, p.address, p.number, theirs.Dst, theirs.Src)
-	case p.qp.RQPN != q.number:
-		e.because(wrongPeer, "%v is connected to QP %d, and answers there", p, p.qp.RQPN)
-	case e.kind == cause.PSNMismatch:
+	received := p.qp.Detail.Counters.RcvdPackets
+	switch kind, text := why.Mismatch(q.asListed(), p.qp, p.String()); {
+	case kind == cause.WrongGID || kind == cause.WrongPeer:
+		e.because(kind, "%s", text)
+	case kind != cause.NotReady && kind != cause.WrongService && e.kind == cause.PSNMismatch:
 		return e.at(q.started, "sq_psn was set").at(connected, "the peer's rq_psn was set")
-	case p.qp.State == rdma.QPError.String():
-		e.because(peerFailed, "%v is in the error state", p)
-		if failure := c.failureOf(p); failure != nil {
-			e.text += ", because " + failure.text
-		}
-		return e.at(made, "that QP was made")
-	case p.model != nil && p.model.wasNotReady && theirs.Counters.RcvdPackets == 0:
+	case kind != "" && kind != cause.MTUMismatch:
+		return e.because(kind, "%s", text).at(made, "that QP was made")
+	case p.model != nil && p.model.wasNotReady && received == 0:
 		return e.because(cause.NotReady, "%v reached RTR too late", p).at(connected, "that QP was connected")
-	case theirs.PathMTU != q.attr.PathMTU.Bytes():
-		e.because(cause.MTUMismatch, "this QP has a path MTU of %d, and %v of %d", q.attr.PathMTU.Bytes(), p, theirs.PathMTU)
+	case kind != "":
+		e.because(kind, "%s", text)
 	default:
-		e.text += fmt.Sprintf("; that QP is set up to match and has received %d packets, so the network loses them or their answers", theirs.Counters.RcvdPackets)
+		e.text += fmt.Sprintf("; that QP is set up to match and has received %d packets, so the network loses them or their answers", received)
 		return e
 	}
 	return e.at(q.connected, "this QP was connected").at(connected, "that QP was connected")
 }
 
-// absenceReason is for a peer that no known node has at its address.
-func (c *Checker) absenceReason(q *qp, p peer, e *explanation) *explanation {
+// absence says what has become of a peer that its node does not have.
+func (p peer) absence(e *explanation) *explanation {
 	switch gone := p.model; {
 	case gone == nil:
+		return e.because(cause.NoSuchQP, "%v has no QP %d", p.address, p.number)
 	case gone.destroyed:
-		return e.because(noSuchQP, "%v was destroyed", p).at(gone.ended, "destroyed")
+		return e.because(cause.NoSuchQP, "%v was destroyed", p).at(gone.ended, "destroyed")
 	default:
-		return e.because(noSuchQP, "%v is gone: %v has ended, or closed its device", p, gone.device.owner).at(gone.device.closed, "closed")
+		return e.because(cause.NoSuchQP, "%v is gone: %v has ended, or closed its device", p, gone.device.owner).at(gone.device.closed, "closed")
+	}
+}
+
+// absenceReason is for a peer that no known node has at its address.
+func (c *Checker) absenceReason(q *qp, p peer, e *explanation) *explanation {
+	if p.model != nil {
+		return p.absence(e)
 	}
 	for _, n := range c.nodes {
 		other := n.qp(p.number)
@@ -199,7 +209,7 @@ func (c *Checker) absenceReason(q *qp, p peer, e *explanation) *explanation {
 	}
 	switch {
 	case p.node != nil:
-		e.because(noSuchQP, "%v has no QP %d", p.address, p.number)
+		p.absence(e)
 	case e.kind == cause.PSNMismatch:
 		return e.at(q.started, "sq_psn was set")
 	default:

@@ -1,6 +1,7 @@
 package check
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"syscall"
@@ -35,6 +36,7 @@ func (c *Checker) postRefused(d *device, at *site, r refusedPost) {
 	switch o := d.objects[id]; {
 	case r.Injected:
 		f.Kind, f.Message = cause.Injected, f.Message+"an injected fault fails this call"
+		c.nameFault(f, d.user, d.name, cmp.Or(o, new(object)).qp)
 	case o == nil:
 		f.Kind, f.Severity, f.Message = cause.UnknownHandle, severityError, f.Message+"the "+id.noun+" was destroyed"
 	case errno == unix.ENOMEM:

@@ -18,12 +18,12 @@ import (
 
 // process is one that has opened a device, or uses one that it inherited.
 type process struct {
-	pid     int
-	name    string
-	node    *node
-	parent  *process // from which it was forked, with its sites and devices
-	socket  int
-	waiting *message // read, and not yet answered
+	pid        int
+	name, host string
+	node       *node
+	parent     *process // from which it was forked, with its sites and devices
+	socket     int
+	waiting    *message // read, and not yet answered
 
 	catchingUp, ended bool
 

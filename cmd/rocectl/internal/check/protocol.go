@@ -13,7 +13,7 @@ import (
 //
 //c:export
 const (
-	checkHello = iota // followed by the run directory and the program's name, each with a NUL; brings standard error, maps and mem
+	checkHello = iota // followed by the run directory, the host's name and the program's, each with a NUL; brings standard error, maps and mem
 	checkSite         // followed by the return addresses of the site
 	checkOpen         // followed by the device's name; brings the daemon's watch, if it has one
 	checkClose
@@ -27,6 +27,11 @@ const (
 	checkChanged
 	checkLost
 	checkStale
+	checkCMCommand // as checkCommand
+	checkCall      // a verb has failed without a command; followed by its name
+	checkReading   // of a completion channel, from a new site
+	checkDatagram
+	checkUnacknowledged // followed by an abi.UnacknowledgedCmd
 )
 
 //c:export
@@ -39,16 +44,18 @@ type checkMessage struct {
 	QPN     uint32 // if the message is about a QP
 	_       [4]byte
 
-	Hello   processHello
-	Command commandResult
-	Tracks  trackAddresses
-	Refused refusedPost
-	Failed  failedRequest
-	Overrun sendOverflow
-	Reads   uint64 // the READs and atomics under way
-	Changed changedBuffer
-	Lost    lostMemory
-	Stale   staleSGE
+	Hello    processHello
+	Command  commandResult
+	Tracks   trackAddresses
+	Refused  refusedPost
+	Failed   failedRequest
+	Overrun  sendOverflow
+	Reads    uint64 // the READs and atomics under way
+	Changed  changedBuffer
+	Lost     lostMemory
+	Stale    staleSGE
+	Call     refusedCall
+	Datagram datagram
 }
 
 //c:export
@@ -78,6 +85,18 @@ type (
 		Built           bool // by ibv_wr_*, whose arguments the library does not keep
 		Injected        bool // a fault names the verb
 		_               [2]byte
+	}
+
+	refusedCall struct {
+		Errno    uint32
+		Injected bool
+		_        [3]byte
+	}
+
+	// datagram is about to be sent.
+	datagram struct {
+		ID      uint64
+		AH, QPN uint32
 	}
 
 	failedRequest struct {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/roced/roced/cmd/rocectl/internal/text"
@@ -28,10 +29,12 @@ type finding struct {
 	Count    int          `json:"count"`
 	Program  string       `json:"program"`
 	PID      int          `json:"pid"`
+	Host     string       `json:"host"`
 	Places   []place      `json:"places"` // the first is the finding's own
 	Cause    *cause.Cause `json:"cause,omitempty"`
 
-	topic string // tells apart the findings of one kind at one place
+	origin *site  // of its own place, even if no frame there is the program's
+	topic  string // tells apart the findings of one kind at one place
 }
 
 // place is where the program did something that has to do with a finding.
@@ -55,6 +58,7 @@ func warning(kind cause.Kind, format string, args ...any) *finding {
 
 // at adds a place, if it is known.
 func (f *finding) at(s *site, what string) *finding {
+	f.origin = cmp.Or(f.origin, s)
 	if stack := s.stack(); len(stack) > 0 {
 		f.Places = append(f.Places, place{what, stack, s})
 	}
@@ -86,9 +90,17 @@ func (f *finding) String() string {
 			line("        called from %v", caller)
 		}
 	}
-	line("    process: %s (PID %d)", f.Program, f.PID)
+	line("    process: %s (PID %d) on %s", f.Program, f.PID, f.Host)
 	line("    fix: %s", f.Fix)
 	return b.String()
+}
+
+// where names the finding's own place, after a space, if that is known.
+func (f *finding) where() string {
+	if len(f.Places) == 0 {
+		return ""
+	}
+	return " in " + f.Places[0].Stack[0].String()
 }
 
 // identity makes two findings one.
@@ -97,32 +109,59 @@ type identity struct {
 	severity, topic, site string
 }
 
+// row is a line of the summary. It stands for all the findings that would read the same there.
+type row struct {
+	head, program string
+	count         int
+	hosts         []string
+}
+
+// output is a file for the findings.
+type output struct {
+	flag  string
+	file  *os.File
+	write func(io.Writer, []*finding) error
+}
+
 type report struct {
-	stderr     io.Writer
-	file       *os.File // nil unless JSON is wanted
-	suppressed map[cause.Kind]bool
-	findings   []*finding
-	seen       map[identity]*finding
+	stderr       io.Writer
+	outputs      []output
+	suppressions []suppression
+	findings     []*finding
+	seen         map[identity]*finding
+	rows         []*row
 }
 
 func newReport(o Options, stderr io.Writer) (r *report, err error) {
 	r = &report{stderr: stderr, findings: []*finding{}, seen: map[identity]*finding{}}
-	r.suppressed, err = o.suppressed()
-	if err != nil || o.JSON == "" {
-		return r, err
+	r.suppressions, err = parseSuppressions(o.Suppress)
+	open := func(flag, path string, write func(io.Writer, []*finding) error) error {
+		if path == "" {
+			return nil
+		}
+		file, err := os.Create(path)
+		if err != nil {
+			return fmt.Errorf("%s: %w", flag, err)
+		}
+		r.outputs = append(r.outputs, output{flag, file, write})
+		return nil
 	}
-	r.file, err = os.Create(o.JSON)
-	if err != nil {
-		return nil, fmt.Errorf("--check-json: %w", err)
-	}
-	return r, nil
+	return r, cmp.Or(err, open("--check-json", o.JSON, writeJSON), open("--check-junit", o.JUnit, writeJUnit))
+}
+
+func writeJSON(w io.Writer, findings []*finding) error {
+	encoder := json.NewEncoder(w)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(findings)
 }
 
 // add prints a new finding to the standard error of its process, and counts one that is known.
 func (r *report) add(p *process, f *finding) {
-	if r.suppressed[f.Kind] {
+	covers := func(s suppression) bool { return s.covers(f) }
+	if slices.ContainsFunc(r.suppressions, covers) || f.Kind != cause.Injected && f.Kind != leak && slices.ContainsFunc(probing, covers) {
 		return
 	}
+	r.count(p, f)
 	id := identity{f.Kind, f.Severity, f.topic, p.name}
 	if len(f.Places) > 0 {
 		id.site = f.Places[0].site.key
@@ -131,42 +170,43 @@ func (r *report) add(p *process, f *finding) {
 		first.Count += f.Count
 		return
 	}
-	f.Program, f.PID, f.Fix = p.name, p.pid, cmp.Or(f.Fix, remedies[f.Kind], remedies[failed])
+	f.Program, f.PID, f.Host, f.Fix = p.name, p.pid, p.host, cmp.Or(f.Fix, Remedy(f.Kind))
 	r.seen[id], r.findings = f, append(r.findings, f)
 	if _, err := p.stderr.WriteString(f.String()); err != nil {
 		fmt.Fprint(r.stderr, f)
 	}
 }
 
-// finish sums up, with a line for each finding, since a test runner may have hidden its program's output.
-func (r *report) finish() (anyError bool, err error) {
-	totals := map[string]int{}
-	var lines strings.Builder
-	for _, f := range r.findings {
-		totals[f.Severity]++
-		where := f.Program
-		if len(f.Places) > 0 {
-			where = f.Places[0].Stack[0].String()
-		}
-		fmt.Fprintf(&lines, "    %s [%s] in %s, %s\n", f.Severity, f.Kind, text.Escape(where), plural(f.Count, "time"))
+func (r *report) count(p *process, f *finding) {
+	head := fmt.Sprintf("%s [%s]%s", f.Severity, f.Kind, f.where())
+	i := slices.IndexFunc(r.rows, func(row *row) bool { return row.head == head && row.program == p.name })
+	if i < 0 {
+		i, r.rows = len(r.rows), append(r.rows, &row{head: head, program: p.name})
 	}
-	if len(r.findings) > 0 {
-		fmt.Fprintf(r.stderr, "%s%s and %s\n%s", prefix, plural(totals[severityError], "error"), plural(totals[severityWarning], "warning"), &lines)
+	row := r.rows[i]
+	row.count += f.Count
+	if !slices.Contains(row.hosts, p.host) {
+		row.hosts = append(row.hosts, p.host)
 	}
-	if r.file != nil {
-		encoder := json.NewEncoder(r.file)
-		encoder.SetIndent("", "  ")
-		err = errors.Join(encoder.Encode(r.findings), r.file.Close())
-	}
-	if err != nil {
-		fmt.Fprintf(r.stderr, "rocectl: --check-json: %s\n", text.Escape(err.Error()))
-	}
-	return totals[severityError] > 0, err
 }
 
-func plural(n int, noun string) string {
-	if n == 1 {
-		return "1 " + noun
+// finish sums up, with the rows, since a test runner may have hidden its program's output.
+func (r *report) finish() (anyError bool, err error) {
+	totals := map[string]int{}
+	for _, f := range r.findings {
+		totals[f.Severity]++
 	}
-	return fmt.Sprintf("%d %ss", n, noun)
+	if len(r.findings) > 0 {
+		fmt.Fprintf(r.stderr, "%s%s and %s\n", prefix, text.Count(totals[severityError], "error"), text.Count(totals[severityWarning], "warning"))
+	}
+	for _, row := range r.rows {
+		fmt.Fprintln(r.stderr, text.Escape(fmt.Sprintf("    %s, %s, by %s on %s", row.head, text.Count(row.count, "time"), row.program, text.Few(row.hosts))))
+	}
+	for _, o := range r.outputs {
+		if failure := errors.Join(o.write(o.file, r.findings), o.file.Close()); failure != nil {
+			err = failure
+			fmt.Fprintf(r.stderr, "rocectl: %s: %s\n", o.flag, text.Escape(err.Error()))
+		}
+	}
+	return totals[severityError] > 0, err
 }

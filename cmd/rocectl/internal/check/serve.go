@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"encoding/json"
 	"errors"
+	"maps"
 	"slices"
 	"time"
 
@@ -24,10 +25,11 @@ func secretName() string { return "check-" + rand.Text()[:16] }
 
 func (c *Checker) serve() {
 	defer close(c.stopped)
+	nextLook := time.Now()
 	for stopping := false; !stopping; {
 		processes, devices := slices.Clone(c.connected), slices.Clone(c.watched)
 		fds := []unix.PollFd{{Fd: int32(c.stop), Events: unix.POLLIN}, {Fd: int32(c.listener), Events: unix.POLLIN}}
-		timeout := -1
+		timeout := max(int(time.Until(nextLook).Milliseconds())+1, 0)
 		for _, p := range processes {
 			fds = append(fds, unix.PollFd{Fd: int32(p.socket), Events: unix.POLLIN})
 			if p.waiting != nil {
@@ -55,6 +57,10 @@ func (c *Checker) serve() {
 			}
 		}
 		c.explainIncidents()
+		if !stopping && time.Now().After(nextLook) {
+			c.lookAtWaits()
+			nextLook = time.Now().Add(lookEvery)
+		}
 	}
 	for _, d := range slices.Clone(c.watched) {
 		c.endWatch(d)
@@ -127,6 +133,9 @@ func (c *Checker) catchUp() {
 
 func (c *Checker) disconnect(p *process) {
 	c.connected = slices.DeleteFunc(c.connected, func(other *process) bool { return other == p })
+	if p.node != nil {
+		maps.DeleteFunc(p.node.ids, func(_ uint32, id *cmID) bool { return id.user == p })
+	}
 	p.close()
 }
 

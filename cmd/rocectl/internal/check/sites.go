@@ -21,6 +21,14 @@ type call struct {
 	offset uint64 // in the file, within the call's instruction
 }
 
+func (c call) frames() []frame {
+	m := c.module
+	if m.frames[c.offset] == nil {
+		m.frames[c.offset] = m.lookUp(c.offset)
+	}
+	return m.frames[c.offset]
+}
+
 // frame is a function, and as much as is known of where in it.
 type frame struct {
 	Function string `json:"function,omitempty"`
@@ -53,7 +61,7 @@ func (c *Checker) newSite(p *process, returnAddresses []uint64) *site {
 			continue
 		}
 		if c.modules[m.path] == nil {
-			c.modules[m.path] = &module{path: m.path}
+			c.modules[m.path] = &module{path: m.path, frames: map[uint64][]frame{}}
 		}
 		s.calls = append(s.calls, call{c.modules[m.path], address - 1 - m.start + m.offset})
 	}
@@ -109,7 +117,7 @@ func (s *site) stack() []frame {
 		if c.module.isOneOf(verbsLibraries...) || len(frames) == 0 && c.module.isOneOf("librdmacm", "libc.so", "libstdc++") {
 			continue
 		}
-		frames = append(frames, slices.DeleteFunc(c.module.frames(c.offset), func(f frame) bool { return !f.ofTheProgram() })...)
+		frames = append(frames, slices.DeleteFunc(slices.Clone(c.frames()), func(f frame) bool { return !f.ofTheProgram() })...)
 	}
 	s.frames = frames[:min(len(frames), maxFrames)]
 	s.key = fmt.Sprint(s.frames)

@@ -6,6 +6,8 @@ import (
 	"debug/elf"
 	"fmt"
 	"slices"
+
+	"github.com/ianlancetaylor/demangle"
 )
 
 // module is a program or a library. Its file is read when it is first needed.
@@ -14,7 +16,8 @@ type module struct {
 	loaded   bool
 	segments []elf.ProgHeader
 	symbols  []elf.Symbol
-	debug    *dwarf.Data // may be nil
+	debug    *dwarf.Data        // may be nil
+	frames   map[uint64][]frame // by offset, as far as they have been looked up
 }
 
 func (m *module) load() {
@@ -54,8 +57,8 @@ func debugFileOf(file *elf.File) string {
 	return fmt.Sprintf("/usr/lib/debug/.build-id/%x/%x.debug", id[:1], id[1:])
 }
 
-// frames returns the function at an offset of the file, after those that are inlined there.
-func (m *module) frames(offset uint64) []frame {
+// lookUp returns the function at an offset of the file, after those that are inlined there.
+func (m *module) lookUp(offset uint64) []frame {
 	if !m.loaded {
 		m.load()
 	}
@@ -67,7 +70,7 @@ func (m *module) frames(offset uint64) []frame {
 	}
 	for _, s := range m.symbols {
 		if elf.ST_TYPE(s.Info) == elf.STT_FUNC && f.Address-s.Value < s.Size {
-			f.Function = s.Name
+			f.Function = demangled(s.Name)
 		}
 	}
 	if m.debug == nil {
@@ -85,9 +88,10 @@ func (m *module) frames(offset uint64) []frame {
 	f.File, f.Line = lineAt(lines, f.Address)
 
 	var frames []frame
-	for _, function := range slices.Backward(m.functionsAt(entries, f.Address)) {
+	functions, scopes := m.functionsAt(entries, f.Address)
+	for _, function := range slices.Backward(functions) {
 		named := f
-		named.Function = cmp.Or(m.nameOf(function), f.Function)
+		named.Function = cmp.Or(m.nameOf(function, scopes), f.Function)
 		frames = append(frames, named)
 		file, _ := function.Val(dwarf.AttrCallFile).(int64)
 		line, inlined := function.Val(dwarf.AttrCallLine).(int64)
@@ -113,28 +117,50 @@ func lineAt(lines *dwarf.LineReader, address uint64) (file string, line int) {
 }
 
 // functionsAt reads the rest of a compilation unit, and returns the functions that hold an address, outermost first.
-func (m *module) functionsAt(entries *dwarf.Reader, address uint64) (functions []*dwarf.Entry) {
-	for {
+// scopes has the namespaces and classes around each function that has any, such as "store::Endpoint::".
+func (m *module) functionsAt(entries *dwarf.Reader, address uint64) (functions []*dwarf.Entry, scopes map[dwarf.Offset]string) {
+	open, scopes := []string{""}, map[dwarf.Offset]string{}
+	for len(open) > 0 {
 		e, err := entries.Next()
 		if err != nil || e == nil || e.Tag == dwarf.TagCompileUnit {
-			return functions
+			break
 		}
-		if e.Tag != dwarf.TagSubprogram && e.Tag != dwarf.TagInlinedSubroutine {
-			continue
+		scope := open[len(open)-1]
+		switch name, _ := e.Val(dwarf.AttrName).(string); e.Tag {
+		case 0:
+			open = open[:len(open)-1]
+		case dwarf.TagNamespace, dwarf.TagClassType, dwarf.TagStructType, dwarf.TagUnionType:
+			if name != "" {
+				scope += name + "::"
+			}
+		case dwarf.TagSubprogram, dwarf.TagInlinedSubroutine:
+			if scope != "" {
+				scopes[e.Offset] = scope
+			}
+			ranges, _ := m.debug.Ranges(e)
+			if slices.ContainsFunc(ranges, func(r [2]uint64) bool { return r[0] <= address && address < r[1] }) {
+				functions = append(functions, e)
+			}
 		}
-		ranges, _ := m.debug.Ranges(e)
-		if slices.ContainsFunc(ranges, func(r [2]uint64) bool { return r[0] <= address && address < r[1] }) {
-			functions = append(functions, e)
+		if e.Children {
+			open = append(open, scope)
 		}
 	}
+	return functions, scopes
 }
 
+// demangled leaves out the parameters, as the name of a C function does.
+func demangled(symbol string) string { return demangle.Filter(symbol, demangle.NoParams) }
+
 // nameOf follows an inlined function to its definition, and that to its declaration.
-func (m *module) nameOf(e *dwarf.Entry) string {
+func (m *module) nameOf(e *dwarf.Entry, scopes map[dwarf.Offset]string) string {
 	const links = 4
 	for range links {
+		if symbol, ok := e.Val(dwarf.AttrLinkageName).(string); ok && demangled(symbol) != symbol {
+			return demangled(symbol)
+		}
 		if name, ok := e.Val(dwarf.AttrName).(string); ok {
-			return name
+			return scopes[e.Offset] + name
 		}
 		origin, ok := cmp.Or(e.Val(dwarf.AttrAbstractOrigin), e.Val(dwarf.AttrSpecification)).(dwarf.Offset)
 		if !ok {

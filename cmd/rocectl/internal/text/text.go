@@ -2,6 +2,7 @@
 package text
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"slices"
@@ -74,3 +75,24 @@ func Bytes(n uint64) string {
 	}
 	return fmt.Sprintf("%.1f%ciB", value, prefixes[0])
 }
+
+// Count gives a number with its noun, such as "2 QPs".
+func Count(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}
+
+// Few lists some names in order and once each, and counts the rest.
+func Few(names []string) string {
+	const most = 4
+	names = slices.Compact(slices.SortedFunc(slices.Values(names), CompareNames))
+	if len(names) > most {
+		return fmt.Sprintf("%s and %d more", strings.Join(names[:most-1], ", "), len(names)-most+1)
+	}
+	return strings.Join(names, ", ")
+}
+
+// CompareNames puts h2 before h10.
+func CompareNames(a, b string) int { return cmp.Or(len(a)-len(b), strings.Compare(a, b)) }
