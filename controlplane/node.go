@@ -303,6 +303,7 @@ func (n *Node) setLinks(configs []settings.Link) (err error) {
 			}
 		})
 		n.reconcileAll() // a VLAN may have become, or ceased to be, a link of its own
+		n.faults.SetLinks(n.interfacesByName())
 	}()
 
 	n.publish(func() { n.links = slices.Concat(before, added) })
@@ -324,6 +325,19 @@ func (n *Node) setLinks(configs []settings.Link) (err error) {
 	}
 	clear(undo)
 	return nil
+}
+
+// interfacesByName has the interface of each link, under its own name and its device's.
+func (n *Node) interfacesByName() map[string]string {
+	names := map[string]string{}
+	for _, l := range n.links {
+		netdev := l.config.Interface
+		if l.iface != nil {
+			netdev = l.iface.Name
+		}
+		names[l.name], names[l.config.Interface], names[netdev] = netdev, netdev, netdev
+	}
+	return names
 }
 
 // freeName returns a device name that no link has or is to get.

@@ -4,31 +4,19 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"log/slog"
 	"math/rand/v2"
 	"os"
 	"os/exec"
-	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/roced/roced/cmd/rocectl/internal/capture"
-	"github.com/roced/roced/cmd/rocectl/internal/check"
 	"github.com/roced/roced/cmd/rocectl/internal/lab"
 	"github.com/roced/roced/cmd/rocectl/internal/run"
 	"github.com/roced/roced/internal/admin"
-	"github.com/roced/roced/internal/nic"
 )
 
 func init() { register(labCommand) }
-
-type labOptions struct {
-	lab.Config
-	run     run.Options
-	checks  check.Options
-	faults  []string
-	capture string
-}
 
 func labCommand(*globals) *cobra.Command {
 	var o labOptions
@@ -46,50 +34,16 @@ Open MPI and MPICH spread their ranks over them.`,
   rocectl lab --hosts 2 --fault loss=1% --fault delay=2ms --seed 7 -- ./test.sh`,
 		Args: cobra.ArbitraryArgs,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if err := o.validate(); err != nil {
+			if err := o.complete(cmd); err != nil {
 				return usageError{err}
 			}
 			return o.runCommand(cmd, orShell(args))
 		},
 	}
-	flags := cmd.Flags()
-	flags.SetInterspersed(false) // flags after COMMAND are its own
-	flags.IntVar(&o.Hosts, "hosts", 1, "the `number` of hosts")
-	flags.StringArrayVar(&o.faults, "fault", nil, "a `fault` such as loss=1% or errno=ENOMEM,verb=ibv_reg_mr,nth=3; see rocectl fault --help")
-	flags.Uint64Var(&o.Seed, "seed", 0, "the `number` that fixes the faults' decisions (default: a random one, which is printed)")
-	flags.StringVar(&o.capture, "capture", "", "record every host's RoCE packets in this pcapng `file`")
-	flags.StringVar(&o.LogLevel, "log-level", "error", "the least `level` that the nodes log on standard error: debug, info, warn or error")
-	flags.BoolVar(&o.run.SharePages, "share-pages", false, "move the pages of large regions to shared memory, for speed")
-	o.checks.AddFlags(flags)
-	flags.StringVar(&o.NIC, "nic", "", "give the devices the limits and the missing features of the NIC of this `name`: "+strings.Join(nic.Names(), ", "))
-	flags.IntVar(&o.MTU, "mtu", lab.DefaultMTU, "the MTU of the hosts' interfaces, in `bytes`; 4200 gives RoCE MTU 4096, and 1500 gives 1024")
-	flags.Var((*xdpModeValue)(&o.XDPMode), "xdp-mode", "send RoCE through the hosts' interfaces, in this mode: auto, native, generic or off (default: it stays in memory)")
+	cmd.Flags().SetInterspersed(false) // flags after COMMAND are its own
+	o.addFlags(cmd)
 	cmd.AddCommand(labExecCommand())
 	return cmd
-}
-
-func (o *labOptions) validate() error {
-	if o.Hosts < 1 || o.Hosts > lab.MaxHosts {
-		return fmt.Errorf("--hosts must be 1 to %d", lab.MaxHosts)
-	}
-	if o.MTU < lab.MinMTU || o.MTU > lab.MaxMTU {
-		return fmt.Errorf("--mtu must be %d to %d", lab.MinMTU, lab.MaxMTU)
-	}
-	if _, err := nic.Find(o.NIC); err != nil {
-		return fmt.Errorf("--nic: %w", err)
-	}
-	if new(slog.Level).UnmarshalText([]byte(o.LogLevel)) != nil {
-		return errors.New("--log-level must be debug, info, warn or error")
-	}
-	if o.capture == "-" {
-		return errors.New("standard output is the command's; give --capture a file or a named pipe")
-	}
-	for _, text := range o.faults {
-		if err := o.Faults("h1").Check(text); err != nil {
-			return err
-		}
-	}
-	return o.checks.Validate()
 }
 
 func orShell(args []string) []string {

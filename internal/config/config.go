@@ -115,7 +115,7 @@ func Load(flags *pflag.FlagSet) (*Settings, error) {
 			if flags.Changed(setting.key) {
 				return nil, fmt.Errorf("--%s: %w", setting.key, err)
 			}
-			return nil, fmt.Errorf("ROCED_%s: %w", strings.ToUpper(strings.ReplaceAll(setting.key, "-", "_")), err)
+			return nil, fmt.Errorf("%s: %w", variableOf(setting.key), err)
 		}
 	}
 	if err := s.setLinks(links, byHand); err != nil {

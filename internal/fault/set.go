@@ -34,6 +34,7 @@ type Set struct {
 	qps    [256]atomic.Uint64 // how many QPs were made, by a hash of their program's name
 
 	mu       sync.Mutex
+	links    map[string]string
 	faults   []*fault
 	history  []episode
 	watchers map[*Watcher]struct{}
@@ -69,11 +70,32 @@ func NewSet(cfg Config) *Set {
 	return &Set{cfg: cfg, watchers: map[*Watcher]struct{}{}}
 }
 
+// SetLinks gives the interface for each name by which a fault can call a link. Until then, any name is taken for an interface's.
+func (s *Set) SetLinks(links map[string]string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.links = links
+}
+
+// findLink turns the name of a device into that of its interface.
+func (s *Set) findLink(sp *spec) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if sp.link != "" && s.links != nil && s.links[sp.link] == "" {
+		return fmt.Errorf("fault %q: link needs one of %s", sp.text, list(s.links))
+	}
+	sp.link = cmp.Or(s.links[sp.link], sp.link)
+	return nil
+}
+
 // Check says what is wrong with a fault that is given before any program runs.
 func (s *Set) Check(text string) error {
 	specs, err := parse(text, s.cfg.Hosts)
 	if slices.ContainsFunc(specs, func(sp spec) bool { return sp.kind == Event && sp.verb == "" && sp.after == 0 }) {
 		return fmt.Errorf("fault %q: no program runs yet, so the event needs verb= or after=; a right one is %s", text, rules[Event].example)
+	}
+	for _, sp := range specs {
+		err = cmp.Or(err, s.findLink(&sp))
 	}
 	return err
 }
@@ -89,6 +111,9 @@ func (s *Set) Add(texts ...string) error {
 		}
 		for _, sp := range specs {
 			if _, again := added[sp.text]; !again && (sp.hosts == nil || slices.Contains(sp.hosts, s.cfg.Host)) {
+				if err := s.findLink(&sp); err != nil {
+					return err
+				}
 				added[sp.text], order = sp, append(order, sp.text)
 			}
 		}

@@ -11,13 +11,17 @@ import (
 	"github.com/roced/roced/internal/fault"
 )
 
-// MaxHosts is how many addresses the lab's subnet has.
-const MaxHosts = 254
+const (
+	// MaxHosts is how many addresses a subnet has.
+	MaxHosts = 254
+	// MaxDevices is the most of one host, and MaxPorts of all together. Each knows all others as its neighbours.
+	MaxDevices, MaxPorts = 16, 256
+)
 
 // Host is one host of a lab.
 type Host struct {
 	Name   string
-	Addr   netip.Addr
+	Addr   netip.Addr // of its first interface
 	RunDir string
 }
 
@@ -26,30 +30,70 @@ func (c Config) hosts(dir string) []Host {
 	hosts := make([]Host, c.Hosts)
 	for i := range hosts {
 		name := fmt.Sprint("h", i+1)
-		hosts[i] = Host{name, netip.AddrFrom4([4]byte{192, 0, 2, byte(i + 1)}), cmp.Or(c.RunDir, filepath.Join(dir, name))}
+		hosts[i] = Host{name, port{host: byte(i + 1)}.addr4(), cmp.Or(c.RunDir, filepath.Join(dir, name))}
 	}
 	return hosts
 }
 
-// Faults returns an empty set of faults for a host of the lab.
-func (c Config) Faults(host string) *fault.Set {
-	table := map[string][]netip.Addr{}
-	for _, h := range c.hosts("") {
-		table[h.Name] = []netip.Addr{h.Addr, h.addr6(), h.linkLocal()}
+// port is an interface of a host, and so one of its devices. Those of all hosts that have the same rail share a subnet.
+type port struct{ host, rail byte }
+
+func (c Config) ports(h Host) []port {
+	ports := make([]port, max(c.Devices, 1))
+	for rail := range ports {
+		ports[rail] = port{h.Addr.As4()[3], byte(rail)}
 	}
-	return fault.NewSet(fault.Config{Host: host, Hosts: table, Seed: c.Seed})
+	return ports
 }
 
-func (h Host) number() byte { return h.Addr.As4()[3] }
+func (c Config) deviceName(p port) string { return fmt.Sprint(c.DeviceName, p.rail) }
 
-func (h Host) mac() net.HardwareAddr { return net.HardwareAddr{2, 0, 0, 0, 0, h.number()} }
+func (p port) netdev() string { return fmt.Sprint("eth", p.rail) }
 
-// addr6 reads like the IPv4 address: h12 has 2001:db8::12.
-func (h Host) addr6() netip.Addr { return netip.MustParseAddr(fmt.Sprint("2001:db8::", h.number())) }
+// name is that of its address in /etc/hosts, and of its other end on the switch.
+func (p port) name() string { return fmt.Sprintf("h%d-%s", p.host, p.netdev()) }
+
+func (p port) mac() net.HardwareAddr { return net.HardwareAddr{2, 0, 0, 0, p.rail, p.host} }
+
+// addr4 is from the ranges for documentation and for benchmarks.
+func (p port) addr4() netip.Addr {
+	if p.rail == 0 {
+		return netip.AddrFrom4([4]byte{192, 0, 2, p.host})
+	}
+	return netip.AddrFrom4([4]byte{198, 18, p.rail, p.host})
+}
+
+// addr6 reads like the IPv4 address: h12 has 2001:db8::12 and 2001:db8:1::12.
+func (p port) addr6() netip.Addr {
+	return netip.MustParseAddr(fmt.Sprintf("2001:db8:%d::%d", p.rail, p.host))
+}
 
 // linkLocal is the address that the kernel derives from mac.
-func (h Host) linkLocal() netip.Addr {
-	return netip.AddrFrom16([16]byte{0: 0xfe, 0x80, 11: 0xff, 0xfe, 15: h.number()})
+func (p port) linkLocal() netip.Addr {
+	return netip.AddrFrom16([16]byte{0: 0xfe, 0x80, 11: 0xff, 0xfe, 14: p.rail, p.host})
+}
+
+func (p port) addrs() []netip.Addr { return []netip.Addr{p.addr4(), p.linkLocal(), p.addr6()} }
+
+// faultConfig is that of every host, but for its name.
+func (c Config) faultConfig() fault.Config {
+	config := fault.Config{Hosts: map[string][]netip.Addr{}, Seed: c.Seed}
+	for _, h := range c.hosts("") {
+		for _, p := range c.ports(h) {
+			config.Hosts[h.Name] = append(config.Hosts[h.Name], p.addrs()...)
+		}
+	}
+	return config
+}
+
+// CheckFault says what is wrong with a fault that is to be there when the lab starts.
+func (c Config) CheckFault(text string) error {
+	set, links := fault.NewSet(c.faultConfig()), map[string]string{loneNetdev: loneNetdev}
+	for _, p := range c.ports(c.hosts("")[0]) {
+		links[p.netdev()], links[c.deviceName(p)] = p.netdev(), p.netdev()
+	}
+	set.SetLinks(links)
+	return set.Check(text)
 }
 
 // Find returns the host that has a name or an address.

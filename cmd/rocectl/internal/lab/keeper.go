@@ -20,6 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/controlplane"
+	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/priority"
 )
 
@@ -33,6 +34,7 @@ type keeper struct {
 	dir    string
 	hosts  []*site
 	family *family
+	faults fault.Config
 	fabric *controlplane.Switch
 	// lowerPriority gives the calling thread the priority that the keeper was started with.
 	lowerPriority func()
@@ -41,8 +43,9 @@ type keeper struct {
 // site is a host as the keeper has it: its node, and a thread in its namespaces, which the thread's children inherit.
 type site struct {
 	Host
-	node  *controlplane.Node
-	calls chan func()
+	node   *controlplane.Node
+	calls  chan func()
+	thread int
 }
 
 func (k *keeper) newSite(h Host) *site {
@@ -50,6 +53,7 @@ func (k *keeper) newSite(h Host) *site {
 	go func() {
 		runtime.LockOSThread() // for good: the thread must serve nobody else
 		k.lowerPriority()
+		s.thread = unix.Gettid()
 		for call := range s.calls {
 			call()
 		}
@@ -126,6 +130,7 @@ func (k *keeper) build() (err error) {
 		return err
 	}
 	hosts := k.Config.hosts(k.dir)
+	k.faults = k.faultConfig()
 	for _, h := range hosts {
 		k.hosts = append(k.hosts, k.newSite(h))
 	}

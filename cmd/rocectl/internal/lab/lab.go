@@ -13,6 +13,7 @@
 package lab
 
 import (
+	"cmp"
 	"encoding/gob"
 	"encoding/json"
 	"errors"
@@ -25,6 +26,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/settings"
 )
 
 // The lab's directory, and what it holds beside a run directory for each host.
@@ -38,12 +40,18 @@ const (
 
 // Config describes a lab.
 type Config struct {
-	Hosts    int
-	MTU      int    // of the hosts' interfaces
-	XDPMode  string // if set, RoCE packets take those interfaces, and otherwise stay in memory
-	NIC      string // that the devices stand in for, if any
-	LogLevel string // of what the nodes write to standard error
-	Seed     uint64 // of the faults
+	Hosts      int
+	Devices    int    // of each host; 0 is 1
+	DeviceName string // which a number follows; "" is the default
+	NIC        string // that the devices stand in for, if any
+	MTU        int    // of the hosts' interfaces
+	XDPMode    string // if set, RoCE packets take those interfaces, and otherwise stay in memory
+	LogLevel   string // of what the nodes write to standard error
+	Seed       uint64 // of the faults
+	// A limit of 0 has its default.
+	Limits     settings.Limits
+	MaxMessage uint32
+	CMRate     int
 	// Interface, if set, makes one node on that interface of the machine, in place of a network.
 	// It takes its other settings from roced's variables, and keeps its sockets in RunDir if that is set.
 	Interface, RunDir string
@@ -57,7 +65,6 @@ type Lab struct {
 	// NotIsolated, if not nil, says why the one host has no namespaces, and so no network.
 	NotIsolated error
 
-	config Config
 	keeper *exec.Cmd
 	leash  *os.File
 	elders []int // children of this process that are not the lab's
@@ -80,7 +87,7 @@ type outcome struct {
 // NamespaceError is a failure to make or to furnish namespaces.
 type NamespaceError struct{ error }
 
-const namespaceRemedy = `Several hosts need user namespaces, or root with CAP_SYS_ADMIN and CAP_NET_ADMIN; one host needs neither.
+const namespaceRemedy = `That needs user namespaces, or root with CAP_SYS_ADMIN and CAP_NET_ADMIN; one host with one device needs neither.
   Docker:       docker run --security-opt seccomp=unconfined --security-opt apparmor=unconfined
   Kubernetes:   seccompProfile and appArmorProfile of type Unconfined, in the securityContext
   Ubuntu:       sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
@@ -91,11 +98,15 @@ func Start(config Config) (*Lab, error) {
 	if err := adoptOrphans(); err != nil {
 		return nil, err
 	}
-	l := &Lab{config: config, elders: children()}
+	config.DeviceName = cmp.Or(config.DeviceName, settings.DevicePrefix)
+	l := &Lab{elders: children()}
 	err := l.start(plan{Config: config, Isolated: config.Interface == "", Confined: !privileged()})
 	if errors.As(err, new(NamespaceError)) {
 		if config.Hosts > 1 {
 			return nil, fmt.Errorf("cannot make %d hosts: %w\n%s", config.Hosts, err, namespaceRemedy)
+		}
+		if config.Devices > 1 {
+			return nil, fmt.Errorf("cannot make %d devices: %w\n%s", config.Devices, err, namespaceRemedy)
 		}
 		l.NotIsolated, err = err, l.start(plan{Config: config})
 	}

@@ -88,7 +88,10 @@ var hostsDatabase = regexp.MustCompile(`(?m)^[ \t]*hosts[ \t]*:.*$`)
 func (k *keeper) resolveNames() error {
 	var table []byte
 	for _, s := range k.hosts {
-		table = fmt.Appendln(table, s.Addr, s.Name)
+		table = fmt.Appendln(table, s.Addr, s.Name, k.ports(s.Host)[0].name())
+		for _, p := range k.ports(s.Host)[1:] {
+			table = fmt.Appendln(table, p.addr4(), p.name())
+		}
 	}
 	// A file that cannot be read adds nothing.
 	known, _ := os.ReadFile("/etc/hosts")

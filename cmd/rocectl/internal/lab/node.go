@@ -17,6 +17,7 @@ import (
 	"github.com/roced/roced/controlplane"
 	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/config"
+	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/priority"
 	"github.com/roced/roced/internal/settings"
 )
@@ -78,7 +79,14 @@ func (k *keeper) stopNodes() {
 func (k *keeper) settings(h Host) (settings.Node, error) {
 	wanted, level := settings.DefaultNode(), k.LogLevel
 	if k.Interface == "" {
-		wanted.Links, wanted.NewLink, wanted.Faults = []settings.Link{k.link()}, k.link(), k.Faults(h.Name)
+		faults := k.faults
+		faults.Host = h.Name
+		wanted.Limits, wanted.NewLink, wanted.Faults = k.Limits.WithDefaults(), k.link(""), fault.NewSet(faults)
+		for _, p := range k.ports(h) {
+			link := k.link(p.netdev())
+			link.Name = k.deviceName(p)
+			wanted.Links = append(wanted.Links, link)
+		}
 	} else {
 		if err := os.Setenv("ROCED_INTERFACE", k.Interface); err != nil {
 			return wanted, err
@@ -103,9 +111,9 @@ func (k *keeper) settings(h Host) (settings.Node, error) {
 	return wanted, err
 }
 
-func (k *keeper) link() settings.Link {
+func (k *keeper) link(netdev string) settings.Link {
 	link := settings.DefaultLink(netdev)
-	link.NIC = k.NIC
+	link.NIC, link.MaxMessage, link.CMRate = k.NIC, cmp.Or(k.MaxMessage, link.MaxMessage), cmp.Or(k.CMRate, link.CMRate)
 	switch {
 	case !k.Isolated:
 		link.Interface = loneNetdev
@@ -120,7 +128,7 @@ func (k *keeper) link() settings.Link {
 // makeRoomFor is told the threads of one node. On real interfaces, each of the others has a worker of its own too.
 func (k *keeper) makeRoomFor(threads int) {
 	if k.XDPMode != "" {
-		threads += k.Hosts - 1
+		threads += (k.Hosts - 1) * max(k.Devices, 1)
 	}
 	priority.MakeRoomFor(threads)
 }
@@ -146,7 +154,7 @@ const loneNetdev = "lo"
 // loneLink is the link of a host that has no namespaces. It leads nowhere, so that labs do not meet. Besides the
 // host's address it has the machine's, since those are what programs learn from their sockets and from names.
 func (k *keeper) loneLink(h Host) controlplane.Virtual {
-	link := controlplane.Virtual{Switch: k.fabric, Index: 1, MTU: k.MTU, MAC: [6]byte(h.mac()), Addrs: []netip.Addr{h.Addr}}
+	link := controlplane.Virtual{Switch: k.fabric, Index: 1, MTU: k.MTU, MAC: [6]byte(k.ports(h)[0].mac()), Addrs: []netip.Addr{h.Addr}}
 	own, _ := net.InterfaceAddrs() // a sandbox may hide them
 	for _, a := range own {
 		if prefix, err := netip.ParsePrefix(a.String()); err == nil && !prefix.Addr().IsLinkLocalUnicast() {
