@@ -106,7 +106,7 @@ static ssize_t write_command(void *object, const void *command, size_t len)
 		return result;
 
 	int writers_errno = errno == EPROTONOSUPPORT ? errno_before_ioctl : errno;
-	shortage_explain(&context->objects, &cmd, writers_errno);
+	mmap_limits_explain(&context->objects, &cmd, writers_errno);
 	struct exchange x = {.command = cmd.bytes, .command_len = len};
 	// Programs fail here for a wrong GID or attribute, and print no more than that they failed.
 	x.explain = cmd.number == IB_USER_VERBS_CMD_MODIFY_QP || cmd.number == IB_USER_VERBS_CMD_CREATE_AH;

@@ -35,7 +35,7 @@ static bool can_map(size_t bytes)
 	return second != MAP_FAILED && munmap(second, 1) == 0;
 }
 
-void shortage_explain(struct objects *objects, const struct command *cmd, int writers_errno)
+void mmap_limits_explain(struct objects *objects, const struct command *cmd, int writers_errno)
 {
 	size_t bytes = writers_errno == ENOMEM ? bytes_destroyed(objects, cmd) : 0;
 	if (bytes > 0 && !can_map(bytes)) // an errno may be stale
