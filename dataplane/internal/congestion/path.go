@@ -19,6 +19,10 @@ type Path struct {
 	heardAt, answered      instant
 	epoch                  atomic.Uint32
 
+	// The data that has come from the peer since its last answer.
+	dataSince, dataAt, busyAt instant
+	dataPackets               atomic.Int64
+
 	mu                sync.Mutex
 	current, previous Time // the least of each epoch
 	endsAt            Time
@@ -116,7 +120,38 @@ func (p *Path) Distance() Time { return max(p.Least()-hostTime, 0) }
 func (p *Path) Epoch() uint32 { return p.epoch.Load() }
 
 // Heard notes an answer from the peer.
-func (p *Path) Heard(now Time) { p.heardAt.raise(now) }
+func (p *Path) Heard(now Time) {
+	p.heardAt.raise(now)
+	if p.dataSince.get() != 0 {
+		p.dataSince.set(0)
+	}
+}
+
+const (
+	// Answers can wait behind so much of the peer's data, and for so long, before its own account finds the queue.
+	maxDataAhead, maxWaitBehindData = 2048, 2 * time.Second
+	// maxDataGap is the time that the longest packet takes at 1 Mbit/s.
+	maxDataGap = 34 * time.Millisecond
+)
+
+// Received notes full packets from the peer. While they keep coming, they may be what a slow link
+// is busy with, and its answers are then behind them.
+func (p *Path) Received(now Time, packets int) {
+	since := p.dataSince.get()
+	if since == 0 {
+		p.dataSince.set(now)
+		p.dataPackets.Store(0)
+	} else if now-since > maxWaitBehindData || p.dataPackets.Load() > maxDataAhead {
+		return
+	}
+	if p.dataPackets.Add(int64(packets)); now-p.dataAt.get() <= maxDataGap {
+		p.busyAt.raise(now)
+	}
+	p.dataAt.set(now)
+}
+
+// SilentSince is the time of the latest answer, or of the latest data behind which one may wait.
+func (p *Path) SilentSince() Time { return max(p.heardAt.get(), p.busyAt.get()) }
 
 // HeardAt is the time of the latest answer, or 0.
 func (p *Path) HeardAt() Time { return p.heardAt.get() }

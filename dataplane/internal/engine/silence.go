@@ -69,7 +69,7 @@ func (a *account) topUpAt() Time {
 		return Never
 	}
 	wait := a.patience()
-	return max(a.peer.path.HeardAt(), a.sentAt, a.toppedAt) + max(wait, min(wait<<a.backoff, transport.ProbeInterval))
+	return max(a.peer.path.SilentSince(), a.sentAt, a.toppedAt) + max(wait, min(wait<<a.backoff, transport.ProbeInterval))
 }
 
 // topUp lets QPs send a packet each although the account is used up, since a peer that has lost its core looks the same

@@ -137,6 +137,7 @@ func TestOverloadFailsNoQP(t *testing.T) {
 	lone, write, read := times(1, rdma.WRWrite, 64), times(1, rdma.WRWrite, 8<<10), times(1, rdma.WRRead, 48<<10)
 	mixed, atomics := anyOperations(rdma.QPTypeRC), times(2, rdma.WRFetchAdd, 8)
 	deep := bottleneck{frameTime: 500 * time.Microsecond, frames: 1 << 16} // 16 Mbit/s
+	crawl, long := bottleneck{frameTime: 5 * ms, frames: deep.frames}, times(1, rdma.WRWrite, 64<<10)
 	all, some := []stack{roced, rxe, nic}, []stack{roced, rxe}
 	for name, c := range map[string]struct {
 		conditions
@@ -145,16 +146,17 @@ func TestOverloadFailsNoQP(t *testing.T) {
 		there, back   work
 		unreliableQPs int
 	}{
-		"lone WRITEs":     {conditions{slowness: 10}, some, 1, 8000, lone, lone, 0},
-		"atomics":         {conditions{slowness: 10}, some[:1], 4, 4000, atomics, atomics, 0},
-		"all to all":      {conditions{slowness: 20}, some[:1], 40, 1600, write, write, 0},
-		"READs":           {conditions{slowness: 10}, some, 4, 300, read, nothing, 0},
-		"every operation": {conditions{slowness: 10}, all, 20, 1000, mixed, mixed, 100},
-		"three workers":   {conditions{slowness: 10, engines: 3}, some[:1], 20, 1000, mixed, mixed, 100},
-		"a long path":     {conditions{delay: 20 * ms}, some[:1], 20, 1000, mixed, mixed, 0},
-		"a deep queue":    {conditions{bottleneck: deep, bottleneckBack: deep}, all, 20, 500, mixed, mixed, 50},
-		"a slow link":     {conditions{frameTime: deep.frameTime, txRing: 64}, some, 1, 300, mixed, mixed, 300},
-		"a short queue":   {conditions{bottleneck: bottleneck{frameTime: 20 * time.Microsecond, frames: 64}}, some, 20, 2000, write, nothing, 0},
+		"lone WRITEs":      {conditions{slowness: 10}, some, 1, 8000, lone, lone, 0},
+		"atomics":          {conditions{slowness: 10}, some[:1], 4, 4000, atomics, atomics, 0},
+		"all to all":       {conditions{slowness: 20}, some[:1], 40, 1600, write, write, 0},
+		"READs":            {conditions{slowness: 10}, some, 4, 300, read, nothing, 0},
+		"every operation":  {conditions{slowness: 10}, all, 20, 1000, mixed, mixed, 100},
+		"three workers":    {conditions{slowness: 10, engines: 3}, some[:1], 20, 1000, mixed, mixed, 100},
+		"a long path":      {conditions{delay: 20 * ms}, some[:1], 20, 1000, mixed, mixed, 0},
+		"a deep queue":     {conditions{bottleneck: deep, bottleneckBack: deep}, all, 20, 500, mixed, mixed, 50},
+		"ACKs behind data": {conditions{bottleneck: crawl, bottleneckBack: crawl}, some, 1, 40, long, long, 0},
+		"a slow link":      {conditions{frameTime: deep.frameTime, txRing: 64}, some, 1, 300, mixed, mixed, 300},
+		"a short queue":    {conditions{bottleneck: bottleneck{frameTime: 20 * time.Microsecond, frames: 64}}, some, 20, 2000, write, nothing, 0},
 	} {
 		for _, c.stack = range c.stacks {
 			t.Run(name+"/"+stackNames[c.stack], func(t *testing.T) {
@@ -243,7 +245,7 @@ func TestADeadQPOfALiveHostIsReportedInTime(t *testing.T) {
 			beside(cr)
 			dead := cr.add(1, lone, nothing)
 			goSilent(dead)
-			cr.expectDeath(cr.now, retriesLast*11/10, dead...)
+			cr.expectDeath(cr.now, retriesLast*9/8, dead...)
 		})
 	}
 }

@@ -224,6 +224,10 @@ func (q *QP) Settle(t *Turn) {
 		t.notifications.addNews(q.cfg.RecvCQ.waiters)
 	}
 	r := &q.resp
+	if bytes := int(q.stats.RcvdBytes - r.settledBytes); bytes >= q.mtu && q.path != nil {
+		q.path.Received(t.Now, q.packetsFor(bytes))
+	}
+	r.settledBytes = q.stats.RcvdBytes
 	r.settled.unacked, r.settled.expected, r.settled.msn = r.ackAt != 0 || r.pendingAck != 0, r.expected, r.msn
 	if t.Quota > 0 {
 		q.sendPendingAck(t)

@@ -34,6 +34,7 @@ type responder struct {
 		expected wire.PSN
 		msn      uint32
 	}
+	settledBytes uint64 // Stats.RcvdBytes, as of then
 
 	fault fault // the QP fails with this once earlier requests are answered
 	cause error

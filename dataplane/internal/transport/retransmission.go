@@ -217,19 +217,19 @@ func (g *retransmission) patience(timeout Time) Time {
 	return min(cmp.Or(patience, min(firstProbeWait, timeout/probesInTimeout)), timeout*Time(max(g.attr.RetryCount, 1)))
 }
 
-// overdueFrom returns the time from which to count the wait for a packet: since, or later while the packet may be in a queue.
-func (g *retransmission) overdueFrom(since, sentAt Time) Time {
+// overdueFrom returns the time from which to count the wait for a packet: since, or silentSince while the packet may be in a queue.
+func (g *retransmission) overdueFrom(since, silentSince, sentAt Time) Time {
 	if g.refusedAt > sentAt || (*g.path).Overtaken(sentAt) {
 		return since
 	}
-	return max(since, (*g.path).HeardAt())
+	return max(since, silentSince)
 }
 
 func (g *retransmission) timeoutAt(timeout, patience Time) Time {
 	if timeout == 0 || g.triedAt == 0 {
 		return Never
 	}
-	return max(g.overdueFrom(g.waitingSince, g.triedAt)+timeout, g.triedAt+patience)
+	return max(g.overdueFrom(g.waitingSince, (*g.path).SilentSince(), g.triedAt)+timeout, g.triedAt+patience)
 }
 
 // peerDeadAt is when the peer will have answered nothing for as long as all the retries last. The QP then gives up
@@ -239,7 +239,7 @@ func (g *retransmission) peerDeadAt(timeout Time) Time {
 	if timeout == 0 || g.retries == 0 {
 		return Never
 	}
-	at := max(g.neededSince, (*g.path).HeardAt()) + timeout*Time(g.attr.RetryCount+1)
+	at := max(g.neededSince, (*g.path).SilentSince()) + timeout*Time(g.attr.RetryCount+1)
 	if g.retries == 1 {
 		return max(at, g.waitingSince+timeout)
 	}
@@ -255,7 +255,7 @@ func (g *retransmission) probeAt(wait Time) Time {
 	if g.backoff > 0 {
 		wait = max(wait, min(wait<<g.backoff, g.longestProbeWait()))
 	}
-	return g.overdueFrom(g.quietSince, g.sentAt) + wait
+	return g.overdueFrom(g.quietSince, (*g.path).HeardAt(), g.sentAt) + wait // a probe is too cheap to wait for the peer's data
 }
 
 // deadline is when expire is due. The ACK of the latest packet may take extraWait more than a round trip.
