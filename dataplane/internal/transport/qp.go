@@ -89,7 +89,6 @@ type Turn struct {
 	spareLists    [][]rdma.WC
 	spareInline   [][]abi.InlineReceive
 	sent          []rdma.WC
-	touched       uint32 // keeps the loads of prefetch from being optimised away
 }
 
 // Next says what a QP needs after Transmit.

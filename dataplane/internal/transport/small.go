@@ -8,9 +8,6 @@ import (
 	"github.com/roced/roced/internal/wire"
 )
 
-// prefetchRun is how many send queue entries are brought into the cache together.
-const prefetchRun = 16
-
 // sendSmall is the short way for a run of new SENDs and WRITEs of one packet
 // and one piece of memory each, which set the message rate. At anything else,
 // and at anything wrong, it leaves the entry untouched for the general way.
@@ -27,9 +24,6 @@ func (q *QP) sendSmall(t *Turn) {
 	bytes, lone := q.stats.SentBytes, r.posted-r.fetched == 1
 	p, sent := q.newPacket(t), 0
 	for ; sent < count; sent++ {
-		if sent%prefetchRun == 1 {
-			q.prefetch(t, min(count-sent, prefetchRun))
-		}
 		slot := q.cfg.SQ.Slot(r.fetched)
 		e := slot.Send()
 		opcode, flags, length := e.Opcode, e.Flags, e.Length
@@ -86,15 +80,4 @@ func (q *QP) smallPayload(slot abi.Slot, flags rdma.SendFlags, length int) []byt
 	}
 	data, _ := q.stage.View(span, length) // the general way reports a failure
 	return data
-}
-
-// prefetch touches the next entries. The client wrote them on another core,
-// and this way the cache misses overlap.
-func (q *QP) prefetch(t *Turn, count int) {
-	var sum uint32
-	for n := range uint32(count) {
-		e := q.cfg.SQ.Slot(q.req.fetched + n).Send()
-		sum += uint32(e.Opcode) + e.Length + e.NumSGE
-	}
-	t.touched = sum
 }
