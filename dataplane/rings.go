@@ -33,10 +33,9 @@ type ringFile struct {
 	mu     sync.Mutex
 	used   int64
 	blocks []block
-	end    uint64                // of the newest block
-	room   int                   // what is left of it
-	free   map[uint32][]freeRing // by size; the sizes are few
-	kept   int64                 // bytes of free rings that still have their pages
+	end    uint64              // of the newest block
+	room   int                 // what is left of it
+	free   map[uint32][]uint64 // the offsets of freed rings, by size; the sizes are few
 
 	closing bool
 }
@@ -45,15 +44,6 @@ type block struct {
 	offset uint64
 	mem    []byte
 }
-
-type freeRing struct {
-	offset uint64
-	kept   int64
-}
-
-// maxKeptBytes of a client's freed rings keep their pages for its next ones,
-// which spares a program that opens and closes connections the page faults.
-const maxKeptBytes = 4 << 20
 
 // A block is a quarter of those before it, so that they are few, and little address space is unused.
 const minBlockBytes, blockPart = 1 << 20, 4
@@ -64,7 +54,7 @@ func newRingFile(limit int64, onGrow func(int64) error) (*ringFile, []byte, erro
 	if err != nil {
 		return nil, nil, err
 	}
-	f := &ringFile{file: file, limit: limit, free: map[uint32][]freeRing{}}
+	f := &ringFile{file: file, limit: limit, free: map[uint32][]uint64{}}
 	if err := f.grow(abi.DoorbellBytes + minBlockBytes); err != nil {
 		return nil, nil, errors.Join(err, file.Close())
 	}
@@ -76,7 +66,7 @@ func (f *ringFile) grow(size int) error {
 	end := int64(f.end) + int64(size)
 	// The seal refuses this if the client has made the file longer, which does no harm.
 	if err := f.file.Truncate(end); err != nil && !errors.Is(err, unix.EPERM) {
-		return fmt.Errorf("the client's rings need a file of %d bytes (%v); see roced's ulimit -f: %w", end, errors.Unwrap(err), unix.ENOMEM)
+		return fmt.Errorf("the client's rings need a file of %d bytes (%s); see roced's ulimit -f: %w", end, err.Error(), unix.ENOMEM)
 	}
 	mem, err := unix.Mmap(int(f.file.Fd()), int64(f.end), size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED|unix.MAP_NORESERVE)
 	if err != nil {
@@ -112,8 +102,7 @@ func (f *ringFile) alloc(depth, entryBytes int) (abi.Ring, Mapping, error) {
 		return abi.Ring{}, Mapping{}, fmt.Errorf("a ring of %d bytes on top of %d in use is past the client's ring memory limit of %d: %w",
 			size, f.used, f.limit, unix.ENOMEM)
 	case len(free) > 0:
-		last := free[len(free)-1]
-		m.Offset, f.kept, f.free[m.Size] = last.offset, f.kept-last.kept, free[:len(free)-1]
+		m.Offset, f.free[m.Size] = free[len(free)-1], free[:len(free)-1]
 	default:
 		if f.room < size {
 			if err := f.grow(max(size, minBlockBytes, int(f.end/blockPart)&^(page-1))); err != nil {
@@ -135,14 +124,9 @@ func (f *ringFile) release(m Mapping) {
 	if m.Size == 0 || f.closing {
 		return
 	}
-	ring := freeRing{offset: m.Offset}
-	if f.kept+int64(m.Size) <= maxKeptBytes {
-		ring.kept = int64(m.Size)
-	} else {
-		_ = unix.Madvise(f.bytes(m), unix.MADV_REMOVE) // if it fails, the next ring has the pages
-	}
-	f.used, f.kept = f.used-int64(m.Size), f.kept+ring.kept
-	f.free[m.Size] = append(f.free[m.Size], ring)
+	_ = unix.Madvise(f.bytes(m), unix.MADV_REMOVE) // if it fails, the next ring has the pages
+	f.used -= int64(m.Size)
+	f.free[m.Size] = append(f.free[m.Size], m.Offset)
 }
 
 func (f *ringFile) bytesUsed() int64 {

@@ -24,14 +24,14 @@ func TestFreedRingsLoseTheirPages(t *testing.T) {
 			clear(f.bytes(m))
 			rings = append(rings, m)
 		}
-		if got := resident(); got < limit/2 || got > limit+maxKeptBytes {
+		if got := resident(); got < limit/2 || got > limit {
 			t.Errorf("%d rings of depth %d, and those before, take %d bytes", len(rings), depth, got)
 		}
 		for _, m := range rings {
 			f.release(m)
 		}
 	}
-	if left := resident(); left > maxKeptBytes {
+	if left := resident(); left > 0 {
 		t.Errorf("%d bytes are left", left)
 	}
 }
