@@ -56,13 +56,15 @@ func ready(err error) error {
 
 var clientProgram = testnet.Program("client", func(args []string) error {
 	c := &client{args: args[2:], memory: must(unix.Mmap(-1, 0, bulkSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS))}
+	access := allAccess
 	if args[0] == "block" {
+		access |= verbs.AccessOnDemand // else the registration itself would wait for the pages
 		if err := mapSilentFile(c.memory); err != nil {
 			return err
 		}
 	}
 	pd := must(must(verbs.Open("")).AllocPD())
-	c.qp, c.region = must(pd.CreateQP(verbs.QPConfig{})), must(pd.Register(c.memory, allAccess))
+	c.qp, c.region = must(pd.CreateQP(verbs.QPConfig{})), must(pd.Register(c.memory, access))
 	if err := json.Unmarshal([]byte(args[1]), &c.peer); err != nil {
 		return err
 	}

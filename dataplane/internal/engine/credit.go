@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"net/netip"
 
-	"github.com/roced/roced/dataplane/internal/congestion"
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/rdma"
 )
@@ -37,7 +36,7 @@ type account struct {
 	answered, doubtful pool
 	// reserve is a little more, with which a QP that was idle can begin without waiting for the others.
 	reserve   pool
-	allowance congestion.Allowance
+	allowance transport.Allowance
 	distance
 	silence
 

@@ -156,7 +156,7 @@ func TestOverloadFailsNoQP(t *testing.T) {
 		"a deep queue":     {conditions{bottleneck: deep, bottleneckBack: deep}, all, 20, 500, mixed, mixed, 50},
 		"ACKs behind data": {conditions{bottleneck: crawl, bottleneckBack: crawl}, some, 1, 40, long, long, 0},
 		"a slow link":      {conditions{frameTime: deep.frameTime, txRing: 64}, some, 1, 300, mixed, mixed, 300},
-		"a short queue":    {conditions{bottleneck: bottleneck{frameTime: 20 * time.Microsecond, frames: 64}}, some, 20, 2000, write, nothing, 0},
+		"a short queue":    {conditions{bottleneck: bottleneck{frameTime: 20 * time.Microsecond, frames: 64}}, some, 20, 5000, write, nothing, 0},
 	} {
 		for _, c.stack = range c.stacks {
 			t.Run(name+"/"+stackNames[c.stack], func(t *testing.T) {

@@ -109,6 +109,9 @@ func TestBulkOnPaths(t *testing.T) {
 				length := 100*ms + 10*c.delay
 				w.runTransfers(t, 2*length, tr)
 				timeouts := w.count(transport.Timeouts) // those before the round trip was known
+				if c.loss > 0 {
+					length = 2 * time.Second // so that the figure does not hang on a few losses
+				}
 				share := w.runTransfers(t, length, tr)[0]
 				w.run(time.Second + length)
 				copies := float64(w.hosts[1].nodes[0].engine.counters[transport.ReceivedBytes]) / 1024 / float64(tr.packets())

@@ -19,6 +19,9 @@ import (
 // Path is what the QPs to one peer know of the way there.
 type Path = congestion.Path
 
+// Allowance is what they may have in flight together.
+type Allowance = congestion.Allowance
+
 // selective is a QP's state of selective repeat. Most QPs never have one.
 type selective struct {
 	agreed              bool
