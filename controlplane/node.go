@@ -198,6 +198,25 @@ func (n *Node) followFaults() {
 	}
 }
 
+// Refresh has the links follow their interfaces now, and the engines go on if a fault has held them.
+func (n *Node) Refresh() {
+	n.changing.Lock()
+	defer n.changing.Unlock()
+	if !isClosed(n.closed) {
+		n.scan(true)
+		n.reconcileAll()
+		n.eachSoftware(func(s *software) { s.device.Ping() })
+	}
+}
+
+// Forget ends every QP and connection, and keeps nothing that would tell a peer of that later.
+func (n *Node) Forget() {
+	for _, qp := range n.verbs.QPs() {
+		_ = n.verbs.KillQP(qp.Link, qp.Number, "the host lost its power") // it may have gone meanwhile
+	}
+	n.eachSoftware(func(s *software) { s.cm.Forget() })
+}
+
 // Engine returns the engine of the verbs device of that name, or nil.
 func (n *Node) Engine(device string) (engine Engine) {
 	n.eachSoftware(func(s *software) {

@@ -26,9 +26,11 @@ The network:
 The device:
   errno=ENOMEM,verb=ibv_reg_mr    status=REM_ACCESS_ERR    rnr
   cm-reject    cm-timeout         event=QP_FATAL
+A whole host of a lab:
+  power-off,host=h2    freeze,host=h2    partition,traffic=all    port-down,traffic=all
 Keys:
   host=h2  peer=192.0.2.1  link=eth0  process=PID|NAME  qp=17  opcode=write
-  nth=3  nth=3-5  nth=3-  after=1s  for=2s  seed=7`
+  nth=3  nth=3-5  nth=3-  probability=10%  after=1s  for=2s  seed=7`
 
 func init() {
 	register(func(g *globals) *cobra.Command {

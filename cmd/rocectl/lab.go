@@ -75,14 +75,16 @@ func (o *labOptions) runCommand(cmd *cobra.Command, args []string) error {
 		}
 	}
 	env := o.environment(l, args[0])
-	faults.hosts, faults.seed = l.Hosts, o.Seed
+	faults.lab, faults.seed = l, o.Seed
 	if err := faults.add(cmd.Context(), o.faults); err != nil {
 		return err
 	}
 
 	status, err := runInLab(l, o.checks, args, env)
 
-	faults.report(cmd.Context())
+	if missed := faults.report(); missed != nil && o.requireHits {
+		status, err = cmp.Or(status, lab.Exited(exitFailure)), errors.Join(err, fmt.Errorf("--require-hits: %w", missed))
+	}
 	if recording != nil {
 		written, dropped, failure := recording.Finish()
 		if failure != nil {

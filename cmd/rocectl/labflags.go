@@ -24,6 +24,8 @@ type labOptions struct {
 	checks  check.Options
 	faults  []string
 	capture string
+
+	requireHits bool
 }
 
 func (o *labOptions) addFlags(cmd *cobra.Command) {
@@ -34,6 +36,7 @@ func (o *labOptions) addFlags(cmd *cobra.Command) {
 	flags.StringVar(&o.DeviceName, "device-name", settings.DevicePrefix, "the `name` of the devices, which a number from 0 follows")
 	flags.StringVar(&o.NIC, "nic", "", "give the devices the limits and the missing features of the NIC of this `name`: "+strings.Join(nic.Names(), ", "))
 	flags.StringArrayVar(&o.faults, "fault", nil, "a `fault` such as loss=1% or errno=ENOMEM,verb=ibv_reg_mr,nth=3; see rocectl fault --help")
+	flags.BoolVar(&o.requireHits, "require-hits", false, "fail if a fault has never struck")
 	flags.Var(decimal[uint64]{&o.Seed}, "seed", "the `number` that fixes the faults' decisions (default: a random one, which is printed)")
 	flags.StringVar(&o.capture, "capture", "", "record every host's RoCE packets in this pcapng `file`")
 	flags.StringVar(&o.LogLevel, "log-level", "error", "the least `level` that the nodes log on standard error: debug, info, warn or error")

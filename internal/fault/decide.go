@@ -1,6 +1,7 @@
 package fault
 
 import (
+	"cmp"
 	"math/rand/v2"
 	"slices"
 
@@ -10,7 +11,10 @@ import (
 )
 
 // Active is the faults that are in force. It never changes, and a nil one has none.
-type Active struct{ faults []*fault }
+type Active struct {
+	faults []*fault
+	frozen bool
+}
 
 // Active returns nil unless some fault is in force.
 func (s *Set) Active() *Active {
@@ -42,9 +46,9 @@ func mix(numbers ...uint64) (sum uint64) {
 // draw is a number from 0 to below 1 that the fault's seed gives for an occasion.
 func (f *fault) draw(occasion uint64) float64 { return float64(mix(f.key, occasion)>>11) / (1 << 53) }
 
-// strikes counts an occasion that the fault covers, and decides it.
+// strikes counts an occasion that the fault covers, and decides it. An occasion of 0 is known by its place in that count.
 func (f *fault) strikes(occasion uint64) bool {
-	if n := f.occasions.Add(1); n < f.first || f.last != 0 && n > f.last || f.chance < 1 && f.draw(occasion) >= f.chance {
+	if n := f.occasions.Add(1); n < f.first || f.last != 0 && n > f.last || f.chance < 1 && f.draw(cmp.Or(occasion, n)) >= f.chance {
 		return false
 	}
 	f.hits.Add(1)
@@ -83,6 +87,19 @@ func (s *Set) Connect(who Subject) (kind Kind, reason uint16) {
 // PortDown reports whether a link's port is to be down.
 func (s *Set) PortDown(link string) bool {
 	return slices.ContainsFunc(s.Active().all(), func(f *fault) bool { return f.kind == PortDown && f.covers(&Subject{Link: link}) })
+}
+
+// Has reports whether a fault of a kind is in force.
+func (a *Active) Has(kind Kind) bool {
+	return slices.ContainsFunc(a.all(), func(f *fault) bool { return f.kind == kind })
+}
+
+// Frozen is Has(Freeze), for the engine's every step.
+func (a *Active) Frozen() bool { return a != nil && a.frozen }
+
+// CutsAll reports whether a fault of a kind stops all traffic of a subject, and not only RoCE.
+func (a *Active) CutsAll(kind Kind, who Subject) bool {
+	return slices.ContainsFunc(a.all(), func(f *fault) bool { return f.kind == kind && f.allTraffic && f.covers(&who) })
 }
 
 // SendStatus decides a request of the send queue. It returns WCSuccess if that is to run.

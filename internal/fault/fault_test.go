@@ -74,6 +74,8 @@ func TestWrongFaultsGetARightOne(t *testing.T) {
 		"loss=1%,qp=1,qp=2": "QP number", "loss=1%,nth=1,nth=2": "twice", "loss=1%,opcode=recv": "ack, atomic", "loss=1%,host": "needs a value",
 		"errno=ENOMEM": "needs the verb", "errno=EFOO,verb=reg_mr": "errno", "errno=0,verb=reg_mr": "errno", "errno=EIO,verb=x": "ibv_reg_mr",
 		"status=SUCCESS": "REM_ACCESS_ERR", "event=QP_FATAL,nth=2": "names none", "event=QP_FATAL": "verb= or after=", "cm-reject=x": "reason",
+		"power-off": "needs the host", "freeze,host=h1,link=eth0": `not take "link"`, "partition,traffic=tcp": "all or roce",
+		"partition,traffic=all,qp=17": "neither process nor qp", "errno=EIO,verb=reg_mr,probability=5": "percentage",
 		"rnr,process=\x1b[2J": "cannot be printed", strings.Repeat("loss=1%,", 200): "at most",
 	} {
 		err := newSet(t, 1).Check(text)
@@ -85,6 +87,21 @@ func TestWrongFaultsGetARightOne(t *testing.T) {
 		if err := newSet(t, 1).Check(example); err != nil {
 			t.Errorf("the example for %q: %v", text, err)
 		}
+	}
+}
+
+func TestProbabilityFollowsTheSeed(t *testing.T) {
+	struck := func(seed uint64) (calls []int) {
+		s := newSet(t, seed, "errno=EIO,verb=reg_mr,probability=10%")
+		for n := range 10_000 {
+			if errno, _ := s.Call(app, "ibv_reg_mr"); errno != 0 {
+				calls = append(calls, n)
+			}
+		}
+		return calls
+	}
+	if first := struck(1); len(first) < 850 || len(first) > 1150 || !slices.Equal(first, struck(1)) || slices.Equal(first, struck(2)) {
+		t.Errorf("seed 1 strikes %d of 10,000 calls; it must strike a tenth, the same ones again, and others than seed 2", len(first))
 	}
 }
 

@@ -109,7 +109,7 @@ func (a *Active) Packet(qp *QP, p *wire.Packet, local bool, now time.Duration) (
 // Cut reports whether no packet passes between a subject and its Peer, which is another host.
 func (a *Active) Cut(who *Subject) bool {
 	for _, f := range a.all() {
-		if f.kind == PortDown && f.covers(who) || f.kind == Partition && f.covers(who) && f.strikes(0) {
+		if f.kind == PowerOff || f.kind == Freeze || f.kind == PortDown && f.covers(who) || f.kind == Partition && f.covers(who) && f.strikes(0) {
 			return true
 		}
 	}

@@ -27,8 +27,9 @@ type rule struct {
 }
 
 const (
-	commonKeys = "host link after for"
-	packetKeys = "peer process qp opcode nth seed"
+	commonKeys = "host after for"
+	callKeys   = "link peer process nth probability seed"
+	packetKeys = "link peer process qp opcode nth seed"
 
 	maxDelay = 10 * time.Second
 	maxWait  = 1000 * time.Hour
@@ -44,19 +45,21 @@ var rules = map[Kind]rule{
 	Reorder:   {"reorder=5%", packetKeys, packetOpcodes, chanceValue},
 	Duplicate: {"duplicate=1%", packetKeys, packetOpcodes, chanceValue},
 	Corrupt:   {"corrupt=0.1%", packetKeys, packetOpcodes, chanceValue},
-	Rate:      {"rate=100mbit", "peer process qp opcode", packetOpcodes, rateValue},
-	Partition: {"partition,host=h1,peer=h2,for=3s", "peer process qp", 0, noValue},
-	PortDown:  {"port-down,host=h2,after=1s,for=2s", "", 0, noValue},
-	Errno:     {"errno=ENOMEM,verb=ibv_reg_mr,nth=3", "peer process qp verb nth", 0, errnoValue},
-	Status:    {"status=REM_ACCESS_ERR,opcode=write,nth=100", "peer process qp opcode nth", requestOpcodes, statusValue},
+	Rate:      {"rate=100mbit", "link peer process qp opcode", packetOpcodes, rateValue},
+	Partition: {"partition,host=h1,peer=h2,for=3s", "link peer process qp traffic", 0, noValue},
+	PortDown:  {"port-down,host=h2,after=1s,for=2s", "link traffic", 0, noValue},
+	PowerOff:  {"power-off,host=h2,after=1s,for=2s", "", 0, noValue},
+	Freeze:    {"freeze,host=h2,after=1s,for=2s", "", 0, noValue},
+	Errno:     {"errno=ENOMEM,verb=ibv_reg_mr,nth=3", callKeys + " qp verb", 0, errnoValue},
+	Status:    {"status=REM_ACCESS_ERR,opcode=write,nth=100", callKeys + " qp opcode", requestOpcodes, statusValue},
 	RNR:       {"rnr,nth=1-3", packetKeys, opSend | opWrite, chanceValue},
-	CMReject:  {"cm-reject=28,nth=1", "peer process nth", 0, reasonValue},
-	CMTimeout: {"cm-timeout,peer=h2", "peer process nth", 0, noValue},
-	Event:     {"event=QP_FATAL,verb=ibv_post_send,nth=10", "peer process qp verb nth", 0, eventValue},
+	CMReject:  {"cm-reject=28,nth=1", callKeys, 0, reasonValue},
+	CMTimeout: {"cm-timeout,peer=h2", callKeys, 0, noValue},
+	Event:     {"event=QP_FATAL,verb=ibv_post_send,nth=10", callKeys + " qp verb", 0, eventValue},
 }
 
 // keys are in the order in which a fault's one form has them.
-var keys = []string{"verb", "host", "link", "peer", "process", "qp", "opcode", "nth", "after", "for", "seed"}
+var keys = []string{"verb", "host", "link", "peer", "process", "qp", "opcode", "traffic", "nth", "probability", "after", "for", "seed"}
 
 func chanceValue(s *spec, value string) (form string, err error) {
 	if value != "" || s.kind != RNR {
@@ -189,14 +192,18 @@ func parseKind(kind term, terms []term, hosts hostTable) (spec, error) {
 		s.text += "," + t.String()
 	}
 	s.text = s.text[1:]
-	return s, s.checkVerb()
+	return s, s.checkKeys()
 }
 
 // repeatable keys match any of their values.
 var repeatable = []string{"host", "peer", "opcode"}
 
-func (s *spec) checkVerb() error {
+func (s *spec) checkKeys() error {
 	switch {
+	case s.allTraffic && (s.process != "" || s.qp != 0):
+		return errors.New("traffic=all cuts whole addresses, so it takes neither process nor qp")
+	case (s.kind == PowerOff || s.kind == Freeze) && s.hosts == nil:
+		return errors.New("it needs the host that is to fail")
 	case s.verb != "":
 	case s.kind == Errno:
 		return errors.New("it needs the verb that is to fail")
@@ -242,6 +249,14 @@ func (s *spec) narrow(t term, r rule, hosts hostTable) (form string, err error) 
 		var op opcodes
 		op, form, err = parseOpcode(t.value, r.opcodes)
 		s.opcodes |= op
+	case "traffic":
+		form = strings.ToLower(form)
+		s.allTraffic = form == "all"
+		if !s.allTraffic && form != "roce" {
+			err = errors.New("needs all or roce")
+		}
+	case "probability":
+		s.chance, form, err = parseChance(t.value)
 	case "nth":
 		s.first, s.last, form, err = parseRange(t.value)
 	case "after":

@@ -8,6 +8,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -22,10 +23,17 @@ type Config struct {
 	// Hosts has the addresses of each host of a lab, by which faults can name them. Outside a lab it is nil.
 	Hosts map[string][]netip.Addr
 	Seed  uint64
+	// Settle carries out the faults that reach beyond RoCE, which are refused without it. It follows each change, with the set unlocked.
+	Settle func()
+	// Remedy goes with that refusal.
+	Remedy string
 }
 
 // maxFaults bounds the work for each packet.
 const maxFaults = 64
+
+// maxCleared bounds the faults whose hits are remembered after they have gone.
+const maxCleared = 4096
 
 // Set is the faults of one node. Its methods are safe from any goroutine. A nil Set answers every question with no fault.
 type Set struct {
@@ -35,6 +43,8 @@ type Set struct {
 
 	mu       sync.Mutex
 	links    map[string]string
+	standIns map[string]int64
+	cleared  []Report
 	faults   []*fault
 	history  []episode
 	watchers map[*Watcher]struct{}
@@ -67,7 +77,7 @@ func NewSet(cfg Config) *Set {
 	if cfg.Hosts == nil {
 		cfg.Hosts = hostTable{cfg.Host: nil}
 	}
-	return &Set{cfg: cfg, watchers: map[*Watcher]struct{}{}}
+	return &Set{cfg: cfg, watchers: map[*Watcher]struct{}{}, standIns: map[string]int64{}}
 }
 
 // SetLinks gives the interface for each name by which a fault can call a link. Until then, any name is taken for an interface's.
@@ -110,6 +120,9 @@ func (s *Set) Add(texts ...string) error {
 			return err
 		}
 		for _, sp := range specs {
+			if sp.beyondRoCE() && s.cfg.Settle == nil {
+				return fmt.Errorf("fault %q: only a lab with namespaces can strike a whole host, or traffic other than RoCE%s", sp.text, s.cfg.Remedy)
+			}
 			if _, again := added[sp.text]; !again && (sp.hosts == nil || slices.Contains(sp.hosts, s.cfg.Host)) {
 				if err := s.findLink(&sp); err != nil {
 					return err
@@ -119,7 +132,7 @@ func (s *Set) Add(texts ...string) error {
 		}
 	}
 	s.mu.Lock()
-	defer s.mu.Unlock()
+	defer s.unlockAndSettle()
 	replaced := func(f *fault) bool { return added[f.text].text != "" }
 	if len(slices.DeleteFunc(slices.Clone(s.faults), replaced))+len(added) > maxFaults {
 		return fmt.Errorf("a node has at most %d faults; clear some", maxFaults)
@@ -127,7 +140,8 @@ func (s *Set) Add(texts ...string) error {
 	s.remove(replaced)
 	for _, text := range order {
 		f := &fault{spec: added[text], state: Waiting}
-		f.seed = cmp.Or(f.seed, s.cfg.Seed)
+		f.seed, f.standIn = cmp.Or(f.seed, s.cfg.Seed), new(atomic.Int64)
+		f.standIn.Store(s.standIns[f.process])
 		f.key = mix(f.seed, hashText(s.cfg.Host+" "+string(f.kind)), uint64(f.chance*(1<<53)))
 		s.faults = append(s.faults, f)
 		s.moveOn(f, f.after)
@@ -136,13 +150,38 @@ func (s *Set) Add(texts ...string) error {
 	return nil
 }
 
+func (s *Set) unlockAndSettle() {
+	s.mu.Unlock()
+	if s.cfg.Settle != nil {
+		s.cfg.Settle()
+	}
+}
+
+// StandIn makes the faults that name one process strike another too. Those that are added after end has been called do not.
+func (s *Set) StandIn(named, struck int) (end func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	name := strconv.Itoa(named)
+	s.standIns[name] = int64(struck)
+	for _, f := range s.faults {
+		if f.process == name {
+			f.standIn.Store(int64(struck))
+		}
+	}
+	return func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.standIns, name)
+	}
+}
+
 // moveOn takes a fault to its next state, now or after a time. It is called with mu held.
 func (s *Set) moveOn(f *fault, after time.Duration) {
 	switch {
 	case after > 0:
 		f.timer = time.AfterFunc(after, func() {
 			s.mu.Lock()
-			defer s.mu.Unlock()
+			defer s.unlockAndSettle()
 			if slices.Contains(s.faults, f) {
 				s.moveOn(f, 0)
 				s.publish()
@@ -155,7 +194,7 @@ func (s *Set) moveOn(f *fault, after time.Duration) {
 		s.raise(f)
 	default:
 		f.state = InForce
-		if f.kind == PortDown {
+		if f.kind == PortDown || f.beyondRoCE() {
 			f.hits.Add(1)
 		}
 		if f.lasts > 0 {
@@ -181,7 +220,7 @@ func (s *Set) Clear(text string) error {
 		}
 	}
 	s.mu.Lock()
-	defer s.mu.Unlock()
+	defer s.unlockAndSettle()
 	if len(terms) > 0 && !slices.ContainsFunc(s.faults, chosen) {
 		return fmt.Errorf("fault %q: %w", text, ErrNoSuchFault)
 	}
@@ -194,6 +233,9 @@ func (s *Set) remove(chosen func(*fault) bool) {
 	s.faults = slices.DeleteFunc(s.faults, func(f *fault) bool {
 		if chosen(f) && f.timer != nil {
 			f.timer.Stop()
+		}
+		if chosen(f) && len(s.cleared) < maxCleared {
+			s.cleared = append(s.cleared, s.report(f))
 		}
 		return chosen(f)
 	})
@@ -217,13 +259,25 @@ func (s *Set) List() []Report {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, f := range s.faults {
-		r := Report{Fault: f.text, Host: s.cfg.Host, State: f.state, Hits: f.hits.Load()}
-		if f.chance < 1 || f.kind == Jitter || f.kind == Corrupt {
-			r.Seed = f.seed
-		}
-		reports = append(reports, r)
+		reports = append(reports, s.report(f))
 	}
 	return reports
+}
+
+// ListAll is List, after the faults that were cleared or replaced.
+func (s *Set) ListAll() []Report {
+	s.mu.Lock()
+	cleared := slices.Clone(s.cleared)
+	s.mu.Unlock()
+	return append(cleared, s.List()...)
+}
+
+func (s *Set) report(f *fault) Report {
+	r := Report{Fault: f.text, Host: s.cfg.Host, State: f.state, Hits: f.hits.Load()}
+	if f.chance < 1 || f.kind == Jitter || f.kind == Corrupt {
+		r.Seed = f.seed
+	}
+	return r
 }
 
 // Watcher is a part of a node that acts when faults begin and end. Either function may be nil.
@@ -264,7 +318,7 @@ func (s *Set) publish() {
 	for _, f := range s.faults {
 		if f.state == InForce {
 			active = cmp.Or(active, new(Active))
-			active.faults = append(active.faults, f)
+			active.faults, active.frozen = append(active.faults, f), active.frozen || f.kind == Freeze
 		}
 	}
 	s.active.Store(active)

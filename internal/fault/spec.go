@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"strconv"
+	"sync/atomic"
 	"time"
 
 	"github.com/roced/roced/internal/wire"
@@ -37,6 +38,12 @@ const (
 	Event     Kind = "event"
 )
 
+// The faults of a whole host. They stop its packets either way, and a lab sees to the rest.
+const (
+	PowerOff Kind = "power-off"
+	Freeze   Kind = "freeze"
+)
+
 // Subject is whose packet, call or request is asked about. What is not known stays zero, and matches no fault that names it.
 type Subject struct {
 	Link    string // the interface
@@ -60,6 +67,8 @@ type spec struct {
 	peers       []netip.Addr
 	link        string
 	process     string
+	standIn     *atomic.Int64 // if not nil or 0, the PID that process stands for
+	allTraffic  bool
 	qp          wire.QPN
 	opcodes     opcodes // 0 is all
 	verb        Verb
@@ -76,7 +85,14 @@ func (s *spec) covers(who *Subject) bool {
 	return (s.link == "" || s.link == who.Link) &&
 		(s.qp == 0 || s.qp == who.QP) &&
 		(s.peers == nil || slices.Contains(s.peers, who.Peer.Unmap().WithZone(""))) &&
-		(s.process == "" || s.process[:min(len(s.process), commBytes)] == who.Program || s.process == strconv.Itoa(who.PID))
+		(s.process == "" || s.process[:min(len(s.process), commBytes)] == who.Program || s.namesPID(who.PID))
 }
+
+func (s *spec) namesPID(pid int) bool {
+	return s.process == strconv.Itoa(pid) || pid != 0 && s.standIn != nil && s.standIn.Load() == int64(pid)
+}
+
+// beyondRoCE reports whether the fault needs a lab to carry it out.
+func (s *spec) beyondRoCE() bool { return s.allTraffic || s.kind == PowerOff || s.kind == Freeze }
 
 func (s *spec) coversOpcode(op opcodes) bool { return s.opcodes == 0 || s.opcodes&op != 0 }

@@ -33,14 +33,27 @@ func (s *Service) AddLink(config LinkConfig) *Link {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	l := &Link{s: s, config: config, claims: map[wire.QPN]*claim{}, outbox: map[cm.Endpoints]*outbox{}}
-	l.manager = cm.NewManager(cm.Config{
-		GUID: config.GUID, MaxReadDepth: cmp.Or(config.MaxReadDepth, 128), MaxHalfOpen: s.config.Limits.CMHalfOpen, Rand: s.rand,
-		PathMTU: l.pathMTU,
-	})
+	l.manager = l.newManager()
 	l.timer = time.AfterFunc(time.Hour, l.expire)
 	l.timer.Stop()
 	s.links = append(s.links, l)
 	return l
+}
+
+func (l *Link) newManager() *cm.Manager {
+	return cm.NewManager(cm.Config{
+		GUID: l.config.GUID, MaxReadDepth: cmp.Or(l.config.MaxReadDepth, 128), MaxHalfOpen: l.s.config.Limits.CMHalfOpen, Rand: l.s.rand,
+		PathMTU: l.pathMTU,
+	})
+}
+
+// Forget drops all connections, as a loss of power does. Their IDs keep the old manager, whose messages nobody sends.
+func (l *Link) Forget() {
+	l.s.mu.Lock()
+	defer l.s.mu.Unlock()
+	stats := l.manager.Stats
+	l.manager = l.newManager()
+	l.manager.Stats = stats
 }
 
 // SetAddresses replaces the link's addresses. As in the kernel, an ID keeps an

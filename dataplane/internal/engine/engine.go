@@ -161,8 +161,10 @@ func (e *Engine) receiveHalf(copier Copier) bool {
 func (e *Engine) transmitHalf(copier Copier) bool {
 	e.endLateCopies(placing)
 	e.takeDoorbells()
-	e.expireTimers()
-	e.busy = e.transmit() || e.busy
+	if !e.turn.Faults.Frozen() {
+		e.expireTimers()
+		e.busy = e.transmit() || e.busy
+	}
 	if !e.runCopies(copier) {
 		return false
 	}
@@ -185,6 +187,9 @@ func (e *Engine) AtRest() bool {
 func (e *Engine) Deadline() Time {
 	if e.copies.ended() || e.receiver.pending() {
 		return 0
+	}
+	if e.link.Faults.Active().Frozen() { // a request wakes it afterwards
+		return e.turn.NotifyDeadline()
 	}
 	return min(e.timers.next(), e.heldDeadline(), e.turn.NotifyDeadline(),
 		e.lanes[toLink].deadline(e.mads.waiting.len() > 0), e.lanes[toSelf].deadline(false))

@@ -5,7 +5,6 @@ import (
 	"os"
 	"os/signal"
 	"slices"
-	"strconv"
 	"sync"
 	"syscall"
 
@@ -18,19 +17,11 @@ func adoptOrphans() error {
 }
 
 // children lists the children of this process, the dead included.
-func children() (pids []int) {
-	entries, _ := os.ReadDir("/proc") // without it, no keeper starts
-	for _, entry := range entries {
-		pid, err := strconv.Atoi(entry.Name())
-		if err != nil {
-			continue
-		}
+func children() []int {
+	return slices.DeleteFunc(allProcesses(), func(pid int) bool {
 		// Only a child can be waited for, and WNOWAIT leaves it as it is.
-		if unix.Waitid(unix.P_PID, pid, new(unix.Siginfo), unix.WEXITED|unix.WNOHANG|unix.WNOWAIT|unix.WALL, nil) == nil {
-			pids = append(pids, pid)
-		}
-	}
-	return pids
+		return unix.Waitid(unix.P_PID, pid, new(unix.Siginfo), unix.WEXITED|unix.WNOHANG|unix.WNOWAIT|unix.WALL, nil) != nil
+	})
 }
 
 // killChildren kills a generation at a time, since the children of the dead become ours.

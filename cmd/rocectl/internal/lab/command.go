@@ -19,6 +19,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/fault"
 )
 
 // Status is how a command ended.
@@ -154,12 +156,22 @@ func (l *Lab) Socket(h Host, domain, kind, protocol int) (*os.File, error) {
 	return os.NewFile(uintptr(c.fds[0]), h.Name), c.conn.Close()
 }
 
+// Hits returns the faults that each host has or has had.
+func (l *Lab) Hits() ([]fault.Report, error) {
+	c, err := l.call(request{Hits: true})
+	if err != nil {
+		return nil, err
+	}
+	return c.Faults, c.conn.Close()
+}
+
 // call is a request that the keeper has granted.
 type call struct {
 	conn *net.UnixConn
 	in   *gob.Decoder
 	out  *gob.Encoder
 	fds  []int
+	reply
 }
 
 // call returns an Errno only if the keeper met it in carrying out the request.
@@ -171,19 +183,18 @@ func (l *Lab) call(r request) (*call, error) {
 		return nil, errors.New("the lab has ended: " + err.Error())
 	}
 	c := &call{conn: conn, in: gob.NewDecoder(conn), out: gob.NewEncoder(conn)}
-	var result reply
 	err = cmp.Or(sendDescriptors(conn, r.Descriptors...), c.out.Encode(r))
 	if err == nil {
 		c.fds, err = receiveDescriptors(conn)
 	}
-	err = cmp.Or(err, c.in.Decode(&result))
+	err = cmp.Or(err, c.in.Decode(&c.reply))
 	switch {
 	case err != nil:
 		err = errors.New("the lab has ended: " + err.Error())
-	case result.Errno != 0:
-		err = result.Errno
-	case result.Err != "":
-		err = errors.New(result.Err)
+	case c.Errno != 0:
+		err = c.Errno
+	case c.Err != "":
+		err = errors.New(c.Err)
 	default:
 		return c, nil
 	}

@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
+	"sync"
 	"syscall"
 	"time"
 
@@ -34,7 +35,7 @@ type keeper struct {
 	dir    string
 	hosts  []*site
 	family *family
-	faults fault.Config
+	cut    cutWays
 	fabric *controlplane.Switch
 	// lowerPriority gives the calling thread the priority that the keeper was started with.
 	lowerPriority func()
@@ -44,12 +45,24 @@ type keeper struct {
 type site struct {
 	Host
 	node   *controlplane.Node
+	faults *fault.Set
 	calls  chan func()
 	thread int
+
+	mu       sync.Mutex // held to start a command, and to change the condition
+	changed  sync.Cond
+	commands map[int]bool // their PIDs
+	condition
 }
 
-func (k *keeper) newSite(h Host) *site {
-	s := &site{Host: h, calls: make(chan func())}
+func (k *keeper) newSite(h Host, faults fault.Config) *site {
+	s := &site{Host: h, calls: make(chan func()), commands: map[int]bool{}}
+	s.changed.L, s.down = &s.mu, map[port]bool{}
+	faults.Host, faults.Remedy = h.Name, "\n"+namespaceRemedy
+	if k.Isolated {
+		faults.Settle = func() { k.followFaults(s) }
+	}
+	s.faults = fault.NewSet(faults)
 	go func() {
 		runtime.LockOSThread() // for good: the thread must serve nobody else
 		k.lowerPriority()
@@ -86,7 +99,7 @@ func init() {
 }
 
 func keep() error {
-	k := &keeper{family: newFamily(), fabric: controlplane.NewSwitch()}
+	k := &keeper{family: newFamily(), cut: cutWays{count: map[way]int{}}, fabric: controlplane.NewSwitch()}
 	if err := cmp.Or(adoptOrphans(), gob.NewDecoder(os.Stdin).Decode(&k.plan)); err != nil {
 		return err
 	}
@@ -130,9 +143,9 @@ func (k *keeper) build() (err error) {
 		return err
 	}
 	hosts := k.Config.hosts(k.dir)
-	k.faults = k.faultConfig()
+	faults := k.faultConfig()
 	for _, h := range hosts {
-		k.hosts = append(k.hosts, k.newSite(h))
+		k.hosts = append(k.hosts, k.newSite(h, faults))
 	}
 	if err := k.writeFiles(hosts); err != nil {
 		return err
@@ -146,7 +159,7 @@ func (k *keeper) build() (err error) {
 		}
 	}
 	if err := k.onEachHost(func(s *site) (err error) {
-		s.node, err = k.startNode(s.Host)
+		s.node, err = k.startNode(s)
 		if err == nil && k.Isolated {
 			err = ifPresent(k.showDevices(s.Host))
 		}

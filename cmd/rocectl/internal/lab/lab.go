@@ -87,7 +87,7 @@ type outcome struct {
 // NamespaceError is a failure to make or to furnish namespaces.
 type NamespaceError struct{ error }
 
-const namespaceRemedy = `That needs user namespaces, or root with CAP_SYS_ADMIN and CAP_NET_ADMIN; one host with one device needs neither.
+const namespaceRemedy = `That needs user namespaces, or root with CAP_SYS_ADMIN and CAP_NET_ADMIN.
   Docker:       docker run --security-opt seccomp=unconfined --security-opt apparmor=unconfined
   Kubernetes:   seccompProfile and appArmorProfile of type Unconfined, in the securityContext
   Ubuntu:       sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0

@@ -105,20 +105,15 @@ func (k *keeper) resolveNames() error {
 
 // becomeHost moves the calling thread into a new host.
 func (k *keeper) becomeHost(h Host) error {
-	if err := unix.Unshare(unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWUTS | unix.CLONE_NEWIPC); err != nil {
+	if err := unix.Unshare(unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWUTS); err != nil {
 		return fmt.Errorf("make the namespaces of %s: %w", h.Name, refusal(err))
 	}
-	id := make([]byte, 16)
-	rand.Read(id)
-	bootID, sysfs := filepath.Join(h.RunDir, ".boot_id"), filepath.Join(h.RunDir, ".sys")
+	sysfs := filepath.Join(h.RunDir, ".sys")
 	err := errors.Join(
 		os.NewSyscallError("sethostname", unix.Sethostname([]byte(h.Name))),
-		newSharedMemory(""),
 		os.MkdirAll(sysfs, 0o755),
-		bind(h.RunDir, k.path(ownRunDir)),
-		// UCX takes processes with one boot ID to be on one host.
-		os.WriteFile(bootID, fmt.Appendf(nil, "%x-%x-%x-%x-%x\n", id[:4], id[4:6], id[6:8], id[8:10], id[10:]), 0o444),
-		bind(bootID, "/proc/sys/kernel/random/boot_id"),
+		k.boot(h),
+		bind(filepath.Join(h.RunDir, bootID), "/proc/sys/kernel/random/boot_id"),
 	)
 	// A container that masks part of /sys refuses a new one. Its own interfaces then show there, which RDMA can bear.
 	if err == nil && mount("sysfs", sysfs, "sysfs", unix.MS_RDONLY|unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "") == nil {
@@ -128,6 +123,21 @@ func (k *keeper) becomeHost(h Host) error {
 		err = withholdCapabilities()
 	}
 	return err
+}
+
+// bootID is in a host's run directory. UCX takes processes with one boot ID to be on one host.
+const bootID = ".boot_id"
+
+// boot gives the calling thread what a host has anew each time that it starts.
+func (k *keeper) boot(h Host) error {
+	id := make([]byte, 16)
+	rand.Read(id)
+	return errors.Join(
+		os.NewSyscallError("unshare", unix.Unshare(unix.CLONE_NEWIPC)),
+		newSharedMemory(""),
+		bind(h.RunDir, k.path(ownRunDir)),
+		os.WriteFile(filepath.Join(h.RunDir, bootID), fmt.Appendf(nil, "%x-%x-%x-%x-%x\n", id[:4], id[4:6], id[6:8], id[8:10], id[10:]), 0o644),
+	)
 }
 
 // withholdCapabilities keeps the calling thread's capabilities from the programs that it starts.

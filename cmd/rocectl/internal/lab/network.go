@@ -19,8 +19,9 @@ const (
 	MinMTU, MaxMTU = 1280, 65535
 	// firstPort is the index of the switch's first port. The kernel acts on a veth's carrier at once only
 	// if its two ends have different indexes, and may otherwise take a second.
-	firstPort      = 1000
-	carrierTimeout = 10 * time.Second
+	firstPort = 1000
+	// patience bounds a wait for the kernel.
+	patience = 10 * time.Second
 )
 
 // switchMAC is the switch's own address. What is sent there goes no further.
@@ -145,13 +146,13 @@ func ipNet(p netip.Prefix) *net.IPNet {
 // awaitCarrier waits until the kernel passes packets through both ends of a port, or through neither.
 func (s *site) awaitCarrier(p port, up bool) error {
 	await := func(name string) error {
-		for start := time.Now(); time.Since(start) < carrierTimeout; time.Sleep(time.Millisecond) {
+		for start := time.Now(); time.Since(start) < patience; time.Sleep(time.Millisecond) {
 			link, err := netlink.LinkByName(name)
 			if err != nil || (link.Attrs().OperState == netlink.OperUp) == up {
 				return err
 			}
 		}
-		return fmt.Errorf("the carrier of %s has not changed after %v", p.name(), carrierTimeout)
+		return fmt.Errorf("the carrier of %s has not changed after %v", p.name(), patience)
 	}
 	return errors.Join(await(p.name()), s.do(func() error { return await(p.netdev()) }))
 }

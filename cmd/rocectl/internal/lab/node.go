@@ -17,7 +17,6 @@ import (
 	"github.com/roced/roced/controlplane"
 	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/config"
-	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/priority"
 	"github.com/roced/roced/internal/settings"
 )
@@ -26,8 +25,8 @@ import (
 const nodeGrace = 3 * time.Second
 
 // startNode runs on the host's thread, from which the node learns its network namespace.
-func (k *keeper) startNode(h Host) (*controlplane.Node, error) {
-	wanted, err := k.settings(h)
+func (k *keeper) startNode(s *site) (*controlplane.Node, error) {
+	wanted, err := k.settings(s)
 	if err != nil {
 		return nil, err
 	}
@@ -38,7 +37,7 @@ func (k *keeper) startNode(h Host) (*controlplane.Node, error) {
 	case k.Isolated:
 		node, err = controlplane.StartOnSwitch(wanted, k.fabric)
 	default:
-		node, err = controlplane.StartVirtual(wanted, k.loneLink(h))
+		node, err = controlplane.StartVirtual(wanted, k.loneLink(s.Host))
 	}
 	if err != nil {
 		return nil, err
@@ -76,13 +75,11 @@ func (k *keeper) stopNodes() {
 	}
 }
 
-func (k *keeper) settings(h Host) (settings.Node, error) {
+func (k *keeper) settings(s *site) (settings.Node, error) {
 	wanted, level := settings.DefaultNode(), k.LogLevel
 	if k.Interface == "" {
-		faults := k.faults
-		faults.Host = h.Name
-		wanted.Limits, wanted.NewLink, wanted.Faults = k.Limits.WithDefaults(), k.link(""), fault.NewSet(faults)
-		for _, p := range k.ports(h) {
+		wanted.Limits, wanted.NewLink, wanted.Faults = k.Limits.WithDefaults(), k.link(""), s.faults
+		for _, p := range k.ports(s.Host) {
 			link := k.link(p.netdev())
 			link.Name = k.deviceName(p)
 			wanted.Links = append(wanted.Links, link)
@@ -102,11 +99,11 @@ func (k *keeper) settings(h Host) (settings.Node, error) {
 	}
 	var least slog.Level
 	err := least.UnmarshalText([]byte(cmp.Or(level, "error")))
-	wanted.RunDir, wanted.OnThreads, wanted.OnShrink = h.RunDir, k.makeRoomFor, priority.ReturnMemory
+	wanted.RunDir, wanted.OnThreads, wanted.OnShrink = s.RunDir, k.makeRoomFor, priority.ReturnMemory
 	wanted.TreeMounted = k.Isolated
 	wanted.Log = slog.New(slog.NewTextHandler(backgroundStderr{}, &slog.HandlerOptions{Level: least}))
 	if k.Interface == "" {
-		wanted.Log = wanted.Log.With("host", h.Name)
+		wanted.Log = wanted.Log.With("host", s.Name)
 	}
 	return wanted, err
 }

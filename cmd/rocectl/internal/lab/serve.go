@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/ipc"
 )
 
@@ -30,11 +31,13 @@ type request struct {
 	Descriptors []int // the number that each is to have
 
 	Socket *[3]int // in place of a command: the arguments of socket(2)
+	Hits   bool    // in place of a command and a host: the faults that all hosts have had
 }
 
 type reply struct {
-	Err   string
-	Errno syscall.Errno
+	Err    string
+	Errno  syscall.Errno
+	Faults []fault.Report
 }
 
 func sendDescriptors(conn *net.UnixConn, fds ...int) error {
@@ -61,33 +64,41 @@ func (k *keeper) serve(conn *net.UnixConn) {
 	var r request
 	fds, err := receiveDescriptors(conn)
 	err = cmp.Or(err, in.Decode(&r))
-	host := slices.IndexFunc(k.hosts, func(s *site) bool { return s.Name == r.Host })
-	if err == nil && (host < 0 || len(fds) != len(r.Descriptors)) {
-		err = errors.New("the request names no host, or the keeper has too many open files")
-	}
-
 	var (
-		pid   int
-		ended <-chan syscall.WaitStatus
-		made  []int
+		s      *site
+		pid    int
+		ended  <-chan syscall.WaitStatus
+		made   []int
+		result reply
 	)
-	group := processGroup(conn)
-	if err == nil {
-		err = k.hosts[host].do(func() (err error) {
-			if r.Socket == nil {
-				pid, ended, err = k.startCommand(r, fds, group)
-				return err
-			}
+	client, group := identify(conn)
+	if i := slices.IndexFunc(k.hosts, func(s *site) bool { return s.Name == r.Host }); i >= 0 {
+		s = k.hosts[i]
+	}
+	switch {
+	case err != nil:
+	case r.Hits:
+		for _, s := range k.hosts {
+			result.Faults = append(result.Faults, s.faults.ListAll()...)
+		}
+	case s == nil || len(fds) != len(r.Descriptors):
+		err = errors.New("the request names no host, or the keeper has too many open files")
+	case r.Socket != nil:
+		err = s.do(func() error {
 			fd, err := unix.Socket(r.Socket[0], r.Socket[1]|unix.SOCK_CLOEXEC, r.Socket[2])
 			if err == nil {
 				made = []int{fd}
 			}
 			return err
 		})
+	default:
+		pid, ended, err = k.startOn(s, r, fds, group)
+	}
+	if ended != nil {
+		defer s.faults.StandIn(client, pid)()
 	}
 	_ = sendDescriptors(conn, made...)
 	ipc.CloseFDs(append(fds, made...))
-	var result reply
 	if err != nil {
 		result.Err = err.Error()
 		result.Errno, _ = errors.AsType[syscall.Errno](err)
@@ -98,25 +109,50 @@ func (k *keeper) serve(conn *net.UnixConn) {
 	}
 	go k.relay(in, pid, group)
 	_ = out.Encode(<-ended)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.commands, pid)
 }
 
-// processGroup returns the client's, if a child of the keeper can join it, and otherwise 0.
-func processGroup(conn *net.UnixConn) (group int) {
+// identify returns the client's PID, and its process group if a child of the keeper can join that. Each is 0 otherwise.
+func identify(conn *net.UnixConn) (pid, group int) {
+	pid = int(credentials(conn).Pid)
+	// Each is -1 for a client that has gone.
+	ours, _ := unix.Getsid(0)
+	theirs, _ := unix.Getsid(pid)
+	group, _ = unix.Getpgid(pid)
+	if pid == 0 || ours != theirs {
+		return pid, 0
+	}
+	return pid, max(group, 0)
+}
+
+// credentials are those of the other end. If the kernel does not tell, they are nobody's.
+func credentials(conn *net.UnixConn) unix.Ucred {
 	var peer *unix.Ucred
 	if err := ipc.Control(conn, func(fd int) (err error) {
 		peer, err = unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
 		return err
 	}); err != nil {
-		return 0
+		return unix.Ucred{Uid: ^uint32(0)}
 	}
-	// Each is -1 for a client that has gone.
-	ours, _ := unix.Getsid(0)
-	theirs, _ := unix.Getsid(int(peer.Pid))
-	group, _ = unix.Getpgid(int(peer.Pid))
-	if ours != theirs {
-		return 0
+	return *peer
+}
+
+func (k *keeper) startOn(s *site, r request, fds []int, group int) (pid int, ended <-chan syscall.WaitStatus, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err := s.awaitRunning(); err != nil {
+		return 0, nil, err
 	}
-	return max(group, 0)
+	err = s.do(func() (err error) {
+		pid, ended, err = k.startCommand(r, fds, group)
+		return err
+	})
+	if err == nil {
+		s.commands[pid] = true
+	}
+	return pid, ended, err
 }
 
 // startCommand puts the command in its client's process group, as if it were the client's child.
