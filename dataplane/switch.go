@@ -17,10 +17,10 @@ type Switch struct {
 }
 
 // NewSwitch returns a switch with no devices. It needs no closing.
-func NewSwitch() *Switch { return &Switch{pool: worker.Pool{MaxThreads: worker.SharedThreads}} }
+func NewSwitch() *Switch { return &Switch{pool: worker.Pool{Cores: worker.Cores}} }
 
 // MaxThreads is how many threads the switch uses under the heaviest load.
-func (s *Switch) MaxThreads() int { return s.pool.MaxThreads }
+func (s *Switch) MaxThreads() int { return s.pool.Cores }
 
 // switchPort is a device's port on a Switch. It has neither queues nor senders, since the engines reach each other's inboxes.
 type switchPort struct {

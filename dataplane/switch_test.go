@@ -31,7 +31,7 @@ func switchedPair(t *testing.T, sw *Switch, subnet byte) (a, b *end) {
 // Where the machine has room, workers move to helper threads in each burst, and back in each pause.
 func TestASwitchCarriesBurstsOnSeveralThreads(t *testing.T) {
 	sw := NewSwitch()
-	sw.pool.MaxThreads = 3
+	sw.pool.Cores = 4
 	var pairs sync.WaitGroup
 	for subnet := range byte(3) {
 		a, b := switchedPair(t, sw, subnet)

@@ -65,14 +65,25 @@ func (t *Thread) lock(now Time) {
 	}
 }
 
+func (t *Thread) unlock() {
+	if t.cfg.CPU >= 0 {
+		t.allowed.Set(t.cfg.CPU)                 // an isolated core is not among them, and the thread must not leave it
+		_ = unix.SchedSetaffinity(0, &t.allowed) // cannot fail with that one
+	}
+	runtime.UnlockOSThread()
+}
+
+// KeepTo pins the thread to another core, or frees it if that is -1.
+func (t *Thread) KeepTo(cpu int, now Time) {
+	t.unlock()
+	t.cfg.CPU = cpu
+	t.lock(now)
+}
+
 // Prepare is called between steps. A worker that yields has ordinary priority, or its yields would pass the core to nobody.
 func (t *Thread) Prepare(yields bool, now Time) {
 	if now-t.lockedAt > rescheduleEvery {
-		if t.cfg.CPU >= 0 {
-			t.allowed.Set(t.cfg.CPU)                 // an isolated core is not among them, and the thread must not leave it
-			_ = unix.SchedSetaffinity(0, &t.allowed) // cannot fail with that one
-		}
-		runtime.UnlockOSThread()
+		t.unlock()
 		runtime.Gosched()
 		t.lock(now)
 	}

@@ -5,43 +5,63 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/roced/roced/dataplane/internal/engine"
 	"github.com/roced/roced/dataplane/internal/idle"
 	"github.com/roced/roced/dataplane/internal/transport"
 )
 
 // A pool's threads follow the load. A thread whose steps have had work for most of the time gives about half of that
-// work to a new helper. Time that it has yielded to programs does not count, so it does that only on a core of its own.
-// A helper gives its workers back to the first thread when it has little to do, or when the machine is busy.
+// work to a new helper. A helper gives its workers back to the first thread when it has little to do, or when the machine is busy.
+//
+// Threads take at most half of the cores, and leave the rest to the programs. But where the busy hosts far outnumber
+// the cores, every core has programs that only wait for the pool, so each core may have a thread. Those threads are
+// pinned, because the kernel takes waiting programs for load, and would often put two of the threads on one core.
 
 const (
 	reviewEvery = 4 * time.Millisecond
 	// A thread is overloaded, and a helper worth having, from these shares of the time.
 	heavyLoad, lightLoad = 0.6, 0.15
+	// A thread with so many busy workers may use a core beyond the half.
+	manyWorkers = 4
 )
 
 // balance is called after each round, and reports whether the thread is a helper that has ended.
 func (th *thread) balance(next idle.Action, t engine.Time) (ends bool) {
 	p := th.pool
 	ends = !th.first && (next == idle.Sleep || !th.yields)
-	if period := t - th.reviewedAt; period > reviewEvery && p.MaxThreads > 1 {
+	if period := t - th.reviewedAt; period > reviewEvery && p.Cores > 1 && !ends {
 		th.reviewedAt = t
-		kept, given := split(th.workers)
-		total, part := share(th.workers, period), share(given, period)
-		for _, w := range th.workers {
-			w.load = 0
-		}
-		ends = ends || !th.first && total < lightLoad
-		if !ends && th.yields && total > heavyLoad && part > lightLoad && p.startHelper(given) {
-			th.workers = kept
-		}
+		ends = th.review(period, t)
 	}
 	if ends {
+		th.unpin(t)
 		setPlace(th.workers, onFirst)
 		p.hand(th.workers...)
 		p.helpers.Add(-1)
 	}
 	return ends
+}
+
+// review starts a helper if that is due, and reports whether the thread is one that has too little to do.
+func (th *thread) review(period, t engine.Time) (ends bool) {
+	total, busy := share(th.workers, period)
+	var kept, given []*Worker
+	if th.yields && total > heavyLoad {
+		kept, given = split(th.workers)
+	}
+	part, _ := share(given, period)
+	for _, w := range th.workers {
+		w.load = 0
+	}
+	if part > lightLoad && th.startHelper(given, busy, t) {
+		th.workers = kept
+	}
+	if th.pool.helpers.Load() == 0 {
+		th.unpin(t)
+	}
+	return !th.first && total < lightLoad
 }
 
 // split makes two parts of about the same load. Workers that have had no work are kept.
@@ -57,22 +77,61 @@ func split(workers []*Worker) (kept, given []*Worker) {
 	return kept, given
 }
 
-func share(workers []*Worker, period engine.Time) (sum float64) {
+// share returns for what part of a period the workers have had work, and how many of them have.
+func share(workers []*Worker, period engine.Time) (sum float64, busy int) {
 	for _, w := range workers {
-		sum += float64(w.load) / float64(period)
+		if w.load > 0 {
+			sum, busy = sum+float64(w.load)/float64(period), busy+1
+		}
 	}
-	return sum
+	return sum, busy
 }
 
 // startHelper reports false if the pool has all the threads that it may have.
-func (p *Pool) startHelper(workers []*Worker) bool {
-	if int(p.helpers.Add(1)) >= p.MaxThreads {
+func (th *thread) startHelper(workers []*Worker, busy int, t engine.Time) bool {
+	p := th.pool
+	helper := &thread{pool: p, core: -1, workers: workers, uncounted: []transport.Counter{transport.ThreadMoves}}
+	switch threads := 1 + int(p.helpers.Add(1)); {
+	case threads <= p.Cores/2:
+	case threads <= p.Cores && busy >= manyWorkers && !p.idle.Embedded:
+		if th.core < 0 {
+			th.core = p.takeCore(th.os.Core(t))
+			th.os.KeepTo(th.core, t)
+		}
+		helper.core = p.takeCore(th.core)
+	default:
 		p.helpers.Add(-1)
 		return false
 	}
 	setPlace(workers, onHelper)
-	go (&thread{pool: p, workers: workers, uncounted: []transport.Counter{transport.ThreadMoves}}).run()
+	go helper.run()
 	return true
+}
+
+// takeCore returns the first core, from a given one on, that the process may use and no thread is pinned to; or else -1.
+func (p *Pool) takeCore(from int) int {
+	const maxCores = 1024
+	var allowed unix.CPUSet
+	_ = unix.SchedGetaffinity(unix.Getpid(), &allowed) // if it fails, threads stay free
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for i := range maxCores {
+		if core := (max(from, 0) + i) % maxCores; allowed.IsSet(core) && !p.taken.IsSet(core) {
+			p.taken.Set(core)
+			return core
+		}
+	}
+	return -1
+}
+
+func (th *thread) unpin(t engine.Time) {
+	if p := th.pool; th.core >= 0 {
+		p.mu.Lock()
+		p.taken.Clear(th.core)
+		p.mu.Unlock()
+		th.core = -1
+		th.os.KeepTo(-1, t)
+	}
 }
 
 func setPlace(workers []*Worker, place int32) {

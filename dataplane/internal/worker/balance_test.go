@@ -12,19 +12,20 @@ import (
 func TestThreadsFollowTheLoad(t *testing.T) {
 	const period = 100 * time.Millisecond
 	for name, c := range map[string]struct {
-		percent       []int // each worker's load
-		threads, kept int
-		busyMachine   bool
+		percent     []int // each worker's load
+		cores, kept int
+		busyMachine bool
 	}{
-		"heavy":                 {percent: []int{30, 25, 20, 15, 0}, threads: 2, kept: 3},
-		"light":                 {percent: []int{25, 25}, threads: 2, kept: 2},
-		"all of it on one":      {percent: []int{90, 5}, threads: 2, kept: 2},
-		"on a small machine":    {percent: []int{50, 50}, threads: 1, kept: 2},
-		"beside busy processes": {percent: []int{50, 50}, threads: 2, kept: 2, busyMachine: true},
+		"heavy":                 {percent: []int{30, 25, 20, 15, 0}, cores: 4, kept: 3},
+		"light":                 {percent: []int{25, 25}, cores: 4, kept: 2},
+		"all of it on one":      {percent: []int{90, 5}, cores: 4, kept: 2},
+		"on a small machine":    {percent: []int{50, 50}, cores: 2, kept: 2},
+		"many hosts on it":      {percent: []int{20, 20, 20, 20}, cores: 2, kept: 2},
+		"beside busy processes": {percent: []int{50, 50}, cores: 4, kept: 2, busyMachine: true},
 	} {
 		t.Run(name, func(t *testing.T) {
-			pool := &Pool{MaxThreads: c.threads}
-			th := &thread{pool: pool, first: true, yields: !c.busyMachine}
+			pool := &Pool{Cores: c.cores}
+			th := &thread{pool: pool, first: true, core: -1, os: idle.Lock(idle.Config{CPU: -1}, 0), yields: !c.busyMachine}
 			for _, percent := range c.percent {
 				w := newWorker(t, pool)
 				defer w.Close()
@@ -37,6 +38,9 @@ func TestThreadsFollowTheLoad(t *testing.T) {
 				if time.Now().After(end) {
 					t.Fatal("a helper with nothing to do goes on")
 				}
+			}
+			if th.balance(idle.Continue, 2*period); th.core >= 0 || pool.taken.Count() > 0 {
+				t.Error("a thread that has no helpers is still pinned")
 			}
 			var moves uint64
 			for _, w := range pool.members() {

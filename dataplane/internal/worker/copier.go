@@ -77,7 +77,7 @@ func (th *thread) watchCopies() {
 				return
 			}
 		case (ticks > runnableTicks || !runnable(dog.threadID.Load())) && dog.copies.CompareAndSwap(number, number+1):
-			go (&thread{pool: th.pool, first: th.first, workers: th.workers}).run()
+			go (&thread{pool: th.pool, first: th.first, core: th.core, workers: th.workers}).run()
 			return
 		}
 	}

@@ -13,16 +13,15 @@ import (
 	"github.com/roced/roced/dataplane/internal/port"
 )
 
-// SharedThreads suits a pool that has the workers of many hosts: it leaves half of the cores to their programs.
-// GOMAXPROCS, before anybody has changed it, knows a container's quota.
-var SharedThreads = max(min(runtime.NumCPU(), runtime.GOMAXPROCS(0))/2, 1)
+// Cores is how many the process can keep busy. GOMAXPROCS, before anybody has changed it, knows a container's quota.
+var Cores = min(runtime.NumCPU(), runtime.GOMAXPROCS(0))
 
 // Pool is the threads of some workers. Its zero value is ready for use, and it runs for as long as it has workers.
 //
 // The first thread steps each worker that has something to do, and is the only one that sleeps.
 // Under heavy load it gives some workers to helper threads, which give them back when the load is over (balance.go).
 type Pool struct {
-	MaxThreads int // 0 is 1
+	Cores int // that its threads share with the programs; with 0 it has one thread
 
 	life    sync.Mutex // orders join and leave
 	workers atomic.Pointer[[]*Worker]
@@ -38,6 +37,7 @@ type Pool struct {
 
 	mu      sync.Mutex // taken after a worker's
 	waiter  waiter
+	taken   unix.CPUSet      // the cores that threads are pinned to
 	handed  []*Worker        // for the first thread to take
 	clients map[int32]Client // by eventfd
 }
@@ -60,7 +60,7 @@ func (p *Pool) join(w *Worker, cfg idle.Config) error {
 		}
 		p.idle, p.clients, p.closed, p.released = cfg, map[int32]Client{}, make(chan struct{}), make(chan struct{}, 1)
 		p.closing.Store(false)
-		go (&thread{pool: p, first: true}).run()
+		go (&thread{pool: p, first: true, core: cfg.CPU}).run()
 	}
 	p.workers.Store(new(append(slices.Clone(p.members()), w)))
 	return nil

@@ -15,6 +15,7 @@ type thread struct {
 	pool    *Pool
 	first   bool
 	workers []*Worker
+	core    int // that it is pinned to, or -1
 
 	os                   *idle.Thread
 	yields               bool
@@ -36,7 +37,9 @@ func (th *thread) run() {
 		lost   engine.Time // in the last yield
 		t      = now()
 	)
-	th.os, th.yields, th.reviewedAt = idle.Lock(p.idle, t), true, t
+	cfg := p.idle
+	cfg.CPU = th.core
+	th.os, th.yields, th.reviewedAt = idle.Lock(cfg, t), true, t
 	for !th.first || !p.closing.Load() {
 		if th.first {
 			if t-th.polledAt > pollEvery {

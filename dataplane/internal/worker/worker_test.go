@@ -21,7 +21,7 @@ func newWorker(t *testing.T, pool *Pool) *Worker {
 	w, err := New(Config{
 		Engine: engine.Config{Link: new(engine.Link), Sender: quietSender{}, Quantum: 1, Window: 1},
 		Pool:   pool,
-		Idle:   idle.Config{CPU: -1, Embedded: true},
+		Idle:   idle.Config{CPU: -1},
 	})
 	if err != nil {
 		t.Fatal(err)
