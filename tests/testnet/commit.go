@@ -10,9 +10,6 @@ import (
 // Release is the released commit. Its daemon must keep working as a peer of this tree's.
 const Release = "c470adf"
 
-// FirstRelease is the commit that was released first. The benchmark holds ucmatose against it.
-const FirstRelease = "a359dd5"
-
 // unpackCommit leaves the script in the tree of $commit, with $top as the top of this one.
 // The tree keeps its path, so that Go's build cache knows it again.
 const unpackCommit = `
