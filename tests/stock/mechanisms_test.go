@@ -33,6 +33,8 @@ func TestMechanismsAreUsed(t *testing.T) {
 		{"small_path_pkts", waiting + " writes"},
 		{"acks_spared", waiting + " writes"},
 		{"sent_run_pkts", waiting + " writes"},
+		{"rcvd_run_pkts", waiting + " writes"},
+		{"lent_payloads", waiting + " writes"},
 		{"quiet_events", waiting + " epoll-names-each-event-once"},
 		{"quiet_events", waiting + " epoll-set-changes"},
 	} {

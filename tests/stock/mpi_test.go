@@ -44,8 +44,8 @@ func runMPI(t *testing.T, host *testnet.Host, program, recipe string, labFlags .
 	}
 	for i, count := range counts {
 		expectOutput(t, output, fmt.Sprintf("ok rank %d of %d", i, ranks))
-		// The largest all-to-all, put and get alone bring each rank 5 MiB, in packets of 1 KiB.
-		if got, _ := strconv.Atoi(count[1]); got < 5<<10 {
+		// The largest all-to-all, put and get alone bring each rank 5 MiB, in packets of 4 KiB.
+		if got, _ := strconv.Atoi(count[1]); got < 5<<8 {
 			t.Errorf("rank %d's roced received %d packets, too few to have carried the messages", i, got)
 		}
 	}

@@ -51,6 +51,7 @@ func (e *Engine) receiveRun(q *QP, d *port.Datagram, train []byte, size int) int
 
 func (e *Engine) deliverRun(q *QP, after *wire.Packet, room memory.Span, run wire.Run) {
 	e.counters[transport.ReceivedPackets] += uint64(run.Count)
+	e.counters[transport.RunPacketsReceived] += uint64(run.Count)
 	e.counters[transport.ReceivedBytes] += uint64(run.Count * run.MTU)
 	q.transport.ReceiveRun(&e.turn, after, room, run)
 }

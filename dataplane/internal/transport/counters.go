@@ -68,6 +68,7 @@ const (
 	CreditWaits
 	SmallPathPackets
 	RunPacketsSent
+	RunPacketsReceived
 	AcksSpared
 	counterCount
 )
@@ -140,6 +141,7 @@ var CounterInfo = [counterCount]struct{ Name, Help string }{
 	CreditWaits:           {"credit_waits", "Times that a QP had to wait because enough was in flight to its peer"},
 	SmallPathPackets:      {"small_path_pkts", "Messages of one packet that were sent the short way"},
 	RunPacketsSent:        {"sent_run_pkts", "Packets from the middle of a long message that were sent in runs"},
+	RunPacketsReceived:    {"rcvd_run_pkts", "Packets from the middle of a long message that were checked and placed in runs"},
 	AcksSpared:            {"acks_spared", "Unsignalled messages that asked for no ACK"},
 }
 
