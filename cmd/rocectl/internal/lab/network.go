@@ -16,7 +16,8 @@ const (
 	// DefaultMTU has room for RoCE's largest packets, which carry 4096 bytes.
 	DefaultMTU = 4200
 	// MinMTU is the least that IPv6 allows, and MaxMTU the most that a veth does.
-	MinMTU, MaxMTU = 1280, 65535
+	MinMTU = 1280
+	MaxMTU = 65535
 	// firstPort is the index of the switch's first port. The kernel acts on a veth's carrier at once only
 	// if its two ends have different indexes, and may otherwise take a second.
 	firstPort = 1000
