@@ -64,6 +64,7 @@ linters:
             - "${base-path}/dataplane/internal/idle/**"
             - "${base-path}/internal/ethtool/**"
             - "${base-path}/internal/cause/**"
+            - "${base-path}/internal/trace/**"
             - "${base-path}/internal/priority/**"
             - "!$test"
           list-mode: lax
@@ -137,6 +138,7 @@ linters:
           list-mode: lax
           deny: *module
           allow:
+            - github.com/roced/roced/internal/trace
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/rdma
@@ -191,6 +193,7 @@ linters:
           list-mode: lax
           deny: *module
           allow:
+            - github.com/roced/roced/internal/trace
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/rdma
@@ -215,6 +218,7 @@ linters:
           list-mode: lax
           deny: *module
           allow:
+            - github.com/roced/roced/internal/trace
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/fault
             - github.com/roced/roced/internal/cause
@@ -255,6 +259,7 @@ linters:
           list-mode: lax
           deny: *module
           allow:
+            - github.com/roced/roced/internal/trace
             - github.com/roced/roced/internal/nic
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi
@@ -273,6 +278,7 @@ linters:
           list-mode: lax
           deny: *module
           allow:
+            - github.com/roced/roced/internal/trace
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/ipc
@@ -289,6 +295,7 @@ linters:
           list-mode: lax
           deny: *module
           allow:
+            - github.com/roced/roced/internal/trace
             - github.com/roced/roced/internal/admin
             - github.com/roced/roced/internal/ipc
             - github.com/roced/roced/internal/settings
@@ -303,6 +310,7 @@ linters:
           list-mode: lax
           deny: *module
           allow:
+            - github.com/roced/roced/internal/trace
             - github.com/roced/roced/internal/nic
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi

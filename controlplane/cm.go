@@ -69,7 +69,9 @@ func (s *software) madSender(src, dst netip.Addr, wait bool) (_ ucm.Sender, err 
 // openCM is the session.Opener for abi.FileCM.
 func (n *Node) openCM(s *session.Session, hello *session.Call) (session.File, error) {
 	return session.OpenChannel(hello, func(ready func(bool), flush func()) session.Channel {
-		return n.cm.Open(s.Peer.Process, s.Peer.Comm, s.Token, ready, flush)
+		channel := n.cm.Open(s.Peer.Process, s.Peer.Comm, s.Token, ready, flush)
+		channel.Trace(n.traces.Join(s.Hello.Trace, s.Peer.PID, s.Peer.Comm))
+		return channel
 	})
 }
 

@@ -28,6 +28,7 @@ import (
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/settings"
+	"github.com/roced/roced/internal/trace"
 )
 
 const (
@@ -52,6 +53,7 @@ type Node struct {
 	tree      *sysfs.Tree // nil if embedded
 	ledger    *quota.Ledger
 	faults    *fault.Set
+	traces    trace.Set
 	sessions  *session.Server
 	verbs     *uverbs.Server
 	cm        *ucm.Service
@@ -127,7 +129,7 @@ func (n *Node) start() (err error) {
 	n.ledger.ShareRoom(&roomTaken)
 	n.cm = n.newCM()
 	n.verbs = uverbs.New(uverbs.Config{
-		Ledger: n.ledger, Tree: n.tree, TreeMounted: n.config.TreeMounted, Faults: n.faults, Log: n.log,
+		Ledger: n.ledger, Tree: n.tree, TreeMounted: n.config.TreeMounted, Faults: n.faults, Traces: &n.traces, Log: n.log,
 		CMIDs: n.netlinkCMIDs, AddLink: n.addLink, DeleteLink: n.deleteLink,
 	})
 	n.sessions = session.New(session.Config{Ledger: n.ledger, Log: n.log, Openers: map[abi.FileKind]session.Opener{

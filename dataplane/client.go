@@ -17,6 +17,7 @@ import (
 	"github.com/roced/roced/dataplane/internal/memory"
 	"github.com/roced/roced/dataplane/internal/worker"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/trace"
 )
 
 // ClientConfig describes a client.
@@ -51,6 +52,7 @@ type Client struct {
 	space     *memory.Space
 	workers   []worker.Client // its place on each
 	ahs       *ids.Table[*engine.AH]
+	track     *trace.Track // nil unless it is traced
 
 	mu          sync.Mutex // guards the changes to ahs, and the fields below
 	liveAHs     map[*AH]struct{}

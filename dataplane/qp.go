@@ -41,6 +41,7 @@ type QP struct {
 	worker           *linkWorker
 	onEngine         *engine.QP
 	config           transport.Config
+	leaveTrace       func() // nil unless it is traced
 	number           wire.QPN
 	slot             int
 	kind             rdma.QPType
@@ -93,7 +94,7 @@ func (c *Client) CreateQP(spec QPSpec) (*QP, error) {
 	q.config = transport.Config{
 		Type: spec.Type, Number: q.number, PD: spec.PD, Memory: c.space, SQ: q.sq, RQ: rq,
 		SendCQ: spec.SendCQ.queue, RecvCQ: spec.RecvCQ.queue, MaxSendSGE: q.caps.MaxSendSGE, MaxInline: q.caps.MaxInline,
-		SignalAll: spec.SignalAll, MaxMessage: d.cfg.MaxMessage, Watcher: spec.Watcher,
+		SignalAll: spec.SignalAll, MaxMessage: d.cfg.MaxMessage, Watcher: spec.Watcher, Tracer: c.newTracer(),
 		OnEvent:       orIgnore(spec.OnEvent),
 		OnFirstPacket: func() { d.noteFirstPacket(q.number) },
 		OnFailure: func(why string) {
@@ -102,6 +103,9 @@ func (c *Client) CreateQP(spec QPSpec) (*QP, error) {
 	}
 	q.onEngine = c.workers[q.worker.index].NewQP(q.slot, q.config)
 	q.worker.Do(engine.Request{QP: q.onEngine, Run: engine.Control.AddQP})
+	if c.track != nil {
+		q.leaveTrace = c.track.OnFinish(q.endTrace)
+	}
 	d.mu.Lock()
 	d.link.QPs.Set(uint32(q.number), q.onEngine)
 	d.mu.Unlock()
@@ -282,6 +286,9 @@ func (q *QP) forget() {
 	defer q.control.Unlock()
 	if !q.destroyed {
 		q.destroyed = true
+		if q.leaveTrace != nil {
+			q.leaveTrace()
+		}
 		q.client.dev.dropRoute(q.route)
 		q.client.dev.detachAll(q)
 		q.free()

@@ -80,7 +80,7 @@ func (o *labOptions) runCommand(cmd *cobra.Command, args []string) error {
 		return err
 	}
 
-	status, err := runInLab(l, o.checks, args, env)
+	status, err := o.trace.around(l.Hosts, true, env, func(env []string) (lab.Status, error) { return runInLab(l, o.checks, args, env) })
 
 	if missed := faults.report(); missed != nil && o.requireHits {
 		status, err = cmp.Or(status, lab.Exited(exitFailure)), errors.Join(err, fmt.Errorf("--require-hits: %w", missed))

@@ -24,6 +24,7 @@ type labOptions struct {
 	checks  check.Options
 	faults  []string
 	capture string
+	trace   traceFile
 
 	requireHits bool
 }
@@ -42,6 +43,7 @@ func (o *labOptions) addFlags(cmd *cobra.Command) {
 	flags.StringVar(&o.LogLevel, "log-level", "error", "the least `level` that the nodes log on standard error: debug, info, warn or error")
 	flags.BoolVar(&o.run.SharePages, "share-pages", false, "move the pages of large regions to shared memory, for speed")
 	o.checks.AddFlags(flags)
+	o.trace.addFlag(flags)
 	flags.Var(decimal[int]{&o.MTU}, "mtu", "the MTU of the hosts' interfaces, in `bytes`; 4200 gives RoCE MTU 4096, and 1500 gives 1024")
 	flags.Var((*xdpModeValue)(&o.XDPMode), "xdp-mode", "send RoCE through the hosts' interfaces, in this mode: auto, native, generic or off (default: it stays in memory)")
 	config.AddLimitFlags(flags)

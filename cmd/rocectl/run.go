@@ -16,6 +16,7 @@ func init() { register(runCommand) }
 func runCommand(g *globals) *cobra.Command {
 	var options run.Options
 	var checks check.Options
+	var trace traceFile
 	var ownInterface string
 	cmd := &cobra.Command{
 		Use:   "run [flags] -- COMMAND [ARG...]",
@@ -32,7 +33,8 @@ long as the command runs. That needs no capability, and no writable root. The
 node takes its settings from roced's variables, such as ROCED_XDP_MODE.
 
 With --check, run stays beside the command, explains its failed verbs and
-completions, and reports what passes here and fails on hardware.
+completions, and reports what passes here and fails on hardware. With --trace,
+it writes a timeline of the command's requests.
 
 With ROCED_DEBUG=1, the cause of every refused call goes to standard error.`,
 		Example: `  rocectl run -- ibv_devinfo
@@ -44,9 +46,9 @@ With ROCED_DEBUG=1, the cause of every refused call goes to standard error.`,
 			if err := checks.Validate(); err != nil {
 				return usageError{err}
 			}
-			options.SoftwareOnly = checks.Enabled()
+			options.SoftwareOnly = checks.Enabled() || trace != ""
 			if cmd.Flags().Changed("interface") {
-				return runWithNode(cmd, g, ownInterface, args, options, checks)
+				return runWithNode(cmd, g, ownInterface, args, options, checks, trace)
 			}
 			links, err := admin.NewClient(g.runDir).Links(cmd.Context())
 			if err != nil {
@@ -60,11 +62,11 @@ With ROCED_DEBUG=1, the cause of every refused call goes to standard error.`,
 			if launch.Note != "" {
 				say("%s", launch.Note)
 			}
-			if !checks.Enabled() {
+			if !options.SoftwareOnly {
 				return launch.Exec()
 			}
-			return exit(runChecked(checks, []string{g.runDir}, launch.Env, func(env []string) (lab.Status, error) {
-				return lab.RunChild(launch.Path, args, env)
+			return exit(trace.around([]lab.Host{{RunDir: g.runDir}}, false, launch.Env, func(env []string) (lab.Status, error) {
+				return runChecked(checks, []string{g.runDir}, env, func(env []string) (lab.Status, error) { return lab.RunChild(launch.Path, args, env) })
 			}))
 		},
 	}
@@ -74,5 +76,6 @@ With ROCED_DEBUG=1, the cause of every refused call goes to standard error.`,
 	flags.StringVar(&options.Link, "link", "", "device or interface `name` that decides between roced and hardware")
 	flags.BoolVar(&options.SharePages, "share-pages", false, "move the pages of large regions to shared memory, for speed")
 	checks.AddFlags(flags)
+	trace.addFlag(flags)
 	return cmd
 }

@@ -16,7 +16,7 @@ import (
 )
 
 // runWithNode is rocectl run --interface.
-func runWithNode(cmd *cobra.Command, g *globals, netdev string, args []string, options run.Options, checks check.Options) error {
+func runWithNode(cmd *cobra.Command, g *globals, netdev string, args []string, options run.Options, checks check.Options, trace traceFile) error {
 	if strings.TrimSpace(netdev) == "" {
 		return usagef("--interface needs the name of an interface, such as eth0")
 	}
@@ -53,7 +53,7 @@ func runWithNode(cmd *cobra.Command, g *globals, netdev string, args []string, o
 	if launch.Note != "" {
 		say("%s", launch.Note)
 	}
-	return exit(runInLab(l, checks, args, launch.Env))
+	return exit(trace.around(l.Hosts, false, launch.Env, func(env []string) (lab.Status, error) { return runInLab(l, checks, args, env) }))
 }
 
 func canCreateIn(dir string) bool {

@@ -3,6 +3,7 @@ package abi
 import (
 	"math/bits"
 	"sync/atomic"
+	"time"
 )
 
 // The geometry of the doorbell area, at offset 0 of a client's ring file.
@@ -37,19 +38,22 @@ type Doorbells struct {
 //
 //c:export
 type Bell struct {
-	asleep      atomic.Uint32 // set by the worker; cleared by whoever wakes it
-	noYield     atomic.Uint32 // set by the worker while the machine is busy
-	core        atomic.Uint32 // the worker's, plus 1; 0 if unknown
-	yielded     atomic.Uint32 // set by a thread on that core before it yields; cleared by the worker when it has run
-	lostNS      atomic.Uint32 // how long a thread's long yield took; cleared by the worker
-	_           [0x80 - 20]byte
-	summary     atomic.Uint64 // a bit for each cache line of rung; set by the client
-	_           [0x100 - 0x88]byte
-	faultyVerbs atomic.Uint32 // in the first bell only, a bit for each ProgramVerb; set by the daemon
-	_           [0x200 - 0x104]byte
-	waiters     Waiters // in the first bell only
-	_           [0x1000 - 0x210]byte
-	rung        [QPSlots / 64]atomic.Uint64 // a bit for each QP; set by the client
+	asleep             atomic.Uint32 // set by the worker; cleared by whoever wakes it
+	noYield            atomic.Uint32 // set by the worker while the machine is busy
+	core               atomic.Uint32 // the worker's, plus 1; 0 if unknown
+	yielded            atomic.Uint32 // set by a thread on that core before it yields; cleared by the worker when it has run
+	lostNS             atomic.Uint32 // how long a thread's long yield took; cleared by the worker
+	_                  [0x80 - 20]byte
+	summary            atomic.Uint64 // a bit for each cache line of rung; set by the client
+	_                  [0x100 - 0x88]byte
+	faultyVerbs        atomic.Uint32 // in the first bell only, a bit for each ProgramVerb; set by the daemon
+	traced             atomic.Uint32 // in the first bell only; set by the daemon if the client is to stamp its posts and verbs
+	_                  [0x180 - 0x108]byte
+	callBegin, callEnd atomic.Uint64 // in the first bell only: CLOCK_MONOTONIC around the latest verb of a traced client
+	_                  [0x200 - 0x190]byte
+	waiters            Waiters // in the first bell only
+	_                  [0x1000 - 0x210]byte
+	rung               [QPSlots / 64]atomic.Uint64 // a bit for each QP; set by the client
 }
 
 // OpenDoorbells views the first DoorbellBytes of a mapped ring file.
@@ -88,6 +92,14 @@ func (d *Doorbells) Faulty(verb ProgramVerb) bool {
 
 // SetFaulty takes a bit for each verb that a fault names.
 func (d *Doorbells) SetFaulty(verbs uint32) { d.workers[0].faultyVerbs.Store(verbs) }
+
+// SetTraced asks the client to stamp its posts and verbs.
+func (d *Doorbells) SetTraced() { d.workers[0].traced.Store(1) }
+
+// LastCall returns the stamps of the latest verb.
+func (d *Doorbells) LastCall() (begin, end time.Duration) {
+	return time.Duration(d.workers[0].callBegin.Load()), time.Duration(d.workers[0].callEnd.Load())
+}
 
 // Bell returns a worker's bell.
 func (d *Doorbells) Bell(worker int) *Bell { return &d.workers[worker] }

@@ -25,6 +25,7 @@ const (
 	SysfsName     = "sys"        // in the run directory: the tree that stands in for /sys
 	DefaultRunDir = "/run/roced"
 	RunDirEnv     = "ROCED_RUN_DIR"
+	TraceEnv      = "ROCED_TRACE" // Hello.Trace, in decimal
 	// LabSettingsDir exists only in a lab. Each link in it has the name and the value of one of roced's variables.
 	LabSettingsDir = "/etc/roced-lab"
 
@@ -73,6 +74,7 @@ type Hello struct {
 	// never uses, and does not pass on to a forked child. The daemon tells that address space
 	// from any other by the page, and can then copy by PID.
 	Canary uint64
+	Trace  uint64 // 0, or the token of a trace that the client is to be part of
 	Kind   FileKind
 	_      uint32
 	Device [64]byte // FileVerbs only; padded with zeros

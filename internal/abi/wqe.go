@@ -15,7 +15,9 @@ type SendWQE struct {
 	Imm uint32
 	// Args is a union: see the methods RDMA, Atomic, UD, Bind and Flush.
 	Args WQEArgs
-	_    [16]uint64
+	// Posted is CLOCK_MONOTONIC at the post, if the client is traced.
+	Posted uint64
+	_      [15]uint64
 	// Length is the length of the message.
 	Length uint32
 	_      [2]uint32
@@ -29,6 +31,11 @@ type SendWQE struct {
 //
 //c:export
 const SendCopied rdma.SendFlags = 1 << 30
+
+// SendPostedOffset is where SendWQE.Posted lies, among bytes that roced has no other use for.
+//
+//c:export
+const SendPostedOffset = 56
 
 // WQEArgs holds the arguments that depend on the operation.
 type WQEArgs [4]uint64
@@ -111,6 +118,8 @@ const (
 	CQInlineReceives = 1 << 30
 	// WCInline in a completion's flags says that it has an InlineReceive. The poll hides the flag.
 	WCInline rdma.WCFlags = 1 << 30
+	// WCTraced in a completion's flags asks the poll to leave its own time in the entry's Stamp. The poll hides the flag.
+	WCTraced rdma.WCFlags = 1 << 29
 	// MaxInlineReceive is the longest message that can be one.
 	MaxInlineReceive = 176
 )

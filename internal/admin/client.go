@@ -28,6 +28,7 @@ const (
 	PathResources    = "/v1/resources"
 	PathWaits        = "/v1/waits"
 	PathFaultHistory = "/v1/faults/history" // the query parameter "subject" is a fault.Subject in JSON
+	PathTrace        = "/v1/trace"          // POST starts one, and DELETE ends it
 	PathCapture      = "/v1/capture"
 	PathReload       = "/v1/reload" // POST
 	PathFaults       = "/v1/faults" // GET lists, POST adds and DELETE clears those in the query parameters "fault"

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -46,7 +47,8 @@ const repeatAfter = time.Millisecond
 func Open(sock *net.UnixConn, o Options) (*Conn, []int, error) {
 	c := &Conn{sock: NewSocket(sock), buf: make([]byte, abi.MaxReplyBytes)}
 	identity := abi.Identity{Magic: abi.ProtocolMagic, Version: abi.ProtocolVersion, Release: abi.Pad(version.String())}
-	hello := abi.Marshal(abi.Hello{Identity: identity, Kind: o.Kind, Canary: o.Canary, Device: abi.Pad(o.Device)})
+	trace, _ := strconv.ParseUint(os.Getenv(abi.TraceEnv), 10, 64) // as a rule there is none
+	hello := abi.Marshal(abi.Hello{Identity: identity, Trace: trace, Kind: o.Kind, Canary: o.Canary, Device: abi.Pad(o.Device)})
 	var send []int
 	for _, f := range o.Files {
 		send = append(send, int(f.Fd()))

@@ -169,6 +169,7 @@ static int send_hello(struct connection *c, const char *device, bool with_memory
 	UNCHECKED_BY_MSAN;
 	struct hello hello = {.magic = PROTOCOL_MAGIC, .version = PROTOCOL_VERSION, .release = RELEASE, .kind = c->kind};
 	c->core = 0;
+	hello.trace = trace_token();
 	memcpy(hello.device, device, strnlen(device, sizeof(hello.device)));
 	if (with_memory && own_memory_open(x->send)) {
 		x->sending = 2;

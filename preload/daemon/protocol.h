@@ -41,6 +41,7 @@ enum {
 #define SYSFS_NAME "sys"
 #define DEFAULT_RUN_DIR "/run/roced"
 #define RUN_DIR_ENV "ROCED_RUN_DIR"
+#define TRACE_ENV "ROCED_TRACE"
 #define LAB_SETTINGS_DIR "/etc/roced-lab"
 #define LAST_RELEASE_OF_VERSION1 "0.0.0+272.gc470adf"
 enum {
@@ -114,8 +115,13 @@ enum {
 };
 
 enum {
+	SEND_POSTED_OFFSET = 56,
+};
+
+enum {
 	CQ_INLINE_RECEIVES = 1073741824,
 	WC_INLINE = 1073741824,
+	WC_TRACED = 536870912,
 	MAX_INLINE_RECEIVE = 176,
 };
 
@@ -149,7 +155,11 @@ struct bell {
 	_Atomic uint64_t summary;
 	char padding_136[120];
 	_Atomic uint32_t faulty_verbs;
-	char padding_260[252];
+	_Atomic uint32_t traced;
+	char padding_264[120];
+	_Atomic uint64_t call_begin;
+	_Atomic uint64_t call_end;
+	char padding_400[112];
 	struct waiters waiters;
 	char padding_528[3568];
 	_Atomic uint64_t rung[512];
@@ -184,11 +194,12 @@ struct hello {
 	uint32_t version;
 	char release[64];
 	uint64_t canary;
+	uint64_t trace;
 	uint32_t kind;
-	char padding_84[4];
+	char padding_92[4];
 	char device[64];
 };
-_Static_assert(sizeof(struct hello) == 152, "the Go type must spell out its padding");
+_Static_assert(sizeof(struct hello) == 160, "the Go type must spell out its padding");
 
 struct welcome {
 	uint32_t token;

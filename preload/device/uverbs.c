@@ -112,7 +112,12 @@ static ssize_t write_command(void *object, const void *command, size_t len)
 	x.explain = cmd.number == IB_USER_VERBS_CMD_MODIFY_QP || cmd.number == IB_USER_VERBS_CMD_CREATE_AH;
 	const void *doomed = acks_object(&context->objects, &cmd);
 	struct track *destroyed = check_before(context, &cmd);
+	uint64_t begin = bells_trace_time(context->bells);
 	result = relay(context, &cmd, &x);
+	if (begin != 0) {
+		context->bells->shared->workers[0].call_begin = begin;
+		context->bells->shared->workers[0].call_end = now_ns();
+	}
 	check_after(context, &cmd, &x, result, destroyed);
 	if (result == 0 && cmd.number == IB_USER_VERBS_CMD_GET_CONTEXT)
 		result = install_async_events(context, &x);

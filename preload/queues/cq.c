@@ -62,6 +62,10 @@ static int take(struct context *context, struct cq *cq, int wanted, struct ib_uv
 		cqe_place(context, entry);
 		memcpy(&wc[taken], &entry->wc, sizeof(*wc));
 		cq->current_stamp = entry->stamp;
+		if (entry->wc.wc_flags & WC_TRACED) {
+			wc[taken].wc_flags &= ~WC_TRACED;
+			entry->stamp.clock = now_ns();
+		}
 		index = ring_next(ring, index);
 	}
 	if (taken > 0) {

@@ -4,6 +4,7 @@
 
 #include "daemon/protocol.h"
 #include "device/files.h"
+#include "util/process.h"
 
 // A context's way to its workers.
 struct bells {
@@ -21,3 +22,9 @@ void bells_put(struct bells *bells);
 // Announces new work on a send queue. Only the first ring after a worker fell asleep makes a system call.
 void bells_ring(struct bells *bells, uint32_t qp_handle);
 void bells_arm(struct bells *bells, uint32_t cq_handle, bool solicited_only, uint32_t quiet);
+
+// Returns the time if the context is being traced, and else 0.
+static inline uint64_t bells_trace_time(const struct bells *bells)
+{
+	return atomic_load_explicit(&bells->shared->workers[0].traced, memory_order_relaxed) ? now_ns() : 0;
+}

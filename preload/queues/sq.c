@@ -170,6 +170,9 @@ void sender_finish(struct sender s, uint32_t end)
 		// Behind a fence the payload stays where it is, since a READ or an atomic may still be filling that memory.
 		if (!behind_fence(s.qp, ring_slot(ring, index), index) && readable)
 			copy_payload(s, ring_slot(ring, index));
+	uint64_t posted = bells_trace_time(s.context->bells);
+	for (uint32_t index = first; posted != 0 && index != end; index = ring_next(ring, index))
+		memcpy((char *)ring_slot(ring, index) + SEND_POSTED_OFFSET, &posted, sizeof(posted));
 	ring_set_producer(ring, end);
 	pthread_mutex_unlock(&s.qp->send.lock);
 	if (first != end) {

@@ -25,6 +25,7 @@ static struct {
 	char run_dir[256];
 	bool debugging;
 	bool sharing_pages;
+	uint64_t trace_token;
 } settings;
 static pthread_once_t settings_once = PTHREAD_ONCE_INIT;
 
@@ -62,6 +63,9 @@ static void read_settings(void)
 	// A name that is cut here is far too long for a socket, and is reported as that.
 	if (!setting(RUN_DIR_ENV, settings.run_dir, sizeof(settings.run_dir)))
 		memcpy(settings.run_dir, DEFAULT_RUN_DIR, sizeof(DEFAULT_RUN_DIR));
+	char token[24];
+	if (setting(TRACE_ENV, token, sizeof(token)))
+		settings.trace_token = strtoull(token, NULL, 10);
 	settings.debugging = enabled("ROCED_DEBUG");
 	settings.sharing_pages = enabled("ROCED_SHARE_PAGES");
 }
@@ -70,6 +74,12 @@ const char *run_dir(void)
 {
 	pthread_once(&settings_once, read_settings);
 	return settings.run_dir;
+}
+
+uint64_t trace_token(void)
+{
+	pthread_once(&settings_once, read_settings);
+	return settings.trace_token;
 }
 
 bool debugging(void)

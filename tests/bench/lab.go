@@ -50,6 +50,8 @@ func labRows() []row {
 		row{name: "lab_shared", what: "lab_write_bw with --share-pages", value: labPerftest("ib_write_bw", bulk, shared).in(gbps), base: floor},
 		row{name: "lab_check", what: "lab_write_bw with --check", value: labPerftest("ib_write_bw", bulk, checked).in(gbps), base: writeBW},
 		row{name: "lab_capture", what: "lab_write_bw with --capture", value: labPerftest("ib_write_bw", bulk, "--capture /dev/null").in(gbps), base: writeBW},
+		row{name: "lab_trace", what: "ib_write_bw, 64 B, with --trace", value: labPerftest("ib_write_bw", small, "--trace /dev/null").in(gbps),
+			base: labPerftest("ib_write_bw", small, "").in(gbps), must: 0.7},
 		row{name: "lab_fault", what: "lab_write_bw with a fault", value: labPerftest("ib_write_bw", bulk, "--fault loss=0.1%").in(gbps), base: writeBW},
 		row{name: "lab_start", what: "254 hosts, until the command runs", value: start.in(seconds), must: 4, lower: true},
 		row{name: "lab_memory", what: "their memory, the kernel's included", value: start.in(gibibytes), must: 1, lower: true})

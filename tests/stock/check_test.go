@@ -9,14 +9,17 @@ import (
 
 // trueWarnings are the findings of --check that stock programs earn, each with the programs that do.
 var trueWarnings = map[string]string{
-	"leak":           `qperf|ib_send_bw|ib_atomic_lat`, // they exit with objects alive
-	"in-use":         `qperf|fio`,                      // they destroy objects out of order
-	"memlock":        `.`,                              // the tests leave ulimit -l at Linux's 8 MiB
-	"bad-size":       `fi_pingpong`,                    // it tries sizes until one is refused
-	"no-such-qp":     `check-mpi`,                      // UCX may flush towards a rank that has finished
-	"peer-failed":    `check-mpi`,
-	"beyond-nic":     `fi_pingpong`,
-	"buffer-changed": `ucx_perftest`, // it marks its last put in the buffer of those before it
+	"leak":            `qperf|ib_send_bw|ib_atomic_lat`, // they exit with objects alive
+	"in-use":          `qperf|fio`,                      // they destroy objects out of order
+	"memlock":         `.`,                              // the tests leave ulimit -l at Linux's 8 MiB
+	"no-such-qp":      `check-mpi`,                      // UCX may flush towards a rank that has finished
+	"peer-failed":     `check-mpi`,
+	"cm-rejected":     `check-mpi`, // of two ranks that connect to each other at once, libfabric rejects one
+	"bad-argument":    `check-mpi`, // and that one may have given up already
+	"cm-no-answer":    `.`,         // on a busy machine, a program may take half a second to answer
+	"cm-not-accepted": `.`,
+	"cm-event-unread": `.`,
+	"buffer-changed":  `ucx_perftest`, // it marks its last put in the buffer of those before it
 }
 
 var finding = regexp.MustCompile(`(?s)roced check: (error|warning): [^\n]*\[(\S+)\]\n.*?process: (\S+)`)

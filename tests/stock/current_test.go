@@ -74,9 +74,9 @@ func TestSoakMPI(t *testing.T) {
 	} {
 		program := filepath.Join(testnet.Dir(t), "check-mpi")
 		host.Run("cc -O2 -o", program, testnet.Path(t, checkMPI), linkWith(mpi.prefix), "-lmpi")
-		t.Run(name+" checked", func(t *testing.T) { runMPI(t, host.Using(mpi.prefix+"/bin"), program, "", "--check") })
 		for how, recipe := range map[string]string{"over UCX": mpi.ucx, "over libfabric": mpi.libfabric, "with no flags": ""} {
 			t.Run(name+" "+how, func(t *testing.T) { runMPI(t, host.Using(mpi.prefix+"/bin"), program, recipe) })
+			t.Run(name+" "+how+", checked", func(t *testing.T) { runMPI(t, host.Using(mpi.prefix+"/bin"), program, recipe, "--check") })
 		}
 	}
 }

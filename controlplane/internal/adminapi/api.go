@@ -21,6 +21,7 @@ import (
 	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/settings"
+	"github.com/roced/roced/internal/trace"
 	"github.com/roced/roced/internal/version"
 )
 
@@ -46,6 +47,7 @@ type Node struct {
 	ClearFaults  func(text string) error
 	FaultHistory func(*fault.Subject) []fault.Episode
 	Waits        func() []cause.Wait
+	Traces       *trace.Set
 	Metrics      http.Handler
 	Log          *slog.Logger
 }
@@ -54,6 +56,7 @@ type Node struct {
 type API struct {
 	node       Node
 	adminGroup atomic.Int64 // -1: none
+	traces     sync.Map     // what finishes each, by its token
 
 	mu      sync.Mutex
 	callers map[net.Conn]uint32 // the user of each open connection
@@ -121,6 +124,7 @@ func (a *API) AdminServer() *http.Server {
 		return n.Links(admin.Filter{})
 	})))
 	a.handleFaults(mux)
+	a.handleTraces(mux)
 
 	server := a.server(mux)
 	server.ConnContext = a.connected

@@ -1,13 +1,16 @@
 package ucm
 
 import (
+	"cmp"
 	"container/list"
+	"fmt"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/internal/trace"
 )
 
 // Channel is one open rdma_cm file: some IDs, and the queue of their events.
@@ -15,6 +18,7 @@ type Channel struct {
 	s      *Service
 	client *client
 	token  uint32
+	track  *trace.Track // nil unless the client is traced
 	ready  func(bool)
 	flush  func()
 	ids    map[*id]struct{} // nil once closed
@@ -113,6 +117,7 @@ func (id *id) post(e *event) {
 	e.id, e.at, e.resp.UID, e.resp.ID = id, id.since, id.uid, id.handle
 	e.inID = id.events.PushBack(e)
 	id.channel.enqueue(e)
+	id.channel.note(e.resp.Type.String(), cmp.Or(e.child, id))
 }
 
 func (id *id) postStatus(typ rdma.CMEventType, status int32) {
@@ -222,4 +227,14 @@ func (ch *Channel) findLive(handle uint32) (*id, error) {
 		return nil, abi.Errorf(unix.ENODEV, "the device %s has been removed", id.link.config.Name)
 	}
 	return id, err
+}
+
+// Trace has the channel's calls and events recorded on a track, which may be nil. Call it before the first command.
+func (ch *Channel) Trace(track *trace.Track) { ch.track = track }
+
+func (ch *Channel) note(name string, id *id) {
+	if ch.track != nil {
+		now := trace.Now()
+		ch.track.Note(trace.Event{Name: name, Detail: fmt.Sprintf("from %v to %v", id.local, id.remote), QP: id.entry().LocalQPN, Begin: now, End: now})
+	}
 }

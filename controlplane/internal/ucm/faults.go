@@ -40,6 +40,7 @@ func (ch *Channel) findFor(verb fault.Verb, handle uint32) (*id, error) {
 	if err != nil {
 		return nil, err
 	}
+	ch.note(string(verb), id)
 	return id, ch.inject(verb, id, id.service.Remote)
 }
 

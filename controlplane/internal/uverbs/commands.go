@@ -100,6 +100,9 @@ func (c *context) run(msg []byte) ([]byte, error) {
 	if !c.started && req.Command != abi.CmdGetContext && req.Command != abi.CmdWatch && req.Command != abi.CmdFollowMoves {
 		return nil, abi.Errorf(unix.EINVAL, "the first command must be GET_CONTEXT")
 	}
+	if c.track != nil && v.name != "" {
+		defer c.traceVerb(v, req)()
+	}
 	data, err := c.runWithFaults(v, req)
 	if err != nil && v.name != "" && !errors.Is(err, session.ErrRepeat) && !isProbe(v.name, err) {
 		c.Warn("refused "+string(v.name), err)

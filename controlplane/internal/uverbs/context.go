@@ -10,6 +10,7 @@ import (
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/internal/trace"
 )
 
 // ringSlack is how far the dataplane's limit on rings lies above ours, so that
@@ -28,6 +29,10 @@ type context struct {
 	caller  caller        // who gave it
 	moves   moveSocket    // of the process that opened the context
 	watch   *watch        // nil unless the client is being checked
+
+	track      *trace.Track // nil unless it is traced
+	lastVerb   trace.Event  // see traceVerb
+	endOfVerbs trace.Time   // of those before it
 
 	pds      table[domain]
 	regions  table[region]
@@ -83,6 +88,7 @@ func (s *Server) OpenContext(conn *session.Session, call *session.Call) (session
 		return nil, err
 	}
 	c.setMapped(true)
+	c.startTrace()
 	call.Sending = append([]int{int(c.client.RingFile().Fd())}, c.client.WakeFDs()...)
 	info, err := c.client.RingFile().Stat()
 	if err == nil {
@@ -123,6 +129,7 @@ func (c *context) leave() {
 // the engine has let go of its rings, so that the client may then flush them.
 func (c *context) Close() {
 	c.moves.close()
+	c.traceLastVerb()
 	c.linger()
 	c.setMapped(false)
 	for _, qp := range c.qps.objects {

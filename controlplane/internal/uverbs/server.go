@@ -16,6 +16,7 @@ import (
 	"github.com/roced/roced/controlplane/internal/session"
 	"github.com/roced/roced/controlplane/internal/sysfs"
 	"github.com/roced/roced/internal/fault"
+	"github.com/roced/roced/internal/trace"
 )
 
 // Config is what a Server needs from its node.
@@ -30,7 +31,8 @@ type Config struct {
 	AddLink    func(by syscall.Conn, name, netdev string) error
 	DeleteLink func(by syscall.Conn, name string) error
 
-	Log *slog.Logger
+	Traces *trace.Set // may be nil
+	Log    *slog.Logger
 }
 
 // Server holds the verbs devices of one node. Its methods are safe from any goroutine.

@@ -167,6 +167,13 @@ func (c Control) Fail(cause string) {
 	c.engine.account(c.qp)
 }
 
+// EndTrace records what the request's QP has under way, and stops tracing it.
+func (c Control) EndTrace() {
+	if !c.Destroyed() {
+		c.qp.transport.EndTrace(&c.engine.turn)
+	}
+}
+
 // Destroy ends the request's QP.
 func (c Control) Destroy() { c.engine.destroy(c.qp) }
 

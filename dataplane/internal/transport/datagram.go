@@ -58,6 +58,10 @@ func (q *QP) receiveDatagram(t *Turn, p *wire.Packet, ipHeader []byte) {
 	if is4 {
 		wc.SL = slIPv4
 	}
+	if q.cfg.Tracer != nil {
+		src, _ := wire.IPUDP(ipHeader).Addrs()
+		q.traceArrival(p, src, p.SrcQP, len(p.Payload))
+	}
 }
 
 // isEcho reports whether the QP itself has sent p to a group that it is in.

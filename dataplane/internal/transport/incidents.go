@@ -200,6 +200,9 @@ func (q *QP) noteWaiting(t *Turn, c *cause.Cause) {
 
 func (q *QP) noteRNR(t *Turn) {
 	q.troubles.refusedAt = t.Now
+	if q.cfg.Tracer != nil {
+		q.traceRNR()
+	}
 	if q.watched() {
 		q.noteWaiting(t, q.peerHasNoReceive())
 	}

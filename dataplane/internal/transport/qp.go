@@ -54,6 +54,7 @@ type Config struct {
 	// OnFailure is told why the QP, or its send queue, stopped.
 	OnFailure func(cause string)
 	Watcher   cause.Watcher // nil unless the client is being checked
+	Tracer    *Tracer       // nil unless it is traced
 }
 
 // Output takes the packets of the QP whose turn it is.
@@ -89,6 +90,7 @@ type Turn struct {
 	spareLists    [][]rdma.WC
 	spareInline   [][]abi.InlineReceive
 	sent          []rdma.WC
+	traced        []tracedWC // of the completions that are about to be published
 }
 
 // Next says what a QP needs after Transmit.
@@ -252,6 +254,9 @@ func (q *QP) Transmit(t *Turn) Next {
 	next := Idle
 	if q.sending() {
 		next = q.sendShareOfRequests(t)
+		if q.cfg.Tracer != nil {
+			q.traceSent()
+		}
 	}
 	if q.receiving() {
 		next = max(next, q.sendResponses(t))

@@ -22,6 +22,7 @@ type CQ struct {
 	overflowed  bool
 	quietEvents uint64
 	troubles    cqTroubles
+	traced      fifo[tracedWC] // whose polls are yet to be timed
 }
 
 // NewCQ serves an empty ring.
@@ -39,6 +40,9 @@ func (cq *CQ) push(t *Turn, wcs []rdma.WC, inline []abi.InlineReceive, solicited
 	cq.mu.Lock()
 	consumer := cq.ring.Consumer()
 	cq.notePush(t.Now, consumer, wcs)
+	if cq.traced.len() > 0 {
+		cq.tracePolls(consumer)
+	}
 	n := min(len(wcs), cq.ring.Cap()-cq.ring.Distance(consumer, cq.head))
 	for i := range n {
 		slot := cq.ring.Slot(cq.head + uint32(i))
@@ -53,6 +57,9 @@ func (cq *CQ) push(t *Turn, wcs []rdma.WC, inline []abi.InlineReceive, solicited
 		for i := range uint32(n) {
 			*cq.ring.Slot(cq.head + i).Stamp() = now
 		}
+	}
+	if len(t.traced) > 0 {
+		cq.tracePush(t, n)
 	}
 	cq.head += uint32(n)
 	t.notifications.addNews(cq.waiters)
@@ -97,6 +104,7 @@ func (cq *CQ) Resize(ring abi.Ring, depth int) error {
 	}
 	moveEntries(&ring, &cq.ring, tail, n)
 	cq.ring, cq.head = ring, uint32(n)
+	cq.traced.clear()
 	return nil
 }
 

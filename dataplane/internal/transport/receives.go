@@ -74,6 +74,9 @@ func (q *QP) addReceived(t *Turn, wc rdma.WC) *rdma.WC {
 }
 
 func (q *QP) completeReceives(t *Turn) {
+	if q.cfg.Tracer != nil {
+		q.traceArrivals(t)
+	}
 	wcs, solicited := q.received, q.solicited
 	if len(wcs) == 0 {
 		return

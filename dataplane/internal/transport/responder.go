@@ -341,6 +341,9 @@ func (q *QP) accept(t *Turn, p *wire.Packet, m wire.Mask) {
 	r.currentOp = m & (wire.Send | wire.Write)
 	if m.Has(wire.Last) {
 		r.currentOp, r.msn = 0, r.msn+1
+		if q.cfg.Tracer != nil {
+			q.traceArrival(p, q.attr.Address.Dst, q.attr.DestQP, r.offset)
+		}
 	}
 	r.expected, r.nakSent = r.expected.Add(1), 0
 	if m.Has(wire.Last) && q.reliable() {

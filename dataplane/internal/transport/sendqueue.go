@@ -267,6 +267,7 @@ func (q *QP) discardSends() {
 	r.head = q.cfg.SQ.Producer()
 	r.sending, r.acking, r.fetched, r.posted = r.head, r.head, r.head, r.head
 	q.cfg.SQ.SetConsumer(r.head)
+	q.cfg.Tracer.restart(r.head)
 }
 
 func (q *QP) publishSends(t *Turn) {
@@ -274,6 +275,9 @@ func (q *QP) publishSends(t *Turn) {
 	release := func() { q.cfg.SQ.SetConsumer(q.req.head) }
 	wcs := t.sent
 	t.sent = t.sent[:0]
+	if q.cfg.Tracer != nil {
+		q.traceRetired(t, q.req.head, wcs, false)
+	}
 	if len(wcs) == 0 {
 		release()
 	} else if !q.cfg.SendCQ.push(t, wcs, nil, false, release) {

@@ -171,6 +171,7 @@ func (q *QP) Modify(t *Turn, a rdma.QPAttr, mask rdma.AttrMask) error {
 
 // Close is called before a QP is destroyed, also while it is Staged. The receive that it was filling is left to the other QPs of its SRQ.
 func (q *QP) Close(t *Turn) {
+	q.flushTrace(t)
 	q.acknowledgeCompleted(t)
 	if q.resp.recv.taken && !q.Staged() {
 		q.cfg.RQ.putBack(&q.resp.recv)

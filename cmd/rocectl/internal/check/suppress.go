@@ -17,7 +17,8 @@ type suppression struct {
 
 // probing lists the functions in which libraries try out what a device can do, and expect refusals.
 var probing = []suppression{
-	{function: "fi_getinfo"},
+	{function: "fi_getinfo*"},
+	{kind: beyondNIC, library: "libfabric"}, // it takes its sizes from what it has found there
 	{function: "uct_md_open"}, {function: "uct_md_query*"}, {function: "uct_component_query"},
 	{kind: cause.Unsupported, library: "libuct_ib"},
 }

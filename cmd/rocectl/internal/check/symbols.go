@@ -6,6 +6,7 @@ import (
 	"debug/elf"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/ianlancetaylor/demangle"
 )
@@ -150,7 +151,10 @@ func (m *module) functionsAt(entries *dwarf.Reader, address uint64) (functions [
 }
 
 // demangled leaves out the parameters, as the name of a C function does.
-func demangled(symbol string) string { return demangle.Filter(symbol, demangle.NoParams) }
+func demangled(symbol string) string {
+	unversioned, _, _ := strings.Cut(symbol, "@")
+	return demangle.Filter(unversioned, demangle.NoParams)
+}
 
 // nameOf follows an inlined function to its definition, and that to its declaration.
 func (m *module) nameOf(e *dwarf.Entry, scopes map[dwarf.Offset]string) string {

@@ -45,7 +45,7 @@ func Prepare(args, env []string, links []admin.Link, options Options) (*Launch, 
 	l := &Launch{Path: path, Args: args, Env: slices.Clone(env), Note: note}
 	software := link.Backend != admin.BackendHardware
 	if !software && options.SoftwareOnly {
-		return nil, fmt.Errorf("hardware owns %s, and only a software device can be checked; choose another with --link, or use rocectl lab --check", link.Netdev)
+		return nil, fmt.Errorf("hardware owns %s, and only a software device can be checked or traced; choose another with --link, or use rocectl lab --check", link.Netdev)
 	}
 	if software {
 		library, err := FindLibrary()
