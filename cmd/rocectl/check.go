@@ -23,8 +23,13 @@ func runChecked(o check.Options, runDirs, env []string, start func(env []string)
 	return status, err
 }
 
-// runInLab runs a command on the lab's first host. The checker's socket is among the lab's files, and goes with them.
+// runInLab runs a command on the lab's first host.
 func runInLab(l *lab.Lab, o check.Options, args, env []string) (lab.Status, error) {
+	return useLab(l, o, env, func(l *lab.Lab, env []string) (lab.Status, error) { return l.Run(l.Hosts[0], args, env) })
+}
+
+// useLab checks a lab's use, if the options ask for that. The checker's socket is among the lab's files, and goes with them.
+func useLab(l *lab.Lab, o check.Options, env []string, use labUse) (lab.Status, error) {
 	o.Root, o.Dir = l.Root, l.Dir
 	var runDirs []string
 	for _, h := range l.Hosts {
@@ -34,6 +39,6 @@ func runInLab(l *lab.Lab, o check.Options, args, env []string) (lab.Status, erro
 		if err := l.Preserve(env); err != nil {
 			return lab.Exited(exitFailure), err
 		}
-		return l.Run(l.Hosts[0], args, env)
+		return use(l, env)
 	})
 }

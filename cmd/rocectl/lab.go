@@ -18,7 +18,7 @@ import (
 
 func init() { register(labCommand) }
 
-func labCommand(*globals) *cobra.Command {
+func labCommand(g *globals) *cobra.Command {
 	var o labOptions
 	cmd := &cobra.Command{
 		Use:   "lab [flags] [-- COMMAND [ARG...]]",
@@ -28,7 +28,7 @@ on h1, or else a shell. It needs no root and no daemon. When the command ends, s
 with all that still runs in it, and rocectl exits as the command did.
 
 The hosts share the machine's files, and have no way to the machine's network.
-Open MPI and MPICH spread their ranks over them.`,
+Open MPI and MPICH spread their ranks over them. For a lab that outlives one command, see "lab up".`,
 		Example: `  rocectl lab -- make test
   rocectl lab --hosts 4 -- mpirun -n 4 ./app
   rocectl lab --hosts 2 --fault loss=1% --fault delay=2ms --seed 7 -- ./test.sh`,
@@ -37,12 +37,13 @@ Open MPI and MPICH spread their ranks over them.`,
 			if err := o.complete(cmd); err != nil {
 				return usageError{err}
 			}
-			return o.runCommand(cmd, orShell(args))
+			args = orShell(args)
+			return exit(o.withLab(cmd, args[0], func(l *lab.Lab, env []string) (lab.Status, error) { return l.Run(l.Hosts[0], args, env) }))
 		},
 	}
 	cmd.Flags().SetInterspersed(false) // flags after COMMAND are its own
 	o.addFlags(cmd)
-	cmd.AddCommand(labExecCommand())
+	cmd.AddCommand(labExecCommand(g), labUpCommand(), labDownCommand(), labListCommand(g))
 	return cmd
 }
 
@@ -53,14 +54,18 @@ func orShell(args []string) []string {
 	return args
 }
 
-func (o *labOptions) runCommand(cmd *cobra.Command, args []string) error {
+// labUse is what a lab is started for. It is given the environment for the lab's programs.
+type labUse = func(l *lab.Lab, env []string) (lab.Status, error)
+
+// withLab runs a lab for as long as its use, which may be to run a program.
+func (o *labOptions) withLab(cmd *cobra.Command, program string, use labUse) (lab.Status, error) {
 	faults := labFaults{ownSeed: !cmd.Flags().Changed("seed")}
 	if faults.ownSeed {
 		o.Seed = 1 + rand.Uint64N(1e9)
 	}
 	l, err := lab.Start(o.Config)
 	if err != nil {
-		return err
+		return lab.Exited(exitFailure), err
 	}
 	defer l.Close()
 	if l.NotIsolated != nil {
@@ -71,16 +76,16 @@ func (o *labOptions) runCommand(cmd *cobra.Command, args []string) error {
 	if o.capture != "" {
 		recording, err = record(cmd, l, o.capture)
 		if err != nil {
-			return err
+			return lab.Exited(exitFailure), err
 		}
 	}
-	env := o.environment(l, args[0])
+	env := o.environment(l, program)
 	faults.lab, faults.seed = l, o.Seed
 	if err := faults.add(cmd.Context(), o.faults); err != nil {
-		return err
+		return lab.Exited(exitFailure), err
 	}
 
-	status, err := o.trace.around(l.Hosts, true, env, func(env []string) (lab.Status, error) { return runInLab(l, o.checks, args, env) })
+	status, err := o.trace.around(l.Hosts, true, env, func(env []string) (lab.Status, error) { return useLab(l, o.checks, env, use) })
 
 	if missed := faults.report(); missed != nil && o.requireHits {
 		status, err = cmp.Or(status, lab.Exited(exitFailure)), errors.Join(err, fmt.Errorf("--require-hits: %w", missed))
@@ -93,7 +98,7 @@ func (o *labOptions) runCommand(cmd *cobra.Command, args []string) error {
 			say("%s has %d packets, and lacks %d that came too fast", o.capture, written, dropped)
 		}
 	}
-	return exit(status, err)
+	return status, err
 }
 
 // environment is the command's. Go programs on package verbs need neither the library nor the provider, so a lack of either is only told.
@@ -125,18 +130,19 @@ func record(cmd *cobra.Command, l *lab.Lab, file string) (*capture.Recording, er
 	return recording, nil
 }
 
-func labExecCommand() *cobra.Command {
+func labExecCommand(g *globals) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "exec HOST [-- COMMAND [ARG...]]",
+		Use:   "exec [--lab NAME] HOST [-- COMMAND [ARG...]]",
 		Short: "Run a command on a host of the lab",
-		Long: `Exec runs COMMAND, or else a shell, on a host of the lab that it is in. The command has the caller's
-environment, directory, open files and terminal, and gets its signals. rocectl exits as the command does.`,
+		Long: `Exec runs COMMAND, or else a shell, on a host of the lab that it is in, or that --lab names. The command has
+the caller's environment, directory, open files and terminal. The PID of rocectl stands for the command's,
+in signals and in a fault's process=. rocectl exits as the command does.`,
 		Example: "  rocectl lab exec h2 -- ib_write_bw &",
 		Args:    cobra.MinimumNArgs(1),
 		RunE: func(_ *cobra.Command, args []string) error {
-			l, err := lab.Current()
+			l, err := lab.Named(g.lab)
 			if l == nil {
-				return cmp.Or(err, errors.New("lab exec works inside a lab, as in: rocectl lab --hosts 2 -- rocectl lab exec h2 -- hostname"))
+				return cmp.Or(err, errors.New("lab exec needs --lab NAME, or works inside a lab, as in: rocectl lab --hosts 2 -- rocectl lab exec h2 -- hostname"))
 			}
 			h, err := l.Find(args[0])
 			if err != nil {
@@ -146,18 +152,9 @@ environment, directory, open files and terminal, and gets its signals. rocectl e
 			if len(args) > 0 && args[0] == "--" {
 				args = args[1:]
 			}
-			return exit(l.Run(h, orShell(args), os.Environ()))
+			return execInLab(l, h, orShell(args))
 		},
 	}
 	cmd.Flags().SetInterspersed(false)
 	return cmd
-}
-
-// hosts returns all hosts of the lab that rocectl is in. Outside a lab, and with --run-dir, it returns the one node, with no name.
-func (g *globals) hosts(cmd *cobra.Command) ([]lab.Host, error) {
-	l, err := lab.Current()
-	if l == nil || cmd.Flags().Changed("run-dir") {
-		return []lab.Host{{RunDir: g.runDir}}, err
-	}
-	return l.Hosts, nil
 }

@@ -38,6 +38,7 @@ const runDirVariable = "ROCED_RUN_DIR"
 // by the time a subcommand's RunE is called.
 type globals struct {
 	runDir string
+	lab    string
 	json   bool
 
 	allHosts bool // of the commands that have --all-hosts
@@ -134,6 +135,9 @@ It exits with 0 on success, 1 on failure and 2 on wrong usage.`,
 			if !cmd.Flags().Changed("run-dir") {
 				g.runDir = admin.RunDir()
 			}
+			if err := g.enterLab(cmd); err != nil {
+				return err
+			}
 			// The verbs package and the programs that rocectl starts look here.
 			return os.Setenv(runDirVariable, g.runDir)
 		},
@@ -143,6 +147,7 @@ It exits with 0 on success, 1 on failure and 2 on wrong usage.`,
 	}
 	flags := root.PersistentFlags()
 	flags.StringVar(&g.runDir, "run-dir", abi.DefaultRunDir, "`directory` of the daemon's sockets; also $"+runDirVariable)
+	flags.StringVar(&g.lab, "lab", "", "act on the lab of this `name`, which rocectl lab up has started")
 	flags.BoolVarP(&g.json, "json", "j", false, "print JSON")
 	for _, build := range subcommands {
 		root.AddCommand(build(g))

@@ -22,7 +22,7 @@ func TestLabExampleOfAReboot(t *testing.T) {
 func TestLabPowerOffIsSilent(t *testing.T) {
 	h, _ := machine(t)
 	output := h.Run(asUser, inLab("--hosts 3", shorthands+`
-		on h2 bash -c 'touch /dev/shm/old; ipcmk -M 4096; (setsid sleep 6001 &); unshare --user --net sleep 6001 & exec python3 -m http.server 8080' &>/dev/null & server=$!
+		on h2 bash -c 'touch /dev/shm/old; ipcmk -M 4096; (setsid sleep 6001 &); unshare --user --net sleep 6001 & exec /usr/bin/python3 -m http.server 8080' &>/dev/null & server=$!
 		on h2 rping -s & on h3 sleep 6002 & other=$!
 		until on h2 rocectl cm | grep -q LISTEN && exec 7<>/dev/tcp/h2/8080; do kill -0 $server; done 2>/dev/null
 		rping -c -a h2 & until (($(count h1 rcvd_pkts) > 100)); do kill -0 $!; done; kill -STOP $!

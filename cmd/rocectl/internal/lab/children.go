@@ -91,13 +91,14 @@ func (f *family) start(path string, args []string, umask int, attr *syscall.Proc
 	return pid, f.running[pid], nil
 }
 
-// ifRunning calls do unless the child has been reaped.
-func (f *family) ifRunning(pid int, do func()) {
+// ifRunning calls do unless the child has been reaped, and reports whether it did.
+func (f *family) ifRunning(pid int, do func()) bool {
 	f.Lock()
 	defer f.Unlock()
 	if f.running[pid] != nil {
 		do()
 	}
+	return f.running[pid] != nil
 }
 
 // end kills all children, and lets no more start.

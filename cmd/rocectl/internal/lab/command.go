@@ -51,7 +51,12 @@ func (s Status) Exit() {
 
 // Run runs a command on a host as if it were a child of this process: with its descriptors, directory, umask
 // and process group, and with the signals that it gets. A command that cannot start has the status that a shell gives it.
-func (l *Lab) Run(h Host, args, env []string) (Status, error) {
+func (l *Lab) Run(h Host, args, env []string) (Status, error) { return l.run(h, args, env, false) }
+
+// Exec is Run for a process that does nothing else. The command also stops when that does.
+func (l *Lab) Exec(h Host, args, env []string) (Status, error) { return l.run(h, args, env, true) }
+
+func (l *Lab) run(h Host, args, env []string, stopsToo bool) (Status, error) {
 	path, err := l.lookPath(args[0], env)
 	if err != nil {
 		return cannotRun(args[0], err)
@@ -72,6 +77,9 @@ func (l *Lab) Run(h Host, args, env []string) (Status, error) {
 		return Exited(1), err
 	}
 	defer signals.stop()
+	if stopsToo {
+		r.Probe = signals.probe.Process.Pid
+	}
 	c, err := l.call(r)
 	if errno, ok := errors.AsType[syscall.Errno](err); ok {
 		return cannotRun(args[0], errno)

@@ -41,8 +41,10 @@ func (l *Lab) Environ(env []string) []string {
 }
 
 // Preserve gives roced's variables and libraries in env to every later process of the lab, whatever environment that has.
-// A lab with no namespaces cannot.
+// A lab with no namespaces only notes them for Restore.
 func (l *Lab) Preserve(env []string) (err error) {
+	l.Variables = slices.DeleteFunc(slices.Clone(env), func(entry string) bool { return !strings.HasPrefix(entry, "ROCED_") || strings.HasSuffix(entry, "=") })
+	l.Preloads = slices.DeleteFunc(filepath.SplitList(getenv(env, "LD_PRELOAD")), func(path string) bool { return !isOwnLibrary(path) })
 	if l.Root == "" {
 		return nil
 	}
@@ -51,16 +53,29 @@ func (l *Lab) Preserve(env []string) (err error) {
 		err = errors.Join(err, os.Symlink(value, l.Root+path))
 		return path
 	}
-	for _, entry := range env {
-		if name, value, _ := strings.Cut(entry, "="); strings.HasPrefix(name, "ROCED_") && value != "" {
-			keep(name, value)
+	for _, entry := range l.Variables {
+		name, value, _ := strings.Cut(entry, "=")
+		keep(name, value)
+	}
+	var links []string // the loader would split a library's own path at a space
+	if beside, err := run.FindLibrary(); err == nil {
+		for _, library := range l.Preloads {
+			links = append(links, keep(filepath.Base(library), filepath.Join(filepath.Dir(beside), filepath.Base(library))))
 		}
 	}
-	var preloads []string
-	for _, library := range run.OwnPreloads(getenv(env, "LD_PRELOAD")) {
-		preloads = append(preloads, keep(filepath.Base(library), library)) // the loader would split the path at a space
+	return errors.Join(err, setPreloads(l.Root, links))
+}
+
+func isOwnLibrary(path string) bool { return strings.HasPrefix(filepath.Base(path), "libroced-") }
+
+// Restore adds to the environment of a process from outside what Preserve has found.
+func (l *Lab) Restore(env []string) []string {
+	for _, entry := range l.Variables {
+		name, value, _ := strings.Cut(entry, "=")
+		env = setenv(env, name, cmp.Or(getenv(env, name), value))
 	}
-	return errors.Join(err, setPreloads(l.Root, preloads))
+	preloads := slices.DeleteFunc(filepath.SplitList(getenv(env, "LD_PRELOAD")), isOwnLibrary)
+	return setenv(env, "LD_PRELOAD", strings.Join(append(preloads, l.Preloads...), ":"))
 }
 
 // setPreloads makes these the lab's entries in the list of libraries that glibc loads into every program.

@@ -14,6 +14,7 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -32,11 +33,12 @@ const umask = 0o022
 // every command, it may copy their memory by PID even where Yama restricts that.
 type keeper struct {
 	plan
-	dir    string
-	hosts  []*site
-	family *family
-	cut    cutWays
-	fabric *controlplane.Switch
+	dir      string
+	hosts    []*site
+	family   *family
+	watching atomic.Int32 // how many clients relayStops looks at
+	cut      cutWays
+	fabric   *controlplane.Switch
 	// lowerPriority gives the calling thread the priority that the keeper was started with.
 	lowerPriority func()
 }
@@ -137,7 +139,7 @@ func (k *keeper) build() (err error) {
 	if k.Isolated {
 		k.dir, err = isolatedDir()
 	} else {
-		k.dir, err = temporaryDir()
+		k.dir, err = temporaryDir(k.Name != "")
 	}
 	if err != nil {
 		return err
@@ -171,11 +173,14 @@ func (k *keeper) build() (err error) {
 }
 
 // temporaryDir prefers /dev/shm, which is in memory, has a short path, and can be written under a read-only root.
-func temporaryDir() (dir string, err error) {
+// One that is not private serves a command that changes its user.
+func temporaryDir(private bool) (dir string, err error) {
 	var errs []error
 	for _, parent := range slices.Compact([]string{sharedMemory, os.TempDir(), "/tmp"}) {
 		dir, err := os.MkdirTemp(parent, "roced-lab-")
-		if err == nil {
+		if err == nil && private {
+			return dir, nil
+		} else if err == nil {
 			return dir, os.Chmod(dir, 0o777&^umask)
 		}
 		errs = append(errs, err)
@@ -188,7 +193,7 @@ func (k *keeper) writeFiles(hosts []Host) error {
 	if err != nil {
 		return err
 	}
-	list, err := json.Marshal(hosts)
+	list, err := json.Marshal(Lab{Name: k.Name, Hosts: hosts, Dir: k.dir})
 	if err != nil {
 		return err
 	}
@@ -197,7 +202,7 @@ func (k *keeper) writeFiles(hosts []Host) error {
 		names = fmt.Appendln(names, h.Name)
 	}
 	return errors.Join(
-		os.WriteFile(k.path(hostsFile), list, 0o644),
+		os.WriteFile(k.path(labFile), list, 0o644),
 		os.WriteFile(k.path(namesFile), names, 0o644),
 		os.Mkdir(k.path(binDir), 0o755),
 		os.Symlink(self, k.path(binDir, "rocectl")),

@@ -5,7 +5,7 @@
 //
 //	caller          starts the keeper, and holds a socket to it
 //	└─ keeper       makes the hosts and the switch, runs every host's node, starts every command, and adopts orphans
-//	   └─ command   one for each call of Run, from the caller or from inside
+//	   └─ command   one for each call of Run or Exec, from the caller, from inside, or from a process that has found the lab by its name
 //
 // When that socket closes, as it does however the caller ends, the keeper kills all that descends from it.
 // If the keeper dies first, the caller does so. Nothing but those processes holds the namespaces, and the
@@ -32,7 +32,7 @@ import (
 // The lab's directory, and what it holds beside a run directory for each host.
 const (
 	dirVariable = "ROCED_LAB"
-	hostsFile   = "hosts.json"
+	labFile     = "lab.json"
 	socketName  = "keeper.sock"
 	// ownRunDir is the host's own run directory. It has one path on all, since MPI copies the environment between hosts.
 	ownRunDir = "here"
@@ -40,6 +40,7 @@ const (
 
 // Config describes a lab.
 type Config struct {
+	Name       string // if others of the user's processes are to find it
 	Hosts      int
 	Devices    int    // of each host; 0 is 1
 	DeviceName string // which a number follows; "" is the default
@@ -59,11 +60,17 @@ type Config struct {
 
 // Lab is a running lab.
 type Lab struct {
-	Hosts []Host
+	Name    string
+	Hosts   []Host
+	Devices int
+	// PID is that of the holder, in a lab that this process has found by its name and is outside of.
+	PID int
+	// Variables and Preloads are what Preserve has found.
+	Variables, Preloads []string
 	// Dir is the lab's directory as its commands see it, and Root+Dir as this process does.
 	Root, Dir string
 	// NotIsolated, if not nil, says why the one host has no namespaces, and so no network.
-	NotIsolated error
+	NotIsolated error `json:"-"`
 
 	keeper *exec.Cmd
 	leash  *os.File
@@ -99,7 +106,7 @@ func Start(config Config) (*Lab, error) {
 		return nil, err
 	}
 	config.DeviceName = cmp.Or(config.DeviceName, settings.DevicePrefix)
-	l := &Lab{elders: children()}
+	l := &Lab{Name: config.Name, Devices: config.Devices, elders: children()}
 	err := l.start(plan{Config: config, Isolated: config.Interface == "", Confined: !privileged()})
 	if errors.As(err, new(NamespaceError)) {
 		if config.Hosts > 1 {
@@ -195,9 +202,9 @@ func Current() (*Lab, error) {
 	if l.Dir == "" {
 		return nil, nil
 	}
-	list, err := os.ReadFile(filepath.Join(l.Dir, hostsFile))
+	list, err := os.ReadFile(filepath.Join(l.Dir, labFile))
 	if err == nil {
-		err = json.Unmarshal(list, &l.Hosts)
+		err = json.Unmarshal(list, l)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("%s names no running lab: %w", dirVariable, err)

@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -29,6 +30,7 @@ type request struct {
 	Args, Env   []string
 	Umask       int
 	Descriptors []int // the number that each is to have
+	Probe       int   // if not 0, the command stops when the client does
 
 	Socket *[3]int // in place of a command: the arguments of socket(2)
 	Hits   bool    // in place of a command and a host: the faults that all hosts have had
@@ -108,6 +110,9 @@ func (k *keeper) serve(conn *net.UnixConn) {
 		return
 	}
 	go k.relay(in, pid, group)
+	if r.Probe != 0 {
+		go k.relayStops(client, r.Probe, pid, group)
+	}
 	_ = out.Encode(<-ended)
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -187,5 +192,27 @@ func (k *keeper) relay(in *gob.Decoder, pid, clientGroup int) {
 			s, alive = signalled{Signal: unix.SIGKILL}, false
 		}
 		k.family.ifRunning(pid, func() { s.passTo(pid, clientGroup) })
+	}
+}
+
+// relayStops stops a command while its client is stopped. The client cannot catch SIGSTOP, and the kernel tells only its parent, so the keeper looks.
+func (k *keeper) relayStops(client, probe, pid, clientGroup int) {
+	k.watching.Add(1)
+	defer k.watching.Add(-1)
+	last := signalled{Signal: unix.SIGCONT}
+	for running := true; running; {
+		time.Sleep(time.Duration(max(10, k.watching.Load())) * time.Millisecond)
+		next := last
+		if state, _ := stateOf(client); state != stopped {
+			next.Signal = unix.SIGCONT
+		} else if state, _ := stateOf(probe); last.Signal == unix.SIGCONT && (state == stopped || state == sleeping) { // or it may be about to stop
+			next = signalled{Signal: unix.SIGSTOP, ToGroup: state == stopped}
+		}
+		running = k.family.ifRunning(pid, func() {
+			if next != last {
+				next.passTo(pid, clientGroup)
+			}
+		})
+		last = next
 	}
 }

@@ -43,10 +43,14 @@ func (s signalled) passTo(pid, clientGroup int) {
 	}
 }
 
+// ownSignals are not passed on: they are about the client itself, or stop it, which the keeper sees.
+var ownSignals = []syscall.Signal{unix.SIGCHLD, unix.SIGPIPE, unix.SIGURG, unix.SIGTSTP, unix.SIGTTIN, unix.SIGTTOU, unix.SIGSTOP, unix.SIGKILL}
+
 // notify leaves alone the signals that this process was started with ignored, as the command is too.
 func notify(c chan<- os.Signal) {
-	for _, sig := range []syscall.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM, unix.SIGUSR1, unix.SIGUSR2, unix.SIGALRM, unix.SIGWINCH} {
-		if !signal.Ignored(sig) {
+	const lastSignal = 64
+	for sig := syscall.Signal(1); sig <= lastSignal; sig++ {
+		if !signal.Ignored(sig) && !slices.Contains(ownSignals, sig) {
 			signal.Notify(c, sig)
 		}
 	}

@@ -8,7 +8,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -31,17 +30,6 @@ func FindLibrary() (string, error) {
 	}
 	return "", fmt.Errorf("no readable %s in %s or %s; install the roced package, or build it in roced's source with: make -C preload OUT=%[2]s",
 		libraryName, beside, installed)
-}
-
-// OwnPreloads returns the paths of roced's libraries in a value of LD_PRELOAD.
-func OwnPreloads(list string) (paths []string) {
-	library, err := FindLibrary()
-	for entry := range strings.SplitSeq(list, ":") {
-		if name := filepath.Base(entry); err == nil && strings.HasPrefix(name, "libroced-") {
-			paths = append(paths, filepath.Join(filepath.Dir(library), name))
-		}
-	}
-	return paths
 }
 
 // CheckProvider reports whether libibverbs will find its rxe provider, through
