@@ -323,7 +323,7 @@ static void await_end(struct connection *c)
 	}
 	char byte;
 	shutdown(*command_socket(c), SHUT_WR);
-	TEMP_FAILURE_RETRY(recv(*command_socket(c), &byte, 1, 0));
+	TEMP_FAILURE_RETRY(REAL(recv)(*command_socket(c), &byte, 1, 0));
 }
 
 void connection_end(struct connection *c)

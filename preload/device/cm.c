@@ -155,7 +155,7 @@ static ssize_t write_command(void *channel, const void *command, size_t len)
 			return result < 0 ? result : (ssize_t)len;
 		// A peek waits as the kernel's command does: it honours O_NONBLOCK, SA_RESTART and cancellation.
 		char byte;
-		if (recv(c->twin, &byte, 1, MSG_PEEK) < 0)
+		if (REAL(recv)(c->twin, &byte, 1, MSG_PEEK) < 0)
 			return -errno;
 	}
 }

@@ -25,6 +25,8 @@ const (
 	udpBatch      = 16
 	maxDatagram   = 1 << 16
 	anyMTU        = 1<<16 - 1
+	// ipv6FlowInfo is IPV6_FLOWINFO, the option and control message for the traffic class and flow label.
+	ipv6FlowInfo, flowLabelMask = 11, 1<<20 - 1
 )
 
 // udpPort needs no privilege. It has a socket for each address, so that the
@@ -34,7 +36,7 @@ type udpPort struct {
 	info  Info
 	poll  int // an epoll descriptor over the sockets
 
-	trainsRefused atomic.Bool
+	trainsRefused, labelsRefused atomic.Bool
 
 	mu      sync.RWMutex // held for reading while a descriptor is in use
 	sockets map[netip.Addr]int
@@ -89,6 +91,8 @@ func (p *udpPort) bind(addr netip.Addr) (int, error) {
 			{unix.IPPROTO_IPV6, unix.IPV6_MTU_DISCOVER, unix.IPV6_PMTUDISC_DO},
 			{unix.IPPROTO_IPV6, unix.IPV6_RECVTCLASS, 1},
 			{unix.IPPROTO_IPV6, unix.IPV6_RECVHOPLIMIT, 1},
+			{unix.IPPROTO_IPV6, ipv6FlowInfo, 1},
+			{unix.IPPROTO_IPV6, unix.IPV6_AUTOFLOWLABEL, 0},
 			{unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_LOOP, 0},
 			{unix.IPPROTO_UDP, unix.UDP_NO_CHECK6_RX, 1},
 		}
@@ -203,6 +207,8 @@ func (p *udpPort) appendMessage(out []Datagram, i int, dst netip.Addr) []Datagra
 			flow.TrafficClass = uint8(value)
 		case [2]int32{unix.IPPROTO_IP, unix.IP_TTL}, [2]int32{unix.IPPROTO_IPV6, unix.IPV6_HOPLIMIT}:
 			flow.HopLimit = uint8(value)
+		case [2]int32{unix.IPPROTO_IPV6, ipv6FlowInfo}:
+			flow.FlowLabel = binary.BigEndian.Uint32(data) & flowLabelMask
 		}
 		control = rest
 	}
@@ -235,14 +241,21 @@ func (p *udpPort) NewSender(_ int, stats *SendStats) (Sender, error) {
 			return 0, unix.EADDRNOTAVAIL
 		}
 		for ; n < len(trains) && trains[n].path.flow.Src == src; n++ {
-			describe(m, n, buf, &trains[n])
+			describe(m, n, buf, &trains[n], !p.labelsRefused.Load())
 		}
-		return m.send(fd, n)
+		sent, errno := m.send(fd, n)
+		// Once any program of the network namespace has leased a flow label for itself, the kernel refuses all that are not leased.
+		if errno == unix.EINVAL && src.Is6() && trains[0].path.flow.FlowLabel != 0 && !p.labelsRefused.Load() {
+			describe(m, 0, buf, &trains[0], false)
+			sent, errno = m.send(fd, 1)
+			p.labelsRefused.Store(errno == 0)
+		}
+		return sent, errno
 	}, p.info.Trains, &p.trainsRefused, stats), nil
 }
 
 // describe makes a train the ith message.
-func describe(m messages, i int, buf []byte, t *train) {
+func describe(m messages, i int, buf []byte, t *train, withLabel bool) {
 	flow := &t.path.flow
 	m.setData(i, buf[t.start:t.end])
 	m.address(i, netip.AddrPortFrom(flow.Dst, wire.Port), t.path.index)
@@ -252,6 +265,9 @@ func describe(m messages, i int, buf []byte, t *train) {
 	}
 	binary.NativeEndian.PutUint32(m.addControl(i, level, class, 4), uint32(flow.TrafficClass))
 	binary.NativeEndian.PutUint32(m.addControl(i, level, hops, 4), uint32(flow.HopLimit))
+	if withLabel && flow.Src.Is6() && flow.FlowLabel != 0 {
+		binary.BigEndian.PutUint32(m.addControl(i, level, ipv6FlowInfo, 4), flow.FlowLabel)
+	}
 	if t.count > 1 {
 		binary.NativeEndian.PutUint16(m.addControl(i, unix.IPPROTO_UDP, unix.UDP_SEGMENT, 2), uint16(t.segment))
 	}

@@ -3,7 +3,6 @@ package lab
 import (
 	"cmp"
 	"errors"
-	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -31,13 +30,7 @@ func (l *Lab) RunDir() string {
 func (l *Lab) Environ(env []string) []string {
 	env = setenv(slices.Clone(env), dirVariable, l.Dir)
 	env = setenv(env, "PATH", filepath.Join(l.Dir, binDir)+":"+cmp.Or(getenv(env, "PATH"), defaultPath))
-	defaults := l.mpiSettings()
-	for _, name := range slices.Sorted(maps.Keys(defaults)) {
-		if getenv(env, name) == "" {
-			env = setenv(env, name, defaults[name])
-		}
-	}
-	return env
+	return l.leadMPI(env)
 }
 
 // Preserve gives roced's variables and libraries in env to every later process of the lab, whatever environment that has.
@@ -84,49 +77,6 @@ func setPreloads(root string, libraries []string) error {
 	old, _ := os.ReadFile(root + file) // few machines have one
 	lines := slices.DeleteFunc(strings.Split(string(old), "\n"), func(line string) bool { return line == "" || strings.HasPrefix(line, abi.LabSettingsDir) })
 	return replaceFile(root+file, []byte(strings.Join(append(lines, libraries...), "\n")+"\n"))
-}
-
-// mpiSettings are defaults: the user's own variables and mpirun's flags come first.
-func (l *Lab) mpiSettings() map[string]string {
-	settings := map[string]string{
-		// Ranks go round the hosts, as many times as it takes. Each host would bind its first rank to the same core.
-		"OMPI_MCA_rmaps_base_mapping_policy":    "node:oversubscribe", // Open MPI 4
-		"OMPI_MCA_hwloc_base_binding_policy":    "none",
-		"PRTE_MCA_rmaps_default_mapping_policy": "node:oversubscribe", // Open MPI 5
-		"PRTE_MCA_hwloc_default_binding_policy": "none",
-		"OMPI_MCA_mpi_yield_when_idle":          "1",
-	}
-	if l.Root != "" { // In /tmp, Open MPI's files would meet those of another lab's h1, and outlast a kill.
-		settings["OMPI_MCA_orte_tmpdir_base"], settings["PRTE_MCA_prte_tmpdir_base"] = sharedMemory, sharedMemory
-	}
-	if os.Geteuid() == 0 { // as it is in most CI containers
-		settings["OMPI_ALLOW_RUN_AS_ROOT"], settings["OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"] = "1", "1"
-	}
-	if len(l.Hosts) == 1 {
-		return settings
-	}
-	names, agent := filepath.Join(l.Dir, namesFile), filepath.Join(l.Dir, binDir, agentName)
-	maps.Copy(settings, map[string]string{
-		"OMPI_MCA_orte_default_hostfile": names,
-		"OMPI_MCA_plm_rsh_agent":         agent,
-		"PRTE_MCA_prte_default_hostfile": names,
-		"PRTE_MCA_plm_ssh_agent":         agent,
-		"HYDRA_HOST_FILE":                names, // MPICH
-		"HYDRA_LAUNCHER":                 "rsh",
-		"HYDRA_LAUNCHER_EXEC":            agent,
-
-		// Left alone, Open MPI uses UCX only on Mellanox NICs, and UCX and libfabric may prefer TCP.
-		"OMPI_MCA_pml":                     "ucx",
-		"OMPI_MCA_opal_common_ucx_tls":     "any",
-		"OMPI_MCA_opal_common_ucx_devices": "any",
-		"UCX_TLS":                          "^tcp",
-		"FI_PROVIDER":                      "^tcp,net,sockets,udp",
-		// For one-sided calls. UCX's other fence reads with a key that only mlx5 has.
-		"OMPI_MCA_osc":             "sm,ucx",
-		"UCX_FENCE_MODE":           "weak",
-		"UCX_WARN_UNUSED_ENV_VARS": "n", // older releases lack that setting
-	})
-	return settings
 }
 
 func getenv(env []string, name string) string {
