@@ -91,3 +91,10 @@ func TestLabListsResources(t *testing.T) {
 	matches(t, output, `rxe_roced0: pd 3 cq 2 qp 4001 cm_id 1 mr 4001 ctx 3 srq 1`, `cqe 63 users 8000 .*comm hold-objects`, `pdn 1 users 8000 .*comm hold-objects`,
 		`state LISTEN ps TCP .*comm rping src-addr 192.0.2.1:7000`, `srqn 1 type BASIC`, `^qp 4000\nmr 4000$`, `^one link rxe_roced0/1 lqpn \d+ type RC state RESET .* comm hold-objects$`)
 }
+
+func TestLabPassesOverSudoAndModprobe(t *testing.T) {
+	h, work := machine(t)
+	h.Run("cd", work, `; printf '#!/bin/sh\necho real ${0##*/} "$@"' | tee sudo >modprobe; chmod +x sudo modprobe`)
+	matches(t, h.Run("PATH="+work+":$PATH;", asUser, inLab("", `sudo modprobe rdma_rxe; sudo rdma link add rxe0 type rxe netdev eth0
+		ls /sys/class/infiniband; sudo id; modprobe dummy`)), `\Arxe0\nreal sudo id\nreal modprobe dummy\n\z`)
+}

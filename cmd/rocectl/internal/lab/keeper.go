@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -207,7 +208,20 @@ func (k *keeper) writeFiles(hosts []Host) error {
 		os.Mkdir(k.path(binDir), 0o755),
 		os.Symlink(self, k.path(binDir, "rocectl")),
 		os.Symlink(self, k.path(binDir, agentName)),
+		k.wrap("modprobe", `*" rdma_rxe "*|*" rdma_ucm "*|*" ib_uverbs "*) exit 0`),
+		k.wrap("sudo", `" rdma "*|" modprobe "*) exec "$@"`),
 	)
+}
+
+// wrap puts a script before a program of the machine, for the calls by which scripts set up rxe. It passes on all that the case does not match.
+func (k *keeper) wrap(program, shellCase string) error {
+	for _, dir := range append(filepath.SplitList(os.Getenv("PATH")), "/sbin") {
+		if path := filepath.Join(dir, program); filepath.IsAbs(path) && !strings.HasPrefix(path, k.dir) && unix.Access(path, unix.X_OK) == nil {
+			script := fmt.Sprintf("#!/bin/sh\ncase \" $* \" in %s;; esac\nexec '%s' \"$@\"\n", shellCase, strings.ReplaceAll(path, "'", `'\''`))
+			return os.WriteFile(k.path(binDir, program), []byte(script), 0o755)
+		}
+	}
+	return nil
 }
 
 func (k *keeper) path(names ...string) string { return filepath.Join(k.dir, filepath.Join(names...)) }
