@@ -15,7 +15,7 @@ func TestSoakLabStart(t *testing.T) {
 		name, user string
 		hosts      int
 		limit      time.Duration
-	}{{"user", asUser, 4, time.Second}, {"root", "", 4, time.Second}, {"user", asUser, 32, 8 * time.Second}, {"root", "", 32, 8 * time.Second}} {
+	}{{"user", asUser, 4, time.Second / 2}, {"root", "", 4, time.Second / 2}, {"user", asUser, 32, 8 * time.Second}, {"root", "", 32, 8 * time.Second}} {
 		var took []time.Duration
 		for range 5 {
 			start := time.Now()
