@@ -15,16 +15,16 @@ import (
 // A pool's threads follow the load. A thread whose steps have had work for most of the time gives about half of that
 // work to a new helper. A helper gives its workers back to the first thread when it has little to do, or when the machine is busy.
 //
-// Threads take at most half of the cores, and leave the rest to the programs. But where the busy hosts far outnumber
-// the cores, every core has programs that only wait for the pool, so each core may have a thread. Those threads are
+// Threads take at most half of the cores, and leave the rest to the programs. But programs only wait for the pool
+// if busy hosts far outnumber the cores, or in a bulk transfer, and then each core may have a thread. Those threads are
 // pinned, because the kernel takes waiting programs for load, and would often put two of the threads on one core.
 
 const (
 	reviewEvery = 4 * time.Millisecond
 	// A thread is overloaded, and a helper worth having, from these shares of the time.
 	heavyLoad, lightLoad = 0.6, 0.15
-	// A thread with so many busy workers may use a core beyond the half.
-	manyWorkers = 4
+	// A thread may use a core beyond the half if it has so many busy workers, or copies for this share of the time.
+	manyWorkers, bulkLoad = 4, 0.7
 )
 
 // balance is called after each round, and reports whether the thread is a helper that has ended.
@@ -55,13 +55,16 @@ func (th *thread) review(period, t engine.Time) (ends bool) {
 	for _, w := range th.workers {
 		w.load = 0
 	}
-	if part > lightLoad && th.startHelper(given, busy, t) {
+	// From 1 on, the programs only wait for this thread. A split halves it.
+	demand := max(float64(busy)/manyWorkers, float64(th.copied)/float64(period)/bulkLoad)
+	th.copied = 0
+	if part > lightLoad && th.startHelper(given, demand >= 1, t) {
 		th.workers = kept
 	}
 	if th.pool.helpers.Load() == 0 {
 		th.unpin(t)
 	}
-	return !th.first && total < lightLoad
+	return !th.first && (total < lightLoad || th.core >= 0 && demand < 0.5)
 }
 
 // split makes two parts of about the same load. Workers that have had no work are kept.
@@ -87,13 +90,13 @@ func share(workers []*Worker, period engine.Time) (sum float64, busy int) {
 	return sum, busy
 }
 
-// startHelper reports false if the pool has all the threads that it may have.
-func (th *thread) startHelper(workers []*Worker, busy int, t engine.Time) bool {
+// startHelper reports false if the pool has all the threads that it may have. It may have more if the programs only await it.
+func (th *thread) startHelper(workers []*Worker, awaited bool, t engine.Time) bool {
 	p := th.pool
 	helper := &thread{pool: p, core: -1, workers: workers, uncounted: []transport.Counter{transport.ThreadMoves}}
 	switch threads := 1 + int(p.helpers.Add(1)); {
 	case threads <= p.Cores/2:
-	case threads <= p.Cores && busy >= manyWorkers && !p.idle.Embedded:
+	case threads <= p.Cores && awaited && !p.idle.Embedded:
 		if th.core < 0 {
 			th.core = p.takeCore(th.os.Core(t))
 			th.os.KeepTo(th.core, t)

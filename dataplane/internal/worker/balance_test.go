@@ -15,17 +15,20 @@ func TestThreadsFollowTheLoad(t *testing.T) {
 		percent     []int // each worker's load
 		cores, kept int
 		busyMachine bool
+		copying     int // percent
 	}{
 		"heavy":                 {percent: []int{30, 25, 20, 15, 0}, cores: 4, kept: 3},
 		"light":                 {percent: []int{25, 25}, cores: 4, kept: 2},
 		"all of it on one":      {percent: []int{90, 5}, cores: 4, kept: 2},
 		"on a small machine":    {percent: []int{50, 50}, cores: 2, kept: 2},
 		"many hosts on it":      {percent: []int{20, 20, 20, 20}, cores: 2, kept: 2},
+		"a bulk transfer on it": {percent: []int{50, 45}, cores: 2, kept: 1, copying: 85},
 		"beside busy processes": {percent: []int{50, 50}, cores: 4, kept: 2, busyMachine: true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			pool := &Pool{Cores: c.cores}
 			th := &thread{pool: pool, first: true, core: -1, os: idle.Lock(idle.Config{CPU: -1}, 0), yields: !c.busyMachine}
+			th.copied = period * engine.Time(c.copying) / 100
 			for _, percent := range c.percent {
 				w := newWorker(t, pool)
 				defer w.Close()

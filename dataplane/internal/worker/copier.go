@@ -50,9 +50,10 @@ func (th *thread) Copy(c *engine.Copy) bool {
 	w.unlock()
 	c.Batch.Run()
 	th.replaced = !dog.copies.CompareAndSwap(number, number+1)
+	end := now()
 	w.mu.Lock()
-	if th.replaced {
-		noteTime(c.Client, start, now())
+	if th.copied += end - start; th.replaced {
+		noteTime(c.Client, start, end)
 	}
 	return true
 }

@@ -22,6 +22,7 @@ type thread struct {
 	uncounted            []transport.Counter // what it has done since the last round, which each worker counts
 	polledAt, reviewedAt engine.Time
 
+	copied   engine.Time // how long its copies have taken since the last review
 	stepping *Worker
 	watchdog watchdog
 	replaced bool // another thread has its workers now
