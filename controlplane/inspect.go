@@ -245,6 +245,7 @@ func (n *Node) resources(f admin.Filter) ([]admin.Resources, error) {
 			r.Contexts++
 			r.PDs, r.CQs, r.QPs, r.SRQs = r.PDs+c.PDs, r.CQs+c.CQs, r.QPs+c.QPs, r.SRQs+c.SRQs
 			r.MRs, r.MWs, r.AHs = r.MRs+c.Regions, r.MWs+c.Windows, r.AHs+c.AHs
+			r.DeviceBytes += uint64(c.DeviceBytes)
 			r.RegionBytes, r.RingBytes = r.RegionBytes+c.RegionBytes, r.RingBytes+uint64(c.RingBytes)
 		}
 		for _, id := range ids {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -84,6 +85,7 @@ type CQSpec struct {
 	Depth          int
 	Timestamps     bool
 	InlineReceives bool   // the client's poll places an abi.InlineReceive
+	IgnoreOverrun  bool   // completions that do not fit are dropped, and nothing fails
 	OnCompletion   func() // a completion has fired the armed CQ
 	OnEvent        func(rdma.EventType)
 }
@@ -123,6 +125,9 @@ func (c *Client) CreateCQ(spec CQSpec) (*CQ, error) {
 	arm := c.doorbells.ArmOf(uint32(handle))
 	arm.Reset()
 	cq.handle, cq.queue = handle, transport.NewCQ(ring, arm, c.doorbells.Waiters(), spec.OnCompletion, orIgnore(spec.OnEvent))
+	if spec.IgnoreOverrun {
+		cq.queue.IgnoreOverruns()
+	}
 	if spec.Timestamps {
 		cq.queue.StampCompletions(abi.StampNow)
 	}
@@ -131,6 +136,9 @@ func (c *Client) CreateCQ(spec CQSpec) (*CQ, error) {
 
 // Handle is the CQ's number in the doorbell area.
 func (cq *CQ) Handle() uint32 { return uint32(cq.handle) }
+
+// Moderate delays each event until count completions have come, or until the period has passed since the first. With a 0 it does not.
+func (cq *CQ) Moderate(count int, period time.Duration) { cq.queue.Moderate(count, period) }
 
 // Resize moves the CQ to a new Mapping. The client must not poll meanwhile.
 func (cq *CQ) Resize(depth int) error {

@@ -46,7 +46,8 @@ const (
 const (
 	NoCompChannel = -1 // for CQParams.CompChannel
 
-	CQTimestamps = 1 << 0 // for ExCreateCQCmd.Flags
+	CQTimestamps    = 1 << 0 // for ExCreateCQCmd.Flags
+	CQIgnoreOverrun = 1 << 1
 
 	ReregTranslation = 1 << 0 // for ReregMRCmd.Flags
 	ReregPD          = 1 << 1
@@ -147,7 +148,11 @@ type ExQueryDeviceResp struct {
 	ExResp
 	ODPCaps
 	TimestampMask, HCACoreClock, DeviceCapFlagsEx uint64
-	_                                             [72]byte // RSS, tag matching and other features that roced lacks
+	_                                             [48]byte // RSS, tag matching and other features that roced lacks
+	MaxCQModerationCount, MaxCQModerationPeriod   uint16
+	_                                             uint32
+	MaxDMSize                                     uint64
+	XRCODPCaps, _                                 uint32
 }
 
 // QueryPortCmd is ib_uverbs_query_port.

@@ -92,7 +92,7 @@ func (a *Arm) Reset() { a.bits.Store(0) }
 // Fire returns the event that newly published completions raise, and disarms the CQ if they raise one.
 func (a *Arm) Fire(solicited bool) Event {
 	armed := a.bits.Load()
-	if armed&armAny == 0 && (armed&armSolicited == 0 || !solicited) {
+	if !wants(armed, solicited) {
 		return NoEvent
 	}
 	const arming = armAny | armSolicited | armQuiet
@@ -113,6 +113,13 @@ func (a *Arm) Armed() (some, all bool) {
 
 // AskPolled reports whether the client has polled the CQ since the last call.
 func (a *Arm) AskPolled() bool { return a.bits.Or(armAsked)&armAsked == 0 }
+
+// Wants reports whether Fire would give an event.
+func (a *Arm) Wants(solicited bool) bool { return wants(a.bits.Load(), solicited) }
+
+func wants(armed uint32, solicited bool) bool {
+	return armed&armAny != 0 || armed&armSolicited != 0 && solicited
+}
 
 // Fired reports whether a quiet event waits.
 func (a *Arm) Fired() bool { return a.bits.Load()&armFired != 0 }

@@ -184,6 +184,7 @@ type Resources struct {
 	CMIDs       int    `json:"cm_id"`
 	RegionBytes uint64 `json:"mr_bytes"`
 	RingBytes   uint64 `json:"ring_bytes"`
+	DeviceBytes uint64 `json:"dm_bytes,omitempty"`
 }
 
 // Stats are a link's counters. In JSON they are one flat object: "link",

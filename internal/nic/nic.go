@@ -29,6 +29,7 @@ const (
 	SRQSGEs                  // max_srq_sge
 	ReadsIn                  // max_qp_rd_atom
 	ReadsOut                 // max_qp_init_rd_atom
+	DeviceBytes              // max_dm_size
 )
 
 // Feature is something that roced has, and some NIC lacks. Its value completes "the NIC has no".
@@ -48,6 +49,14 @@ const (
 	Atomics     Feature = "atomics"
 	AtomicWrite Feature = "ATOMIC_WRITE"
 	Flush       Feature = "FLUSH"
+
+	ThreadDomains Feature = "thread and parent domains"
+	Allocators    Feature = "allocators in parent domains"
+	DeviceMemory  Feature = "device memory"
+	Dmabuf        Feature = "dma-buf regions"
+	CQModeration  Feature = "CQ moderation"
+	IgnoreOverrun Feature = "CQs that ignore overruns"
+	PortSpeed     Feature = "ibv_query_port_speed"
 )
 
 // Profile is one NIC. The zero value limits nothing and lacks nothing.
@@ -62,18 +71,18 @@ type Profile struct {
 var profiles = []Profile{
 	{
 		Name: "connectx-6", Title: "NVIDIA's ConnectX-6",
-		Limits: map[Limit]uint32{Requests: 32768, Receives: 32768, SGEs: 30, ReadSGEs: 30, CQEs: 1<<22 - 1, SRQRequests: 32767, SRQSGEs: 31, ReadsIn: 16, ReadsOut: 16},
+		Limits: map[Limit]uint32{Requests: 32768, Receives: 32768, SGEs: 30, ReadSGEs: 30, CQEs: 1<<22 - 1, SRQRequests: 32767, SRQSGEs: 31, ReadsIn: 16, ReadsOut: 16, DeviceBytes: 128 << 10},
 		Lacks:  []Feature{SRQResize, AtomicWrite, Flush},
 	},
 	{
 		Name: "e810", Title: "Intel's E810",
 		Limits: map[Limit]uint32{Requests: 4063, Receives: 32768, SGEs: 13, ReadSGEs: 13, Inline: 101, CQEs: 1<<20 - 2, ReadsIn: 127, ReadsOut: 255},
-		Lacks:  []Feature{UC, SRQ, SRQResize, OnDemand, Atomics, AtomicWrite, Flush},
+		Lacks:  []Feature{UC, SRQ, SRQResize, OnDemand, Atomics, AtomicWrite, Flush, ThreadDomains, Allocators, DeviceMemory, CQModeration, IgnoreOverrun, PortSpeed},
 	},
 	{
 		Name: "hns", Title: "Huawei's Kunpeng 920", ClipsInline: true,
 		Limits: map[Limit]uint32{Requests: 32768, Receives: 32768, SGEs: 64, ReadSGEs: 1, Inline: 32, CQEs: 1 << 22, SRQRequests: 32768, SRQSGEs: 64, ReadsIn: 128, ReadsOut: 128},
-		Lacks:  []Feature{UC, UD, Multicast, SRQResize, CQResize, Timestamps, Windows, OnDemand, AtomicWrite, Flush},
+		Lacks:  []Feature{UC, UD, Multicast, SRQResize, CQResize, Timestamps, Windows, OnDemand, AtomicWrite, Flush, Allocators, DeviceMemory, Dmabuf, IgnoreOverrun, PortSpeed},
 	},
 }
 

@@ -36,6 +36,9 @@ type QPAttr struct {
 	Draining                     bool // in SQD, with requests outstanding; only a query sets it
 }
 
+// PrivilegedQKey is the first Q_Key that takes a privilege. In a send request, any such stands for the QP's own.
+const PrivilegedQKey uint32 = 1 << 31
+
 // QPCaps are the sizes of a QP's queues.
 type QPCaps struct{ MaxSendWR, MaxRecvWR, MaxSendSGE, MaxRecvSGE, MaxInline int }
 

@@ -82,6 +82,18 @@ enum program_verb {
 };
 
 enum {
+	CMD_ALLOC_TD = 224,
+	CMD_DEALLOC_TD = 225,
+	CMD_ALLOC_PARENT_DOMAIN = 226,
+	CMD_ALLOC_DM = 227,
+	CMD_FREE_DM = 228,
+	CMD_REG_DMMR = 229,
+	CMD_REG_DMABUF_MR = 230,
+	CMD_MODERATE_CQ = 231,
+	CMD_QUERY_PORT_SPEED = 232,
+};
+
+enum {
 	CMD_UNACKNOWLEDGED = 216,
 	UNACKNOWLEDGED_EVERY_MS = 250,
 };
@@ -233,6 +245,56 @@ struct shared_pages {
 	uint64_t shared_length;
 };
 _Static_assert(sizeof(struct shared_pages) == 24, "the Go type must spell out its padding");
+
+struct parent_domain_cmd {
+	uint64_t response;
+	uint64_t user_handle;
+	uint32_t pd_handle;
+	uint32_t td_handle;
+	uint32_t comp_mask;
+	char padding_28[4];
+};
+_Static_assert(sizeof(struct parent_domain_cmd) == 32, "the Go type must spell out its padding");
+
+struct alloc_dm_cmd {
+	uint64_t response;
+	uint64_t length;
+	uint32_t log_align_req;
+	uint32_t comp_mask;
+};
+_Static_assert(sizeof(struct alloc_dm_cmd) == 24, "the Go type must spell out its padding");
+
+struct reg_dmmr_cmd {
+	struct ib_uverbs_reg_mr region;
+	uint64_t offset;
+	uint32_t dm_handle;
+	char padding_52[4];
+};
+_Static_assert(sizeof(struct reg_dmmr_cmd) == 56, "the Go type must spell out its padding");
+
+struct reg_dmabuf_mr_cmd {
+	struct ib_uverbs_reg_mr region;
+	uint64_t offset;
+	uint64_t size;
+	uint32_t map_errno;
+	char padding_60[4];
+};
+_Static_assert(sizeof(struct reg_dmabuf_mr_cmd) == 64, "the Go type must spell out its padding");
+
+struct moderate_cq_cmd {
+	uint32_t cq_handle;
+	uint32_t attr_mask;
+	uint16_t count;
+	uint16_t period;
+};
+_Static_assert(sizeof(struct moderate_cq_cmd) == 12, "the Go type must spell out its padding");
+
+struct port_speed_cmd {
+	uint64_t response;
+	uint32_t port;
+	char padding_12[4];
+};
+_Static_assert(sizeof(struct port_speed_cmd) == 16, "the Go type must spell out its padding");
 
 struct ring_header {
 	uint32_t log2_slot_bytes;

@@ -4,6 +4,7 @@
 #include "device/uverbs.h"
 
 #include <rdma/ib_user_ioctl_cmds.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "check/check.h"
@@ -13,15 +14,21 @@
 #include "device/event_channel.h"
 #include "device/gid_table.h"
 #include "memory/prefetch.h"
+#include "queues/allocators.h"
 #include "queues/cqe.h"
 #include "queues/mmap_limits.h"
 
 PER_THREAD int verbs_opening;
-PER_THREAD bool verbs_creating_stamped_cq;
+PER_THREAD struct verbs_making verbs_making;
 
-static int translate_request(const struct context *context, struct command *cmd)
+static int check_no_cqs(const struct parent_domain *domain)
 {
-	uint32_t cq_flags = CQ_INLINE_RECEIVES | (verbs_creating_stamped_cq ? IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION : 0);
+	return domain && domain->cqs > 0 ? -EBUSY : 0;
+}
+
+static int translate_request(struct context *context, struct command *cmd)
+{
+	uint32_t cq_flags = CQ_INLINE_RECEIVES | (verbs_making.stamped_cq ? IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION : 0);
 	if (context->withheld_async_fd >= 0) {
 		notice("this program's libibverbs is too old; it needs that of rdma-core 31 or later");
 		return -EOPNOTSUPP;
@@ -33,6 +40,8 @@ static int translate_request(const struct context *context, struct command *cmd)
 	case EXTENDED(IB_USER_VERBS_EX_CMD_CREATE_CQ):
 		((struct ib_uverbs_ex_create_cq *)cmd->request)->flags |= cq_flags;
 		return events_name_channel(context, &((struct ib_uverbs_ex_create_cq *)cmd->request)->comp_channel);
+	case IB_USER_VERBS_CMD_DEALLOC_PD:
+		return check_no_cqs(table_get(&context->objects.parent_domains, ((struct ib_uverbs_dealloc_pd *)cmd->request)->pd_handle));
 	default:
 		return 0;
 	}
@@ -52,7 +61,7 @@ static int relay(struct context *context, const struct command *cmd, struct exch
 {
 	if (cmd->number == IB_USER_VERBS_CMD_DEREG_MR || cmd->number == IB_USER_VERBS_CMD_REREG_MR)
 		cqe_place_all(context);
-	if (regions_serve(cmd))
+	if (regions_serve(cmd) && x->sending == 0) // what comes as a descriptor is not in this process
 		return regions_command(&context->regions, cmd, x);
 	struct connection *c = &context->connection;
 	struct queue *resized = objects_begin_resize(&context->objects, cmd);
@@ -94,45 +103,95 @@ static int finish_opening(struct context *context, struct ib_uverbs_attr *async_
 // What errno was before the ioctl that libibverbs has tried in the place of this write.
 static PER_THREAD int errno_before_ioctl;
 
-static ssize_t write_command(void *object, const void *command, size_t len)
+static int run_command(struct context *context, struct command *cmd, const void *bytes, size_t len, int fd)
 {
-	struct context *context = object;
-	struct command cmd;
 	verbs_opening = 0;
-	int result = command_parse(&cmd, command, len);
+	int result = command_parse(cmd, bytes, len);
 	if (result == 0)
-		result = translate_request(context, &cmd);
+		result = translate_request(context, cmd);
 	if (result < 0)
 		return result;
 
 	int writers_errno = errno == EPROTONOSUPPORT ? errno_before_ioctl : errno;
-	mmap_limits_explain(&context->objects, &cmd, writers_errno);
-	struct exchange x = {.command = cmd.bytes, .command_len = len};
+	mmap_limits_explain(&context->objects, cmd, writers_errno);
+	struct exchange x = {.command = cmd->bytes, .command_len = len, .send = {fd}, .sending = fd >= 0};
 	// Programs fail here for a wrong GID or attribute, and print no more than that they failed.
-	x.explain = cmd.number == IB_USER_VERBS_CMD_MODIFY_QP || cmd.number == IB_USER_VERBS_CMD_CREATE_AH;
-	const void *doomed = acks_object(&context->objects, &cmd);
-	struct track *destroyed = check_before(context, &cmd);
+	x.explain = cmd->number == IB_USER_VERBS_CMD_MODIFY_QP || cmd->number == IB_USER_VERBS_CMD_CREATE_AH ||
+		    (cmd->number == CMD_REG_DMABUF_MR && ((struct reg_dmabuf_mr_cmd *)cmd->request)->map_errno != EBADF);
+	const void *doomed = acks_object(&context->objects, cmd);
+	struct track *destroyed = check_before(context, cmd);
+	struct queue_buffer buffer = buffer_at_stake(&context->objects, cmd);
 	uint64_t begin = bells_trace_time(context->bells);
-	result = relay(context, &cmd, &x);
+	result = relay(context, cmd, &x);
 	if (begin != 0) {
 		context->bells->shared->workers[0].call_begin = begin;
 		context->bells->shared->workers[0].call_end = now_ns();
 	}
-	check_after(context, &cmd, &x, result, destroyed);
-	if (result == 0 && cmd.number == IB_USER_VERBS_CMD_GET_CONTEXT)
+	check_after(context, cmd, &x, result, destroyed);
+	if (result == 0 && cmd->number == IB_USER_VERBS_CMD_GET_CONTEXT)
 		result = install_async_events(context, &x);
-	if (result == 0 && cmd.number == IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL)
+	if (result == 0 && cmd->number == IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL)
 		result = events_install(context, &x, EVENTS_COMPLETION);
 	close_received(&x);
 	if (result < 0)
 		return result;
-	acks_follow(&context->objects, &cmd, x.data, doomed);
-	if (cmd.room > 0) {
-		memset(cmd.response, 0, cmd.room);
-		memcpy(cmd.response, x.data, x.data_len < cmd.room ? x.data_len : cmd.room);
+	acks_follow(&context->objects, cmd, x.data, doomed);
+	buffer_free(buffer);
+	if (cmd->room > 0) {
+		memset(cmd->response, 0, cmd->room);
+		memcpy(cmd->response, x.data, x.data_len < cmd->room ? x.data_len : cmd->room);
 	}
 	errno = writers_errno; // the provider cleans up after a failure with commands, and then reports errno
-	return (ssize_t)len;
+	return 0;
+}
+
+int verbs_command(const struct ibv_context *ibcontext, uint32_t number, const void *request, size_t length, void *response, size_t room, int fd)
+{
+	struct context *context = verbs_context_of(ibcontext);
+	struct {
+		struct ib_uverbs_cmd_hdr header;
+		uint64_t body[16];
+	} message = {.header = {number, (sizeof(message.header) + length) / 4, room / 4}};
+	memcpy(message.body, request, length);
+	if (room > 0)
+		message.body[0] = (uintptr_t)response;
+	struct command cmd;
+	return context ? run_command(context, &cmd, &message, sizeof(message.header) + length, fd) : -EBADF;
+}
+
+void *verbs_object(void *object, int result)
+{
+	if (result == 0)
+		return object;
+	free(object);
+	errno = -result;
+	return NULL;
+}
+
+static void destroy_new_queue(const struct context *context, uint32_t made_by, uint32_t handle)
+{
+	made_by &= IB_USER_VERBS_CMD_COMMAND_MASK;
+	uint32_t destroy = made_by == IB_USER_VERBS_CMD_CREATE_QP   ? IB_USER_VERBS_CMD_DESTROY_QP
+			   : made_by == IB_USER_VERBS_CMD_CREATE_CQ ? IB_USER_VERBS_CMD_DESTROY_CQ
+								    : IB_USER_VERBS_CMD_DESTROY_SRQ;
+	struct ib_uverbs_destroy_qp request = {.qp_handle = handle}; // the three have this layout
+	struct ib_uverbs_destroy_cq_resp response;
+	VERBS_ASK(context->ibcontext, destroy, &request, &response); // if it fails, the queue goes with its context
+}
+
+static ssize_t write_command(void *object, const void *command, size_t len)
+{
+	struct context *context = object;
+	struct command cmd;
+	int result = run_command(context, &cmd, command, len, -1);
+	if (result == 0 && cmd.room >= sizeof(uint32_t)) {
+		uint32_t handle; // first in the response of a command that makes an object
+		memcpy(&handle, cmd.response, sizeof(handle));
+		result = buffer_allocate(&context->objects, &cmd, handle, verbs_making.domain_of_cq);
+		if (result < 0)
+			destroy_new_queue(context, cmd.number, handle);
+	}
+	return result < 0 ? result : (ssize_t)len;
 }
 
 static int serve_ioctl(void *object, void *request)

@@ -16,6 +16,7 @@ struct region {
 	struct interval key, handle;
 	uint64_t start, length, iova;
 	uint32_t access;
+	bool owns_mapping; // the library has mapped a file for it
 	struct pages pages; // none for an on-demand region, which follows its addresses
 };
 
@@ -93,6 +94,8 @@ static void free_region(struct region *r)
 	pages_lock_to_write();
 	pages_remove(&r->pages);
 	pages_unlock();
+	if (r->owns_mapping)
+		munmap((void *)page_floor(r->start), r->start + r->length - page_floor(r->start));
 	free(r);
 	share_collect();
 }
@@ -124,6 +127,7 @@ static int register_range(struct regions *regions, struct region want, struct ib
 		return -ENOMEM;
 	*r = want;
 	r->pages = (struct pages){.socket = &regions->moves};
+	r->owns_mapping = false; // until it is registered
 	bool keeps_pages = !(r->access & IBV_ACCESS_ON_DEMAND) && r->length > 0;
 	bool backed = !keeps_pages || fault_in(r->start, r->length, needs_writing(r->access));
 	if (keeps_pages && !atomic_exchange(&allocator_watched, true)) // once
@@ -145,6 +149,7 @@ static int register_range(struct regions *regions, struct region want, struct ib
 		connection_unlock(regions->connection, cancel_state);
 	}
 	const uint32_t *reply = (const void *)x->data;
+	r->owns_mapping = result == 0 && want.owns_mapping;
 	if (result == 0 && first)
 		replace(regions, reply[0], reply[1], r);
 	else if (result == 0 || (again && result == -ETIMEDOUT)) // which comes with the change made
@@ -189,16 +194,18 @@ static int reregister(struct regions *regions, struct ib_uverbs_rereg_mr *cmd, s
 
 bool regions_serve(const struct command *cmd)
 {
-	return cmd->number == IB_USER_VERBS_CMD_REG_MR || cmd->number == IB_USER_VERBS_CMD_REREG_MR || cmd->number == IB_USER_VERBS_CMD_DEREG_MR;
+	return cmd->number == IB_USER_VERBS_CMD_REG_MR || cmd->number == IB_USER_VERBS_CMD_REREG_MR || cmd->number == IB_USER_VERBS_CMD_DEREG_MR ||
+	       cmd->number == CMD_REG_DMMR || cmd->number == CMD_REG_DMABUF_MR;
 }
 
 int regions_command(struct regions *regions, const struct command *cmd, struct exchange *x)
 {
 	if (cmd->number == IB_USER_VERBS_CMD_REREG_MR)
 		return reregister(regions, cmd->request, x);
-	if (cmd->number == IB_USER_VERBS_CMD_REG_MR) {
-		struct ib_uverbs_reg_mr *reg = cmd->request;
-		struct region want = {.start = reg->start, .length = reg->length, .iova = reg->hca_va, .access = reg->access_flags};
+	if (cmd->number != IB_USER_VERBS_CMD_DEREG_MR) {
+		struct ib_uverbs_reg_mr *reg = cmd->request; // the other requests begin with this one
+		struct region want = {.start = reg->start, .length = reg->length, .iova = reg->hca_va, .access = reg->access_flags,
+				      .owns_mapping = cmd->number == CMD_REG_DMABUF_MR};
 		return register_range(regions, want, reg, NULL, x);
 	}
 	int result = connection_exchange(regions->connection, x);

@@ -23,7 +23,7 @@ void regions_release(struct regions *regions);
 // Faults pages in, and reports false where the kernel could not pin them.
 bool fault_in(uintptr_t start, size_t length, bool write);
 
-// Reports whether a command is REG_MR, REREG_MR or DEREG_MR, which regions_command runs.
+// Reports whether a command registers or deregisters memory, which regions_command runs.
 bool regions_serve(const struct command *cmd);
 int regions_command(struct regions *regions, const struct command *cmd, struct exchange *x);
 

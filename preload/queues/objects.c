@@ -112,8 +112,8 @@ static int undo_on_failure(int result, struct connection *c, uint32_t destroy, c
 		struct ib_uverbs_cmd_hdr header;
 		uint32_t words[4];
 	} cmd = {{destroy, sizeof(cmd) / 4, sizeof(struct ib_uverbs_destroy_cq_resp) / 4}, {0}};
-	// Only an AH's command has no response pointer before the handle.
-	cmd.words[destroy == IB_USER_VERBS_CMD_DESTROY_AH ? 0 : 2] = handle;
+	// Only a queue's command has a response pointer before the handle.
+	cmd.words[destroy == IB_USER_VERBS_CMD_DESTROY_AH || destroy == IB_USER_VERBS_CMD_DEALLOC_PD ? 0 : 2] = handle;
 	struct exchange x = {.command = &cmd, .command_len = sizeof(cmd)};
 	connection_exchange_locked(c, &x); // if it fails, the object goes with its context
 	return result;
@@ -211,6 +211,10 @@ int objects_record(struct objects *objects, struct connection *c, const struct c
 		return undo_on_failure(add_srq(objects, response), c, IB_USER_VERBS_CMD_DESTROY_SRQ, x);
 	case IB_USER_VERBS_CMD_CREATE_AH:
 		return undo_on_failure(add_ah(objects, response), c, IB_USER_VERBS_CMD_DESTROY_AH, x);
+	case CMD_ALLOC_PARENT_DOMAIN:
+		result = table_set(&objects->parent_domains, *(const uint32_t *)response,
+				   (void *)((const struct parent_domain_cmd *)cmd->request)->user_handle) ? 0 : -ENOMEM;
+		return undo_on_failure(result, c, IB_USER_VERBS_CMD_DEALLOC_PD, x);
 
 	case IB_USER_VERBS_CMD_RESIZE_CQ:
 	case IB_USER_VERBS_CMD_MODIFY_SRQ:
@@ -228,6 +232,9 @@ int objects_record(struct objects *objects, struct connection *c, const struct c
 		return 0;
 	case IB_USER_VERBS_CMD_DESTROY_AH:
 		table_take(&objects->ahs, ((const struct ib_uverbs_destroy_ah *)cmd->request)->ah_handle);
+		return 0;
+	case IB_USER_VERBS_CMD_DEALLOC_PD:
+		table_take(&objects->parent_domains, ((const struct ib_uverbs_dealloc_pd *)cmd->request)->pd_handle);
 		return 0;
 	default:
 		return 0;
@@ -255,5 +262,6 @@ void objects_release(struct objects *objects)
 		table_release(with_records[i]);
 	}
 	table_release(&objects->ahs);
+	table_release(&objects->parent_domains);
 	ring_file_release(&objects->file);
 }

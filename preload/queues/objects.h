@@ -10,6 +10,13 @@
 #include "wait/epoll.h"
 #include "wait/wait.h"
 
+// What a queue has of its parent domain: see allocators.h.
+struct queue_buffer {
+	struct parent_domain *domain; // NULL if it has none
+	void *memory;
+	uint32_t resource;
+};
+
 // A ring, and the lock for the program's end of it. The lock sleeps after a short spin, since its
 // holder may have lost its core to a worker. It is taken before the connection's lock, never after.
 struct queue {
@@ -20,6 +27,7 @@ struct queue {
 	uint32_t max_sge;
 	const void *verbs_object; // the ibv_cq, ibv_srq or, for a send queue, ibv_qp
 	struct track *track; // of a work queue that is being checked
+	struct queue_buffer buffer;
 };
 
 struct cq {
@@ -54,6 +62,7 @@ struct objects {
 	struct table cqs, qps;
 	struct table srqs; // to struct queue
 	struct table ahs;  // to the number by which a send names the AH
+	struct table parent_domains;
 };
 
 // How many CQs this thread has locked with ibv_start_poll.

@@ -23,8 +23,8 @@ func TestLabStandsInForANIC(t *testing.T) {
 	program := testnet.BuildC(t, "tests/install/testdata/nic-limits.c", "-libverbs")
 	for name, want := range map[string]string{
 		"connectx-6": "requests=32768 sges=30 reads=16 srq=32767 end",
-		"E810":       "requests=4063 sges=13 reads=127 srq=0 no-inline-102 no-uc no-srq no-atomics no-odp end",
-		"hns":        "requests=32768 sges=32 reads=128 srq=32768 no-uc no-ud no-windows no-odp no-cq-resize end",
+		"E810":       "requests=4063 sges=13 reads=127 srq=0 no-inline-102 no-uc no-srq no-atomics no-odp no-td no-dm end",
+		"hns":        "requests=32768 sges=32 reads=128 srq=32768 no-uc no-ud no-windows no-odp no-cq-resize no-dm no-dmabuf end",
 	} {
 		matches(t, h.Run(asUser, "rocectl lab --nic", name, program, "2>/dev/null"), "^"+want+"$")
 		matches(t, h.Run(asUser, inLab("--hosts 2 --nic "+name, pingPong("h2")+"ucmatose & until rocectl cm | grep -q LISTEN; do kill -0 $!; done; ucmatose -s h1; wait $!")), `return status 0`)

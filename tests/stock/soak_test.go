@@ -103,7 +103,7 @@ func TestSoakNewerRdmaCore(t *testing.T) {
 	check := testnet.BuildC(t, "tests/stock/testdata/check-newer.c", linkWith(prefix), "-libverbs")
 	roced, rxe := rxePair(t, testnet.VM{})
 
-	expectOutput(t, roced.Run("rocectl run --", check, "prefetch"), "ok prefetch")
+	expectOutput(t, roced.Run("rocectl run --", check, "prefetch speed"), "ok prefetch", "ok speed")
 	expectOutput(t, roced.Run("rocectl run --", prefix+"/bin/ibv_devinfo -v"), "PORT_ACTIVE")
 	for name, checks := range map[string]string{"verbs": verbsChecks, "process": processChecks, "fastpath": fastPathChecks} {
 		roced.Run("LD_LIBRARY_PATH="+prefix+"/lib rocectl run --", buildCheck(t, name), checks)

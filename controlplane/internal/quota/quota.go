@@ -71,9 +71,11 @@ const (
 	AddressHandles
 	Channels
 	Attachments
+	ThreadDomains
 	// These are only counted, and have no limit of their own.
 	Windows
 	RegionBytes
+	DeviceBytes
 	// The system limits these: see Footprint.
 	descriptors
 	mappings
@@ -84,7 +86,7 @@ const (
 var resourceNames = [resourceCount]string{
 	connections: "connections", QueuePairs: "QPs", MemoryKeys: "memory regions and windows", RingBytes: "bytes of rings",
 	Domains: "PDs", CompletionQueues: "CQs", SharedQueues: "SRQs", AddressHandles: "address handles",
-	Channels: "completion channels", Attachments: "multicast attachments",
+	Channels: "completion channels", Attachments: "multicast attachments", ThreadDomains: "thread domains",
 }
 
 // Usage is an amount of each resource.

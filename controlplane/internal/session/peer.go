@@ -17,6 +17,8 @@ type Peer struct {
 	Process
 	GID  uint32
 	Comm string // chosen by the process: escape it for display
+
+	hadNetRaw bool
 }
 
 // Process identifies a client as it was when it connected.
@@ -53,18 +55,28 @@ func identify(sock *net.UnixConn) (Peer, error) {
 	p := Peer{Process: Process{PID: int(cred.Pid), UID: cred.Uid, Instance: instance.Ino}, GID: cred.Gid}
 	comm, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", p.PID)) // a hidden process has no name
 	p.Comm = strings.TrimSuffix(string(comm), "\n")
-	p.Privileged = p.UID == 0 || mayBindLowPorts(cred.Pid)
+	caps := capabilitiesOf(cred.Pid)
+	p.Privileged, p.hadNetRaw = p.UID == 0 || caps&(1<<unix.CAP_NET_BIND_SERVICE) != 0, caps&(1<<unix.CAP_NET_RAW) != 0
 	return p, nil
 }
 
-func mayBindLowPorts(pid int32) bool {
+// MaySendRaw reports whether the process has CAP_NET_RAW. It must have had it when it connected too, since its PID may now run another program.
+func (p *Peer) MaySendRaw() bool {
+	return p.hadNetRaw && capabilitiesOf(int32(p.PID))&(1<<unix.CAP_NET_RAW) != 0
+}
+
+// capabilitiesOf returns the first word of a process's effective set.
+func capabilitiesOf(pid int32) uint32 {
 	var caps [2]unix.CapUserData
 	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3, Pid: pid}
-	if pid == 0 || unix.Capget(&header, &caps[0]) != nil || caps[0].Effective&(1<<unix.CAP_NET_BIND_SERVICE) == 0 {
-		return false
+	if pid == 0 || unix.Capget(&header, &caps[0]) != nil || caps[0].Effective == 0 {
+		return 0
 	}
 	// Anyone has every capability in a user namespace of their own making.
 	theirs, err := os.ReadFile(fmt.Sprintf("/proc/%d/uid_map", pid))
 	ours, _ := os.ReadFile("/proc/self/uid_map")
-	return err == nil && bytes.Equal(theirs, ours)
+	if err != nil || !bytes.Equal(theirs, ours) {
+		return 0
+	}
+	return caps[0].Effective
 }

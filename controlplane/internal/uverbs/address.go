@@ -87,7 +87,7 @@ func (c *context) createAH(cmd abi.CreateAHCmd) (resp both[abi.HandleResp, abi.R
 	ah.AH, err = create(c, quota.AddressHandles, func() (made *dataplane.AH, err error) {
 		err = c.useAddress(dest, func(a rdma.Address) error {
 			return c.call.Meanwhile(func() error {
-				made, err = c.client.CreateAH(cmd.PDHandle, a)
+				made, err = c.client.CreateAH(ah.pd.number, a)
 				return err
 			})
 		})

@@ -40,11 +40,21 @@ var verbs = map[abi.Command]verb{
 	abi.CmdAllocMW:     {"ibv_alloc_mw", plain((*context).allocMW), nil},
 	abi.CmdDeallocMW:   {"ibv_dealloc_mw", silent((*context).deallocMW), nil},
 
+	abi.CmdAllocTD:           {"ibv_alloc_td", plain((*context).allocTD), nil},
+	abi.CmdDeallocTD:         {"ibv_dealloc_td", silent((*context).deallocTD), nil},
+	abi.CmdAllocParentDomain: {"ibv_alloc_parent_domain", plain((*context).allocParentDomain), nil},
+	abi.CmdAllocDM:           {"ibv_alloc_dm", plain((*context).allocDM), nil},
+	abi.CmdFreeDM:            {"ibv_free_dm", silent((*context).freeDM), nil},
+	abi.CmdRegDMMR:           {"ibv_reg_dm_mr", plain((*context).regDMMR), nil},
+	abi.CmdRegDmabufMR:       {"ibv_reg_dmabuf_mr", plain((*context).regDmabufMR), nil},
+	abi.CmdQueryPortSpeed:    {"ibv_query_port_speed", plain((*context).queryPortSpeed), nil},
+
 	abi.CmdCreateCompChannel:  {"ibv_create_comp_channel", plain((*context).createChannel), nil},
 	abi.CmdDestroyCompChannel: {"ibv_destroy_comp_channel", silent((*context).destroyChannel), nil},
 	abi.CmdCreateCQ:           {"ibv_create_cq", plain((*context).createCQ), made(aCQ)},
 	abi.CmdExCreateCQ:         {"ibv_create_cq", extended((*context).createCQEx), made(aCQ)},
 	abi.CmdResizeCQ:           {"ibv_resize_cq", plain((*context).resizeCQ), named(aCQ, objectHandle)},
+	abi.CmdModerateCQ:         {"ibv_modify_cq", silent((*context).moderateCQ), named(aCQ, firstHandle)},
 	abi.CmdDestroyCQ:          {"ibv_destroy_cq", plain((*context).destroyCQ), named(aCQ, objectHandle)},
 
 	abi.CmdCreateSRQ:  {"ibv_create_srq", plain((*context).createSRQ), made(anSRQ)},
@@ -112,7 +122,8 @@ func (c *context) run(msg []byte) ([]byte, error) {
 
 // isProbe reports a refusal that libraries draw on purpose, to learn what a device has and how large its QPs can be.
 func isProbe(name fault.Verb, err error) bool {
-	return errors.Is(err, unix.EOPNOTSUPP) || name == "ibv_create_qp" && errors.Is(err, unix.EINVAL)
+	return errors.Is(err, unix.EOPNOTSUPP) || name == "ibv_create_qp" && errors.Is(err, unix.EINVAL) ||
+		name == "ibv_reg_dmabuf_mr" && errors.Is(err, unix.EBADF)
 }
 
 // both is a response of the kernel's followed by one of the driver's.

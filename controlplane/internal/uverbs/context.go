@@ -35,6 +35,8 @@ type context struct {
 	endOfVerbs trace.Time   // of those before it
 
 	pds      table[domain]
+	tds      table[threadDomain]
+	dms      table[deviceMemory]
 	regions  table[region]
 	windows  table[window]
 	channels table[completionChannel]
@@ -63,6 +65,7 @@ func (s *Server) OpenContext(conn *session.Session, call *session.Call) (session
 	c := &context{Session: conn, server: s, link: link, byKey: map[uint32]*region{}, groups: map[netip.Addr]int{}}
 	c.pds.noun, c.regions.noun, c.windows.noun, c.channels.noun = "PD", "memory region", "memory window", "completion channel"
 	c.cqs.noun, c.srqs.noun, c.qps.noun, c.ahs.noun = "CQ", "SRQ", "QP", "address handle"
+	c.tds.noun, c.dms.noun = "thread domain", "device memory"
 	c.async, err = newEventQueue(true)
 	if err != nil {
 		return nil, err

@@ -59,8 +59,8 @@ func (c *context) createCQEx(cmd abi.ExCreateCQCmd) (resp both[abi.ExCreateCQRes
 	if cmd.CompMask != 0 {
 		return resp, abi.Errorf(unix.EINVAL, "unknown comp_mask %#x", cmd.CompMask)
 	}
-	if others := cmd.Flags &^ (abi.CQTimestamps | abi.CQInlineReceives); others != 0 {
-		return resp, abi.Errorf(unix.EOPNOTSUPP, "CQ flags %#x, such as ignoring overruns, are not supported", others)
+	if others := cmd.Flags &^ (abi.CQTimestamps | abi.CQIgnoreOverrun | abi.CQInlineReceives); others != 0 {
+		return resp, abi.Errorf(unix.EOPNOTSUPP, "CQ flags %#x are not supported", others)
 	}
 	made, err := c.newCQ(cmd.CQParams, cmd.Flags)
 	resp.Core = abi.ExCreateCQResp{CreateCQResp: made.Core, ExResp: exResp[abi.ExCreateCQResp]()}
@@ -72,12 +72,14 @@ func (c *context) newCQ(p abi.CQParams, flags uint32) (resp both[abi.CreateCQRes
 	if p.CompVector >= compVectors {
 		return resp, abi.Errorf(unix.EINVAL, "there is no completion vector %d; the device has %d", p.CompVector, compVectors)
 	}
-	if err := cmp.Or(c.nic().Check(nic.CQEs, "the CQ's depth", p.CQE), c.requireIf(flags&abi.CQTimestamps != 0, nic.Timestamps)); err != nil {
+	if err := cmp.Or(c.nic().Check(nic.CQEs, "the CQ's depth", p.CQE), c.requireIf(flags&abi.CQTimestamps != 0, nic.Timestamps),
+		c.requireIf(flags&abi.CQIgnoreOverrun != 0, nic.IgnoreOverrun)); err != nil {
 		return resp, err
 	}
 	cq := &completionQueue{async: eventSource{queue: c.async, element: p.UserHandle}, made: time.Now()}
 	spec := dataplane.CQSpec{
 		Depth: int(p.CQE), Timestamps: flags&abi.CQTimestamps != 0, InlineReceives: flags&abi.CQInlineReceives != 0, OnEvent: cq.async.raise,
+		IgnoreOverrun: flags&abi.CQIgnoreOverrun != 0,
 	}
 	if p.CompChannel >= 0 {
 		cq.channel = c.channels.objects[uint32(p.CompChannel)]
@@ -112,6 +114,22 @@ func (c *context) resizeCQ(cmd abi.ResizeCQCmd) (resp both[abi.ResizeCQResp, abi
 	resp.Core.CQE = c.nic().Clip(nic.CQEs, uint32(cq.Depth()))
 	resp.Driver = mmInfo(cq.Mapping())
 	return resp, nil
+}
+
+// maxModerationPeriod, in microseconds, is that of mlx5.
+const maxModerationPeriod = 4095
+
+func (c *context) moderateCQ(cmd abi.ModerateCQCmd) error {
+	const attrModerate = 1
+	cq, err := c.cqs.get(cmd.CQHandle)
+	if err := cmp.Or(err, c.nic().Require(nic.CQModeration), cause.CheckSize("cq_period", int(cmd.Period), 0, maxModerationPeriod)); err != nil {
+		return err
+	}
+	if cmd.AttrMask != attrModerate {
+		return abi.Errorf(unix.EINVAL, "attr_mask must be IBV_CQ_ATTR_MODERATE, and is %#x", cmd.AttrMask)
+	}
+	cq.Moderate(int(cmd.Count), time.Duration(cmd.Period)*time.Microsecond)
+	return nil
 }
 
 func (c *context) destroyCQ(cmd abi.ObjectCmd) (resp abi.DestroyCQResp, err error) {

@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"cmp"
 	"encoding/binary"
 	"math"
 	"runtime"
@@ -83,13 +84,13 @@ var speeds = []speed{
 	{math.MaxInt, 2, 128, "400 Gb/sec (4X NDR)"},
 }
 
-// linkSpeed rounds up. An unknown speed, as on most virtual links, counts as 10 Gbit/s.
+// knownSpeed takes an unknown speed, as on most virtual links, for 10 Gbit/s.
+func knownSpeed(mbps int) int { return cmp.Or(max(mbps, 0), 10000) }
+
+// linkSpeed rounds up.
 func linkSpeed(mbps int) speed {
-	if mbps <= 0 {
-		mbps = 10000
-	}
 	i := 0
-	for speeds[i].mbps < mbps {
+	for speeds[i].mbps < knownSpeed(mbps) {
 		i++
 	}
 	return speeds[i]
@@ -136,7 +137,7 @@ func (c *context) queryDeviceEx(r abi.Request) ([]byte, error) {
 	if cmd.CompMask != 0 {
 		return nil, abi.Errorf(unix.EINVAL, "unknown comp_mask %#x", cmd.CompMask)
 	}
-	resp := abi.ExQueryDeviceResp{DeviceCapFlagsEx: c.link.capabilities()}
+	resp := abi.ExQueryDeviceResp{DeviceCapFlagsEx: c.link.capabilities(), MaxDMSize: c.deviceBytes()}
 	resp.QueryDeviceResp, _ = c.queryDevice(abi.ResponseCmd{})
 	if least := binary.Size(resp.QueryDeviceResp) + binary.Size(resp.ExResp); r.Out < least {
 		return nil, errNoRoom(least, r.Out)
@@ -146,6 +147,9 @@ func (c *context) queryDeviceEx(r abi.Request) ([]byte, error) {
 	}
 	if c.nic().Has(nic.Timestamps) {
 		resp.TimestampMask, resp.HCACoreClock = math.MaxUint64, abi.ClockKHz
+	}
+	if c.nic().Has(nic.CQModeration) {
+		resp.MaxCQModerationCount, resp.MaxCQModerationPeriod = math.MaxUint16, maxModerationPeriod
 	}
 	resp.ResponseLength = uint32(min(r.Out, binary.Size(resp)))
 	return abi.Marshal(resp)[:resp.ResponseLength], nil
@@ -167,6 +171,13 @@ func (c *context) queryPort(cmd abi.QueryPortCmd) (abi.QueryPortResp, error) {
 		resp.State, resp.PhysState = abi.PortStateActive, physicalLinkUp
 	}
 	return resp, nil
+}
+
+func (c *context) queryPortSpeed(cmd abi.PortSpeedCmd) (resp abi.PortSpeedResp, err error) {
+	if port := c.link.currentPort(); port.Active {
+		resp.Speed = uint64(knownSpeed(port.SpeedMbps) / 100)
+	}
+	return resp, cmp.Or(c.nic().Require(nic.PortSpeed), checkPort(uint8(min(cmd.Port, math.MaxUint8))))
 }
 
 func checkPort(port uint8) error {

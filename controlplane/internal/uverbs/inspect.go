@@ -33,7 +33,7 @@ type Resources struct {
 	Owner                                                session.Peer
 	PDs, CQs, QPs, SRQs, Regions, Windows, AHs, Channels int
 	RegionBytes                                          uint64 // without on-demand regions
-	RingBytes                                            int64
+	RingBytes, DeviceBytes                               int64
 }
 
 // Resources lists the verbs contexts, by link and process.
@@ -48,7 +48,7 @@ func (s *Server) Resources() []Resources {
 				PDs: int(u[quota.Domains]), CQs: int(u[quota.CompletionQueues]), QPs: int(u[quota.QueuePairs]), SRQs: int(u[quota.SharedQueues]),
 				Regions: int(max(u[quota.MemoryKeys]-u[quota.Windows], 0)), Windows: int(u[quota.Windows]),
 				AHs: int(u[quota.AddressHandles]), Channels: int(u[quota.Channels]),
-				RegionBytes: uint64(u[quota.RegionBytes]), RingBytes: u[quota.RingBytes],
+				RegionBytes: uint64(u[quota.RegionBytes]), RingBytes: u[quota.RingBytes], DeviceBytes: u[quota.DeviceBytes],
 			})
 		}
 	}

@@ -12,17 +12,14 @@ import (
 	"github.com/roced/roced/controlplane/internal/session"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
-	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/nic"
 	"github.com/roced/roced/internal/rdma"
 )
 
-// domain is a protection domain. The dataplane knows it by its handle.
-type domain struct{ users int }
-
 type region struct {
 	*dataplane.Region
 	pd        *domain
+	dm        *deviceMemory // nil unless it is of such
 	spec      dataplane.RegionSpec
 	footprint quota.Footprint
 }
@@ -32,26 +29,7 @@ type window struct {
 	pd *domain
 }
 
-func (c *context) allocPD(abi.ResponseCmd) (abi.HandleResp, error) {
-	return create(c, quota.Domains, func() (abi.HandleResp, error) {
-		return abi.HandleResp{Handle: c.pds.add(new(domain))}, nil
-	})
-}
-
-func (c *context) deallocPD(cmd abi.HandleCmd) error {
-	pd, err := c.pds.get(cmd.Handle)
-	if err != nil {
-		return err
-	}
-	if pd.users > 0 {
-		return cause.Busy("PD", "QPs, SRQs, regions, windows or address handles", pd.users)
-	}
-	c.pds.remove(cmd.Handle)
-	c.Account.Adjust(quota.Domains, -1)
-	return nil
-}
-
-func (c *context) regMR(cmd abi.RegMRCmd) (abi.RegMRResp, error) { return c.register(cmd, nil) }
+func (c *context) regMR(cmd abi.RegMRCmd) (abi.RegMRResp, error) { return c.register(cmd, new(region)) }
 
 func (c *context) regSharedMR(cmd abi.RegSharedMRCmd) (abi.RegMRResp, error) {
 	if n := len(c.call.Received); n != 1 {
@@ -60,35 +38,39 @@ func (c *context) regSharedMR(cmd abi.RegSharedMRCmd) (abi.RegMRResp, error) {
 	f := os.NewFile(uintptr(c.call.Received[0]), "shared region")
 	c.call.Received = nil
 	defer f.Close()
-	return c.register(cmd.RegMRCmd, &dataplane.SharedPages{
-		File: f, Offset: cmd.SharedOffset, Addr: cmd.SharedAddr, Length: cmd.SharedLength,
-	})
+	mr := &region{footprint: quota.Footprint{Mappings: 1, Bytes: int64(min(cmd.SharedLength, quota.AddressSpace))}}
+	mr.spec.Shared = &dataplane.SharedPages{File: f, Offset: cmd.SharedOffset, Addr: cmd.SharedAddr, Length: cmd.SharedLength}
+	return c.register(cmd.RegMRCmd, mr)
 }
 
-func (c *context) register(cmd abi.RegMRCmd, shared *dataplane.SharedPages) (resp abi.RegMRResp, err error) {
-	mr := &region{spec: dataplane.RegionSpec{
-		PD: cmd.PDHandle, Addr: cmd.Start, Length: cmd.Length, IOVA: cmd.HCAVA, Shared: shared, ForkedChild: c.caller.memory,
-		Access: rdma.Access(cmd.AccessFlags &^ abi.AccessUnbacked), Unbacked: cmd.AccessFlags&abi.AccessUnbacked != 0,
-	}}
+// register completes a region, which has only what is special about its memory.
+func (c *context) register(cmd abi.RegMRCmd, mr *region) (resp abi.RegMRResp, err error) {
+	mr.spec.Addr, mr.spec.Length, mr.spec.IOVA, mr.spec.ForkedChild = cmd.Start, cmd.Length, cmd.HCAVA, c.caller.memory
+	mr.spec.Access, mr.spec.Unbacked = rdma.Access(cmd.AccessFlags&^abi.AccessUnbacked), cmd.AccessFlags&abi.AccessUnbacked != 0
 	mr.pd, err = c.pds.get(cmd.PDHandle)
 	if err := cmp.Or(err, c.requireIf(mr.spec.Access&rdma.AccessOnDemand != 0, nic.OnDemand)); err != nil {
 		return resp, err
 	}
-	if cmd.Length == 0 && cmd.Start%uint64(os.Getpagesize()) == 0 {
+	if cmd.Length == 0 && cmd.Start%uint64(os.Getpagesize()) == 0 && mr.dm == nil {
 		return resp, abi.Errorf(unix.EINVAL, "0 bytes at %#x touch no page, and a region needs one", cmd.Start)
 	}
-	if shared != nil {
-		mr.footprint = quota.Footprint{Mappings: 1, Bytes: int64(min(shared.Length, quota.AddressSpace))}
-	}
+	mr.spec.PD = mr.pd.number
 	mr.Region, err = createWithFootprint(c, quota.MemoryKeys, mr.footprint, func() (*dataplane.Region, error) { return c.client.Register(mr.spec) })
 	if err != nil {
 		return resp, err
 	}
-	mr.spec.Shared = nil
-	mr.pd.users++
+	mr.spec.Shared, mr.spec.Dmabuf = nil, nil
+	mr.holdParts(1)
 	c.byKey[mr.Key()] = mr
 	c.Account.Adjust(quota.RegionBytes, mr.size())
 	return abi.RegMRResp{MRHandle: c.regions.add(mr), LKey: mr.Key(), RKey: mr.Key()}, nil
+}
+
+func (mr *region) holdParts(n int) {
+	mr.pd.users += n
+	if mr.dm != nil {
+		mr.dm.users += n
+	}
 }
 
 // reregMR keeps the region's handle and key.
@@ -108,15 +90,16 @@ func (c *context) reregMR(cmd abi.ReregMRCmd) (resp abi.ReregMRResp, err error) 
 	if !spec.SameRange {
 		spec.Addr, spec.Length, spec.IOVA, spec.ForkedChild = cmd.Start, cmd.Length, cmd.HCAVA, c.caller.memory
 	}
-	if cmd.Flags&abi.ReregPD != 0 {
-		spec.PD = cmd.PDHandle
-	}
 	if cmd.Flags&abi.ReregAccess != 0 {
 		spec.Access = rdma.Access(cmd.AccessFlags &^ abi.AccessUnbacked)
 	}
-	pd, err := c.pds.get(spec.PD)
-	if err != nil {
-		return resp, err
+	pd := mr.pd
+	if cmd.Flags&abi.ReregPD != 0 {
+		pd, err = c.pds.get(cmd.PDHandle)
+		if err != nil {
+			return resp, err
+		}
+		spec.PD = pd.number
 	}
 	pd.users++
 	err = c.regions.waitWith(c.call, mr, func() error { return mr.Reregister(spec) })
@@ -153,7 +136,7 @@ func (c *context) deregMR(cmd abi.HandleCmd) error {
 	if err := c.regions.waitWith(c.call, mr, mr.Deregister); err != nil {
 		return err
 	}
-	mr.pd.users--
+	mr.holdParts(-1)
 	delete(c.byKey, key)
 	c.regions.remove(cmd.Handle)
 	c.Account.Adjust(quota.MemoryKeys, -1)
@@ -182,8 +165,8 @@ func (c *context) locateRange(cmd abi.LocateRangeCmd) (resp abi.LocateRangeResp,
 	}
 	spec, access := mr.spec, rdma.Access(cmd.Access)
 	offset := cmd.Addr - spec.IOVA
-	switch {
-	case spec.PD != cmd.PDHandle:
+	switch pd := c.pds.objects[cmd.PDHandle]; {
+	case pd == nil || pd.number != spec.PD:
 		return resp, abi.Errorf(unix.EPERM, "L_Key %#x belongs to another PD", cmd.LKey)
 	case spec.Access&rdma.AccessOnDemand == 0:
 		return resp, abi.Errorf(unix.EINVAL, "L_Key %#x is not of an on-demand region", cmd.LKey)
@@ -201,7 +184,7 @@ func (c *context) allocMW(cmd abi.AllocMWCmd) (resp abi.AllocMWResp, err error) 
 	if err := cmp.Or(err, c.nic().Require(nic.Windows)); err != nil {
 		return resp, err
 	}
-	mw.Window, err = create(c, quota.MemoryKeys, func() (*dataplane.Window, error) { return c.client.AllocWindow(cmd.PDHandle, int(cmd.MWType)) })
+	mw.Window, err = create(c, quota.MemoryKeys, func() (*dataplane.Window, error) { return c.client.AllocWindow(mw.pd.number, int(cmd.MWType)) })
 	if err != nil {
 		return resp, err
 	}

@@ -84,7 +84,7 @@ func (c *context) newQP(p abi.QPParams) (resp both[abi.CreateQPResp, abi.RxeCrea
 func (c *context) specify(qp *queuePair) (spec dataplane.QPSpec, err error) {
 	p := qp.params
 	spec = dataplane.QPSpec{
-		Type: rdma.QPType(p.QPType), PD: p.PDHandle, SignalAll: p.SQSigAll != 0, OnEvent: qp.async.raise,
+		Type: rdma.QPType(p.QPType), SignalAll: p.SQSigAll != 0, OnEvent: qp.async.raise,
 		Caps: p.Caps(), Watcher: c.watcher(),
 	}
 	switch spec.Type {
@@ -106,7 +106,7 @@ func (c *context) specify(qp *queuePair) (spec dataplane.QPSpec, err error) {
 	if err != nil {
 		return spec, err
 	}
-	spec.SendCQ, spec.RecvCQ = qp.sendCQ.CQ, qp.recvCQ.CQ
+	spec.PD, spec.SendCQ, spec.RecvCQ = qp.pd.number, qp.sendCQ.CQ, qp.recvCQ.CQ
 	if p.IsSRQ != 0 {
 		qp.srq, err = c.srqs.get(p.SRQHandle)
 		if err != nil {
@@ -136,7 +136,8 @@ func (c *context) modifyQP(cmd abi.ModifyQPCmd) error {
 	if changesState && resets {
 		qp.NoteDropping(false)
 	}
-	if err := c.qps.waitWith(c.call, qp, func() error { return c.applyAttributes(qp, cmd) }); err != nil {
+	who := c.caller.peer
+	if err := c.qps.waitWith(c.call, qp, func() error { return c.applyAttributes(who, qp, cmd) }); err != nil {
 		return fmt.Errorf("QP %d: %w", qp.Number(), err)
 	}
 	if changesState {
@@ -145,7 +146,7 @@ func (c *context) modifyQP(cmd abi.ModifyQPCmd) error {
 	return nil
 }
 
-func (c *context) applyAttributes(qp *queuePair, cmd abi.ModifyQPCmd) error {
+func (c *context) applyAttributes(who *session.Peer, qp *queuePair, cmd abi.ModifyQPCmd) error {
 	mask := rdma.AttrMask(cmd.AttrMask)
 	if unknown := mask &^ (rdma.AttrDestQP<<1 - 1); unknown != 0 {
 		return abi.Errorf(unix.EOPNOTSUPP, "the attributes %v, such as a rate limit, are not supported", unknown)
@@ -156,6 +157,9 @@ func (c *context) applyAttributes(qp *queuePair, cmd abi.ModifyQPCmd) error {
 	attr := cmd.Attr()
 	if err := c.admitReads(attr, mask); err != nil {
 		return err
+	}
+	if mask&rdma.AttrQKey != 0 && attr.QKey >= rdma.PrivilegedQKey && !who.MaySendRaw() {
+		return abi.Errorf(unix.EPERM, "Q_Key %#x is privileged, and needs CAP_NET_RAW; use one below %#x", attr.QKey, rdma.PrivilegedQKey)
 	}
 	if mask&rdma.AttrAV == 0 {
 		return qp.modify(attr, mask)

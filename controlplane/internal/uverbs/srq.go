@@ -31,7 +31,7 @@ func (c *context) createSRQ(cmd abi.CreateSRQCmd) (resp createSRQResp, err error
 	}
 	srq.SRQ, err = createRings(c, quota.SharedQueues, func() (*dataplane.SRQ, error) {
 		return c.client.CreateSRQ(dataplane.SRQSpec{
-			PD: cmd.PDHandle, MaxWR: int(cmd.MaxWR), MaxSGE: int(cmd.MaxSGE), OnEvent: srq.async.raise,
+			PD: srq.pd.number, MaxWR: int(cmd.MaxWR), MaxSGE: int(cmd.MaxSGE), OnEvent: srq.async.raise,
 		})
 	}, (*dataplane.SRQ).Destroy)
 	if err != nil {

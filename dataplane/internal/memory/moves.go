@@ -38,7 +38,7 @@ func (s *Space) Move(child *ForkedChild, key uint32, addr, length, to uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	g := s.keys.Get(key >> tagBits)
-	if g == nil || g.key != key || g.window != nil || g.region == nil || g.region.child != child || addr+length <= addr {
+	if g == nil || g.key != key || g.window != nil || g.region == nil || g.region.child != child || g.region.isDmabuf() || addr+length <= addr {
 		return
 	}
 	p := g.region.placement

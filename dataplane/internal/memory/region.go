@@ -26,6 +26,7 @@ type RegionSpec struct {
 	Addr, Length, IOVA uint64
 	Access             rdma.Access
 	Shared             *SharedPages
+	Dmabuf             *os.File     // if set, Addr is an offset in that. The caller closes it
 	ForkedChild        *ForkedChild // whose memory it is; nil for the client's own
 	Unbacked           bool         // the client could not fault the pages in
 	SameRange          bool         // for Replace: the range is not registered anew, so the region keeps its pages
@@ -138,6 +139,9 @@ func (s *Space) checkSpec(spec RegionSpec) error {
 // reach maps what can be mapped, and checks that there is a way to the rest.
 func (r *Region) reach(spec RegionSpec) error {
 	s := r.space
+	if spec.Dmabuf != nil {
+		return r.mapDmabuf(spec)
+	}
 	if spec.Shared != nil {
 		if err := r.share(spec.Shared); err != nil {
 			return err

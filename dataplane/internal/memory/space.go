@@ -168,8 +168,10 @@ func within(addr, length, start, size uint64) bool {
 // Aligned reports whether the span starts on an eight-byte boundary of the client's memory.
 func (sp Span) Aligned() bool { return sp.addr%8 == 0 }
 
-// NeedsCopy reports whether the span's pages are there for certain, and the engine reaches them only by a system call.
-func (sp Span) NeedsCopy() bool { return sp.mapped() == nil && !sp.grant.region.onDemand }
+// NeedsCopy reports whether the span's pages are in the client for certain, and the engine reaches them only by a system call.
+func (sp Span) NeedsCopy() bool {
+	return sp.mapped() == nil && !sp.grant.region.onDemand && !sp.grant.region.isDmabuf()
+}
 
 func (sp Span) skip(n int) Span { return Span{sp.grant, sp.addr + uint64(n), sp.Len - n} }
 

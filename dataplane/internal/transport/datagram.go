@@ -70,9 +70,6 @@ func (q *QP) isEcho(p *wire.Packet, ipHeader []byte) bool {
 	return p.SrcQP == q.cfg.Number && dst.IsMulticast()
 }
 
-// ownQKey in a work request's Q_Key stands for the Q_Key of the QP.
-const ownQKey = 1 << 31
-
 var errNoAH = cause.Errorf(cause.BadAddress, 0, "its address handle was destroyed, or belongs to another protection domain than the QP")
 
 func (q *QP) sendDatagram(t *Turn, w *sendWQE) Next {
@@ -97,7 +94,7 @@ func (q *QP) sendDatagram(t *Turn, w *sendWQE) Next {
 	}
 	p.Opcode, p.PSN, p.Solicited = wire.UD+w.op().only, r.next.psn(), w.has(rdma.SendSolicited)
 	p.DestQP, p.SrcQP, p.QKey, p.Imm = wire.QPN(to.QPN&wire.Mask24), q.cfg.Number, to.QKey, bits.ReverseBytes32(e.Imm)
-	if to.QKey&ownQKey != 0 {
+	if to.QKey >= rdma.PrivilegedQKey {
 		p.QKey = q.attr.QKey
 	}
 	q.send(t, p)

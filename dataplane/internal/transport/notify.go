@@ -18,6 +18,7 @@ type notifications struct {
 	news   []*abi.Waiters
 	fresh  []quietEvent     // it has yet to look whether their loops sleep
 	marked fifo[quietEvent] // oldest first
+	held   []heldEvent      // of moderated CQs, by when they are due
 }
 
 type quietEvent struct {
@@ -34,7 +35,8 @@ func (e *notifications) addNews(w *abi.Waiters) {
 
 // Notify wakes the threads and loops that sleep, and writes the quiet events that are overdue at now.
 func (t *Turn) Notify(now Time) {
-	if e := &t.notifications; len(e.news)+len(e.fresh)+e.marked.len() > 0 {
+	if e := &t.notifications; len(e.news)+len(e.fresh)+e.marked.len()+len(e.held) > 0 {
+		t.raiseHeld(now)
 		e.notify(now, t.Counters)
 	}
 }
@@ -64,13 +66,17 @@ func (e *notifications) notify(now Time, counters *Counters) {
 
 // NotifyDeadline is when Notify is next due.
 func (t *Turn) NotifyDeadline() Time {
-	switch e := &t.notifications; {
+	e, due := &t.notifications, Never
+	switch {
 	case len(e.news)+len(e.fresh) > 0:
 		return 0
 	case e.marked.len() > 0:
-		return e.marked.front().due
+		due = e.marked.front().due
 	}
-	return Never
+	if len(e.held) > 0 {
+		due = min(due, e.held[0].due)
+	}
+	return due
 }
 
 // announce writes a quiet event to the channel if that is due, and reports whether it still waits for the client.
@@ -91,4 +97,5 @@ func (cq *CQ) Close() {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
 	cq.quietEvents++
+	cq.moderation.end()
 }

@@ -15,12 +15,14 @@ type CQ struct {
 	onEvent      func(rdma.EventType)
 	stamp        func() abi.Stamp // nil unless completions carry the time
 	inline       bool             // its entries have room for an abi.InlineReceive
+	mayOverrun   bool
 
 	mu          sync.Mutex
 	ring        abi.Ring
 	head        uint32
 	overflowed  bool
 	quietEvents uint64
+	moderation  moderation
 	troubles    cqTroubles
 	traced      fifo[tracedWC] // whose polls are yet to be timed
 }
@@ -33,7 +35,10 @@ func NewCQ(ring abi.Ring, arm *abi.Arm, waiters *abi.Waiters, onCompletion func(
 // StampCompletions has each completion carry a reading of a clock. Call it before any QP uses the CQ.
 func (cq *CQ) StampCompletions(now func() abi.Stamp) { cq.stamp = now }
 
-// push publishes completions with one store, and reports whether all fitted. Just before, it calls release to free
+// IgnoreOverruns has the CQ drop the completions that do not fit, so no message may travel with one. Call it before any QP uses the CQ.
+func (cq *CQ) IgnoreOverruns() { cq.mayOverrun, cq.inline = true, false }
+
+// push publishes completions with one store, and reports false if the CQ has overflowed. Just before, it calls release to free
 // the slots of their requests: a program that sees a completion may post again, and one whose daemon is killed
 // flushes only the requests that still have a slot.
 func (cq *CQ) push(t *Turn, wcs []rdma.WC, inline []abi.InlineReceive, solicited bool, release func()) bool {
@@ -68,23 +73,30 @@ func (cq *CQ) push(t *Turn, wcs []rdma.WC, inline []abi.InlineReceive, solicited
 	if inline != nil {
 		cq.waiters.NoteInlineReceives()
 	}
-	firstOverflow := n < len(wcs) && !cq.overflowed
-	cq.overflowed = cq.overflowed || firstOverflow
+	overflows := n < len(wcs) && !cq.mayOverrun
+	firstOverflow := overflows && !cq.overflowed
+	cq.overflowed = cq.overflowed || overflows
+	loud := !cq.holdsEvent(t, n, solicited) && cq.fire(t, solicited)
+	cq.mu.Unlock()
+
+	if loud {
+		cq.onCompletion()
+	}
+	if firstOverflow {
+		cq.onEvent(rdma.EventCQError)
+	}
+	return !overflows
+}
+
+// fire raises the event that the CQ is armed for, and reports whether the caller is to write it to the channel. It needs the lock.
+func (cq *CQ) fire(t *Turn, solicited bool) (loud bool) {
 	event := cq.arm.Fire(solicited)
 	if event == abi.QuietEvent {
 		cq.quietEvents++
 		t.Counters[QuietEvents]++
 		t.notifications.fresh = append(t.notifications.fresh, quietEvent{cq, cq.quietEvents, t.Now + quietPatience})
 	}
-	cq.mu.Unlock()
-
-	if event == abi.LoudEvent {
-		cq.onCompletion()
-	}
-	if firstOverflow {
-		cq.onEvent(rdma.EventCQError)
-	}
-	return n == len(wcs)
+	return event == abi.LoudEvent
 }
 
 func (cq *CQ) capacity() int {

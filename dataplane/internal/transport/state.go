@@ -86,8 +86,8 @@ func (q *QP) Check(a rdma.QPAttr, mask rdma.AttrMask) error {
 
 func checkValues(a rdma.QPAttr, mask rdma.AttrMask) error {
 	// With QP 1's Q_Key, a client could speak for the connection manager.
-	if mask&rdma.AttrQKey != 0 && a.QKey&ownQKey != 0 {
-		return fmt.Errorf("Q_Key %#x is privileged; use one below %#x: %w", a.QKey, uint32(ownQKey), syscall.EPERM)
+	if mask&rdma.AttrQKey != 0 && a.QKey == wire.GSIQKey {
+		return fmt.Errorf("Q_Key %#x is the connection manager's: %w", a.QKey, syscall.EPERM)
 	}
 	for _, c := range []struct {
 		attr             rdma.AttrMask

@@ -85,7 +85,7 @@ func TestUDChecksTheQKeyAndGivesTheGRH(t *testing.T) {
 	data, got := a.filled(100), bytes.Repeat([]byte{0xff}, 140)
 	got = append(b.alloc(140)[:0], got...)
 	b.postRecv(2, got)
-	for _, qkey := range []uint32{0x4321, 0x1234, ownQKey} {
+	for _, qkey := range []uint32{0x4321, 0x1234, rdma.PrivilegedQKey} {
 		r := request{opcode: rdma.WRSend, pieces: one(data)}
 		if qkey == 0x1234 {
 			r.pieces = one(a.filled(101)) // too long, so the receive waits for the next

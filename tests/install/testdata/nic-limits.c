@@ -81,5 +81,8 @@ int main(int argc, char **argv)
 	feature("odp", ibv_reg_mr(pd, &a, sizeof(a), IBV_ACCESS_ON_DEMAND), EOPNOTSUPP);
 	errno = ibv_resize_cq(cq, 64);
 	feature("cq-resize", errno == 0, EOPNOTSUPP);
+	feature("td", ibv_alloc_td(pd->context, &(struct ibv_td_init_attr){0}), EOPNOTSUPP);
+	feature("dm", ibv_alloc_dm(pd->context, &(struct ibv_alloc_dm_attr){.length = 64}), EOPNOTSUPP);
+	feature("dmabuf", ibv_reg_dmabuf_mr(pd, 0, 0, 0, -1, 0) || errno == EBADF, EOPNOTSUPP);
 	puts("end");
 }

@@ -1,4 +1,4 @@
-// FLUSH and prefetch, which need a newer rdma-core than Debian 12's.
+// FLUSH, prefetch and the port's speed, which need a newer rdma-core than Debian 12's.
 //
 // The "target" and "initiator" checks are two processes. Each prints its ADDRESS and reads the
 // other's from the file that $PEER names.
@@ -28,6 +28,14 @@ static void prefetch(void)
 	MUST(ibv_advise_mr(d.pd, IBV_ADVISE_MR_ADVICE_PREFETCH, 0, &sge, 1) == EFAULT);
 	sge = (struct ibv_sge){(uintptr_t)&d, 1, pinned->lkey};
 	MUST(ibv_advise_mr(d.pd, IBV_ADVISE_MR_ADVICE_PREFETCH, 0, &sge, 1) == EINVAL);
+}
+
+static void speed(void)
+{
+	struct device d = open_device();
+	uint64_t hundreds_of_mbps;
+	MUST(ibv_query_port_speed(d.context, 1, &hundreds_of_mbps) == 0 && hundreds_of_mbps == 100); // that of a veth
+	MUST(ibv_query_port_speed(d.context, 2, &hundreds_of_mbps) == EINVAL);
 }
 
 struct end {
@@ -101,6 +109,6 @@ static void initiator(void)
 
 int main(int, char **argv)
 {
-	static const struct check checks[] = {{"prefetch", prefetch}, {"target", target}, {"initiator", initiator}};
+	static const struct check checks[] = {{"prefetch", prefetch}, {"speed", speed}, {"target", target}, {"initiator", initiator}};
 	return run_checks(argv + 1, checks, COUNT(checks));
 }

@@ -56,6 +56,9 @@ var verbs = map[abi.Command]verb{
 	abi.CmdCreateQP: {name: "ibv_create_qp"}, abi.CmdModifyQP: {name: "ibv_modify_qp"}, abi.CmdQueryQP: {name: "ibv_query_qp"},
 	abi.CmdDestroyQP:   {"ibv_destroy_qp", nounQP, true},
 	abi.CmdAttachMcast: {name: "ibv_attach_mcast"}, abi.CmdDetachMcast: {name: "ibv_detach_mcast"},
+	abi.CmdAllocTD: {name: "ibv_alloc_td"}, abi.CmdDeallocTD: {"ibv_dealloc_td", nounTD, false}, abi.CmdAllocParentDomain: {name: "ibv_alloc_parent_domain"},
+	abi.CmdAllocDM: {name: "ibv_alloc_dm"}, abi.CmdFreeDM: {"ibv_free_dm", nounDM, false}, abi.CmdRegDMMR: {name: "ibv_reg_dm_mr"},
+	abi.CmdRegDmabufMR: {name: "ibv_reg_dmabuf_mr"}, abi.CmdModerateCQ: {name: "ibv_modify_cq"}, abi.CmdQueryPortSpeed: {name: "ibv_query_port_speed"},
 }
 
 func (cmd *command) verb() verb {
@@ -89,6 +92,9 @@ func (c *Checker) follow(d *device, cmd *command) {
 	if cmd.Command == abi.CmdRegMR && c.judgeIOVA(d, cmd) && cmd.errno != 0 {
 		return
 	}
+	if cmd.Command == abi.CmdRegDmabufMR && cmd.errno == unix.EBADF && decode[abi.RegMRCmd](cmd.Body).Length == 0 {
+		return // libraries ask in this way whether a device has the verb
+	}
 	if cmd.errno != 0 {
 		c.refused(d, cmd)
 		return
@@ -99,6 +105,13 @@ func (c *Checker) follow(d *device, cmd *command) {
 		d.noteLimits(decode[abi.QueryDeviceResp](cmd.data))
 	case abi.CmdAllocPD:
 		d.add(nounPD, handle, cmd.site)
+	case abi.CmdAllocParentDomain:
+		req := decode[abi.ParentDomainCmd](cmd.Body)
+		d.add(nounPD, handle, cmd.site, objectID{nounPD, req.PDHandle}, objectID{nounTD, req.TDHandle})
+	case abi.CmdAllocTD:
+		d.add(nounTD, handle, cmd.site)
+	case abi.CmdAllocDM:
+		d.add(nounDM, handle, cmd.site)
 	case abi.CmdAllocMW:
 		d.windows[decode[abi.AllocMWResp](cmd.data).RKey>>keyTagBits] = d.add(nounWindow, handle, cmd.site, objectID{nounPD, decode[abi.AllocMWCmd](cmd.Body).PDHandle})
 	case abi.CmdCreateAH:
@@ -113,7 +126,7 @@ func (c *Checker) follow(d *device, cmd *command) {
 	case abi.CmdCreateXSRQ:
 		req := decode[abi.CreateXSRQCmd](cmd.Body)
 		c.addSRQ(d, cmd, req.PDHandle, req.MaxSGE)
-	case abi.CmdRegMR:
+	case abi.CmdRegMR, abi.CmdRegDMMR, abi.CmdRegDmabufMR:
 		c.addRegion(d, cmd)
 	case abi.CmdReregMR:
 		c.changeRegion(d, cmd)
@@ -139,6 +152,10 @@ func (c *Checker) addRegion(d *device, cmd *command) {
 	req, resp := decode[abi.RegMRCmd](cmd.Body), decode[abi.RegMRResp](cmd.data)
 	o := d.add(nounRegion, resp.MRHandle, cmd.site, objectID{nounPD, req.PDHandle})
 	o.region = &region{object: o, key: resp.LKey, addresses: cause.Range{Start: req.Start, Length: req.Length}, access: rdma.Access(req.AccessFlags)}
+	o.region.ofBuffer = cmd.Command != abi.CmdRegMR
+	if cmd.Command == abi.CmdRegDMMR {
+		o.uses = append(o.uses, objectID{nounDM, decode[abi.RegDMMRCmd](cmd.Body).DMHandle})
+	}
 	d.regions[resp.LKey] = o.region
 	c.pin(d, cmd, o.region)
 }

@@ -60,7 +60,7 @@ func (c *Checker) judgeIOVA(d *device, cmd *command) bool {
 
 // pinnedBytes is what Linux charges for a region: its whole pages, also if other regions have them.
 func (r *region) pinnedBytes() uint64 {
-	if r.access&rdma.AccessOnDemand != 0 || r.addresses.Length == 0 {
+	if r.access&rdma.AccessOnDemand != 0 || r.ofBuffer || r.addresses.Length == 0 {
 		return 0
 	}
 	return (r.addresses.Start%pageBytes + r.addresses.Length + pageBytes - 1) / pageBytes * pageBytes

@@ -25,6 +25,8 @@ const (
 	nounSRQ    = "SRQ"
 	nounQP     = "QP"
 	nounAH     = "address handle"
+	nounTD     = "thread domain"
+	nounDM     = "piece of device memory"
 )
 
 type objectID struct {
@@ -63,6 +65,7 @@ type region struct {
 	key       uint32
 	addresses cause.Range
 	access    rdma.Access
+	ofBuffer  bool // device memory or a dma-buf, which does not count as locked
 	lost      cause.Range
 	lostHow   string
 	lostAt    *site
