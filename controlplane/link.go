@@ -69,7 +69,7 @@ func (n *Node) reconcile(l *link) error {
 }
 
 func (n *Node) serve(l *link, state *netwatch.State, iface *netwatch.Interface) (reason string, err error) {
-	policy := offload.Policy{Mode: l.config.Offload, Drivers: l.config.OffloadDrivers}
+	policy := offload.Policy{Mode: l.config.Offload, Drivers: l.config.OffloadDrivers, Synthetic: n.host.Driver(iface).Driver() == "hv_netvsc"}
 	decision, err := policy.Decide(n.ports, n.carriers(state, iface))
 	if err != nil {
 		return "", err

@@ -8,6 +8,7 @@ import (
 	"syscall"
 
 	"github.com/roced/roced/internal/backend"
+	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
 )
 
@@ -20,6 +21,8 @@ type Address struct {
 	TrafficClass uint8  // the IP header's DSCP and ECN bits
 	HopLimit     uint8  // to a multicast group, where 0 means 64; unicast takes the route's, as in Linux
 	FlowLabel    uint32 // 20 bits
+	// ServiceLevel is from 0 to 15. A NIC takes the Ethernet priority from it, and roced has no use for it.
+	ServiceLevel uint8
 }
 
 // resolve finds the address's row of the GID table.
@@ -27,6 +30,9 @@ func (a Address) resolve(port backend.Port) (rdma.Address, error) {
 	dest, source := plain(a.Dest), plain(a.Source)
 	if !dest.IsValid() {
 		return rdma.Address{}, fmt.Errorf("the address has no destination: %w", syscall.EINVAL)
+	}
+	if err := cause.CheckSize("ServiceLevel", int(a.ServiceLevel), 0, 15); err != nil {
+		return rdma.Address{}, err
 	}
 	usable := slices.DeleteFunc(slices.Clone(port.GIDs), func(g backend.GIDEntry) bool {
 		return g.Addr.Is4() != dest.Is4() || source.IsValid() && g.Addr != source
@@ -42,7 +48,7 @@ func (a Address) resolve(port backend.Port) (rdma.Address, error) {
 	best := slices.MaxFunc(usable, func(x, y backend.GIDEntry) int { return affinity(x.Addr, dest) - affinity(y.Addr, dest) })
 	return rdma.Address{
 		Src: best.Addr, GIDIndex: best.Index, Dst: dest,
-		TrafficClass: a.TrafficClass, HopLimit: cmp.Or(a.HopLimit, 64), FlowLabel: a.FlowLabel,
+		TrafficClass: a.TrafficClass, HopLimit: cmp.Or(a.HopLimit, 64), FlowLabel: a.FlowLabel, ServiceLevel: a.ServiceLevel,
 	}, nil
 }
 

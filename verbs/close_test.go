@@ -21,7 +21,7 @@ func testBusy(r *rig) {
 	r.ok(errors.Join(a.Close(), srq.Close(), cq.Close(), r.a.pd.Close()))
 }
 
-// everything is one object of each kind.
+// everything is one object of each kind that the device has.
 type everything struct {
 	side
 	cq     *verbs.CQ
@@ -35,8 +35,13 @@ type everything struct {
 func (r *rig) everything() everything {
 	e := everything{
 		side: r.a, cq: must(r.a.dev.CreateCQ(4096))(r), srq: must(r.a.pd.CreateSRQ(verbs.SRQAttr{}))(r),
-		region: r.region(r.a, 1<<16, verbs.AccessBindWindow), window: must(r.a.pd.AllocWindow(verbs.WindowType1))(r),
-		ah: must(r.a.pd.CreateAH(verbs.Address{Dest: r.addr(r.b, false)}))(r), ud: must(r.a.pd.CreateQP(verbs.QPConfig{Type: verbs.UD}))(r),
+		region: r.region(r.a, 1<<16, verbs.AccessBindWindow),
+	}
+	if r.hasWindows(verbs.WindowType1) {
+		e.window = must(r.a.pd.AllocWindow(verbs.WindowType1))(r)
+	}
+	if r.has(verbs.UD) {
+		e.ah, e.ud = must(r.a.pd.CreateAH(verbs.Address{Dest: r.addr(r.b, false)}))(r), must(r.a.pd.CreateQP(verbs.QPConfig{Type: verbs.UD}))(r)
 	}
 	e.qp, _ = r.pair(verbs.QPConfig{SendCQ: e.cq, RecvCQ: e.cq})
 	return e
@@ -44,7 +49,7 @@ func (r *rig) everything() everything {
 
 // use makes every call on the objects that needs them open.
 func (e everything) use() map[string]error {
-	return map[string]error{
+	errs := map[string]error{
 		"Alloc":        second(e.pd.Alloc(1, 0)),
 		"Register":     second(e.pd.Register(make([]byte, 1), 0)),
 		"CreateSRQ":    second(e.pd.CreateSRQ(verbs.SRQAttr{})),
@@ -54,16 +59,28 @@ func (e everything) use() map[string]error {
 		"SRQ.PostRecv": e.srq.PostRecv(verbs.RecvWR{}),
 		"SRQ.Query":    second(e.srq.Query()),
 		"PostSend":     e.qp.PostSend(verbs.SendWR{Op: verbs.OpWrite}),
-		"PostSend UD":  e.ud.PostSend(verbs.SendWR{To: verbs.Destination{AH: e.ah, QP: 2}}),
 		"PostRecv":     e.qp.PostRecv(verbs.RecvWR{}),
-		"PostBind":     second(e.qp.PostBind(verbs.BindWR{Window: e.window, Region: e.region})),
 		"Query":        second(e.qp.Query()),
 		"Endpoint":     second(e.qp.Endpoint()),
 	}
+	if e.ud != nil {
+		errs["PostSend UD"] = e.ud.PostSend(verbs.SendWR{To: verbs.Destination{AH: e.ah, QP: 2}})
+	}
+	if e.window != nil {
+		errs["PostBind"] = second(e.qp.PostBind(verbs.BindWR{Window: e.window, Region: e.region}))
+	}
+	return errs
 }
 
 func (e everything) close() []error {
-	return []error{e.qp.Close(), e.ud.Close(), e.window.Close(), e.ah.Close(), e.srq.Close(), e.region.Close(), e.cq.Close(), e.pd.Close()}
+	errs := []error{e.qp.Close()}
+	if e.ud != nil {
+		errs = append(errs, e.ud.Close(), e.ah.Close())
+	}
+	if e.window != nil {
+		errs = append(errs, e.window.Close())
+	}
+	return append(errs, e.srq.Close(), e.region.Close(), e.cq.Close(), e.pd.Close())
 }
 
 func testUseAfterClose(r *rig) {

@@ -38,7 +38,7 @@ type cmChannel struct {
 	mu      sync.Mutex
 	err     error // why the channel has ended
 	ids     map[backend.CMID]*cmID
-	devices map[uint64]*Device // by GUID
+	devices map[backend.DeviceKey]*Device
 }
 
 // A cmID is an ID with its share of the events.
@@ -71,7 +71,7 @@ func (n *Node) cmChannelOf(p backend.Provider) (*cmChannel, error) {
 	if err != nil {
 		return nil, err
 	}
-	ch := &cmChannel{node: n, provider: p, impl: channel, ids: map[backend.CMID]*cmID{}, devices: map[uint64]*Device{}}
+	ch := &cmChannel{node: n, provider: p, impl: channel, ids: map[backend.CMID]*cmID{}, devices: map[backend.DeviceKey]*Device{}}
 	if n.cm.channels == nil {
 		n.cm.channels = map[backend.Provider]*cmChannel{}
 	}
@@ -230,29 +230,29 @@ func (id *cmID) binding(e backend.CMEvent) (cmBinding, error) {
 		}
 		route = &queried
 	}
-	dev, err := id.channel.device(route.GUID)
+	dev, err := id.channel.device(route.Device)
 	return cmBinding{dev, route.Local, route.Remote}, err
 }
 
-func (ch *cmChannel) device(guid uint64) (*Device, error) {
+func (ch *cmChannel) device(key backend.DeviceKey) (*Device, error) {
 	ch.mu.Lock()
-	dev := ch.devices[guid]
+	dev := ch.devices[key]
 	ch.mu.Unlock()
 	if dev != nil && dev.usable() == nil {
 		return dev, nil
 	}
 	all, absent := ch.node.offers()
 	for _, o := range all {
-		if o.provider != ch.provider || o.GUID != guid {
+		if o.provider != ch.provider || o.Key != key {
 			continue
 		}
 		dev, err := ch.node.sharedDevice(o)
 		ch.mu.Lock()
 		defer ch.mu.Unlock()
-		ch.devices[guid] = dev
+		ch.devices[key] = dev
 		return dev, err
 	}
-	return nil, noDevice(fmt.Sprintf(" has the GUID %016x", guid), absent)
+	return nil, noDevice(" is the connection manager's "+cmp.Or(key.Name, fmt.Sprintf("%016x", key.GUID)), absent)
 }
 
 // lookup turns "host:port" into addresses whose zones are interface indexes.

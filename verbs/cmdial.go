@@ -175,7 +175,7 @@ func (n *Node) LookupDatagram(ctx context.Context, address string, privateData [
 		if err != nil {
 			return nil, err
 		}
-		a := Address{Dest: e.Address.Dst, Source: plain(r.local.Addr()), TrafficClass: e.Address.TrafficClass}
+		a := Address{Dest: e.Address.Dst, Source: plain(r.local.Addr()), TrafficClass: e.Address.TrafficClass, ServiceLevel: e.Address.ServiceLevel}
 		if a.Source.IsLoopback() {
 			a.Source = a.Dest
 		}

@@ -21,6 +21,9 @@ func write(text string, at verbs.Remote) verbs.SendWR {
 }
 
 func testWindowType1(r *rig) {
+	if !r.hasWindows(verbs.WindowType1) {
+		return
+	}
 	there := must(r.b.pd.Alloc(100, verbs.AccessLocalWrite|verbs.AccessBindWindow))(r)
 	bind := verbs.BindWR{Window: must(r.b.pd.AllocWindow(verbs.WindowType1))(r), Region: there, Offset: 10, Length: 5}
 	_, binder := r.pair()
@@ -46,6 +49,9 @@ func testWindowType1(r *rig) {
 }
 
 func testWindowType2(r *rig) {
+	if !r.hasWindows(verbs.WindowType2) {
+		return
+	}
 	there := must(r.b.pd.Alloc(100, verbs.AccessLocalWrite|verbs.AccessBindWindow))(r)
 	bind := verbs.BindWR{Window: must(r.b.pd.AllocWindow(verbs.WindowType2))(r), Region: there, Offset: 10, Length: 5}
 	a, b := r.pair()

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"sync"
 
@@ -38,6 +39,7 @@ type DeviceInfo struct {
 
 // OpenNode opens the node whose roced serves runDir. An empty runDir means
 // $ROCED_RUN_DIR, or else /run/roced. A host with RoCE hardware needs no roced.
+// In a lab, ROCED_LIBIBVERBS=1 has the node reach roced's devices through libibverbs, as it would a NIC.
 func OpenNode(runDir string) (*Node, error) {
 	n := nodeAt(runDir)
 	if _, err := n.Devices(); err != nil {
@@ -49,7 +51,11 @@ func OpenNode(runDir string) (*Node, error) {
 func nodeAt(runDir string) *Node {
 	runDir = cmp.Or(runDir, abi.RunDir())
 	n := new(Node)
-	backend.Attach(n, nil, &soft.Provider{RunDir: runDir}, hardware.Provider{})
+	if os.Getenv("ROCED_LIBIBVERBS") == "1" {
+		backend.Attach(n, nil, hardware.Provider{WithRoced: true})
+	} else {
+		backend.Attach(n, nil, &soft.Provider{RunDir: runDir}, hardware.Provider{})
+	}
 	return n
 }
 

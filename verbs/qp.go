@@ -45,7 +45,7 @@ const (
 type QPCaps struct {
 	MaxSendWR, MaxRecvWR   int // requests in each queue; 128 by default
 	MaxSendSGE, MaxRecvSGE int // spans in a request; 1 by default
-	MaxInline              int // bytes of [SendWR.Inline]; 64 by default
+	MaxInline              int // bytes of [SendWR.Inline]; by default 64, or what the device has if that is less
 }
 
 // QPConfig describes a QP. The zero value gives an RC QP with CQs of its own.
@@ -81,10 +81,15 @@ func (pd *PD) CreateQP(config QPConfig) (*QP, error) {
 	caps := &config.Caps
 	caps.MaxSendWR, caps.MaxSendSGE = cmp.Or(caps.MaxSendWR, defaultDepth), cmp.Or(caps.MaxSendSGE, 1)
 	caps.MaxRecvWR, caps.MaxRecvSGE = cmp.Or(caps.MaxRecvWR, defaultDepth), cmp.Or(caps.MaxRecvSGE, 1)
-	caps.MaxInline = cmp.Or(caps.MaxInline, defaultInline)
+	inline := caps.MaxInline
+	caps.MaxInline = cmp.Or(inline, defaultInline)
 	qp := &QP{pd: pd, typ: config.Type, sendCQ: config.SendCQ, recvCQ: config.RecvCQ, srq: config.SRQ, firstPSN: rand.Uint32() & wire.Mask24}
 	if err := qp.create(config); err != nil {
 		return nil, err
+	}
+	// hns grants less than it is asked for, with no error.
+	if err := failed("create QP", cause.CheckSize("MaxInline", inline, 0, qp.caps.MaxInline)); err != nil {
+		return nil, errors.Join(err, qp.Close())
 	}
 	if err := qp.prepare(config.QKey); err != nil {
 		return nil, errors.Join(err, qp.Close())

@@ -134,7 +134,7 @@ func (qp *QP) Query() (QPAttr, error) {
 		if a.Dst == netip.IPv6Unspecified() {
 			return nil
 		}
-		attr.Address = Address{Dest: a.Dst, TrafficClass: a.TrafficClass, HopLimit: a.HopLimit, FlowLabel: a.FlowLabel}
+		attr.Address = Address{Dest: a.Dst, TrafficClass: a.TrafficClass, HopLimit: a.HopLimit, FlowLabel: a.FlowLabel, ServiceLevel: a.ServiceLevel}
 		port, err := qp.obj.dev.impl.Port()
 		if i := slices.IndexFunc(port.GIDs, func(g backend.GIDEntry) bool { return g.Index == a.GIDIndex }); i >= 0 {
 			attr.Address.Source = port.GIDs[i].Addr

@@ -127,7 +127,7 @@ func testSRQ(r *rig) {
 	equal(r, "the SRQ at its limit", r.event(r.b, verbs.EventSRQLimit).SRQ, srq)
 
 	if err := srq.Resize(40); r.b.dev.Info().Hardware && err != nil {
-		r.Logf("this NIC does not resize an SRQ: %v", err)
+		r.Logf("this NIC has no resizing of SRQs\n%v", err)
 		return
 	} else if err != nil || must(srq.Query())(r).MaxWR < 40 {
 		r.Fatalf("Resize(40): %v, %+v", err, must(srq.Query())(r))
@@ -143,7 +143,9 @@ func testResizeCQ(r *rig) {
 	sends, receives := numbered(0, 100)
 	r.ok(errors.Join(b.PostRecv(receives...), a.PostSend(sends[:5]...)))
 	r.inOrder(b.RecvCQ(), 0, 5)
-	r.ok(cq.Resize(100))
+	if r.lacks("resizing of CQs", cq.Resize(100)) {
+		return
+	}
 	if cq.Depth() < 100 {
 		r.Errorf("after Resize(100) the depth is %d", cq.Depth())
 	}

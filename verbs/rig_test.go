@@ -64,6 +64,33 @@ func (r *rig) rxe() bool {
 	return info.Hardware && strings.HasPrefix(info.Name, "rxe")
 }
 
+// lacks reports whether err says that a NIC lacks a feature, and logs that. On roced it allows no error.
+func (r *rig) lacks(feature string, err error) bool {
+	r.Helper()
+	if r.a.dev.Info().Hardware && errors.Is(err, errors.ErrUnsupported) {
+		r.Logf("this NIC has no %s", feature)
+		return true
+	}
+	r.ok(err)
+	return false
+}
+
+func (r *rig) has(typ verbs.QPType) bool {
+	qp, err := r.a.pd.CreateQP(verbs.QPConfig{Type: typ})
+	if err == nil {
+		err = qp.Close()
+	}
+	return !r.lacks(typ.String()+" QPs", err)
+}
+
+func (r *rig) hasWindows(typ verbs.WindowType) bool {
+	window, err := r.a.pd.AllocWindow(typ)
+	if err == nil {
+		err = window.Close()
+	}
+	return !r.lacks("memory windows", err)
+}
+
 func (r *rig) ok(err error) {
 	r.Helper()
 	testnet.Check(r, err)

@@ -136,11 +136,9 @@ func testNoPeer(r *rig) {
 func testBadArguments(r *rig) {
 	pd, limits := r.a.pd, r.a.dev.Limits()
 	a, _ := r.pair()
-	fresh, uc := must(pd.CreateQP(verbs.QPConfig{}))(r), must(pd.CreateQP(verbs.QPConfig{Type: verbs.UC}))(r)
-	ud := must(pd.CreateQP(verbs.QPConfig{Type: verbs.UD}))(r)
+	fresh := must(pd.CreateQP(verbs.QPConfig{}))(r)
 	onSRQ := must(pd.CreateQP(verbs.QPConfig{SRQ: must(pd.CreateSRQ(verbs.SRQAttr{}))(r)}))(r)
 	here, foreignCQ := r.region(r.a, 64), must(r.b.dev.CreateCQ(1))(r)
-	foreignAH := must(r.b.pd.CreateAH(verbs.Address{Dest: r.addr(r.a, false)}))(r)
 	peer := must(a.Endpoint())(r)
 	for what, err := range map[string]error{
 		"an empty region":           second(pd.Alloc(0, 0)),
@@ -158,12 +156,6 @@ func testBadArguments(r *rig) {
 		"a send before Connect":     fresh.PostSend(verbs.SendWR{}),
 		"INIT to RTS":               fresh.Modify(verbs.QPAttr{State: verbs.StateRTS}, verbs.AttrState),
 		"an MTU of 1500":            fresh.Connect(peer, func(attr *verbs.QPAttr) { attr.PathMTU = 1500 }),
-		"Connect on UD":             ud.Connect(peer),
-		"READ on UC":                uc.PostSend(verbs.SendWR{Op: verbs.OpRead}),
-		"no address handle":         ud.PostSend(verbs.SendWR{}),
-		"another device's handle":   ud.PostSend(verbs.SendWR{To: verbs.Destination{AH: foreignAH}}),
-		"a unicast group":           ud.Attach(peer.Addr),
-		"a group never joined":      ud.Detach(netip.MustParseAddr("239.0.0.1")),
 		"a receive beside an SRQ":   onSRQ.PostRecv(verbs.RecvWR{}),
 		"a completion's operation":  a.PostSend(verbs.SendWR{Op: verbs.OpRecv}),
 		"too much inline":           a.PostSend(verbs.SendWR{Inline: make([]byte, a.Caps().MaxInline+1)}),
@@ -175,6 +167,19 @@ func testBadArguments(r *rig) {
 		"a bind of nothing":         second(a.PostBind(verbs.BindWR{})),
 	} {
 		r.fails(what, err, syscall.EINVAL)
+	}
+	if r.has(verbs.UC) {
+		uc := must(pd.CreateQP(verbs.QPConfig{Type: verbs.UC}))(r)
+		r.fails("READ on UC", uc.PostSend(verbs.SendWR{Op: verbs.OpRead}), syscall.EINVAL)
+	}
+	if r.has(verbs.UD) {
+		ud := must(pd.CreateQP(verbs.QPConfig{Type: verbs.UD}))(r)
+		foreignAH := must(r.b.pd.CreateAH(verbs.Address{Dest: r.addr(r.a, false)}))(r)
+		r.fails("Connect on UD", ud.Connect(peer), syscall.EINVAL)
+		r.fails("no address handle", ud.PostSend(verbs.SendWR{}), syscall.EINVAL)
+		r.fails("another device's handle", ud.PostSend(verbs.SendWR{To: verbs.Destination{AH: foreignAH}}), syscall.EINVAL)
+		r.fails("a unicast group", ud.Attach(peer.Addr), syscall.EINVAL)
+		r.fails("a group never joined", ud.Detach(netip.MustParseAddr("239.0.0.1")), syscall.EINVAL)
 	}
 	r.fails("a source that is not ours", second(pd.CreateAH(verbs.Address{Dest: peer.Addr, Source: netip.MustParseAddr("203.0.113.9")})), syscall.EADDRNOTAVAIL)
 	r.fails("an unknown device", second(r.a.node.Open("none")), verbs.ErrNoDevice)

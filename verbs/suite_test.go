@@ -4,6 +4,8 @@ import (
 	"flag"
 	"fmt"
 	"os"
+	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -126,6 +128,33 @@ func TestHardware(t *testing.T) {
 	t.Log(out)
 	if passed := strings.Count(out, "\n    --- PASS: TestHardware/"); passed != len(suite) {
 		t.Errorf("%d of %d tests passed", passed, len(suite))
+	}
+}
+
+// TestLibibverbs runs the hardware back end on labs that stand in for NICs.
+func TestLibibverbs(t *testing.T) {
+	for nic, lacks := range map[string][]string{
+		"connectx-6": {"resizing of SRQs"},
+		"hns":        {"UC QPs", "UD QPs", "memory windows", "resizing of CQs", "resizing of SRQs", "room for 100 inline bytes"},
+	} {
+		t.Run(nic, func(t *testing.T) {
+			host, lab := testnet.NewHost(t), "ROCED_LIBIBVERBS=1 rocectl lab --hosts 2 --nic "+nic+" --"
+			out := host.Run(lab, testnet.Quote(must(os.Executable())(t)), "-test.run TestHardware -test.v -device rxe_roced0")
+			var said []string
+			for _, match := range regexp.MustCompile("this NIC has no (.*)").FindAllStringSubmatch(out, -1) {
+				said = append(said, match[1])
+			}
+			slices.Sort(said)
+			if strings.Count(out, "\n    --- PASS: TestHardware/") != len(suite) || !slices.Equal(slices.Compact(said), lacks) {
+				t.Errorf("want all tests to pass, and the NIC to lack only %q:\n%s", lacks, out)
+			}
+			out = host.Run(lab, "bash -ec", testnet.Quote(`for test in {send,write,read}_{bw,lat} atomic_lat; do
+				exec 3< <(rocectl lab exec h2 -- rocectl perf $test 2>&1); until [[ $line == *listening* ]]; do read -u 3 line; done; line=
+				rocectl --json perf --verify --duration 20ms $test h2; wait $!; done`))
+			if strings.Count(out, `"verified":true`) != 7 {
+				t.Errorf("want seven verified runs of rocectl perf:\n%s", out)
+			}
+		})
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"io"
 	"net/netip"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/roced/roced/verbs"
@@ -52,7 +53,10 @@ func testIPv6(r *rig) {
 	a, b := must(r.a.pd.CreateQP(verbs.QPConfig{}))(r), must(r.b.pd.CreateQP(verbs.QPConfig{}))(r)
 	toA, toB := must(a.Endpoint())(r), must(b.Endpoint())(r)
 	toA.Addr, toB.Addr = r.addr(r.a, true), r.addr(r.b, true)
-	r.ok(errors.Join(a.Connect(toB), b.Connect(toA)))
+	r.ok(errors.Join(a.Connect(toB, func(attr *verbs.QPAttr) { attr.Address.ServiceLevel = 3 }), b.Connect(toA)))
+	if !r.rxe() { // which forgets it
+		equal(r, "the service level", must(a.Query())(r).Address.ServiceLevel, 3)
+	}
 	equal(r, "the source", must(a.Query())(r).Address.Source, toA.Addr)
 	r.exercise(a, b, r.region(r.a, 10_000), r.region(r.b, 10_000), 9000)
 }
@@ -73,7 +77,15 @@ func testImmediate(r *rig) {
 }
 
 func testInline(r *rig) {
-	a, _ := r.pair(verbs.QPConfig{Caps: verbs.QPCaps{MaxInline: 100}})
+	a, _ := r.pair()
+	if qp, err := r.a.pd.CreateQP(verbs.QPConfig{Caps: verbs.QPCaps{MaxInline: 100}}); err == nil && qp.Caps().MaxInline >= 100 {
+		a = qp
+		r.connect(a, must(r.b.pd.CreateQP(verbs.QPConfig{}))(r))
+	} else if r.a.dev.Info().Hardware && errors.Is(err, syscall.EINVAL) {
+		r.Log("this NIC has no room for 100 inline bytes")
+	} else {
+		r.Fatalf("a QP for 100 inline bytes: %v", err)
+	}
 	most := a.Caps().MaxInline
 	there, payload := r.region(r.b, 20*most), scramble(make([]byte, 20*most))
 	want := bytes.Clone(payload)
@@ -156,6 +168,9 @@ func testAtomicWriteAndFlush(r *rig) {
 }
 
 func testUC(r *rig) {
+	if !r.has(verbs.UC) {
+		return
+	}
 	a, b := r.pair(verbs.QPConfig{Type: verbs.UC}, verbs.QPConfig{Type: verbs.UC})
 	here, there := r.region(r.a, 9000), r.region(r.b, 9000)
 	for _, op := range []verbs.Op{verbs.OpSend, verbs.OpWriteImm} {
@@ -185,6 +200,9 @@ func (r *rig) datagram(qp *verbs.QP, inbox *verbs.Region, from *verbs.QP, want s
 }
 
 func testUD(r *rig) {
+	if !r.has(verbs.UD) {
+		return
+	}
 	for _, v6 := range []bool{false, true} {
 		a, inboxA := r.datagramQP(r.a)
 		b, inboxB := r.datagramQP(r.b)
@@ -202,11 +220,16 @@ func testUD(r *rig) {
 }
 
 func testMulticast(r *rig) {
+	if !r.has(verbs.UD) {
+		return
+	}
 	for _, group := range []netip.Addr{netip.MustParseAddr("239.1.2.3"), netip.MustParseAddr("ff15::123")} {
 		sender, _ := r.datagramQP(r.a)
 		stays, inbox := r.datagramQP(r.b)
 		leaves, otherInbox := r.datagramQP(r.b)
-		r.ok(errors.Join(stays.Attach(group), leaves.Attach(group)))
+		if r.lacks("multicast", errors.Join(stays.Attach(group), leaves.Attach(group))) {
+			return
+		}
 		to := verbs.Destination{AH: must(r.a.pd.CreateAH(verbs.Address{Dest: group}))(r), QP: verbs.MulticastQP, QKey: qkey}
 		r.do(sender, verbs.SendWR{Inline: []byte("to both"), To: to})
 		r.datagram(stays, inbox, sender, "to both")

@@ -32,7 +32,20 @@ func (s QPSizes) Caps() rdma.QPCaps {
 
 // Address returns the path. Only the GID table can give its source.
 func (d QPDest) Address() rdma.Address {
-	return rdma.Address{Dst: rdma.GID(d.DGID).Addr(), GIDIndex: d.SGIDIndex, TrafficClass: d.TrafficClass, HopLimit: d.HopLimit, FlowLabel: d.FlowLabel}
+	return rdma.Address{
+		Dst: rdma.GID(d.DGID).Addr(), GIDIndex: d.SGIDIndex, TrafficClass: d.TrafficClass, HopLimit: d.HopLimit, ServiceLevel: d.SL, FlowLabel: d.FlowLabel,
+	}
+}
+
+// NewQPDest is the inverse of Address.
+func NewQPDest(a rdma.Address) QPDest {
+	if !a.Dst.IsValid() {
+		return QPDest{}
+	}
+	return QPDest{
+		DGID: a.Dst.As16(), SGIDIndex: a.GIDIndex, TrafficClass: a.TrafficClass, HopLimit: a.HopLimit, SL: a.ServiceLevel, FlowLabel: a.FlowLabel,
+		IsGlobal: 1, PortNum: portNumber,
+	}
 }
 
 // Address is like that of a QPDest.
@@ -48,10 +61,7 @@ func NewModifyQPCmd(handle uint32, a *rdma.QPAttr, mask rdma.AttrMask) ModifyQPC
 		PathMTU: uint8(a.PathMTU), DestQPNum: uint32(a.DestQP), RQPSN: uint32(a.RQPSN), SQPSN: uint32(a.SQPSN),
 		Timeout: a.Timeout, RetryCnt: a.RetryCount, RNRRetry: a.RNRRetry, MinRNRTimer: a.MinRNRTimer,
 		MaxRdAtomic: a.MaxRdAtomic, MaxDestRdAtomic: a.MaxDestRdAtomic,
-		Dest: QPDest{
-			DGID: a.Address.Dst.As16(), SGIDIndex: a.Address.GIDIndex, FlowLabel: a.Address.FlowLabel,
-			HopLimit: a.Address.HopLimit, TrafficClass: a.Address.TrafficClass, IsGlobal: 1, PortNum: portNumber,
-		},
+		Dest: NewQPDest(a.Address),
 	}
 }
 

@@ -48,7 +48,7 @@ type CMID interface {
 // CMRoute tells where an ID is bound.
 type CMRoute struct {
 	Local, Remote netip.AddrPort
-	GUID          uint64 // the device's node GUID as a number; 0 while bound to a wildcard
+	Device        DeviceKey // zero while bound to a wildcard
 	Port          uint8
 }
 

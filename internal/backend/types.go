@@ -10,8 +10,15 @@ import (
 type DeviceInfo struct {
 	Name      string
 	Interface string
-	GUID      uint64 // the node GUID, as a number
+	Key       DeviceKey
 	Hardware  bool
+}
+
+// DeviceKey tells the devices of one provider apart. It has the GUID of a device of roced, and
+// the name of one of the kernel's, since all the virtual functions of an mlx5 start with GUID 0.
+type DeviceKey struct {
+	GUID uint64
+	Name string
 }
 
 // Limits holds the largest values that a device accepts.

@@ -14,6 +14,7 @@ type Address struct {
 	Src, Dst               netip.Addr
 	GIDIndex               uint8 // of Src. A client gives only this, and the daemon looks Src up.
 	TrafficClass, HopLimit uint8
+	ServiceLevel           uint8 // from which a NIC takes the Ethernet priority
 	FlowLabel              uint32
 }
 

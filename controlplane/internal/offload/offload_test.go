@@ -200,3 +200,13 @@ func FuzzReplies(f *testing.F) {
 		}
 	})
 }
+
+func TestAzuresVirtualFunctionIsUsedOnlyOnRequest(t *testing.T) {
+	ports := []Port{{Device: "mlx5_an0", Driver: "mlx5", Protocol: "roce", Netdev: 3, Active: true}}
+	for mode, hardware := range map[string]bool{"auto": false, "require": true} {
+		d, err := Policy{Mode: mode, Drivers: []string{"mlx5"}, Synthetic: true}.Decide(ports, []int{2, 3})
+		if err != nil || (d.Port != nil) != hardware || !strings.Contains(d.Reason, "mlx5_an0") {
+			t.Errorf("%s: %+v, %v", mode, d, err)
+		}
+	}
+}

@@ -10,6 +10,8 @@ import (
 type Policy struct {
 	Mode    string // "auto", "require" or "off"
 	Drivers []string
+	// Synthetic says that the link is an hv_netvsc, as on Azure, whose virtual function comes and goes.
+	Synthetic bool
 }
 
 // Decision is who serves a link, and why.
@@ -55,6 +57,8 @@ func (p Policy) Decide(ports []Port, carriers []int) (Decision, error) {
 			foreign, drivers, foreign.Driver, foreign.remedy())
 	case foreign != nil:
 		return Decision{}, fmt.Errorf("kernel RDMA device %s is on this link, and its protocol is %q, not RoCE; remove it, or set offload to off", foreign, foreign.Protocol)
+	case listed != nil && p.Synthetic && p.Mode == "auto":
+		return Decision{Reason: fmt.Sprintf("%s is only the link's virtual function; if the network carries its RoCE, set offload to require", listed)}, nil
 	case listed != nil && listed.Active:
 		return Decision{Port: listed, Reason: fmt.Sprintf("%s has an active RoCE port", listed)}, nil
 	case listed != nil:

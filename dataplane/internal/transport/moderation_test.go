@@ -29,7 +29,7 @@ func TestModerationWaitsForItsCountOrItsPeriod(t *testing.T) {
 		{true, 0, period, 2},
 	} {
 		if step.arm {
-			doorbells.ArmOf(0).Request(false)
+			doorbells.Arm(0, false)
 		}
 		for range step.completions {
 			cq.push(turn, make([]rdma.WC, 1), nil, false, func() {})

@@ -2,7 +2,6 @@ package hardware
 
 import (
 	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"math"
@@ -186,8 +185,7 @@ func (id *cmID) Route() (route backend.CMRoute, err error) {
 		route = backend.CMRoute{Local: c.local.AddrPort(), Remote: c.remote.AddrPort(), Port: c.port}
 		if c.context != 0 {
 			device := *at[uintptr](c.context) // a context starts with its device
-			guid := binary.NativeEndian.AppendUint64(nil, uint64(ibv.getDeviceGUID.value(device)))
-			route.GUID = binary.BigEndian.Uint64(guid)
+			route.Device.Name = nameOf(device)
 		}
 		return nil
 	})

@@ -64,11 +64,15 @@ func openContext(name string) (uintptr, error) {
 	}
 	defer ibv.freeDeviceList.value(list)
 	for _, dev := range unsafe.Slice(at[uintptr](list), count) {
-		if unix.BytePtrToString(at[byte](ibv.getDeviceName.value(dev))) == name {
+		if nameOf(dev) == name {
 			return ibv.openDevice.create(dev)
 		}
 	}
 	return 0, fmt.Errorf("libibverbs does not list it; install its provider (ibverbs-providers), and check /dev/infiniband: %w", syscall.ENODEV)
+}
+
+func nameOf(device uintptr) string {
+	return unix.BytePtrToString(at[byte](ibv.getDeviceName.value(device)))
 }
 
 // read takes events from a descriptor until the device is closed or gone.

@@ -66,19 +66,19 @@ func at[T any](addr uintptr) *T { return *(**T)(unsafe.Pointer(&addr)) }
 func addressOf[T any](p *T) uintptr { return uintptr(unsafe.Pointer(p)) }
 
 var ibv struct {
-	getDeviceList, freeDeviceList, getDeviceName, getDeviceGUID, openDevice, closeDevice function
-	queryPort, queryGIDTable, getAsyncEvent, ackAsyncEvent                               function
-	allocPD, deallocPD, regMR, deregMR, createAH, destroyAH                              function
-	createChannel, destroyChannel, getCQEvent, ackCQEvents                               function
-	createCQ, resizeCQ, destroyCQ, createSRQ, modifySRQ, querySRQ, destroySRQ            function
-	createQP, modifyQP, queryQP, destroyQP, attach, detach                               function
+	getDeviceList, freeDeviceList, getDeviceName, openDevice, closeDevice     function
+	queryPort, queryGIDTable, getAsyncEvent, ackAsyncEvent                    function
+	allocPD, deallocPD, regMR, deregMR, createAH, destroyAH                   function
+	createChannel, destroyChannel, getCQEvent, ackCQEvents                    function
+	createCQ, resizeCQ, destroyCQ, createSRQ, modifySRQ, querySRQ, destroySRQ function
+	createQP, modifyQP, queryQP, destroyQP, attach, detach                    function
 }
 
 var loadVerbs = sync.OnceValue(func() error {
 	return load("libibverbs.so.1", map[string]*function{
 		"ibv_get_device_list": &ibv.getDeviceList, "ibv_free_device_list": &ibv.freeDeviceList,
-		"ibv_get_device_name": &ibv.getDeviceName, "ibv_get_device_guid": &ibv.getDeviceGUID,
-		"ibv_open_device": &ibv.openDevice, "ibv_close_device": &ibv.closeDevice,
+		"ibv_get_device_name": &ibv.getDeviceName,
+		"ibv_open_device":     &ibv.openDevice, "ibv_close_device": &ibv.closeDevice,
 		"ibv_query_port": &ibv.queryPort, "_ibv_query_gid_table": &ibv.queryGIDTable,
 		"ibv_get_async_event": &ibv.getAsyncEvent, "ibv_ack_async_event": &ibv.ackAsyncEvent,
 		"ibv_alloc_pd": &ibv.allocPD, "ibv_dealloc_pd": &ibv.deallocPD,

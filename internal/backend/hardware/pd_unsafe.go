@@ -72,12 +72,15 @@ type ah struct{ object }
 func ahAttr(a rdma.Address) cAHAttr {
 	return cAHAttr{
 		gid: a.Dst.As16(), flowLabel: a.FlowLabel, gidIndex: a.GIDIndex,
-		hopLimit: a.HopLimit, trafficClass: a.TrafficClass, global: 1, port: port,
+		hopLimit: a.HopLimit, trafficClass: a.TrafficClass, sl: a.ServiceLevel, global: 1, port: port,
 	}
 }
 
 func (a cAHAttr) address() rdma.Address {
-	return rdma.Address{Dst: rdma.GID(a.gid).Addr(), FlowLabel: a.flowLabel, GIDIndex: a.gidIndex, HopLimit: a.hopLimit, TrafficClass: a.trafficClass}
+	return rdma.Address{
+		Dst: rdma.GID(a.gid).Addr(), FlowLabel: a.flowLabel, GIDIndex: a.gidIndex,
+		HopLimit: a.hopLimit, TrafficClass: a.trafficClass, ServiceLevel: a.sl,
+	}
 }
 
 func (p *pd) CreateAH(a rdma.Address) (backend.AH, error) {

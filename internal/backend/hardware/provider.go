@@ -7,7 +7,6 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
-	"strconv"
 	"strings"
 
 	"github.com/roced/roced/internal/backend"
@@ -17,10 +16,13 @@ import (
 const port = 1
 
 // Provider reaches the kernel's devices.
-type Provider struct{}
+type Provider struct {
+	// WithRoced takes in roced's devices too, which a lab shows in /sys and the preload library serves.
+	WithRoced bool
+}
 
 // Devices lists the devices whose port is RoCE. It loads no library on a host that has none.
-func (Provider) Devices() ([]backend.DeviceInfo, error) {
+func (p Provider) Devices() ([]backend.DeviceInfo, error) {
 	dirs, _ := filepath.Glob("/sys/class/infiniband/*") // the pattern is valid
 	var infos []backend.DeviceInfo
 	for _, dir := range dirs {
@@ -28,12 +30,10 @@ func (Provider) Devices() ([]backend.DeviceInfo, error) {
 			text, _ := os.ReadFile(filepath.Join(dir, name)) // a device that lacks the file is left out
 			return strings.TrimSpace(string(text))
 		}
-		guid, err := strconv.ParseUint(strings.ReplaceAll(read("node_guid"), ":", ""), 16, 64)
 		// iWARP is Ethernet too, but an RNIC and not a channel adapter.
-		if err == nil && read("ports/1/link_layer") == "Ethernet" && strings.HasSuffix(read("node_type"), "CA") {
-			infos = append(infos, backend.DeviceInfo{
-				Name: filepath.Base(dir), Interface: read("ports/1/gid_attrs/ndevs/0"), GUID: guid, Hardware: true,
-			})
+		if read("ports/1/link_layer") == "Ethernet" && strings.HasSuffix(read("node_type"), "CA") && (p.WithRoced || read("hca_type") != "roced") {
+			name := filepath.Base(dir)
+			infos = append(infos, backend.DeviceInfo{Name: name, Interface: read("ports/1/gid_attrs/ndevs/0"), Key: backend.DeviceKey{Name: name}, Hardware: true})
 		}
 	}
 	if len(infos) == 0 {

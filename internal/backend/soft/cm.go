@@ -236,7 +236,7 @@ func (id *cmID) Route() (backend.CMRoute, error) {
 }
 
 func cmRoute(r *abi.UCMRouteResp) backend.CMRoute {
-	return backend.CMRoute{Local: r.Src.AddrPort(), Remote: r.Dst.AddrPort(), GUID: binary.BigEndian.Uint64(r.NodeGUID[:]), Port: r.Port}
+	return backend.CMRoute{Local: r.Src.AddrPort(), Remote: r.Dst.AddrPort(), Device: backend.DeviceKey{GUID: binary.BigEndian.Uint64(r.NodeGUID[:])}, Port: r.Port}
 }
 
 func (id *cmID) QPAttr(state rdma.QPState) (backend.CMQPAttr, error) {

@@ -73,7 +73,7 @@ func (p *Provider) Devices() ([]backend.DeviceInfo, error) {
 	var infos []backend.DeviceInfo
 	for _, d := range all {
 		if !d.Hardware {
-			infos = append(infos, backend.DeviceInfo{Name: d.Name, Interface: d.Netdev, GUID: d.GUID})
+			infos = append(infos, backend.DeviceInfo{Name: d.Name, Interface: d.Netdev, Key: backend.DeviceKey{GUID: d.GUID}})
 		}
 	}
 	return infos, err

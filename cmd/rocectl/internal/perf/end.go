@@ -2,8 +2,10 @@ package perf
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"math/rand/v2"
+	"syscall"
 
 	"github.com/roced/roced/verbs"
 )
@@ -76,6 +78,10 @@ func (e *end) newQP(i int) (*verbs.QP, error) {
 		caps.MaxInline = e.Size
 	}
 	qp, err := e.pd.CreateQP(verbs.QPConfig{SendCQ: e.cq, RecvCQ: e.cq, Caps: caps})
+	if e.inline && errors.Is(err, syscall.EINVAL) { // no query tells how much a device takes inline
+		e.inline = false
+		return e.newQP(i)
+	}
 	if err != nil {
 		return nil, err
 	}
