@@ -482,7 +482,7 @@ PROGRAM(deallocated_window)
 
 PROGRAM(refused_by_the_provider)
 {
-	MUST(!ibv_reg_dmabuf_mr(pd, 0, PAGE, 0, 0, ALL)); // warning unsupported ibv_reg_dmabuf_mr .* dma-buf
+	MUST(!ibv_import_pd(context, 0)); // warning unsupported ibv_import_pd .* other processes
 	MUST(!ibv_create_wq(context, &(struct ibv_wq_init_attr){0})); // warning unsupported ibv_create_wq
 	MUST(!ibv_create_cq_ex(context, &(struct ibv_cq_init_attr_ex){.cqe = 1, .wc_flags = IBV_WC_EX_WITH_CVLAN})); // warning unsupported wc_flags
 }

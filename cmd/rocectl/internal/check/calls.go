@@ -14,14 +14,12 @@ import (
 // features names what a verb is for, if the device may lack it.
 var features = map[string]string{
 	"ibv_open_xrcd": "XRC", "ibv_open_qp": "XRC", "ibv_get_srq_num": "XRC",
-	"ibv_reg_dmabuf_mr": "dma-buf regions", "ibv_alloc_null_mr": "null regions", "ibv_advise_mr": "that kind of advice",
-	"ibv_alloc_dm": "device memory", "ibv_reg_dm_mr": "device memory", "ibv_import_dm": "device memory",
-	"ibv_alloc_td": "thread domains", "ibv_alloc_parent_domain": "parent domains",
-	"ibv_import_pd": "objects of other processes", "ibv_import_mr": "objects of other processes",
+	"ibv_alloc_null_mr": "null regions", "ibv_advise_mr": "that kind of advice",
+	"ibv_import_pd": "objects of other processes", "ibv_import_mr": "objects of other processes", "ibv_import_dm": "objects of other processes",
 	"ibv_create_flow": "flow steering", "ibv_create_flow_action_esp": "flow steering", "ibv_create_counters": "flow counters",
 	"ibv_create_wq": "receive-side scaling", "ibv_create_rwq_ind_table": "receive-side scaling", "ibv_post_srq_ops": "tag matching",
-	"ibv_modify_cq": "the moderation of events", "ibv_modify_qp_rate_limit": "rate limits",
-	"ibv_query_ece": "enhanced connection establishment", "ibv_set_ece": "enhanced connection establishment",
+	"ibv_modify_qp_rate_limit": "rate limits",
+	"ibv_query_ece":            "enhanced connection establishment", "ibv_set_ece": "enhanced connection establishment",
 	"ibv_create_cq_ex": "one of the wc_flags or flags", "ibv_create_srq_ex": "that type of SRQ",
 	"ibv_create_qp_ex": "one of the flags in comp_mask, create_flags or send_ops_flags, on that type of QP",
 }
