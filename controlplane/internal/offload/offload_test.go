@@ -72,7 +72,7 @@ func TestPolicyOnRecordedReplies(t *testing.T) {
 		if c.elsewhere {
 			carriers = carriers[:1]
 		}
-		d, err := Policy{c.mode, []string{"mlx5", "hns"}}.Decide(ports, carriers)
+		d, err := Policy{Mode: c.mode, Drivers: []string{"mlx5", "hns"}}.Decide(ports, carriers)
 		got := "software"
 		switch {
 		case err != nil:
@@ -93,7 +93,7 @@ func TestBondPrefersItsActivePort(t *testing.T) {
 		{Device: "mlx5_0", Driver: "mlx5", Protocol: "roce", Netdev: 1},
 		{Device: "mlx5_1", Driver: "mlx5", Protocol: "roce", Netdev: 2, Active: true},
 	}
-	if d, err := (Policy{"auto", []string{"mlx5"}}).Decide(ports, []int{3, 1, 2}); err != nil || d.Port.Device != "mlx5_1" {
+	if d, err := (Policy{Mode: "auto", Drivers: []string{"mlx5"}}).Decide(ports, []int{3, 1, 2}); err != nil || d.Port.Device != "mlx5_1" {
 		t.Errorf("got %+v, %v", d, err)
 	}
 }
