@@ -380,6 +380,7 @@ linters:
           list-mode: lax
           deny: *module
           allow:
+            - github.com/roced/roced/internal/trace
             - github.com/roced/roced/internal/nic
             - github.com/roced/roced/internal/backend/soft
             - github.com/roced/roced/internal/ipc

@@ -118,7 +118,8 @@ const (
 	CQInlineReceives = 1 << 30
 	// WCInline in a completion's flags says that it has an InlineReceive. The poll hides the flag.
 	WCInline rdma.WCFlags = 1 << 30
-	// WCTraced in a completion's flags asks the poll to leave its own time in the entry's Stamp. The poll hides the flag.
+	// WCTraced in a completion's flags asks the poll to leave its own time in the entry's Stamp.Clock, and 1 in Stamp.Wall
+	// if its thread has lately waited for a core for a quarter of the time. The poll hides the flag.
 	WCTraced rdma.WCFlags = 1 << 29
 	// MaxInlineReceive is the longest message that can be one.
 	MaxInlineReceive = 176

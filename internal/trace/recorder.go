@@ -12,8 +12,10 @@ import (
 )
 
 const (
-	// MaxRequests and MaxEvents are the most that a trace keeps in detail.
-	MaxRequests, MaxEvents = 1 << 15, 1 << 14
+	// MaxRequests is how many requests and arrivals a trace keeps in detail.
+	MaxRequests = 1 << 15
+	// MaxEvents is the same for the other events.
+	MaxEvents = 1 << 14
 	// MaxIntervals is the most that Data.Payload spans.
 	MaxIntervals = 256
 

@@ -49,6 +49,7 @@ type Request struct {
 
 	Arrived    bool
 	Unfinished bool // when its QP or the trace ended, which is then Completed
+	LackedCore bool // its program had to wait for one before it polled
 	Signalled  bool // it has a completion; an arrival has one if it took a receive
 
 	// An arrival is Sent when its last packet has come.

@@ -11,6 +11,7 @@
 #include "queues/cqe.h"
 #include "queues/faults.h"
 #include "queues/flush.h"
+#include "queues/trace.h"
 #include "wait/wait.h"
 
 _Static_assert(sizeof(struct ibv_wc) == sizeof(struct ib_uverbs_wc), "a ring's entry is copied out as it is");
@@ -64,7 +65,7 @@ static int take(struct context *context, struct cq *cq, int wanted, struct ib_uv
 		cq->current_stamp = entry->stamp;
 		if (entry->wc.wc_flags & WC_TRACED) {
 			wc[taken].wc_flags &= ~WC_TRACED;
-			entry->stamp.clock = now_ns();
+			entry->stamp = trace_poll();
 		}
 		index = ring_next(ring, index);
 	}

@@ -122,7 +122,7 @@ func TestWhySeesEveryHostOfALab(t *testing.T) {
 }
 
 func TestFaultsAreBlamedAndNamed(t *testing.T) {
-	for _, fault := range []string{"partition", "port-down,host=h2", "loss=100%", "status=REM_ACCESS_ERR", "event=QP_FATAL,host=h2", "errno=EIO,verb=ibv_poll_cq"} {
+	for _, fault := range []string{"partition", "port-down,host=h2", "loss=100%", "power-off,host=h2", "status=REM_ACCESS_ERR", "event=QP_FATAL,host=h2", "errno=EIO,verb=ibv_poll_cq"} {
 		t.Run(fault, func(t *testing.T) {
 			script := fmt.Sprintf(streaming, "h1", "h2", "") + "rocectl fault add " + fault + " >/dev/null; wait $client; true"
 			inLab(t, "--hosts 2 "+noLeaks, script).expect(t, 0,

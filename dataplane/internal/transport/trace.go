@@ -263,8 +263,8 @@ func (cq *CQ) tracePolls(consumer uint32) {
 	for held := cq.ring.Distance(consumer, cq.head); cq.traced.len() > 0 && int(cq.head-cq.traced.front().index) > held; cq.traced.pop() {
 		wc := cq.traced.front()
 		if wc.track.Begin() {
-			if at := trace.Time(cq.ring.Slot(wc.index).Stamp().Clock); at >= wc.request.Completed {
-				wc.request.Polled = at
+			if stamp := *cq.ring.Slot(wc.index).Stamp(); trace.Time(stamp.Clock) >= wc.request.Completed {
+				wc.request.Polled, wc.request.LackedCore = trace.Time(stamp.Clock), stamp.Wall == 1
 			}
 			wc.track.Unlock()
 		}

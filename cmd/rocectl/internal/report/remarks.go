@@ -102,14 +102,14 @@ func (c conduct) rnr() string {
 		text.Count(int(waits.Count), "time"), duration(waits.Time), duration(c.Active))
 }
 
-// unpolled goes by medians, since any program loses its core now and then.
+// unpolled does not hold a busy machine against the program.
 func (c conduct) unpolled() string {
 	const long = timeline.Micros(500)
-	lay, took := quantile(c.sent.unpolled, 0.5), quantile(c.sent.latency, 0.5)
-	if len(c.sent.unpolled) >= enough && lay >= max(long, 4*took) {
+	lay, took := quantile(c.sent.neglected, 0.5), quantile(c.sent.latency, 0.5)
+	if len(c.sent.neglected) >= enough && lay >= max(long, 4*took) {
 		return fmt.Sprintf("Half of its completions lay unpolled for %s or more, while half of its requests took at most %s to complete.", duration(lay), duration(took))
 	}
-	if lay := quantile(c.received.unpolled, 0.5); len(c.received.unpolled) >= enough && lay >= 2*long {
+	if lay := quantile(c.received.neglected, 0.5); len(c.received.neglected) >= enough && lay >= 2*long {
 		return fmt.Sprintf("Half of the messages that it received lay unpolled for %s or more.", duration(lay))
 	}
 	return ""

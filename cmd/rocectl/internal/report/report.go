@@ -58,6 +58,7 @@ type Traffic struct {
 // times are those of some requests that have succeeded.
 type times struct {
 	latency, queued, unpolled []timeline.Micros
+	neglected                 []timeline.Micros // as unpolled, but 0 where the program lacked a core
 	alone                     int
 	begin, end                timeline.Micros
 }
@@ -69,7 +70,10 @@ func (t *times) add(e *timeline.Event) {
 	t.begin, t.end = min(t.begin, e.At), max(t.end, e.At+e.Duration)
 	t.latency, t.queued = append(t.latency, e.Args.Queued+e.Args.OnWire), append(t.queued, e.Args.Queued)
 	if e.Args.Unpolled > 0 {
-		t.unpolled = append(t.unpolled, e.Args.Unpolled)
+		t.unpolled, t.neglected = append(t.unpolled, e.Args.Unpolled), append(t.neglected, e.Args.Unpolled)
+		if e.Args.LackedCore {
+			t.neglected[len(t.neglected)-1] = 0
+		}
 	}
 	if e.Args.Alone {
 		t.alone++

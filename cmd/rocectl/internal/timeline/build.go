@@ -170,7 +170,7 @@ func (b *builder) addRequests() {
 		end := max(completed, r.Polled)
 		args := Args{
 			QP: r.QP, Bytes: r.Bytes, Peer: b.nameOf(r.Peer), Queued: micros(r.Sent - r.Posted), OnWire: micros(completed - r.Sent),
-			Alone: r.Polled != 0 && r.NextPosted >= r.Polled,
+			Alone: r.Polled != 0 && r.NextPosted >= r.Polled, LackedCore: r.LackedCore,
 		}
 		if r.Signalled || !r.Arrived {
 			args.ID = strconv.FormatUint(r.ID, 10)

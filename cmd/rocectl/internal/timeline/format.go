@@ -70,10 +70,11 @@ type Args struct {
 	Peer   string `json:"peer,omitzero"`
 	Status string `json:"status,omitzero"` // unless it has succeeded
 	// The three parts of its time. The last is there only if its poll was seen.
-	Queued   Micros `json:"queued_us,omitzero"`
-	OnWire   Micros `json:"wire_us,omitzero"`
-	Unpolled Micros `json:"unpolled_us,omitzero"`
-	Alone    bool   `json:"alone,omitzero"` // the QP's next request was posted only after this one's poll
+	Queued     Micros `json:"queued_us,omitzero"`
+	OnWire     Micros `json:"wire_us,omitzero"`
+	Unpolled   Micros `json:"unpolled_us,omitzero"`
+	LackedCore bool   `json:"lacked_core,omitzero"` // the program had to wait for one before it polled
+	Alone      bool   `json:"alone,omitzero"`       // the QP's next request was posted only after this one's poll
 }
 
 // Summary counts everything, also what the events leave out.
@@ -163,8 +164,10 @@ func Read(in io.Reader) (*File, error) {
 		return nil, fmt.Errorf("the file is cut off after %d bytes; was the disk full, or is it still being copied?", len(data))
 	case malformed:
 		return nil, fmt.Errorf("the file is damaged at byte %d: %w", syntax.Offset, syntax)
-	case head.OtherData.Format != formatName || head.OtherData.Version < 1:
+	case head.OtherData.Format != formatName:
 		return nil, errors.New(notOurs)
+	case head.OtherData.Version < 1:
+		return nil, errors.New("the trace is damaged: its version is not a number from 1 on")
 	case head.OtherData.Version > Version:
 		return nil, fmt.Errorf("the trace has version %v, and this rocectl reads up to version %d; use a later release", head.OtherData.Version, Version)
 	}

@@ -63,7 +63,7 @@ func (t Trouble) suspects() (own, peer []fault.Effect) {
 	network := []fault.Effect{fault.Cuts, fault.Hinders}
 	switch t.Kind {
 	case cause.Injected:
-		return []fault.Effect{fault.Fails}, []fault.Effect{fault.Fails}
+		return []fault.Effect{fault.Fails, fault.Cuts}, []fault.Effect{fault.Fails, fault.Cuts} // a loss of power fails QPs too
 	case cause.NoAnswer:
 		return network, network
 	case cause.CMNoAnswer:
@@ -108,9 +108,11 @@ func (t Trouble) Blame(ctx context.Context) string {
 	own, peer := t.suspects()
 	search(t.Own, own)
 	search(t.Peer, peer)
-	hinders := func(e fault.Episode) bool { return e.Effect == fault.Hinders }
-	if graver := slices.DeleteFunc(slices.Clone(found), hinders); len(graver) > 0 {
-		found = graver
+	unlikely := func(e fault.Episode) bool {
+		return e.Effect == fault.Hinders || e.Effect == fault.Cuts && t.Kind == cause.Injected
+	}
+	if likelier := slices.DeleteFunc(slices.Clone(found), unlikely); len(likelier) > 0 {
+		found = likelier
 	}
 	var names []string
 	for _, e := range found {
