@@ -270,6 +270,26 @@ func TestALatePeerIsNotTakenForADistantOne(t *testing.T) {
 	cr.expectDeath(cr.now, retriesLast*11/10, ends...)
 }
 
+func TestASendersOwnStallIsNotTakenForDistance(t *testing.T) {
+	for _, stall := range []Time{15 * ms, 400 * ms} {
+		cr, lone := newCrowd(t, conditions{}, 1), times(1, rdma.WRWrite, 64)
+		cr.after(latency, func() { cr.hosts[0].stalledUntil = cr.now + stall })
+		ends := cr.add(1, lone, nothing)
+		cr.await(ends...)
+		ends[0].more(lone)
+		goSilent(ends)
+		cr.expectDeath(cr.now, retriesLast*11/10, ends...)
+	}
+}
+
+// Both nodes of one machine stand still, and the sender is the first to go on.
+func TestAStallOfBothNodesFailsNoQP(t *testing.T) {
+	cr := newCrowd(t, conditions{}, 1)
+	cr.stall(0, time.Second+10*ms)
+	cr.after(200*ms, func() { cr.hosts[0].stalledUntil = cr.now + 800*ms })
+	cr.await(cr.add(100, times(1, rdma.WRWrite, 64), nothing)...)
+}
+
 func TestLossIsNotTakenForDistance(t *testing.T) {
 	const messages = 200
 	cr := newCrowd(t, conditions{loss: 0.45}, 1)

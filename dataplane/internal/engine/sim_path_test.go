@@ -110,7 +110,7 @@ func TestBulkOnPaths(t *testing.T) {
 				w.runTransfers(t, 2*length, tr)
 				timeouts := w.count(transport.Timeouts) // those before the round trip was known
 				if c.loss > 0 {
-					length = 2 * time.Second // so that the figure does not hang on a few losses
+					length = time.Second + 7000*c.delay // so that the figure does not hang on a few losses
 				}
 				share := w.runTransfers(t, length, tr)[0]
 				w.run(time.Second + length)

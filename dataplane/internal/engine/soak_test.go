@@ -29,10 +29,10 @@ func TestSoakSimulationCatchesFaultsOfTheSendingRule(t *testing.T) {
 			"if half == Responses { l.sendAt[Responses] = l.sendAt[Requests] }", "TestMarksSlowRequestsAndResponsesAlike",
 		},
 		"a round trip spans a late start": {
-			"../transport/retransmission.go", "timedPacketArrived(now Time) {\n", "g.doubtful = false", "TestALatePeerIsNotTakenForADistantOne",
+			"../transport/retransmission.go", "took > g.patience(g.timeout())\n", "g.doubtful, late = false, false", "TestALatePeerIsNotTakenForADistantOne",
 		},
 		"a round trip spans losses": {
-			"../transport/retransmission.go", "timedPacketArrived(now Time) {\n", "g.doubtful = false", "TestLossIsNotTakenForDistance",
+			"../transport/retransmission.go", "took > g.patience(g.timeout())\n", "g.doubtful, late = false, false", "TestLossIsNotTakenForDistance",
 		},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -64,6 +64,9 @@ func (r *requester) deadline() Time { return r.recovery.deadline(r.acks.extraWai
 
 func (q *QP) expireRequests(t *Turn) {
 	r := &q.req
+	if late := t.Now - max(r.deadline(), r.recovery.sentAt); late > ProbeInterval {
+		r.recovery.heldUp(t.Now, late)
+	}
 	if t.Now < r.deadline() {
 		return
 	}

@@ -67,6 +67,8 @@ const (
 	probesInTimeout = 4
 	// A timeout lasts for so many round trips without their queues, and all the retries for so many with them.
 	tripsInTimeout, tripsInRetries = 8, 4
+	// While the peer is silent there is no repair to wait for, and a try takes only so many.
+	tripsInTry = 2
 
 	// ProbeInterval is the longest wait between probes, with the shortest timeout.
 	ProbeInterval = timeoutUnit << minTimeoutCode / probesInTimeout
@@ -117,8 +119,10 @@ func (g *retransmission) timedPacketArrived(now Time) {
 	path, took := *g.path, now-g.timedAt
 	path.Answered(g.timedAt)
 	g.timed = noSeq
+	// A first sample that has outlasted the timer shows that this node had no core, and nothing would correct it.
+	late := path.Smoothed() == 0 && took > g.patience(g.timeout())
 	switch {
-	case !g.doubtful:
+	case !g.doubtful && !late:
 		g.rtt.Sample(path, now, took)
 		g.backoff = 0
 	case took >= g.longestProbeWait(): // else the backoff will outlast the next one
@@ -192,12 +196,14 @@ func (g *retransmission) rnrNAK(now, delay Time) repair {
 }
 
 // timeout leaves time for a repair on a path that is too long for the QP's own. It is 0 if the QP never gives up.
-func (g *retransmission) timeout() Time {
+func (g *retransmission) timeout() Time { return g.timeoutOf(tripsInTimeout) }
+
+func (g *retransmission) timeoutOf(trips Time) Time {
 	if g.attr.Timeout == 0 {
 		return 0
 	}
 	path := *g.path
-	return max(timeoutUnit<<max(g.attr.Timeout, minTimeoutCode), tripsInTimeout*path.Least(),
+	return max(timeoutUnit<<max(g.attr.Timeout, minTimeoutCode), trips*path.Least(),
 		tripsInRetries*path.Smoothed()/Time(g.attr.RetryCount+1))
 }
 
@@ -233,13 +239,12 @@ func (g *retransmission) timeoutAt(timeout, patience Time) Time {
 }
 
 // peerDeadAt is when the peer will have answered nothing for as long as all the retries last. The QP then gives up
-// although others have had the credit for most of its tries. But it waits out two timeouts of its own: so it is
-// not failed unheard, nor because this node has been without a core.
+// although others have had the credit for most of its tries. But it waits out two timeouts of its own, so it is not failed unheard.
 func (g *retransmission) peerDeadAt(timeout Time) Time {
 	if timeout == 0 || g.retries == 0 {
 		return Never
 	}
-	at := max(g.neededSince, (*g.path).SilentSince()) + timeout*Time(g.attr.RetryCount+1)
+	at := max(g.neededSince, (*g.path).SilentSince()) + g.timeoutOf(tripsInTry)*Time(g.attr.RetryCount+1)
 	if g.retries == 1 {
 		return max(at, g.waitingSince+timeout)
 	}
@@ -269,6 +274,12 @@ func (g *retransmission) deadline(extraWait Time) Time {
 	timeout := g.timeout()
 	patience := g.patience(timeout)
 	return min(g.peerDeadAt(timeout), g.timeoutAt(timeout, patience), g.probeAt(patience+extraWait))
+}
+
+// heldUp is told that a timer has fired late. Whatever has kept this node from its core may have kept the peer too,
+// so that time is no part of its silence, and it gets another timeout.
+func (g *retransmission) heldUp(now, late Time) {
+	g.neededSince = min(max(g.neededSince, (*g.path).SilentSince())+late+g.timeout(), now)
 }
 
 func (g *retransmission) expire(now Time) repair {
