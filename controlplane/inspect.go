@@ -272,7 +272,7 @@ func (n *Node) openTaps(f admin.Filter) ([]adminapi.Source, error) {
 		if l.software == nil {
 			return nil, nil
 		}
-		return []adminapi.Source{{Link: l.name, Netdev: l.config.Interface, Tap: l.software.device.Tap(wire.QPN(f.QPN), f.Outbound)}}, nil
+		return []adminapi.Source{l.tap(f)}, nil
 	})
 	if err == nil && len(sources) == 0 {
 		err = adminapi.Refuse(http.StatusConflict, "no packets pass through roced there: the link is hardware or not served; see 'rocectl link'")
@@ -280,10 +280,20 @@ func (n *Node) openTaps(f admin.Filter) ([]adminapi.Source, error) {
 	return sources, err
 }
 
+func (l *link) tap(f admin.Filter) adminapi.Source {
+	return adminapi.Source{Link: l.name, Netdev: l.config.Interface, Tap: l.software.device.Tap(wire.QPN(f.QPN), f.Outbound)}
+}
+
+func (n *Node) tapLaterLinks(f admin.Filter, add func(adminapi.Source)) (stop func()) {
+	opened := func(l *link) { add(l.tap(f)) }
+	n.publish(func() { n.onOpened[&opened] = true })
+	return func() { n.publish(func() { delete(n.onOpened, &opened) }) }
+}
+
 func (n *Node) newAPI() *adminapi.API {
 	return adminapi.New(adminapi.Node{
 		Config: n.currentConfig, Links: n.selectLinks, QPs: n.qps, Stats: n.Stats, CMIDs: n.cmIDs, Resources: n.resources,
-		KillQP: n.killQP, OpenTaps: n.openTaps, Metrics: metricsHandler(n), Log: n.log,
+		KillQP: n.killQP, OpenTaps: n.openTaps, TapLaterLinks: n.tapLaterLinks, Metrics: metricsHandler(n), Log: n.log,
 		Waits: func() []cause.Wait { return append(n.verbs.Waits(), n.cm.Waits()...) }, FaultHistory: n.faults.History, Traces: &n.traces,
 		Faults: n.Faults, AddFaults: n.AddFaults, ClearFaults: n.ClearFaults,
 	})

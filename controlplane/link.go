@@ -143,7 +143,12 @@ func (n *Node) serveSoftware(l *link, state *netwatch.State, iface *netwatch.Int
 		l.openErr, l.retryAt = err, time.Now().Add(retryInterval)
 		return err
 	}
-	n.publish(func() { l.software, l.iface = s, iface })
+	n.publish(func() {
+		l.software, l.iface = s, iface
+		for opened := range n.onOpened {
+			(*opened)(l)
+		}
+	})
 	n.reportThreads()
 	info := s.device.Info()
 	n.log.Info("link served", "netdev", iface.Name, "device", s.name, "backend", info.Backend, "xdp_mode", info.XDPMode,

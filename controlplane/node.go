@@ -70,9 +70,10 @@ type Node struct {
 
 	// mu guards what readers see, and is written with changing held too. A back
 	// end is taken off its link before it is closed, so a reader may use it.
-	mu     sync.RWMutex
-	config settings.Node
-	links  []*link
+	mu       sync.RWMutex
+	config   settings.Node
+	links    []*link
+	onOpened map[*func(*link)]bool // told of each new software back end, with mu held
 }
 
 // Engine runs an embedded link's workers on the caller's goroutine.
@@ -90,7 +91,8 @@ func Start(config settings.Node) (*Node, error) { return start(config, nil, nil)
 func start(config settings.Node, fabric *Switch, virtual *Virtual) (*Node, error) {
 	n := &Node{
 		log: config.Log, embedded: config.Embedded, config: config, faults: config.Faults, kernel: offload.System(),
-		virtual: virtual, fabric: fabric, news: make(chan struct{}, 1), edits: make(chan func()), closed: make(chan struct{}),
+		virtual: virtual, fabric: fabric, news: make(chan struct{}, 1), edits: make(chan func()), onOpened: map[*func(*link)]bool{},
+		closed: make(chan struct{}),
 	}
 	if n.faults == nil {
 		host, _ := os.Hostname() // without one, no fault can name this host

@@ -126,6 +126,9 @@ func (f Filter) query() string {
 	if f.Outbound {
 		q.Set("outbound", "1")
 	}
+	if f.LaterLinks {
+		q.Set("later-links", "1")
+	}
 	return "?" + q.Encode()
 }
 

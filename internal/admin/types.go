@@ -238,6 +238,8 @@ type Filter struct {
 	QPN  uint32 // for QPs, KillQP and Capture
 	// Outbound has Capture leave out the frames that arrive.
 	Outbound bool
+	// LaterLinks has Capture also take the links that are opened while it runs, and not end with the others.
+	LaterLinks bool
 }
 
 // Error is a request that the daemon refused.

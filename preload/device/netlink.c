@@ -111,8 +111,8 @@ int netlink_open(int type)
 {
 	struct query *q = calloc(1, sizeof(*q));
 	int fd = q ? REAL(socket)(AF_NETLINK, type, NETLINK_USERSOCK) : -1;
-	fd = fd < 0 ? -errno : file_install(fd, &netlink_ops, q);
-	if (fd < 0)
+	int result = fd < 0 ? -errno : file_install(fd, &netlink_ops, q);
+	if (fd < 0 || result < 0)
 		free(q);
-	return fd;
+	return result;
 }

@@ -188,5 +188,10 @@ func TestLabCapture(t *testing.T) {
 	}
 	matches(t, frames, `^h2\t192.0.2.2\t`+cmDatagram)
 	matches(t, h.Run("rocectl decode", file, "| tail -1"), ` 0 with a bad ICRC`)
+	// A device that a script makes is recorded too.
+	h.Run(asUser, inLab("--hosts 2 --capture "+file, "rdma link delete rxe_roced0; rdma link add rxe0 type rxe netdev eth0;"+pingPong("h2")))
+	if sent := number(t, h.Run("rocectl decode", file, "| tail -1"), `(\d+) RoCE packets`); sent < 1600 {
+		t.Errorf("the capture has %v packets, and each host has sent 800", sent)
+	}
 	fails(t, h, asUser+" rocectl lab --capture /lab.pcapng touch "+work+"/ran", `--capture: open /lab.pcapng: permission denied`)
 }

@@ -34,22 +34,23 @@ const (
 
 // Node is what the API serves. An error that is not an *admin.Error is sent with status 500.
 type Node struct {
-	Config       func() settings.Node
-	Links        func(admin.Filter) ([]admin.Link, error)
-	QPs          func(admin.Filter) ([]admin.QP, error)
-	Stats        func(admin.Filter) ([]admin.Stats, error)
-	CMIDs        func(admin.Filter) ([]admin.CMID, error)
-	Resources    func(admin.Filter) ([]admin.Resources, error)
-	KillQP       func(f admin.Filter, byUID uint32) (admin.QP, error)
-	OpenTaps     func(admin.Filter) ([]Source, error)
-	Faults       func() []fault.Report
-	AddFaults    func(texts ...string) error
-	ClearFaults  func(text string) error
-	FaultHistory func(*fault.Subject) []fault.Episode
-	Waits        func() []cause.Wait
-	Traces       *trace.Set
-	Metrics      http.Handler
-	Log          *slog.Logger
+	Config        func() settings.Node
+	Links         func(admin.Filter) ([]admin.Link, error)
+	QPs           func(admin.Filter) ([]admin.QP, error)
+	Stats         func(admin.Filter) ([]admin.Stats, error)
+	CMIDs         func(admin.Filter) ([]admin.CMID, error)
+	Resources     func(admin.Filter) ([]admin.Resources, error)
+	KillQP        func(f admin.Filter, byUID uint32) (admin.QP, error)
+	OpenTaps      func(admin.Filter) ([]Source, error)
+	TapLaterLinks func(f admin.Filter, add func(Source)) (stop func())
+	Faults        func() []fault.Report
+	AddFaults     func(texts ...string) error
+	ClearFaults   func(text string) error
+	FaultHistory  func(*fault.Subject) []fault.Episode
+	Waits         func() []cause.Wait
+	Traces        *trace.Set
+	Metrics       http.Handler
+	Log           *slog.Logger
 }
 
 // API serves the routes of package admin.
@@ -216,7 +217,7 @@ func reading[T any](get func(admin.Filter) (T, error)) http.HandlerFunc {
 
 func filterOf(r *http.Request) (admin.Filter, error) {
 	query := r.URL.Query()
-	f := admin.Filter{Link: query.Get("link"), Outbound: query.Has("outbound")}
+	f := admin.Filter{Link: query.Get("link"), Outbound: query.Has("outbound"), LaterLinks: query.Has("later-links")}
 	if query.Has("qpn") {
 		qpn, err := strconv.ParseUint(query.Get("qpn"), 10, 24)
 		if err != nil || qpn == 0 {

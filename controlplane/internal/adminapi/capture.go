@@ -36,8 +36,24 @@ func (a *API) capture(w http.ResponseWriter, r *http.Request) {
 	defer cancel()
 	frames := make(chan admin.Frame, 64)
 	var forwarders sync.WaitGroup
-	for _, s := range sources {
+	var mu sync.Mutex
+	var taps []*dataplane.Tap
+	add := func(s Source) {
+		mu.Lock()
+		defer mu.Unlock()
+		taps = append(taps, s.Tap)
 		forwarders.Go(func() { s.forward(ctx, frames) })
+	}
+	for _, s := range sources {
+		add(s)
+	}
+	if f.LaterLinks {
+		forwarders.Add(1)
+		stop := a.node.TapLaterLinks(f, add)
+		context.AfterFunc(ctx, func() {
+			stop()
+			forwarders.Done()
+		})
 	}
 	go func() {
 		forwarders.Wait()
@@ -61,9 +77,11 @@ func (a *API) capture(w http.ResponseWriter, r *http.Request) {
 		case frame, open = <-frames:
 		case <-report.C:
 		}
-		for _, s := range sources {
-			frame.Dropped += s.Tap.Dropped()
+		mu.Lock()
+		for _, tap := range taps {
+			frame.Dropped += tap.Dropped()
 		}
+		mu.Unlock()
 		if frame.Data == nil && frame.Dropped == reported {
 			continue
 		}

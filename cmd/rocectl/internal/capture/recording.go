@@ -55,7 +55,7 @@ func Record(ctx context.Context, path string, sources []Source) (*Recording, err
 	ctx, r.cancel = context.WithCancel(ctx)
 	go func() { r.done <- cmp.Or(r.write(w), file.Close()) }()
 	for _, source := range sources {
-		stream, err := source.Node.Capture(ctx, admin.Filter{Outbound: true})
+		stream, err := source.Node.Capture(ctx, admin.Filter{Outbound: true, LaterLinks: true})
 		if err != nil {
 			return nil, errors.Join(err, r.stop())
 		}
@@ -132,7 +132,10 @@ func (t *tap) drain() (missing uint64) {
 	if err != nil || len(stats) == 0 {
 		return t.dropped.Load() // the node has gone, and its stream has ended
 	}
-	want := stats[0].Counters["sent_pkts"]
+	var want uint64
+	for _, link := range stats {
+		want += link.Counters["sent_pkts"]
+	}
 	got, progress := t.sent.Load(), time.Now()
 	for got < want && time.Since(progress) < drainPatience {
 		time.Sleep(5 * time.Millisecond)

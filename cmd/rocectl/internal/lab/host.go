@@ -14,8 +14,10 @@ import (
 const (
 	// MaxHosts is how many addresses a subnet has.
 	MaxHosts = 254
-	// MaxDevices is the most of one host, and MaxPorts of all together. Each knows all others as its neighbours.
-	MaxDevices, MaxPorts = 16, 256
+	// MaxDevices is how many one host can have.
+	MaxDevices = 16
+	// MaxPorts is how many all hosts together can have, since each knows all others as its neighbours.
+	MaxPorts = 256
 )
 
 // Host is one host of a lab.
