@@ -133,18 +133,36 @@ func (r *recorder) Write(segments []Segment, counts *Counts) int {
 	return r.Process.Write(segments, counts)
 }
 
-func TestEachWRITEsTailStartsASegment(t *testing.T) {
-	r := &recorder{Process: self()}
-	sp := spanOf(newSpace(t, r), RegionSpec{}, privatePages(t, 1))
-	var b Batch
-	var st Stage
-	st.Store(&b, sp.part(0, 1024), make([]byte, 1024), false, 0)
-	st.Store(&b, sp.part(1024, 1024), make([]byte, 1024), true, 0)
-	st.Store(&b, sp.part(2048, 67), make([]byte, 67), true, 0) // its tail lies in two cache lines
-	b.Run()
-	if want := []int{2040, 8, 59, 5, 3}; !slices.Equal(r.lengths, want) {
-		t.Errorf("segments of %v bytes, want %v", r.lengths, want)
+// onBothProcessors runs a test with the stores that amd64 needs, and with those that arm64 needs.
+func onBothProcessors(t *testing.T, test func(*testing.T)) {
+	defer func(own bool) { storesKeepOrder = own }(storesKeepOrder)
+	for name, keepOrder := range map[string]bool{"amd64": true, "arm64": false} {
+		storesKeepOrder = keepOrder
+		t.Run(name, test)
 	}
+}
+
+func TestEachWRITEsTailStartsASegment(t *testing.T) {
+	onBothProcessors(t, func(t *testing.T) {
+		r := &recorder{Process: self()}
+		page := privatePages(t, 1)
+		r.UsePID(os.Getpid(), addrOf(page))
+		sp := spanOf(newSpace(t, r), RegionSpec{}, privatePages(t, 1))
+		var b Batch
+		var st Stage
+		st.Store(&b, sp.part(0, 1024), make([]byte, 1024), false, 0)
+		st.Store(&b, sp.part(1024, 1024), make([]byte, 1024), true, 0)
+		st.Store(&b, sp.part(2048, 67), make([]byte, 67), true, 0) // its tail lies in two cache lines
+		st.Store(&b, sp.part(2115, 25), make([]byte, 25), true, 0) // it ends with an aligned word of 4 bytes
+		b.Run()
+		want, joined := []int{2040, 8, 59, 5, 3, 17, 8}, uint64(6)
+		if !storesKeepOrder { // each segment needs a range of its own, after which the kernel has a barrier
+			want, joined = []int{2040, 8, 59, 7, 1, 17, 4, 4}, 0
+		}
+		if !slices.Equal(r.lengths, want) || b.Counts.Joined != joined {
+			t.Errorf("segments of %v bytes, %d of them joined; want %v and %d", r.lengths, b.Counts.Joined, want, joined)
+		}
+	})
 }
 
 // Without its canary page, a PID counts as leading to another address space.
@@ -270,7 +288,9 @@ func TestLongStoresAtAnyOffset(t *testing.T) {
 	})
 }
 
-func TestTailsAtEveryOffset(t *testing.T) {
+func TestTailsAtEveryOffset(t *testing.T) { onBothProcessors(t, tailsAtEveryOffset) }
+
+func tailsAtEveryOffset(t *testing.T) {
 	data := []byte("0123456789abcdefghij")
 	for offset := cacheLine - len(data); offset <= cacheLine; offset++ {
 		for length := range data {

@@ -26,7 +26,7 @@ func (st *Stage) Ended() bool { return st.ended }
 const (
 	// tailBytes is the end of a WRITE, which programs poll to learn that all of it is there.
 	tailBytes = 8
-	// The bytes that one copy puts into one cache line show in order.
+	// On amd64, the bytes that one copy puts into one cache line show in order.
 	cacheLine = 64
 	// loadBlock is the smallest page of any machine.
 	loadBlock = 4096
@@ -44,10 +44,10 @@ func (st *Stage) Store(b *Batch, sp Span, data []byte, endsWrite bool, tag uint6
 		st.addStore(b, store, sp, data, false, tag)
 	default:
 		tail := max(len(data)-tailBytes, 0)
-		lastLine := max(tail, len(data)-1-int((sp.addr+uint64(len(data))-1)%cacheLine))
+		last := len(data) - showTogether(sp.addr+uint64(len(data)), len(data)-tail)
 		st.addStore(b, store, sp, data[:tail], false, tag)
-		st.addStore(b, store, sp.skip(tail), data[tail:lastLine], true, tag)
-		st.addStore(b, store, sp.skip(lastLine), data[lastLine:], true, tag)
+		st.addStore(b, store, sp.skip(tail), data[tail:last], true, tag)
+		st.addStore(b, store, sp.skip(last), data[last:], true, tag)
 	}
 }
 
