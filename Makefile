@@ -14,6 +14,8 @@ BIN      := bin
 DIST     := dist
 STAGE    := build/root
 GO_BUILD := go build -ldflags '$(LINK_FLAGS) $(GO_LDFLAGS)'
+# The stubs of an old glibc that preload/Makefile leaves. Go puts its own flags after those of the linker's command.
+ON_FLOOR = -extld "$(CC) -L$(abspath $(BIN))/.glibc"
 # One package at a time: each starts daemons, spinning programs or a guest, and needs the cores.
 GO_TEST  := scripts/as-root go test -p 1 -count 1
 
@@ -36,8 +38,8 @@ export PATH := $(PATH):/usr/local/go/bin:$(CURDIR)/build/tools
 build: ## Build roced, rocectl and the preload library into bin/
 	@command -v $(firstword $(CC)) >/dev/null || scripts/install-packages build
 	CGO_ENABLED=0 $(GO_BUILD) -o $(BIN)/ ./cmd/roced
-	$(GO_BUILD) -o $(BIN)/ ./cmd/rocectl
 	$(MAKE) -C preload OUT='$(abspath $(BIN))' VERSION='$(VERSION)'
+	go build -ldflags '$(LINK_FLAGS) $(GO_LDFLAGS) $(ON_FLOOR)' -o $(BIN)/ ./cmd/rocectl
 
 demo: ## Move data between the two hosts of a lab; needs only Go
 	CGO_ENABLED=0 $(GO_BUILD) -o build/demo/ ./cmd/roced ./cmd/rocectl
@@ -72,8 +74,8 @@ package: ## Build a .deb and an .rpm for ARCH (amd64 or arm64) into dist/
 	scripts/stage $(PACKAGE)/bin /usr $(PACKAGE)/root
 	cp -R deploy/scripts $(PACKAGE)/root/
 	mkdir -p $(DIST)
-	cd $(PACKAGE)/root && for format in deb rpm; do \
-		VERSION=$(VERSION) ARCH=$(ARCH) '$(CURDIR)'/$(NFPM) package -f '$(CURDIR)/deploy/nfpm.yaml' -p $$format -t '$(abspath $(DIST))' || exit; \
+	cd $(PACKAGE)/root && GLIBC=$$('$(CURDIR)'/scripts/glibc-needed usr/bin/* usr/lib/roced/*.so) && for format in deb rpm; do \
+		GLIBC=$$GLIBC VERSION=$(VERSION) ARCH=$(ARCH) '$(CURDIR)'/$(NFPM) package -f '$(CURDIR)/deploy/nfpm.yaml' -p $$format -t '$(abspath $(DIST))' || exit; \
 	done
 
 clean: ## Remove what was built
@@ -149,4 +151,6 @@ check-generated:
 	scripts/check-generated
 
 check-arm64:
+	@scripts/install-packages build cross-arm64
 	GOARCH=arm64 CGO_ENABLED=0 go build ./cmd/...
+	$(MAKE) -C preload CC=aarch64-linux-gnu-gcc CFLAGS=-O0 OUT='$(CURDIR)/build/check-arm64'

@@ -37,8 +37,8 @@ scripts:
 
 overrides:
   deb:
-    depends: ["libc6 (>= 2.34)", "systemd | systemd-sysusers", passwd]
+    depends: ["libc6 (>= ${GLIBC})", "systemd | systemd-sysusers", passwd]
     recommends: [ibverbs-providers, librdmacm1]
   rpm:
-    depends: ["glibc >= 2.34", /usr/bin/systemd-sysusers, shadow-utils]
+    depends: ["glibc >= ${GLIBC}", /usr/bin/systemd-sysusers, shadow-utils]
     recommends: [libibverbs, librdmacm]

@@ -107,7 +107,7 @@ func (o *labOptions) environment(l *lab.Lab, program string) []string {
 	env, err := run.Environment(l.Environ(os.Environ()), o.run)
 	if err == nil {
 		path, _ := exec.LookPath(program) // Run reports a program that is missing
-		err = run.CheckProvider(path)
+		err = cmp.Or(run.CheckLibc(path), run.CheckProvider(path))
 		if err == nil && !l.NoticesStaticPrograms() {
 			err = run.CheckLinking(path)
 		}

@@ -11,7 +11,7 @@ const (
 	CmdQueryPort         Command = 2  // QueryPortCmd; QueryPortResp
 	CmdAllocPD           Command = 3  // ResponseCmd; HandleResp
 	CmdDeallocPD         Command = 4  // HandleCmd
-	CmdCreateAH          Command = 5  // CreateAHCmd; HandleResp, RxeCreateAHResp
+	CmdCreateAH          Command = 5  // CreateAHCmd; HandleResp, AHNumberResp
 	CmdDestroyAH         Command = 8  // HandleCmd
 	CmdRegMR             Command = 9  // RegMRCmd; RegMRResp
 	CmdReregMR           Command = 11 // ReregMRCmd; ReregMRResp
@@ -373,8 +373,10 @@ type MMInfo struct {
 	Size, _ uint32
 }
 
-// RxeCreateAHResp is rxe_create_ah_resp.
-type RxeCreateAHResp struct{ AHNum, _ uint32 }
+// AHNumberResp is rxe_create_ah_resp.
+//
+//c:export
+type AHNumberResp struct{ Number, _ uint32 }
 
 // RxeCreateQPResp is rxe_create_qp_resp. A QP with an SRQ has no receive ring.
 type RxeCreateQPResp struct{ RQ, SQ MMInfo }

@@ -46,7 +46,7 @@ var commandStructs = map[string]any{
 	"_modify_srq": ModifySRQCmd{}, "_query_srq": ObjectCmd{}, "_query_srq_resp": QuerySRQResp{},
 	"_destroy_srq": ObjectCmd{}, "_destroy_srq_resp": DestroyResp{},
 
-	"rxe_create_cq_resp": MMInfo{}, "rxe_resize_cq_resp": MMInfo{}, "rxe_create_ah_resp": RxeCreateAHResp{},
+	"rxe_create_cq_resp": MMInfo{}, "rxe_resize_cq_resp": MMInfo{}, "rxe_create_ah_resp": AHNumberResp{},
 	"rxe_create_qp_resp": RxeCreateQPResp{}, "rxe_create_srq_resp": RxeCreateSRQResp{},
 }
 

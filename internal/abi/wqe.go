@@ -55,6 +55,8 @@ type AtomicArgs struct {
 }
 
 // UDArgs are the destination of a datagram.
+//
+//c:export
 type UDArgs struct {
 	QPN  uint32
 	QKey uint32

@@ -141,7 +141,7 @@ static void dial(void)
 		return;
 	}
 	checked = false;
-	notice("this process is not checked, because it cannot reach %s (%s)", address.sun_path, strerrordesc_np(errno));
+	notice("this process is not checked, because it cannot reach %s (%m)", address.sun_path);
 	if (fd >= 0)
 		REAL(close)(fd);
 }

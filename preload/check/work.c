@@ -232,12 +232,14 @@ static void judge_destination(const struct context *context, uint32_t number, co
 {
 	enum { REMEMBERED = 1024, PERIOD_BITS = 27 }; // 134 ms
 	static _Atomic uint64_t judged[REMEMBERED];
-	const uint32_t destination[] = {number, wr->wr.ud.ah_num, wr->wr.ud.remote_qpn};
+	struct ud_args to;
+	memcpy(&to, &wr->wr, sizeof(to));
+	const uint32_t destination[] = {number, to.ah, to.qpn};
 	uint64_t hash = hash_bytes(0, (const void *)destination, sizeof(destination));
 	uint64_t mark = hash + (now_ns() >> PERIOD_BITS) + ((uint64_t)epoch << 32);
 	if (atomic_exchange(&judged[(hash >> 32) % REMEMBERED], mark) != mark)
 		check_ask((struct check_message){.kind = CHECK_DATAGRAM, .site = site, .context = context, .qpn = number,
-						 .datagram = {.id = wr->wr_id, .ah = wr->wr.ud.ah_num, .qpn = wr->wr.ud.remote_qpn}});
+						 .datagram = {.id = wr->wr_id, .ah = to.ah, .qpn = to.qpn}});
 }
 
 bool check_sends(const struct context *context, const struct qp *qp, uint32_t first, uint32_t end)

@@ -43,8 +43,8 @@ static int dial(private_fd *home, enum fd_heredity heredity)
 		       address.sun_path);
 		return -EACCES;
 	}
-	notice("nothing listens on %s (%s); start roced, or set " RUN_DIR_ENV " to its run directory",
-	       address.sun_path, strerrordesc_np(error));
+	errno = error;
+	notice("nothing listens on %s (%m); start roced, or set " RUN_DIR_ENV " to its run directory", address.sun_path);
 	return -ENODEV;
 }
 

@@ -137,6 +137,12 @@ enum {
 	MAX_INLINE_RECEIVE = 176,
 };
 
+struct ah_number_resp {
+	uint32_t number;
+	char padding_4[4];
+};
+_Static_assert(sizeof(struct ah_number_resp) == 8, "the Go type must spell out its padding");
+
 struct query_gids_cmd {
 	uint32_t port;
 	uint32_t first;
@@ -322,6 +328,14 @@ struct unacknowledged_cmd {
 	uint32_t waited_ms;
 };
 _Static_assert(sizeof(struct unacknowledged_cmd) == 16, "the Go type must spell out its padding");
+
+struct ud_args {
+	uint32_t qpn;
+	uint32_t qkey;
+	char padding_8[4];
+	uint32_t ah;
+};
+_Static_assert(sizeof(struct ud_args) == 16, "the Go type must spell out its padding");
 
 struct flush_args {
 	uint64_t addr;

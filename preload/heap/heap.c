@@ -3,7 +3,6 @@
 
 #include "heap.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <malloc.h>
 #include <stdatomic.h>
@@ -12,6 +11,8 @@
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+
+#include "util/next.h"
 
 #define CALLS(X)                                                                                                       \
 	X(malloc) X(calloc) X(realloc) X(memalign) X(aligned_alloc) X(valloc) X(pvalloc) X(posix_memalign) X(free)     \
@@ -27,7 +28,7 @@ static void *next(enum call call)
 	static void *_Atomic found[CALL_COUNT];
 	if (!found[call])
 		for (int i = 0; i < CALL_COUNT; i++)
-			found[i] = dlsym(RTLD_NEXT, names[i]);
+			found[i] = find_next(names[i]);
 	return found[call];
 }
 

@@ -7,7 +7,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
-#include <sys/single_threaded.h>
 #include <sys/socket.h>
 
 #include "device/files.h"
@@ -232,7 +231,7 @@ static unsigned close_known(unsigned first, unsigned last)
 HOOK int close_range(unsigned first, unsigned last, int flags)
 {
 	// With a flag, the call closes nothing, or works on a copy of a descriptor table that other threads keep.
-	bool closes = flags == 0 || (flags == CLOSE_RANGE_UNSHARE && __libc_single_threaded);
+	bool closes = flags == 0 || (flags == CLOSE_RANGE_UNSHARE && single_threaded());
 	if (!closes || first > last)
 		return REAL(close_range)(first, last, flags);
 	first = close_known(first, last);

@@ -18,3 +18,7 @@ HOOK __attribute__((no_sanitize("address", "thread"))) const char *__asan_defaul
 {
 	return "verify_asan_link_order=0";
 }
+
+// See musl_notice in util/process.c.
+HOOK void musl_hook(void) {}
+__asm__(".symver musl_hook, " MUSL_NOTICE);

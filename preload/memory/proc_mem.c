@@ -3,7 +3,7 @@
 #include "memory/proc_mem.h"
 
 #include <fcntl.h>
-#include <string.h>
+#include <stdio.h>
 #include <sys/prctl.h>
 
 #include "util/process.h"
@@ -30,15 +30,27 @@ static int open_mem(const char *name)
 	return fd;
 }
 
+// qemu-user answers /proc/self/maps with a copy of its own making. It lets the first thread's file through, which has the same content.
+static int open_first_maps(void)
+{
+	char pid[16] = "";
+	char name[48];
+	if (REAL(readlink)("/proc/self", pid, sizeof(pid) - 1) < 0)
+		return -1;
+	(void)snprintf(name, sizeof(name), "/proc/self/task/%s/maps", pid);
+	return REAL(open)(name, O_RDONLY | O_CLOEXEC);
+}
+
 bool own_memory_open(int fds[2])
 {
 	bool self = first_thread_lives();
 	fds[0] = open_mem(self ? "/proc/self/mem" : "/proc/thread-self/mem");
-	fds[1] = fds[0] < 0 ? -1 : REAL(open)(self ? "/proc/self/maps" : "/proc/thread-self/maps", O_RDONLY | O_CLOEXEC);
+	fds[1] = -1;
+	if (fds[0] >= 0)
+		fds[1] = self ? open_first_maps() : REAL(open)("/proc/thread-self/maps", O_RDONLY | O_CLOEXEC);
 	if (fds[1] >= 0)
 		return true;
-	notice("cannot open /proc/self/mem (%s), so no memory can be registered; check that /proc is mounted, and the limit on open files",
-	       strerrordesc_np(errno));
+	notice("cannot open /proc/self/mem (%m), so no memory can be registered; check that /proc is mounted, and the limit on open files");
 	if (fds[0] >= 0)
 		REAL(close)(fds[0]);
 	return false;

@@ -58,12 +58,6 @@ static bool overlap(struct range a, struct range b)
 	return a.start < b.end && b.start < a.end;
 }
 
-static bool single_threaded(void)
-{
-	struct stat st; // a directory has two links of its own, and here one for each thread
-	return REAL(stat)("/proc/self/task", &st) == 0 && st.st_nlink - 2 == 1;
-}
-
 static bool shares_extent(const struct mapping *m, const struct extent *e)
 {
 	return m->shared && m->dev == e->dev && m->ino == e->ino;

@@ -98,8 +98,8 @@ static int add_qp(struct objects *objects, const struct ib_uverbs_create_qp_resp
 
 static int add_ah(struct objects *objects, const struct ib_uverbs_create_ah_resp *resp)
 {
-	const struct rxe_create_ah_resp *driver = (const void *)(resp + 1);
-	return table_set(&objects->ahs, resp->ah_handle, (void *)(uintptr_t)driver->ah_num) ? 0 : -ENOMEM;
+	const struct ah_number_resp *driver = (const void *)(resp + 1);
+	return table_set(&objects->ahs, resp->ah_handle, (void *)(uintptr_t)driver->number) ? 0 : -ENOMEM;
 }
 
 // Destroys the object that a reply announced, if result says that it could not be recorded.

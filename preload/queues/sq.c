@@ -109,9 +109,8 @@ void sender_set_destination(struct sender s, const struct ibv_ah *ah, uint32_t q
 		return;
 	// No AH has the number 0, so one of another context fails in the daemon.
 	bool ours = verbs_context_of(ah->context) == s.context;
-	entry->wr.wr.ud.ah_num = ours ? (uintptr_t)table_get(&s.context->objects.ahs, ah->handle) : 0;
-	entry->wr.wr.ud.remote_qpn = qpn;
-	entry->wr.wr.ud.remote_qkey = qkey;
+	uint32_t number = ours ? (uintptr_t)table_get(&s.context->objects.ahs, ah->handle) : 0;
+	memcpy(&entry->wr.wr, &(struct ud_args){.qpn = qpn, .qkey = qkey, .ah = number}, sizeof(struct ud_args));
 }
 
 void sender_set_list(struct sender s, const struct ibv_sge *list, size_t count)

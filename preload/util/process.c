@@ -2,7 +2,6 @@
 
 #include "util/process.h"
 
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdarg.h>
@@ -13,6 +12,8 @@
 #include <time.h>
 
 #include "daemon/protocol.h"
+#include "util/next.h"
+#include "util/old_glibc.h"
 
 enum { MAX_NOTICES = 10 };
 
@@ -33,7 +34,7 @@ void *real_call(enum real_call call)
 {
 	void *function = atomic_load_explicit(&real_calls[call], memory_order_relaxed);
 	if (!function) {
-		function = dlsym(RTLD_NEXT, real_names[call]);
+		function = old_glibc_stand_in(real_names[call]) ?: find_next(real_names[call]);
 		atomic_store_explicit(&real_calls[call], function, memory_order_relaxed);
 	}
 	return function;
@@ -130,3 +131,16 @@ uint64_t now_ns(void)
 	clock_gettime(CLOCK_MONOTONIC, &now);
 	return now.tv_sec * UINT64_C(1000000000) + now.tv_nsec;
 }
+
+bool single_threaded(void)
+{
+	KEEP_ERRNO;
+	struct stat st; // a directory has two links of its own, and here one for each thread
+	return REAL(stat)("/proc/self/task", &st) == 0 && st.st_nlink - 2 == 1;
+}
+
+// No code of the library runs under musl, whose loader lists the symbols that it cannot find and gives up. One of those
+// says why: musl does not see a symbol whose version is not the default, and hooks/process.c defines this one so.
+void musl_notice(void);
+__asm__(".symver musl_notice, " MUSL_NOTICE);
+__attribute__((used)) static void (*const musl_reference)(void) = musl_notice;

@@ -15,6 +15,7 @@ _Static_assert(sizeof(void *) == 8, "the hooks take each 64-bit call for its pla
 // Exports a hook under a second name, such as the one that programs built with large-file
 // support call. The assembler does it, because the C types of the two differ.
 #define TWIN(name, hook) __asm__(".globl " #name "\n.type " #name ", %function\n.set " #name ", " #hook)
+#define MUSL_NOTICE "roced_needs_glibc_but_this_program_uses_musl@ROCED"
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 // The library is loaded with the program, so a thread reaches its variables without a call.
 #define PER_THREAD _Thread_local __attribute__((tls_model("initial-exec")))
@@ -84,6 +85,7 @@ const char *run_dir(void);
 uint64_t trace_token(void);
 bool debugging(void);
 bool sharing_pages(void);
+bool single_threaded(void);
 uint64_t now_ns(void); // monotonic
 // Tells the user what an errno cannot. Only the first few lines of a process are printed.
 __attribute__((format(printf, 1, 2))) void notice(const char *format, ...);

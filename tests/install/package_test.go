@@ -1,6 +1,7 @@
 package install
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -36,6 +37,21 @@ func TestPackages(t *testing.T) {
 		matches(t, h.Run(root+"/usr/bin/roced --version;", root+"/usr/bin/rocectl --version"), `^roced version `+release+`$`, `^rocectl version `+release+`$`)
 		matches(t, h.Run("cd", root+"/usr/share/man; man -l man8/roced.8.gz man1/rocectl-capture.1.gz"), `--xdp-mode`, `--snaplen`)
 		matches(t, h.Run(root+"/usr/bin/roced --check --interface eth0 --config", root+"/etc/roced/roced.yaml"), `eth0`)
+	})
+	t.Run("glibc", func(t *testing.T) {
+		needed := glibcNeeded(t, root+"/usr/bin/roced", root+"/usr/bin/rocectl", root+"/usr/lib/roced/libroced-preload.so", root+"/usr/lib/roced/libroced-heap.so")
+		matches(t, h.In(t).Run("dpkg-deb -f", deb, "Depends; rpm -qRp", rpm), fmt.Sprintf(`^libc6 \(>= 2\.%d\)`, needed), fmt.Sprintf(`^glibc >= 2\.%d$`, needed))
+	})
+	// Debian's files are in no database of rpm's, so it cannot check the dependencies.
+	t.Run("rpm", func(t *testing.T) {
+		matches(t, h.In(t).Run(sandbox(t, "", `export PATH=/usr/sbin:/usr/bin; unset ROCED_RUN_DIR
+			rpm --install --nodeps `+rpm+`
+			rpm --verify --nodeps roced
+			getent passwd roced
+			rocectl lab -- sh -c 'echo $LD_PRELOAD; ibv_devinfo'
+			rpm --erase roced
+			getent passwd roced || ls -d /usr/bin/roce* /usr/lib/roced /etc/roced 2>/dev/null | grep . || echo nothing is left`)),
+			`^roced:`, `^/usr/lib/roced/libroced-preload.so$`, `PORT_ACTIVE`, `^nothing is left$`)
 	})
 	t.Run("exposure", func(t *testing.T) {
 		report := h.In(t).Run("systemd-analyze security --offline=true", root+"/usr/lib/systemd/system/roced.service")

@@ -3,8 +3,6 @@
 package stock
 
 import (
-	"os"
-	"os/exec"
 	"path/filepath"
 	"testing"
 
@@ -18,20 +16,9 @@ var currentLibraries = []string{"rdma-core>=60", "ucx>=1.20", "libfabric>=2"}
 func currentOpenMPI(t *testing.T) string { return install(t, "openmpi", "openmpi>=5") }
 func currentMPICH(t *testing.T) string   { return install(t, "mpich", "mpich>=5") }
 
-// install returns a prefix that has an MPI and currentLibraries. It is kept until make clean.
+// install returns a prefix that has an MPI and currentLibraries.
 func install(t *testing.T, name, mpi string) string {
-	prefix := testnet.Path(t, "build/current/"+name)
-	done := filepath.Join(prefix, "installed")
-	if _, err := os.Stat(done); err == nil {
-		return prefix
-	}
-	testnet.Check(t, os.RemoveAll(prefix))
-	args := append([]string{"create", "-q", "-y", "-p", prefix, "-c", "conda-forge", mpi}, currentLibraries...)
-	if output, err := exec.CommandContext(t.Context(), "micromamba", args...).CombinedOutput(); err != nil {
-		t.Fatalf("installing conda-forge's %s, which takes micromamba on the PATH: %v\n%s", name, err, output)
-	}
-	testnet.Check(t, os.WriteFile(done, nil, 0o644))
-	return prefix
+	return testnet.Conda(t, name, append([]string{mpi}, currentLibraries...)...)
 }
 
 func linkWith(prefix string) string {

@@ -73,7 +73,7 @@ func listGIDs(gids []abi.GID) string {
 	return "[" + strings.Join(names, ", ") + "]"
 }
 
-func (c *context) createAH(cmd abi.CreateAHCmd) (resp both[abi.HandleResp, abi.RxeCreateAHResp], err error) {
+func (c *context) createAH(cmd abi.CreateAHCmd) (resp both[abi.HandleResp, abi.AHNumberResp], err error) {
 	ah := new(addressHandle)
 	ah.pd, err = c.pds.get(cmd.PDHandle)
 	if err != nil {
@@ -98,7 +98,7 @@ func (c *context) createAH(cmd abi.CreateAHCmd) (resp both[abi.HandleResp, abi.R
 		return resp, err
 	}
 	resp.Core.Handle = c.ahs.add(ah)
-	resp.Driver.AHNum = ah.Number()
+	resp.Driver.Number = ah.Number()
 	return resp, nil
 }
 

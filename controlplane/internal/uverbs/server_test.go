@@ -61,7 +61,7 @@ func TestCommandsThatAreRefused(t *testing.T) {
 	ah := func(edit func(*abi.CreateAHCmd)) error {
 		cmd := abi.CreateAHCmd{PDHandle: c.pd, DGID: ownAddress.As16(), SGIDIndex: 1, IsGlobal: 1, PortNum: 1}
 		edit(&cmd)
-		return c.Call(abi.CmdCreateAH, cmd, new(abi.HandleResp), new(abi.RxeCreateAHResp))
+		return c.Call(abi.CmdCreateAH, cmd, new(abi.HandleResp), new(abi.AHNumberResp))
 	}
 	testnet.Check(t, ah(func(*abi.CreateAHCmd) {}))
 	const usable = "the GIDs of rxe_test are [0: fe80::1, 1: 192.0.2.1]"

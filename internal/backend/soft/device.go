@@ -86,7 +86,9 @@ func openSelf() ([]*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	maps, err := os.Open("/proc/self/maps")
+	// qemu-user answers /proc/self/maps with a copy of its own making, but not the first thread's file.
+	pid, _ := os.Readlink("/proc/self") // if that fails, so does the next line
+	maps, err := os.Open("/proc/self/task/" + pid + "/maps")
 	if err != nil {
 		return nil, errors.Join(err, mem.Close())
 	}

@@ -100,11 +100,11 @@ type ah struct {
 func (p *pd) CreateAH(a rdma.Address) (backend.AH, error) {
 	var (
 		resp abi.HandleResp
-		rxe  abi.RxeCreateAHResp
+		rxe  abi.AHNumberResp
 	)
 	err := p.dev.call(abi.CmdCreateAH, abi.CreateAHCmd{
 		PDHandle: p.handle, DGID: a.Dst.As16(), FlowLabel: a.FlowLabel, SGIDIndex: a.GIDIndex,
 		HopLimit: a.HopLimit, TrafficClass: a.TrafficClass, IsGlobal: 1, PortNum: 1,
 	}, &resp, &rxe)
-	return &ah{object{p.dev, resp.Handle, abi.CmdDestroyAH}, rxe.AHNum}, err
+	return &ah{object{p.dev, resp.Handle, abi.CmdDestroyAH}, rxe.Number}, err
 }

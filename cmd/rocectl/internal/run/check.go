@@ -5,6 +5,7 @@ import (
 	"debug/elf"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -100,6 +101,25 @@ func isStatic(program *elf.File) bool {
 func staticError(path string) error {
 	return fmt.Errorf("%s is statically linked, so no library can be preloaded into it; "+
 		"link it dynamically (a Go program on roced's verbs package needs no rocectl run)", path)
+}
+
+// CheckLibc refuses a program that uses musl.
+func CheckLibc(path string) error {
+	program, err := elf.Open(path)
+	if err != nil {
+		return nil // a script, or unreadable
+	}
+	defer program.Close()
+	for _, p := range program.Progs {
+		if p.Type != elf.PT_INTERP {
+			continue
+		}
+		if loader, _ := io.ReadAll(io.LimitReader(p.Open(), unix.PathMax)); bytes.Contains(loader, []byte("/ld-musl-")) {
+			return fmt.Errorf("%s uses musl, as programs on Alpine do, and roced's preload library needs glibc 2.28 or later; "+
+				"build it on a distribution with glibc (a Go program on roced's verbs package needs no library)", path)
+		}
+	}
+	return nil
 }
 
 // CheckLinking refuses a static program that has libibverbs in it.

@@ -52,7 +52,7 @@ func Prepare(args, env []string, links []admin.Link, options Options) (*Launch, 
 		if err != nil {
 			return nil, err
 		}
-		if err := cmp.Or(checkProgram(path, library), CheckProvider(path)); err != nil {
+		if err := cmp.Or(checkProgram(path, library), CheckLibc(path), CheckProvider(path)); err != nil {
 			return nil, err
 		}
 	}
