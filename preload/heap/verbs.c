@@ -28,6 +28,10 @@ static any_verb *next(const char *name, const void *caller)
 {
 	Dl_info plugin;
 	void *function = dlsym(RTLD_NEXT, name);
+	// Before glibc 2.36 that is the function's oldest version, whose structures are other. Its library's handle gives the current one.
+	Dl_info owner;
+	if (function && dladdr(function, &owner))
+		function = find_among_dependencies(owner.dli_fname, name);
 	if (!function)
 		function = find_among_dependencies("libibverbs.so.1", name);
 	if (!function && dladdr(caller, &plugin))
