@@ -88,7 +88,7 @@ func (n *Node) route(src, dst netip.Addr, index int) (ucm.Route, error) {
 	if bound := state.Owner(src); index == 0 && bound != nil {
 		index = bound.Index
 	}
-	found, err := n.host.RecentRoute(src, dst, index)
+	found, err := n.host.Route(src, dst, index)
 	route := ucm.Route{Source: found.Src, Index: found.Index}
 	if src.IsValid() {
 		route.Source = src

@@ -35,8 +35,6 @@ type Host struct {
 
 	scanning sync.Mutex // so that an older scan never replaces a newer one
 	state    atomic.Pointer[State]
-	changes  atomic.Uint64 // events so far
-	recent   atomic.Pointer[recentRoute]
 
 	mu        sync.Mutex
 	resolvers map[*Resolver]struct{}
@@ -175,7 +173,6 @@ func (h *Host) readEvents() {
 }
 
 func (h *Host) dispatch(m syscall.NetlinkMessage) {
-	h.changes.Add(1)
 	switch m.Header.Type {
 	case unix.RTM_NEWLINK, unix.RTM_DELLINK, unix.RTM_NEWADDR, unix.RTM_DELADDR:
 		signal(h.changed)

@@ -140,32 +140,17 @@ func TestJoin(t *testing.T) {
 	testnet.Eventually(t, "the kernel to leave the groups", func() bool { return count() == 0 })
 }
 
-func TestRecentRouteIsSharedUntilAChange(t *testing.T) {
+func TestRouteShowsAChangeAtOnce(t *testing.T) {
 	t.Parallel()
 	a, b := testnet.Pair(t, testnet.Link{})
 	host, _, _ := watch(t, a)
-	mtu := func(dst netip.Addr) int {
-		route, err := host.RecentRoute(netip.Addr{}, dst, 0)
-		testnet.Check(t, err)
-		return route.MTU
+	expectMTU := func(want int) {
+		t.Helper()
+		if route, err := host.Route(netip.Addr{}, b.Addr4, 0); err != nil || route.MTU != want {
+			t.Errorf("the route has MTU %d (%v), want %d", route.MTU, err, want)
+		}
 	}
-	// remember plants an answer that the kernel would not give.
-	remember := func(age time.Duration) {
-		host.recent.Store(&recentRoute{Route: Route{MTU: 1}, dst: b.Addr4, changes: host.changes.Load(), at: time.Now().Add(-age)})
-	}
-	testnet.Eventually(t, "a repeated answer", func() bool {
-		remember(0)
-		return mtu(b.Addr4) == 1
-	})
-	remember(recentRouteTime)
-	if mtu(b.Addr4) != 0 {
-		t.Error("an old answer was repeated")
-	}
-	remember(-time.Hour)
-	if mtu(b.Addr6) != 0 {
-		t.Error("another destination's answer was repeated")
-	}
-	remember(-time.Hour)
+	expectMTU(0)
 	a.Run("ip route add", b.Addr4, "dev eth0 mtu 1300")
-	testnet.Eventually(t, "the new route", func() bool { return mtu(b.Addr4) == 1300 })
+	expectMTU(1300)
 }

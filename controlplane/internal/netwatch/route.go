@@ -9,7 +9,6 @@ import (
 	"os"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -23,32 +22,6 @@ type Route struct {
 	Gateway netip.Addr // zero if the destination is on the link
 	// These are zero unless the route has its own.
 	MTU, HopLimit int
-}
-
-// recentRoute is an answer that a burst of connections to one peer can share.
-// It lapses, because a route's MTU can change with no event.
-type recentRoute struct {
-	Route
-	src, dst netip.Addr
-	index    int
-	changes  uint64 // of the host, before it was looked up
-	at       time.Time
-}
-
-const recentRouteTime = 10 * time.Millisecond
-
-// RecentRoute is Route, but it may repeat the last answer if no event has come since.
-func (h *Host) RecentRoute(src, dst netip.Addr, index int) (Route, error) {
-	changes, r := h.changes.Load(), h.recent.Load()
-	if r != nil && r.src == src && r.dst == dst && r.index == index && r.changes == changes && time.Since(r.at) < recentRouteTime {
-		return r.Route, nil
-	}
-	at := time.Now()
-	route, err := h.Route(src, dst, index)
-	if err == nil {
-		h.recent.Store(&recentRoute{route, src, dst, index, changes, at})
-	}
-	return route, err
 }
 
 // Route looks dst up, as "ip route get" does. src may be the zero Addr, and
