@@ -60,6 +60,7 @@ linters:
           files:
             - "${base-path}/internal/wire/**"
             - "${base-path}/internal/version/**"
+            - "${base-path}/controlplane/internal/nldev/**"
             - "${base-path}/dataplane/internal/ids/**"
             - "${base-path}/dataplane/internal/idle/**"
             - "${base-path}/internal/ethtool/**"
@@ -225,7 +226,6 @@ linters:
         config:
           files:
             - "${base-path}/internal/config/**"
-            - "${base-path}/controlplane/internal/offload/**"
             - "!$test"
           list-mode: lax
           deny: *module
@@ -234,10 +234,12 @@ linters:
         quota:
           files:
             - "${base-path}/controlplane/internal/quota/**"
+            - "${base-path}/controlplane/internal/offload/**"
             - "!$test"
           list-mode: lax
           deny: *module
           allow:
+            - github.com/roced/roced/controlplane/internal/nldev
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/settings
         session:
@@ -259,6 +261,7 @@ linters:
           list-mode: lax
           deny: *module
           allow:
+            - github.com/roced/roced/controlplane/internal/nldev
             - github.com/roced/roced/internal/trace
             - github.com/roced/roced/internal/nic
             - github.com/roced/roced/internal/wire

@@ -64,7 +64,7 @@ func (c *Classifier) Attach(ifindex int, mode Mode) error {
 		c.link = attached
 		return nil
 	}
-	if busy := occupant(ifindex); busy != nil {
+	if busy := Occupant(ifindex); busy != nil {
 		return busy
 	}
 	if errno, ok := errors.AsType[unix.Errno](err); ok && mode == Native && slices.Contains(driverRefusals, errno) {
@@ -85,8 +85,8 @@ func (c *Classifier) Detach() error {
 	return attached.Close()
 }
 
-// occupant describes the XDP program on an interface, or returns nil if it finds none.
-func occupant(ifindex int) *BusyError {
+// Occupant describes the XDP program on an interface, or returns nil if it finds none.
+func Occupant(ifindex int) *BusyError {
 	dev, err := netlink.LinkByIndex(ifindex)
 	if err != nil || dev.Attrs().Xdp == nil || !dev.Attrs().Xdp.Attached {
 		return nil

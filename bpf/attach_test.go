@@ -51,7 +51,7 @@ func TestAttachWithTwoCapabilities(t *testing.T) {
 				t.Errorf("mode %d attached as %d, want %d", mode, got, want)
 			}
 			check(t, c.Close())
-			if left := occupant(veth); left != nil {
+			if left := Occupant(veth); left != nil {
 				t.Fatalf("after Close: %v", left)
 			}
 		}
@@ -98,7 +98,7 @@ func TestForeignProgramStays(t *testing.T) {
 			t.Errorf("mode %d: got %v, want %s", mode, busy, want)
 		}
 	}
-	if now := occupant(veth); now == nil || now.ID != uint32(id) {
+	if now := Occupant(veth); now == nil || now.ID != uint32(id) {
 		t.Errorf("the interface now has %v", now)
 	}
 }

@@ -140,13 +140,8 @@ func (c *Classifier) SetAddresses(addrs []netip.Addr) error {
 	return nil
 }
 
-// AddQP lets a QP's packets through. QP 1 and the multicast QPN are added like any other.
-func (c *Classifier) AddQP(qpn wire.QPN) error { return c.setQP(qpn, true) }
-
-// RemoveQP has the kernel drop a QP's packets again.
-func (c *Classifier) RemoveQP(qpn wire.QPN) error { return c.setQP(qpn, false) }
-
-func (c *Classifier) setQP(qpn wire.QPN, live bool) error {
+// SetQP lets a live QP's packets through, or has the kernel drop them again. QP 1 and the multicast QPN are set like any other.
+func (c *Classifier) SetQP(qpn wire.QPN, live bool) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	index, bit := uint32(qpn/64), uint64(1)<<(qpn%64)

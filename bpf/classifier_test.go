@@ -42,7 +42,7 @@ func serving(t testing.TB) *Classifier {
 	check(t, unix.SetsockoptInt(fd, unix.SOL_XDP, unix.XDP_RX_RING, 1))
 	check(t, c.SetSocket(0, fd))
 	check(t, c.SetAddresses([]netip.Addr{our4, our6, group}))
-	check(t, c.AddQP(liveQP))
+	check(t, c.SetQP(liveQP, true))
 	return c
 }
 
@@ -188,14 +188,14 @@ func TestEveryOpcodeAtEveryShortLength(t *testing.T) {
 
 func TestChanges(t *testing.T) {
 	c := serving(t)
-	check(t, c.AddQP(liveQP+1))
-	check(t, c.AddQP(0xffffff))
-	check(t, c.RemoveQP(liveQP))
+	check(t, c.SetQP(liveQP+1, true))
+	check(t, c.SetQP(0xffffff, true))
+	check(t, c.SetQP(liveQP, false))
 	expect(t, c, send(our4), drop, "xdp_drop_unknown_qp")
 	expect(t, c, frame(our4, 0x04, liveQP+1, 16), redirect, "xdp_send")
 	expect(t, c, frame(group, 0x64, 0xffffff, 24), redirect, "xdp_send")
 
-	check(t, c.AddQP(liveQP))
+	check(t, c.SetQP(liveQP, true))
 	check(t, c.SetAddresses([]netip.Addr{our6, our4.Next(), our4.Next()}))
 	expect(t, c, send(our4), pass, "xdp_passed")
 	expect(t, c, send(our4.Next()), redirect, "xdp_send")
@@ -204,7 +204,7 @@ func TestChanges(t *testing.T) {
 	check(t, c.objects.RocedSockets.Delete(uint32(0)))
 	expect(t, c, send(our6), drop, "xdp_drop_no_socket")
 
-	if c.AddQP(1<<24) == nil {
+	if c.SetQP(1<<24, true) == nil {
 		t.Error("a 25-bit QP number was accepted")
 	}
 	if c.SetSocket(1024, 0) == nil {

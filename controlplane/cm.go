@@ -39,14 +39,13 @@ func (s *software) cmConfig(guid uint64, verbs *uverbs.Server) ucm.LinkConfig {
 }
 
 // knownHop never blocks. The link's own addresses need no hop.
-func (s *software) knownHop(src, dst netip.Addr) (dataplane.NextHop, bool) {
+func (s *software) knownHop(src, dst netip.Addr) (wire.NextHop, bool) {
 	gids := s.port.Load().gids
 	index := gids.Find(src)
 	if own := gids.Find(dst) >= 0; own || index < 0 {
-		return dataplane.NextHop{}, own
+		return wire.NextHop{}, own
 	}
-	hop, known := s.resolver.Known(gids[index], dst)
-	return dataplane.NextHop(hop), known
+	return s.resolver.Known(gids[index], dst)
 }
 
 // madSender is ucm.LinkConfig.NextHop.
@@ -94,7 +93,7 @@ func (n *Node) route(src, dst netip.Addr, index int) (ucm.Route, error) {
 		route.Source = src
 	}
 	if found.MTU != 0 {
-		route.PathMTU = max(dataplane.PathMTU(found.MTU), rdma.MTU256).Bytes()
+		route.PathMTU = max(rdma.PathMTU(found.MTU), rdma.MTU256).Bytes()
 	}
 	return route, err
 }

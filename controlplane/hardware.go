@@ -9,9 +9,9 @@ import (
 	"github.com/roced/roced/controlplane/internal/netwatch"
 	"github.com/roced/roced/controlplane/internal/offload"
 	"github.com/roced/roced/controlplane/internal/uverbs"
-	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/admin"
+	"github.com/roced/roced/internal/rdma"
 )
 
 // hardware is a link that a kernel device owns. roced only reports on it. A
@@ -36,7 +36,7 @@ func (n *Node) serveHardware(l *link, iface *netwatch.Interface, port offload.Po
 		}
 	}
 
-	state := uverbs.Port{Active: port.Active, MTU: dataplane.PathMTU(iface.MTU), GIDs: h.gids}
+	state := uverbs.Port{Active: port.Active, MTU: rdma.PathMTU(iface.MTU), GIDs: h.gids}
 	var err error
 	if h.listing == nil {
 		h.listing, err = n.verbs.AddLink(uverbs.LinkConfig{Name: port.Device, Netdev: iface.Name, GUID: port.GUID, Port: state})

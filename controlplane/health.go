@@ -71,7 +71,7 @@ func (s *software) checkHealth(problem string) {
 	}
 	old := s.health.Swap(&now)
 	if now.fallback != old.fallback {
-		s.log.Warn("link fell back", "backend", info.Backend, "xdp_mode", info.XDPMode, "trains", info.Trains, "cause", now.fallback)
+		s.log.Warn("link fell back", "backend", info.Backend, "xdp_mode", string(info.Mode), "trains", info.Trains, "cause", now.fallback)
 	}
 	if now.problem != old.problem && now.problem != "" {
 		s.log.Warn("link impaired", "cause", now.problem)
@@ -85,7 +85,7 @@ func (s *software) watchXDP() {
 	if w.sentry.PoliciesChanged() {
 		_ = s.host.Do(func() error { w.ipsec = linkmode.Protected(s.port.Load().gids.Addrs()); return nil }) // the last answer stands
 	}
-	auto := dataplane.Mode(s.config.XDPMode) == dataplane.ModeAuto && s.config.ZeroCopy != "on"
+	auto := linkmode.Mode(s.config.XDPMode) == linkmode.Auto && s.config.ZeroCopy != "on"
 	cause := cmp.Or(w.deafness.observe(now, progress), s.describeStray(w.sentry.Stray()))
 	if w.ipsec && auto {
 		cause = linkmode.ReasonIPsec

@@ -11,10 +11,10 @@ import (
 	"github.com/roced/roced/controlplane/internal/adminapi"
 	"github.com/roced/roced/controlplane/internal/offload"
 	"github.com/roced/roced/controlplane/internal/uverbs"
-	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/fault"
+	"github.com/roced/roced/internal/linkmode"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -64,7 +64,7 @@ func collect[T any](n *Node, f admin.Filter, list func(*link) ([]T, error)) ([]T
 func (n *Node) describe(l *link) admin.Link {
 	d := admin.Link{
 		Name: l.device(), Port: 1, Netdev: l.config.Interface, Offload: l.config.Offload, Reason: l.reason,
-		State: admin.StateAbsent, Backend: admin.BackendNone, XDPMode: string(dataplane.ModeOff), GIDs: []admin.GID{},
+		State: admin.StateAbsent, Backend: admin.BackendNone, XDPMode: string(linkmode.Off), GIDs: []admin.GID{},
 	}
 	if l.iface == nil {
 		return d
@@ -80,7 +80,7 @@ func (n *Node) describe(l *link) admin.Link {
 		if port.active && d.Problem != "" {
 			d.State = admin.StateImpaired
 		}
-		d.Backend, d.XDPMode = info.Backend, info.XDPMode
+		d.Backend, d.XDPMode = info.Backend, string(info.Mode)
 		d.Trains, d.ZeroCopy, d.Queues, d.Workers = info.Trains, info.ZeroCopy, info.Queues, info.Workers
 		for _, f := range n.faults.List() {
 			if f.State != fault.Ended {
@@ -93,7 +93,7 @@ func (n *Node) describe(l *link) admin.Link {
 			}
 		}
 	case h != nil:
-		d.State, d.ActiveMTU = states[h.port.Active], dataplane.PathMTU(d.MTU).Bytes()
+		d.State, d.ActiveMTU = states[h.port.Active], rdma.PathMTU(d.MTU).Bytes()
 		d.Backend, d.Driver, d.Port = admin.BackendHardware, h.port.Driver, int(h.port.Number)
 		for _, gid := range h.gids {
 			entry := admin.GID{Index: gid.Index, Addr: gid.Addr, Netdev: gid.Netdev}

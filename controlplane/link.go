@@ -151,7 +151,7 @@ func (n *Node) serveSoftware(l *link, state *netwatch.State, iface *netwatch.Int
 	})
 	n.reportThreads()
 	info := s.device.Info()
-	n.log.Info("link served", "netdev", iface.Name, "device", s.name, "backend", info.Backend, "xdp_mode", info.XDPMode,
+	n.log.Info("link served", "netdev", iface.Name, "device", s.name, "backend", info.Backend, "xdp_mode", string(info.Mode),
 		"trains", info.Trains, "zero_copy", info.ZeroCopy, "queues", info.Queues, "workers", info.Workers, "reason", joinReasons(reason, s.modeReason()))
 	return nil
 }

@@ -19,9 +19,11 @@ import (
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/fault"
+	"github.com/roced/roced/internal/linkmode"
 	"github.com/roced/roced/internal/nic"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/settings"
+	"github.com/roced/roced/internal/wire"
 )
 
 // software is a link that roced's own engine serves.
@@ -89,7 +91,7 @@ func (n *Node) openSoftware(l *link, iface *netwatch.Interface, vlans []*netwatc
 		s.device, err = dataplane.Open(dataplane.Config{
 			Interface: iface.Name, Index: iface.Index, MTU: iface.MTU, MAC: iface.MAC,
 			Below: n.host.State().Below(iface), Addresses: gids.Addrs(), Switch: n.fabric,
-			Mode: dataplane.Mode(c.XDPMode), Trains: c.Trains, ZeroCopy: c.ZeroCopy, Workers: c.Workers, CPUs: c.CPUs, Driven: n.embedded,
+			Mode: linkmode.Mode(c.XDPMode), Trains: c.Trains, ZeroCopy: c.ZeroCopy, Workers: c.Workers, CPUs: c.CPUs, Driven: n.embedded,
 			DSCP: c.DSCP, ECN: c.ECN, MaxMessage: c.MaxMessage, MADRate: c.CMRate, Faults: n.faults, Log: n.log,
 			Resolve: s.resolve, InNamespace: n.host.Do,
 			OnMAD: func(m dataplane.MAD) { s.cm.Receive(m.Src, m.Dst, m.Data) }, OnFirstPacket: s.cm.FirstPacket,
@@ -153,7 +155,7 @@ func (s *software) close(cause string) {
 
 // mtuNeedsReopen reports whether the engine would have to be reopened to use iface's MTU.
 func (s *software) mtuNeedsReopen(iface *netwatch.Interface) bool {
-	return dataplane.PathMTU(iface.MTU) > dataplane.PathMTU(s.device.Info().MaxMTU)
+	return rdma.PathMTU(iface.MTU) > rdma.PathMTU(s.device.Info().MaxMTU)
 }
 
 // update follows the interface, and has the link check itself.
@@ -176,7 +178,7 @@ func (s *software) updatePort(iface *netwatch.Interface, vlans []*netwatch.Inter
 	old := s.port.Load()
 	mtu := min(iface.MTU, s.device.Info().MaxMTU)
 	gids, omitted := old.gids.Update(iface, vlans)
-	port := &portState{mtu: dataplane.PathMTU(mtu), gids: gids}
+	port := &portState{mtu: rdma.PathMTU(mtu), gids: gids}
 	port.active = iface.Up && port.mtu != 0 && !s.faults.PortDown(iface.Name)
 
 	s.warning = ""
@@ -207,7 +209,7 @@ func (s *software) updatePort(iface *netwatch.Interface, vlans []*netwatch.Inter
 	var addresses []ucm.Address
 	for index, gid := range gids {
 		if owner := s.host.State().ByIndex(gid.Index); owner != nil && !gid.Derived {
-			pathMTU := max(dataplane.PathMTU(min(mtu, owner.MTU)), rdma.MTU256)
+			pathMTU := max(rdma.PathMTU(min(mtu, owner.MTU)), rdma.MTU256)
 			addresses = append(addresses, ucm.Address{IP: gid.Addr, Index: gid.Index, GIDIndex: index, PathMTU: pathMTU.Bytes()})
 		}
 	}
@@ -268,14 +270,13 @@ func (s *software) refreshHops() {
 	}
 }
 
-func (s *software) resolve(src, dst netip.Addr) (dataplane.NextHop, error) {
+func (s *software) resolve(src, dst netip.Addr) (wire.NextHop, error) {
 	gids := s.port.Load().gids
 	index := gids.Find(src)
 	if index < 0 {
-		return dataplane.NextHop{}, fmt.Errorf("%s is not an address of %s: %w", src, s.config.Interface, unix.EADDRNOTAVAIL)
+		return wire.NextHop{}, fmt.Errorf("%s is not an address of %s: %w", src, s.config.Interface, unix.EADDRNOTAVAIL)
 	}
-	hop, err := s.resolver.Resolve(gids[index], dst)
-	return dataplane.NextHop(hop), err
+	return s.resolver.Resolve(gids[index], dst)
 }
 
 // join enters a group on the link and on each VLAN that has an address, since

@@ -32,17 +32,6 @@ import (
 	"github.com/roced/roced/internal/wire"
 )
 
-// Mode says how packets reach the engine.
-type Mode = port.Mode
-
-// The modes.
-const (
-	ModeAuto    = port.Auto
-	ModeNative  = port.Native
-	ModeGeneric = port.Generic
-	ModeOff     = port.Off
-)
-
 // The limits of a queue.
 const (
 	MaxSGE      = 32
@@ -63,7 +52,7 @@ type Config struct {
 	Addresses []netip.Addr // those that SetAddresses will give first, on which the mode may depend
 	MTU       int
 	MAC       [6]byte
-	Mode      Mode
+	Mode      linkmode.Mode
 	Trains    string // "auto", "on" or "off"
 	ZeroCopy  string // likewise
 	Workers   int    // 0 chooses by the number of CPUs
@@ -75,7 +64,7 @@ type Config struct {
 	MaxMessage uint32  // 0 is 2 GiB
 	Switch     *Switch // if set, the packets take that in place of the interface
 	// Resolve finds a next hop, in bounded time. It is not asked for the link's own addresses.
-	Resolve func(src, dst netip.Addr) (NextHop, error)
+	Resolve func(src, dst netip.Addr) (wire.NextHop, error)
 	// InNamespace, if set, runs a function in the link's network namespace.
 	InNamespace func(func() error) error
 	// OnMAD, if set, takes the packets for QP 1, one at a time.
@@ -89,14 +78,9 @@ type Config struct {
 
 // Info says how a link is served.
 type Info struct {
-	Backend          string // "xdp", "socket" or "memory"
-	XDPMode          string
-	Trains, ZeroCopy bool
-	Queues, Workers  int
-	MaxMTU           int    // the largest link MTU that works without opening the device again
-	Reason           string // why sockets suit the interface better than XDP, if auto found so
-	Fallback         string // what kept auto from the back end that it wanted
-	TrainsRefused    bool   // the kernel would not segment one, so Trains has become false
+	port.Info
+	Backend         string // "xdp", "socket" or "memory"
+	Queues, Workers int
 }
 
 // Device is the engine of one link.
@@ -239,34 +223,18 @@ func (d *Device) release() error {
 
 // Info says how the link is served.
 func (d *Device) Info() Info {
-	p := d.port.Info()
-	info := Info{
-		Backend: "xdp", XDPMode: string(p.Mode), Trains: p.Trains, ZeroCopy: p.ZeroCopy,
-		Queues: len(d.port.Queues()), Workers: len(d.workers), MaxMTU: p.MaxMTU,
-		Reason: p.Reason, Fallback: p.Fallback, TrainsRefused: p.TrainsRefused,
-	}
+	info := Info{Info: d.port.Info(), Backend: "xdp", Queues: len(d.port.Queues()), Workers: len(d.workers)}
 	if d.cfg.Switch != nil {
 		info.Backend = "memory"
-	} else if p.Mode == port.Off {
+	} else if info.Mode == linkmode.Off {
 		info.Backend = "socket"
 	}
 	return info
 }
 
-// PathMTU is the largest path MTU that fits a link MTU, or 0 if none does.
-func PathMTU(linkMTU int) rdma.MTU {
-	// The longest headers before a full payload are those of a WRITE ONLY with immediate data, over IPv6.
-	overhead := wire.IPv6Len + wire.UDPLen + wire.OpWriteOnlyImm.Info().HeaderLen + wire.ICRCLen
-	mtu := rdma.MTU4096
-	for mtu > 0 && mtu.Bytes()+overhead > linkMTU {
-		mtu--
-	}
-	return mtu
-}
-
 // SetMTU follows a change of the link's MTU.
 func (d *Device) SetMTU(linkMTU int) {
-	d.link.PathMTU.Store(int32(max(PathMTU(min(linkMTU, d.port.Info().MaxMTU)), rdma.MTU256).Bytes()))
+	d.link.PathMTU.Store(int32(max(rdma.PathMTU(min(linkMTU, d.port.Info().MaxMTU)), rdma.MTU256).Bytes()))
 }
 
 // SetCarrier follows the interface's carrier, without which a Switch passes nothing.

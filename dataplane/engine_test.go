@@ -17,7 +17,9 @@ import (
 
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/linkmode"
 	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/internal/wire"
 	"github.com/roced/roced/tests/testnet"
 )
 
@@ -85,7 +87,7 @@ func (e *end) connect(peer *end) {
 }
 
 // linkedPair connects two devices across a veth pair.
-func linkedPair(t testing.TB, mode Mode, workers int, mapped bool) (a, b *end) {
+func linkedPair(t testing.TB, mode linkmode.Mode, workers int, mapped bool) (a, b *end) {
 	return linkedPairWith(t, Config{Mode: mode, Workers: workers}, mapped)
 }
 
@@ -95,9 +97,9 @@ func linkedPairWith(t testing.TB, cfg Config, mapped bool) (a, b *end) {
 		var dev *Device
 		h.Do(func() {
 			link := must(net.InterfaceByName("eth0"))
-			hop := NextHop{SrcMAC: [6]byte(h.MAC), DstMAC: [6]byte(other.MAC), Index: link.Index}
+			hop := wire.NextHop{SrcMAC: [6]byte(h.MAC), DstMAC: [6]byte(other.MAC), Index: link.Index}
 			cfg.Interface, cfg.Index, cfg.MTU, cfg.Driven = link.Name, link.Index, link.MTU, true
-			cfg.Resolve = func(_, _ netip.Addr) (NextHop, error) { return hop, nil }
+			cfg.Resolve = func(_, _ netip.Addr) (wire.NextHop, error) { return hop, nil }
 			dev = must(Open(cfg))
 			check(dev.SetAddresses([]netip.Addr{h.Addr4}))
 		})
@@ -165,7 +167,7 @@ func nap() { time.Sleep(50 * time.Microsecond) }
 func (d *Device) counter(c transport.Counter) uint64 { return d.Counters()[c].Value }
 
 func TestNoAllocationPerPacket(t *testing.T) {
-	for _, mode := range []Mode{ModeNative, ModeGeneric, ModeOff} {
+	for _, mode := range []linkmode.Mode{linkmode.Native, linkmode.Generic, linkmode.Off} {
 		for _, mapped := range []bool{true, false} {
 			t.Run(fmt.Sprint(mode, "/mapped=", mapped), func(t *testing.T) {
 				a, b := linkedPair(t, mode, 2, mapped)
@@ -210,7 +212,7 @@ func TestNoAllocationPerPacket(t *testing.T) {
 // client to the port: 64-byte WRITEs leave 32 at a time, or one by one.
 // One goroutine drives both ends, so the time is that of both.
 func BenchmarkDoorbell(b *testing.B) {
-	for _, mode := range []Mode{ModeNative, ModeGeneric} {
+	for _, mode := range []linkmode.Mode{linkmode.Native, linkmode.Generic} {
 		for _, batch := range []int{32, 1} {
 			b.Run(fmt.Sprint(mode, "/batch=", batch), func(b *testing.B) {
 				x, y := linkedPair(b, mode, 1, true)

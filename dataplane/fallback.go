@@ -4,6 +4,7 @@ import (
 	"errors"
 
 	"github.com/roced/roced/dataplane/internal/port"
+	"github.com/roced/roced/internal/linkmode"
 )
 
 // Progress counts the frames that XDP has taken for a link, and those that arrived.
@@ -23,7 +24,7 @@ func (d *Device) FallBack() error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	xdp, ok := d.port.(port.XDP)
-	if !ok || xdp.Info().Mode == port.Off {
+	if !ok || xdp.Info().Mode == linkmode.Off {
 		return nil
 	}
 	var queue port.Queue

@@ -67,7 +67,7 @@ func (d *Device) serveCM() {
 
 // SendMADs sends from QP 1 to QP 1, without blocking, and takes the slices over.
 // The hop is ignored for the link's own addresses.
-func (d *Device) SendMADs(a rdma.Address, next NextHop, mads [][]byte) error {
+func (d *Device) SendMADs(a rdma.Address, next wire.NextHop, mads [][]byte) error {
 	if err := checkAddress(a); err != nil {
 		return err
 	}

@@ -6,11 +6,12 @@ import (
 	"testing"
 
 	"github.com/roced/roced/dataplane/internal/transport"
+	"github.com/roced/roced/internal/linkmode"
 	"github.com/roced/roced/internal/rdma"
 )
 
 func TestQPMovesToTheWorkerOfItsRXQueue(t *testing.T) {
-	for _, mode := range []Mode{ModeNative, ModeOff} {
+	for _, mode := range []linkmode.Mode{linkmode.Native, linkmode.Off} {
 		for _, old := range []bool{false, true} {
 			t.Run(fmt.Sprint(mode, "/old=", old), func(t *testing.T) {
 				a, b := linkedPair(t, mode, 2, false)

@@ -11,13 +11,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/dataplane/internal/engine"
-	"github.com/roced/roced/dataplane/internal/port"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
-
-// NextHop is the link layer of a path.
-type NextHop = port.NextHop
 
 const defaultHopLimit = 64
 
@@ -63,7 +59,7 @@ func (d *Device) isLocal(addr netip.Addr) bool {
 
 func (d *Device) resolve(key routeKey) (*engine.Hop, error) {
 	if d.isLocal(key.dst) {
-		return &engine.Hop{NextHop: NextHop{SrcMAC: d.cfg.MAC, DstMAC: d.cfg.MAC}, Local: true}, nil
+		return &engine.Hop{NextHop: wire.NextHop{SrcMAC: d.cfg.MAC, DstMAC: d.cfg.MAC}, Local: true}, nil
 	}
 	next, err := d.cfg.Resolve(key.src, key.dst)
 	return &engine.Hop{NextHop: next}, err

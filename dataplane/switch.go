@@ -6,6 +6,7 @@ import (
 	"github.com/roced/roced/dataplane/internal/engine"
 	"github.com/roced/roced/dataplane/internal/port"
 	"github.com/roced/roced/dataplane/internal/worker"
+	"github.com/roced/roced/internal/linkmode"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -30,7 +31,7 @@ type switchPort struct {
 
 func (switchPort) Info() port.Info {
 	const anyMTU = 1<<16 - 1
-	return port.Info{Mode: port.Off, MaxMTU: anyMTU, Backlog: engine.InboxBacklog}
+	return port.Info{Mode: linkmode.Off, MaxMTU: anyMTU, Backlog: engine.InboxBacklog}
 }
 
 func (switchPort) Queues() []port.Queue                                { return nil }

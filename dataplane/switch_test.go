@@ -10,6 +10,7 @@ import (
 
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/rdma"
+	"github.com/roced/roced/internal/wire"
 	"github.com/roced/roced/tests/testnet"
 )
 
@@ -17,7 +18,7 @@ import (
 func switchedPair(t *testing.T, sw *Switch, subnet byte) (a, b *end) {
 	open := func(host byte) *end {
 		addr := netip.AddrFrom4([4]byte{10, 0, subnet, host})
-		dev := must(Open(Config{Switch: sw, MTU: 1500, Workers: 2, Resolve: func(_, _ netip.Addr) (NextHop, error) { return NextHop{}, nil }}))
+		dev := must(Open(Config{Switch: sw, MTU: 1500, Workers: 2, Resolve: func(_, _ netip.Addr) (wire.NextHop, error) { return wire.NextHop{}, nil }}))
 		t.Cleanup(func() { check(dev.Close()) })
 		check(dev.SetAddresses([]netip.Addr{addr}))
 		return newEnd(t, dev, addr, false)

@@ -3,6 +3,8 @@ package rdma
 import (
 	"fmt"
 	"math/bits"
+
+	"github.com/roced/roced/internal/wire"
 )
 
 // The values in this file are those of the kernel's user verbs interface.
@@ -275,6 +277,21 @@ func (m MTU) Bytes() int {
 		return 0
 	}
 	return 128 << m
+}
+
+// LinkMTU is the smallest link MTU that carries this path MTU. roced leaves room for IPv6 on every link.
+func (m MTU) LinkMTU() int {
+	// The longest headers before a full payload are those of a WRITE ONLY with immediate data, over IPv6.
+	return wire.IPv6Len + wire.UDPLen + wire.OpWriteOnlyImm.Info().HeaderLen + m.Bytes() + wire.ICRCLen
+}
+
+// PathMTU is the largest path MTU that fits a link MTU, or 0 if none does.
+func PathMTU(linkMTU int) MTU {
+	mtu := MTU4096
+	for mtu > 0 && mtu.LinkMTU() > linkMTU {
+		mtu--
+	}
+	return mtu
 }
 
 func nameOf[T ~uint8 | ~uint32](v T, names []string) string {

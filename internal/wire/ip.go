@@ -50,6 +50,18 @@ type Flow struct {
 	FlowLabel    uint32
 }
 
+// NextHop is the link layer of a path.
+type NextHop struct {
+	SrcMAC, DstMAC [6]byte
+	VLAN           uint16 // 0 if untagged
+	// Priorities are the VLAN priorities of the four classes that Linux makes of bits 3 and 4 of a traffic class.
+	Priorities [4]uint8
+	Index      int // the netdev that has the source address
+	// These replace a flow's own, unless they are 0.
+	HopLimit   uint8
+	SourcePort uint16
+}
+
 // SourcePort spreads connections over a network's paths and a NIC's queues.
 // Both ends of a connection come to the same value, as Linux's do.
 func SourcePort(flowLabel uint32, a, b QPN) uint16 {

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/wire"
 )
 
 const (
@@ -15,16 +17,6 @@ const (
 	// sweepAfter is how many new pairs may be cached before unused ones are dropped.
 	sweepAfter = 4096
 )
-
-// Hop is how to frame a packet for a peer. It converts to the data plane's NextHop.
-type Hop struct {
-	SrcMAC, DstMAC [6]byte
-	VLAN           uint16
-	Priorities     [4]uint8 // see Interface
-	Index          int      // the interface that owns the source address
-	HopLimit       uint8    // the route's, which Linux puts in place of a program's; 0 for a group
-	SourcePort     uint16   // left to the data plane
-}
 
 // Resolver finds and caches the next hops of one link.
 //
@@ -50,7 +42,7 @@ type pair struct {
 }
 
 type path struct {
-	hop     Hop
+	hop     wire.NextHop
 	via     neighbour
 	current bool // nothing that it depends on has changed
 	unused  int  // calls of Refresh since it was last asked for
@@ -105,12 +97,12 @@ func (r *Resolver) Refresh(resolveAll func()) {
 }
 
 // Known is Resolve if that would need neither the kernel nor a wait.
-func (r *Resolver) Known(src GID, dst netip.Addr) (Hop, bool) {
+func (r *Resolver) Known(src GID, dst netip.Addr) (wire.NextHop, bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	p := r.pairs[pair{src, dst}]
 	if p == nil || !p.current {
-		return Hop{}, false
+		return wire.NextHop{}, false
 	}
 	p.unused = 0
 	return p.hop, true
@@ -118,7 +110,7 @@ func (r *Resolver) Known(src GID, dst netip.Addr) (Hop, bool) {
 
 // Resolve returns the next hop from src to dst. It waits up to three seconds
 // for a neighbour that the kernel does not know yet. Its errors wrap an Errno.
-func (r *Resolver) Resolve(src GID, dst netip.Addr) (Hop, error) {
+func (r *Resolver) Resolve(src GID, dst netip.Addr) (wire.NextHop, error) {
 	key := pair{src, dst}
 	var timeout <-chan time.Time
 	for {
@@ -143,7 +135,7 @@ func (r *Resolver) Resolve(src GID, dst netip.Addr) (Hop, error) {
 			return p.hop, nil
 		}
 		if err != nil {
-			return Hop{}, err
+			return wire.NextHop{}, err
 		}
 
 		if timeout == nil {
@@ -152,9 +144,9 @@ func (r *Resolver) Resolve(src GID, dst netip.Addr) (Hop, error) {
 		select {
 		case <-event:
 		case <-timeout:
-			return Hop{}, fmt.Errorf("%s does not answer ARP or neighbour discovery on %s: %w", p.via.addr, src.Netdev, unix.EHOSTUNREACH)
+			return wire.NextHop{}, fmt.Errorf("%s does not answer ARP or neighbour discovery on %s: %w", p.via.addr, src.Netdev, unix.EHOSTUNREACH)
 		case <-r.closed:
-			return Hop{}, unix.ENODEV
+			return wire.NextHop{}, unix.ENODEV
 		}
 	}
 }
@@ -186,7 +178,7 @@ func (r *Resolver) lookUp(src GID, dst netip.Addr) (p path, err error) {
 	case dev == nil || !dev.Up:
 		return p, fmt.Errorf("%s is down: %w", src.Netdev, unix.ENETDOWN)
 	}
-	p.hop = Hop{SrcMAC: dev.MAC, VLAN: src.VLAN, Priorities: dev.Priorities, Index: dev.Index}
+	p.hop = wire.NextHop{SrcMAC: dev.MAC, VLAN: src.VLAN, Priorities: dev.Priorities, Index: dev.Index}
 	if dst.IsMulticast() {
 		p.hop.DstMAC, p.current = multicastMAC(dst), true
 		return p, nil

@@ -11,6 +11,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/nldev"
 	"github.com/roced/roced/internal/settings"
 )
 
@@ -69,18 +70,18 @@ func (k Kernel) devicePorts(device attrs) ([]Port, error) {
 		Device:   device.text(nl.RDMA_NLDEV_ATTR_DEV_NAME),
 		Index:    uint32(device.uint(nl.RDMA_NLDEV_ATTR_DEV_INDEX)),
 		GUID:     device.uint(nl.RDMA_NLDEV_ATTR_NODE_GUID),
-		Protocol: device.text(attrProtocol),
+		Protocol: device.text(nldev.Protocol),
 		Driver:   settings.KernelDrivers[0],
 	}
 	// ENOENT means that programs cannot open the device, so its driver does not matter.
-	chardev, err := k.execute(request{command: cmdGetChardev, device: &p.Index})
+	chardev, err := k.execute(request{command: nldev.CmdGetChardev, device: &p.Index})
 	if err != nil && !errors.Is(err, unix.ENOENT) {
 		return nil, err
 	}
 	for _, m := range chardev {
-		p.Driver = nameOf(settings.KernelDrivers, parse(m).uint(attrDriverID))
+		p.Driver = nameOf(settings.KernelDrivers, parse(m).uint(nldev.DriverID))
 	}
-	messages, err := k.execute(request{command: cmdPortGet, dump: true, device: &p.Index})
+	messages, err := k.execute(request{command: nldev.CmdPortGet, dump: true, device: &p.Index})
 	if err != nil {
 		return nil, err
 	}
@@ -91,7 +92,7 @@ func (k Kernel) devicePorts(device attrs) ([]Port, error) {
 		p.Number = uint32(a.uint(nl.RDMA_NLDEV_ATTR_PORT_INDEX))
 		p.Active = a.uint(nl.RDMA_NLDEV_ATTR_PORT_STATE) == portActive
 		// The kernel names the interface only if it is in our namespace.
-		p.Netdev = int(a.uint(attrNetdevIndex))
+		p.Netdev = int(a.uint(nldev.NetdevIndex))
 		if p.Netdev != 0 {
 			ports = append(ports, p)
 		}

@@ -7,44 +7,8 @@ import (
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
-)
 
-// The commands and attributes of rdma/rdma_netlink.h that package nl lacks.
-// A table's entries have the number after the table's.
-const (
-	cmdPortGet    = 5
-	cmdQPGet      = 10
-	cmdCMIDGet    = 11
-	cmdCQGet      = 12
-	cmdMRGet      = 13
-	cmdPDGet      = 14
-	cmdGetChardev = 15
-	cmdContextGet = 22
-	cmdSRQGet     = 23
-
-	attrQPs         = 19
-	attrLQPN        = 21
-	attrRQPN        = 22
-	attrRQPSN       = 23
-	attrSQPSN       = 24
-	attrType        = 26
-	attrState       = 27
-	attrPID         = 28
-	attrKernelName  = 29
-	attrCMIDs       = 30
-	attrPortSpace   = 32
-	attrSrcAddr     = 33
-	attrDstAddr     = 34
-	attrCQs         = 35
-	attrMRs         = 40
-	attrMRLength    = 45
-	attrPDs         = 46
-	attrNetdevIndex = 50
-	attrProtocol    = 67
-	attrChardevType = 69
-	attrDriverID    = 73
-	attrContexts    = 86
-	attrSRQs        = 88
+	"github.com/roced/roced/controlplane/internal/nldev"
 )
 
 // request is one RDMA netlink request.
@@ -67,8 +31,8 @@ func execute(r request) ([][]byte, error) {
 	if r.port != 0 {
 		req.AddData(nl.NewRtAttr(nl.RDMA_NLDEV_ATTR_PORT_INDEX, nl.Uint32Attr(r.port)))
 	}
-	if r.command == cmdGetChardev {
-		req.AddData(nl.NewRtAttr(attrChardevType, nl.ZeroTerminated("uverbs")))
+	if r.command == nldev.CmdGetChardev {
+		req.AddData(nl.NewRtAttr(nldev.ChardevType, nl.ZeroTerminated("uverbs")))
 	}
 	return req.Execute(unix.NETLINK_RDMA, 0)
 }

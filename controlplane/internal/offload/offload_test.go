@@ -14,6 +14,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/nldev"
 	"github.com/roced/roced/internal/settings"
 	"github.com/roced/roced/tests/testnet"
 )
@@ -58,13 +59,13 @@ func TestPolicyOnRecordedReplies(t *testing.T) {
 		{"off on iWARP", "off", "siw0", idSIW, "iw", active, false, "software", "offload is off"},
 	} {
 		r := recorded(t)
-		r.set(cmdGetChardev, attrDriverID, nl.Uint32Attr(c.driver))
-		r.set(cmdPortGet, nl.RDMA_NLDEV_ATTR_PORT_STATE, []byte{c.state})
-		r.set(cmdPortGet, attrNetdevIndex, nl.Uint32Attr(7))
+		r.set(nldev.CmdGetChardev, nldev.DriverID, nl.Uint32Attr(c.driver))
+		r.set(nldev.CmdPortGet, nl.RDMA_NLDEV_ATTR_PORT_STATE, []byte{c.state})
+		r.set(nldev.CmdPortGet, nldev.NetdevIndex, nl.Uint32Attr(7))
 		r.set(nl.RDMA_NLDEV_CMD_GET, nl.RDMA_NLDEV_ATTR_DEV_NAME, nl.ZeroTerminated(c.device))
-		r.set(nl.RDMA_NLDEV_CMD_GET, attrProtocol, nl.ZeroTerminated(c.protocol))
+		r.set(nl.RDMA_NLDEV_CMD_GET, nldev.Protocol, nl.ZeroTerminated(c.protocol))
 		if c.protocol == "" {
-			r.set(nl.RDMA_NLDEV_CMD_GET, attrProtocol, nil)
+			r.set(nl.RDMA_NLDEV_CMD_GET, nldev.Protocol, nil)
 		}
 		ports, err := r.kernel().Ports()
 		testnet.Check(t, err)

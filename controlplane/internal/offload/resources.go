@@ -1,12 +1,14 @@
 package offload
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/controlplane/internal/nldev"
+	"github.com/roced/roced/internal/abi"
 )
 
 // The kernel's enums, spelt as iproute2's rdma spells them.
@@ -26,7 +28,7 @@ type Owner struct {
 	Kernel string // such as "ib_core", if PID is 0
 }
 
-func (a attrs) owner() Owner { return Owner{int(a.uint(attrPID)), a.text(attrKernelName)} }
+func (a attrs) owner() Owner { return Owner{int(a.uint(nldev.PID)), a.text(nldev.KernelName)} }
 
 // QP is a queue pair of a kernel device.
 type QP struct {
@@ -59,13 +61,13 @@ func (k Kernel) list(p Port, port uint32, command int, table uint16) ([]attrs, e
 
 // QPs lists p's queue pairs.
 func (k Kernel) QPs(p Port) ([]QP, error) {
-	list, err := k.list(p, p.Number, cmdQPGet, attrQPs)
+	list, err := k.list(p, p.Number, nldev.CmdQPGet, nldev.QPs)
 	qps := make([]QP, len(list))
 	for i, a := range list {
 		qps[i] = QP{
-			Owner: a.owner(), Type: nameOf(qpTypes, a.uint(attrType)), State: nameOf(qpStates, a.uint(attrState)),
-			LQPN: uint32(a.uint(attrLQPN)), RQPN: uint32(a.uint(attrRQPN)),
-			SQPSN: uint32(a.uint(attrSQPSN)), RQPSN: uint32(a.uint(attrRQPSN)),
+			Owner: a.owner(), Type: nameOf(qpTypes, a.uint(nldev.Type)), State: nameOf(qpStates, a.uint(nldev.State)),
+			LQPN: uint32(a.uint(nldev.LQPN)), RQPN: uint32(a.uint(nldev.RQPN)),
+			SQPSN: uint32(a.uint(nldev.SQPSN)), RQPSN: uint32(a.uint(nldev.RQPSN)),
 		}
 	}
 	return qps, err
@@ -74,13 +76,13 @@ func (k Kernel) QPs(p Port) ([]QP, error) {
 // CMIDs lists the listeners and connections on p's device. The kernel puts a
 // wildcard listener on no port, so the request names none.
 func (k Kernel) CMIDs(p Port) ([]CMID, error) {
-	list, err := k.list(p, 0, cmdCMIDGet, attrCMIDs)
+	list, err := k.list(p, 0, nldev.CmdCMIDGet, nldev.CMIDs)
 	ids := make([]CMID, len(list))
 	for i, a := range list {
 		ids[i] = CMID{
-			Owner: a.owner(), LQPN: uint32(a.uint(attrLQPN)),
-			State: nameOf(cmStates, a.uint(attrState)), PortSpace: nameOf(portSpaces, a.uint(attrPortSpace)),
-			Src: sockaddr(a[attrSrcAddr]), Dst: sockaddr(a[attrDstAddr]),
+			Owner: a.owner(), LQPN: uint32(a.uint(nldev.LQPN)),
+			State: nameOf(cmStates, a.uint(nldev.State)), PortSpace: nameOf(portSpaces, a.uint(nldev.PortSpace)),
+			Src: sockaddr(a[nldev.SrcAddr]), Dst: sockaddr(a[nldev.DstAddr]),
 		}
 	}
 	return ids, err
@@ -88,17 +90,10 @@ func (k Kernel) CMIDs(p Port) ([]CMID, error) {
 
 // sockaddr reads a struct sockaddr_storage.
 func sockaddr(b []byte) netip.AddrPort {
-	if len(b) < unix.SizeofSockaddrInet6 {
-		return netip.AddrPort{}
-	}
-	port := binary.BigEndian.Uint16(b[2:])
-	switch binary.NativeEndian.Uint16(b) {
-	case unix.AF_INET:
-		return netip.AddrPortFrom(netip.AddrFrom4([4]byte(b[4:])), port)
-	case unix.AF_INET6:
-		return netip.AddrPortFrom(netip.AddrFrom16([16]byte(b[8:])), port)
-	}
-	return netip.AddrPort{}
+	var a abi.UCMSockaddr
+	_ = abi.Unmarshal(b, &a) // one that is too short has no family
+	a.Scope = 0
+	return a.AddrPort()
 }
 
 // Usage counts the objects on p's device by owner.
@@ -109,13 +104,13 @@ func (k Kernel) Usage(p Port) (map[Owner]*Usage, error) {
 		table   uint16
 		count   func(*Usage)
 	}{
-		{cmdContextGet, attrContexts, func(u *Usage) { u.Contexts++ }},
-		{cmdPDGet, attrPDs, func(u *Usage) { u.PDs++ }},
-		{cmdCQGet, attrCQs, func(u *Usage) { u.CQs++ }},
-		{cmdQPGet, attrQPs, func(u *Usage) { u.QPs++ }},
-		{cmdSRQGet, attrSRQs, func(u *Usage) { u.SRQs++ }},
-		{cmdMRGet, attrMRs, func(u *Usage) { u.MRs++ }},
-		{cmdCMIDGet, attrCMIDs, func(u *Usage) { u.CMIDs++ }},
+		{nldev.CmdContextGet, nldev.Contexts, func(u *Usage) { u.Contexts++ }},
+		{nldev.CmdPDGet, nldev.PDs, func(u *Usage) { u.PDs++ }},
+		{nldev.CmdCQGet, nldev.CQs, func(u *Usage) { u.CQs++ }},
+		{nldev.CmdQPGet, nldev.QPs, func(u *Usage) { u.QPs++ }},
+		{nldev.CmdSRQGet, nldev.SRQs, func(u *Usage) { u.SRQs++ }},
+		{nldev.CmdMRGet, nldev.MRs, func(u *Usage) { u.MRs++ }},
+		{nldev.CmdCMIDGet, nldev.CMIDs, func(u *Usage) { u.CMIDs++ }},
 	} {
 		list, err := k.list(p, 0, kind.command, kind.table)
 		if err != nil && !errors.Is(err, unix.EINVAL) { // a kind that this kernel does not list
@@ -128,7 +123,7 @@ func (k Kernel) Usage(p Port) (map[Owner]*Usage, error) {
 				usage[a.owner()] = u
 			}
 			kind.count(u)
-			u.RegionBytes += a.uint(attrMRLength)
+			u.RegionBytes += a.uint(nldev.MRLength)
 		}
 	}
 	return usage, nil

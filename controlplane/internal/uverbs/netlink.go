@@ -10,6 +10,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/nldev"
 	"github.com/roced/roced/controlplane/internal/sysfs"
 	"github.com/roced/roced/internal/abi"
 )
@@ -17,20 +18,7 @@ import (
 // The preload library relays RDMA netlink, by which libibverbs lists devices and asks
 // whether fork is safe. The answers also serve the rdma tool's dev, link, resource, statistic and system.
 
-// What package nl lacks of rdma/rdma_netlink.h.
 const (
-	nldevPortGet    = 5
-	nldevGetChardev = 15
-
-	nldevNetdevIndex = 50
-	nldevProtocol    = 67
-	nldevChardevType = 69
-	nldevChardevName = 70
-	nldevChardevABI  = 71
-	nldevChardev     = 72
-	nldevDriverID    = 73
-	nldevCopyOnFork  = 93
-
 	nodeTypeCA = 1
 	driverRxe  = 14
 )
@@ -137,19 +125,19 @@ func (f listing) editLinks(command int, payload []byte) error {
 
 func answerNetlink(command int, payload []byte, links []*Link) (answers []attributes, err error) {
 	var describe func(*Link) attributes
-	switch chardev := findText(payload, nldevChardevType); {
+	switch chardev := findText(payload, nldev.ChardevType); {
 	case command == nl.RDMA_NLDEV_CMD_SYS_GET:
 		// No page is pinned, so a fork takes none from the program.
-		return []attributes{attributes{}.with(nl.RDMA_NLDEV_SYS_ATTR_NETNS_MODE, uint8(0)).with(nldevCopyOnFork, uint8(1))}, nil
-	case command == nldevGetChardev && chardev == "rdma_cm":
+		return []attributes{attributes{}.with(nl.RDMA_NLDEV_SYS_ATTR_NETNS_MODE, uint8(0)).with(nldev.CopyOnFork, uint8(1))}, nil
+	case command == nldev.CmdGetChardev && chardev == "rdma_cm":
 		return []attributes{describeNode(chardev, 4)}, nil
-	case command == nldevGetChardev && chardev == "uverbs":
+	case command == nldev.CmdGetChardev && chardev == "uverbs":
 		describe = func(l *Link) attributes {
-			return describeNode(l.files.Node(), 2).with(nldevDriverID, uint32(driverRxe))
+			return describeNode(l.files.Node(), 2).with(nldev.DriverID, uint32(driverRxe))
 		}
 	case command == nl.RDMA_NLDEV_CMD_GET:
 		describe = (*Link).netlinkDevice
-	case command == nldevPortGet:
+	case command == nldev.CmdPortGet:
 		describe = (*Link).netlinkPort
 	case command == nl.RDMA_NLDEV_CMD_STAT_GET:
 		describe = (*Link).netlinkCounters
@@ -168,7 +156,7 @@ func answerNetlink(command int, payload []byte, links []*Link) (answers []attrib
 }
 
 func describeNode(name string, abiVersion uint64) attributes {
-	return attributes{}.with(nldevChardevName, name).with(nldevChardevABI, abiVersion).with(nldevChardev, uint64(0))
+	return attributes{}.with(nldev.ChardevName, name).with(nldev.ChardevABI, abiVersion).with(nldev.Chardev, uint64(0))
 }
 
 // netlinkName begins every message about a link. In one about the device, the port's number stands for how many it has.
@@ -180,7 +168,7 @@ func (l *Link) netlinkName() attributes {
 func (l *Link) netlinkDevice() attributes {
 	return l.netlinkName().with(nl.RDMA_NLDEV_ATTR_CAP_FLAGS, l.capabilities()).with(nl.RDMA_NLDEV_ATTR_FW_VERSION, sysfs.Firmware).
 		with(nl.RDMA_NLDEV_ATTR_NODE_GUID, l.config.GUID).with(nl.RDMA_NLDEV_ATTR_SYS_IMAGE_GUID, l.config.GUID).
-		with(nl.RDMA_NLDEV_ATTR_DEV_NODE_TYPE, uint8(nodeTypeCA)).with(nldevProtocol, "roce")
+		with(nl.RDMA_NLDEV_ATTR_DEV_NODE_TYPE, uint8(nodeTypeCA)).with(nldev.Protocol, "roce")
 }
 
 func (l *Link) netlinkPort() attributes {
@@ -192,7 +180,7 @@ func (l *Link) netlinkPort() attributes {
 	a := l.netlinkName().with(nl.RDMA_NLDEV_ATTR_PORT_STATE, state).with(nl.RDMA_NLDEV_ATTR_PORT_PHYS_STATE, physical).
 		with(nl.RDMA_NLDEV_ATTR_NDEV_NAME, l.config.Netdev)
 	if i := slices.IndexFunc(port.GIDs, func(g abi.GID) bool { return g.Netdev == l.config.Netdev }); i >= 0 {
-		a = a.with(nldevNetdevIndex, uint32(port.GIDs[i].Ifindex))
+		a = a.with(nldev.NetdevIndex, uint32(port.GIDs[i].Ifindex))
 	}
 	return a
 }

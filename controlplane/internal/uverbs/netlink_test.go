@@ -8,6 +8,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/nldev"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/tests/testnet"
 )
@@ -15,7 +16,7 @@ import (
 func TestDamagedNetlinkRequestsGetWholeAnswers(t *testing.T) {
 	r := newRig(t, rigConfig{})
 	random := rand.New(rand.NewPCG(1, 1))
-	payload := attributes{}.with(nldevChardevType, "uverbs").with(nl.RDMA_NLDEV_ATTR_DEV_INDEX, r.DeviceIndex(deviceName))
+	payload := attributes{}.with(nldev.ChardevType, "uverbs").with(nl.RDMA_NLDEV_ATTR_DEV_INDEX, r.DeviceIndex(deviceName))
 	kinds := map[bool]int{}
 	for range 2000 {
 		request := append(abi.Marshal(&unix.NlMsghdr{

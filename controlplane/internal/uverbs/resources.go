@@ -2,43 +2,18 @@ package uverbs
 
 import (
 	"cmp"
-	"encoding/binary"
 	"iter"
 	"maps"
 	"net/netip"
 	"slices"
 
 	"github.com/vishvananda/netlink/nl"
-	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/nldev"
 	"github.com/roced/roced/internal/abi"
 )
 
 // The answers to "rdma resource". An object's number there is its handle, and so counts within its context.
-
-// More of rdma/rdma_netlink.h.
-const (
-	resQPs       = 19
-	resLQPN      = 21
-	resRQPN      = 22
-	resRQPSN     = 23
-	resSQPSN     = 24
-	resType      = 26
-	resState     = 27
-	resPID       = 28
-	resPortSpace = 32
-	resSrcAddr   = 33
-	resDstAddr   = 34
-	resCQE       = 37
-	resUsers     = 38
-	resMRLength  = 45
-	resPDN       = 60
-	resCQN       = 61
-	resMRN       = 62
-	resCMIDN     = 63
-	resContextN  = 64
-	resSRQN      = 90
-)
 
 // CMID is an rdma_cm ID that has an address.
 type CMID struct {
@@ -65,13 +40,13 @@ var dumps = map[int]struct {
 	table int
 	dump  dump
 }{
-	10: {resQPs, ofContexts(func(c *context) *table[queuePair] { return &c.qps }, describeQPs)},
-	11: {30, (*Link).dumpCMIDs},
-	12: {35, ofContexts(func(c *context) *table[completionQueue] { return &c.cqs }, describeCQs)},
-	13: {40, ofContexts(func(c *context) *table[region] { return &c.regions }, describeRegions)},
-	14: {46, ofContexts(func(c *context) *table[domain] { return &c.pds }, describePDs)},
-	22: {86, (*Link).dumpContexts},
-	23: {88, ofContexts(func(c *context) *table[sharedQueue] { return &c.srqs }, describeSRQs)},
+	nldev.CmdQPGet:      {nldev.QPs, ofContexts(func(c *context) *table[queuePair] { return &c.qps }, describeQPs)},
+	nldev.CmdCMIDGet:    {nldev.CMIDs, (*Link).dumpCMIDs},
+	nldev.CmdCQGet:      {nldev.CQs, ofContexts(func(c *context) *table[completionQueue] { return &c.cqs }, describeCQs)},
+	nldev.CmdMRGet:      {nldev.MRs, ofContexts(func(c *context) *table[region] { return &c.regions }, describeRegions)},
+	nldev.CmdPDGet:      {nldev.PDs, ofContexts(func(c *context) *table[domain] { return &c.pds }, describePDs)},
+	nldev.CmdContextGet: {nldev.Contexts, (*Link).dumpContexts},
+	nldev.CmdSRQGet:     {nldev.SRQs, ofContexts(func(c *context) *table[sharedQueue] { return &c.srqs }, describeSRQs)},
 }
 
 // dumpPage returns the messages for as many objects as fit a reply, and the position of the next object, or 0.
@@ -103,7 +78,7 @@ func (l *Link) sortedContexts() []*context {
 }
 
 func (c *context) netlinkOwner() attributes {
-	return attributes{}.with(resPID, uint32(c.Peer.PID)).with(resContextN, uint32(c.serial))
+	return attributes{}.with(nldev.PID, uint32(c.Peer.PID)).with(nldev.ContextN, uint32(c.serial))
 }
 
 // ofContexts dumps one table of each context. A position is the context's serial number and the object's handle.
@@ -129,10 +104,10 @@ func ofContexts[T any](tableOf func(*context) *table[T], describer func(*context
 func describeQPs(*context) func(uint32, *queuePair) attributes {
 	return func(_ uint32, qp *queuePair) attributes {
 		attr := qp.Status().Attr
-		a := attributes{}.with(nl.RDMA_NLDEV_ATTR_PORT_INDEX, uint32(portNumber)).with(resLQPN, uint32(qp.Number())).
-			with(resType, qp.params.QPType).with(resState, uint8(attr.State)).with(resSQPSN, uint32(attr.SQPSN)).with(resPDN, qp.params.PDHandle)
+		a := attributes{}.with(nl.RDMA_NLDEV_ATTR_PORT_INDEX, uint32(portNumber)).with(nldev.LQPN, uint32(qp.Number())).
+			with(nldev.Type, qp.params.QPType).with(nldev.State, uint8(attr.State)).with(nldev.SQPSN, uint32(attr.SQPSN)).with(nldev.PDN, qp.params.PDHandle)
 		if attr.DestQP != 0 {
-			a = a.with(resRQPN, uint32(attr.DestQP)).with(resRQPSN, uint32(attr.RQPSN))
+			a = a.with(nldev.RQPN, uint32(attr.DestQP)).with(nldev.RQPSN, uint32(attr.RQPSN))
 		}
 		return a
 	}
@@ -147,7 +122,7 @@ func describeCQs(c *context) func(uint32, *completionQueue) attributes {
 		users[qp.recvCQ]++
 	}
 	return func(handle uint32, cq *completionQueue) attributes {
-		return attributes{}.with(resCQN, handle).with(resCQE, uint32(cq.Depth())).with(resUsers, users[cq])
+		return attributes{}.with(nldev.CQN, handle).with(nldev.CQE, uint32(cq.Depth())).with(nldev.Users, users[cq])
 	}
 }
 
@@ -159,7 +134,7 @@ func describePDs(c *context) func(uint32, *domain) attributes {
 	countUsers(users, &c.windows, func(mw *window) *domain { return mw.pd })
 	countUsers(users, &c.ahs, func(ah *addressHandle) *domain { return ah.pd })
 	return func(handle uint32, pd *domain) attributes {
-		return attributes{}.with(resPDN, handle).with(resUsers, users[pd])
+		return attributes{}.with(nldev.PDN, handle).with(nldev.Users, users[pd])
 	}
 }
 
@@ -172,7 +147,7 @@ func countUsers[T any](users map[*domain]uint64, objects *table[T], pd func(*T) 
 // describeRegions leaves out the keys, which would let one user reach another's memory.
 func describeRegions(*context) func(uint32, *region) attributes {
 	return func(handle uint32, mr *region) attributes {
-		return attributes{}.with(resMRN, handle).with(resMRLength, mr.spec.Length).with(resPDN, mr.spec.PD)
+		return attributes{}.with(nldev.MRN, handle).with(nldev.MRLength, mr.spec.Length).with(nldev.PDN, mr.spec.PD)
 	}
 }
 
@@ -181,11 +156,11 @@ func describeSRQs(c *context) func(uint32, *sharedQueue) attributes {
 	qps := map[*sharedQueue]attributes{}
 	for _, qp := range c.qps.all {
 		if len(qps[qp.srq]) < mostBytes {
-			qps[qp.srq] = qps[qp.srq].with(resQPs+1, attributes{}.with(resLQPN, uint32(qp.Number())))
+			qps[qp.srq] = qps[qp.srq].with(nldev.QPs+1, attributes{}.with(nldev.LQPN, uint32(qp.Number())))
 		}
 	}
 	return func(handle uint32, srq *sharedQueue) attributes {
-		return attributes{}.with(resSRQN, handle).with(resType, uint8(srqTypeBasic)).with(resQPs, qps[srq])
+		return attributes{}.with(nldev.SRQN, handle).with(nldev.Type, uint8(srqTypeBasic)).with(nldev.QPs, qps[srq])
 	}
 }
 
@@ -209,10 +184,10 @@ func (l *Link) cmIDs() []CMID {
 func (l *Link) dumpCMIDs(from uint64) iter.Seq2[uint64, attributes] {
 	return func(yield func(uint64, attributes) bool) {
 		for _, id := range slices.DeleteFunc(l.cmIDs(), func(id CMID) bool { return uint64(id.ID) < from }) {
-			a := attributes{}.with(resCMIDN, id.ID).with(resPID, uint32(id.PID)).with(resPortSpace, kernelSpaces[id.Space]).
-				with(resState, cmp.Or(kernelCMStates[id.State], kernelConnect)).withAddress(resSrcAddr, id.Src).withAddress(resDstAddr, id.Dst)
+			a := attributes{}.with(nldev.CMIDN, id.ID).with(nldev.PID, uint32(id.PID)).with(nldev.PortSpace, kernelSpaces[id.Space]).
+				with(nldev.State, cmp.Or(kernelCMStates[id.State], kernelConnect)).withAddress(nldev.SrcAddr, id.Src).withAddress(nldev.DstAddr, id.Dst)
 			if id.Link != "" {
-				a = a.with(nl.RDMA_NLDEV_ATTR_PORT_INDEX, uint32(portNumber)).with(resLQPN, id.QPN)
+				a = a.with(nl.RDMA_NLDEV_ATTR_PORT_INDEX, uint32(portNumber)).with(nldev.LQPN, id.QPN)
 			}
 			if !yield(uint64(id.ID), a) {
 				return
@@ -226,14 +201,7 @@ func (a attributes) withAddress(kind int, address netip.AddrPort) attributes {
 	if !address.IsValid() {
 		return a
 	}
-	storage, family, offset := make(attributes, 128), uint16(unix.AF_INET6), 8
-	if address.Addr().Is4() {
-		family, offset = unix.AF_INET, 4
-	}
-	binary.NativeEndian.PutUint16(storage, family)
-	binary.BigEndian.PutUint16(storage[2:], address.Port())
-	copy(storage[offset:], address.Addr().AsSlice())
-	return a.with(kind, storage)
+	return a.with(kind, abi.NewUCMStorage(abi.NewUCMSockaddr(address)))
 }
 
 func (l *Link) netlinkSummary() attributes {

@@ -20,6 +20,7 @@ import (
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/ipc"
+	"github.com/roced/roced/internal/linkmode"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/settings"
 	"github.com/roced/roced/internal/wire"
@@ -74,8 +75,8 @@ func newRig(t testing.TB, config rigConfig) *rig {
 		// With XDP, all sockets are made here. Without, each multicast join would bind one outside the namespace.
 		device, err = dataplane.Open(dataplane.Config{
 			Interface: netdev.Name, Index: netdev.Index, MTU: netdev.MTU, MAC: [6]byte(netdev.HardwareAddr),
-			Mode: dataplane.ModeGeneric, Workers: 2, Log: log,
-			Resolve: func(_, _ netip.Addr) (dataplane.NextHop, error) { return dataplane.NextHop{}, unix.ENETUNREACH },
+			Mode: linkmode.Generic, Workers: 2, Log: log,
+			Resolve: func(_, _ netip.Addr) (wire.NextHop, error) { return wire.NextHop{}, unix.ENETUNREACH },
 		})
 		testnet.Check(t, err)
 		t.Cleanup(func() { testnet.Check(t, device.Close()) })

@@ -103,7 +103,7 @@ type AH struct {
 
 // Hop is the next step of a path. It never changes.
 type Hop struct {
-	port.NextHop
+	wire.NextHop
 	Local bool // the destination is this link, and packets never leave the engines
 }
 

@@ -31,7 +31,7 @@ func openInterface(cfg Config) (Port, error) {
 	var xdpErr, socketErr error
 	tryXDP := true
 	for _, plan := range choice.Plans {
-		if plan.Mode == Off {
+		if plan.Mode == linkmode.Off {
 			var p *udpPort
 			p, socketErr = openUDP(cfg.Index, cfg.Addresses, plan.Trains)
 			if socketErr == nil {
@@ -39,7 +39,7 @@ func openInterface(cfg Config) (Port, error) {
 				return p, nil
 			}
 		} else if tryXDP {
-			p := &xdpPort{index: cfg.Index, socketTrains: slices.Contains(choice.Plans, linkmode.Plan{Mode: Off, Trains: true})}
+			p := &xdpPort{index: cfg.Index, socketTrains: slices.Contains(choice.Plans, linkmode.Plan{Mode: linkmode.Off, Trains: true})}
 			xdpErr = p.open(cfg, facts, plan)
 			if xdpErr == nil {
 				p.info.Fallback = textOf(socketErr)

@@ -11,17 +11,6 @@ import (
 	"github.com/roced/roced/internal/wire"
 )
 
-// Mode says how packets reach roced.
-type Mode = linkmode.Mode
-
-// The modes.
-const (
-	Auto    = linkmode.Auto
-	Native  = linkmode.Native
-	Generic = linkmode.Generic
-	Off     = linkmode.Off
-)
-
 // Config describes the interface, in the calling thread's network namespace.
 type Config struct {
 	Interface string
@@ -33,7 +22,7 @@ type Config struct {
 
 // Info says how a port serves its link.
 type Info struct {
-	Mode             Mode // never Auto
+	Mode             linkmode.Mode // never Auto
 	Trains, ZeroCopy bool
 	MaxMTU           int // the largest link MTU that works without opening the port again
 	// Backlog is how many packets of 1 KiB a port like this one can hold for its worker.
@@ -150,18 +139,6 @@ type Extender interface {
 // SendStats are a sender's counters.
 type SendStats struct{ Frames, Doorbells, Dropped uint64 }
 
-// NextHop is the link layer of a path.
-type NextHop struct {
-	SrcMAC, DstMAC [6]byte
-	VLAN           uint16 // 0 if untagged
-	// Priorities are the VLAN priorities of the four classes that Linux makes of bits 3 and 4 of a traffic class.
-	Priorities [4]uint8
-	Index      int // the netdev that has the source address
-	// These replace a flow's own, unless they are 0.
-	HopLimit   uint8
-	SourcePort uint16
-}
-
 const (
 	maxHeader         = wire.EthernetLen + wire.VLANLen + wire.IPv6Len + wire.UDPLen
 	vlanPriorityShift = 13
@@ -177,7 +154,7 @@ type Path struct {
 }
 
 // NewPath builds a template.
-func NewPath(flow wire.Flow, hop NextHop) *Path {
+func NewPath(flow wire.Flow, hop wire.NextHop) *Path {
 	flow.HopLimit, flow.SrcPort = cmp.Or(hop.HopLimit, flow.HopLimit), cmp.Or(hop.SourcePort, flow.SrcPort)
 	if hop.VLAN != 0 {
 		hop.VLAN |= uint16(hop.Priorities[flow.TrafficClass>>3&3]) << vlanPriorityShift

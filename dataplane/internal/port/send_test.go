@@ -15,7 +15,7 @@ import (
 )
 
 func testPath() *Path {
-	return NewPath(wire.Flow{Src: netip.MustParseAddr("192.0.2.1"), Dst: netip.MustParseAddr("192.0.2.2"), HopLimit: 64}, NextHop{})
+	return NewPath(wire.Flow{Src: netip.MustParseAddr("192.0.2.1"), Dst: netip.MustParseAddr("192.0.2.2"), HopLimit: 64}, wire.NextHop{})
 }
 
 func fakeRing[T any](size int, index uint32) xskRing[T] {
@@ -184,7 +184,7 @@ func TestRefusedTrainsAreSentPacketByPacket(t *testing.T) {
 }
 
 func TestTheHopGivesThePriorityAndTheHopLimit(t *testing.T) {
-	hop := NextHop{VLAN: 7, Priorities: [4]uint8{0, 5, 3, 1}, HopLimit: 17}
+	hop := wire.NextHop{VLAN: 7, Priorities: [4]uint8{0, 5, 3, 1}, HopLimit: 17}
 	for class, tag := range map[uint8]uint16{0x02: 0x0007, 0x6a: 0xa007, 0x10: 0x6007, 0xb8: 0x2007} {
 		flow := testPath().flow
 		flow.TrafficClass, flow.HopLimit = class, 1

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/bpf"
+	"github.com/roced/roced/internal/linkmode"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -53,7 +54,7 @@ func openUDP(index int, addrs []netip.Addr, trains bool) (*udpPort, error) {
 	p := &udpPort{
 		index: index, sockets: map[netip.Addr]int{}, addrs: map[int32]netip.Addr{},
 		messages: newMessages(udpBatch), buffers: make([]byte, udpBatch*maxDatagram),
-		info: Info{Mode: Off, Trains: trains, MaxMTU: anyMTU, SourcePort: wire.Port},
+		info: Info{Mode: linkmode.Off, Trains: trains, MaxMTU: anyMTU, SourcePort: wire.Port},
 	}
 	for i := range udpBatch {
 		p.messages.setData(i, p.buffers[i*maxDatagram:][:maxDatagram])

@@ -45,7 +45,7 @@ func (p *xdpPort) open(cfg Config, facts linkmode.Facts, plan linkmode.Plan) (er
 		return err
 	}
 	mode := bpf.Generic
-	if plan.Mode == Native {
+	if plan.Mode == linkmode.Native {
 		mode = bpf.Native
 	}
 	// Attach first: some drivers add queues then.
@@ -142,12 +142,7 @@ func (p *xdpPort) SetAddresses(addrs []netip.Addr) error {
 	return p.classifier.SetAddresses(addrs)
 }
 
-func (p *xdpPort) Steer(qpn wire.QPN, on bool) error {
-	if on {
-		return p.classifier.AddQP(qpn)
-	}
-	return p.classifier.RemoveQP(qpn)
-}
+func (p *xdpPort) Steer(qpn wire.QPN, on bool) error { return p.classifier.SetQP(qpn, on) }
 
 func (p *xdpPort) Counters() (counters []rdma.Counter, ringDrops uint64) {
 	for _, s := range p.queues {

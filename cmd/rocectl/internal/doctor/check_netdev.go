@@ -7,6 +7,7 @@ import (
 
 	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/linkmode"
+	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -80,15 +81,9 @@ func (d netdev) check(r *report, portTaken bool) {
 	}
 }
 
-// overhead is what a packet adds to its payload: IPv6, UDP, the headers of a WRITE with immediate and the ICRC.
-var overhead = wire.IPv6Len + wire.UDPLen + wire.OpWriteOnlyImm.Info().HeaderLen + wire.ICRCLen
-
 func (d netdev) checkMTU(r *report) {
 	const smallest, usual = 256, 1024
-	path := wire.MaxPathMTU
-	for path >= smallest && path+overhead > d.MTU {
-		path /= 2
-	}
+	path := rdma.PathMTU(d.MTU).Bytes()
 	if d.serving() && d.served.ActiveMTU > 0 {
 		path = d.served.ActiveMTU
 	}

@@ -10,10 +10,10 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/cilium/ebpf"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/bpf"
 	"github.com/roced/roced/internal/linkmode"
 )
 
@@ -46,8 +46,11 @@ func probeNetdev(target Target) netdev {
 	}
 	d.Facts, d.err = linkmode.Probe(attrs.Name, all)
 	d.up, d.queues, d.arpRival = attrs.Flags&net.FlagRunning != 0, cmp.Or(d.RXQueues, attrs.NumRxQueues, 1), arpRival(attrs.Index, all)
-	if attrs.Xdp != nil && attrs.Xdp.Attached {
-		d.xdpProgram = describeProgram(ebpf.ProgramID(attrs.Xdp.ProgId))
+	if program := bpf.Occupant(attrs.Index); program != nil {
+		d.xdpProgram = fmt.Sprint("id ", program.ID)
+		if program.Name != "" {
+			d.xdpProgram = program.Name + ", " + d.xdpProgram
+		}
 	}
 	d.rdmaDevices = rdmaDevices(attrs.Name)
 	return d
@@ -73,16 +76,6 @@ func restrictsARP(name string) bool {
 		value, _ := os.ReadFile("/proc/sys/net/ipv4/conf/" + file)
 		return string(value) != "0\n"
 	})
-}
-
-func describeProgram(id ebpf.ProgramID) string {
-	if program, err := ebpf.NewProgramFromID(id); err == nil { // only root may ask
-		defer program.Close()
-		if info, err := program.Info(); err == nil && info.Name != "" {
-			return fmt.Sprintf("%s, id %d", info.Name, id)
-		}
-	}
-	return fmt.Sprint("id ", id)
 }
 
 // rdmaDevices lists the kernel's RDMA devices whose first GID belongs to the interface.

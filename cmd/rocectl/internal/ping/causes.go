@@ -105,14 +105,9 @@ func (c *check) judgeAnswers(damaged uint64, finished bool) {
 	case c.PathMTU < expected:
 		c.fail(fmt.Sprintf("packets of path MTU %d, which connections would use, do not get through; those of %d do", expected, c.PathMTU),
 			fmt.Sprintf("raise the MTU of every interface on the way to %d, or lower that of %s to %d",
-				linkMTUFor(expected), c.link.Netdev, linkMTUFor(c.PathMTU)))
+				rdma.MTUOf(expected).LinkMTU(), c.link.Netdev, rdma.MTUOf(c.PathMTU).LinkMTU()))
 	case expected < c.link.ActiveMTU:
 		c.warn("the route or the peer's link allows less than this link's path MTU of %d; rdma_cm settles on %d, and other programs must be told",
 			c.link.ActiveMTU, expected)
 	}
-}
-
-// linkMTUFor is the smallest at which a link has a path MTU. roced leaves room for IPv6 on every link.
-func linkMTUFor(pathMTU int) int {
-	return wire.IPv6Len + wire.UDPLen + packetSize(rdma.MTUOf(pathMTU))
 }

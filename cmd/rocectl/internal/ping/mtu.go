@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/internal/ipc"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -18,9 +19,7 @@ import (
 const closedPort = 33434
 
 // packetSize is the longest UDP payload under a path MTU.
-func packetSize(mtu rdma.MTU) int {
-	return wire.OpWriteOnlyImm.Info().HeaderLen + mtu.Bytes() + wire.ICRCLen
-}
+func packetSize(mtu rdma.MTU) int { return mtu.LinkMTU() - wire.IPv6Len - wire.UDPLen }
 
 // expectedMTU is what a connection to the peer would use.
 func (c *check) expectedMTU() rdma.MTU {
@@ -100,10 +99,5 @@ func forbidFragments(conn *net.UDPConn, peer netip.Addr) error {
 	if peer.Is6() {
 		level, option = unix.IPPROTO_IPV6, unix.IPV6_MTU_DISCOVER
 	}
-	raw, err := conn.SyscallConn()
-	if err != nil {
-		return err
-	}
-	controlErr := raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), level, option, unix.IP_PMTUDISC_DO) })
-	return errors.Join(controlErr, err)
+	return ipc.Control(conn, func(fd int) error { return unix.SetsockoptInt(fd, level, option, unix.IP_PMTUDISC_DO) })
 }
