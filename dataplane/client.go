@@ -7,7 +7,6 @@ import (
 	"os"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -185,23 +184,19 @@ var errBlocked = fmt.Errorf("a copy has been blocked on the program's pages for 
 
 // afterCopies runs release once every copy that is under way has ended, and waits for that for a limited time.
 func (c *Client) afterCopies(release func()) error {
-	var copying sync.WaitGroup
-	var left atomic.Int32
+	ended := make(chan struct{}, len(c.workers))
 	for _, place := range c.workers {
-		copying.Add(1)
-		left.Add(1)
-		place.Worker.Submit(engine.Request{After: place.Client, Run: func(engine.Control) {
-			left.Add(-1)
-			copying.Done()
-		}})
+		place.Worker.Submit(engine.Request{After: place.Client, Run: func(engine.Control) { ended <- struct{}{} }})
 	}
-	if left.Load() == 0 {
+	if len(ended) == cap(ended) {
 		release()
 		return nil
 	}
 	released := make(chan struct{})
 	go func() {
-		copying.Wait()
+		for range cap(ended) {
+			<-ended
+		}
 		release()
 		close(released)
 	}()

@@ -20,9 +20,6 @@ import (
 // QPStatus is a snapshot of a QP.
 type QPStatus = transport.Status
 
-// QPStats are a QP's counters.
-type QPStats = transport.Stats
-
 // QPSpec describes a queue pair.
 type QPSpec struct {
 	Type           rdma.QPType

@@ -1,9 +1,9 @@
 package verbs
 
 import (
+	"container/list"
 	"context"
 	"fmt"
-	"slices"
 	"sync"
 
 	"github.com/roced/roced/internal/rdma"
@@ -89,21 +89,9 @@ func (d *Device) NextEvent(ctx context.Context) (Event, error) {
 // An eventQueue holds unread events, each once, so the number of objects bounds it.
 type eventQueue struct {
 	mu     sync.Mutex
-	serial uint64
-	order  []queuedEvent        // may hold entries that unread no longer has
-	unread map[*object][]queued // the device's own are under nil
-	count  int
+	order  list.List                               // of Events
+	unread map[*object]map[EventType]*list.Element // the device's own are under nil
 	ready  chan struct{}
-}
-
-type queued struct {
-	typ    EventType
-	serial uint64
-}
-
-type queuedEvent struct {
-	Event
-	serial uint64
 }
 
 func (e Event) object() *object {
@@ -127,60 +115,39 @@ func (q *eventQueue) push(e Event) {
 		return
 	}
 	if q.unread == nil {
-		q.unread = map[*object][]queued{}
+		q.unread = map[*object]map[EventType]*list.Element{}
 	}
-	q.remove(o, func(u queued) bool { return u.typ == e.Type })
-	q.serial++
-	q.count++
-	q.unread[o] = append(q.unread[o], queued{e.Type, q.serial})
-	q.order = append(q.order, queuedEvent{e, q.serial})
-	q.compact()
+	if q.unread[o] == nil {
+		q.unread[o] = map[EventType]*list.Element{}
+	}
+	if earlier := q.unread[o][e.Type]; earlier != nil {
+		q.order.Remove(earlier)
+	}
+	q.unread[o][e.Type] = q.order.PushBack(e)
 	signal(q.ready)
 }
 
 func (q *eventQueue) pop() (Event, bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	for len(q.order) > 0 {
-		e := q.order[0]
-		q.order[0], q.order = queuedEvent{}, q.order[1:]
-		if q.remove(e.object(), func(u queued) bool { return u.serial == e.serial }) {
-			if q.count > 0 {
-				signal(q.ready)
-			}
-			return e.Event, true
-		}
+	if q.order.Len() == 0 {
+		return Event{}, false
 	}
-	return Event{}, false
+	e := q.order.Remove(q.order.Front()).(Event)
+	delete(q.unread[e.object()], e.Type)
+	if q.order.Len() > 0 {
+		signal(q.ready)
+	}
+	return e, true
 }
 
 func (q *eventQueue) withdraw(o *object) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.remove(o, func(queued) bool { return true })
-	q.compact()
-}
-
-func (q *eventQueue) remove(o *object, match func(queued) bool) bool {
-	before := q.unread[o]
-	after := slices.DeleteFunc(before, match)
-	q.count -= len(before) - len(after)
-	if len(after) == 0 {
-		delete(q.unread, o)
-	} else {
-		q.unread[o] = after
+	for _, entry := range q.unread[o] {
+		q.order.Remove(entry)
 	}
-	return len(after) < len(before)
-}
-
-// compact drops the dead entries once they are the greater part.
-func (q *eventQueue) compact() {
-	if len(q.order) <= 2*q.count {
-		return
-	}
-	q.order = slices.DeleteFunc(q.order, func(e queuedEvent) bool {
-		return !slices.Contains(q.unread[e.object()], queued{e.Type, e.serial})
-	})
+	delete(q.unread, o)
 }
 
 // signal leaves a token in a channel of capacity one.

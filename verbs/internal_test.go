@@ -19,8 +19,8 @@ func TestUnreadEventsAreBounded(t *testing.T) {
 		}
 	}
 	q.withdraw(&closed.obj)
-	if len(q.order) > 8 {
-		t.Errorf("3 unread events take %d entries", len(q.order))
+	if q.order.Len() != 3 {
+		t.Errorf("3 unread events take %d entries", q.order.Len())
 	}
 	var got []Event
 	for e, ok := q.pop(); ok; e, ok = q.pop() {

@@ -21,7 +21,6 @@ import (
 	"github.com/roced/roced/cmd/rocectl/internal/lab"
 	"github.com/roced/roced/cmd/rocectl/internal/text"
 	"github.com/roced/roced/internal/abi"
-	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/version"
 )
 
@@ -31,8 +30,6 @@ const (
 	exitFailure = 1
 	exitUsage   = 2
 )
-
-const runDirVariable = "ROCED_RUN_DIR"
 
 // globals holds the flags that every subcommand takes. They have their values
 // by the time a subcommand's RunE is called.
@@ -133,20 +130,20 @@ It exits with 0 on success, 1 on failure and 2 on wrong usage.`,
 		DisableAutoGenTag: true,
 		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
 			if !cmd.Flags().Changed("run-dir") {
-				g.runDir = admin.RunDir()
+				g.runDir = abi.RunDir()
 			}
 			if err := g.enterLab(cmd); err != nil {
 				return err
 			}
 			// The verbs package and the programs that rocectl starts look here.
-			return os.Setenv(runDirVariable, g.runDir)
+			return os.Setenv(abi.RunDirEnv, g.runDir)
 		},
 		RunE: func(*cobra.Command, []string) error {
 			return usagef("no command given")
 		},
 	}
 	flags := root.PersistentFlags()
-	flags.StringVar(&g.runDir, "run-dir", abi.DefaultRunDir, "`directory` of the daemon's sockets; also $"+runDirVariable)
+	flags.StringVar(&g.runDir, "run-dir", abi.DefaultRunDir, "`directory` of the daemon's sockets; also $"+abi.RunDirEnv)
 	flags.StringVar(&g.lab, "lab", "", "act on the lab of this `name`, which rocectl lab up has started")
 	flags.BoolVarP(&g.json, "json", "j", false, "print JSON")
 	for _, build := range subcommands {

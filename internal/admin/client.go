@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -14,6 +15,7 @@ import (
 	"strconv"
 	"syscall"
 
+	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/cause"
 )
 
@@ -46,12 +48,9 @@ type Client struct {
 	http   http.Client
 }
 
-// NewClient returns a client of the node in runDir; "" means RunDir().
+// NewClient returns a client of the node in runDir; "" means abi.RunDir().
 func NewClient(runDir string) *Client {
-	if runDir == "" {
-		runDir = RunDir()
-	}
-	c := &Client{socket: filepath.Join(runDir, SocketName)}
+	c := &Client{socket: filepath.Join(cmp.Or(runDir, abi.RunDir()), SocketName)}
 	c.http.Transport = &http.Transport{
 		DisableKeepAlives: true,
 		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {

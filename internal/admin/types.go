@@ -12,15 +12,11 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/cause"
 )
 
 // SocketName is the admin API's socket in the run directory.
 const SocketName = "admin.sock"
-
-// RunDir returns the run directory that ROCED_RUN_DIR names, or the default.
-func RunDir() string { return abi.RunDir() }
 
 // Values of Link.State.
 const (

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"io"
+	"net"
 	"os"
 	"sync"
 	"syscall"
@@ -73,6 +74,21 @@ func (s *Socket) SetBlocking(blocking bool, timeout unix.Timeval) error {
 		return err
 	}
 	return old.Close()
+}
+
+// UnixConn takes over fd. It fails with EAFNOSUPPORT if that is another kind of socket.
+func UnixConn(fd int) (*net.UnixConn, error) {
+	f := os.NewFile(uintptr(fd), "socket")
+	defer f.Close()
+	conn, err := net.FileConn(f)
+	if err != nil {
+		return nil, err
+	}
+	sock, ok := conn.(*net.UnixConn)
+	if !ok {
+		return nil, errors.Join(unix.EAFNOSUPPORT, conn.Close())
+	}
+	return sock, nil
 }
 
 // Control calls f with the descriptor of a socket or a file.

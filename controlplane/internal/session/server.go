@@ -11,7 +11,6 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"net"
-	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -100,18 +99,13 @@ func (s *Server) ConnectLocal() (*net.UnixConn, error) {
 	if err != nil {
 		return nil, err
 	}
-	ours, err1 := unixConn(pair[0])
-	theirs, err2 := unixConn(pair[1])
-	if err := errors.Join(err1, err2); err != nil {
-		for _, sock := range []*net.UnixConn{ours, theirs} {
-			if sock != nil {
-				_ = sock.Close()
-			}
-		}
+	ours, err := ipc.UnixConn(pair[0])
+	if err != nil {
+		unix.Close(pair[1])
 		return nil, err
 	}
 	s.admit(&Session{Local: true}, ours)
-	return theirs, nil
+	return ipc.UnixConn(pair[1]) // if this fails, the session sees its client go
 }
 
 // Close ends every connection, and waits until their files are closed.
@@ -203,19 +197,4 @@ func (s *Server) warn(msg string, args ...any) {
 	if !quiet {
 		s.config.Log.Warn(msg, args...)
 	}
-}
-
-// unixConn takes over fd.
-func unixConn(fd int) (*net.UnixConn, error) {
-	f := os.NewFile(uintptr(fd), "socket pair")
-	defer f.Close()
-	conn, err := net.FileConn(f)
-	if err != nil {
-		return nil, err
-	}
-	sock, ok := conn.(*net.UnixConn)
-	if !ok {
-		return nil, errors.Join(unix.EAFNOSUPPORT, conn.Close())
-	}
-	return sock, nil
 }

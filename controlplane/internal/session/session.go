@@ -116,7 +116,7 @@ func (s *Session) exchange(c *Call, buf []byte, handle func(*Call) ([]byte, erro
 		return true
 	}
 	// A reply to this one would reach another process.
-	if s.view != nil && isJoin(c.Msg) {
+	if s.view != nil && ipc.Leads(c.Msg, abi.CmdJoin) {
 		s.file.join(c)
 		ipc.CloseFDs(c.Received)
 		return true

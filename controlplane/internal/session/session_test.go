@@ -77,7 +77,7 @@ func (c client) join(kind int) client {
 	c.check(err)
 	defer unix.Close(pair[1])
 	c.check(ipc.WriteMessage(c, abi.Marshal(abi.CmdJoin), pair[1]))
-	own, err := unixConn(pair[0])
+	own, err := ipc.UnixConn(pair[0])
 	c.check(err)
 	c.Cleanup(func() { own.Close() })
 	return client{c.T, own}
@@ -98,8 +98,8 @@ func openGated(t *testing.T) (gatedFile, client) {
 	})
 	t.Cleanup(server.Close)
 	pair, err := socketPair()
-	ours, oursErr := unixConn(pair[0])
-	conn, connErr := unixConn(pair[1])
+	ours, oursErr := ipc.UnixConn(pair[0])
+	conn, connErr := ipc.UnixConn(pair[1])
 	c := client{t, conn}
 	c.check(errors.Join(err, oursErr, connErr))
 	server.admit(&Session{Local: true}, ours)

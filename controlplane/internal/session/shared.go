@@ -56,7 +56,7 @@ func (o *openFile) join(call *Call) {
 		return
 	}
 	call.Received = nil
-	if sock, err := unixConn(fd); err == nil {
+	if sock, err := ipc.UnixConn(fd); err == nil {
 		o.opener.server.admit(&Session{file: o}, sock)
 	}
 }
@@ -116,5 +116,3 @@ func (o *openFile) end() {
 		child.Interrupt()
 	}
 }
-
-func isJoin(msg []byte) bool { return ipc.Leads(msg, abi.CmdJoin) }

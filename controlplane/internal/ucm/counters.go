@@ -1,25 +1,16 @@
 package ucm
 
-import (
-	"github.com/roced/roced/controlplane/internal/cm"
-	"github.com/roced/roced/internal/rdma"
-)
+import "github.com/roced/roced/internal/rdma"
 
 type linkStats struct {
 	noListener, badHeader, badMTU, backlogFull, unresolved, sendErrors, eventsWithRoute uint64
 }
 
-// CounterNames lists a link's counters, with zero values.
-func CounterNames() []rdma.Counter { return counters(cm.Stats{}, linkStats{}) }
-
 // Counters returns the link's counters, always in the same order.
 func (l *Link) Counters() []rdma.Counter {
 	l.s.mu.Lock()
 	defer l.s.mu.Unlock()
-	return counters(l.manager.Stats, l.stats)
-}
-
-func counters(m cm.Stats, l linkStats) []rdma.Counter {
+	m, own := &l.manager.Stats, &l.stats
 	return []rdma.Counter{
 		{Name: "cm_requests_sent", Help: "Connection and SIDR requests sent, without retries.", Value: m.RequestsSent},
 		{Name: "cm_requests_rcvd", Help: "Connection and SIDR requests received, without duplicates.", Value: m.RequestsReceived},
@@ -33,13 +24,13 @@ func counters(m cm.Stats, l linkStats) []rdma.Counter {
 		{Name: "cm_malformed", Help: "MADs dropped for their length or base version.", Value: m.Malformed},
 		{Name: "cm_unsupported", Help: "MADs dropped for their class, class version, method or attribute.", Value: m.Unsupported},
 		{Name: "cm_stale", Help: "Requests and replies rejected for naming a QP that is still connected.", Value: m.Stale},
-		{Name: "cm_no_listener", Help: "Requests rejected because nothing listens on their port.", Value: l.noListener},
-		{Name: "cm_bad_ip_header", Help: "Requests rejected for the version or the addresses in their IP header.", Value: l.badHeader},
-		{Name: "cm_mtu_too_large", Help: "Requests rejected for a path MTU above the link's.", Value: l.badMTU},
-		{Name: "cm_backlog_full", Help: "Requests dropped at a full listen backlog or at the limit on IDs; the peer retries.", Value: l.backlogFull},
+		{Name: "cm_no_listener", Help: "Requests rejected because nothing listens on their port.", Value: own.noListener},
+		{Name: "cm_bad_ip_header", Help: "Requests rejected for the version or the addresses in their IP header.", Value: own.badHeader},
+		{Name: "cm_mtu_too_large", Help: "Requests rejected for a path MTU above the link's.", Value: own.badMTU},
+		{Name: "cm_backlog_full", Help: "Requests dropped at a full listen backlog or at the limit on IDs; the peer retries.", Value: own.backlogFull},
 		{Name: "cm_half_open_full", Help: "Requests rejected at the limit max-cm-half-open.", Value: m.HalfOpenFull},
-		{Name: "cm_unresolved", Help: "Address resolutions that found no next hop.", Value: l.unresolved},
-		{Name: "cm_send_errors", Help: "CM messages not sent, for want of a next hop or of room.", Value: l.sendErrors},
-		{Name: "cm_events_with_route", Help: "Events that brought a Go client its route too, which saves it commands.", Value: l.eventsWithRoute},
+		{Name: "cm_unresolved", Help: "Address resolutions that found no next hop.", Value: own.unresolved},
+		{Name: "cm_send_errors", Help: "CM messages not sent, for want of a next hop or of room.", Value: own.sendErrors},
+		{Name: "cm_events_with_route", Help: "Events that brought a Go client its route too, which saves it commands.", Value: own.eventsWithRoute},
 	}
 }

@@ -21,7 +21,6 @@ type QPInfo struct {
 	Owner  session.Peer
 	Number wire.QPN
 	Type   rdma.QPType
-	PD     uint32
 	Caps   rdma.QPCaps
 	SRQ    bool
 	Status dataplane.QPStatus
@@ -29,11 +28,11 @@ type QPInfo struct {
 
 // Resources is what one verbs context holds.
 type Resources struct {
-	Link                                                 string
-	Owner                                                session.Peer
-	PDs, CQs, QPs, SRQs, Regions, Windows, AHs, Channels int
-	RegionBytes                                          uint64 // without on-demand regions
-	RingBytes, DeviceBytes                               int64
+	Link                                       string
+	Owner                                      session.Peer
+	PDs, CQs, QPs, SRQs, Regions, Windows, AHs int
+	RegionBytes                                uint64 // without on-demand regions
+	RingBytes, DeviceBytes                     int64
 }
 
 // Resources lists the verbs contexts, by link and process.
@@ -47,7 +46,7 @@ func (s *Server) Resources() []Resources {
 				Link: name, Owner: c.Peer,
 				PDs: int(u[quota.Domains]), CQs: int(u[quota.CompletionQueues]), QPs: int(u[quota.QueuePairs]), SRQs: int(u[quota.SharedQueues]),
 				Regions: int(max(u[quota.MemoryKeys]-u[quota.Windows], 0)), Windows: int(u[quota.Windows]),
-				AHs: int(u[quota.AddressHandles]), Channels: int(u[quota.Channels]),
+				AHs:         int(u[quota.AddressHandles]),
 				RegionBytes: uint64(u[quota.RegionBytes]), RingBytes: u[quota.RingBytes], DeviceBytes: u[quota.DeviceBytes],
 			})
 		}
@@ -80,7 +79,7 @@ func (s *Server) QPs() []QPInfo {
 func (s *Server) QP(link string, qpn wire.QPN) (info QPInfo, ok bool) {
 	ok = s.inspect(link, qpn, func(qp *queuePair) {
 		info = QPInfo{
-			Link: link, Owner: qp.creator, Number: qpn, Type: rdma.QPType(qp.params.QPType), PD: qp.params.PDHandle,
+			Link: link, Owner: qp.creator, Number: qpn, Type: rdma.QPType(qp.params.QPType),
 			Caps: qp.Caps(), SRQ: qp.srq != nil, Status: qp.Status(),
 		}
 		if info.SRQ {
@@ -100,13 +99,18 @@ func (s *Server) KillQP(link string, qpn wire.QPN, cause string) error {
 
 // inspect calls use with a QP, which its owner cannot destroy meanwhile.
 func (s *Server) inspect(link string, qpn wire.QPN, use func(*queuePair)) bool {
-	var qp *queuePair
-	s.mu.Lock()
-	if l := s.links[link]; l != nil {
-		qp = l.qps[qpn]
-	}
-	s.mu.Unlock()
+	qp := s.findQP(link, qpn)
 	return qp != nil && qp.ifListed(use)
+}
+
+// findQP returns nil unless the QP is listed.
+func (s *Server) findQP(link string, qpn wire.QPN) *queuePair {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if l := s.links[link]; l != nil {
+		return l.qps[qpn]
+	}
+	return nil
 }
 
 func (qp *queuePair) ifListed(use func(*queuePair)) bool {

@@ -104,10 +104,8 @@ func (c *context) discard(qp *queuePair) {
 
 // QPOwner returns the process that has a QP, if the QP exists.
 func (s *Server) QPOwner(link string, qpn wire.QPN) (owner session.Process, exists bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if l := s.links[link]; l != nil && l.qps[qpn] != nil {
-		return l.qps[qpn].creator.Process, true
+	if qp := s.findQP(link, qpn); qp != nil {
+		return qp.creator.Process, true
 	}
 	return owner, false
 }

@@ -21,10 +21,8 @@ func (c *context) setLinger(cmd abi.HandleCmd) error {
 
 // Lingers reports whether a QP may still have sends to complete for a client that has gone.
 func (s *Server) Lingers(link string, qpn wire.QPN) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	l := s.links[link]
-	return l != nil && l.qps[qpn] != nil && l.qps[qpn].lingers.Load()
+	qp := s.findQP(link, qpn)
+	return qp != nil && qp.lingers.Load()
 }
 
 // linger returns once no QP lingers any more, or the link has been removed.

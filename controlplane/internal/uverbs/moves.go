@@ -2,8 +2,8 @@ package uverbs
 
 import (
 	"encoding/binary"
+	"errors"
 	"net"
-	"os"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -20,17 +20,12 @@ func (c *context) followMoves(struct{}) error {
 	if len(c.call.Received) != 1 || c.caller.moves.Load() != nil {
 		return abi.Errorf(unix.EINVAL, "a process gives one socket for its pages' moves, once")
 	}
-	f := os.NewFile(uintptr(c.call.Received[0]), "moves")
+	local, err := ipc.UnixConn(c.call.Received[0])
 	c.call.Received = nil
-	defer f.Close()
-	conn, err := net.FileConn(f)
-	if err != nil {
-		return err
-	}
-	local, ok := conn.(*net.UnixConn)
-	if !ok {
-		_ = conn.Close() // nothing was sent
+	if errors.Is(err, unix.EAFNOSUPPORT) {
 		return abi.Errorf(unix.EINVAL, "the socket for moves is not a Unix socket")
+	} else if err != nil {
+		return err
 	}
 	c.caller.moves.Store(ipc.NewSocket(local))
 	go readMoves(local, c.client.Moves(), c.caller.memory)

@@ -375,7 +375,6 @@ type Status struct {
 	Oldest                 cause.Oldest // likewise
 	Window                 int          // in packets
 	RTT                    time.Duration
-	SelectiveRepeat        bool // it has agreed on that with its peer
 }
 
 // Status returns a snapshot.
@@ -383,7 +382,6 @@ func (q *QP) Status() Status {
 	s := Status{
 		Attr: q.attr, SendQueued: q.cfg.SQ.Distance(q.req.head, q.cfg.SQ.Producer()),
 		RecvQueued: q.cfg.RQ.Len(), Stats: q.stats, LastError: q.lastError, Failure: q.failure, RTT: q.req.rtt.Smoothed,
-		SelectiveRepeat: q.agreed(),
 	}
 	if q.reliable() && q.req.congestion != nil {
 		s.Window = q.req.congestion.Window()

@@ -36,7 +36,7 @@ type watchdog struct {
 // Copy lets go of the engine meanwhile. A thread that has been replaced may still be in its step,
 // but the watchdog no longer covers it.
 func (th *thread) Copy(c *engine.Copy) bool {
-	w, start, dog := th.stepping, now(), &th.watchdog
+	w, start, dog := th.stepping, Now(), &th.watchdog
 	if start < c.Client.SlowUntil || th.replaced {
 		return backgroundCopier{w}.Copy(c)
 	}
@@ -50,7 +50,7 @@ func (th *thread) Copy(c *engine.Copy) bool {
 	w.unlock()
 	c.Batch.Run()
 	th.replaced = !dog.copies.CompareAndSwap(number, number+1)
-	end := now()
+	end := Now()
 	w.mu.Lock()
 	if th.copied += end - start; th.replaced {
 		noteTime(c.Client, start, end)
@@ -94,9 +94,9 @@ type backgroundCopier struct{ *Worker }
 
 func (w backgroundCopier) Copy(c *engine.Copy) bool {
 	go func() {
-		start := now()
+		start := Now()
 		c.Batch.Run()
-		end := now()
+		end := Now()
 		w.Submit(engine.Request{Run: func(control engine.Control) {
 			noteTime(c.Client, start, end)
 			control.Copied(c)

@@ -24,7 +24,7 @@ func (w *Worker) stepInProgram(own bool) {
 	if !w.mu.TryLock() {
 		return
 	}
-	if t := now(); !w.stopping {
+	if t := Now(); !w.stopping {
 		if own {
 			w.engine.WatchAll(t) // nobody looks at the eventfds meanwhile
 		}

@@ -149,13 +149,13 @@ func (p *Pool) sleep(workers []*Worker) {
 	var events []unix.EpollEvent
 	if sleeps && !p.anyHanded.Load() && !p.closing.Load() {
 		p.mu.Lock()
-		p.waiter.arm(deadline, now())
+		p.waiter.arm(deadline, Now())
 		queues := p.waiter.asleep
 		p.mu.Unlock()
 		events = p.waiter.wait(queues)
 	}
 	p.asleep.Store(false)
-	p.watch(events, now())
+	p.watch(events, Now())
 	for _, w := range workers {
 		w.mu.Lock()
 		w.engine.Wake()

@@ -36,7 +36,7 @@ func (th *thread) run() {
 		p      = th.pool
 		policy idle.Policy
 		lost   engine.Time // in the last yield
-		t      = now()
+		t      = Now()
 	)
 	cfg := p.idle
 	cfg.CPU = th.core
@@ -68,19 +68,19 @@ func (th *thread) run() {
 		switch {
 		case th.first && p.driven.Load() && !found.More:
 			p.standBy()
-			t = now()
+			t = Now()
 		case next == idle.Sleep:
 			p.sleep(th.workers)
-			t = now()
+			t = Now()
 		case next == idle.Yield:
 			th.uncounted = append(th.uncounted, transport.Yields)
 			th.os.Yield()
 			before := t
-			if t = now(); t-before > abi.LongYieldNS {
+			if t = Now(); t-before > abi.LongYieldNS {
 				lost = t - before
 			}
 		default:
-			t = now()
+			t = Now()
 		}
 	}
 	close(p.closed)
@@ -101,7 +101,7 @@ func (th *thread) round(t engine.Time) (found idle.Step, _ engine.Time) {
 		}
 		if busy {
 			start := t
-			t = now()
+			t = Now()
 			w.load += t - start
 			found.Busy, found.More = true, found.More || w.engine.Deadline() <= t
 		}

@@ -52,8 +52,8 @@ const (
 
 var started = time.Now()
 
-// now is never 0, which the engine takes for no time at all.
-func now() engine.Time { return time.Since(started) + time.Second }
+// Now reads the clock that the engines are given. It is never 0, which the engine takes for no time at all.
+func Now() engine.Time { return time.Since(started) + time.Second }
 
 // New makes a worker, which is to be started, stopped and closed.
 func New(cfg Config) (*Worker, error) {
@@ -105,7 +105,7 @@ func (w *Worker) unlock() {
 // serveRequests runs the requests, unless another owner will.
 func (w *Worker) serveRequests() {
 	for w.engine.HasRequests() && w.mu.TryLock() {
-		t := now()
+		t := Now()
 		w.engine.ServeRequests(t)
 		due := w.engine.Deadline()
 		wakes := due <= t || due != engine.Never && w.place.Load() == resting
