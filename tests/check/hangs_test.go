@@ -12,11 +12,7 @@ import (
 	"github.com/roced/roced/tests/testnet"
 )
 
-type stall struct {
-	Host, Program, Kind, Message, Fault string
-	Seconds                             float64
-	Peer                                struct{ Host, Program string }
-}
+type stall struct{ Program, Kind, Message string }
 
 func stallsIn(t *testing.T, output string) []stall {
 	var report struct{ Stalls []stall }
@@ -67,20 +63,22 @@ func TestEachHangIsExplained(t *testing.T) {
 	for i, hang := range hangs {
 		running = append(running, start(fmt.Sprint("hang", i), hang.program))
 	}
-	var stalls []stall
+	var stalls []stall // of all looks, since the connection manager ends its waits after about a minute
 	for i, hang := range hangs {
-		if !hang.onlyWhy {
-			running[i].Expect(`roced check: warning: .*` + hang.text + `.*\[` + hang.kind + `\]` + hang.place)
-		}
 		matches := func(s stall) bool {
 			return s.Program == fmt.Sprint("hang", i) && s.Kind == hang.kind && regexp.MustCompile(hang.text).MatchString(s.Message)
 		}
 		running[i].Until("why explains "+hang.program, func() bool {
 			if !slices.ContainsFunc(stalls, matches) {
-				stalls = stallsIn(t, h.Run("rocectl why --json"))
+				stalls = append(stalls, stallsIn(t, h.Run("rocectl why --json"))...)
 			}
 			return slices.ContainsFunc(stalls, matches)
 		})
+	}
+	for i, hang := range hangs {
+		if !hang.onlyWhy {
+			running[i].Expect(`roced check: warning: .*` + hang.text + `.*\[` + hang.kind + `\]` + hang.place)
+		}
 	}
 	if output := h.Run("rocectl why"); strings.Count(output, "\n") > 20 || !strings.Contains(output, "more, which rocectl why --json lists") {
 		t.Errorf("this does not fit on a screen:\n%s", output)
