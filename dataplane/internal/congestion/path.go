@@ -98,7 +98,8 @@ func (p *Path) Doubt(took Time) {
 func (p *Path) Overdue() (assumed bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if assumed = p.assumed; assumed {
+	assumed = p.assumed
+	if assumed {
 		p.forgetDoubts()
 	}
 	return assumed
@@ -144,7 +145,8 @@ func (p *Path) Received(now Time, packets int) {
 	} else if now-since > maxWaitBehindData || p.dataPackets.Load() > maxDataAhead {
 		return
 	}
-	if p.dataPackets.Add(int64(packets)); now-p.dataAt.get() <= maxDataGap {
+	p.dataPackets.Add(int64(packets))
+	if now-p.dataAt.get() <= maxDataGap {
 		p.busyAt.raise(now)
 	}
 	p.dataAt.set(now)

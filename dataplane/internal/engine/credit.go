@@ -106,10 +106,12 @@ func (e *Engine) leaveAccount(q *QP) {
 	q.creditState = creditState{}
 	a.forget(q)
 	a.grant()
-	if s.qps--; s.qps == 0 {
+	s.qps--
+	if s.qps == 0 {
 		delete(c.shares, s.shareKey)
 	}
-	if a.qps--; a.qps == 0 {
+	a.qps--
+	if a.qps == 0 {
 		e.timers.remove(&a.timer)
 		delete(c.accounts, s.addr)
 		c.peers.leave(s.addr)

@@ -32,7 +32,8 @@ func (q *QP) admit(t *Turn, count int) (int, Next) {
 	if r.rtt.Long() {
 		count = r.congestion.Pace(t.Now, count)
 	}
-	if count = r.congestion.Allow(t.Now, congestion.Requests, count, q.mtu); count == 0 {
+	count = r.congestion.Allow(t.Now, congestion.Requests, count, q.mtu)
+	if count == 0 {
 		return 0, Idle
 	}
 	return count, progressed

@@ -42,7 +42,8 @@ func TestThreadsFollowTheLoad(t *testing.T) {
 					t.Fatal("a helper with nothing to do goes on")
 				}
 			}
-			if th.balance(idle.Continue, 2*period); th.core >= 0 || pool.taken.Count() > 0 {
+			th.balance(idle.Continue, 2*period)
+			if th.core >= 0 || pool.taken.Count() > 0 {
 				t.Error("a thread that has no helpers is still pinned")
 			}
 			var moves uint64

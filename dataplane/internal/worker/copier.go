@@ -52,7 +52,8 @@ func (th *thread) Copy(c *engine.Copy) bool {
 	th.replaced = !dog.copies.CompareAndSwap(number, number+1)
 	end := Now()
 	w.mu.Lock()
-	if th.copied += end - start; th.replaced {
+	th.copied += end - start
+	if th.replaced {
 		noteTime(c.Client, start, end)
 	}
 	return true

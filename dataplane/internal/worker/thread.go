@@ -50,7 +50,8 @@ func (th *thread) run() {
 			th.workers = p.takeHanded(th.workers)
 		}
 		var found idle.Step
-		if found, t = th.round(t); th.replaced {
+		found, t = th.round(t)
+		if th.replaced {
 			return
 		}
 		if found.Busy { // or else the yield has kept no work waiting
@@ -76,7 +77,8 @@ func (th *thread) run() {
 			th.uncounted = append(th.uncounted, transport.Yields)
 			th.os.Yield()
 			before := t
-			if t = Now(); t-before > abi.LongYieldNS {
+			t = Now()
+			if t-before > abi.LongYieldNS {
 				lost = t - before
 			}
 		default:
