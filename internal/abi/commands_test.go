@@ -78,6 +78,9 @@ func continued(prefix, name string) string {
 }
 
 // The C compiler checks the values, and its debug information gives the layouts.
+// renamedFields gives the kernel's name for each field that has another here.
+var renamedFields = map[string]string{"Number": "ah_num", "MissingOpcodes": "reserved"}
+
 func TestCommandsMatchTheCHeaders(t *testing.T) {
 	source := commandHeaders
 	for name, value := range commandValues {
@@ -98,6 +101,9 @@ func TestCommandsMatchTheCHeaders(t *testing.T) {
 		flattenGo(reflect.TypeOf(value), 0, fields)
 		for place, field := range fields {
 			member := strings.ReplaceAll(members[place], "_", "")
+			if name, renamed := renamedFields[field]; renamed && name == members[place] {
+				continue
+			}
 			if !strings.EqualFold(field, member) && (field != "Handle" || !strings.HasSuffix(member, "handle")) {
 				t.Errorf("%T.%s is at %+v, where struct %s has %q", value, field, place, name, members[place])
 			}

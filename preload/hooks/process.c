@@ -19,6 +19,8 @@ HOOK __attribute__((no_sanitize("address", "thread"))) const char *__asan_defaul
 	return "verify_asan_link_order=0";
 }
 
-// See musl_notice in util/process.c.
-HOOK void musl_hook(void) {}
-__asm__(".symver musl_hook, " MUSL_NOTICE);
+// No code of the library runs under musl, whose loader lists the symbols that it cannot find and gives up. One of those
+// says why: musl does not see a symbol whose version is not the default, and util/process.c defines this one so.
+void musl_notice(void);
+__asm__(".symver musl_notice, " MUSL_NOTICE);
+__attribute__((used)) static void (*const musl_reference)(void) = musl_notice;

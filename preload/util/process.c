@@ -139,8 +139,6 @@ bool single_threaded(void)
 	return REAL(stat)("/proc/self/task", &st) == 0 && st.st_nlink - 2 == 1;
 }
 
-// No code of the library runs under musl, whose loader lists the symbols that it cannot find and gives up. One of those
-// says why: musl does not see a symbol whose version is not the default, and hooks/process.c defines this one so.
-void musl_notice(void);
-__asm__(".symver musl_notice, " MUSL_NOTICE);
-__attribute__((used)) static void (*const musl_reference)(void) = musl_notice;
+// See musl_notice in hooks/process.c.
+HOOK void musl_hook(void) {}
+__asm__(".symver musl_hook, " MUSL_NOTICE);
