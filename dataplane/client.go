@@ -58,6 +58,7 @@ type Client struct {
 	slots       []numbers // of its QPs in each worker's bell
 	qps         map[*QP]struct{}
 	datagramQPs map[*QP]struct{}
+	xrcSRQs     map[*SRQ]membership
 	cqHandles   numbers
 	closed      bool
 }
@@ -115,7 +116,7 @@ func (d *Device) NewClient(cfg ClientConfig) (*Client, error) {
 	c := &Client{
 		dev: d, owner: cfg.Owner, rings: rings, doorbells: abi.OpenDoorbells(doorbells), space: space, ahs: ids.New[*engine.AH](),
 		liveAHs: map[*AH]struct{}{}, slots: make([]numbers, len(d.workers)),
-		qps: map[*QP]struct{}{}, datagramQPs: map[*QP]struct{}{},
+		qps: map[*QP]struct{}{}, datagramQPs: map[*QP]struct{}{}, xrcSRQs: map[*SRQ]membership{},
 	}
 	for _, w := range d.workers {
 		place, err := w.AddClient(c.doorbells.Bell(w.index), c.ahs)
@@ -164,6 +165,9 @@ func (c *Client) Close() {
 		return
 	}
 	c.rings.keepContents()
+	for _, m := range c.memberships() {
+		m.end()
+	}
 	for _, place := range c.workers {
 		place.Remove()
 	}
@@ -184,8 +188,9 @@ var errBlocked = fmt.Errorf("a copy has been blocked on the program's pages for 
 
 // afterCopies runs release once every copy that is under way has ended, and waits for that for a limited time.
 func (c *Client) afterCopies(release func()) error {
-	ended := make(chan struct{}, len(c.workers))
-	for _, place := range c.workers {
+	places := c.copiers()
+	ended := make(chan struct{}, len(places))
+	for _, place := range places {
 		place.Worker.Submit(engine.Request{After: place.Client, Run: func(engine.Control) { ended <- struct{}{} }})
 	}
 	if len(ended) == cap(ended) {

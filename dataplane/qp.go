@@ -30,6 +30,8 @@ type QPSpec struct {
 	SignalAll      bool
 	OnEvent        func(rdma.EventType)
 	Watcher        cause.Watcher // may be nil
+
+	srqs *transport.XRCSRQs // see XRCDomain.CreateQP
 }
 
 // QP is a queue pair.
@@ -52,14 +54,14 @@ type QP struct {
 }
 
 func (spec *QPSpec) check() error {
-	if spec.Type != rdma.QPTypeRC && spec.Type != rdma.QPTypeUC && spec.Type != rdma.QPTypeUD {
-		return fmt.Errorf("QP type %v is none of RC, UC and UD: %w", spec.Type, unix.EOPNOTSUPP)
+	if !slices.Contains([]rdma.QPType{rdma.QPTypeRC, rdma.QPTypeUC, rdma.QPTypeUD, rdma.QPTypeXRCSend}, spec.Type) && spec.srqs == nil {
+		return fmt.Errorf("a client has no QPs of type %v: %w", spec.Type, unix.EOPNOTSUPP)
 	}
 	if spec.SendCQ == nil || spec.RecvCQ == nil {
 		return fmt.Errorf("a QP needs a send CQ and a receive CQ: %w", unix.EINVAL)
 	}
 	caps := &spec.Caps
-	if spec.SRQ != nil {
+	if spec.SRQ != nil || spec.Type.XRC() {
 		caps.MaxRecvWR, caps.MaxRecvSGE = 0, 0
 	}
 	return cmp.Or(
@@ -89,7 +91,7 @@ func (c *Client) CreateQP(spec QPSpec) (*QP, error) {
 	}
 	d := c.dev
 	q.config = transport.Config{
-		Type: spec.Type, Number: q.number, PD: spec.PD, Memory: c.space, SQ: q.sq, RQ: rq,
+		Type: spec.Type, Number: q.number, PD: spec.PD, Memory: c.space, SQ: q.sq, RQ: rq, SRQs: spec.srqs,
 		SendCQ: spec.SendCQ.queue, RecvCQ: spec.RecvCQ.queue, MaxSendSGE: q.caps.MaxSendSGE, MaxInline: q.caps.MaxInline,
 		SignalAll: spec.SignalAll, MaxMessage: d.cfg.MaxMessage, Watcher: spec.Watcher, Tracer: c.newTracer(),
 		OnEvent:       orIgnore(spec.OnEvent),
@@ -263,7 +265,7 @@ func (q *QP) Fail(why string) {
 // Destroy frees the QP, after the UD or UC sends that were posted before have left.
 // It fails with ETIMEDOUT, and leaves the QP as it was, if a copy stays blocked on the program's pages.
 func (q *QP) Destroy() error {
-	if q.kind != rdma.QPTypeRC {
+	if !q.kind.Reliable() {
 		drain(q)
 	}
 	err := q.change(func(c engine.Control) error {

@@ -8,7 +8,7 @@ import "github.com/roced/roced/internal/rdma"
 // inline data, or the eight bytes of an ATOMIC_WRITE.
 type SendWQE struct {
 	ID     uint64
-	_      uint32
+	SRQ    uint32 // the peer's, on an XRC QP
 	Opcode rdma.WROpcode
 	Flags  rdma.SendFlags
 	// Imm is immediate data in network order, or the key to invalidate in host order.
@@ -36,6 +36,11 @@ const SendCopied rdma.SendFlags = 1 << 30
 //
 //c:export
 const SendPostedOffset = 56
+
+// SendSRQOffset is where SendWQE.SRQ lies, in a field that rxe reserves.
+//
+//c:export
+const SendSRQOffset = 8
 
 // WQEArgs holds the arguments that depend on the operation.
 type WQEArgs [4]uint64

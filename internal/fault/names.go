@@ -28,7 +28,7 @@ var DaemonVerbs = []Verb{
 	"ibv_create_qp", "ibv_modify_qp", "ibv_query_qp", "ibv_destroy_qp", "ibv_attach_mcast", "ibv_detach_mcast",
 	"ibv_create_srq", "ibv_modify_srq", "ibv_query_srq", "ibv_destroy_srq",
 	"ibv_alloc_td", "ibv_dealloc_td", "ibv_alloc_parent_domain", "ibv_alloc_dm", "ibv_free_dm", "ibv_reg_dm_mr",
-	"ibv_reg_dmabuf_mr", "ibv_modify_cq", "ibv_query_port_speed",
+	"ibv_reg_dmabuf_mr", "ibv_modify_cq", "ibv_query_port_speed", "ibv_open_xrcd", "ibv_close_xrcd", "ibv_open_qp",
 	"rdma_create_id", "rdma_destroy_id", "rdma_bind_addr", "rdma_resolve_addr", "rdma_resolve_route", "rdma_listen",
 	"rdma_connect", "rdma_accept", "rdma_reject", "rdma_disconnect", "rdma_join_multicast", "rdma_leave_multicast",
 	"rdma_set_option", "rdma_migrate_id",

@@ -50,6 +50,7 @@ const (
 	AtomicWrite Feature = "ATOMIC_WRITE"
 	Flush       Feature = "FLUSH"
 
+	XRC           Feature = "XRC"
 	ThreadDomains Feature = "thread and parent domains"
 	Allocators    Feature = "allocators in parent domains"
 	DeviceMemory  Feature = "device memory"
@@ -77,12 +78,12 @@ var profiles = []Profile{
 	{
 		Name: "e810", Title: "Intel's E810",
 		Limits: map[Limit]uint32{Requests: 4063, Receives: 32768, SGEs: 13, ReadSGEs: 13, Inline: 101, CQEs: 1<<20 - 2, ReadsIn: 127, ReadsOut: 255},
-		Lacks:  []Feature{UC, SRQ, SRQResize, OnDemand, Atomics, AtomicWrite, Flush, ThreadDomains, Allocators, DeviceMemory, CQModeration, IgnoreOverrun, PortSpeed},
+		Lacks:  []Feature{UC, SRQ, SRQResize, OnDemand, Atomics, AtomicWrite, Flush, ThreadDomains, Allocators, DeviceMemory, CQModeration, IgnoreOverrun, PortSpeed, XRC},
 	},
 	{
 		Name: "hns", Title: "Huawei's Kunpeng 920", ClipsInline: true,
 		Limits: map[Limit]uint32{Requests: 32768, Receives: 32768, SGEs: 64, ReadSGEs: 1, Inline: 32, CQEs: 1 << 22, SRQRequests: 32768, SRQSGEs: 64, ReadsIn: 128, ReadsOut: 128},
-		Lacks:  []Feature{UC, UD, Multicast, SRQResize, CQResize, Timestamps, Windows, OnDemand, AtomicWrite, Flush, Allocators, DeviceMemory, Dmabuf, IgnoreOverrun, PortSpeed},
+		Lacks:  []Feature{UC, UD, Multicast, SRQResize, CQResize, Timestamps, Windows, OnDemand, AtomicWrite, Flush, Allocators, DeviceMemory, Dmabuf, IgnoreOverrun, PortSpeed, XRC},
 	},
 }
 

@@ -17,11 +17,20 @@ const (
 	QPTypeRC QPType = 2
 	QPTypeUC QPType = 3
 	QPTypeUD QPType = 4
+	// An XRC connection runs one way, and each request names the SRQ that it is for.
+	QPTypeXRCSend QPType = 9
+	QPTypeXRCRecv QPType = 10
 )
 
 func (t QPType) String() string {
-	return nameOf(t, []string{1: "GSI", QPTypeRC: "RC", QPTypeUC: "UC", QPTypeUD: "UD"})
+	return nameOf(t, []string{1: "GSI", QPTypeRC: "RC", QPTypeUC: "UC", QPTypeUD: "UD", QPTypeXRCSend: "XRC_INI", QPTypeXRCRecv: "XRC_TGT"})
 }
+
+// XRC reports whether the type is either end of an XRC connection.
+func (t QPType) XRC() bool { return t == QPTypeXRCSend || t == QPTypeXRCRecv }
+
+// Reliable reports whether requests are acknowledged.
+func (t QPType) Reliable() bool { return t == QPTypeRC || t.XRC() }
 
 // QPState is the state of a queue pair.
 type QPState uint8
@@ -282,7 +291,7 @@ func (m MTU) Bytes() int {
 // LinkMTU is the smallest link MTU that carries this path MTU. roced leaves room for IPv6 on every link.
 func (m MTU) LinkMTU() int {
 	// The longest headers before a full payload are those of a WRITE ONLY with immediate data, over IPv6.
-	return wire.IPv6Len + wire.UDPLen + wire.OpWriteOnlyImm.Info().HeaderLen + m.Bytes() + wire.ICRCLen
+	return wire.IPv6Len + wire.UDPLen + wire.MaxDataHeaderLen + m.Bytes() + wire.ICRCLen
 }
 
 // PathMTU is the largest path MTU that fits a link MTU, or 0 if none does.

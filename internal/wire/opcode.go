@@ -7,9 +7,10 @@ type Opcode uint8
 
 // The services. Add one to an operation to get its opcode.
 const (
-	RC Opcode = 0x00
-	UC Opcode = 0x20
-	UD Opcode = 0x60
+	RC  Opcode = 0x00
+	UC  Opcode = 0x20
+	UD  Opcode = 0x60
+	XRC Opcode = 0xa0
 
 	serviceBits Opcode = 0xe0
 )
@@ -73,6 +74,7 @@ const (
 	HasImm
 	HasIETH
 	HasPayload
+	HasXRCETH
 
 	// Only marks a message of one packet.
 	Only = First | Last
@@ -81,7 +83,7 @@ const (
 	// RdAtomic covers the requests whose reply is a response of their own, not an ACK.
 	RdAtomic = Read | Atomic | AtomicWrite | Flush
 
-	extensions = HasDETH | HasFETH | HasRETH | HasAtomicETH | HasAETH | HasAtomicAckETH | HasImm | HasIETH
+	extensions = HasXRCETH | HasDETH | HasFETH | HasRETH | HasAtomicETH | HasAETH | HasAtomicAckETH | HasImm | HasIETH
 )
 
 // Has reports whether any of the given bits is set.
@@ -91,8 +93,10 @@ func (m Mask) Has(bits Mask) bool { return m&bits != 0 }
 const (
 	BTHLen  = 12
 	ICRCLen = 4
-	// MaxHeaderLen is the BTH with the longest extension, the AtomicETH.
-	MaxHeaderLen = BTHLen + 28
+	// MaxHeaderLen is the BTH with the longest extensions, the XRCETH and the AtomicETH.
+	MaxHeaderLen = BTHLen + 4 + 28
+	// MaxDataHeaderLen is the most before a payload, in an XRC WRITE with immediate data.
+	MaxDataHeaderLen = BTHLen + 4 + 16 + 4
 	// CNPPayloadLen is the reserved space of a congestion notification.
 	CNPPayloadLen = 16
 )
@@ -104,7 +108,7 @@ type OpInfo struct {
 	HeaderLen int  // the BTH and its extensions
 
 	// Where each extension header starts, if the Mask has it.
-	deth, feth, reth, atomic, aeth, atomicAck, imm, ieth uint8
+	xrceth, deth, feth, reth, atomic, aeth, atomicAck, imm, ieth uint8
 }
 
 var opcodes = buildOpcodes()
@@ -112,8 +116,11 @@ var opcodes = buildOpcodes()
 // Info returns the opcode's row.
 func (o Opcode) Info() *OpInfo { return &opcodes[o] }
 
-// Service returns RC, UC, UD or a service that roced does not have.
+// Service returns RC, UC, UD, XRC or a service that roced does not have.
 func (o Opcode) Service() Opcode { return o & serviceBits }
+
+// Is reports whether the opcode is that of an operation on a reliable service.
+func (o Opcode) Is(op Opcode) bool { return o == RC+op || o == XRC+op }
 
 func (o Opcode) String() string { return opcodes[o].Name }
 
@@ -155,6 +162,11 @@ func buildOpcodes() (table [256]OpInfo) {
 		{OpAtomicWrite, "ATOMIC_WRITE", Request | AtomicWrite | Only | HasRETH | HasPayload},
 	} {
 		table[RC+row.op] = layOut("RC_"+row.name, row.mask)
+		if row.mask.Has(Response) {
+			table[XRC+row.op] = layOut("XRC_"+row.name, row.mask)
+		} else if !row.mask.Has(Flush | AtomicWrite) {
+			table[XRC+row.op] = layOut("XRC_"+row.name, row.mask|HasXRCETH)
+		}
 		if !row.mask.Has(Send|Write) || row.mask.Has(HasIETH) {
 			continue
 		}
@@ -180,6 +192,7 @@ func layOut(name string, mask Mask) OpInfo {
 		size   int
 		offset *uint8
 	}{
+		{HasXRCETH, 4, &info.xrceth},
 		{HasDETH, 8, &info.deth},
 		{HasFETH, 4, &info.feth},
 		{HasRETH, 16, &info.reth},

@@ -22,6 +22,7 @@ const (
 	bthAckReq    wordField = 31<<8 | 1 // BTH word 2
 	bthPSN       wordField = 0<<8 | 24
 
+	xrcethSRQ     wordField = 0<<8 | 24
 	dethSrcQP     wordField = 0<<8 | 24
 	aethSyndrome  wordField = 24<<8 | 8
 	aethMSN       wordField = 0<<8 | 24
@@ -69,6 +70,7 @@ type Packet struct {
 
 	Imm           uint32
 	InvalidateKey uint32 // IETH
+	SRQ           uint32 // XRCETH
 
 	// Payload excludes the pad. After Parse it points into the parsed buffer.
 	Payload []byte
@@ -135,6 +137,9 @@ func (p *Packet) ParseHeaders(b []byte) (pad int, err error) {
 
 func (p *Packet) parseExtensions(b []byte, info *OpInfo) {
 	m := info.Mask
+	if m.Has(HasXRCETH) {
+		p.SRQ = xrcethSRQ.get(be.Uint32(b[info.xrceth:]))
+	}
 	if m.Has(HasDETH) {
 		h := b[info.deth:]
 		p.QKey, p.SrcQP = be.Uint32(h), QPN(dethSrcQP.get(be.Uint32(h[4:])))
@@ -169,7 +174,7 @@ func (p *Packet) parseExtensions(b []byte, info *OpInfo) {
 // Truncate cuts each field to its width on the wire, as encoding and parsing would.
 func (p *Packet) Truncate() {
 	p.DestQP, p.SrcQP = p.DestQP&QPN(bthDestQP.mask()), p.SrcQP&QPN(dethSrcQP.mask())
-	p.PSN, p.MSN = p.PSN&PSN(bthPSN.mask()), p.MSN&aethMSN.mask()
+	p.PSN, p.MSN, p.SRQ = p.PSN&PSN(bthPSN.mask()), p.MSN&aethMSN.mask(), p.SRQ&xrcethSRQ.mask()
 	p.Level, p.Placement = p.Level&uint8(fethLevel.mask()), p.Placement&uint8(fethPlacement.mask())
 }
 
@@ -197,6 +202,9 @@ func (p *Packet) putHeaders(b []byte) int {
 
 func (p *Packet) putExtensions(b []byte, info *OpInfo) {
 	m := info.Mask
+	if m.Has(HasXRCETH) {
+		be.PutUint32(b[info.xrceth:], xrcethSRQ.put(p.SRQ))
+	}
 	if m.Has(HasDETH) {
 		h := b[info.deth:]
 		be.PutUint32(h, p.QKey)

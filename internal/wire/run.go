@@ -17,14 +17,15 @@ func (r Run) Skip(n int) Run {
 	return r
 }
 
-// IsMiddle reports whether p is neither the first nor the last of its message. It then has only a BTH.
+// IsMiddle reports whether p is neither the first nor the last of its message. It then has only a BTH, and an XRCETH if it is an XRC request.
 func (p *Packet) IsMiddle() bool { return p.Mask()&(HasPayload|First|Last) == HasPayload }
 
 func nextPSNWord(previous []byte) uint32 { return bthPSN.put(be.Uint32(previous[8:])+1) & Mask24 }
 
 // Follows reports whether a packet belongs to the run after the previous one. It does not check the ICRC.
 func Follows(packet, previous []byte) bool {
-	return le.Uint64(packet) == le.Uint64(previous) && be.Uint32(packet[8:]) == nextPSNWord(previous)
+	return le.Uint64(packet) == le.Uint64(previous) && be.Uint32(packet[8:]) == nextPSNWord(previous) &&
+		(opcodes[packet[0]].HeaderLen == BTHLen || le.Uint32(packet[BTHLen:]) == le.Uint32(previous[BTHLen:]))
 }
 
 // EncodeFollowing is Encode for the packet that follows the previous one.
@@ -33,5 +34,11 @@ func (s Seed) EncodeFollowing(b, previous, payload []byte) {
 	le.PutUint64(b, start)
 	be.PutUint32(b[8:], nextPSNWord(previous))
 	c := crc4(crc8(uint32(s), start|0xff<<32), le.Uint32(b[8:]))
-	le.PutUint32(b[BTHLen+len(payload):], ^copyCRC(c, b[BTHLen:][:len(payload)], payload))
+	b = b[BTHLen:]
+	if opcodes[previous[0]].HeaderLen > BTHLen {
+		xrceth := le.Uint32(previous[BTHLen:])
+		le.PutUint32(b, xrceth)
+		c, b = crc4(c, xrceth), b[4:]
+	}
+	le.PutUint32(b[len(payload):], ^copyCRC(c, b[:len(payload)], payload))
 }

@@ -28,11 +28,11 @@ func (p *Packet) SetGreeting(number uint32, oldest PSN) {
 
 // Greeting returns the number of a duplicate request that is a greeting.
 func (p *Packet) Greeting() (number uint32, is bool) {
-	return p.RKey, p.Opcode == OpWriteOnly && p.Addr == greetingAddr && p.Length == 0
+	return p.RKey, p.Opcode.Is(OpWriteOnly) && p.Addr == greetingAddr && p.Length == 0
 }
 
 // IsReport reports whether the packet's payload is a Report.
-func (p *Packet) IsReport() bool { return p.Opcode == OpAck && p.Syndrome == AckSelective }
+func (p *Packet) IsReport() bool { return p.Opcode.Is(OpAck) && p.Syndrome == AckSelective }
 
 // Report is all that a responder knows beyond the PSN that it acknowledges. Its counts wrap.
 type Report struct {

@@ -37,7 +37,7 @@ func SegmentSize(udpPayload []byte, pathMTU int) int {
 	if info.Mask == 0 || len(udpPayload) < info.HeaderLen {
 		return 0
 	}
-	if Opcode(udpPayload[0]) == OpAck && Syndrome(udpPayload[info.aeth]) == AckSelective {
+	if Opcode(udpPayload[0]).Is(OpAck) && Syndrome(udpPayload[info.aeth]) == AckSelective {
 		return 0 // a report has a payload of any length
 	}
 	var length uint32

@@ -66,7 +66,7 @@ struct track *check_before(struct context *context, const struct command *cmd)
 static void track_srq(struct context *context, uint32_t handle)
 {
 	struct queue *srq = table_get(&context->objects.srqs, handle);
-	srq->track = track_new(context, TRACK_OF_SRQ | handle, srq->max_sge);
+	srq->track = track_new(context, srq->xrc_cq ? TRACK_OF_XRC_SRQ | srq->xrc_number : TRACK_OF_SRQ | handle, srq->max_sge);
 	if (srq->track)
 		track_list(srq->track);
 }
@@ -75,13 +75,15 @@ static void track_qp(struct context *context, uint32_t handle, const struct ib_u
 {
 	struct qp *qp = table_get(&context->objects.qps, handle);
 	const struct queue *srq = params->is_srq ? table_get(&context->objects.srqs, params->srq_handle) : NULL;
-	struct track *sends = track_new(context, qp->number, qp->send.max_sge);
+	struct track *sends = qp ? track_new(context, qp->number, qp->send.max_sge) : NULL;
 	if (!sends)
 		return;
 	sends->receives = srq ? srq->track : track_new(context, qp->number, qp->recv.max_sge);
 	sends->owns_receives = !srq && sends->receives;
 	sends->signal_all = params->sq_sig_all;
 	sends->datagrams = params->qp_type == IBV_QPT_UD;
+	if (params->qp_type == IBV_QPT_XRC_SEND) // a reply, which frees a buffer, comes on another QP
+		sends->unhashed = UINT32_MAX;
 	track_list(sends);
 	if (!sends->receives) {
 		track_free(sends);

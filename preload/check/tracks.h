@@ -13,7 +13,7 @@ struct track {
 	struct posted_ring ring;
 	pthread_mutex_t lock;
 	const void *context;
-	uint32_t number; // a QP's, or TRACK_OF_SRQ and a handle
+	uint32_t number; // a QP's, or TRACK_OF_SRQ and a handle, or TRACK_OF_XRC_SRQ and an SRQ's number
 	uint32_t max_sge;
 	struct track *next;
 
@@ -29,6 +29,7 @@ struct track {
 };
 
 #define TRACK_OF_SRQ (UINT32_C(1) << 31)
+#define TRACK_OF_XRC_SRQ (UINT32_C(3) << 30)
 
 // Returns NULL if there is no memory.
 struct track *track_new(const void *context, uint32_t number, uint32_t max_sge);

@@ -343,6 +343,13 @@ static void complete(const struct context *context, const struct ib_uverbs_wc *w
 		pthread_mutex_unlock(&track->lock);
 	}
 	tracks_unlock();
+	if (track || !(wc->opcode & IBV_WC_RECV))
+		return;
+	// An XRC receive QP has no track, and its completions name their SRQ.
+	struct track no_sends = {.number = wc->qp_num, .receives = tracks_lock(context, TRACK_OF_XRC_SRQ | wc->src_qp)};
+	if (no_sends.receives)
+		complete_receive(context, &no_sends, wc);
+	tracks_unlock();
 }
 
 void check_completions(const struct context *context, const struct ib_uverbs_wc *wcs, int count)

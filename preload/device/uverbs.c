@@ -26,6 +26,17 @@ static int check_no_cqs(const struct parent_domain *domain)
 	return domain && domain->cqs > 0 ? -EBUSY : 0;
 }
 
+// An XRC send QP has the empty receive queue that the provider expects, on its one CQ.
+static int translate_qp(struct ib_uverbs_ex_create_qp *qp)
+{
+	if (verbs_making.xrc_send_qp || qp->qp_type == IBV_QPT_XRC_SEND) {
+		qp->qp_type = IBV_QPT_XRC_SEND;
+		qp->recv_cq_handle = qp->send_cq_handle;
+		qp->is_srq = qp->max_recv_wr = qp->max_recv_sge = 0;
+	}
+	return 0;
+}
+
 static int translate_request(struct context *context, struct command *cmd)
 {
 	uint32_t cq_flags = CQ_INLINE_RECEIVES | (verbs_making.stamped_cq ? IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION : 0);
@@ -40,6 +51,10 @@ static int translate_request(struct context *context, struct command *cmd)
 	case EXTENDED(IB_USER_VERBS_EX_CMD_CREATE_CQ):
 		((struct ib_uverbs_ex_create_cq *)cmd->request)->flags |= cq_flags;
 		return events_name_channel(context, &((struct ib_uverbs_ex_create_cq *)cmd->request)->comp_channel);
+	case IB_USER_VERBS_CMD_CREATE_QP: // its request is the extended one's, behind a pointer
+		return translate_qp((void *)((uint64_t *)cmd->request + 1));
+	case EXTENDED(IB_USER_VERBS_EX_CMD_CREATE_QP):
+		return translate_qp(cmd->request);
 	case IB_USER_VERBS_CMD_DEALLOC_PD:
 		return check_no_cqs(table_get(&context->objects.parent_domains, ((struct ib_uverbs_dealloc_pd *)cmd->request)->pd_handle));
 	default:

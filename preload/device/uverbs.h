@@ -7,7 +7,7 @@
 extern PER_THREAD int verbs_opening;
 // What the provider would refuse or drop of the object that a thread is making.
 extern PER_THREAD struct verbs_making {
-	bool stamped_cq;
+	bool stamped_cq, xrc_send_qp;
 	const struct ibv_pd *domain_of_cq;
 } verbs_making;
 

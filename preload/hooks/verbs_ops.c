@@ -21,6 +21,7 @@
 #include "queues/wr.h"
 #include "verbs/buffers.h"
 #include "verbs/domains.h"
+#include "verbs/xrc.h"
 
 static struct ibv_cq_ex *create_cq_ex(struct ibv_context *ibcontext, struct ibv_cq_init_attr_ex *attr)
 {
@@ -48,8 +49,9 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *ibcontext, struct ibv_qp_
 		errno = EBADF;
 		return NULL;
 	}
-	struct ibv_qp *qp = context->create_qp_ex(ibcontext, attr);
-	if (qp && (attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS))
+	bool xrc = attr->qp_type == IBV_QPT_XRC_SEND || attr->qp_type == IBV_QPT_XRC_RECV;
+	struct ibv_qp *qp = xrc ? create_xrc_qp(context, attr) : context->create_qp_ex(ibcontext, attr);
+	if (qp && attr->qp_type != IBV_QPT_XRC_RECV && (attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS))
 		builders_take_over((struct ibv_qp_ex *)qp, attr->send_ops_flags);
 	return qp;
 }
@@ -127,6 +129,10 @@ static void take_over(struct context *context)
 	extended->alloc_dm = alloc_dm;
 	extended->free_dm = free_dm;
 	extended->reg_dm_mr = reg_dm_mr;
+	extended->open_xrcd = open_xrcd;
+	extended->close_xrcd = close_xrcd;
+	extended->get_srq_num = get_srq_num;
+	extended->open_qp = open_qp;
 }
 
 // Compares in the kernel, because the word need not be readable.

@@ -48,6 +48,14 @@ static void flush_qp(void *record)
 		flush_queue(qp->srq ? &qp->srq->ring : &qp->recv.ring, &qp->recv_cq->queue.ring, wc);
 }
 
+static void flush_xrc_srq(void *record)
+{
+	const struct queue *srq = record;
+	if (srq->xrc_cq == polled)
+		flush_queue(&srq->ring, &polled->queue.ring,
+			    (struct ib_uverbs_wc){.status = IBV_WC_WR_FLUSH_ERR, .opcode = IBV_WC_RECV, .src_qp = srq->xrc_number, .port_num = 1});
+}
+
 // A raw call, since poll is a cancellation point.
 static void ask_socket(struct connection *c)
 {
@@ -74,6 +82,7 @@ bool flush_if_lost(struct context *context, const struct cq *cq)
 		return false;
 	polled = cq;
 	table_each(&context->objects.qps, flush_qp);
+	table_each(&context->objects.srqs, flush_xrc_srq);
 	pthread_mutex_unlock(&c->lock);
 	return true;
 }

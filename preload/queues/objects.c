@@ -62,18 +62,25 @@ static int add_cq(struct objects *objects, const struct ib_uverbs_create_cq_resp
 	return open_completions(objects, cq, place);
 }
 
-static int add_srq(struct objects *objects, const struct ib_uverbs_create_srq_resp *resp)
+static int add_srq(struct objects *objects, const struct command *cmd, const struct ib_uverbs_create_srq_resp *resp)
 {
 	struct queue *srq = malloc(sizeof(*srq));
 	if (!srq)
 		return -ENOMEM;
 	*srq = new_queue(resp->max_sge);
+	const struct ib_uverbs_create_xsrq *request = cmd->request;
+	if (cmd->number == IB_USER_VERBS_CMD_CREATE_XSRQ && request->srq_type == IBV_SRQT_XRC) {
+		srq->xrc_cq = table_get(&objects->cqs, request->cq_handle);
+		srq->xrc_number = resp->srqn;
+	}
 	return keep(&objects->srqs, resp->srq_handle, srq, open_receives(objects, srq, (const void *)(resp + 1)));
 }
 
 static int add_qp(struct objects *objects, const struct ib_uverbs_create_qp_resp *resp, const struct rxe_create_qp_resp *places,
 		  uint32_t send_cq, uint32_t recv_cq, uint32_t srq)
 {
+	if (places->sq_mi.size == 0)
+		return 0;
 	struct qp *qp = malloc(sizeof(*qp));
 	if (!qp)
 		return -ENOMEM;
@@ -208,7 +215,7 @@ int objects_record(struct objects *objects, struct connection *c, const struct c
 		return undo_on_failure(result, c, IB_USER_VERBS_CMD_DESTROY_QP, x);
 	case IB_USER_VERBS_CMD_CREATE_SRQ:
 	case IB_USER_VERBS_CMD_CREATE_XSRQ:
-		return undo_on_failure(add_srq(objects, response), c, IB_USER_VERBS_CMD_DESTROY_SRQ, x);
+		return undo_on_failure(add_srq(objects, cmd, response), c, IB_USER_VERBS_CMD_DESTROY_SRQ, x);
 	case IB_USER_VERBS_CMD_CREATE_AH:
 		return undo_on_failure(add_ah(objects, response), c, IB_USER_VERBS_CMD_DESTROY_AH, x);
 	case CMD_ALLOC_PARENT_DOMAIN:

@@ -28,6 +28,8 @@ struct queue {
 	const void *verbs_object; // the ibv_cq, ibv_srq or, for a send queue, ibv_qp
 	struct track *track; // of a work queue that is being checked
 	struct queue_buffer buffer;
+	struct cq *xrc_cq; // NULL unless it is an XRC SRQ
+	uint32_t xrc_number;
 };
 
 struct cq {
@@ -59,7 +61,7 @@ struct qp {
 // A CQ's stays for the next CQ with that handle, with no ring meanwhile, so that any thread can go through them all.
 struct objects {
 	struct ring_file file;
-	struct table cqs, qps;
+	struct table cqs, qps; // an XRC receive QP has no record
 	struct table srqs; // to struct queue
 	struct table ahs;  // to the number by which a send names the AH
 	struct table parent_domains;

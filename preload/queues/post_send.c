@@ -25,6 +25,8 @@ static void add(struct sender s, enum ibv_qp_type type, const struct ibv_send_wr
 		return;
 	entry->wr.ex.imm_data = wr->imm_data; // or the key to invalidate
 	set_data(s, wr);
+	if (type == IBV_QPT_XRC_SEND)
+		sender_set_srq(s, wr->qp_type.xrc.remote_srqn);
 	switch ((uint32_t)wr->opcode) {
 	case IBV_WR_SEND:
 	case IBV_WR_SEND_WITH_IMM:

@@ -56,7 +56,8 @@ int post_recv(struct ibv_qp *ibqp, struct ibv_recv_wr *wr, struct ibv_recv_wr **
 {
 	struct context *context = verbs_context_of(ibqp->context);
 	struct qp *qp = context ? table_get(&context->objects.qps, ibqp->handle) : NULL;
-	int result = post(context, qp && qp->state != IBV_QPS_RESET ? &qp->recv : NULL, VERB_POST_RECV, ibqp->handle, wr, bad_wr);
+	bool receives = qp && qp->state != IBV_QPS_RESET && ibqp->qp_type != IBV_QPT_XRC_SEND;
+	int result = post(context, receives ? &qp->recv : NULL, VERB_POST_RECV, ibqp->handle, wr, bad_wr);
 	// The worker sets the word and then reads the producer index, so one of us sees the other.
 	atomic_thread_fence(memory_order_seq_cst);
 	if (qp && qp->recv.ring.shared && ring_header(&qp->recv.ring)->flushing)

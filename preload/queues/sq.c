@@ -18,7 +18,9 @@ int sender_find(struct sender *s, const struct ibv_qp *ibqp)
 {
 	s->context = verbs_context_of(ibqp->context);
 	s->qp = s->context ? table_get(&s->context->objects.qps, ibqp->handle) : NULL;
-	return s->qp ? 0 : -ENOENT;
+	if (s->qp)
+		return 0;
+	return ibqp->qp_type == IBV_QPT_XRC_RECV ? -EINVAL : -ENOENT;
 }
 
 void sender_start(struct sender s)
@@ -111,6 +113,13 @@ void sender_set_destination(struct sender s, const struct ibv_ah *ah, uint32_t q
 	bool ours = verbs_context_of(ah->context) == s.context;
 	uint32_t number = ours ? (uintptr_t)table_get(&s.context->objects.ahs, ah->handle) : 0;
 	memcpy(&entry->wr.wr, &(struct ud_args){.qpn = qpn, .qkey = qkey, .ah = number}, sizeof(struct ud_args));
+}
+
+void sender_set_srq(struct sender s, uint32_t number)
+{
+	struct rxe_send_wqe *entry = last_if(s, true);
+	if (entry)
+		memcpy((char *)entry + SEND_SRQ_OFFSET, &number, sizeof(number));
 }
 
 void sender_set_list(struct sender s, const struct ibv_sge *list, size_t count)

@@ -34,5 +34,6 @@ void sender_set_remote(struct sender s, uint32_t rkey, uint64_t addr);
 void sender_set_atomic(struct sender s, uint32_t rkey, uint64_t addr, uint64_t compare_add, uint64_t swap);
 void sender_set_bind(struct sender s, const struct ibv_mw *mw, uint32_t rkey, const struct ibv_mw_bind_info *info);
 void sender_set_destination(struct sender s, const struct ibv_ah *ah, uint32_t qpn, uint32_t qkey);
+void sender_set_srq(struct sender s, uint32_t number);
 void sender_set_list(struct sender s, const struct ibv_sge *list, size_t count);
 void sender_append_inline(struct sender s, const void *data, size_t len);

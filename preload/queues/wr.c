@@ -163,6 +163,13 @@ static void wr_set_ud_addr(struct ibv_qp_ex *qp, struct ibv_ah *ah, uint32_t qpn
 		sender_set_destination(s, ah, qpn, qkey);
 }
 
+static void wr_set_xrc_srqn(struct ibv_qp_ex *qp, uint32_t number)
+{
+	struct sender s;
+	if (find(&s, qp))
+		sender_set_srq(s, number);
+}
+
 static void wr_set_sge_list(struct ibv_qp_ex *qp, size_t count, const struct ibv_sge *list)
 {
 	struct sender s;
@@ -205,6 +212,7 @@ void builders_take_over(struct ibv_qp_ex *qp, uint64_t send_ops_flags)
 	qp->wr_atomic_fetch_add = wr_atomic_fetch_add;
 	qp->wr_bind_mw = wr_bind_mw;
 	qp->wr_set_ud_addr = wr_set_ud_addr;
+	qp->wr_set_xrc_srqn = wr_set_xrc_srqn;
 	qp->wr_set_sge = wr_set_sge;
 	qp->wr_set_sge_list = wr_set_sge_list;
 	qp->wr_set_inline_data = wr_set_inline_data;

@@ -139,7 +139,7 @@ func (c *Conn) HeardPeer() bool { return c.passive || c.ids.Remote != 0 || c.ext
 
 func (c *Conn) newREQ(p Params) *REQ {
 	s := &c.Service
-	return &REQ{
+	req := &REQ{
 		VendorID: p.ECE.VendorID, ServiceID: s.ID, GUID: c.m.config.GUID,
 		QPN: p.QPN, StartingPSN: c.QP.ReceivePSN, Transport: s.Transport,
 		ResponderResources: c.QP.ResponderResources, InitiatorDepth: c.QP.InitiatorDepth,
@@ -151,6 +151,10 @@ func (c *Conn) newREQ(p Params) *REQ {
 			FlowLabel: s.FlowLabel, TrafficClass: s.TrafficClass, HopLimit: HopLimit, ACKTimeout: s.ACKTimeout,
 		},
 	}
+	if s.Transport == XRC { // the active side only sends
+		req.ExtendedTransport, req.ResponderResources, req.RetryCount, req.RNRRetryCount, req.SRQ = extendedXRC, 0, 0, 0, false
+	}
+	return req
 }
 
 // request sends a REQ or SIDRREQ under a new communication ID.
@@ -190,6 +194,9 @@ func (c *Conn) Accept(now time.Time, p Params) error {
 		IDs: c.ids, VendorID: p.ECE.VendorID, GUID: c.m.config.GUID, QPN: p.QPN, StartingPSN: c.QP.ReceivePSN,
 		ResponderResources: c.QP.ResponderResources, InitiatorDepth: c.QP.InitiatorDepth,
 		TargetACKDelay: targetACKDelay, RNRRetryCount: min(p.RNRRetryCount, 7), FlowControl: p.FlowControl, SRQ: p.SRQ,
+	}
+	if c.Service.Transport == XRC {
+		rep.QPN, rep.EECN, rep.InitiatorDepth, rep.FlowControl, rep.SRQ = 0, p.QPN, 0, false, true
 	}
 	if c.alternate {
 		rep.Failover = failoverUnsupported

@@ -117,8 +117,11 @@ type Transport uint8
 
 // The transports that can be connected.
 const (
-	RC Transport = 0
-	UC Transport = 1
+	RC  Transport = 0
+	UC  Transport = 1
+	XRC Transport = 3 // which stands for "extended", with extendedXRC
+
+	extendedXRC = 1
 )
 
 // REQ asks for a connection.
@@ -235,7 +238,7 @@ var (
 type REP struct {
 	IDs
 	QKey, VendorID                          uint32
-	QPN                                     wire.QPN
+	QPN, EECN                               wire.QPN // XRC has its QP's number in the second
 	StartingPSN                             wire.PSN // the PSN that the sender expects first
 	ResponderResources, InitiatorDepth      uint8
 	TargetACKDelay, Failover, RNRRetryCount uint8
@@ -250,6 +253,7 @@ func (m *REP) layout(c codec) {
 	m.IDs.layout(c)
 	field(c, &m.QKey, 8, 0, 32)
 	field(c, &m.QPN, 12, 0, 24)
+	field(c, &m.EECN, 16, 0, 24)
 	field(c, &m.StartingPSN, 20, 0, 24)
 	field(c, &m.ResponderResources, 24, 0, 8)
 	field(c, &m.InitiatorDepth, 25, 0, 8)

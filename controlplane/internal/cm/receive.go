@@ -111,7 +111,7 @@ func (in inbound) req(req *REQ) bool {
 // reasonToRefuse gives the reason to refuse a REQ before the caller sees it, or 0.
 func (in inbound) reasonToRefuse(req *REQ, c *Conn) Reason {
 	switch path := &req.Primary; {
-	case req.Transport > UC || req.ExtendedTransport != 0:
+	case (req.Transport > UC || req.ExtendedTransport != 0) && (req.Transport != XRC || req.ExtendedTransport != extendedXRC):
 		return ReasonInvalidTransport
 	case path.RemoteGID != in.from.Local.As16() || path.LocalGID != in.from.Remote.As16() || req.PKey&pkeyBase != pkeyBase:
 		return ReasonInvalidGID
@@ -248,6 +248,9 @@ func (in inbound) rep(rep *REP) bool {
 	in.timers.cancel(c)
 	c.ids.Remote, c.remoteGUID = rep.Local, rep.GUID
 	c.QP.RemoteQPN, c.QP.SendPSN, c.QP.RNRRetryCount = rep.QPN, rep.StartingPSN, rep.RNRRetryCount
+	if c.Service.Transport == XRC {
+		c.QP.RemoteQPN = rep.EECN
+	}
 	c.setDepths(rep.InitiatorDepth, rep.ResponderResources)
 	c.enter(REPReceived)
 	if in.endStale(c) {

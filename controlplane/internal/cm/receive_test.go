@@ -40,7 +40,7 @@ func TestRejectReasons(t *testing.T) {
 		"a borrowed source":  {func(r *REQ) { r.Primary.LocalGID[15]++ }, ReasonInvalidGID},
 		"P_Key 0":            {func(r *REQ) { r.PKey = 0 }, ReasonInvalidGID},
 		"reliable datagram":  {func(r *REQ) { r.Transport = 2 }, ReasonInvalidTransport},
-		"XRC":                {func(r *REQ) { r.ExtendedTransport = 1 }, ReasonInvalidTransport},
+		"an extended RC":     {func(r *REQ) { r.ExtendedTransport = 1 }, ReasonInvalidTransport},
 		"MTU 0":              {func(r *REQ) { r.MTU = 0 }, ReasonInvalidMTU},
 		"MTU 6":              {func(r *REQ) { r.MTU = 6 }, ReasonInvalidMTU},
 	} {

@@ -72,6 +72,7 @@ const (
 	Channels
 	Attachments
 	ThreadDomains
+	XRCDomains
 	// These are only counted, and have no limit of their own.
 	Windows
 	RegionBytes
@@ -86,7 +87,7 @@ const (
 var resourceNames = [resourceCount]string{
 	connections: "connections", QueuePairs: "QPs", MemoryKeys: "memory regions and windows", RingBytes: "bytes of rings",
 	Domains: "PDs", CompletionQueues: "CQs", SharedQueues: "SRQs", AddressHandles: "address handles",
-	Channels: "completion channels", Attachments: "multicast attachments", ThreadDomains: "thread domains",
+	Channels: "completion channels", Attachments: "multicast attachments", ThreadDomains: "thread domains", XRCDomains: "XRC domains",
 }
 
 // Usage is an amount of each resource.

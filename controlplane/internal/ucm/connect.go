@@ -59,6 +59,9 @@ func (ch *Channel) connect(cmd *abi.UCMConnectCmd) (any, error) {
 	if id.state != routeResolved || cmd.Param.Valid == 0 {
 		return nil, id.wrongState("connect")
 	}
+	if id.qpType == rdma.QPTypeXRCRecv {
+		return nil, abi.Errorf(unix.EINVAL, "only the sending end of XRC can connect")
+	}
 	if id.service.Remote.IsMulticast() {
 		return nil, abi.Errorf(unix.EINVAL, "cannot connect to the multicast group %v; join it", id.service.Remote)
 	}
@@ -306,7 +309,7 @@ func (id *id) connectedAttr(attr *abi.UCMQPAttrResp) (err error) {
 		attr.Timeout, attr.RetryCount, attr.RNRRetry = path.ACKTimeout, qp.RetryCount, qp.RNRRetryCount
 		attr.MaxRdAtomic = qp.InitiatorDepth
 	}
-	if id.qpType == rdma.QPTypeRC {
+	if id.qpType.Reliable() {
 		attr.Mask |= rcMask
 	}
 	return err

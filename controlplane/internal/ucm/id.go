@@ -69,6 +69,17 @@ type id struct {
 
 func (id *id) datagram() bool { return id.qpType == rdma.QPTypeUD }
 
+// transport is what a request from the ID, or for it, asks for.
+func (id *id) transport() cm.Transport {
+	switch {
+	case id.qpType == rdma.QPTypeUC:
+		return cm.UC
+	case id.qpType.XRC():
+		return cm.XRC
+	}
+	return cm.RC
+}
+
 func (id *id) stateName() string {
 	if id.state == connecting {
 		return id.conn.State.String()
@@ -117,7 +128,7 @@ func (ch *Channel) createID(cmd *abi.UCMCreateIDCmd) (any, error) {
 	case abi.UCMSpaceUDP, abi.UCMSpaceIPoIB:
 		qpType = rdma.QPTypeUD
 	}
-	if spaceNames[cmd.Space] == "" || qpType < rdma.QPTypeRC || qpType > rdma.QPTypeUD {
+	if spaceNames[cmd.Space] == "" || (qpType < rdma.QPTypeRC || qpType > rdma.QPTypeUD) && !qpType.XRC() {
 		return nil, abi.Errorf(unix.EINVAL, "port space %#x with QP type %v is not supported", cmd.Space, qpType)
 	}
 	if cmd.Space != abi.UCMSpaceIB { // which librdmacm's own first ID has

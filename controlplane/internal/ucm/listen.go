@@ -69,7 +69,7 @@ func (l *Link) offer(r *request) {
 		r.refuse(&l.stats.noListener, cm.ReasonInvalidServiceID)
 	case listener.state == bound:
 		listener.hold(r)
-	case !service.Datagram && (service.Transport == cm.UC) != (listener.qpType == rdma.QPTypeUC):
+	case !service.Datagram && (service.Transport != listener.transport() || listener.qpType == rdma.QPTypeXRCSend):
 		r.refuse(&l.stats.noListener, cm.ReasonInvalidTransport)
 	case rdma.MTU(service.MTU) > rdma.MTUOf(own.PathMTU):
 		l.stats.badMTU++

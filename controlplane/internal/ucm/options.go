@@ -54,8 +54,8 @@ func (id *id) setOption(name uint32, value []byte) error {
 	case abi.UCMOptionTOS:
 		id.tos, id.hasTOS = value[0], true
 	case abi.UCMOptionACKTimeout:
-		if id.qpType != rdma.QPTypeRC || value[0] > maxACKTimeout {
-			return abi.Errorf(unix.EINVAL, "an ACK timeout is 0 to %d, and for RC only", maxACKTimeout)
+		if !id.qpType.Reliable() || value[0] > maxACKTimeout {
+			return abi.Errorf(unix.EINVAL, "an ACK timeout is 0 to %d, and for RC and XRC only", maxACKTimeout)
 		}
 		id.ackTimeout, id.hasACKTimeout = value[0], true
 	case abi.UCMOptionReuseAddr:

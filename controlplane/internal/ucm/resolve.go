@@ -225,9 +225,7 @@ func (id *id) resolved(link *Link, own Address, peer netip.Addr, routeMTU int) {
 		// The UDP source port comes from the flow label, so this spreads connections over paths and queues.
 		FlowLabel: 1 + id.s.rand.Uint32N(1<<20-1),
 	}
-	if id.qpType == rdma.QPTypeUC {
-		id.service.Transport = cm.UC
-	}
+	id.service.Transport = id.transport()
 	id.postStatus(rdma.CMAddrResolved, 0)
 }
 

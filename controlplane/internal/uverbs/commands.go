@@ -70,6 +70,10 @@ var verbs = map[abi.Command]verb{
 	abi.CmdQueryQP:    {"ibv_query_qp", plain((*context).queryQP), named(aQP, objectHandle)},
 	abi.CmdDestroyQP:  {"ibv_destroy_qp", plain((*context).destroyQP), named(aQP, objectHandle)},
 
+	abi.CmdOpenXRCD:  {"ibv_open_xrcd", plain((*context).openXRCD), nil},
+	abi.CmdCloseXRCD: {"ibv_close_xrcd", silent((*context).closeXRCD), nil},
+	abi.CmdOpenQP:    {"ibv_open_qp", plain((*context).openQP), made(aQP)},
+
 	abi.CmdCreateAH:    {"ibv_create_ah", plain((*context).createAH), nil},
 	abi.CmdDestroyAH:   {"ibv_destroy_ah", silent((*context).destroyAH), nil},
 	abi.CmdAttachMcast: {"ibv_attach_mcast", silent((*context).attachMulticast), named(aQP, memberHandle)},

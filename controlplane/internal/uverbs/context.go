@@ -37,6 +37,7 @@ type context struct {
 	pds      table[domain]
 	tds      table[threadDomain]
 	dms      table[deviceMemory]
+	xrcds    table[xrcHandle]
 	regions  table[region]
 	windows  table[window]
 	channels table[completionChannel]
@@ -65,7 +66,7 @@ func (s *Server) OpenContext(conn *session.Session, call *session.Call) (session
 	c := &context{Session: conn, server: s, link: link, byKey: map[uint32]*region{}, groups: map[netip.Addr]int{}}
 	c.pds.noun, c.regions.noun, c.windows.noun, c.channels.noun = "PD", "memory region", "memory window", "completion channel"
 	c.cqs.noun, c.srqs.noun, c.qps.noun, c.ahs.noun = "CQ", "SRQ", "QP", "address handle"
-	c.tds.noun, c.dms.noun = "thread domain", "device memory"
+	c.tds.noun, c.dms.noun, c.xrcds.noun = "thread domain", "device memory", "XRC domain"
 	c.async, err = newEventQueue(true)
 	if err != nil {
 		return nil, err
@@ -136,12 +137,19 @@ func (c *context) Close() {
 	c.linger()
 	c.setMapped(false)
 	for _, qp := range c.qps.objects {
-		c.unlist(qp)
+		if qp.shared != nil {
+			c.releaseShared(qp)
+		} else {
+			c.unlist(qp)
+		}
 	}
 	for group := range c.groups {
 		c.link.leave(group)
 	}
 	c.client.Close()
+	for _, h := range c.xrcds.objects {
+		c.link.releaseXRCD(h.xrcDomain)
+	}
 	c.closeWatch()
 	for _, channel := range c.channels.objects {
 		channel.events.close()

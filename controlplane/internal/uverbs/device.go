@@ -23,13 +23,14 @@ const (
 	capRNRNAK          = 1 << 12
 	capSRQResize       = 1 << 13
 	capMemWindow       = 1 << 17
+	capXRC             = 1 << 20
 	capMemExtensions   = 1 << 21
 	capMemWindow2B     = 1 << 24
 	capFlushGlobal     = 1 << 38
 	capAtomicWrite     = 1 << 40
 
 	deviceCaps = capUDAVPortEnforce | capCurQPStateMod | capPortActiveEvent | capSysImageGUID | capRNRNAK |
-		capSRQResize | capMemWindow | capMemExtensions | capMemWindow2B | capFlushGlobal | capAtomicWrite
+		capSRQResize | capMemWindow | capXRC | capMemExtensions | capMemWindow2B | capFlushGlobal | capAtomicWrite
 )
 
 // The operations that work on on-demand regions.
@@ -43,9 +44,10 @@ const (
 	odpFlush
 	odpAtomicWrite
 
-	odpUD = odpSend | odpRecv | odpSRQRecv
-	odpUC = odpUD | odpWrite
-	odpRC = odpUC | odpRead | odpAtomic | odpFlush | odpAtomicWrite
+	odpUD  = odpSend | odpRecv | odpSRQRecv
+	odpUC  = odpUD | odpWrite
+	odpRC  = odpUC | odpRead | odpAtomic | odpFlush | odpAtomicWrite
+	odpXRC = odpSend | odpSRQRecv | odpWrite | odpRead | odpAtomic
 )
 
 const (
@@ -144,6 +146,7 @@ func (c *context) queryDeviceEx(r abi.Request) ([]byte, error) {
 	}
 	if c.client.OnDemand() && c.nic().Has(nic.OnDemand) {
 		resp.ODPCaps = abi.ODPCaps{GeneralCaps: abi.ODPSupported | abi.ODPImplicit, RCODPCaps: odpRC, UCODPCaps: odpUC, UDODPCaps: odpUD}
+		resp.XRCODPCaps = odpXRC
 	}
 	if c.nic().Has(nic.Timestamps) {
 		resp.TimestampMask, resp.HCACoreClock = math.MaxUint64, abi.ClockKHz

@@ -23,6 +23,11 @@ type target struct {
 
 // modify changes a QP's attributes, unless that would aim it at the target of another user's QP.
 func (qp *queuePair) modify(attr rdma.QPAttr, mask rdma.AttrMask) error {
+	if qp.shared != nil {
+		qp = qp.shared.main
+	}
+	qp.modifying.Lock()
+	defer qp.modifying.Unlock()
 	link, old := qp.owner.link, qp.target
 	next := old
 	if mask&rdma.AttrAV != 0 {
@@ -81,9 +86,9 @@ func (l *Link) removeTarget(qp *queuePair, t target) {
 // createListed makes a QP and enters it in the link's index. It passes over the
 // numbers that clients have given the CM without having such a QP. The QP is
 // listed before that check, so the CM either finds it or has reserved its number first.
-func (c *context) createListed(qp *queuePair, spec dataplane.QPSpec) (*dataplane.QP, error) {
+func (c *context) createListed(qp *queuePair, create func(dataplane.QPSpec) (*dataplane.QP, error), spec dataplane.QPSpec) (*dataplane.QP, error) {
 	for {
-		made, err := c.client.CreateQP(spec)
+		made, err := create(spec)
 		if err != nil {
 			return nil, err
 		}

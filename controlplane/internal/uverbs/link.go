@@ -73,6 +73,8 @@ type Link struct {
 	targetsMu sync.Mutex
 	targets   map[target]map[*queuePair]bool
 
+	xrc xrcDomains
+
 	groupsMu sync.Mutex
 	groups   map[netip.Addr]int
 }
@@ -87,7 +89,7 @@ func (s *Server) AddLink(config LinkConfig) (*Link, error) {
 	l := &Link{
 		server: s, config: config,
 		contexts: map[*context]bool{}, qps: map[wire.QPN]*queuePair{}, groups: map[netip.Addr]int{},
-		targets: map[target]map[*queuePair]bool{},
+		targets: map[target]map[*queuePair]bool{}, xrc: xrcDomains{byFile: map[inode]*xrcDomain{}},
 	}
 	if config.Device != nil {
 		l.files = sysfs.Device{Tree: s.config.Tree, Name: name, Netdev: config.Netdev, GUID: config.GUID}

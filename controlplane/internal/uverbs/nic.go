@@ -22,6 +22,7 @@ func (c *context) requireIf(used bool, f nic.Feature) error {
 
 var capsOfFeatures = map[nic.Feature]uint64{
 	nic.SRQResize: capSRQResize, nic.Windows: capMemWindow | capMemWindow2B, nic.Flush: capFlushGlobal, nic.AtomicWrite: capAtomicWrite,
+	nic.XRC: capXRC,
 }
 
 // capabilities are the device's flags. Only the extended query has room for those past the first 32.
@@ -56,7 +57,7 @@ func narrowAttributes(p nic.Profile, r *abi.QueryDeviceResp) {
 func (c *context) admitQP(p *abi.QPParams) error {
 	n, kind := c.nic(), rdma.QPType(p.QPType)
 	err := cmp.Or(
-		c.requireIf(kind == rdma.QPTypeUC, nic.UC), c.requireIf(kind == rdma.QPTypeUD, nic.UD),
+		c.requireIf(kind == rdma.QPTypeUC, nic.UC), c.requireIf(kind == rdma.QPTypeUD, nic.UD), c.requireIf(kind.XRC(), nic.XRC),
 		n.Check(nic.Requests, "max_send_wr", p.MaxSendWR), n.Check(nic.SGEs, "max_send_sge", p.MaxSendSGE),
 		n.Check(nic.Inline, "max_inline_data", p.MaxInlineData),
 	)
@@ -73,6 +74,12 @@ func (qp *queuePair) Caps() rdma.QPCaps {
 	clip := func(l nic.Limit, size int) int { return int(n.Clip(l, uint32(size))) }
 	caps.MaxSendWR, caps.MaxRecvWR = clip(nic.Requests, caps.MaxSendWR), clip(nic.Receives, caps.MaxRecvWR)
 	caps.MaxInline = clip(nic.Inline, caps.MaxInline)
+	switch rdma.QPType(qp.params.QPType) {
+	case rdma.QPTypeXRCRecv:
+		return rdma.QPCaps{}
+	case rdma.QPTypeXRCSend:
+		caps.MaxRecvWR = 0
+	}
 	return caps
 }
 

@@ -20,8 +20,6 @@ import (
 // The QP types that the kernel has and roced lacks.
 const (
 	qpTypeRawPacket = 8
-	qpTypeXRCSend   = 9
-	qpTypeXRCRecv   = 10
 	qpTypeDriver    = 0xff
 )
 
@@ -34,7 +32,9 @@ type queuePair struct {
 	pd             *domain
 	sendCQ, recvCQ *completionQueue
 	srq            *sharedQueue // nil if it has none
-	dest           abi.QPDest   // as the client gave it
+	shared         *sharedQP    // nil unless it is a handle of an XRC receive QP, which has no PD or CQs
+	xrcd           *xrcHandle   // likewise
+	modifying      sync.Mutex   // guards target
 	target         target
 	groups         map[netip.Addr]bool
 	lingers        atomic.Bool
@@ -60,6 +60,10 @@ func (c *context) createQPEx(cmd abi.ExCreateQPCmd) (resp both[abi.ExCreateQPRes
 }
 
 func (c *context) newQP(p abi.QPParams) (resp both[abi.CreateQPResp, abi.RxeCreateQPResp], err error) {
+	if rdma.QPType(p.QPType) == rdma.QPTypeXRCRecv {
+		resp.Core, err = c.createSharedQP(p)
+		return resp, err
+	}
 	if err := c.admitQP(&p); err != nil {
 		return resp, err
 	}
@@ -68,7 +72,7 @@ func (c *context) newQP(p abi.QPParams) (resp both[abi.CreateQPResp, abi.RxeCrea
 	if err != nil {
 		return resp, err
 	}
-	_, err = createRings(c, quota.QueuePairs, func() (*dataplane.QP, error) { return c.createListed(qp, spec) },
+	_, err = createRings(c, quota.QueuePairs, func() (*dataplane.QP, error) { return c.createListed(qp, c.client.CreateQP, spec) },
 		func(*dataplane.QP) { c.discard(qp) })
 	if err != nil {
 		return resp, err
@@ -88,9 +92,9 @@ func (c *context) specify(qp *queuePair) (spec dataplane.QPSpec, err error) {
 		Caps: p.Caps(), Watcher: c.watcher(),
 	}
 	switch spec.Type {
-	case rdma.QPTypeRC, rdma.QPTypeUC, rdma.QPTypeUD:
-	case qpTypeRawPacket, qpTypeXRCSend, qpTypeXRCRecv, qpTypeDriver:
-		return spec, abi.Errorf(unix.EOPNOTSUPP, "QP type %d is not supported; roced has RC, UC and UD", p.QPType)
+	case rdma.QPTypeRC, rdma.QPTypeUC, rdma.QPTypeUD, rdma.QPTypeXRCSend:
+	case qpTypeRawPacket, qpTypeDriver:
+		return spec, abi.Errorf(unix.EOPNOTSUPP, "QP type %d is not supported; roced has RC, XRC, UC and UD", p.QPType)
 	default:
 		return spec, abi.Errorf(unix.EINVAL, "%d is no QP type; set qp_type to IBV_QPT_RC, IBV_QPT_UC or IBV_QPT_UD", p.QPType)
 	}
@@ -111,6 +115,9 @@ func (c *context) specify(qp *queuePair) (spec dataplane.QPSpec, err error) {
 		qp.srq, err = c.srqs.get(p.SRQHandle)
 		if err != nil {
 			return spec, err
+		}
+		if qp.srq.xrcd != nil {
+			return spec, abi.Errorf(unix.EINVAL, "only the receive QPs of its domain can use an XRC SRQ")
 		}
 		spec.SRQ = qp.srq.SRQ
 	}
@@ -164,14 +171,10 @@ func (c *context) applyAttributes(who *session.Peer, qp *queuePair, cmd abi.Modi
 	if mask&rdma.AttrAV == 0 {
 		return qp.modify(attr, mask)
 	}
-	err := c.useAddress(cmd.Dest, func(a rdma.Address) error {
+	return c.useAddress(cmd.Dest, func(a rdma.Address) error {
 		attr.Address = a
 		return qp.modify(attr, mask)
 	})
-	if err == nil {
-		qp.dest = cmd.Dest
-	}
-	return err
 }
 
 func (c *context) modifyQPEx(cmd abi.ExModifyQPCmd) (resp both[struct{}, struct{}], err error) {
@@ -186,7 +189,7 @@ func (c *context) queryQP(cmd abi.QueryQPCmd) (abi.QueryQPResp, error) {
 	status := qp.Status()
 	a := status.Attr
 	resp := abi.QueryQPResp{
-		Dest: qp.dest, QPSizes: abi.NewQPSizes(qp.Caps()), SQDraining: abi.Bit(status.Attr.Draining), SQSigAll: min(qp.params.SQSigAll, 1),
+		Dest: abi.NewQPDest(a.Address), QPSizes: abi.NewQPSizes(qp.Caps()), SQDraining: abi.Bit(status.Attr.Draining), SQSigAll: min(qp.params.SQSigAll, 1),
 		QPState: uint8(a.State), CurQPState: uint8(a.State), PathMTU: uint8(a.PathMTU),
 		QKey: a.QKey, RQPSN: uint32(a.RQPSN), SQPSN: uint32(a.SQPSN), DestQPNum: uint32(a.DestQP),
 		QPAccessFlags: uint32(a.Access), PKeyIndex: a.PKeyIndex, PortNum: a.Port,
@@ -211,6 +214,9 @@ func (c *context) destroyQP(cmd abi.ObjectCmd) (resp abi.DestroyResp, err error)
 	qp, err := c.qps.get(cmd.Handle)
 	if err != nil {
 		return resp, err
+	}
+	if qp.shared != nil {
+		return c.closeSharedQP(cmd.Handle, qp), nil
 	}
 	if n := len(qp.groups); n > 0 {
 		return resp, cause.Errorf(cause.InUse, unix.EBUSY, "QP %d is attached to %d multicast groups; detach it first", qp.Number(), n)

@@ -160,7 +160,11 @@ func describeSRQs(c *context) func(uint32, *sharedQueue) attributes {
 		}
 	}
 	return func(handle uint32, srq *sharedQueue) attributes {
-		return attributes{}.with(nldev.SRQN, handle).with(nldev.Type, uint8(srqTypeBasic)).with(nldev.QPs, qps[srq])
+		kind := uint8(srqTypeBasic)
+		if srq.xrcd != nil {
+			kind = abi.SRQTypeXRC
+		}
+		return attributes{}.with(nldev.SRQN, handle).with(nldev.Type, kind).with(nldev.QPs, qps[srq])
 	}
 }
 

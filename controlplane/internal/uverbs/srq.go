@@ -19,12 +19,27 @@ type sharedQueue struct {
 	async eventSource
 	pd    *domain
 	users int
+	xrcd  *xrcHandle       // nil unless it is an XRC SRQ
+	cq    *completionQueue // likewise
+}
+
+// holdParts counts the SRQ among the users of the objects that it names.
+func (srq *sharedQueue) holdParts(n int) {
+	srq.pd.users += n
+	if srq.xrcd != nil {
+		srq.xrcd.users += n
+		srq.cq.users += n
+	}
 }
 
 type createSRQResp = both[abi.CreateSRQResp, abi.RxeCreateSRQResp]
 
-func (c *context) createSRQ(cmd abi.CreateSRQCmd) (resp createSRQResp, err error) {
-	srq := &sharedQueue{async: eventSource{queue: c.async, element: cmd.UserHandle}}
+func (c *context) createSRQ(cmd abi.CreateSRQCmd) (createSRQResp, error) {
+	return c.addSRQ(new(sharedQueue), cmd)
+}
+
+func (c *context) addSRQ(srq *sharedQueue, cmd abi.CreateSRQCmd) (resp createSRQResp, err error) {
+	srq.async = eventSource{queue: c.async, element: cmd.UserHandle}
 	srq.pd, err = c.pds.get(cmd.PDHandle)
 	if err := cmp.Or(err, c.admitSRQ(cmd)); err != nil {
 		return resp, err
@@ -39,7 +54,7 @@ func (c *context) createSRQ(cmd abi.CreateSRQCmd) (resp createSRQResp, err error
 	}
 	// The manual calls the limit irrelevant here, so programs may leave it unset. rxe arms it.
 	_ = srq.SetLimit(int(cmd.SRQLimit))
-	srq.pd.users++
+	srq.holdParts(1)
 	handle := c.srqs.add(srq)
 	resp.Core = abi.CreateSRQResp{SRQHandle: handle, MaxWR: c.nic().Clip(nic.SRQRequests, uint32(srq.Attr().MaxWR)), MaxSGE: uint32(srq.Attr().MaxSGE)}
 	resp.Driver = abi.RxeCreateSRQResp{MMInfo: mmInfo(srq.Mapping()), SRQNum: handle}
@@ -47,12 +62,14 @@ func (c *context) createSRQ(cmd abi.CreateSRQCmd) (resp createSRQResp, err error
 }
 
 func (c *context) createXSRQ(cmd abi.CreateXSRQCmd) (createSRQResp, error) {
-	if cmd.SRQType != srqTypeBasic {
-		return createSRQResp{}, abi.Errorf(unix.EOPNOTSUPP, "XRC and tag-matching SRQs are not supported")
+	basic := abi.CreateSRQCmd{UserHandle: cmd.UserHandle, PDHandle: cmd.PDHandle, MaxWR: cmd.MaxWR, MaxSGE: cmd.MaxSGE, SRQLimit: cmd.SRQLimit}
+	switch cmd.SRQType {
+	case srqTypeBasic:
+		return c.createSRQ(basic)
+	case abi.SRQTypeXRC:
+		return c.createXRCSRQ(cmd, basic)
 	}
-	return c.createSRQ(abi.CreateSRQCmd{
-		UserHandle: cmd.UserHandle, PDHandle: cmd.PDHandle, MaxWR: cmd.MaxWR, MaxSGE: cmd.MaxSGE, SRQLimit: cmd.SRQLimit,
-	})
+	return createSRQResp{}, abi.Errorf(unix.EOPNOTSUPP, "tag-matching SRQs are not supported")
 }
 
 // modifySRQ answers a resize with the new ring, although the command leaves no
@@ -108,10 +125,19 @@ func (c *context) destroySRQ(cmd abi.ObjectCmd) (resp abi.DestroyResp, err error
 	if srq.users > 0 {
 		return resp, cause.Busy("SRQ", "QPs", srq.users)
 	}
+	if srq.xrcd != nil {
+		if err := c.srqs.waitWith(c.call, srq, func() error { return c.client.LeaveXRC(srq.SRQ) }); err != nil {
+			return resp, err
+		}
+	}
+	c.removeSRQ(cmd.Handle, srq)
+	return abi.DestroyResp{EventsReported: srq.async.withdraw()}, nil
+}
+
+func (c *context) removeSRQ(handle uint32, srq *sharedQueue) {
 	srq.Destroy()
-	srq.pd.users--
-	c.srqs.remove(cmd.Handle)
+	srq.holdParts(-1)
+	c.srqs.remove(handle)
 	c.Account.Adjust(quota.SharedQueues, -1)
 	c.settleRings()
-	return abi.DestroyResp{EventsReported: srq.async.withdraw()}, nil
 }

@@ -5,7 +5,6 @@ import (
 	"net/netip"
 
 	"github.com/roced/roced/dataplane/internal/transport"
-	"github.com/roced/roced/internal/rdma"
 )
 
 // The sending rule. An engine has one account for each peer, and a connected QP sends a request packet, new
@@ -121,7 +120,7 @@ func (e *Engine) leaveAccount(q *QP) {
 // lineToJoin keeps a QP in the pool of the answered while its packets count there, so that being overdue frees nothing.
 func (q *QP) lineToJoin() *line {
 	switch s := q.share; {
-	case q.kind != rdma.QPTypeRC:
+	case !q.kind.Reliable():
 		return &s.unreliable
 	case q.answered, q.counted > 0 && q.pool == s.answered.pool:
 		return &s.answered
@@ -220,7 +219,7 @@ func (a *account) settle(q *QP) {
 	e, load, p := a.engine, q.transport.Load(), q.pool
 	now, path := e.turn.Now, &a.peer.path
 	switch {
-	case q.kind != rdma.QPTypeRC:
+	case !q.kind.Reliable():
 		if a.unreliableSent == 0 {
 			a.unreliableSince = now
 		}

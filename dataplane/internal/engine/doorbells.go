@@ -26,6 +26,14 @@ func (e *Engine) Watch(c *Client, now Time) {
 	}
 }
 
+// watchOwner is Watch for the client that an XRC receive QP has had packets for.
+func (e *Engine) watchOwner(srq *transport.XRCSRQ) {
+	context, _ := srq.Client.(*ahTable)
+	if c := e.clients[context]; c != nil {
+		e.Watch(c, e.turn.Now)
+	}
+}
+
 // WatchAll is Watch for every client that is not watched.
 func (e *Engine) WatchAll(now Time) {
 	if len(e.doorbells.watched) == len(e.clients) {

@@ -7,7 +7,6 @@ import (
 
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/abi"
-	"github.com/roced/roced/internal/rdma"
 )
 
 // A connected QP moves to the engine whose RX queue its packets arrive on, so that they are not copied from one to the other.
@@ -57,7 +56,7 @@ func (e *Engine) attract(q *QP, fromQueue bool) *Client {
 
 func (e *Engine) release(q *QP, to *Client) {
 	// What it sends next could overtake what is still in this engine's TX ring. RC mends that, and UC would lose a message.
-	moves := !q.destroyed.Load() && (q.kind == rdma.QPTypeRC || q.transport.Status().Stats.SentPackets == 0)
+	moves := !q.destroyed.Load() && (q.kind.Reliable() || q.transport.Status().Stats.SentPackets == 0)
 	if !moves {
 		q.stayUntil.Store(int64(Never))
 	} else {

@@ -116,6 +116,9 @@ func (e *Engine) settle(q *QP) {
 	}
 	e.out.serve(q)
 	q.transport.Settle(&e.turn)
+	if srq := q.transport.LatestSRQ(); srq != nil {
+		e.watchOwner(srq)
+	}
 	e.account(q)
 	e.schedule(q)
 }

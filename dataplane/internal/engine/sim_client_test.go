@@ -69,7 +69,8 @@ type shape struct {
 	depth     int
 	rdAtomic  uint8
 	ringStart uint32
-	crowded   bool // its rings are small, and a crowd looks after it
+	xrc       rdma.QPType // the type of its QP, if that is an end of XRC. Its kind is then RC
+	crowded   bool        // its rings are small, and a crowd looks after it
 }
 
 // end is a QP with its rings, and the traffic that it sends.
@@ -82,6 +83,7 @@ type end struct {
 	worker     int
 	qp         *QP
 	ah         uint32
+	srqs       []uint32 // of an XRC receive QP
 	sq, rq, cq abi.Ring
 	buffers    []byte // all that its requests, and its peer's, name
 	region     *memory.Region
@@ -105,15 +107,21 @@ func (p *program) newEnd(s shape) *end {
 		e.cq = newRing(e.cq.Cap(), abi.CompletionBytes)
 	}
 	e.sq.SetProducer(s.ringStart)
-	e.rq.SetProducer(s.ringStart)
+	if s.xrc == 0 {
+		e.rq.SetProducer(s.ringStart)
+	}
 	number, _ := h.link.QPs.Add()
 	ignore := func(rdma.EventType) {}
 	cq := transport.NewCQ(e.cq, new(abi.Arm), p.doorbells.Waiters(), nil, ignore)
-	e.qp = p.clients[e.worker].NewQP(p.slots, transport.Config{
-		Type: s.kind, Number: wire.QPN(number), PD: testPD, Memory: p.space, SQ: e.sq, RQ: transport.NewRecvQueue(e.rq, testPD, testSGEs),
+	config := transport.Config{
+		Type: cmp.Or(s.xrc, s.kind), Number: wire.QPN(number), PD: testPD, Memory: p.space, SQ: e.sq, RQ: transport.NewRecvQueue(e.rq, testPD, testSGEs),
 		SendCQ: cq, RecvCQ: cq, MaxSendSGE: testSGEs, MaxInline: testInline, MaxMessage: 1 << 31,
 		OnEvent: ignore, OnFirstPacket: func() {}, OnFailure: e.failed,
-	})
+	}
+	if s.xrc == rdma.QPTypeXRCRecv {
+		e.makeDomain(&config)
+	}
+	e.qp = p.clients[e.worker].NewQP(p.slots, config)
 	p.slots++
 	e.node().do(Request{QP: e.qp, Run: Control.AddQP})
 	h.link.QPs.Set(number, e.qp)
@@ -174,6 +182,9 @@ func (e *end) postSend(m *message) bool {
 	slot := e.sq.Slot(head)
 	wqe := slot.Send()
 	*wqe = abi.SendWQE{ID: m.id, Opcode: m.opcode, Flags: m.flags, Imm: m.imm, Args: m.args, Length: uint32(m.length), NumSGE: uint32(len(m.pieces))}
+	if srqs := e.peer.srqs; srqs != nil {
+		wqe.SRQ = pick(e.world.rand, srqs...)
+	}
 	if e.world.ignoreFence {
 		wqe.Flags &^= rdma.SendFence
 	}

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"slices"
 
@@ -98,8 +99,9 @@ func (e *end) append(m *message) {
 }
 
 var opcodesOf = map[rdma.QPType][]rdma.WROpcode{
-	rdma.QPTypeUD: {rdma.WRSendImm},
-	rdma.QPTypeUC: {rdma.WRSendImm, rdma.WRWrite, rdma.WRWriteImm},
+	rdma.QPTypeUD:      {rdma.WRSendImm},
+	rdma.QPTypeUC:      {rdma.WRSendImm, rdma.WRWrite, rdma.WRWriteImm},
+	rdma.QPTypeXRCSend: {rdma.WRSend, rdma.WRSendImm, rdma.WRWrite, rdma.WRWriteImm, rdma.WRRead, rdma.WRRead, rdma.WRFetchAdd, rdma.WRCompareSwap},
 	rdma.QPTypeRC: {
 		rdma.WRSend, rdma.WRSendImm, rdma.WRWrite, rdma.WRWrite, rdma.WRWriteImm, rdma.WRRead, rdma.WRRead,
 		rdma.WRFetchAdd, rdma.WRFetchAdd, rdma.WRCompareSwap, rdma.WRAtomicWrite, rdma.WRFlush,
@@ -113,7 +115,7 @@ func (e *end) addMessage() {
 	if e.kind == rdma.QPTypeRC && mtu == 256 && r.IntN(60) == 0 {
 		n = (256 + r.IntN(20)) * mtu // a READ is then asked for in parts
 	}
-	m := &message{opcode: pick(r, opcodesOf[e.kind]...), length: n}
+	m := &message{opcode: pick(r, opcodesOf[cmp.Or(e.xrc, e.kind)]...), length: n}
 	switch m.opcode {
 	case rdma.WRRead:
 		m = e.makeRead(m)
@@ -370,11 +372,11 @@ func (e *end) holdsInline(id int) bool {
 
 // checkAck holds a packet that leaves a host against that host's memory.
 func (w *world) checkAck(from *host, p *wire.Packet) {
-	if p.Opcode.Service() != wire.RC || p.Mask().Has(wire.Request) {
+	if !p.Mask().Has(wire.Response) {
 		return
 	}
 	e, covered := w.other(from).ends[p.DestQP], p.PSN
-	if p.Opcode == wire.OpAck && p.Syndrome.IsAck() || p.IsReport() {
+	if p.Opcode.Is(wire.OpAck) && p.Syndrome.IsAck() || p.IsReport() {
 		covered = covered.Add(1)
 	}
 	for ; e.acked < e.posted && e.messages[e.acked].endPSN.Sub(covered) <= 0 && !e.peer.stopped; e.acked++ {
@@ -386,7 +388,7 @@ func (w *world) checkAck(from *host, p *wire.Packet) {
 }
 
 func (e *end) expectAllComplete() {
-	if e.sq.Len() > 0 || e.peer.recvCompleted < e.peer.recvPosted {
+	if e.sq.Len() > 0 || e.srqs == nil && e.peer.recvCompleted < e.peer.recvPosted {
 		e.world.failf("promise 1: requests are left in a QP that was moved to ERR")
 	}
 	e.takeAllBack()

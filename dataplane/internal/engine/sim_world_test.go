@@ -31,6 +31,7 @@ func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choic
 
 // conditions are what a seed chooses about its world.
 type conditions struct {
+	xrc                                       bool // all connections are
 	loss, duplication, reordering, corruption float64
 
 	onSwitch        bool // the hosts are joined in memory, and the conditions of the wire do not apply

@@ -31,7 +31,11 @@ func chooseConditions(r *rand.Rand) conditions {
 
 // connect makes two ends, and sets aside room for their buffers.
 func connect(x, y *program, s shape, room int) (a, b *end) {
-	a, b = x.newEnd(s), y.newEnd(s)
+	a = x.newEnd(s)
+	if s.xrc != 0 {
+		s.xrc = rdma.QPTypeXRCRecv
+	}
+	b = y.newEnd(s)
 	a.connect(b)
 	b.connect(a)
 	for _, e := range []*end{a, b} {
@@ -65,9 +69,15 @@ func newSimulation(seed uint64, p plant, change func(*conditions)) *world {
 			psn: pick(r, wire.PSN(r.Uint32()&wire.Mask24), wire.PSN(0).Add(-r.IntN(50))), depth: pick(r, 1, 3, 15, 63),
 			rdAtomic: pick[uint8](r, 1, 4, 128), ringStart: r.Uint32(),
 		}
+		if c.xrc {
+			s.kind, s.xrc = rdma.QPTypeRC, rdma.QPTypeXRCSend
+		}
 		there := programs[pick(r, 0, 1, 1, 1, 1)]
 		a, b := connect(pick(r, programs[0]...), pick(r, there...), s, 3<<20)
 		for _, e := range []*end{a, b} {
+			if e.srqs != nil {
+				continue
+			}
 			most := 20
 			if s.mtu <= rdma.MTU512 && !c.lossless() {
 				most = 80 // for several gaps at once

@@ -2,7 +2,6 @@ package engine
 
 import (
 	"github.com/roced/roced/dataplane/internal/transport"
-	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -26,7 +25,7 @@ func (e *Engine) schedule(q *QP) {
 	}
 	kind := q.lane()
 	ready := &q.client.ready[kind]
-	if q.kind != rdma.QPTypeRC {
+	if !q.kind.Reliable() {
 		ready = &q.client.ready[laneCount+kind]
 	}
 	q.scheduled = true
@@ -137,7 +136,7 @@ func (e *Engine) takeTurn(q *QP, quota int) {
 			q.granted = q.transport.Wants(min(t.Credit, t.Quota))
 		}
 	}
-	if t.Credit < credit && q.kind == rdma.QPTypeRC {
+	if t.Credit < credit && q.kind.Reliable() {
 		q.share.account.sentAt = t.Now
 	}
 	e.account(q)

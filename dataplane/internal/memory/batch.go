@@ -128,13 +128,19 @@ func (b *Batch) Run() {
 // Try is Run, but stops at a word that another atomic has locked. It then
 // returns a channel that is closed when it is worth trying again.
 func (b *Batch) Try() (released <-chan struct{}) {
-	if len(b.accesses) == 0 {
-		return nil
+	for b.done < len(b.accesses) && released == nil {
+		released = b.tryIn(b.accesses[b.done].space())
 	}
-	moving := &b.accesses[0].span.grant.region.space.moving
-	moving.RLock()
-	defer moving.RUnlock()
-	for b.done < len(b.accesses) {
+	return released
+}
+
+func (a *access) space() *Space { return a.span.grant.region.space }
+
+// tryIn goes as far as the accesses are to one space. Only those of an XRC domain's QPs are to several.
+func (b *Batch) tryIn(space *Space) (released <-chan struct{}) {
+	space.moving.RLock()
+	defer space.moving.RUnlock()
+	for b.done < len(b.accesses) && b.accesses[b.done].space() == space {
 		switch a := &b.accesses[b.done]; {
 		case a.stage.failed:
 		case a.kind == storeMapped:
@@ -159,7 +165,7 @@ func (b *Batch) transfer() {
 	b.segments = b.segments[:0]
 	for ; end < len(b.accesses) && b.accesses[end].kind == kind && !b.accesses[end].stage.failed; end++ {
 		a := &b.accesses[end]
-		if a.span.from() != from {
+		if a.span.from() != from || a.space() != b.accesses[b.done].space() {
 			break
 		}
 		b.addSegments(a, len(b.segments) > 0 && a.plain() && b.accesses[end-1].plain())

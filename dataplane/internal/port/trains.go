@@ -100,7 +100,8 @@ func (s *trainSender) Extend(path *Path, run wire.Run) int {
 	if !s.open {
 		return 0
 	}
-	t, size := &s.trains[len(s.trains)-1], wire.BTHLen+run.MTU+wire.ICRCLen
+	t := &s.trains[len(s.trains)-1]
+	size := t.segment
 	count := min(run.Count, s.maxPackets-t.count, (maxTrainBytes-(t.end-t.start))/size)
 	for i := range count {
 		seed := s.seed

@@ -1,4 +1,4 @@
-// Package transport is the RC, UC and UD state machines of a queue pair.
+// Package transport is the RC, XRC, UC and UD state machines of a queue pair.
 //
 // It has no sockets, goroutines or clock, and makes no copy that could block: it stages
 // those in a Batch, which its driver runs. The driver gives a QP either
@@ -41,6 +41,7 @@ type Config struct {
 	SQ             abi.Ring
 	RQ             *RecvQueue
 	SendCQ, RecvCQ *CQ
+	SRQs           *XRCSRQs // of an XRC receive QP's domain
 	MaxSendSGE     int
 	MaxInline      int
 	SignalAll      bool
@@ -113,6 +114,7 @@ type QP struct {
 	resp    responder
 
 	selective *selective // nil while go-back-N has nothing to do
+	xrc       *xrcTarget // nil unless it is an XRC receive QP
 	path      *Path
 	heldBytes *HeldBytes
 
@@ -141,6 +143,10 @@ func New(cfg Config) *QP {
 		q.service = wire.UC
 	case rdma.QPTypeUD:
 		q.service = wire.UD
+	case rdma.QPTypeXRCSend:
+		q.service = wire.XRC
+	case rdma.QPTypeXRCRecv:
+		q.service, q.xrc = wire.XRC, &xrcTarget{home: cfg.Memory}
 	default:
 		q.service = wire.RC
 	}
@@ -148,7 +154,7 @@ func New(cfg Config) *QP {
 	return q
 }
 
-func (q *QP) reliable() bool { return q.service == wire.RC }
+func (q *QP) reliable() bool { return q.service == wire.RC || q.service == wire.XRC }
 
 func (q *QP) receiving() bool { return q.attr.State >= rdma.QPRTR && q.attr.State < rdma.QPError }
 
@@ -171,7 +177,7 @@ func (q *QP) Receive(t *Turn, p *wire.Packet, ipHeader []byte) {
 		q.stats.CNPsRcvd++
 		q.req.congestion.Notified(t.Now)
 		return
-	case p.Opcode.Service() != q.service:
+	case p.Opcode.Service() != q.service, m.Has(wire.HasXRCETH) && q.xrc == nil:
 		t.Counters[DroppedService]++
 		q.noteWrongService(t, p)
 		return
@@ -381,7 +387,10 @@ type Status struct {
 func (q *QP) Status() Status {
 	s := Status{
 		Attr: q.attr, SendQueued: q.cfg.SQ.Distance(q.req.head, q.cfg.SQ.Producer()),
-		RecvQueued: q.cfg.RQ.Len(), Stats: q.stats, LastError: q.lastError, Failure: q.failure, RTT: q.req.rtt.Smoothed,
+		Stats: q.stats, LastError: q.lastError, Failure: q.failure, RTT: q.req.rtt.Smoothed,
+	}
+	if !q.srqClosed() {
+		s.RecvQueued = q.cfg.RQ.Len()
 	}
 	if q.reliable() && q.req.congestion != nil {
 		s.Window = q.req.congestion.Window()

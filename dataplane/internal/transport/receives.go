@@ -73,7 +73,21 @@ func (q *QP) addReceived(t *Turn, wc rdma.WC) *rdma.WC {
 	return &q.received[len(q.received)-1]
 }
 
+// takeBack ends the loan of a QP's lists.
+func (t *Turn) takeBack(wcs []rdma.WC, inline []abi.InlineReceive) {
+	if wcs != nil {
+		t.spareLists = append(t.spareLists, wcs[:0])
+	}
+	if inline != nil {
+		t.spareInline = append(t.spareInline, inline[:0])
+	}
+}
+
 func (q *QP) completeReceives(t *Turn) {
+	if q.xrc != nil {
+		q.completeVisits(t)
+		return
+	}
 	if q.cfg.Tracer != nil {
 		q.traceArrivals(t)
 	}
@@ -83,10 +97,8 @@ func (q *QP) completeReceives(t *Turn) {
 	}
 	q.received, q.solicited = nil, false
 	fitted := q.cfg.RecvCQ.push(t, wcs, q.inline, solicited, func() { q.cfg.RQ.release(wcs) })
-	if q.inline != nil {
-		q.inline, t.spareInline = nil, append(t.spareInline, q.inline[:0])
-	}
-	t.spareLists = append(t.spareLists, wcs[:0])
+	t.takeBack(wcs, q.inline)
+	q.inline = nil
 	if !fitted {
 		q.overflowed(t, cause.ReceiveQueue, q.cfg.RecvCQ)
 	}

@@ -73,7 +73,7 @@ func (q *QP) sendReport(t *Turn) {
 		Horizon: q.horizon(), Held: s.requests.appendBitmap(t.report.Held[:0], q.reportWords()),
 	}
 	p := q.newPacket(t)
-	p.Opcode, p.PSN, p.Syndrome, p.MSN = wire.OpAck, r.expected.Add(-1), wire.AckSelective, r.msn
+	p.Opcode, p.PSN, p.Syndrome, p.MSN = q.service+wire.OpAck, r.expected.Add(-1), wire.AckSelective, r.msn
 	p.Payload = t.report.Append(t.gathered[:0])
 	t.Counters[SelectiveAcksSent]++
 	q.send(t, p)

@@ -178,7 +178,7 @@ func (q *QP) sendPackets(t *Turn, index uint32, from seq, count, ahead int) (sen
 	w, slot := r.at(index), q.cfg.SQ.Slot(index)
 	op, e, p := w.op(), slot.Send(), q.newPacket(t)
 	p.Addr, p.RKey, p.Length = e.Args.RDMA().Addr, e.Args.RDMA().RKey, w.length
-	p.Imm, p.InvalidateKey = bits.ReverseBytes32(e.Imm), e.Imm
+	p.Imm, p.InvalidateKey, p.SRQ = bits.ReverseBytes32(e.Imm), e.Imm, e.SRQ
 	offset, window := int(from-w.start)*q.mtu, r.congestion.Window()
 	end := min(int(w.length), offset+count*q.mtu)
 	var data []byte
@@ -337,7 +337,7 @@ func (q *QP) sendRdAtomic(t *Turn, w *sendWQE) Next {
 func (q *QP) sendRdAtomicRequest(t *Turn, index uint32, from seq, packets, charged int) {
 	w, slot := q.req.at(index), q.cfg.SQ.Slot(index)
 	op, args, p := w.op(), &slot.Send().Args, q.newPacket(t)
-	p.Opcode, p.PSN, p.AckReq = op.only, from.psn(), true
+	p.Opcode, p.PSN, p.AckReq, p.SRQ = q.service+op.only, from.psn(), true, slot.Send().SRQ
 	p.Addr, p.RKey, p.Length = args.RDMA().Addr, args.RDMA().RKey, w.length
 	switch {
 	case op.mask.Has(wire.Read):

@@ -32,6 +32,7 @@ type resource struct {
 	length   uint32
 	addr     uint64
 	original uint64
+	srq      *XRCSRQ // that an XRC request has named
 }
 
 // resourceQueue holds the latest resources, oldest first.
@@ -96,7 +97,7 @@ func (q *QP) addResource(p *wire.Packet, m wire.Mask) *resource {
 	resources.count++
 	resources.due = max(resources.due, resources.oldest())
 	res := resources.newest()
-	*res = resource{psn: p.PSN, packets: 1, msn: q.resp.msn + 1, atomic: m.Has(wire.Atomic), fresh: true, due: true, next: p.PSN}
+	*res = resource{psn: p.PSN, packets: 1, msn: q.resp.msn + 1, atomic: m.Has(wire.Atomic), fresh: true, due: true, next: p.PSN, srq: q.LatestSRQ()}
 	if m.Has(wire.Read) {
 		res.packets, res.addr, res.rkey, res.length = uint32(q.packetsFor(int(p.Length))), p.Addr, p.RKey, p.Length
 	}
@@ -159,7 +160,7 @@ func (q *QP) willReplay(psn wire.PSN, packets int) bool {
 // restart makes the response due from where a repeated request asks for it.
 func (res *resource) restart(p *wire.Packet) {
 	res.due, res.started, res.next, res.length = true, false, p.PSN, 0
-	if p.Opcode == wire.OpReadRequest {
+	if p.Opcode.Is(wire.OpReadRequest) {
 		res.addr, res.rkey, res.length = p.Addr, p.RKey, p.Length
 	}
 }
@@ -274,7 +275,7 @@ func (q *QP) sendPendingAck(t *Turn) {
 
 func (q *QP) sendAck(t *Turn, syndrome wire.Syndrome, psn wire.PSN, msn uint32) {
 	p := q.newPacket(t)
-	p.Opcode, p.PSN, p.Syndrome, p.MSN = wire.OpAck, psn, syndrome, msn
+	p.Opcode, p.PSN, p.Syndrome, p.MSN = q.service+wire.OpAck, psn, syndrome, msn
 	q.send(t, p)
 }
 
@@ -309,9 +310,9 @@ func (q *QP) sendResponse(t *Turn, res *resource) Next {
 	p.Syndrome, p.MSN, p.Original = wire.AckNoCredits, res.msn, res.original
 	for n := min(q.mtu, int(res.length)); res.due && len(data) >= n; n = min(q.mtu, int(res.length)) {
 		res.addr, res.length = res.addr+uint64(n), res.length-uint32(n)
-		p.Opcode = readResponse.position(!res.started, res.length == 0)
+		p.Opcode = q.service + readResponse.position(!res.started, res.length == 0)
 		if res.atomic {
-			p.Opcode = wire.OpAtomicAck
+			p.Opcode = q.service + wire.OpAtomicAck
 		}
 		p.PSN, p.Payload, data = res.next, data[:n], data[n:]
 		res.next, res.started, res.due = res.next.Add(1), true, res.length > 0
@@ -330,7 +331,8 @@ func (q *QP) sendResponse(t *Turn, res *resource) Next {
 
 // readSpan checks the memory of the next packets of a READ's response.
 func (q *QP) readSpan(res *resource, packets int) (memory.Span, error) {
-	return q.cfg.Memory.Remote(q.cfg.PD, uint32(q.cfg.Number), res.rkey, res.addr, min(int(res.length), packets*q.mtu), rdma.AccessRemoteRead)
+	space, pd := q.memoryOf(res)
+	return space.Remote(pd, uint32(q.cfg.Number), res.rkey, res.addr, min(int(res.length), packets*q.mtu), rdma.AccessRemoteRead)
 }
 
 // loadResponses stages the loads of some packets of the first response. If those
@@ -357,7 +359,8 @@ func (q *QP) unreadable(t *Turn, res *resource, err error) {
 	r := &q.resp
 	res.due = false
 	if res.fresh {
-		r.expected, r.cause = res.next, q.cfg.Memory.Explain(err, remoteAccess(wire.OpReadRequest, res.rkey, res.addr, int(res.length)), rdma.AccessRemoteRead)
+		space, _ := q.memoryOf(res)
+		r.expected, r.cause = res.next, space.Explain(err, remoteAccess(q.service+wire.OpReadRequest, res.rkey, res.addr, int(res.length)), rdma.AccessRemoteRead)
 		r.dropResponses()
 		q.stop(t, faultRemoteAccess)
 	}

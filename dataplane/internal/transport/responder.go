@@ -85,13 +85,16 @@ func (q *QP) refuse(f fault, why func() error) fault {
 	return f
 }
 
-// receiveRequest takes a packet of an RC or UC request through the responder's steps.
+// receiveRequest takes a packet of a connected QP's request through the responder's steps.
 func (q *QP) receiveRequest(t *Turn, p *wire.Packet) {
 	r, m := &q.resp, p.Mask()
 	if r.fault != noFault || !q.checkPSN(t, p, m) {
 		return
 	}
 	f := q.checkSequence(p, m)
+	if f == noFault && q.xrc != nil {
+		f = q.enterSRQ(p)
+	}
 	if f == noFault {
 		f = q.checkOperation(p, m)
 	}
@@ -311,10 +314,10 @@ func (q *QP) execute(t *Turn, p *wire.Packet, m wire.Mask, target memory.Span) f
 }
 
 func atomicOf(p *wire.Packet) memory.Atomic {
-	switch p.Opcode {
-	case wire.OpCompareSwap:
+	switch {
+	case p.Opcode.Is(wire.OpCompareSwap):
 		return memory.Atomic{Op: memory.CompareSwap, Compare: p.Compare, SwapAdd: p.SwapAdd}
-	case wire.OpFetchAdd:
+	case p.Opcode.Is(wire.OpFetchAdd):
 		return memory.Atomic{Op: memory.FetchAdd, SwapAdd: p.SwapAdd}
 	}
 	return memory.Atomic{Op: memory.AtomicWrite, SwapAdd: binary.NativeEndian.Uint64(p.Payload)}

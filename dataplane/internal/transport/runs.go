@@ -37,6 +37,7 @@ func (q *QP) RunRoom(p *wire.Packet) (room memory.Span) {
 func (q *QP) roomForRequests(p *wire.Packet, m wire.Mask) (room memory.Span) {
 	switch r := &q.resp; {
 	case r.expected != p.PSN.Add(1) || !m.Has(r.currentOp) || r.fault != noFault || r.nakSent != 0:
+	case q.xrc != nil && (q.srqClosed() || q.xrc.srq.Number != p.SRQ):
 	case m.Has(wire.Send):
 		room = q.pieceAt(q.cfg.RQ.pd, r.recv.sges, r.offset, int(q.cfg.MaxMessage)-r.offset)
 	case q.attr.Access&rdma.AccessRemoteWrite != 0:

@@ -119,7 +119,7 @@ func (q *QP) tryGreeting(p *wire.Packet) bool {
 // receiveEarlyResponse takes a response, or an ACK, that is beyond a missing response.
 func (q *QP) receiveEarlyResponse(t *Turn, p *wire.Packet, s seq) {
 	r := &q.req
-	if q.mayBeRoced(p) && p.Opcode != wire.OpAck && q.hold(t, &q.needSelective().responses, p, r.unacked.psn()) {
+	if q.mayBeRoced(p) && !p.Opcode.Is(wire.OpAck) && q.hold(t, &q.needSelective().responses, p, r.unacked.psn()) {
 		q.noteDuplicates(t, 1)
 	}
 	if q.agreed() {
@@ -340,6 +340,7 @@ func (q *QP) sendRepairs(t *Turn) Next {
 		b.greetings++
 		p := q.newPacket(t)
 		p.SetGreeting(b.greetings, q.req.unacked.psn())
+		p.Opcode += q.service
 		q.send(t, p)
 		q.spend(t, q.req.high, 1, 1, 0)
 	}

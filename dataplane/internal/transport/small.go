@@ -5,7 +5,6 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/rdma"
-	"github.com/roced/roced/internal/wire"
 )
 
 // sendSmall is the short way for a run of new SENDs and WRITEs of one packet
@@ -13,7 +12,7 @@ import (
 // and at anything wrong, it leaves the entry untouched for the general way.
 func (q *QP) sendSmall(t *Turn) {
 	r := &q.req
-	if q.service != wire.RC || q.attr.State != rdma.QPRTS || t.Faults != nil {
+	if !q.reliable() || q.attr.State != rdma.QPRTS || t.Faults != nil {
 		return
 	}
 	count := min(int(r.posted-r.fetched), r.room())
@@ -41,7 +40,7 @@ func (q *QP) sendSmall(t *Turn) {
 			t.Counters[CopiedSends]++
 		}
 		r.fetched++
-		p.Opcode, p.PSN, p.Imm = operations[opcode].only, s.psn(), bits.ReverseBytes32(e.Imm)
+		p.Opcode, p.PSN, p.Imm, p.SRQ = q.service+operations[opcode].only, s.psn(), bits.ReverseBytes32(e.Imm), e.SRQ
 		p.Addr, p.RKey, p.Length = e.Args.RDMA().Addr, e.Args.RDMA().RKey, length
 		p.Solicited = flags&rdma.SendSolicited != 0 && opcode != rdma.WRWrite
 		p.AckReq = !lone || r.asksForAck(t, s, q.needOfAck(t, r.fetched-1, s), 0)

@@ -25,6 +25,12 @@ const (
 	runningAttrs = rdma.AttrCurState | rdma.AttrAccess | rdma.AttrQKey | rdma.AttrMinRNRTimer | rdma.AttrAltPath | rdma.AttrPathMigState
 )
 
+// ignoredAttrs are those of the half that an XRC QP lacks. As in Linux, a program may give them.
+var ignoredAttrs = map[rdma.QPType]rdma.AttrMask{
+	rdma.QPTypeXRCSend: rdma.AttrMaxDestRdAtomic | rdma.AttrMinRNRTimer,
+	rdma.QPTypeXRCRecv: retryAttrs &^ rdma.AttrTimeout,
+}
+
 // transitions lists the legal changes of state, but for those to RESET and, from any other
 // state, to ERR. Of each mask, a QP has the attributes of its type.
 var transitions = map[[2]rdma.QPState]struct{ required, optional rdma.AttrMask }{
@@ -59,7 +65,8 @@ func (q *QP) Check(a rdma.QPAttr, mask rdma.AttrMask) error {
 	if !legal && to != rdma.QPReset && (to != rdma.QPError || from == rdma.QPReset) {
 		return refuse(cause.BadTransition, "")
 	}
-	has := reliableAttrs
+	mask &^= ignoredAttrs[q.cfg.Type]
+	has := reliableAttrs &^ ignoredAttrs[q.cfg.Type]
 	switch q.service {
 	case wire.UC:
 		has = connectedAttrs
@@ -125,6 +132,7 @@ func (q *QP) Modify(t *Turn, a rdma.QPAttr, mask rdma.AttrMask) error {
 	if err := q.Check(a, mask); err != nil {
 		return err
 	}
+	mask &^= ignoredAttrs[q.cfg.Type]
 	c := &q.attr
 	setIf(mask, rdma.AttrAccess, &c.Access, a.Access)
 	setIf(mask, rdma.AttrQKey, &c.QKey, a.QKey)
@@ -173,7 +181,7 @@ func (q *QP) Modify(t *Turn, a rdma.QPAttr, mask rdma.AttrMask) error {
 func (q *QP) Close(t *Turn) {
 	q.flushTrace(t)
 	q.acknowledgeCompleted(t)
-	if q.resp.recv.taken && !q.Staged() {
+	if q.resp.recv.taken && !q.Staged() && !q.srqClosed() {
 		q.cfg.RQ.putBack(&q.resp.recv)
 	}
 }
@@ -181,7 +189,7 @@ func (q *QP) Close(t *Turn) {
 // reset discards all queued work without completions.
 func (q *QP) reset() {
 	q.releaseHeld()
-	*q = QP{cfg: q.cfg, service: q.service, mtu: wire.MaxPathMTU, stats: q.stats, lastError: q.lastError, failure: q.failure}
+	*q = QP{cfg: q.cfg, service: q.service, xrc: q.xrc, mtu: wire.MaxPathMTU, stats: q.stats, lastError: q.lastError, failure: q.failure}
 	q.discardSends()
 	if !q.cfg.RQ.shared {
 		q.cfg.RQ.discard()

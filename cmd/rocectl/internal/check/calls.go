@@ -13,7 +13,7 @@ import (
 
 // features names what a verb is for, if the device may lack it.
 var features = map[string]string{
-	"ibv_open_xrcd": "XRC", "ibv_open_qp": "XRC", "ibv_get_srq_num": "XRC",
+	"ibv_get_srq_num":   "a number for an SRQ of that type",
 	"ibv_alloc_null_mr": "null regions", "ibv_advise_mr": "that kind of advice",
 	"ibv_import_pd": "objects of other processes", "ibv_import_mr": "objects of other processes", "ibv_import_dm": "objects of other processes",
 	"ibv_create_flow": "flow steering", "ibv_create_flow_action_esp": "flow steering", "ibv_create_counters": "flow counters",

@@ -59,6 +59,7 @@ var verbs = map[abi.Command]verb{
 	abi.CmdAllocTD: {name: "ibv_alloc_td"}, abi.CmdDeallocTD: {"ibv_dealloc_td", nounTD, false}, abi.CmdAllocParentDomain: {name: "ibv_alloc_parent_domain"},
 	abi.CmdAllocDM: {name: "ibv_alloc_dm"}, abi.CmdFreeDM: {"ibv_free_dm", nounDM, false}, abi.CmdRegDMMR: {name: "ibv_reg_dm_mr"},
 	abi.CmdRegDmabufMR: {name: "ibv_reg_dmabuf_mr"}, abi.CmdModerateCQ: {name: "ibv_modify_cq"}, abi.CmdQueryPortSpeed: {name: "ibv_query_port_speed"},
+	abi.CmdOpenXRCD: {name: "ibv_open_xrcd"}, abi.CmdCloseXRCD: {"ibv_close_xrcd", nounXRCD, false}, abi.CmdOpenQP: {name: "ibv_open_qp"},
 }
 
 func (cmd *command) verb() verb {
@@ -110,6 +111,10 @@ func (c *Checker) follow(d *device, cmd *command) {
 		d.add(nounPD, handle, cmd.site, objectID{nounPD, req.PDHandle}, objectID{nounTD, req.TDHandle})
 	case abi.CmdAllocTD:
 		d.add(nounTD, handle, cmd.site)
+	case abi.CmdOpenXRCD:
+		d.add(nounXRCD, handle, cmd.site)
+	case abi.CmdOpenQP: // findings name its creator
+		d.add(nounQP, handle, cmd.site, objectID{nounXRCD, decode[abi.OpenQPCmd](cmd.Body).PDHandle})
 	case abi.CmdAllocDM:
 		d.add(nounDM, handle, cmd.site)
 	case abi.CmdAllocMW:
@@ -125,7 +130,9 @@ func (c *Checker) follow(d *device, cmd *command) {
 		c.addSRQ(d, cmd, req.PDHandle, req.MaxSGE)
 	case abi.CmdCreateXSRQ:
 		req := decode[abi.CreateXSRQCmd](cmd.Body)
-		c.addSRQ(d, cmd, req.PDHandle, req.MaxSGE)
+		if srq := c.addSRQ(d, cmd, req.PDHandle, req.MaxSGE); req.SRQType == abi.SRQTypeXRC {
+			srq.uses = append(srq.uses, objectID{nounXRCD, req.XRCDHandle}, objectID{nounCQ, req.CQHandle})
+		}
 	case abi.CmdRegMR, abi.CmdRegDMMR, abi.CmdRegDmabufMR:
 		c.addRegion(d, cmd)
 	case abi.CmdReregMR:
@@ -141,11 +148,12 @@ func (c *Checker) follow(d *device, cmd *command) {
 	}
 }
 
-func (c *Checker) addSRQ(d *device, cmd *command, pd, sges uint32) {
+func (c *Checker) addSRQ(d *device, cmd *command, pd, sges uint32) *object {
 	resp := decode[abi.CreateSRQResp](cmd.data)
 	srq := d.add(nounSRQ, resp.SRQHandle, cmd.site, objectID{nounPD, pd})
 	srq.maxSGE, srq.depth = resp.MaxSGE, resp.MaxWR
 	c.judgeSize(d, cmd, "max_sge", nic.SGEs, sges)
+	return srq
 }
 
 func (c *Checker) addRegion(d *device, cmd *command) {
@@ -189,6 +197,9 @@ func (c *Checker) addQP(d *device, cmd *command, p abi.QPParams) {
 		sendCQ: d.objects[sendCQ], recvCQ: d.objects[recvCQ],
 	}
 	c.qps.add(o.qp)
+	if o.qp.kind == rdma.QPTypeXRCRecv {
+		o.uses, o.qp.sendCQ, o.qp.recvCQ = []objectID{{nounXRCD, p.PDHandle}}, nil, nil
+	}
 	if p.IsSRQ != 0 {
 		o.uses = append(o.uses, objectID{nounSRQ, p.SRQHandle})
 		p.MaxRecvSGE, p.MaxRecvWR = 0, 0
@@ -203,7 +214,7 @@ func (c *Checker) addQP(d *device, cmd *command, p abi.QPParams) {
 func (c *Checker) modifyQP(d *device, cmd *command) {
 	req := decode[abi.ModifyQPCmd](cmd.Body)
 	o := d.objects[objectID{nounQP, req.QPHandle}]
-	if o == nil {
+	if o == nil || o.qp == nil {
 		return
 	}
 	q, a, mask := o.qp, req.Attr(), rdma.AttrMask(req.AttrMask)

@@ -26,6 +26,7 @@ const (
 	nounQP     = "QP"
 	nounAH     = "address handle"
 	nounTD     = "thread domain"
+	nounXRCD   = "XRC domain"
 	nounDM     = "piece of device memory"
 )
 
@@ -54,7 +55,7 @@ func (o *object) String() string {
 		return o.qp.String()
 	case o.region != nil:
 		return fmt.Sprintf("a memory region of %v", o.region.addresses)
-	case o.noun == nounSRQ || o.noun == nounAH:
+	case o.noun == nounSRQ || o.noun == nounAH || o.noun == nounXRCD:
 		return "an " + o.noun
 	}
 	return "a " + o.noun
@@ -164,7 +165,7 @@ func (c *Checker) destroy(d *device, id objectID, at *site) {
 	}
 }
 
-// reportLeaks passes over the PD that librdmacm keeps for each device.
+// reportLeaks passes over the domains that librdmacm keeps for each device.
 func (c *Checker) reportLeaks(d *device, when string) {
 	if d.leaksTold {
 		return
@@ -174,7 +175,7 @@ func (c *Checker) reportLeaks(d *device, when string) {
 		if o.region != nil {
 			d.owner.pinned -= o.region.pinnedBytes()
 		}
-		if o.noun != nounPD || !o.made.caller().isOneOf("librdmacm") {
+		if o.noun != nounPD && o.noun != nounXRCD || !o.made.caller().isOneOf("librdmacm") {
 			c.report.add(d.owner, warning(leak, "%v is still alive at %s", o, when).at(o.made, "made").about(o.noun))
 		}
 	}

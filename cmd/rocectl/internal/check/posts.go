@@ -67,6 +67,8 @@ func (r refusedPost) reason(o *object) string {
 	}
 	q, op := o.qp, r.Opcode
 	switch {
+	case o.noun == nounQP && (q == nil || q.kind == rdma.QPTypeXRCRecv), r.Verb == abi.VerbPostRecv && q.kind == rdma.QPTypeXRCSend:
+		return "an XRC send QP takes only sends, and an XRC receive QP nothing; receives go to an SRQ"
 	case q == nil:
 		return tooMany("max_sge", int(o.maxSGE))
 	case r.Verb == abi.VerbPostRecv && q.attr.State == rdma.QPReset:
@@ -114,7 +116,7 @@ func (c *Checker) overrun(q *qp, at *site, o sendOverflow) {
 
 // readsUnderWay is told each time that a QP has more READs and atomics outstanding than ever before.
 func (c *Checker) readsUnderWay(q *qp, at *site, reads uint64) {
-	if q.kind != rdma.QPTypeRC || q.attr.State != rdma.QPRTS {
+	if !q.kind.Reliable() || q.attr.State != rdma.QPRTS {
 		return
 	}
 	if q.attr.MaxRdAtomic == 0 {

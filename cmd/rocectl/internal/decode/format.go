@@ -54,6 +54,7 @@ func (p *Packet) details() (fields []field) {
 	if p.hasExtensions {
 		m = p.Mask()
 	}
+	add(m.Has(wire.HasXRCETH), field{"srq", p.SRQ})
 	add(m.Has(wire.HasDETH), field{"qkey", hex(p.QKey)}, field{"src_qp", p.SrcQP})
 	add(m.Has(wire.HasFETH), field{"placement", p.Placement}, field{"level", p.Level})
 	add(m.Has(wire.HasRETH|wire.HasAtomicETH), field{"va", hex(p.Addr)}, field{"rkey", hex(p.RKey)})

@@ -1,6 +1,7 @@
 package why
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -14,13 +15,18 @@ import (
 	"github.com/roced/roced/internal/wire"
 )
 
+// xrcPeers has the types whose peer is of another type.
+var xrcPeers = map[string]string{
+	rdma.QPTypeXRCSend.String(): rdma.QPTypeXRCRecv.String(), rdma.QPTypeXRCRecv.String(): rdma.QPTypeXRCSend.String(),
+}
+
 // Mismatch says why a peer of that name cannot answer a QP. The kind is empty if the two fit together.
 func Mismatch(own, peer *admin.QP, name string) (cause.Kind, string) {
 	ours, theirs := own.Detail, peer.Detail
 	switch {
 	case peer.State == rdma.QPReset.String() || peer.State == rdma.QPInit.String():
 		return cause.NotReady, fmt.Sprintf("%s is in %s, not yet in RTR", name, peer.State)
-	case peer.Type != own.Type:
+	case peer.Type != cmp.Or(xrcPeers[own.Type], own.Type):
 		return cause.WrongService, fmt.Sprintf("%s is of type %s, and this QP of type %s", name, peer.Type, own.Type)
 	case !theirs.Dst.IsValid(): // it is not connected
 	case ours.Src.IsValid() && (theirs.Dst != ours.Src || theirs.Src != ours.Dst):
