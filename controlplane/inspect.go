@@ -159,12 +159,17 @@ func describeQP(l *link, qp uverbs.QPInfo) admin.QP {
 			access = append(access, right.name)
 		}
 	}
+	var migState string
+	if attr.AltAddress.Dst.IsValid() {
+		migState = attr.MigState.String()
+	}
 	return admin.QP{
 		Link: l.name, Netdev: l.config.Interface, LQPN: uint32(qp.Number), RQPN: uint32(attr.DestQP),
 		Type: qp.Type.String(), State: attr.State.String(), SQPSN: uint32(attr.SQPSN), RQPSN: uint32(attr.RQPSN),
 		PID: qp.Owner.PID, Command: qp.Owner.Comm,
 		Detail: &admin.QPDetail{
 			Src: attr.Address.Src, Dst: attr.Address.Dst, PathMTU: attr.PathMTU.Bytes(),
+			AltSrc: attr.AltAddress.Src, AltDst: attr.AltAddress.Dst, MigState: migState,
 			TrafficClass: attr.Address.TrafficClass, HopLimit: attr.Address.HopLimit, QKey: attr.QKey, Access: access,
 			Timeout: attr.Timeout, RetryCount: attr.RetryCount, RNRRetry: attr.RNRRetry, MinRNRTimer: attr.MinRNRTimer,
 			MaxRdAtomic: attr.MaxRdAtomic, MaxDestRdAtomic: attr.MaxDestRdAtomic,

@@ -49,7 +49,7 @@ type QP struct {
 	sendMap, recvMap Mapping
 
 	control   sync.Mutex // serialises Modify and Destroy, and guards the fields below
-	route     *route     // nil until a connected QP has an address
+	routes    []*route   // of its paths, as of the last Modify
 	destroyed bool
 }
 
@@ -218,30 +218,54 @@ func (q *QP) Modify(a rdma.QPAttr, mask rdma.AttrMask) error {
 	q.control.Lock()
 	defer q.control.Unlock()
 	d := q.client.dev
-	var spare *route // the one to drop in the end
-	defer func() { d.dropRoute(spare) }()
-	if mask&rdma.AttrAV != 0 {
-		// Resolving may take long, so see first that the rest is in order.
-		err := q.change(func(c engine.Control) error { return c.Check(a, mask) })
-		if err == nil {
-			spare, err = d.routeFor(a.Address)
+	held := len(q.routes)
+	err := q.addRoutes(a, mask)
+	destination := func(now rdma.QPAttr) *engine.Destination {
+		r := q.routes[slices.IndexFunc(q.routes, func(r *route) bool { return r.leads(now.Address) })]
+		return r.destination(d.flowOf(now.Address, wire.SourcePort(now.Address.FlowLabel, q.number, now.DestQP), true))
+	}
+	var now rdma.QPAttr
+	if err == nil {
+		err = q.change(func(c engine.Control) error {
+			err := c.Modify(a, mask, destination)
+			now = c.Status(q.onEngine).Attr
+			return err
+		})
+	}
+	var kept []*route
+	for i, r := range q.routes {
+		if err != nil && i < held || err == nil && (r.leads(now.Address) || r.leads(now.AltAddress)) && !slices.Contains(kept, r) {
+			kept = append(kept, r)
+		} else {
+			d.dropRoute(r)
 		}
+	}
+	q.routes = kept
+	return err
+}
+
+// addRoutes resolves the addresses of a change.
+func (q *QP) addRoutes(a rdma.QPAttr, mask rdma.AttrMask) error {
+	addresses, d := a.Addresses(mask), q.client.dev
+	if len(addresses) == 0 {
+		return nil
+	}
+	// Resolving may take long, so see first that the rest is in order.
+	if err := q.change(func(c engine.Control) error { return c.Check(a, mask) }); err != nil {
+		return err
+	}
+	for _, address := range addresses {
+		r, err := d.routeFor(address)
 		if err != nil {
 			return err
 		}
-		if mtu := int(d.link.PathMTU.Load()); mask&rdma.AttrPathMTU != 0 && a.PathMTU.Bytes() > mtu && !spare.hop.Load().Local {
+		q.routes = append(q.routes, r)
+		if mtu := int(d.link.PathMTU.Load()); mask&rdma.AttrPathMTU != 0 && a.PathMTU.Bytes() > mtu && !r.hop.Load().Local {
 			return fmt.Errorf("path MTU %d does not fit the link, whose largest is %d; raise the MTU of %s, or choose a smaller path MTU: %w",
 				a.PathMTU.Bytes(), mtu, d.cfg.Interface, unix.EINVAL)
 		}
 	}
-	destination := func(now rdma.QPAttr) *engine.Destination {
-		return spare.destination(d.flowOf(now.Address, wire.SourcePort(now.Address.FlowLabel, q.number, now.DestQP), true))
-	}
-	err := q.change(func(c engine.Control) error { return c.Modify(a, mask, destination) })
-	if err == nil && (spare != nil || mask&rdma.AttrState != 0 && a.State == rdma.QPReset) {
-		q.route, spare = spare, q.route
-	}
-	return err
+	return nil
 }
 
 // Status returns a snapshot. That of a destroyed QP is in the error state.
@@ -288,7 +312,9 @@ func (q *QP) forget() {
 		if q.leaveTrace != nil {
 			q.leaveTrace()
 		}
-		q.client.dev.dropRoute(q.route)
+		for _, r := range q.routes {
+			q.client.dev.dropRoute(r)
+		}
 		q.client.dev.detachAll(q)
 		q.free()
 	}

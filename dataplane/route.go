@@ -26,6 +26,8 @@ type route struct {
 	hop   atomic.Pointer[engine.Hop]
 }
 
+func (r *route) leads(a rdma.Address) bool { return r.key == routeKey{a.Src, a.Dst} }
+
 // SetAddresses replaces the link's addresses, those of its VLANs included.
 func (d *Device) SetAddresses(addrs []netip.Addr) error {
 	d.mu.Lock()

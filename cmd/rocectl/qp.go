@@ -120,6 +120,9 @@ func qpDetails(w io.Writer, qps []admin.QP) error {
 		if d == nil {
 			continue
 		}
+		if d.MigState != "" {
+			t.Pairs("path_mig_state", d.MigState, "alt_src", d.AltSrc, "alt_dst", d.AltDst)
+		}
 		t.Pairs("last_error", d.LastError, "src", orBlank(d.Src), "dst", orBlank(d.Dst), "path_mtu", d.PathMTU,
 			"traffic_class", d.TrafficClass, "hop_limit", d.HopLimit, "qkey", fmt.Sprintf("%#x", d.QKey),
 			"access", strings.Join(d.Access, ","), "timeout", d.Timeout, "retry_cnt", d.RetryCount,

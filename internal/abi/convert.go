@@ -65,7 +65,7 @@ func NewModifyQPCmd(handle uint32, a *rdma.QPAttr, mask rdma.AttrMask) ModifyQPC
 	}
 }
 
-// Attr returns the attributes, but for the address. Programs pass 32 random bits as a PSN, and the kernel keeps 24.
+// Attr returns the attributes, but for the addresses. Programs pass 32 random bits as a PSN, and the kernel keeps 24.
 func (c *ModifyQPCmd) Attr() rdma.QPAttr {
 	return rdma.QPAttr{
 		State: rdma.QPState(c.QPState), CurState: rdma.QPState(c.CurQPState), NotifyDrained: c.EnSQDAsyncNotify != 0,
@@ -73,7 +73,7 @@ func (c *ModifyQPCmd) Attr() rdma.QPAttr {
 		PathMTU: rdma.MTU(c.PathMTU), DestQP: wire.QPN(c.DestQPNum & wire.Mask24),
 		RQPSN: wire.PSN(c.RQPSN & wire.Mask24), SQPSN: wire.PSN(c.SQPSN & wire.Mask24),
 		Timeout: c.Timeout, RetryCount: c.RetryCnt, RNRRetry: c.RNRRetry, MinRNRTimer: c.MinRNRTimer,
-		MaxRdAtomic: c.MaxRdAtomic, MaxDestRdAtomic: c.MaxDestRdAtomic,
+		MaxRdAtomic: c.MaxRdAtomic, MaxDestRdAtomic: c.MaxDestRdAtomic, AltTimeout: c.AltTimeout, MigState: rdma.MigState(c.PathMigState),
 	}
 }
 

@@ -109,6 +109,9 @@ type UCMPathResp struct{ NumPaths, _ uint32 }
 // UCMPathPrimary is the Flags of the path that a connection uses, both ways and for its MADs.
 const UCMPathPrimary = 0x2b
 
+// UCMPathAlternate is the Flags of an alternate path for both ways.
+const UCMPathAlternate = 0x2c
+
 // UCMPathData is ib_path_rec_data: flags, and a path record as the subnet administrator
 // sends it. Its byte arrays are big-endian numbers.
 type UCMPathData struct {

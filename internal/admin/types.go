@@ -107,7 +107,10 @@ type QP struct {
 type QPDetail struct {
 	Src             netip.Addr   `json:"src,omitzero"`
 	Dst             netip.Addr   `json:"dst,omitzero"`
-	PathMTU         int          `json:"path_mtu"` // bytes
+	AltSrc          netip.Addr   `json:"alt_src,omitzero"`
+	AltDst          netip.Addr   `json:"alt_dst,omitzero"`
+	MigState        string       `json:"path_mig_state,omitzero"` // of a QP that has an alternate path
+	PathMTU         int          `json:"path_mtu"`                // bytes
 	TrafficClass    uint8        `json:"traffic_class"`
 	HopLimit        uint8        `json:"hop_limit"`
 	QKey            uint32       `json:"qkey"`

@@ -99,6 +99,7 @@ var (
 	eventNames = map[string]rdma.EventType{
 		"cq_err": rdma.EventCQError, "qp_fatal": rdma.EventQPFatal, "qp_req_err": rdma.EventQPRequestError,
 		"qp_access_err": rdma.EventQPAccessError, "comm_est": rdma.EventEstablished, "sq_drained": rdma.EventSQDrained,
+		"path_mig": rdma.EventPathMigrated, "path_mig_err": rdma.EventPathMigrationError,
 		"device_fatal": rdma.EventDeviceFatal, "port_active": rdma.EventPortActive, "port_err": rdma.EventPortError,
 		"srq_err": rdma.EventSRQError, "srq_limit_reached": rdma.EventSRQLimit,
 		"qp_last_wqe_reached": rdma.EventLastWQEReached, "gid_change": rdma.EventGIDChange,

@@ -50,14 +50,15 @@ const (
 	AtomicWrite Feature = "ATOMIC_WRITE"
 	Flush       Feature = "FLUSH"
 
-	XRC           Feature = "XRC"
-	ThreadDomains Feature = "thread and parent domains"
-	Allocators    Feature = "allocators in parent domains"
-	DeviceMemory  Feature = "device memory"
-	Dmabuf        Feature = "dma-buf regions"
-	CQModeration  Feature = "CQ moderation"
-	IgnoreOverrun Feature = "CQs that ignore overruns"
-	PortSpeed     Feature = "ibv_query_port_speed"
+	XRC            Feature = "XRC"
+	AlternatePaths Feature = "alternate paths"
+	ThreadDomains  Feature = "thread and parent domains"
+	Allocators     Feature = "allocators in parent domains"
+	DeviceMemory   Feature = "device memory"
+	Dmabuf         Feature = "dma-buf regions"
+	CQModeration   Feature = "CQ moderation"
+	IgnoreOverrun  Feature = "CQs that ignore overruns"
+	PortSpeed      Feature = "ibv_query_port_speed"
 )
 
 // Profile is one NIC. The zero value limits nothing and lacks nothing.
@@ -73,17 +74,17 @@ var profiles = []Profile{
 	{
 		Name: "connectx-6", Title: "NVIDIA's ConnectX-6",
 		Limits: map[Limit]uint32{Requests: 32768, Receives: 32768, SGEs: 30, ReadSGEs: 30, CQEs: 1<<22 - 1, SRQRequests: 32767, SRQSGEs: 31, ReadsIn: 16, ReadsOut: 16, DeviceBytes: 128 << 10},
-		Lacks:  []Feature{SRQResize, AtomicWrite, Flush},
+		Lacks:  []Feature{SRQResize, AtomicWrite, Flush, AlternatePaths},
 	},
 	{
 		Name: "e810", Title: "Intel's E810",
 		Limits: map[Limit]uint32{Requests: 4063, Receives: 32768, SGEs: 13, ReadSGEs: 13, Inline: 101, CQEs: 1<<20 - 2, ReadsIn: 127, ReadsOut: 255},
-		Lacks:  []Feature{UC, SRQ, SRQResize, OnDemand, Atomics, AtomicWrite, Flush, ThreadDomains, Allocators, DeviceMemory, CQModeration, IgnoreOverrun, PortSpeed, XRC},
+		Lacks:  []Feature{UC, SRQ, SRQResize, OnDemand, Atomics, AtomicWrite, Flush, ThreadDomains, Allocators, DeviceMemory, CQModeration, IgnoreOverrun, PortSpeed, XRC, AlternatePaths},
 	},
 	{
 		Name: "hns", Title: "Huawei's Kunpeng 920", ClipsInline: true,
 		Limits: map[Limit]uint32{Requests: 32768, Receives: 32768, SGEs: 64, ReadSGEs: 1, Inline: 32, CQEs: 1 << 22, SRQRequests: 32768, SRQSGEs: 64, ReadsIn: 128, ReadsOut: 128},
-		Lacks:  []Feature{UC, UD, Multicast, SRQResize, CQResize, Timestamps, Windows, OnDemand, AtomicWrite, Flush, Allocators, DeviceMemory, Dmabuf, IgnoreOverrun, PortSpeed, XRC},
+		Lacks:  []Feature{UC, UD, Multicast, SRQResize, CQResize, Timestamps, Windows, OnDemand, AtomicWrite, Flush, Allocators, DeviceMemory, Dmabuf, IgnoreOverrun, PortSpeed, XRC, AlternatePaths},
 	},
 }
 

@@ -215,24 +215,38 @@ const (
 	WCWithInv WCFlags = 8
 )
 
+// MigState says whether a QP may move to its alternate path.
+type MigState uint8
+
+// The migration states.
+const (
+	Migrated MigState = iota // it may not
+	Rearm                    // it may, and has yet to hear the same of its peer
+	Armed
+)
+
+func (s MigState) String() string { return nameOf(s, []string{"MIGRATED", "REARM", "ARMED"}) }
+
 // EventType is an asynchronous event.
 type EventType uint32
 
 // The asynchronous events.
 const (
-	EventCQError        EventType = 0
-	EventQPFatal        EventType = 1
-	EventQPRequestError EventType = 2
-	EventQPAccessError  EventType = 3
-	EventEstablished    EventType = 4
-	EventSQDrained      EventType = 5
-	EventDeviceFatal    EventType = 8
-	EventPortActive     EventType = 9
-	EventPortError      EventType = 10
-	EventSRQError       EventType = 14
-	EventSRQLimit       EventType = 15
-	EventLastWQEReached EventType = 16
-	EventGIDChange      EventType = 18
+	EventCQError            EventType = 0
+	EventQPFatal            EventType = 1
+	EventQPRequestError     EventType = 2
+	EventQPAccessError      EventType = 3
+	EventEstablished        EventType = 4
+	EventSQDrained          EventType = 5
+	EventPathMigrated       EventType = 6
+	EventPathMigrationError EventType = 7
+	EventDeviceFatal        EventType = 8
+	EventPortActive         EventType = 9
+	EventPortError          EventType = 10
+	EventSRQError           EventType = 14
+	EventSRQLimit           EventType = 15
+	EventLastWQEReached     EventType = 16
+	EventGIDChange          EventType = 18
 )
 
 // CMEventType is enum rdma_cm_event_type.
@@ -290,7 +304,6 @@ func (m MTU) Bytes() int {
 
 // LinkMTU is the smallest link MTU that carries this path MTU. roced leaves room for IPv6 on every link.
 func (m MTU) LinkMTU() int {
-	// The longest headers before a full payload are those of a WRITE ONLY with immediate data, over IPv6.
 	return wire.IPv6Len + wire.UDPLen + wire.MaxDataHeaderLen + m.Bytes() + wire.ICRCLen
 }
 

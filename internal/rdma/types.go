@@ -33,8 +33,22 @@ type QPAttr struct {
 	RetryCount, RNRRetry         uint8
 	MinRNRTimer                  uint8
 	MaxRdAtomic, MaxDestRdAtomic uint8
+	AltAddress                   Address // of the alternate path; zero if there is none
+	AltTimeout                   uint8
+	MigState                     MigState
 	NotifyDrained                bool
 	Draining                     bool // in SQD, with requests outstanding; only a query sets it
+}
+
+// Addresses returns those that a change sets.
+func (a *QPAttr) Addresses(mask AttrMask) (set []Address) {
+	if mask&AttrAV != 0 {
+		set = append(set, a.Address)
+	}
+	if mask&AttrAltPath != 0 {
+		set = append(set, a.AltAddress)
+	}
+	return set
 }
 
 // PrivilegedQKey is the first Q_Key that takes a privilege. In a send request, any such stands for the QP's own.

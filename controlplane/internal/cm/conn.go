@@ -102,6 +102,7 @@ type Conn struct {
 	closing     bool // disconnect as soon as it is established
 	released    bool // the caller wants no more events
 	probe       bool
+	paths       paths
 
 	last     MAD // what a timeout or the peer's duplicate makes us send again
 	retries  int
@@ -365,6 +366,7 @@ func (c *Conn) Forget() {
 // enter changes the state and keeps the Manager's indexes in step with it.
 func (c *Conn) enter(s State) {
 	m := c.m
+	c.endProposal()
 	if c.halfOpen() {
 		m.halfOpen--
 	}
@@ -390,10 +392,10 @@ func (c *Conn) halfOpen() bool { return c.State == REQReceived || c.State == REP
 
 func (c *Conn) send(mad MAD) {
 	c.last = mad
-	c.m.send(c.Service.Endpoints, mad)
+	c.m.send(c.route(), mad)
 }
 
-func (c *Conn) resend() { c.m.send(c.Service.Endpoints, c.last) }
+func (c *Conn) resend() { c.m.send(c.route(), c.last) }
 
 func (c *Conn) report(e Event) {
 	if !c.released {

@@ -48,6 +48,7 @@ const (
 	RTUOverdue                    // call DataArrived if the QP has had a packet
 	TimeWaitOver                  // the QP of a disconnected Conn may be used again
 	Echo                          // a probe was answered; Status is the peer's path MTU, or 0
+	PathAnswered                  // an alternate path is agreed on, unless there is a Status or it is Unanswered
 )
 
 // Event is news of a Conn.
@@ -56,7 +57,7 @@ type Event struct {
 	Conn       *Conn
 	Params     Params
 	Status     uint16
-	Unanswered bool // Disconnected: no DREP came
+	Unanswered bool // no DREP, or no APR, came
 }
 
 // Stats counts what a Manager has seen.

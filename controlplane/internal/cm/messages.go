@@ -388,6 +388,9 @@ func (m *LAP) layout(c codec) {
 const (
 	aprInvalidCommID = 1
 	aprUnsupported   = 2
+	aprRejected      = 3
+	aprInvalidQPN    = 6
+	aprInvalidGID    = 8
 )
 
 // APR answers a LAP.

@@ -40,6 +40,8 @@ func (m *Manager) Receive(now time.Time, e Endpoints, data []byte) error {
 		expected = in.sidrREP(msg)
 	case *LAP:
 		expected = in.lap(msg)
+	case *APR:
+		expected = in.apr(msg)
 	}
 	if !expected {
 		m.Stats.Unexpected++
@@ -70,7 +72,7 @@ func (in inbound) refuse(ids IDs, subject Subject, reason Reason) {
 // The peer's ID is not checked until we have learnt it.
 func (in inbound) find(ids IDs) *Conn {
 	c := in.byID[ids.Remote]
-	if c == nil || c.Service.Datagram || c.Service.Endpoints != in.from {
+	if c == nil || c.Service.Datagram || !c.reachedBy(in.from) {
 		return nil
 	}
 	if (c.passive || c.ids.Remote != 0) && c.ids.Remote != ids.Local {
@@ -301,6 +303,9 @@ func (in inbound) dreq(dreq *DREQ) bool {
 	if dreq.RemoteQPN != c.QP.LocalQPN {
 		return false
 	}
+	if in.from != c.route() {
+		c.Migrate()
+	}
 	if c.State == REPSent { // only an established peer sends a DREQ, so its RTU was lost
 		c.closing = false
 		c.confirmed(in.now)
@@ -334,17 +339,6 @@ func (in inbound) drep(drep *DREP) bool {
 	c.report(Event{Kind: Disconnected})
 	c.enterTimeWait(in.now)
 	return true
-}
-
-// lap refuses every alternate path: the IP network finds other routes by itself.
-func (in inbound) lap(lap *LAP) bool {
-	apr := &APR{IDs: lap.swapped(), Status: aprUnsupported}
-	c := in.find(lap.IDs)
-	if c == nil {
-		apr.Status = aprInvalidCommID
-	}
-	in.answer(apr)
-	return c != nil
 }
 
 func (in inbound) sidrREQ(req *SIDRREQ) bool {

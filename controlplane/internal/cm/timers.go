@@ -70,6 +70,9 @@ func (c *Conn) expire(now time.Time) {
 func (c *Conn) giveUp(now time.Time) {
 	c.m.Stats.Timeouts++
 	switch {
+	case c.paths.proposed:
+		c.endProposal()
+		c.report(Event{Kind: PathAnswered, Unanswered: true})
 	case c.State == DREQSent:
 		c.report(Event{Kind: Disconnected, Unanswered: true})
 		c.enterTimeWait(now)

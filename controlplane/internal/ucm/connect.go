@@ -152,13 +152,13 @@ func (ch *Channel) disconnect(cmd *abi.HandleCmd) (any, error) {
 }
 
 func (ch *Channel) notify(cmd *abi.UCMArgCmd) (any, error) {
-	const eventPathMigrated = 6
 	id, err := ch.findConn("rdma_notify", cmd.ID)
 	switch {
 	case err != nil:
 		return nil, err
-	case cmd.Arg == eventPathMigrated && id.conn.State == cm.Established:
-		return nil, nil // there is only the one path
+	case rdma.EventType(cmd.Arg) == rdma.EventPathMigrated && id.conn.State == cm.Established:
+		id.conn.Migrate()
+		return nil, nil
 	case rdma.EventType(cmd.Arg) != rdma.EventEstablished:
 		return nil, abi.Errorf(unix.EINVAL, "rdma_cm has no use for event %d", cmd.Arg)
 	case id.conn.State == cm.Established:
@@ -194,6 +194,13 @@ func (id *id) deliver(e cm.Event) {
 		typ = rdma.CMDisconnected
 		if e.Unanswered {
 			status = -int32(unix.ETIMEDOUT)
+		}
+	case cm.PathAnswered:
+		typ = rdma.CMRouteResolved
+		if e.Unanswered {
+			typ, status = rdma.CMRouteError, -int32(unix.ETIMEDOUT)
+		} else if status != 0 {
+			typ, status = rdma.CMRouteError, -int32(unix.ECONNREFUSED)
 		}
 	case cm.TimeWaitOver:
 		typ = rdma.CMTimeWaitExit

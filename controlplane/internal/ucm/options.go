@@ -3,9 +3,11 @@ package ucm
 import (
 	"encoding/binary"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/cm"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/rdma"
 )
@@ -75,14 +77,16 @@ func (id *id) setOption(name uint32, value []byte) error {
 
 // setPath takes the program's own path records in place of RESOLVE_ROUTE.
 func (id *id) setPath(records []byte) error {
-	p, found := primaryPath(records)
+	if p, found := findPath(records, abi.UCMPathAlternate); found && id.state == connecting {
+		return id.setAlternate(p)
+	}
+	p, found := findPath(records, abi.UCMPathPrimary)
 	if !found {
 		return abi.Errorf(unix.EINVAL, "%d bytes are not a list of path records with a primary one for both directions", len(records))
 	}
 	if id.state != addrResolved {
 		return id.wrongState("set a path")
 	}
-	const valueMask, flowLabelMask = 1<<selectorBit - 1, 1<<20 - 1
 	s, mtu := &id.service, p.MTU&valueMask
 	if p.SGID != s.Local.As16() || p.DGID != s.Remote.As16() {
 		return abi.Errorf(unix.EINVAL, "the path's GIDs must be the resolved addresses, %v and %v", s.Local, s.Remote)
@@ -90,20 +94,38 @@ func (id *id) setPath(records []byte) error {
 	if mtu == 0 || mtu > s.MTU {
 		return abi.Errorf(unix.EINVAL, "the path's MTU must be 256 to %d bytes", rdma.MTU(s.MTU).Bytes())
 	}
-	s.MTU, s.TrafficClass, s.ACKTimeout = mtu, p.TrafficClass, min(p.PacketLifeTime&valueMask+1, maxACKTimeout)
-	s.FlowLabel = binary.BigEndian.Uint32(p.FlowLabelHopLimit[:]) >> 8 & flowLabelMask
+	path := pathOf(p)
+	s.MTU, s.TrafficClass, s.ACKTimeout, s.FlowLabel = mtu, path.TrafficClass, path.ACKTimeout, path.FlowLabel
 	id.state = routeResolved
 	id.postStatus(rdma.CMRouteResolved, 0)
 	return nil
 }
 
-func primaryPath(records []byte) (p abi.UCMPathData, found bool) {
+const valueMask, flowLabelMask = 1<<selectorBit - 1, 1<<20 - 1
+
+func pathOf(p abi.UCMPathData) cm.Alternate {
+	return cm.Alternate{
+		Endpoints:    cm.Endpoints{Local: rdma.GID(p.SGID).Addr(), Remote: rdma.GID(p.DGID).Addr()},
+		FlowLabel:    binary.BigEndian.Uint32(p.FlowLabelHopLimit[:]) >> 8 & flowLabelMask,
+		TrafficClass: p.TrafficClass, ACKTimeout: min(p.PacketLifeTime&valueMask+1, maxACKTimeout),
+	}
+}
+
+func (id *id) setAlternate(p abi.UCMPathData) error {
+	path := pathOf(p)
+	if _, ours := id.link.address(path.Local, 0); !ours || path.Local.Is4() != path.Remote.Is4() || path.Remote.IsMulticast() || path.Remote.IsUnspecified() {
+		return abi.Errorf(unix.EINVAL, "an alternate path must lead from an address of %s to one host's, of the same IP version", id.link.config.Name)
+	}
+	return id.explain(id.conn.SetAlternate(time.Now(), path), "set an alternate path", 0, 0)
+}
+
+func findPath(records []byte, flags uint32) (p abi.UCMPathData, found bool) {
 	size := binary.Size(p)
 	if len(records)%size != 0 {
 		return p, false
 	}
 	for record := range slices.Chunk(records, size) {
-		if abi.Unmarshal(record, &p) == nil && p.Flags == abi.UCMPathPrimary {
+		if abi.Unmarshal(record, &p) == nil && p.Flags == flags {
 			return p, true
 		}
 	}

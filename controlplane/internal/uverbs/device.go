@@ -16,6 +16,7 @@ import (
 
 // Device capabilities, as in ib_user_verbs.h.
 const (
+	capAutoPathMig     = 1 << 4
 	capUDAVPortEnforce = 1 << 6
 	capCurQPStateMod   = 1 << 7
 	capPortActiveEvent = 1 << 10
@@ -29,7 +30,7 @@ const (
 	capFlushGlobal     = 1 << 38
 	capAtomicWrite     = 1 << 40
 
-	deviceCaps = capUDAVPortEnforce | capCurQPStateMod | capPortActiveEvent | capSysImageGUID | capRNRNAK |
+	deviceCaps = capAutoPathMig | capUDAVPortEnforce | capCurQPStateMod | capPortActiveEvent | capSysImageGUID | capRNRNAK |
 		capSRQResize | capMemWindow | capXRC | capMemExtensions | capMemWindow2B | capFlushGlobal | capAtomicWrite
 )
 

@@ -22,6 +22,7 @@ const (
 var eventKinds = map[rdma.EventType]kind{
 	rdma.EventQPFatal: aQP, rdma.EventQPRequestError: aQP, rdma.EventQPAccessError: aQP,
 	rdma.EventEstablished: aQP, rdma.EventSQDrained: aQP, rdma.EventLastWQEReached: aQP,
+	rdma.EventPathMigrated: aQP, rdma.EventPathMigrationError: aQP,
 	rdma.EventCQError: aCQ, rdma.EventSRQError: anSRQ, rdma.EventSRQLimit: anSRQ,
 }
 

@@ -132,7 +132,7 @@ func (c *context) list(qp *queuePair) {
 }
 
 func (c *context) unlist(qp *queuePair) {
-	c.link.removeTarget(qp, qp.target)
+	qp.dropTargets()
 	c.server.mu.Lock()
 	delete(c.link.qps, qp.Number())
 	c.server.mu.Unlock()

@@ -2,6 +2,7 @@ package uverbs
 
 import (
 	"net/netip"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -22,43 +23,54 @@ type target struct {
 }
 
 // modify changes a QP's attributes, unless that would aim it at the target of another user's QP.
-func (qp *queuePair) modify(attr rdma.QPAttr, mask rdma.AttrMask) error {
+func (qp *queuePair) modify(attr rdma.QPAttr, mask rdma.AttrMask) (err error) {
 	if qp.shared != nil {
 		qp = qp.shared.main
 	}
 	qp.modifying.Lock()
 	defer qp.modifying.Unlock()
-	link, old := qp.owner.link, qp.target
-	next := old
-	if mask&rdma.AttrAV != 0 {
-		next.src, next.dst = attr.Address.Src, attr.Address.Dst
+	old, peer := qp.targets, attr.DestQP
+	if mask&rdma.AttrDestQP == 0 && len(old) > 0 {
+		peer = old[0].qpn
 	}
-	if mask&rdma.AttrDestQP != 0 {
-		next.qpn = attr.DestQP
+	// Until the outcome is known, the QP holds the old targets and the new.
+	for _, a := range attr.Addresses(mask) {
+		if t := (target{a.Src, a.Dst, peer}); err == nil && !slices.Contains(qp.targets, t) {
+			qp.targets, err = append(qp.targets, t), qp.owner.link.addTarget(qp, t)
+		}
 	}
-	if mask&rdma.AttrState != 0 && attr.State == rdma.QPReset {
-		next = target{}
+	if err == nil {
+		err = qp.Modify(attr, mask)
 	}
-	if next == old {
-		return qp.Modify(attr, mask)
+	switch {
+	case err != nil:
+		qp.keepTargets(func(t target) bool { return slices.Contains(old, t) })
+	case mask&rdma.AttrState != 0 && attr.State == rdma.QPReset:
+		qp.dropTargets()
+	case len(qp.targets) > 1: // a migration only ever takes a path away
+		now := qp.Status().Attr
+		qp.keepTargets(func(t target) bool {
+			return t == target{now.Address.Src, now.Address.Dst, peer} || t == target{now.AltAddress.Src, now.AltAddress.Dst, peer}
+		})
 	}
-	// Until the outcome is known, the QP holds both targets.
-	if err := link.addTarget(qp, next); err != nil {
-		return err
-	}
-	if err := qp.Modify(attr, mask); err != nil {
-		link.removeTarget(qp, next)
-		return err
-	}
-	link.removeTarget(qp, old)
-	qp.target = next
-	return nil
+	return err
 }
 
-func (l *Link) addTarget(qp *queuePair, t target) error {
-	if t == (target{}) {
-		return nil
+func (qp *queuePair) keepTargets(keep func(target) bool) {
+	var kept []target
+	for _, t := range qp.targets {
+		if keep(t) {
+			kept = append(kept, t)
+		} else {
+			qp.owner.link.removeTarget(qp, t)
+		}
 	}
+	qp.targets = kept
+}
+
+func (qp *queuePair) dropTargets() { qp.keepTargets(func(target) bool { return false }) }
+
+func (l *Link) addTarget(qp *queuePair, t target) error {
 	l.targetsMu.Lock()
 	defer l.targetsMu.Unlock()
 	for other := range l.targets[t] {

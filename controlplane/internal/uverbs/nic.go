@@ -22,7 +22,7 @@ func (c *context) requireIf(used bool, f nic.Feature) error {
 
 var capsOfFeatures = map[nic.Feature]uint64{
 	nic.SRQResize: capSRQResize, nic.Windows: capMemWindow | capMemWindow2B, nic.Flush: capFlushGlobal, nic.AtomicWrite: capAtomicWrite,
-	nic.XRC: capXRC,
+	nic.XRC: capXRC, nic.AlternatePaths: capAutoPathMig,
 }
 
 // capabilities are the device's flags. Only the extended query has room for those past the first 32.

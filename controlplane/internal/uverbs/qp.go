@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"sync"
@@ -13,6 +14,7 @@ import (
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/cause"
+	"github.com/roced/roced/internal/nic"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/wire"
 )
@@ -34,8 +36,8 @@ type queuePair struct {
 	srq            *sharedQueue // nil if it has none
 	shared         *sharedQP    // nil unless it is a handle of an XRC receive QP, which has no PD or CQs
 	xrcd           *xrcHandle   // likewise
-	modifying      sync.Mutex   // guards target
-	target         target
+	modifying      sync.Mutex   // guards targets
+	targets        []target     // of its paths
 	groups         map[netip.Addr]bool
 	lingers        atomic.Bool
 	begun          atomic.Bool // it has left RESET
@@ -168,10 +170,23 @@ func (c *context) applyAttributes(who *session.Peer, qp *queuePair, cmd abi.Modi
 	if mask&rdma.AttrQKey != 0 && attr.QKey >= rdma.PrivilegedQKey && !who.MaySendRaw() {
 		return abi.Errorf(unix.EPERM, "Q_Key %#x is privileged, and needs CAP_NET_RAW; use one below %#x", attr.QKey, rdma.PrivilegedQKey)
 	}
+	if mask&rdma.AttrAltPath == 0 {
+		return c.modifyWithAddress(qp, cmd.Dest, attr, mask)
+	}
+	if err := cmp.Or(c.nic().Require(nic.AlternatePaths), checkPort(cmd.AltPortNum), cause.CheckSize("alt_pkey_index", int(cmd.AltPKeyIndex), 0, 0)); err != nil {
+		return err
+	}
+	return c.useAddress(cmd.AltDest, func(a rdma.Address) error {
+		attr.AltAddress = a
+		return c.modifyWithAddress(qp, cmd.Dest, attr, mask)
+	})
+}
+
+func (c *context) modifyWithAddress(qp *queuePair, dest abi.QPDest, attr rdma.QPAttr, mask rdma.AttrMask) error {
 	if mask&rdma.AttrAV == 0 {
 		return qp.modify(attr, mask)
 	}
-	return c.useAddress(cmd.Dest, func(a rdma.Address) error {
+	return c.useAddress(dest, func(a rdma.Address) error {
 		attr.Address = a
 		return qp.modify(attr, mask)
 	})
@@ -195,6 +210,7 @@ func (c *context) queryQP(cmd abi.QueryQPCmd) (abi.QueryQPResp, error) {
 		QPAccessFlags: uint32(a.Access), PKeyIndex: a.PKeyIndex, PortNum: a.Port,
 		MaxRdAtomic: a.MaxRdAtomic, MaxDestRdAtomic: a.MaxDestRdAtomic,
 		MinRNRTimer: a.MinRNRTimer, Timeout: a.Timeout, RetryCnt: a.RetryCount, RNRRetry: a.RNRRetry,
+		AltDest: abi.NewQPDest(a.AltAddress), AltPortNum: abi.Bit(a.AltAddress.Dst.IsValid()), AltTimeout: a.AltTimeout, PathMigState: uint8(a.MigState),
 	}
 	return resp, nil
 }

@@ -132,7 +132,7 @@ func (c Control) Destroyed() bool { return c.qp.destroyed.Load() }
 // Check says whether Modify would accept a change.
 func (c Control) Check(a rdma.QPAttr, mask rdma.AttrMask) error { return c.qp.transport.Check(a, mask) }
 
-// Modify changes the request's QP. If mask has an address, destination is asked for its way there.
+// Modify changes the request's QP. For each address in mask, destination is asked for its way there.
 func (c Control) Modify(a rdma.QPAttr, mask rdma.AttrMask, destination func(rdma.QPAttr) *Destination) error {
 	e, q := c.engine, c.qp
 	e.out.serve(q)
@@ -152,7 +152,13 @@ func (c Control) Modify(a rdma.QPAttr, mask rdma.AttrMask, destination func(rdma
 		e.connect(q, destination(now.Attr))
 	case now.Attr.State == rdma.QPReset:
 		e.connect(q, nil)
+		q.alternate = nil
 	}
+	if mask&rdma.AttrAltPath != 0 {
+		now.Attr.Address = a.AltAddress
+		q.alternate = destination(now.Attr)
+	}
+	e.followMigration(q)
 	if now.SendQueued > 0 {
 		e.schedule(q)
 	}
@@ -207,6 +213,14 @@ func (e *Engine) connect(q *QP, to *Destination) {
 	if to != nil {
 		q.faults.Peer = to.Flow.Dst
 		e.joinAccount(q)
+	}
+}
+
+// followMigration follows each call in which a QP may have moved to its alternate path.
+func (e *Engine) followMigration(q *QP) {
+	if q.alternate != nil && !q.transport.HasAlternate() {
+		e.connect(q, q.alternate)
+		q.alternate = nil
 	}
 }
 

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"net/netip"
 	"sync/atomic"
 
 	"github.com/roced/roced/dataplane/internal/ids"
@@ -66,10 +67,11 @@ type QP struct {
 	sq        abi.Ring
 	placement
 
-	to      *Destination // nil until a connected QP has an address
-	mtu     int
-	copying copyState
-	quota   int // what was left of its turn when it began loading
+	to        *Destination // nil until a connected QP has an address
+	alternate *Destination // nil unless it has an alternate path
+	mtu       int
+	copying   copyState
+	quota     int // what was left of its turn when it began loading
 
 	unsettled  bool // it has had packets in this step
 	backlogged bool // it is in the receiver's backlog
@@ -126,6 +128,11 @@ type template struct {
 
 func newTemplate(flow wire.Flow, hop *Hop) *template {
 	return &template{flow: flow, hop: hop, path: port.NewPath(flow, hop.NextHop), multicast: flow.Dst.IsMulticast()}
+}
+
+// isFrom reports whether a datagram has come the opposite way.
+func (to *Destination) isFrom(src, dst netip.Addr) bool {
+	return src == to.Flow.Dst && dst == to.Flow.Src
 }
 
 // current returns the template, made anew if the next hop has changed.

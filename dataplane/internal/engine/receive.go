@@ -215,7 +215,7 @@ func (e *Engine) receiveBacklog(q *QP) {
 
 // deliver gives a datagram to its QP. A connected QP takes only those from its peer.
 func (e *Engine) deliver(q *QP, d *port.Datagram) {
-	if src, dst := d.IPUDP.Addrs(); q.to != nil && (src != q.to.Flow.Dst || dst != q.to.Flow.Src) {
+	if src, dst := d.IPUDP.Addrs(); q.to != nil && !q.to.isFrom(src, dst) && (!q.transport.MayMigrate() || !q.alternate.isFrom(src, dst)) {
 		e.counters[transport.WrongSource]++
 		q.transport.Stray(&e.turn, src, dst)
 		return
@@ -224,6 +224,7 @@ func (e *Engine) deliver(q *QP, d *port.Datagram) {
 	if good := e.split(q, d); good && q.to != nil && d.IPUDP.Congested() {
 		q.transport.Congested(&e.turn)
 	}
+	e.followMigration(q)
 	e.noteStaged(q, placing)
 }
 

@@ -132,8 +132,11 @@ func (p *program) newEnd(s shape) *end {
 func (e *end) host() *host { return e.program.host }
 func (e *end) node() *node { return e.host().nodes[e.worker] }
 
-func (e *end) destination(rdma.QPAttr) *Destination {
+func (e *end) destination(a rdma.QPAttr) *Destination {
 	to := &Destination{Flow: wire.Flow{Src: e.host().addr, Dst: e.peer.host().addr, HopLimit: 64}, Hop: new(atomic.Pointer[Hop])}
+	if a.Address.Dst.IsValid() {
+		to.Flow.Src, to.Flow.Dst = a.Address.Src, a.Address.Dst
+	}
 	to.Hop.Store(&Hop{Local: e.host() == e.peer.host()})
 	return to
 }
@@ -160,6 +163,9 @@ func (e *end) connect(peer *end) {
 	if e.kind == rdma.QPTypeRC {
 		masks[1] |= rdma.AttrMaxDestRdAtomic | rdma.AttrMinRNRTimer
 		masks[2] |= rdma.AttrTimeout | rdma.AttrRetryCount | rdma.AttrRNRRetry | rdma.AttrMaxRdAtomic
+	}
+	if e.world.migrates {
+		masks[2] |= e.addAlternate(&a)
 	}
 	for i, mask := range masks {
 		a.State = rdma.QPInit + rdma.QPState(i)

@@ -31,6 +31,7 @@ func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choic
 
 // conditions are what a seed chooses about its world.
 type conditions struct {
+	migrates                                  bool // all connections are reliable and have an alternate path, and the primary is cut
 	xrc                                       bool // all connections are
 	loss, duplication, reordering, corruption float64
 
@@ -88,7 +89,7 @@ func (w *world) disguise(from *host, p *wire.Packet) {
 }
 
 func (c conditions) lossless() bool {
-	return c.loss+c.duplication+c.reordering+c.corruption == 0 && c.jitter == 0 && c.bottleneck.frames+c.rxRing == 0
+	return !c.migrates && c.loss+c.duplication+c.reordering+c.corruption == 0 && c.jitter == 0 && c.bottleneck.frames+c.rxRing == 0
 }
 
 // plant is a fault that the checks must notice. The zero value is none.
@@ -100,6 +101,7 @@ type plant struct {
 }
 
 type world struct {
+	cut bool // the primary path
 	conditions
 	plant
 	rand     *rand.Rand
@@ -384,6 +386,9 @@ func (w *world) carry(from *host, d port.Datagram, late bool) {
 	to, narrows := w.other(from).nodes[0], &w.bottleneck
 	if from == w.hosts[1] {
 		narrows = &w.bottleneckBack
+	}
+	if src, _ := d.IPUDP.Addrs(); src == from.addr && w.cut {
+		return
 	}
 	for copies := 1; copies > 0; copies-- {
 		if w.rand.Float64() < w.duplication {

@@ -69,6 +69,9 @@ func newSimulation(seed uint64, p plant, change func(*conditions)) *world {
 			psn: pick(r, wire.PSN(r.Uint32()&wire.Mask24), wire.PSN(0).Add(-r.IntN(50))), depth: pick(r, 1, 3, 15, 63),
 			rdAtomic: pick[uint8](r, 1, 4, 128), ringStart: r.Uint32(),
 		}
+		if c.migrates {
+			s.kind = rdma.QPTypeRC
+		}
 		if c.xrc {
 			s.kind, s.xrc = rdma.QPTypeRC, rdma.QPTypeXRCSend
 		}

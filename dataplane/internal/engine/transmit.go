@@ -51,6 +51,7 @@ func (e *Engine) expire(q *QP) {
 	default:
 		e.out.serve(q)
 		q.transport.Expire(&e.turn)
+		e.followMigration(q)
 		e.account(q)
 	}
 	e.schedule(q)

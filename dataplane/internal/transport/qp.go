@@ -124,10 +124,11 @@ type QP struct {
 	solicited bool
 	written   bool // a WRITE has ended, for which a program may be polling its memory
 
-	established bool // a packet has arrived
-	draining    bool // in SQD, with requests outstanding
-	cnpDue      bool
-	cnpAt       Time
+	established     bool // a packet has arrived
+	draining        bool // in SQD, with requests outstanding
+	toldOfWrongPath bool // since its migration state was last set
+	cnpDue          bool
+	cnpAt           Time
 
 	stats     Stats
 	lastError string
@@ -180,6 +181,8 @@ func (q *QP) Receive(t *Turn, p *wire.Packet, ipHeader []byte) {
 	case p.Opcode.Service() != q.service, m.Has(wire.HasXRCETH) && q.xrc == nil:
 		t.Counters[DroppedService]++
 		q.noteWrongService(t, p)
+		return
+	case q.MayMigrate() && !q.followPeer(t, p, ipHeader):
 		return
 	}
 	q.stats.RcvdPackets++
@@ -316,10 +319,9 @@ func (q *QP) send(t *Turn, p *wire.Packet) {
 	t.Out.Send(p)
 }
 
-// newPacket returns the turn's packet, addressed to the peer. A QP with no alternate path
-// is in the state Migrated, which MigReq stands for.
+// newPacket returns the turn's packet, addressed to the peer. MigReq stands for the state Migrated.
 func (q *QP) newPacket(t *Turn) *wire.Packet {
-	t.packet = wire.Packet{PKey: wire.DefaultPKey, DestQP: q.attr.DestQP, MigReq: true}
+	t.packet = wire.Packet{PKey: wire.DefaultPKey, DestQP: q.attr.DestQP, MigReq: !q.MayMigrate()}
 	return &t.packet
 }
 

@@ -82,6 +82,10 @@ func (q *QP) expireRequests(t *Turn) {
 		q.rewind()
 	case retryLimit:
 		q.countTimeout(t)
+		if q.MayMigrate() {
+			q.migrate(t)
+			return
+		}
 		t.Counters[RetriesExceeded]++
 		q.abort(t, r.indexOf(r.unacked), rdma.WCRetryExceeded, q.unanswered())
 		q.completeSends(t)

@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"cmp"
 	"fmt"
 	"syscall"
 
@@ -82,13 +83,10 @@ func (q *QP) Check(a rdma.QPAttr, mask rdma.AttrMask) error {
 	if extra := mask &^ (rdma.AttrState | (rule.required|rule.optional)&has); extra != 0 {
 		return refuse(cause.AttributeForbidden, extra.String())
 	}
-	if mask&rdma.AttrAltPath != 0 {
-		return fmt.Errorf("roced has no alternate paths: %w", syscall.EOPNOTSUPP)
-	}
 	if mask&rdma.AttrCurState != 0 && a.CurState != from {
 		return invalid("the QP is in %v, not %v", from, a.CurState)
 	}
-	return checkValues(a, mask)
+	return cmp.Or(checkValues(a, mask), q.checkMigration(a, mask))
 }
 
 func checkValues(a rdma.QPAttr, mask rdma.AttrMask) error {
@@ -105,6 +103,8 @@ func checkValues(a rdma.QPAttr, mask rdma.AttrMask) error {
 		{rdma.AttrPathMTU, uint32(a.PathMTU), uint32(rdma.MTU256), uint32(rdma.MTU4096)},
 		{rdma.AttrDestQP, uint32(a.DestQP), 0, wire.Mask24},
 		{rdma.AttrTimeout, uint32(a.Timeout), 0, 31},
+		{rdma.AttrAltPath, uint32(a.AltTimeout), 0, 31},
+		{rdma.AttrPathMigState, uint32(a.MigState), 0, uint32(rdma.Armed)},
 		{rdma.AttrRetryCount, uint32(a.RetryCount), 0, 7},
 		{rdma.AttrRNRRetry, uint32(a.RNRRetry), 0, 7},
 		{rdma.AttrMinRNRTimer, uint32(a.MinRNRTimer), 0, 31},
@@ -154,6 +154,7 @@ func (q *QP) Modify(t *Turn, a rdma.QPAttr, mask rdma.AttrMask) error {
 	if first := seq(a.SQPSN & wire.Mask24); mask&rdma.AttrSQPSN != 0 {
 		q.req.flight = flight{first, first, first}
 	}
+	q.modifyPaths(t, a, mask)
 	if mask&rdma.AttrState == 0 || a.State == c.State {
 		return nil
 	}

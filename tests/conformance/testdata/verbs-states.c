@@ -84,7 +84,7 @@ static void expect_change(struct device *d, struct ibv_qp *qp, const struct tran
 static void try_each_attribute(struct device *d, struct ibv_qp *qp, const struct transition *rule)
 {
 	for (int bit = IBV_QP_CUR_STATE; bit <= IBV_QP_DEST_QPN; bit <<= 1) {
-		// Neither device has alternate paths. The kernel adds the port to a UC QP's new address, and then refuses that.
+		// Alternate paths have cases of their own. The kernel adds the port to a UC QP's new address, and then refuses that.
 		bool unusable = bit == IBV_QP_ALT_PATH || (bit == IBV_QP_AV && qp->qp_type == IBV_QPT_UC && rule->from == IBV_QPS_SQD);
 		if (!unusable)
 			expect_change(d, qp, rule, rule->required ^ bit, rule->optional & bit);
