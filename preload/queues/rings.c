@@ -8,6 +8,9 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/param.h>
+
+#include "util/process.h"
 
 enum { WINDOW_BYTES = 4 << 20, MAX_SLOT_SHIFT = 16 };
 
@@ -23,11 +26,13 @@ static struct window *window_over(struct ring_file *file, uint64_t start, uint64
 		if (w->start <= start && end <= w->end)
 			return w;
 
-	struct window *w = malloc(sizeof(*w));
+	struct stat st;
+	struct window *w = REAL(fstat)(*file->fd, &st) == 0 ? malloc(sizeof(*w)) : NULL;
 	if (!w)
 		return NULL;
 	w->start = start / WINDOW_BYTES * WINDOW_BYTES;
-	w->end = (end + WINDOW_BYTES - 1) / WINDOW_BYTES * WINDOW_BYTES;
+	// Pages past the end of the file would fault under a tool that scans memory, as valgrind does for leaks.
+	w->end = MIN((end + WINDOW_BYTES - 1) / WINDOW_BYTES * WINDOW_BYTES, MAX(end, (uint64_t)st.st_size));
 	w->memory = mmap(NULL, w->end - w->start, PROT_READ | PROT_WRITE, MAP_SHARED, *file->fd, (off_t)w->start);
 	if (w->memory == MAP_FAILED) {
 		free(w);
