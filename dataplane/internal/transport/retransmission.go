@@ -119,8 +119,8 @@ func (g *retransmission) timedPacketArrived(now Time) {
 	path, took := *g.path, now-g.timedAt
 	path.Answered(g.timedAt)
 	g.timed = noSeq
-	// A first sample that has outlasted the timer shows that this node had no core, and nothing would correct it.
-	late := path.Smoothed() == 0 && took > g.patience(g.timeout())
+	// A first sample that has outlasted a timer which never fired shows that this node had no core, and nothing would correct it.
+	late := path.Smoothed() == 0 && !g.expired && took > g.patience(g.timeout())
 	switch {
 	case !g.doubtful && !late:
 		g.rtt.Sample(path, now, took)
