@@ -31,7 +31,7 @@ type QPSpec struct {
 	OnEvent        func(rdma.EventType)
 	Watcher        cause.Watcher // may be nil
 
-	srqs *transport.XRCSRQs // see XRCDomain.CreateQP
+	srqs transport.XRCSRQs // see XRCDomain.CreateQP
 }
 
 // QP is a queue pair.

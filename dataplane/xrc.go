@@ -22,7 +22,7 @@ type XRCDomain struct {
 	srq    *SRQ // until a request names an SRQ
 
 	mu   sync.Mutex // guards the changes to srqs
-	srqs *transport.XRCSRQs
+	srqs *ids.Table[*transport.XRCSRQ]
 }
 
 // NewXRCDomain makes a domain. The log and faults name its QPs after the owner.

@@ -43,12 +43,25 @@ func (c *conn) lure(opcode byte, ext, payload []byte) []byte {
 	return raw.Packet{Opcode: opcode, DestQP: c.qp.Number(), PSN: c.psn, AckReq: true, Ext: ext, Payload: payload}.Bytes()
 }
 
+// extensionLen also knows XRC, which is RC up to SEND with invalidate, with four more bytes in each request.
+func extensionLen(opcode byte) (n int, known bool) {
+	if opcode < 0xa0 || opcode > 0xb7 {
+		n, known = raw.ExtensionLen[opcode]
+		return n, known
+	}
+	n, known = raw.ExtensionLen[opcode-0xa0]
+	if response := opcode >= 0xad && opcode <= 0xb2; !response {
+		n += 4
+	}
+	return n, known
+}
+
 func shortAndUnknown(s *session) {
 	c := s.connect()
 	c.postRecv(0, 100)
 	var payloads [][]byte
 	for opcode := range 256 {
-		ext, known := raw.ExtensionLen[byte(opcode)]
+		ext, known := extensionLen(byte(opcode))
 		for size := 1; size < 12+ext+4 || !known && size <= 48; size++ {
 			body := c.lure(byte(opcode), random(48), nil)
 			if size < 4 {

@@ -12,10 +12,11 @@ import (
 // makeDomain leaves a receive QP nothing of its own. Its SRQs share one ring, so that the receives keep their order as it turns between them.
 func (e *end) makeDomain(config *transport.Config) {
 	queue := transport.NewSRQ(e.rq, testPD, testSGEs, config.OnEvent)
-	config.SRQs = ids.New[*transport.XRCSRQ]()
+	srqs := ids.New[*transport.XRCSRQ]()
+	config.SRQs = srqs
 	for range 2 {
-		number, _ := config.SRQs.Add()
-		config.SRQs.Set(number, &transport.XRCSRQ{Number: number, Queue: queue, CQ: config.RecvCQ, Memory: config.Memory, Client: e.program.ahs})
+		number, _ := srqs.Add()
+		srqs.Set(number, &transport.XRCSRQ{Number: number, Queue: queue, CQ: config.RecvCQ, Memory: config.Memory, Client: e.program.ahs})
 		e.srqs = append(e.srqs, number)
 	}
 	config.RQ, config.Memory, config.PD = transport.NewSRQ(newRing(1, entryBytes), 0, 1, func(rdma.EventType) {}), memory.NewSpace(nil, false), 0

@@ -41,7 +41,7 @@ type Config struct {
 	SQ             abi.Ring
 	RQ             *RecvQueue
 	SendCQ, RecvCQ *CQ
-	SRQs           *XRCSRQs // of an XRC receive QP's domain
+	SRQs           XRCSRQs // of an XRC receive QP's domain
 	MaxSendSGE     int
 	MaxInline      int
 	SignalAll      bool

@@ -3,7 +3,6 @@ package transport
 import (
 	"sync/atomic"
 
-	"github.com/roced/roced/dataplane/internal/ids"
 	"github.com/roced/roced/dataplane/internal/memory"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/cause"
@@ -26,7 +25,7 @@ type XRCSRQ struct {
 }
 
 // XRCSRQs are those of one domain, by number.
-type XRCSRQs = ids.Table[*XRCSRQ]
+type XRCSRQs interface{ Get(number uint32) **XRCSRQ }
 
 // Close may be called at any time. No call on a QP that begins afterwards touches the SRQ's rings, or stages an access to its memory.
 func (s *XRCSRQ) Close() { s.closed.Store(true) }
