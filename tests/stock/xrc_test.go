@@ -30,6 +30,7 @@ func TestXRC(t *testing.T) {
 
 // tshark knows XRC's opcodes, and none of its headers.
 func TestXRCInALab(t *testing.T) {
+	testnet.Product(t)
 	h, _ := testnet.Pair(t, testnet.Link{})
 	file := testnet.Dir(t) + "/xrc.pcapng"
 	const pingpong = "ibv_xsrq_pingpong -g 1 -n 20 -s 12000"
