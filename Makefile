@@ -20,10 +20,12 @@ ON_FLOOR = -extld "$(CC) -L$(abspath $(BIN))/.glibc"
 GO_TEST  := scripts/as-root go test -p 1 -count 1
 
 PACKAGE  = build/package-$(ARCH)
+IMAGE    = build/image-$(ARCH)
+IMAGE_NAME ?= localhost/roced:latest
 CROSS_CC = $(if $(filter-out $(shell go env GOHOSTARCH),$(ARCH)),$(if $(filter arm64,$(ARCH)),aarch64,x86_64)-linux-gnu-gcc)
 
 # The parts of make soak. Each of the two "rest" parts takes every package that the others leave.
-SOAK_PARTS := $(addprefix soak-,simulation reliability endurance stock rest fuzz race-dataplane race-units race-stock race-reliability race-rest)
+SOAK_PARTS := $(addprefix soak-,simulation reliability endurance stock containers rest fuzz race-dataplane race-units race-stock race-reliability race-rest)
 SOAK_TEST  := $(GO_TEST) -tags soak -timeout 30m -run '^TestSoak'
 RACE_TEST  := $(GO_TEST) -race -timeout 30m
 # $(call except,FLAGS,ALL,SOME) lists the packages of ALL that are not among SOME.
@@ -32,7 +34,7 @@ except = $(filter-out $(shell go list $1 $3),$(shell go list $1 $2))
 # sudo leaves Go's usual home out of PATH.
 export PATH := $(PATH):/usr/local/go/bin:$(CURDIR)/build/tools
 
-.PHONY: build demo test soak bench lint generate install uninstall package clean help
+.PHONY: build demo test soak bench lint generate install uninstall package image clean help
 .PHONY: stage lab-setup test-setup $(SOAK_PARTS) lint-go lint-c vet check-generated check-arm64
 
 build: ## Build roced, rocectl and the preload library into bin/
@@ -78,6 +80,18 @@ package: ## Build a .deb and an .rpm for ARCH (amd64 or arm64) into dist/
 		GLIBC=$$GLIBC VERSION=$(VERSION) ARCH=$(ARCH) '$(CURDIR)'/$(NFPM) package -f '$(CURDIR)/deploy/nfpm.yaml' -p $$format -t '$(abspath $(DIST))' || exit; \
 	done
 
+image: ## Build an OCI image for ARCH into dist/, with no registry and no daemon
+	@scripts/install-packages build image $(if $(CROSS_CC),cross-$(ARCH))
+	GOARCH=$(ARCH) CGO_ENABLED=0 go build -ldflags '-s $(GO_LDFLAGS)' -o $(IMAGE)/usr/bin/ ./cmd/roced ./cmd/rocectl
+	GOARCH=$(ARCH) CGO_ENABLED=0 go build -C deploy/device-plugin -ldflags -s -o '$(abspath $(IMAGE))/usr/bin/roced-device-plugin'
+	$(MAKE) -C preload OUT='$(abspath $(IMAGE))/lib' VERSION='$(VERSION)' $(if $(CROSS_CC),CC=$(CROSS_CC))
+	install -D -m 644 -t $(IMAGE)/usr/lib/roced $(IMAGE)/lib/*.so deploy/ld.so.preload
+	install -D -m 644 -t $(IMAGE)/usr/share/doc/roced LICENSE
+	chmod -R a+rX $(IMAGE)/usr
+	mkdir -p $(DIST)
+	scripts/image $(IMAGE)/usr /usr $(IMAGE_NAME) $(DIST)/roced-image-$(ARCH).tar --architecture $(ARCH) \
+		--config.cmd /usr/bin/roced --config.label org.opencontainers.image.version=$(VERSION)
+
 clean: ## Remove what was built
 	rm -rf bin build dist 2>/dev/null || scripts/as-root rm -rf bin build dist
 
@@ -115,8 +129,12 @@ soak-endurance:
 soak-stock:
 	$(SOAK_TEST) ./tests/stock
 
+soak-containers:
+	@scripts/install-packages image containers
+	$(SOAK_TEST) -run '^TestSoakContainers' ./tests/install
+
 soak-rest:
-	$(SOAK_TEST) $(call except,-tags soak,./...,./dataplane/... ./tests/reliability ./tests/stock)
+	$(SOAK_TEST) -skip '^TestSoakContainers' $(call except,-tags soak,./...,./dataplane/... ./tests/reliability ./tests/stock)
 
 soak-fuzz:
 	scripts/as-root scripts/fuzz $(FUZZTIME)
@@ -141,6 +159,7 @@ lint-go:
 
 vet:
 	go vet -tags soak ./...
+	go vet -C deploy/device-plugin ./...
 
 lint-c:
 	@scripts/install-packages build lint

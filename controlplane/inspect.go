@@ -298,7 +298,7 @@ func (n *Node) tapLaterLinks(f admin.Filter, add func(adminapi.Source)) (stop fu
 func (n *Node) newAPI() *adminapi.API {
 	return adminapi.New(adminapi.Node{
 		Config: n.currentConfig, Links: n.selectLinks, QPs: n.qps, Stats: n.Stats, CMIDs: n.cmIDs, Resources: n.resources,
-		KillQP: n.killQP, OpenTaps: n.openTaps, TapLaterLinks: n.tapLaterLinks, Metrics: metricsHandler(n), Log: n.log,
+		KillQP: n.killQP, OpenTaps: n.openTaps, TapLaterLinks: n.tapLaterLinks, Metrics: metricsHandler(n.log, collector{n}), Log: n.log,
 		Waits: func() []cause.Wait { return append(n.verbs.Waits(), n.cm.Waits()...) }, FaultHistory: n.faults.History, Traces: &n.traces,
 		Faults: n.Faults, AddFaults: n.AddFaults, ClearFaults: n.ClearFaults,
 	})

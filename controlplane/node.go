@@ -8,6 +8,7 @@
 package controlplane
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -110,10 +111,10 @@ func start(config settings.Node, fabric *Switch, virtual *Virtual) (*Node, error
 }
 
 func (n *Node) start() (err error) {
-	runDir := ""
+	treeDir := ""
 	if !n.embedded {
-		runDir = n.config.RunDir
-		n.listeners, err = lockRunDir(runDir)
+		treeDir = cmp.Or(n.config.TreeDir, n.config.RunDir)
+		n.listeners, err = lockRunDir(n.config.RunDir)
 		if err != nil {
 			return err
 		}
@@ -122,7 +123,7 @@ func (n *Node) start() (err error) {
 	if err != nil {
 		return err
 	}
-	n.tree, err = sysfs.New(runDir)
+	n.tree, err = sysfs.New(treeDir)
 	if err != nil {
 		return err
 	}

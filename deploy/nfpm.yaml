@@ -27,6 +27,7 @@ contents:
   - {src: usr/share/fish/vendor_completions.d/*, dst: /usr/share/fish/vendor_completions.d/}
   - {src: usr/share/zsh/site-functions/*, dst: /usr/share/zsh/site-functions/, packager: rpm}
   - {src: usr/share/zsh/site-functions/*, dst: /usr/share/zsh/vendor-completions/, packager: deb}
+  - {src: etc/cdi/roced.yaml, dst: /etc/cdi/roced.yaml}
   - {dst: /etc/roced, type: dir}
   - {src: etc/roced/roced.yaml, dst: /etc/roced/roced.yaml, type: config|noreplace}
 

@@ -42,6 +42,7 @@ func main() {
 
 func command(stderr *logQueue) *cobra.Command {
 	var check bool
+	var namespacesDir string
 	cmd := &cobra.Command{
 		Use:           "roced",
 		Short:         "Serve RoCEv2 on ordinary Ethernet interfaces",
@@ -73,7 +74,7 @@ func command(stderr *logQueue) *cobra.Command {
 			if check {
 				return settings.Print(cmd.OutOrStdout())
 			}
-			if err := serve(settings, load, stderr); err != nil {
+			if err := serve(settings, load, namespacesDir, stderr); err != nil {
 				return failure{err}
 			}
 			return nil
@@ -82,6 +83,7 @@ func command(stderr *logQueue) *cobra.Command {
 	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error { return fmt.Errorf("%w; see roced --help", err) })
 	cmd.Flags().SortFlags = false
 	cmd.Flags().BoolVar(&check, "check", false, "check the configuration, print the settings in effect, and exit")
+	cmd.Flags().StringVar(&namespacesDir, "namespaces-dir", "", "give each network namespace whose programs connect in this `directory` a node of its own, as for Kubernetes")
 	for flag, words := range config.AddFlags(cmd.Flags()) {
 		cobra.CheckErr(cmd.RegisterFlagCompletionFunc(flag, cobra.FixedCompletions(words, cobra.ShellCompDirectiveNoFileComp)))
 	}

@@ -30,7 +30,7 @@ type service struct {
 }
 
 // serve runs a node until a signal stops it.
-func serve(settings *config.Settings, load func() (*config.Settings, error), stderr *logQueue) error {
+func serve(settings *config.Settings, load func() (*config.Settings, error), namespacesDir string, stderr *logQueue) error {
 	stop, hangup := make(chan os.Signal, 1), make(chan os.Signal, 1)
 	signal.Notify(stop, syscall.SIGINT, syscall.SIGTERM)
 	signal.Notify(hangup, syscall.SIGHUP)
@@ -47,9 +47,16 @@ func serve(settings *config.Settings, load func() (*config.Settings, error), std
 		return err
 	}
 
+	settings.Node.Log, settings.Node.Profiles = s.log, http.DefaultServeMux
+	settings.Node.OnThreads, settings.Node.OnShrink = priority.MakeRoomFor, priority.ReturnMemory
+	priority.Raise()
+	priority.CollectRarely()
+	if namespacesDir != "" {
+		return s.serveNamespaces(settings, namespacesDir, stop)
+	}
+
 	// Reloads from the admin API go through the loop below, one at a time.
 	reloads, stopping := make(chan chan error), make(chan struct{})
-	settings.Node.Log, settings.Node.Profiles = s.log, http.DefaultServeMux
 	settings.Node.Reload = func() error {
 		result := make(chan error)
 		select {
@@ -59,9 +66,6 @@ func serve(settings *config.Settings, load func() (*config.Settings, error), std
 			return errors.New("roced is stopping")
 		}
 	}
-	settings.Node.OnThreads, settings.Node.OnShrink = priority.MakeRoomFor, priority.ReturnMemory
-	priority.Raise()
-	priority.CollectRarely()
 	var err error
 	s.node, err = controlplane.Start(settings.Node)
 	if err != nil {
@@ -91,6 +95,19 @@ func serve(settings *config.Settings, load func() (*config.Settings, error), std
 			return s.node.Close()
 		}
 	}
+}
+
+// serveNamespaces takes no reloads: Kubernetes restarts a pod whose settings change.
+func (s *service) serveNamespaces(settings *config.Settings, dir string, stop <-chan os.Signal) error {
+	namespaces, err := controlplane.StartNamespaces(settings.Node, dir)
+	if err != nil {
+		return err
+	}
+	s.log.Info("serving network namespaces", "version", version.String(), "dir", dir)
+	sig := <-stop
+	signal.Reset(syscall.SIGINT, syscall.SIGTERM)
+	s.log.Info("stopping", "signal", sig.String())
+	return namespaces.Close()
 }
 
 func (s *service) reload() error {

@@ -26,6 +26,10 @@ const (
 	DefaultRunDir = "/run/roced"
 	RunDirEnv     = "ROCED_RUN_DIR"
 	TraceEnv      = "ROCED_TRACE" // Hello.Trace, in decimal
+	// NamespacesName is in the run directory of a daemon that has a node for each network namespace.
+	// Each node's SysfsName is then in there, under the inode number of its namespace.
+	NamespacesName = "netns"
+	ReadyName      = "ready" // beside such a tree, once it is complete
 	// LabSettingsDir exists only in a lab. Each link in it has the name and the value of one of roced's variables.
 	LabSettingsDir = "/etc/roced-lab"
 

@@ -31,6 +31,7 @@ type Node struct {
 	Embedded bool
 
 	RunDir        string
+	TreeDir       string // holds the device tree; "": RunDir
 	Group         string // may use RDMA; "": everybody if the node is root's, else its own group
 	AdminGroup    string // may capture and make changes, beside root and the node's user
 	MetricsListen string // TCP address for metrics; "": none

@@ -42,6 +42,8 @@ enum {
 #define DEFAULT_RUN_DIR "/run/roced"
 #define RUN_DIR_ENV "ROCED_RUN_DIR"
 #define TRACE_ENV "ROCED_TRACE"
+#define NAMESPACES_NAME "netns"
+#define READY_NAME "ready"
 #define LAB_SETTINGS_DIR "/etc/roced-lab"
 #define LAST_RELEASE_OF_VERSION1 "0.0.0+272.gc470adf"
 enum {

@@ -14,7 +14,7 @@
 static int open_verbs(const char *node)
 {
 	struct path path;
-	(void)snprintf(path.text, sizeof(path.text), "%s/" SYSFS_NAME "/class/infiniband_verbs/%.32s/ibdev", run_dir(), node);
+	(void)snprintf(path.text, sizeof(path.text), "%s/" SYSFS_NAME "/class/infiniband_verbs/%.32s/ibdev", path_tree_dir(), node);
 	int fd = REAL(open)(path.text, O_RDONLY | O_CLOEXEC);
 	if (fd < 0)
 		return -errno;

@@ -8,10 +8,13 @@
 
 #include <fcntl.h>
 #include <limits.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 
 #include "daemon/protocol.h"
 #include "util/msan.h"
@@ -93,15 +96,55 @@ bool path_in_tree(const char *name)
 	return below(name, NODES) || ((below(name, SYSFS "/class") || below(name, SYSFS "/devices")) && mentions_rdma(name));
 }
 
-// The kernel names directories without links, so this does too once the run directory exists.
-static const char *real_run_dir(void)
+// Empty unless the daemon has a node for each network namespace.
+static char namespace_dir[PATH_BYTES];
+
+static void find_namespace_dir(void)
+{
+	struct stat own;
+	int len = snprintf(namespace_dir, sizeof(namespace_dir), "%s/" NAMESPACES_NAME, run_dir());
+	if (REAL(access)(namespace_dir, F_OK) == 0 && REAL(stat)("/proc/thread-self/ns/net", &own) == 0)
+		(void)snprintf(namespace_dir + len, sizeof(namespace_dir) - len, "/%lu", own.st_ino);
+	else
+		namespace_dir[0] = '\0';
+}
+
+// The daemon starts a namespace's node at the first connection from there, and closes an empty one only after that.
+__attribute__((noinline)) static void await_node(void)
+{
+	char ready[sizeof(namespace_dir) + sizeof(READY_NAME)];
+	(void)snprintf(ready, sizeof(ready), "%s/" READY_NAME, namespace_dir);
+	if (REAL(access)(ready, F_OK) == 0)
+		return;
+	struct sockaddr_un address = {.sun_family = AF_UNIX};
+	(void)snprintf(address.sun_path, sizeof(address.sun_path), "%.96s/" SOCKET_NAME, run_dir());
+	int fd = REAL(socket)(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+	if (TEMP_FAILURE_RETRY(REAL(connect)(fd, (struct sockaddr *)&address, sizeof(address))) == 0 && shutdown(fd, SHUT_WR) == 0)
+		TEMP_FAILURE_RETRY(REAL(read)(fd, &(char){0}, 1));
+	REAL(close)(fd);
+}
+
+const char *path_tree_dir(void)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	KEEP_ERRNO;
+	pthread_once(&once, find_namespace_dir);
+	if (!namespace_dir[0])
+		return run_dir();
+	await_node();
+	return namespace_dir;
+}
+
+// The kernel names directories without links, so this does too once the directory exists.
+static const char *real_tree_dir(void)
 {
 	static char known[PATH_MAX];
 	static _Atomic enum { UNKNOWN, LOOKING, KNOWN } state;
+	const char *dir = path_tree_dir();
 	__typeof__(+state) unknown = UNKNOWN;
 	if (atomic_compare_exchange_strong(&state, &unknown, LOOKING))
-		state = REAL(realpath)(run_dir(), known) ? KNOWN : UNKNOWN;
-	return state == KNOWN ? known : run_dir();
+		state = REAL(realpath)(dir, known) ? KNOWN : UNKNOWN;
+	return state == KNOWN ? known : dir;
 }
 
 // The tree is the run directory's "sys", and has "dev" inside it.
@@ -110,7 +153,7 @@ _Static_assert(sizeof(SYSFS) == sizeof("/" SYSFS_NAME), "a name in /sys is the e
 
 bool path_place(const char *name, struct path *path)
 {
-	int len = snprintf(path->text, sizeof(path->text), "%s%s%s", real_run_dir(), below(name, SYSFS) ? "" : SYSFS, name);
+	int len = snprintf(path->text, sizeof(path->text), "%s%s%s", real_tree_dir(), below(name, SYSFS) ? "" : SYSFS, name);
 	if (len < 0 || (size_t)len >= sizeof(path->text))
 		return false;
 	path->shown = path->text + len - strlen(name);
@@ -121,7 +164,7 @@ bool path_place(const char *name, struct path *path)
 
 const char *path_shown(const char *name)
 {
-	const char *end = mentions_rdma(name) ? below(name, real_run_dir()) : NULL;
+	const char *end = mentions_rdma(name) ? below(name, real_tree_dir()) : NULL;
 	if (end && below(end, SYSFS NODES))
 		end += strlen(SYSFS);
 	return end && path_in_tree(end) ? end : name;

@@ -39,3 +39,5 @@ bool path_near_tree(const char *name);
 void path_note_open_directory(void);
 void path_note_chdir(bool into_tree);
 void path_note_fchdir(void);
+// The directory that holds the tree: the run directory, or in it that of the process's network namespace.
+const char *path_tree_dir(void);

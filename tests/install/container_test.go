@@ -32,7 +32,7 @@ func TestRunWithItsOwnNode(t *testing.T) {
 	fails(t, a, "rocectl run --interface eth9 -- true", `eth9: no such interface`)
 }
 
-// TestContainers runs the recipes of docs/operating.md, with namespaces and
+// TestContainers runs the recipes of docs/containers.md, with namespaces and
 // capability sets in the place of a container engine.
 func TestContainers(t *testing.T) {
 	const (

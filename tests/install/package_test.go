@@ -30,6 +30,7 @@ func TestPackages(t *testing.T) {
 		for _, listing := range []string{h.Run("cd", root, "; find . -type f"), h.Run("rpm -qlp", rpm)} {
 			matches(t, listing, `/usr/bin/roced$`, `/usr/bin/rocectl$`, `/usr/lib/roced/libroced-preload.so$`, `/usr/lib/roced/libroced-heap.so$`,
 				`/usr/lib/systemd/system/roced.service$`, `/usr/lib/sysusers.d/roced.conf$`, `/etc/roced/roced.yaml$`,
+				`/etc/cdi/roced.yaml$`, `/usr/lib/roced/ld.so.preload$`,
 				`/man8/roced.8.gz$`, `/man1/rocectl-qp-show.1.gz$`, `/doc/roced/LICENSE$`,
 				`/bash-completion/completions/rocectl$`, `/zsh/.*/_rocectl$`, `/fish/.*/roced.fish$`)
 		}

@@ -96,5 +96,6 @@ func TestUnderQemuUser(t *testing.T) {
 
 // sandbox is a command line that runs a script with tests/tools/sandbox.
 func sandbox(t *testing.T, flags, script string) string {
-	return testnet.Path(t, "tests/tools/sandbox") + " " + flags + " " + testnet.Quote(script)
+	// A host's own /sys has no cgroups.
+	return fmt.Sprintf("nsenter --mount --target %d %s %s %s", os.Getpid(), testnet.Quote(testnet.Path(t, "tests/tools/sandbox")), flags, testnet.Quote(script))
 }

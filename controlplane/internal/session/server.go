@@ -87,10 +87,13 @@ func (s *Server) Serve(l *net.UnixListener) error {
 			s.warn("cannot accept a client", "err", err)
 			time.Sleep(acceptPause) // out of descriptors or memory, until a client leaves
 		default:
-			s.admit(new(Session), sock)
+			s.Admit(sock)
 		}
 	}
 }
+
+// Admit serves a connection that the caller has accepted.
+func (s *Server) Admit(sock *net.UnixConn) { s.admit(new(Session), sock) }
 
 // ConnectLocal returns the client's end of a connection from this process,
 // whose memory the engine uses directly.
