@@ -53,9 +53,10 @@ func TestSoakContainersPodman(t *testing.T) {
 			ibv_rc_pingpong -g 1 -n 21 -c & until ibv_rc_pingpong -g 1 -n 21 -c localhost; do sleep .1; done; wait $!'
 		step cluster; run --user 1000 --security-opt seccomp=unconfined --security-opt unmask=ALL with-roced rocectl lab --hosts 2 -- rocectl lab exec h2 -- rocectl link
 
-		step pair; run --ip 10.88.0.100 with-roced rocectl run --interface eth0 -- ibv_rc_pingpong -g 1 -n 22 -c &
-		run with-roced rocectl run --interface eth0 -- sh -c 'until ibv_rc_pingpong -g 1 -n 22 -c 10.88.0.100; do sleep .1; done'
-		wait $!
+		step pair; podman run -d --name server with-roced rocectl run --interface eth0 -- ibv_rc_pingpong -g 1 -n 22 -c
+		server=$(podman inspect -f '{{.NetworkSettings.IPAddress}}' server)
+		run with-roced rocectl run --interface eth0 -- sh -c "for _ in 1 2 3 4 5 6 7 8 9; do ibv_rc_pingpong -g 1 -n 22 -c $server && exit; sleep 1; done; exit 1"
+		[[ $(podman wait server) == 0 ]]
 
 		step device; tree=`+testnet.Quote(testnet.Path(t, "."))+`
 		cp -R "$tree"/build/image-$(dpkg --print-architecture)/usr/{bin,lib} /usr/
@@ -65,6 +66,6 @@ func TestSoakContainersPodman(t *testing.T) {
 		run --device rdma/roced=host --network host --user 1000 --read-only localhost/app ibv_rc_pingpong -g 1 -n 20 -c `+peer.Addr4.String()))
 	t.Log(output)
 	matches(t, output, `^  FETCH_ADD .* verified$`, `^Seccomp:\s+2$`, `^CapBnd:\s+0{8}[08]00[04][02]5fb$`,
-		`^21 iters in`, ` ACTIVE .* memory `, `remote address: .*:10\.88\.0\.100$`, `^22 iters in`, `^20 iters in`)
+		`^21 iters in`, ` ACTIVE .* memory `, `remote address: .*:10\.88\.0\.\d+$`, `^22 iters in`, `^20 iters in`)
 	server.Wait()
 }
