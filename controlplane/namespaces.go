@@ -20,7 +20,6 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/admin"
-	"github.com/roced/roced/internal/ipc"
 	"github.com/roced/roced/internal/settings"
 )
 
@@ -118,24 +117,29 @@ func (s *Namespaces) accept(l *net.UnixListener) {
 
 // admit hands a client to the node of its namespace, or closes its connection.
 func (s *Namespaces) admit(client *net.UnixConn) error {
+	namespace, err := namespaceOf(client)
+	if err != nil {
+		return errors.Join(fmt.Errorf("finding its network namespace, which takes CAP_NET_ADMIN: %w", err), client.Close())
+	}
+	defer unix.Close(namespace)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	var node *Node
-	// The kernel makes both ends of a connection in the namespace of the one who connects.
-	err := ipc.Control(client, func(fd int) error {
-		namespace, err := unix.IoctlRetInt(fd, unix.SIOCGSKNS)
-		if err != nil {
-			return fmt.Errorf("finding its network namespace, which takes CAP_NET_ADMIN: %w", err)
-		}
-		defer unix.Close(namespace)
-		node, err = s.nodeIn(namespace)
-		return err
-	})
+	node, err := s.nodeIn(namespace)
 	if err != nil {
 		return errors.Join(err, client.Close())
 	}
 	node.sessions.Admit(client)
 	return nil
+}
+
+// namespaceOf opens a client's network namespace. The kernel makes both ends of a connection in that of the one who connects.
+func namespaceOf(client *net.UnixConn) (namespace int, err error) {
+	raw, err := client.SyscallConn()
+	if err != nil {
+		return -1, err
+	}
+	closed := raw.Control(func(fd uintptr) { namespace, err = unix.IoctlRetInt(int(fd), unix.SIOCGSKNS) })
+	return namespace, errors.Join(closed, err)
 }
 
 // nodeIn needs mu. A node keeps its namespace alive, so no other can get the same number meanwhile.
