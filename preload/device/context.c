@@ -23,8 +23,8 @@ int context_open(const char *device, struct context **out)
 	regions_init(&context->regions, c);
 	context->withheld_async_fd = -1;
 	context->objects.file.fd = &c->twin;
-	// The file cannot grow, so a stray write, as to a closed standard error, fails there and leaves the rings alone.
-	lseek(c->twin, 0, SEEK_END);
+	// At the last offset there is, a stray write, as to a closed standard error, fails and leaves the rings alone.
+	lseek(c->twin, INT64_MAX, SEEK_SET);
 	result = bells_open(context->bells, c->twin, x.received + 1, x.receiving - 1);
 	if (result == 0)
 		result = regions_open(&context->regions);
