@@ -15,8 +15,9 @@ import (
 const (
 	// DefaultMTU has room for RoCE's largest packets, which carry 4096 bytes.
 	DefaultMTU = 4200
-	// MinMTU is the least that IPv6 allows, and MaxMTU the most that a veth does.
+	// MinMTU is the least that IPv6 allows.
 	MinMTU = 1280
+	// MaxMTU is the most that a veth allows.
 	MaxMTU = 65535
 	// firstPort is the index of the switch's first port. The kernel acts on a veth's carrier at once only
 	// if its two ends have different indexes, and may otherwise take a second.
