@@ -119,7 +119,7 @@ func (d *Device) NewClient(cfg ClientConfig) (*Client, error) {
 		qps: map[*QP]struct{}{}, datagramQPs: map[*QP]struct{}{}, xrcSRQs: map[*SRQ]membership{},
 	}
 	for _, w := range d.workers {
-		place, err := w.AddClient(c.doorbells.Bell(w.index), c.ahs)
+		place, err := w.AddClient(c.doorbells.Bell(w.index), c.doorbells.Waiters(), c.ahs)
 		if err != nil {
 			c.Close()
 			return nil, err

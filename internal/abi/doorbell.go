@@ -41,7 +41,7 @@ type Bell struct {
 	asleep             atomic.Uint32 // set by the worker; cleared by whoever wakes it
 	noYield            atomic.Uint32 // set by the worker while the machine is busy
 	core               atomic.Uint32 // the worker's, plus 1; 0 if unknown
-	yielded            atomic.Uint32 // set by a thread on that core before it yields; cleared by the worker when it has run
+	yielded            atomic.Uint32 // set by a thread on that core: threadYields or threadSleeps; cleared by the worker
 	lostNS             atomic.Uint32 // how long a thread's long yield took; cleared by the worker
 	_                  [0x80 - 20]byte
 	summary            atomic.Uint64 // a bit for each cache line of rung; set by the client

@@ -12,6 +12,14 @@ import (
 //c:export
 const LongYieldNS = 1_000_000
 
+// What a thread on the worker's core writes into a bell's yielded word.
+//
+//c:export
+const (
+	threadYields = 1 + iota // the worker clears this when it has run
+	threadSleeps            // the yield did not run the worker, which now has to wake the thread
+)
+
 // Waiters is how any worker wakes a client's threads.
 //
 //c:export
@@ -45,12 +53,20 @@ func (b *Bell) Meet(core int, yields bool) (lost time.Duration) {
 	}
 	update(&b.core, uint32(core+1))
 	update(&b.noYield, noYield)
-	update(&b.yielded, 0)
+	if b.yielded.Load() == threadYields {
+		b.yielded.CompareAndSwap(threadYields, 0)
+	}
 	if b.lostNS.Load() == 0 {
 		return 0
 	}
 	return time.Duration(b.lostNS.Swap(0))
 }
+
+// HasSleeper reports whether a thread sleeps so that the worker has its core.
+func (b *Bell) HasSleeper() bool { return b.yielded.Load() == threadSleeps }
+
+// ForgetSleeper comes before the Notify that wakes it.
+func (b *Bell) ForgetSleeper() { b.yielded.Store(0) }
 
 // Leave says that the worker has stopped calling Meet.
 func (b *Bell) Leave() { b.noYield.Store(0) }

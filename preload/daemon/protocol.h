@@ -114,6 +114,11 @@ enum {
 };
 
 enum {
+	THREAD_YIELDS = 1,
+	THREAD_SLEEPS = 2,
+};
+
+enum {
 	ARM_SOLICITED = 1,
 	ARM_ANY = 2,
 	ARM_QUIET = 4,

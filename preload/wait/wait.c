@@ -17,6 +17,8 @@ enum {
 	ROUND_BITS = 40,
 	// A poll must not block, since the thread may be looking for other things too.
 	LONGEST_SLEEP_NS = 100 * 1000,
+	// Where a worker is to end the sleep, this only guards against one that is stopped. A shorter timer would cost more to set.
+	WORKER_PATIENCE_NS = 10 * 1000 * 1000,
 };
 
 // The thread's own number is above ROUND_BITS, so that no two threads have a round in common.
@@ -54,36 +56,45 @@ bool wait_may_spin(const struct bells *bells)
 	return yielding_works(bells) && awake_worker(bells, 0);
 }
 
-bool wait_yield(const struct bells *bells)
+// Returns the bell of a worker on this core that the yield has not run, or NULL.
+static struct bell *yield(const struct bells *bells)
 {
-	if (!yielding_works(bells))
-		return false;
 	uint32_t core = sched_getcpu() + 1;
 	struct bell *bell = awake_worker(bells, core);
 	bool shares_core = bell && bell->core == core;
 	if (shares_core)
-		bell->yielded = 1;
+		atomic_compare_exchange_strong(&bell->yielded, &(uint32_t){0}, THREAD_YIELDS);
 	uint64_t before = now_ns();
 	sched_yield();
 	uint64_t took = now_ns() - before;
 	if (took > LONG_YIELD_NS)
 		(bell ? bell : &bells->shared->workers[bells->last_rung])->lost_ns = MIN(took, UINT32_MAX);
-	return !shares_core || !bell->yielded || bell->asleep;
+	return shares_core && bell->yielded && !bell->asleep ? bell : NULL;
 }
 
-// The worker moves the futex and then looks for sleepers, so one of the two sees the other.
-static void sleep_until_news(struct waiters *waiters, uint32_t seen)
+bool wait_yield(const struct bells *bells)
+{
+	return yielding_works(bells) && !yield(bells);
+}
+
+// Sleeps until there is news. A worker that is given wakes the thread in time, and else a timer does. The worker moves the
+// futex before it looks for sleepers, and says that it sleeps before it looks at its bell, so one side always sees the other.
+static void sleep_until_news(struct waiters *waiters, uint32_t seen, struct bell *worker)
 {
 	uint64_t before = now_ns();
 	if (before < awake_until || waiters->news != seen)
 		return;
 	int saved = errno;
+	if (worker)
+		worker->yielded = THREAD_SLEEPS;
 	waiters->sleeping = 1;
-	REAL(syscall)(SYS_futex, &waiters->news, FUTEX_WAIT, seen, &(struct timespec){.tv_nsec = LONGEST_SLEEP_NS});
+	long limit = worker ? WORKER_PATIENCE_NS : LONGEST_SLEEP_NS;
+	if (!worker || !worker->asleep)
+		REAL(syscall)(SYS_futex, &waiters->news, FUTEX_WAIT, seen, &(struct timespec){.tv_nsec = limit});
 	errno = saved;
 	if (waiters->news == seen) {
 		uint64_t now = now_ns();
-		awake_until = now + MIN(now - before, 2 * (uint64_t)LONGEST_SLEEP_NS);
+		awake_until = now + MIN(now - before, 2 * (uint64_t)limit);
 	}
 }
 
@@ -97,8 +108,10 @@ bool wait_on_empty(const struct bells *bells, struct empty_mark *mark)
 	bool again = atomic_load_explicit(&mark->round, memory_order_relaxed) == this_round;
 	if (again) {
 		this_round++;
-		if (!wait_yield(bells))
-			sleep_until_news(waiters, mark->news);
+		bool yields = yielding_works(bells);
+		struct bell *not_run = yields ? yield(bells) : NULL;
+		if (!yields || not_run)
+			sleep_until_news(waiters, mark->news, not_run);
 	}
 	atomic_store_explicit(&mark->round, this_round, memory_order_relaxed);
 	atomic_store_explicit(&mark->news, waiters->news, memory_order_relaxed);

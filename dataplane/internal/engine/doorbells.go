@@ -49,8 +49,25 @@ func (e *Engine) WatchAll(now Time) {
 func (e *Engine) MeetThreads(core int, yields bool) (lost Time) {
 	for _, c := range e.doorbells.watched {
 		lost = max(lost, c.bell.Meet(core, yields))
+		if !c.bell.HasSleeper() {
+			c.awakeAt = e.turn.Now
+		} else if e.turn.Now-c.awakeAt > longestHandover {
+			e.wakeSleeper(c)
+		}
 	}
 	return lost
+}
+
+// longestHandover is how long a thread that has given the owner its core sleeps without news.
+// The owner keeps that time, because a kernel timer so short costs more than a round trip.
+const longestHandover = 50 * time.Microsecond
+
+func (e *Engine) wakeSleeper(c *Client) {
+	c.awakeAt = e.turn.Now
+	c.bell.ForgetSleeper()
+	if c.waiters.Notify() {
+		e.counters[transport.ThreadWakeups]++
+	}
 }
 
 // Count adds one to a counter that is the owner's to keep.
@@ -63,6 +80,7 @@ func (e *Engine) takeDoorbells() {
 		c := d.watched[i]
 		if !c.bell.Pending() {
 			if now-c.activeAt > watchTime && c.bell.Sleep() {
+				e.wakeSleeper(c)
 				c.watched, d.watched = false, slices.Delete(d.watched, i, i+1)
 				c.bell.Leave()
 			}
@@ -95,6 +113,9 @@ func (e *Engine) Sleep() bool {
 	for _, c := range e.doorbells.watched {
 		if !c.bell.Sleep() {
 			return false
+		}
+		if c.bell.HasSleeper() {
+			e.wakeSleeper(c)
 		}
 	}
 	if e.HasRequests() || e.Deadline() <= e.turn.Now {

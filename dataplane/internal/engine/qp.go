@@ -17,15 +17,17 @@ type ahTable = ids.Table[*AH]
 
 // Client is one open context, as one engine sees it.
 type Client struct {
-	engine *Engine
-	bell   *abi.Bell
-	ahs    *ahTable
-	who    fault.Subject
+	engine  *Engine
+	bell    *abi.Bell
+	waiters *abi.Waiters
+	ahs     *ahTable
+	who     fault.Subject
 
 	slots        [][]*QP // those that each doorbell is for; some may have moved away
 	removed      bool
 	watched      bool // its doorbells are polled
 	activeAt     Time
+	awakeAt      Time                      // when none of its threads was last seen asleep for the owner
 	ready        [2 * laneCount]readyQueue // for each lane RC, and then the others
 	stalledLines []*line
 
@@ -39,8 +41,8 @@ type Client struct {
 }
 
 // NewClient makes a client's state. Any goroutine may call it. The client is served after Control.AddClient.
-func (e *Engine) NewClient(bell *abi.Bell, ahs *ids.Table[*AH]) *Client {
-	c := &Client{engine: e, bell: bell, ahs: ahs, who: fault.Subject{Link: e.link.Name}}
+func (e *Engine) NewClient(bell *abi.Bell, waiters *abi.Waiters, ahs *ids.Table[*AH]) *Client {
+	c := &Client{engine: e, bell: bell, waiters: waiters, ahs: ahs, who: fault.Subject{Link: e.link.Name}}
 	for i := range c.ready {
 		c.ready[i].client = c
 	}

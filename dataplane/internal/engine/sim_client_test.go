@@ -44,7 +44,7 @@ func (h *host) newProgram(mapped bool) *program {
 	}
 	p.counterKey = p.register(h.counter).Key()
 	for i, n := range h.nodes {
-		client := n.engine.NewClient(p.doorbells.Bell(i), p.ahs)
+		client := n.engine.NewClient(p.doorbells.Bell(i), p.doorbells.Waiters(), p.ahs)
 		n.do(Request{Run: func(c Control) { c.AddClient(client) }})
 		p.clients = append(p.clients, client)
 	}

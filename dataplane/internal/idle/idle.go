@@ -17,6 +17,7 @@
 //     and tells the threads to stop too. It runs at the daemon's priority meanwhile, to get a core when it wakes.
 //   - A yield does not pass the core from one scheduling group to another, as from a program to a systemd service.
 //     A thread that has yielded to a worker on its own core, and finds that the worker has not run, sleeps that once.
+//     The worker wakes it when it has news, after a short time, or as it falls asleep itself.
 package idle
 
 import "time"

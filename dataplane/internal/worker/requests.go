@@ -65,7 +65,7 @@ type Client struct {
 }
 
 // AddClient starts to serve a client's bell.
-func (w *Worker) AddClient(bell *abi.Bell, ahs *ids.Table[*engine.AH]) (Client, error) {
+func (w *Worker) AddClient(bell *abi.Bell, waiters *abi.Waiters, ahs *ids.Table[*engine.AH]) (Client, error) {
 	fd, err := newEventFD()
 	if err != nil {
 		return Client{}, fmt.Errorf("make a client's eventfd: %w", err)
@@ -74,7 +74,7 @@ func (w *Worker) AddClient(bell *abi.Bell, ahs *ids.Table[*engine.AH]) (Client, 
 		_ = unix.Close(fd)
 		return Client{}, err
 	}
-	client := Client{w.engine.NewClient(bell, ahs), w, fd}
+	client := Client{w.engine.NewClient(bell, waiters, ahs), w, fd}
 	w.Do(engine.Request{Run: func(c engine.Control) { c.AddClient(client.Client) }})
 	w.pool.mu.Lock()
 	defer w.pool.mu.Unlock()

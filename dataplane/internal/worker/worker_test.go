@@ -33,7 +33,7 @@ func newWorker(t *testing.T, pool *Pool) *Worker {
 func TestADrivenWorkerStops(t *testing.T) {
 	for round := range 200 {
 		w := newWorker(t, nil)
-		w.Do(engine.Request{Run: func(c engine.Control) { c.AddClient(w.engine.NewClient(new(abi.Bell), nil)) }})
+		w.Do(engine.Request{Run: func(c engine.Control) { c.AddClient(w.engine.NewClient(new(abi.Bell), new(abi.Waiters), nil)) }})
 		w.Start()
 		time.Sleep(2 * time.Millisecond)
 		w.wake()
