@@ -115,7 +115,7 @@ int main(int argc, char **argv)
 
 	struct device d = open_device();
 	qp = new_qp(&d, d.cq, NULL);
-	MUST(mr = ibv_reg_mr(d.pd, memory, size, ALL_ACCESS));
+	MUST(mr = ibv_reg_mr(d.pd, memory, size, ALL_ACCESS | IBV_ACCESS_ON_DEMAND)); // any other registration would itself block on the file
 	setlinebuf(stdout);
 	printf("%" PRIu32 " %" PRIu32 " %" PRIuPTR "\n", qp->qp_num, mr->rkey, (uintptr_t)memory);
 	for (char line[128]; fgets(line, sizeof line, stdin);)
