@@ -83,12 +83,13 @@ static int relay(struct context *context, const struct command *cmd, struct exch
 	struct purge stale = purge_prepare(&context->objects, cmd);
 	int cancel_state;
 	int result = connection_lock(c, &cancel_state);
-	if (result == 0) {
+	bool locked = result == 0;
+	if (locked)
 		result = relay_locked(context, cmd, x);
-		connection_unlock(c, cancel_state);
-	}
-	if (resized)
+	if (resized) // before a new CQ can take a destroyed one's record
 		objects_end_resize(resized);
+	if (locked)
+		connection_unlock(c, cancel_state);
 	if (result == 0)
 		purge_run(stale);
 	return result;

@@ -70,7 +70,7 @@ func TestNothingOutlivesAKilledTest(t *testing.T) {
 }
 
 func TestRoceDumpListsTheCaptures(t *testing.T) {
-	dump := exec.Command("bash", "-c", "LC_ALL=C; ../roce-dump *.pcap | diff - packets.txt")
+	dump := exec.Command("bash", "-c", "LC_ALL=C; ../tools/roce-dump *.pcap | diff - packets.txt")
 	dump.Dir = testnet.Path(t, "tests/captures")
 	if out, err := dump.CombinedOutput(); err != nil {
 		t.Errorf("%v\n%s", err, out)
