@@ -26,9 +26,11 @@ func (c *conn) patchEntry(id uint64, offset uintptr, value uint32) {
 			continue
 		}
 		ring := make([]byte, end-start)
-		_, err := self.ReadAt(ring, start)
-		c.check(err)
-		if at := bytes.Index(ring, word(id)); at >= 0 {
+		n, err := self.ReadAt(ring, start)
+		if n == 0 { // a mapping may reach past the end of the ring file, which grows
+			c.check(err)
+		}
+		if at := bytes.Index(ring[:n], word(id)); at >= 0 {
 			_, err := self.WriteAt(binary.NativeEndian.AppendUint32(nil, value), start+int64(at)+int64(offset))
 			c.check(err)
 			return
