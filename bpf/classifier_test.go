@@ -168,6 +168,15 @@ func TestEveryOpcodeAtEveryShortLength(t *testing.T) {
 			rows[service+6+op] = row{"xdp_write", n}
 		}
 	}
+	// XRC is RC up to SEND with invalidate, with an XRCETH in each request.
+	for op := range 0x18 {
+		if r, known := rows[op]; known {
+			if r.counter != "xdp_response" {
+				r.extensions += 4
+			}
+			rows[0xa0+op] = r
+		}
+	}
 
 	c := serving(t)
 	for op := range 256 {
