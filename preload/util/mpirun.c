@@ -1,5 +1,6 @@
 // A lab gives Open MPI its defaults in variables. mpirun refuses some flags that contradict a variable and passes over
 // others, so the lab lists in ROCED_MPI_DEFAULTS which flags are to remove which: "VARIABLE,flag,flag, VARIABLE,flag,".
+// A choice of an MCA component counts as the flag "framework:component".
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -34,6 +35,13 @@ static void remove_defaults(const char *defaults, const char *flag)
 	}
 }
 
+static void note_component(const char *defaults, const char *framework, const char *component)
+{
+	char flag[60];
+	(void)snprintf(flag, sizeof(flag), "%s:%s", framework, component ? component : "");
+	remove_defaults(defaults, flag);
+}
+
 // The flags end at the program, which is the first word that can be neither a flag nor a flag's value.
 __attribute__((constructor)) static void yield_to_flags(int argc, char **argv)
 {
@@ -41,10 +49,13 @@ __attribute__((constructor)) static void yield_to_flags(int argc, char **argv)
 	if (!defaults || !is_launcher(program_invocation_short_name))
 		return;
 	KEEP_ERRNO;
+	note_component(defaults, "pml", getenv("OMPI_MCA_pml"));
 	for (int i = 1, values = 0; i < argc; i++) {
 		if (argv[i][0] == '-') {
 			remove_defaults(defaults, argv[i] + strspn(argv[i], "-"));
 			values = strstr(argv[i], "mca") ? 2 : 1;
+			if (values == 2 && i + 2 < argc)
+				note_component(defaults, argv[i + 1], argv[i + 2]);
 		} else if (values-- == 0 || is_program(argv[i])) {
 			return;
 		}

@@ -28,6 +28,11 @@ func TestLabYieldsToMPIFlags(t *testing.T) {
 		script += "\necho '" + flags + ":' $(mpirun " + flags + " | sort -n | cut -d ' ' -f 2)"
 		want = append(want, "^"+strings.ReplaceAll(flags, ".", `\.`)+": "+hosts+"$")
 	}
+	// UCX is not loaded beside libfabric, whose cache would then keep stale regions.
+	script += `
+		osc() { "$@" -n 1 sh -c 'echo "[$OMPI_MCA_osc]"'; }
+		echo osc $(osc mpirun) $(osc mpirun --mca pml cm) $(osc env OMPI_MCA_pml=cm mpirun)`
+	want = append(want, `^osc \[sm,ucx\] \[\] \[\]$`)
 	matches(t, h.Run("cd", work, ";", asUser, job, inLab("--hosts 2", script)), append(want, `^job 1$`)...)
 }
 

@@ -19,6 +19,8 @@ var yieldsTo = map[string]string{
 	"OMPI_MCA_rmaps_base_mapping_policy": hostFlags + coreFlags + "N,npernode,pernode,npersocket,ppr,byslot,bynode,bycore,nooversubscribe,",
 	"OMPI_MCA_hwloc_base_binding_policy": coreFlags + "bind-to-core,bind-to-socket,",
 	"OMPI_MCA_rmaps_base_oversubscribe":  "nooversubscribe,",
+	// With libfabric, UCX must not be loaded too: its memory hooks hide a shrinking heap from libfabric's cache.
+	"OMPI_MCA_osc": "pml:cm,",
 }
 
 const (
