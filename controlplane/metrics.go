@@ -49,7 +49,6 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	emit(gauge, "build_info", "The version of roced, as a label.", 1, "version", version.String())
 	emit(gauge, "client_connections", "Open connections of clients.", float64(n.sessions.Connections()))
 	sessions := &n.sessions.Counters
-	emit(counter, "client_batches_total", "Messages of clients that held several commands.", float64(sessions.Batches.Load()))
 	emit(counter, "client_blocking_commands_total", "Commands that a thread of their own waited for.", float64(sessions.BlockingCommands.Load()))
 	emit(counter, "client_core_moves_total", "Times that such a thread was bound to its client's core.", float64(sessions.Moves.Load()))
 

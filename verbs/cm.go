@@ -194,10 +194,13 @@ func (ch *cmChannel) adopt(impl backend.CMID, listener *Listener) *cmID {
 	return id
 }
 
+// explain gives the end of the connection, if that has come, as the reason why a call has failed.
+func (id *cmID) explain(err error) error { return cmp.Or(context.Cause(id.life), err) }
+
 // await waits for the step that a call has started, unless that call failed.
 func (id *cmID) await(ctx context.Context, started error) (backend.CMEvent, error) {
 	if started != nil {
-		return backend.CMEvent{}, cmp.Or(context.Cause(id.life), started)
+		return backend.CMEvent{}, id.explain(started)
 	}
 	select {
 	case e := <-id.progress:
@@ -220,15 +223,11 @@ type cmBinding struct {
 	local, remote netip.AddrPort
 }
 
-// binding returns where the ID is bound, given the event that bound it.
-func (id *cmID) binding(e backend.CMEvent) (cmBinding, error) {
-	route := e.Route
-	if route == nil {
-		queried, err := id.impl.Route()
-		if err != nil {
-			return cmBinding{}, err
-		}
-		route = &queried
+// binding returns where the ID is bound.
+func (id *cmID) binding() (cmBinding, error) {
+	route, err := id.impl.Route()
+	if err != nil {
+		return cmBinding{}, err
 	}
 	dev, err := id.channel.device(route.Device)
 	return cmBinding{dev, route.Local, route.Remote}, err

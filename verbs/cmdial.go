@@ -99,12 +99,12 @@ func (n *Node) route(ctx context.Context, source netip.Addr, dst netip.AddrPort,
 }
 
 func (r *Route) resolve(ctx context.Context, src, dst netip.AddrPort) error {
-	e, err := r.id.await(ctx, r.id.impl.ResolveAddr(src, dst, resolveTimeout))
-	if err == nil && e.Route == nil {
-		e, err = r.id.await(ctx, r.id.impl.ResolveRoute(resolveTimeout))
+	_, err := r.id.await(ctx, r.id.impl.ResolveAddr(src, dst, resolveTimeout))
+	if err == nil {
+		_, err = r.id.await(ctx, r.id.impl.ResolveRoute(resolveTimeout))
 	}
 	if err == nil {
-		r.cmBinding, err = r.id.binding(e)
+		r.cmBinding, err = r.id.binding()
 	}
 	return err
 }
@@ -131,7 +131,7 @@ func (r *Route) connect(ctx context.Context, qp *QP, privateData []byte) (*Conn,
 		reply, err = r.id.await(ctx, r.id.impl.Connect(qp.cmParams(privateData)))
 	}
 	if err == nil {
-		err = r.id.ready(qp, reply)
+		err = r.id.ready(qp)
 	}
 	if err == nil {
 		err = r.id.impl.Establish()

@@ -137,7 +137,7 @@ func (l *Listener) Request(ctx context.Context) (*Request, error) {
 		select {
 		case r := <-l.requests:
 			var err error
-			r.cmBinding, err = r.id.binding(r.event)
+			r.cmBinding, err = r.id.binding()
 			if err == nil {
 				return r, nil
 			}
@@ -240,7 +240,7 @@ func (r *Request) accept(ctx context.Context, qp *QP, privateData []byte) (*Conn
 	}
 	err := cmp.Or(ctx.Err(), r.checkKind(false), r.checkQP(qp, RC), checkPrivateData(privateData, maxAcceptData))
 	if err == nil {
-		err = r.id.ready(qp, r.event)
+		err = r.id.ready(qp)
 	}
 	if err == nil {
 		params := qp.cmParams(privateData)

@@ -152,18 +152,12 @@ func (qp *QP) cmParams(privateData []byte) backend.CMParams {
 }
 
 // ready takes qp from INIT to RTS with what the two ends have agreed.
-// e is the peer's request or reply.
-func (id *cmID) ready(qp *QP, e backend.CMEvent) (err error) {
+func (id *cmID) ready(qp *QP) error {
 	reads := uint8(qp.obj.dev.reads())
-	for i, state := range []QPState{StateRTR, StateRTS} {
-		var a backend.CMQPAttr
-		if e.QPAttrs != nil {
-			a = e.QPAttrs[i]
-		} else {
-			a, err = id.impl.QPAttr(rdma.QPState(state))
-		}
+	for _, state := range []QPState{StateRTR, StateRTS} {
+		a, err := id.impl.QPAttr(rdma.QPState(state))
 		if err != nil {
-			return err
+			return id.explain(err)
 		}
 		a.State, a.MaxRdAtomic, a.MaxDestRdAtomic = rdma.QPState(state), min(a.MaxRdAtomic, reads), min(a.MaxDestRdAtomic, reads)
 		a.MinRNRTimer = 12 // 0.64 ms; we let the peer retry for ever, so it need not wait rdma_cm's 655 ms

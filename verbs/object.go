@@ -9,9 +9,9 @@ import (
 	"syscall"
 )
 
-// Control calls on different objects run at once, so that a back end can send
-// them together. Locks are taken in this order: the device's gate, objects by
-// age, the locks of data calls, the device's mu.
+// Control calls on different objects run at once, so that one which waits, as for
+// ARP, holds up no other. Locks are taken in this order: the device's gate, objects
+// by age, the locks of data calls, the device's mu.
 
 // A kind is a type of object. Each uses only kinds that come after it, so a
 // device closes them in this order.

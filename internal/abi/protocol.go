@@ -118,8 +118,6 @@ const (
 	// CmdLocateRange takes a LocateRangeCmd and replies with a LocateRangeResp. It is the daemon's
 	// half of a prefetch.
 	CmdLocateRange
-	// CmdBatch leads a batch (see package ipc). It has no sizes after it.
-	CmdBatch
 	// CmdWatch takes nothing. Its reply brings a watch (see package cause) on the QPs that are made afterwards.
 	CmdWatch Command = 0xc8
 	// CmdAskFault takes an AskFaultCmd and replies with an AskFaultResp. See Doorbells.Faulty.

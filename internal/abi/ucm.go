@@ -44,10 +44,7 @@ const (
 	UCMResolveIBService UCMCommand = 23
 	UCMWriteEvent       UCMCommand = 24
 
-	// UCMGetEventAhead is roced's own. It is GET_EVENT with the answers to the
-	// commands that always follow, which saves a connection a quarter of its round trips.
-	UCMGetEventAhead UCMCommand = 0xc0
-	// UCMProbe is roced's own too. It tests the path of an ID that has a route.
+	// UCMProbe is roced's own. It tests the path of an ID that has a route.
 	UCMProbe UCMCommand = 0xc1
 )
 
@@ -280,16 +277,6 @@ type UCMEventResp struct {
 	Param  [304]byte // a UCMUDParam for a datagram ID, else a UCMConnParam
 	_      uint32
 	ECE    UCMECE
-}
-
-// UCMEventAheadResp answers UCMGetEventAhead. It is cut short after the last part that the event has.
-type UCMEventAheadResp struct {
-	Event UCMEventResp
-	// Route comes with CONNECT_REQUEST and CONNECT_RESPONSE, and with
-	// ADDR_RESOLVED, after which the route counts as resolved too.
-	Route UCMRouteResp
-	// ToRTR and ToRTS come with the first two, while the connection lives.
-	ToRTR, ToRTS UCMQPAttrResp
 }
 
 // UCMWriteEventCmd is the start of rdma_ucm_write_cm_event.

@@ -49,7 +49,6 @@ type CMID interface {
 type CMRoute struct {
 	Local, Remote netip.AddrPort
 	Device        DeviceKey // zero while bound to a wildcard
-	Port          uint8
 }
 
 // CMParams is rdma_conn_param.
@@ -77,9 +76,4 @@ type CMEvent struct {
 	// Address and QKey, with Params.QPN and Params.PrivateData, are rdma_ud_param.
 	Address rdma.Address
 	QKey    uint32
-
-	// A back end may give ahead what the ID's methods would return. With
-	// CMAddrResolved, a Route means that ResolveRoute is done too.
-	Route   *CMRoute
-	QPAttrs []CMQPAttr // for RTR and RTS, or none
 }

@@ -1,9 +1,13 @@
 package backend
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
+	"os"
 	"sync"
 	"sync/atomic"
+	"syscall"
 
 	"github.com/roced/roced/internal/rdma"
 )
@@ -71,4 +75,29 @@ func (l *Listeners) Completion(key uint64) {
 	if found, ok := l.m.Load(key); ok && found.(listener).onCompletion != nil {
 		found.(listener).onCompletion()
 	}
+}
+
+// An EventFile lets a goroutine wait, in Go's poller, for the events of a descriptor.
+type EventFile struct{ *os.File }
+
+// NewEventFile takes over fd, and makes it non-blocking.
+func NewEventFile(fd int) (EventFile, error) {
+	if err := syscall.SetNonblock(fd, true); err != nil {
+		return EventFile{}, errors.Join(err, syscall.Close(fd))
+	}
+	return EventFile{os.NewFile(uintptr(fd), "RDMA events")}, nil
+}
+
+// Next calls get until it gives anything but EAGAIN. Close waits for a get in progress.
+func (f EventFile) Next(get func() error) error {
+	raw, err := f.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var got error
+	err = raw.Read(func(uintptr) bool {
+		got = get()
+		return !errors.Is(got, syscall.EAGAIN)
+	})
+	return cmp.Or(err, got)
 }

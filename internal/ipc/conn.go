@@ -25,10 +25,9 @@ var ErrDisconnected = abi.Errorf(unix.EIO, "the connection to roced is lost")
 type Conn struct {
 	abi.Welcome
 
-	sock  *Socket
-	queue combiner
-	mu    sync.Mutex // one message at a time
-	buf   []byte
+	sock *Socket
+	mu   sync.Mutex // one message at a time
+	buf  []byte
 }
 
 // Options say which file to open. abi.FileKind says what goes in Files.
@@ -83,10 +82,6 @@ func VersionError(client uint32, clientRelease string, daemon uint32, daemonRele
 		describe(client, clientRelease), describe(daemon, daemonRelease), remedy)
 }
 
-// UseBlockingIO has commands wait for their replies on the caller's thread, which is
-// faster. Call it first, and only if the other end is in another process.
-func (c *Conn) UseBlockingIO() error { return c.sock.SetBlocking(true, unix.Timeval{}) }
-
 // Exchange sends a message as it is, and returns the reply's data and descriptors.
 // While the command waits in the daemon, other goroutines can give theirs.
 func (c *Conn) Exchange(msg []byte, send ...int) (data []byte, fds []int, err error) {
@@ -122,11 +117,9 @@ func (c *Conn) exchangeOnce(msg []byte, send []int) (data []byte, fds []int, err
 // Call runs a verbs command. resp points to the kernel's response struct and then, where the
 // command has it, to rxe's.
 func (c *Conn) Call(cmd abi.Command, req any, resp ...any) error {
-	data, err := c.Do(abi.MarshalCommand(cmd, req, resp...))
-	if err != nil {
-		return err
-	}
-	return abi.Unmarshal(data, resp...)
+	fds, err := c.CallFDs(cmd, nil, req, resp...)
+	CloseFDs(fds)
+	return err
 }
 
 // CallFDs is Call for the commands that send or return descriptors.

@@ -1,3 +1,3 @@
 // Package ipc carries the messages of package abi over a Unix socket: it has the
-// socket, the client's end of a connection, replies, and batches of commands.
+// socket, the client's end of a connection, and replies.
 package ipc

@@ -13,32 +13,24 @@ import (
 
 const replyHeaderBytes = 8
 
-// replyOf returns a reply's header and the rest. The data of a refusal is its cause in JSON, if it
-// has one and that leaves half of the room. The text is cut to fit.
-func replyOf(data []byte, err error, room int) (abi.ReplyHeader, []byte) {
-	if err == nil {
-		return abi.ReplyHeader{DataLen: uint32(len(data))}, data
-	}
-	errno, text := unix.EIO, err.Error()
-	errors.As(err, &errno)
-	data = nil
-	if c, ok := errors.AsType[*cause.Cause](err); ok {
-		if encoded, _ := json.Marshal(c); len(encoded) <= room/2 {
-			data = encoded
-		}
-	}
-	text = text[:min(len(text), room-replyHeaderBytes-len(data))]
-	return abi.ReplyHeader{Errno: uint32(errno), DataLen: uint32(len(data))}, append(data, text...)
-}
-
-func appendHeader(b []byte, h abi.ReplyHeader) []byte {
-	return binary.NativeEndian.AppendUint32(binary.NativeEndian.AppendUint32(b, h.Errno), h.DataLen)
-}
-
-// AppendReply adds the reply to a command. An error that wraps no errno is sent as EIO.
+// AppendReply adds the reply to a command. An error that wraps no errno is sent as EIO. The data of a
+// refusal is its cause in JSON, if it has one and that leaves half of the room. The text is cut to fit.
 func AppendReply(b, data []byte, err error) []byte {
-	h, rest := replyOf(data, err, abi.MaxReplyBytes)
-	return append(appendHeader(b, h), rest...)
+	var errno unix.Errno
+	var text string
+	if err != nil {
+		errno, text, data = unix.EIO, err.Error(), nil
+		errors.As(err, &errno)
+		if c, ok := errors.AsType[*cause.Cause](err); ok {
+			if encoded, _ := json.Marshal(c); len(encoded) <= abi.MaxReplyBytes/2 {
+				data = encoded
+			}
+		}
+		text = text[:min(len(text), abi.MaxReplyBytes-replyHeaderBytes-len(data))]
+	}
+	b = binary.NativeEndian.AppendUint32(b, uint32(errno))
+	b = binary.NativeEndian.AppendUint32(b, uint32(len(data)))
+	return append(append(b, data...), text...)
 }
 
 // ParseReply returns a reply's data, which aliases b, or its *Error.

@@ -2,6 +2,7 @@ package ipc
 
 import (
 	"cmp"
+	"encoding/binary"
 	"errors"
 	"io"
 	"net"
@@ -15,7 +16,7 @@ import (
 )
 
 // Socket is a connection that can leave the Go runtime's poller. Waiting for a
-// command or a reply in the kernel, on the caller's own thread, costs half as
+// command in the kernel, on the caller's own thread, costs half as
 // much as waiting through the poller; but it holds that thread.
 //
 // One goroutine at a time uses a Socket. Any may call Close.
@@ -185,6 +186,11 @@ func ReadMessage(c syscall.Conn, buf []byte) (msg []byte, fds []int, err error) 
 		return buf[:n], nil, err
 	}
 	return buf[:n], fds, nil
+}
+
+// Leads reports whether a message begins with a command's number.
+func Leads(msg []byte, command abi.Command) bool {
+	return len(msg) >= 4 && abi.Command(binary.NativeEndian.Uint32(msg)) == command
 }
 
 // CloseFDs closes descriptors that came with a message.

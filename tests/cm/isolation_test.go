@@ -42,7 +42,13 @@ func requestAs(server netip.AddrPort, qpn uint32) error {
 		err = id.ResolveAddr(netip.AddrPort{}, server, testnet.Patience)
 	}
 	if err == nil {
-		_, err = channel.Event() // which resolves the route too
+		_, err = channel.Event()
+	}
+	if err == nil {
+		err = id.ResolveRoute(testnet.Patience)
+	}
+	if err == nil {
+		_, err = channel.Event()
 	}
 	if err == nil {
 		err = id.Connect(backend.CMParams{QPN: qpn})

@@ -136,13 +136,6 @@ func TestCommandMechanismsAreUsed(t *testing.T) {
 		masks := a.Run(fmt.Sprintf("cat /proc/%d/task/*/status /proc/self/status | grep Cpus_allowed: | sort -u", a.daemon.PID))
 		return strings.Count(masks, "Cpus_allowed:") == 1
 	})
-	testnet.Eventually(t, "goroutines to share a message", func() bool {
-		churn(t, a, b, ownQueues, 16, 100)
-		return a.metric(t, "roced_client_batches_total") > 0
-	})
-	if a.daemon.Counter("cm_events_with_route") == 0 {
-		t.Error("no event brought its route")
-	}
 	if percent := a.metric(t, "go_gc_gogc_percent"); percent <= 100 && os.Getenv("GOGC") == "" {
 		t.Errorf("GOGC is %v, and the daemon should collect garbage less often than Go's default", percent)
 	}

@@ -7,7 +7,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
-	"github.com/roced/roced/internal/ipc"
 )
 
 // A client's threads share one connection, so a command that waits for a neighbour or for pages
@@ -100,9 +99,6 @@ func (s *Session) tick() {
 
 // command runs a command, or gives the outcome of the background command that it repeats.
 func (s *Session) command(c *Call) ([]byte, error) {
-	if ipc.IsBatch(c.Msg) {
-		s.server.Counters.Batches.Add(1)
-	}
 	p := &s.slow
 	p.mu.Lock()
 	result, repeated := p.outcomes[string(c.Msg)]

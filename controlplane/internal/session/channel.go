@@ -4,7 +4,7 @@ import "sync"
 
 // Channel is an open rdma_cm channel. Its calls come one at a time.
 type Channel interface {
-	// Command runs one write() of rdma_user_cm.h, or a batch of them, and returns
+	// Command runs one write() of rdma_user_cm.h, and returns
 	// the data of the reply. It must not keep msg. Errors wrap a unix.Errno.
 	Command(msg []byte) (response []byte, err error)
 	Close()

@@ -44,7 +44,7 @@ type Config struct {
 // Server serves the clients of one node. Its methods are safe from any goroutine.
 type Server struct {
 	// Counters show how often the mechanisms that speed commands up are used.
-	Counters struct{ Batches, BlockingCommands, Moves atomic.Uint64 }
+	Counters struct{ BlockingCommands, Moves atomic.Uint64 }
 
 	config   Config
 	refusals chan struct{}

@@ -23,10 +23,8 @@ type Channel struct {
 	flush  func()
 	ids    map[*id]struct{} // nil once closed
 	events list.List
-	// started are the resolutions that the present message began. They run once the lock is free.
-	started []*resolution
-	// left are the channels from which it has taken IDs. They are flushed then.
-	left []*Channel
+	// rest is what the present command has left to do once the lock is free, if anything.
+	rest func() error
 }
 
 // event is in two lists, its channel's and its ID's, so that neither reading
@@ -155,31 +153,6 @@ func (ch *Channel) getEvent(*abi.ResponseCmd) (any, error) {
 	return &e.resp, nil
 }
 
-func (ch *Channel) getEventAhead(cmd *abi.ResponseCmd) (any, error) {
-	resp, err := ch.getEvent(cmd)
-	if err != nil {
-		return nil, err
-	}
-	e, parts := resp.(*abi.UCMEventResp), []any{resp}
-	id := ch.s.ids[e.ID]
-	switch {
-	case e.Type == rdma.CMAddrResolved && id.state == addrResolved:
-		id.state = routeResolved
-		parts = append(parts, id.route())
-	case (e.Type == rdma.CMConnectRequest || e.Type == rdma.CMConnectResponse) && id.state == connecting:
-		parts = append(parts, id.route())
-		rtr, rtrErr := id.qpAttr(rdma.QPRTR)
-		rts, rtsErr := id.qpAttr(rdma.QPRTS)
-		if rtrErr == nil && rtsErr == nil { // or else INIT_QP_ATTR will say why
-			parts = append(parts, rtr, rts)
-		}
-	}
-	if len(parts) > 1 {
-		id.link.stats.eventsWithRoute++
-	}
-	return parts, nil
-}
-
 func (ch *Channel) migrateID(cmd *abi.UCMIDCmd) (any, error) {
 	from := ch.s.channels[cmd.Arg]
 	if from == nil || !from.client.owner.SameUser(ch.client.owner) {
@@ -194,7 +167,10 @@ func (ch *Channel) migrateID(cmd *abi.UCMIDCmd) (any, error) {
 	}
 	if from != ch {
 		id.moveTo(ch)
-		ch.left = append(ch.left, from)
+		ch.rest = func() error {
+			from.flush() // or its descriptor could still announce the events that have moved
+			return nil
+		}
 	}
 	return abi.DestroyResp{EventsReported: id.reported}, nil
 }

@@ -7,7 +7,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
-	"github.com/roced/roced/internal/ipc"
 )
 
 const headerBytes = 8
@@ -27,7 +26,6 @@ var commands = map[abi.UCMCommand]command{
 	abi.UCMDestroyID:        {decoded((*Channel).destroyID), 4},
 	abi.UCMMigrateID:        {decoded((*Channel).migrateID), 4},
 	abi.UCMGetEvent:         {decoded((*Channel).getEvent), binary.Size(abi.UCMEventResp{}) - 12},
-	abi.UCMGetEventAhead:    {decoded((*Channel).getEventAhead), binary.Size(abi.UCMEventAheadResp{})},
 	abi.UCMProbe:            {decoded((*Channel).probe), 0},
 	abi.UCMWriteEvent:       {decoded((*Channel).writeEvent), 0},
 	abi.UCMSetOption:        {(*Channel).setOption, 0},
@@ -83,23 +81,16 @@ func checkRoom(cmd abi.UCMCommand, room, needed int) error {
 	return nil
 }
 
-// Command serves what a client wrote to its rdma_cm file, a command or a batch,
-// and returns what belongs at the command's response pointer. It waits for no
-// peer: GET_EVENT fails with EAGAIN when no event waits. Errors wrap a unix.Errno.
+// Command serves what a client wrote to its rdma_cm file, and returns what belongs at the command's response
+// pointer. It waits for no peer: GET_EVENT fails with EAGAIN when no event waits. Errors wrap a unix.Errno.
 func (ch *Channel) Command(msg []byte) ([]byte, error) {
 	ch.s.mu.Lock()
-	data, err := ipc.Answer(msg, ch.run)
-	started, left := ch.started, ch.left
-	ch.started, ch.left = nil, nil
-	ch.s.unlock() // which sends a batch's MADs together
-	for _, from := range left {
-		from.flush() // or its descriptor could still announce the events that have moved
-	}
-	for _, r := range started {
-		// A batch has its replies by now, so there a missing route becomes an event.
-		if refusal := r.run(!ipc.IsBatch(msg)); refusal != nil {
-			return nil, refusal
-		}
+	data, err := ch.run(msg)
+	rest := ch.rest
+	ch.rest = nil
+	ch.s.unlock()
+	if rest != nil {
+		err = rest()
 	}
 	return data, err
 }
@@ -122,9 +113,6 @@ func (ch *Channel) run(msg []byte) ([]byte, error) {
 		return nil, err
 	}
 	response, err := cmd.run(ch, msg[headerBytes:], int(h.Out))
-	for _, l := range ch.s.links {
-		l.takeEvents()
-	}
 	if err != nil {
 		return nil, err
 	}

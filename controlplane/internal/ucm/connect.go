@@ -274,12 +274,8 @@ func (ch *Channel) initQPAttr(cmd *abi.UCMIDCmd) (any, error) {
 	if id.link == nil || cmd.Arg > uint32(rdma.QPError) {
 		return nil, id.wrongState("give QP attributes")
 	}
-	return id.qpAttr(rdma.QPState(cmd.Arg))
-}
-
-func (id *id) qpAttr(state rdma.QPState) (*abi.UCMQPAttrResp, error) {
 	const initMask = rdma.AttrState | rdma.AttrPKeyIndex | rdma.AttrPort
-	attr := &abi.UCMQPAttrResp{State: uint32(state), Port: 1}
+	attr := &abi.UCMQPAttrResp{State: cmd.Arg, Port: 1}
 	switch {
 	case id.datagram():
 		attr.Mask, attr.QKey = initMask|rdma.AttrQKey, abi.UCMQKey
@@ -287,7 +283,7 @@ func (id *id) qpAttr(state rdma.QPState) (*abi.UCMQPAttrResp, error) {
 		attr.Mask = initMask | rdma.AttrAccess
 	case id.conn.State < cm.REQSent || id.conn.State > cm.Established:
 		return nil, id.wrongState("give QP attributes")
-	case state == rdma.QPInit:
+	case rdma.QPState(cmd.Arg) == rdma.QPInit:
 		attr.Mask, attr.Access = initMask|rdma.AttrAccess, rdma.AccessRemoteWrite
 		if id.conn.QP.ResponderResources > 0 {
 			attr.Access |= rdma.AccessRemoteRead | rdma.AccessRemoteAtomic | rdma.AccessFlushGlobal

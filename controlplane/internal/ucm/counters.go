@@ -3,7 +3,7 @@ package ucm
 import "github.com/roced/roced/internal/rdma"
 
 type linkStats struct {
-	noListener, badHeader, badMTU, backlogFull, unresolved, sendErrors, eventsWithRoute uint64
+	noListener, badHeader, badMTU, backlogFull, unresolved, sendErrors uint64
 }
 
 // Counters returns the link's counters, always in the same order.
@@ -31,6 +31,5 @@ func (l *Link) Counters() []rdma.Counter {
 		{Name: "cm_half_open_full", Help: "Requests rejected at the limit max-cm-half-open.", Value: m.HalfOpenFull},
 		{Name: "cm_unresolved", Help: "Address resolutions that found no next hop.", Value: own.unresolved},
 		{Name: "cm_send_errors", Help: "CM messages not sent, for want of a next hop or of room.", Value: own.sendErrors},
-		{Name: "cm_events_with_route", Help: "Events that brought a Go client its route too, which saves it commands.", Value: own.eventsWithRoute},
 	}
 }

@@ -135,18 +135,6 @@ func (l *Link) Remove() {
 
 // takeOutput delivers the Manager's events, queues its MADs and sets its timer.
 func (l *Link) takeOutput() {
-	l.takeEvents()
-	for _, p := range l.manager.Packets() {
-		l.enqueue(p)
-	}
-	// A timer that fires early only comes here again.
-	if next := l.manager.Deadline(); !next.IsZero() && (l.deadline.IsZero() || next.Before(l.deadline)) {
-		l.deadline = next
-		l.timer.Reset(time.Until(next))
-	}
-}
-
-func (l *Link) takeEvents() {
 	for events := l.manager.Events(); len(events) > 0; events = l.manager.Events() {
 		for _, e := range events {
 			if e.Kind == cm.Request {
@@ -155,5 +143,13 @@ func (l *Link) takeEvents() {
 				owner.deliver(e)
 			}
 		}
+	}
+	for _, p := range l.manager.Packets() {
+		l.enqueue(p)
+	}
+	// A timer that fires early only comes here again.
+	if next := l.manager.Deadline(); !next.IsZero() && (l.deadline.IsZero() || next.Before(l.deadline)) {
+		l.deadline = next
+		l.timer.Reset(time.Until(next))
 	}
 }

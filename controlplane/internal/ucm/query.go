@@ -39,13 +39,9 @@ func (ch *Channel) queryRoute(cmd *abi.UCMIDCmd) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return id.route(), nil
-}
-
-func (id *id) route() *abi.UCMRouteResp {
 	resp := &abi.UCMRouteResp{Src: sockaddr(id.local, id.index), Dst: sockaddr(id.remote, id.index), DeviceIndex: noDeviceIndex}
 	if id.link == nil {
-		return resp
+		return resp, nil
 	}
 	resp.NodeGUID, resp.Port, resp.DeviceIndex = bigEndian(id.link.config.GUID), 1, id.link.config.DeviceIndex()
 	service, p := id.path(), &resp.Paths[0]
@@ -58,7 +54,7 @@ func (id *id) route() *abi.UCMRouteResp {
 		p.RateSelector, p.Rate = exactly, rate10G
 		p.PacketLifeTimeSelector, p.PacketLifeTime = exactly, lifeTime(service)
 	}
-	return resp
+	return resp, nil
 }
 
 func (ch *Channel) query(body []byte, room int) (any, error) {

@@ -60,7 +60,7 @@ func (ch *Channel) resolveIP(cmd *abi.UCMResolveCmd) (any, error) {
 		id: id, src: id.service.Local, dst: remote.Addr(), index: cmp.Or(id.index, index),
 		timeout: max(time.Duration(cmd.TimeoutMS)*time.Millisecond, minReachTimeout),
 	}
-	ch.started = append(ch.started, id.resolution)
+	ch.rest = id.resolution.run
 	return nil, nil
 }
 
@@ -130,19 +130,15 @@ func (l *Link) knowsNextHop(src, dst netip.Addr) bool {
 }
 
 // run is called without the lock. It leaves a wait for the next hop to a goroutine. Failures are
-// events; but like the kernel, if it may, it refuses the command itself when the host has no route.
-func (r *resolution) run(mayRefuse bool) (refusal error) {
+// events; but like the kernel, it refuses the command itself when the host has no route.
+func (r *resolution) run() (refusal error) {
 	s := r.id.s
 	route, err := s.config.Route(r.src, r.dst, r.index)
-	if err != nil && mayRefuse {
+	if err != nil {
 		r.withdraw(err)
 		return err
 	}
-	var link *Link
-	var own Address
-	if err == nil {
-		link, own, err = r.source(route)
-	}
+	link, own, err := r.source(route)
 	end := func(err error) {
 		s.mu.Lock()
 		defer s.mu.Unlock()

@@ -79,22 +79,6 @@ func TestConnection(t *testing.T) {
 	}
 }
 
-// GET_EVENT_AHEAD must say what the commands that it saves would say.
-func TestEventAhead(t *testing.T) {
-	onNetwork(t, settings.Limits{}, func(a, b *node) {
-		client, server := a.open(user), b.open(user)
-		server.listen(tcp, "0.0.0.0:7471", 0)
-		client.dial(tcp, "192.0.2.2:7471", "")
-		time.Sleep(time.Millisecond)
-		var got abi.UCMEventAheadResp
-		server.do(abi.UCMGetEventAhead, abi.ResponseCmd{}, &got)
-		id := got.Event.ID
-		if got.Route != server.route(id) || got.ToRTR != server.qpAttr(id, rdma.QPRTR) || got.ToRTS != server.qpAttr(id, rdma.QPRTS) {
-			t.Errorf("got %+v", got)
-		}
-	})
-}
-
 func TestOwnAddresses(t *testing.T) {
 	onNetwork(t, settings.Limits{}, func(a, b *node) {
 		client, server := a.open(user), a.open(user)
@@ -390,7 +374,7 @@ func FuzzCommands(f *testing.F) {
 		}
 		f.Add(simple(abi.UCMDestroyID), simple(abi.UCMGetEvent)[:9])
 		f.Add(abi.MarshalUCM(abi.UCMResolveIP, abi.UCMResolveCmd{ID: id, Dst: sa("192.0.2.1:1")}, nil),
-			abi.MarshalUCM(abi.UCMGetEventAhead, abi.ResponseCmd{}, abi.UCMEventAheadResp{}))
+			abi.MarshalUCM(abi.UCMGetEvent, abi.ResponseCmd{}, abi.UCMEventResp{}))
 		f.Add(abi.MarshalUCM(abi.UCMConnect, connectCmd(id, "x"), nil), abi.MarshalUCM(abi.UCMReject, abi.UCMRejectCmd{ID: id}, nil))
 		f.Add(abi.MarshalUCM(abi.UCMListen, abi.UCMArgCmd{ID: id}, nil), abi.MarshalUCM(abi.UCMDisconnect, abi.HandleCmd{Handle: id}, nil))
 		f.Add(abi.MarshalUCM(abi.UCMResolveIP, abi.UCMResolveCmd{ID: id, Dst: sa("[::1]:1")}, nil),

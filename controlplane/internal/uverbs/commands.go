@@ -10,7 +10,6 @@ import (
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/fault"
-	"github.com/roced/roced/internal/ipc"
 )
 
 // handler runs one command, and returns what belongs at its response pointer.
@@ -89,27 +88,20 @@ var verbs = map[abi.Command]verb{
 	abi.CmdQPFailure: {"", silent((*context).qpFailure), nil},
 }
 
-// Command runs a verbs command, or a batch.
+// Command runs a verbs command.
 func (c *context) Command(received *session.Call) ([]byte, error) {
 	return c.commandOf(caller{peer: &c.Peer, moves: &c.moves}, received)
 }
 
 func (c *context) commandOf(who caller, received *session.Call) ([]byte, error) {
 	c.caller, c.call = who, received
-	if ipc.IsBatch(received.Msg) {
-		c.call = new(session.Call) // with no descriptors: a later command could close one that an earlier one returns
-	}
-	return ipc.Answer(received.Msg, c.run)
-}
-
-func (c *context) run(msg []byte) ([]byte, error) {
-	req, err := abi.ParseCommand(msg)
+	req, err := abi.ParseCommand(received.Msg)
 	if err != nil {
 		return nil, err
 	}
 	v, known := verbs[req.Command]
 	if !known {
-		return listing{c.server, c.Session}.run(msg)
+		return listing{c.server, c.Session}.run(req)
 	}
 	if !c.started && req.Command != abi.CmdGetContext && req.Command != abi.CmdWatch && req.Command != abi.CmdFollowMoves {
 		return nil, abi.Errorf(unix.EINVAL, "the first command must be GET_CONTEXT")

@@ -1,11 +1,9 @@
 package uverbs
 
 import (
-	"encoding/binary"
 	"testing"
 
 	"github.com/roced/roced/internal/abi"
-	"github.com/roced/roced/internal/ipc"
 	"github.com/roced/roced/tests/testnet"
 )
 
@@ -51,18 +49,4 @@ func TestEventsBeyondTheSocket(t *testing.T) {
 	if readable(q.Theirs) {
 		t.Error("an event is left over")
 	}
-}
-
-// By the time of the reply, the descriptor's number could be another client's.
-func TestBatchSendsNoDescriptor(t *testing.T) {
-	c := newRig(t, rigConfig{}).open(t)
-	batch := binary.NativeEndian.AppendUint32(nil, uint32(abi.CmdBatch))
-	create := abi.MarshalCommand(abi.CmdCreateCompChannel, abi.ResponseCmd{}, new(abi.HandleResp))
-	batch = append(binary.NativeEndian.AppendUint32(batch, uint32(len(create))), create...)
-	_, fds, err := c.Exchange(batch)
-	ipc.CloseFDs(fds)
-	if err != nil || len(fds) > 0 {
-		t.Fatalf("%d descriptors, %v", len(fds), err)
-	}
-	c.must(abi.CmdDestroyCompChannel, abi.HandleCmd{Handle: 1})
 }

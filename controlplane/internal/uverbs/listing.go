@@ -19,7 +19,10 @@ func (listing) Close() {}
 
 // Command also serves the commands that wait for a link's updates, which a context must not.
 func (f listing) Command(call *session.Call) ([]byte, error) {
-	req, _ := abi.ParseCommand(call.Msg) // run reports a bad one
+	req, err := abi.ParseCommand(call.Msg)
+	if err != nil {
+		return nil, err
+	}
 	switch req.Command {
 	case abi.CmdNetlink:
 		return f.netlink(req.Body)
@@ -28,14 +31,10 @@ func (f listing) Command(call *session.Call) ([]byte, error) {
 	case abi.CmdRefreshCounters:
 		return nil, f.server.refreshCounters()
 	}
-	return f.run(call.Msg)
+	return f.run(req)
 }
 
-func (f listing) run(msg []byte) ([]byte, error) {
-	req, err := abi.ParseCommand(msg)
-	if err != nil {
-		return nil, err
-	}
+func (f listing) run(req abi.Request) ([]byte, error) {
 	switch req.Command {
 	case abi.CmdListDevices:
 		return json.Marshal(f.server.linkNames())

@@ -39,7 +39,7 @@ var loadCM = sync.OnceValue(func() error {
 // A cmChannel is an rdma_event_channel. No call on it blocks, so one lock covers
 // them all, and an event is acknowledged before anything else can happen to its ID.
 type cmChannel struct {
-	file eventFile
+	file backend.EventFile
 
 	mu  sync.Mutex
 	ptr uintptr // 0 once closed
@@ -90,7 +90,7 @@ func (c *cmChannel) CreateID(datagram bool) (backend.CMID, error) {
 }
 
 func (c *cmChannel) Event() (event backend.CMEvent, err error) {
-	err = c.file.next(func() error {
+	err = c.file.Next(func() error {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		var ptr uintptr
@@ -182,7 +182,7 @@ func (id *cmID) ResolveRoute(timeout time.Duration) error {
 func (id *cmID) Route() (route backend.CMRoute, err error) {
 	err = id.with(func() error {
 		c := at[cCMID](id.ptr)
-		route = backend.CMRoute{Local: c.local.AddrPort(), Remote: c.remote.AddrPort(), Port: c.port}
+		route = backend.CMRoute{Local: c.local.AddrPort(), Remote: c.remote.AddrPort()}
 		if c.context != 0 {
 			device := *at[uintptr](c.context) // a context starts with its device
 			route.Device.Name = nameOf(device)

@@ -27,7 +27,7 @@ type device struct {
 	channel uintptr                       // the completion channel of every CQ
 	fired   struct{ cq, context uintptr } // the channel's last event
 	onEvent func(rdma.EventType)
-	files   []eventFile
+	files   []backend.EventFile
 	readers sync.WaitGroup
 
 	listeners backend.Listeners // by the object's address
@@ -83,7 +83,7 @@ func (d *device) read(fd int32, take func() error) error {
 	}
 	d.files = append(d.files, file)
 	d.readers.Go(func() {
-		_ = file.next(func() error { // whatever ends it, no more events will come
+		_ = file.Next(func() error { // whatever ends it, no more events will come
 			for {
 				if err := take(); err != nil {
 					return err

@@ -2,13 +2,13 @@ package hardware
 
 import (
 	"cmp"
-	"errors"
-	"os"
 	"sync"
 	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/roced/roced/internal/backend"
 )
 
 // A function is the address of a C function. An argument that points to Go memory
@@ -95,31 +95,11 @@ var loadVerbs = sync.OnceValue(func() error {
 	})
 })
 
-// An eventFile lets a goroutine wait, in Go's poller, for the events of a
-// descriptor that a library owns and reads.
-type eventFile struct{ *os.File }
-
-func watch(fd int32) (eventFile, error) {
-	if err := unix.SetNonblock(int(fd), true); err != nil {
-		return eventFile{}, err
-	}
+// watch is for the events of a descriptor that a library owns and reads.
+func watch(fd int32) (backend.EventFile, error) {
 	own, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
-		return eventFile{}, err
+		return backend.EventFile{}, err
 	}
-	return eventFile{os.NewFile(uintptr(own), "RDMA events")}, nil
-}
-
-// next calls get until it gives anything but EAGAIN. Close waits for a get in progress.
-func (f eventFile) next(get func() error) error {
-	raw, err := f.SyscallConn()
-	if err != nil {
-		return err
-	}
-	var got error
-	err = raw.Read(func(uintptr) bool {
-		got = get()
-		return !errors.Is(got, syscall.EAGAIN)
-	})
-	return cmp.Or(err, got)
+	return backend.NewEventFile(own)
 }

@@ -211,8 +211,6 @@ type cCMID struct {
 	local   abi.UCMSockaddr `c:"route.addr.src_sin6"`
 	_       [100]byte
 	remote  abi.UCMSockaddr `c:"route.addr.dst_sin6"`
-	_       [160]byte
-	port    uint8 `c:"port_num"`
 }
 
 type cConnParam struct {

@@ -1,17 +1,12 @@
 package soft
 
 import (
-	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
-	"slices"
 	"sync"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/backend"
@@ -21,11 +16,7 @@ import (
 
 type cmChannel struct {
 	conn  *ipc.Conn
-	ready *os.File // readable while an event waits
-
-	// Only the one caller of Event uses these.
-	fetched   [][]byte
-	lastFetch int
+	ready backend.EventFile // readable while an event waits
 
 	mu      sync.Mutex
 	ids     map[uint64]*cmID // by the name that events carry
@@ -45,32 +36,24 @@ func (p *Provider) OpenCM() (backend.CMChannel, error) {
 	if err != nil {
 		return nil, err
 	}
-	if len(fds) != 1 {
-		err = abi.Errorf(unix.EPROTO, "roced sent %d descriptors for an rdma_cm channel", len(fds))
-	} else {
-		err = unix.SetNonblock(fds[0], true)
-	}
+	ready, err := eventFile(fds)
 	if err != nil {
-		ipc.CloseFDs(fds)
 		return nil, errors.Join(err, conn.Close())
 	}
-	return &cmChannel{conn: conn, ready: os.NewFile(uintptr(fds[0]), "roced rdma_cm"), ids: map[uint64]*cmID{}}, nil
+	return &cmChannel{conn: conn, ready: ready, ids: map[uint64]*cmID{}}, nil
 }
 
 // call runs a command. resp may be nil.
 func (ch *cmChannel) call(cmd abi.UCMCommand, req, resp any) error {
-	data, err := ch.conn.Do(abi.MarshalUCM(cmd, req, resp))
-	if err != nil || resp == nil {
-		return explainLoss(err)
-	}
-	return abi.Unmarshal(data, resp)
-}
-
-func explainLoss(err error) error {
+	data, fds, err := ch.conn.Exchange(abi.MarshalUCM(cmd, req, resp))
+	ipc.CloseFDs(fds)
 	if errors.Is(err, ipc.ErrDisconnected) {
 		return fmt.Errorf("%w: roced has stopped", backend.ErrDeviceLost)
 	}
-	return err
+	if err != nil || resp == nil {
+		return err
+	}
+	return abi.Unmarshal(data, resp)
 }
 
 func (ch *cmChannel) newID(datagram bool) *cmID {
@@ -105,11 +88,7 @@ func (ch *cmChannel) CreateID(datagram bool) (backend.CMID, error) {
 
 func (ch *cmChannel) Event() (backend.CMEvent, error) {
 	for {
-		var resp abi.UCMEventResp
-		data, err := ch.next()
-		if err == nil {
-			err = abi.Unmarshal(data, &resp)
-		}
+		resp, err := ch.next()
 		if err != nil {
 			return backend.CMEvent{}, err
 		}
@@ -118,71 +97,17 @@ func (ch *cmChannel) Event() (backend.CMEvent, error) {
 		ch.mu.Unlock()
 		switch {
 		case id != nil:
-			e, err := id.event(&resp)
-			readAhead(&e, data[binary.Size(&resp):])
-			return e, err
+			return id.event(&resp)
 		case resp.Type == rdma.CMConnectRequest: // its listener has just been destroyed
 			_ = (&cmID{ch: ch, handle: resp.ID}).Destroy()
 		}
 	}
 }
 
-// readAhead takes what there is of an abi.UCMEventAheadResp after its event.
-func readAhead(e *backend.CMEvent, data []byte) {
-	var route abi.UCMRouteResp
-	var rtr, rts abi.UCMQPAttrResp
-	if len(data) == 0 || abi.Unmarshal(data, &route) != nil {
-		return
-	}
-	e.Route = new(cmRoute(&route))
-	data = data[binary.Size(&route):]
-	if len(data) > 0 && abi.Unmarshal(data, &rtr, &rts) == nil {
-		e.QPAttrs = []backend.CMQPAttr{cmQPAttr(&rtr), cmQPAttr(&rts)}
-	}
-}
-
-var getEvents = slices.Repeat([][]byte{abi.MarshalUCM(abi.UCMGetEventAhead, abi.ResponseCmd{}, abi.UCMEventAheadResp{})}, ipc.MaxBatch/2)
-
-func (ch *cmChannel) next() ([]byte, error) {
-	if len(ch.fetched) == 0 {
-		if err := ch.await(); err != nil {
-			return nil, err
-		}
-	}
-	data := ch.fetched[0]
-	ch.fetched = ch.fetched[1:]
-	return data, nil
-}
-
-// await fetches at least one event.
-func (ch *cmChannel) await() error {
-	raw, err := ch.ready.SyscallConn()
-	if err != nil {
-		return err
-	}
-	waitErr := raw.Read(func(fd uintptr) bool {
-		// Looking first saves a round trip. A descriptor that has hung up counts as ready.
-		if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0); n == 0 {
-			return false
-		}
-		err = ch.fetch()
-		return err != nil || len(ch.fetched) > 0
-	})
-	return cmp.Or(waitErr, err)
-}
-
-// fetch asks for twice as many events as came the last time.
-func (ch *cmChannel) fetch() error {
-	replies, err := ch.conn.DoAll(getEvents[:min(max(2*ch.lastFetch, 1), len(getEvents))]...)
-	for _, reply := range replies {
-		if reply.Err == nil {
-			ch.fetched = append(ch.fetched, reply.Data)
-		} else if !errors.Is(reply.Err, unix.EAGAIN) {
-			return explainLoss(reply.Err)
-		}
-	}
-	ch.lastFetch = len(ch.fetched)
-	return explainLoss(err)
+// next waits for an event.
+func (ch *cmChannel) next() (resp abi.UCMEventResp, err error) {
+	err = ch.ready.Next(func() error { return ch.call(abi.UCMGetEvent, abi.ResponseCmd{}, &resp) })
+	return resp, err
 }
 
 func (id *cmID) event(resp *abi.UCMEventResp) (backend.CMEvent, error) {
@@ -232,21 +157,14 @@ func (id *cmID) ResolveRoute(timeout time.Duration) error {
 func (id *cmID) Route() (backend.CMRoute, error) {
 	var r abi.UCMRouteResp
 	err := id.ch.call(abi.UCMQueryRoute, &abi.UCMIDCmd{ID: id.handle}, &r)
-	return cmRoute(&r), err
-}
-
-func cmRoute(r *abi.UCMRouteResp) backend.CMRoute {
-	return backend.CMRoute{Local: r.Src.AddrPort(), Remote: r.Dst.AddrPort(), Device: backend.DeviceKey{GUID: binary.BigEndian.Uint64(r.NodeGUID[:])}, Port: r.Port}
+	device := backend.DeviceKey{GUID: binary.BigEndian.Uint64(r.NodeGUID[:])}
+	return backend.CMRoute{Local: r.Src.AddrPort(), Remote: r.Dst.AddrPort(), Device: device}, err
 }
 
 func (id *cmID) QPAttr(state rdma.QPState) (backend.CMQPAttr, error) {
 	var r abi.UCMQPAttrResp
 	err := id.ch.call(abi.UCMInitQPAttr, &abi.UCMIDCmd{ID: id.handle, Arg: uint32(state)}, &r)
-	return cmQPAttr(&r), err
-}
-
-func cmQPAttr(r *abi.UCMQPAttrResp) backend.CMQPAttr {
-	return backend.CMQPAttr{QPAttr: r.Attr(), Mask: r.Mask}
+	return backend.CMQPAttr{QPAttr: r.Attr(), Mask: r.Mask}, err
 }
 
 // privateData copies data to a command. Too much of it stays too much for the daemon, which names the limit.

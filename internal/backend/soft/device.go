@@ -36,7 +36,7 @@ type device struct {
 	bells     *abi.Doorbells
 	channel   int32 // the completion channel of every CQ
 
-	streams []*os.File // events and completions
+	streams []backend.EventFile // events and completions
 	readers sync.WaitGroup
 	onEvent func(rdma.EventType)
 
@@ -121,16 +121,10 @@ func (d *device) openStream(cmd abi.Command, resp any, dispatch func([]byte)) er
 	if err != nil {
 		return err
 	}
-	if len(fds) != 1 {
-		err = abi.Errorf(unix.EPROTO, "roced sent %d descriptors for one stream of events", len(fds))
-	} else {
-		err = unix.SetNonblock(fds[0], true)
-	}
+	stream, err := eventFile(fds)
 	if err != nil {
-		ipc.CloseFDs(fds)
 		return err
 	}
-	stream := os.NewFile(uintptr(fds[0]), "roced events")
 	d.streams = append(d.streams, stream)
 	d.readers.Go(func() {
 		buf := make([]byte, binary.Size(abi.AsyncEventDesc{}))
@@ -143,6 +137,15 @@ func (d *device) openStream(cmd abi.Command, resp any, dispatch func([]byte)) er
 		}
 	})
 	return nil
+}
+
+// eventFile takes over the descriptors of a reply that should have one.
+func eventFile(fds []int) (backend.EventFile, error) {
+	if len(fds) != 1 {
+		ipc.CloseFDs(fds)
+		return backend.EventFile{}, abi.Errorf(unix.EPROTO, "roced sent %d descriptors for one stream of events", len(fds))
+	}
+	return backend.NewEventFile(fds[0])
 }
 
 // dispatchEvent takes an abi.AsyncEventDesc.

@@ -39,10 +39,10 @@ func (p *Prober) resolve(ch *cmChannel, source, peer netip.Addr, wait time.Durat
 		return err
 	}
 	p.id = id.(*cmID)
-	if err := id.ResolveAddr(netip.AddrPortFrom(source, 0), netip.AddrPortFrom(peer, 0), wait); err != nil {
+	if _, err := p.await(id.ResolveAddr(netip.AddrPortFrom(source, 0), netip.AddrPortFrom(peer, 0), wait)); err != nil {
 		return err
 	}
-	if _, err := p.await(); err != nil {
+	if _, err := p.await(id.ResolveRoute(wait)); err != nil {
 		return err
 	}
 	var route abi.UCMRouteResp
@@ -51,12 +51,12 @@ func (p *Prober) resolve(ch *cmChannel, source, peer netip.Addr, wait time.Durat
 	return err
 }
 
-// await takes the next event, and turns a failure's status into an error.
-func (p *Prober) await() (e abi.UCMEventResp, err error) {
-	data, err := p.id.ch.next()
-	if err == nil {
-		err = abi.Unmarshal(data, &e)
+// await takes the event of a command, unless that has failed, and turns a failure's status into an error.
+func (p *Prober) await(started error) (e abi.UCMEventResp, err error) {
+	if started != nil {
+		return e, started
 	}
+	e, err = p.id.ch.next()
 	switch {
 	case err != nil:
 	case e.Type == rdma.CMDeviceRemoval:
@@ -71,10 +71,7 @@ func (p *Prober) await() (e abi.UCMEventResp, err error) {
 // an MTU, the probe and its answer are as long as packets of that path MTU.
 func (p *Prober) Probe(mtu rdma.MTU, wait time.Duration) (echo abi.UCMEcho, err error) {
 	cmd := abi.UCMProbeCmd{ID: p.id.handle, MTU: uint32(mtu), TimeoutMS: uint32(wait.Milliseconds())}
-	if err := p.id.ch.call(abi.UCMProbe, &cmd, nil); err != nil {
-		return echo, err
-	}
-	e, err := p.await()
+	e, err := p.await(p.id.ch.call(abi.UCMProbe, &cmd, nil))
 	if err == nil {
 		err = abi.Unmarshal(e.Param[:], &echo)
 	}

@@ -55,11 +55,7 @@ func (p *Provider) openFile(o ipc.Options) (*ipc.Conn, []int, error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	conn, fds, err := ipc.Open(sock, o)
-	if err == nil && p.Embedded == nil {
-		_ = conn.UseBlockingIO() // or else through the poller
-	}
-	return conn, fds, err
+	return ipc.Open(sock, o)
 }
 
 // Devices lists the devices that the node itself drives.
