@@ -253,3 +253,26 @@ func TestAddAndClear(t *testing.T) {
 		}
 	}
 }
+
+func TestHistoryOutlastsTheFaults(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		start := time.Now()
+		s := newSet(t, 1, "delay=1ms,after=1s,for=1s", "partition,after=1h", "loss=100%,nth=3-5,qp=18")
+		time.Sleep(3 * time.Second)
+		if err := errors.Join(s.Clear("partition"), s.Clear("loss"), s.Add("loss=100%,nth=3-")); err != nil {
+			t.Fatal(err)
+		}
+		var got []string
+		for _, e := range s.History(nil) {
+			got = append(got, fmt.Sprint(e.Fault, " ", e.Effect, " ", e.Began.Sub(start), " ", max(e.Ended.Sub(start), 0)))
+		}
+		// A loss of every packet from some point on cuts the path. The partition never began.
+		want := []string{"loss=100%,qp=18,nth=3-5 hinders 0s 3s", "delay=1ms,after=1s,for=1s hinders 1s 2s", "loss=100%,nth=3- cuts 3s 0s"}
+		if !slices.Equal(got, want) {
+			t.Errorf("got %q, want %q", got, want)
+		}
+		if covering, all := len(s.History(&app)), len(s.ListAll()); covering != 2 || all != 4 {
+			t.Errorf("%d cover QP 17 and there have been %d, want 2 and 4", covering, all)
+		}
+	})
+}

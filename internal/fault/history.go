@@ -27,13 +27,6 @@ type Episode struct {
 	Ended  time.Time `json:"ended,omitzero"`
 }
 
-type episode struct {
-	*fault
-	began, ended time.Time
-}
-
-const maxEpisodes = 4 * maxFaults
-
 func (f *fault) effect() Effect {
 	switch f.kind {
 	case Errno, Status, Event:
@@ -54,25 +47,6 @@ func (f *fault) effect() Effect {
 	return Cuts
 }
 
-// remember follows each change of the faults, with mu held.
-func (s *Set) remember() {
-	now := time.Now()
-	for _, f := range s.faults {
-		if f.state != Waiting && !slices.ContainsFunc(s.history, func(e episode) bool { return e.fault == f }) {
-			s.history = append(s.history, episode{fault: f, began: now})
-		}
-	}
-	for i, e := range s.history {
-		if e.ended.IsZero() && (e.state == Ended || !slices.Contains(s.faults, e.fault)) {
-			s.history[i].ended = now
-		}
-	}
-	for len(s.history) > maxEpisodes {
-		oldest := slices.IndexFunc(s.history, func(e episode) bool { return !slices.Contains(s.faults, e.fault) })
-		s.history = slices.Delete(s.history, oldest, oldest+1)
-	}
-}
-
 // History returns the latest faults that have come into force and cover a subject, oldest first. A nil subject stands for any.
 func (s *Set) History(who *Subject) []Episode {
 	episodes := []Episode{}
@@ -81,10 +55,11 @@ func (s *Set) History(who *Subject) []Episode {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, e := range s.history {
-		if who == nil || e.covers(who) {
-			episodes = append(episodes, Episode{e.text, e.effect(), e.hits.Load(), e.began, e.ended})
+	for _, f := range slices.Concat(s.cleared, s.faults) {
+		if f.state != Waiting && (who == nil || f.covers(who)) {
+			episodes = append(episodes, Episode{f.text, f.effect(), f.hits.Load(), f.began, f.ended})
 		}
 	}
+	slices.SortStableFunc(episodes, func(a, b Episode) int { return a.Began.Compare(b.Began) })
 	return episodes
 }

@@ -23,7 +23,6 @@ type rule struct {
 	example string
 	keys    string // beside those that every kind takes
 	opcodes opcodes
-	value   func(s *spec, value string) (form string, err error)
 }
 
 const (
@@ -33,84 +32,56 @@ const (
 
 	maxDelay = 10 * time.Second
 	maxWait  = 1000 * time.Hour
-
-	// consumerReject is the reason that rdma_reject gives.
-	consumerReject = 28
 )
 
 var rules = map[Kind]rule{
-	Loss:      {"loss=1%,host=h2,opcode=write", packetKeys, packetOpcodes, chanceValue},
-	Delay:     {"delay=2ms", packetKeys, packetOpcodes, timeValue},
-	Jitter:    {"jitter=500us", packetKeys, packetOpcodes, timeValue},
-	Reorder:   {"reorder=5%", packetKeys, packetOpcodes, chanceValue},
-	Duplicate: {"duplicate=1%", packetKeys, packetOpcodes, chanceValue},
-	Corrupt:   {"corrupt=0.1%", packetKeys, packetOpcodes, chanceValue},
-	Rate:      {"rate=100mbit", "link peer process qp opcode", packetOpcodes, rateValue},
-	Partition: {"partition,host=h1,peer=h2,for=3s", "link peer process qp traffic", 0, noValue},
-	PortDown:  {"port-down,host=h2,after=1s,for=2s", "link traffic", 0, noValue},
-	PowerOff:  {"power-off,host=h2,after=1s,for=2s", "", 0, noValue},
-	Freeze:    {"freeze,host=h2,after=1s,for=2s", "", 0, noValue},
-	Errno:     {"errno=ENOMEM,verb=ibv_reg_mr,nth=3", callKeys + " qp verb", 0, errnoValue},
-	Status:    {"status=REM_ACCESS_ERR,opcode=write,nth=100", callKeys + " qp opcode", requestOpcodes, statusValue},
-	RNR:       {"rnr,nth=1-3", packetKeys, opSend | opWrite, chanceValue},
-	CMReject:  {"cm-reject=28,nth=1", callKeys, 0, reasonValue},
-	CMTimeout: {"cm-timeout,peer=h2", callKeys, 0, noValue},
-	Event:     {"event=QP_FATAL,verb=ibv_post_send,nth=10", callKeys + " qp verb", 0, eventValue},
+	Loss:      {"loss=1%,host=h2,opcode=write", packetKeys, packetOpcodes},
+	Delay:     {"delay=2ms", packetKeys, packetOpcodes},
+	Jitter:    {"jitter=500us", packetKeys, packetOpcodes},
+	Reorder:   {"reorder=5%", packetKeys, packetOpcodes},
+	Duplicate: {"duplicate=1%", packetKeys, packetOpcodes},
+	Corrupt:   {"corrupt=0.1%", packetKeys, packetOpcodes},
+	Rate:      {"rate=100mbit", "link peer process qp opcode", packetOpcodes},
+	Partition: {"partition,host=h1,peer=h2,for=3s", "link peer process qp traffic", 0},
+	PortDown:  {"port-down,host=h2,after=1s,for=2s", "link traffic", 0},
+	PowerOff:  {"power-off,host=h2,after=1s,for=2s", "", 0},
+	Freeze:    {"freeze,host=h2,after=1s,for=2s", "", 0},
+	Errno:     {"errno=ENOMEM,verb=ibv_reg_mr,nth=3", callKeys + " qp verb", 0},
+	Status:    {"status=REM_ACCESS_ERR,opcode=write,nth=100", callKeys + " qp opcode", requestOpcodes},
+	RNR:       {"rnr,nth=1-3", packetKeys, opSend | opWrite},
+	CMReject:  {"cm-reject=28,nth=1", callKeys, 0},
+	CMTimeout: {"cm-timeout,peer=h2", callKeys, 0},
+	Event:     {"event=QP_FATAL,verb=ibv_post_send,nth=10", callKeys + " qp verb", 0},
 }
 
 // keys are in the order in which a fault's one form has them.
 var keys = []string{"verb", "host", "link", "peer", "process", "qp", "opcode", "traffic", "nth", "probability", "after", "for", "seed"}
 
-func chanceValue(s *spec, value string) (form string, err error) {
-	if value != "" || s.kind != RNR {
-		s.chance, form, err = parseChance(value)
+// setValue applies the value of the fault's kind, and returns its one form.
+func (s *spec) setValue(value string) (form string, err error) {
+	switch s.kind {
+	case Loss, Reorder, Duplicate, Corrupt, RNR:
+		if value != "" || s.kind != RNR {
+			s.chance, form, err = parseChance(value)
+		}
+	case Delay, Jitter:
+		s.time, form, err = parseTime(value, maxDelay)
+	case Rate:
+		s.rate, form, err = parseRate(value)
+	case Errno:
+		s.code, form, err = parseErrno(value)
+	case Status:
+		s.code, form, err = parseName(value, "ibv_wc_", statusNames)
+	case Event:
+		s.code, form, err = parseName(value, "ibv_event_", eventNames)
+	case CMReject:
+		s.code, form, err = parseReason(value)
+	default:
+		if value != "" {
+			err = errors.New("takes no value")
+		}
 	}
 	return form, err
-}
-
-func timeValue(s *spec, value string) (form string, err error) {
-	s.time, form, err = parseTime(value, maxDelay)
-	return form, err
-}
-
-func rateValue(s *spec, value string) (form string, err error) {
-	s.rate, form, err = parseRate(value)
-	return form, err
-}
-
-func errnoValue(s *spec, value string) (form string, err error) {
-	s.code, form, err = parseErrno(value)
-	return form, err
-}
-
-func statusValue(s *spec, value string) (form string, err error) {
-	s.code, form, err = parseName(value, "ibv_wc_", statusNames)
-	return form, err
-}
-
-func eventValue(s *spec, value string) (form string, err error) {
-	s.code, form, err = parseName(value, "ibv_event_", eventNames)
-	return form, err
-}
-
-func reasonValue(s *spec, value string) (string, error) {
-	s.code = consumerReject
-	if value == "" {
-		return "", nil
-	}
-	reason, err := parseNumber(value, 16)
-	if err != nil || reason == 0 {
-		return "", errors.New("needs the number of a reason for rejection, from 1 to 65535")
-	}
-	s.code = uint32(reason)
-	return strconv.Itoa(int(reason)), nil
-}
-
-func noValue(_ *spec, value string) (string, error) {
-	if value != "" {
-		return "", errors.New("takes no value")
-	}
-	return "", nil
 }
 
 // hostTable has the addresses of each host that a fault can name.
@@ -162,7 +133,7 @@ func parse(text string, hosts hostTable) (specs []spec, err error) {
 
 func parseKind(kind term, terms []term, hosts hostTable) (spec, error) {
 	s, r := spec{kind: Kind(kind.name), chance: 1}, rules[Kind(kind.name)]
-	form, err := r.value(&s, kind.value)
+	form, err := s.setValue(kind.value)
 	if err != nil {
 		return s, fmt.Errorf("%s %w", kind.name, err)
 	}

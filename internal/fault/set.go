@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"hash/fnv"
-	"maps"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -32,7 +31,7 @@ type Config struct {
 // maxFaults bounds the work for each packet.
 const maxFaults = 64
 
-// maxCleared bounds the faults whose hits are remembered after they have gone.
+// maxCleared bounds the faults that are remembered after they have gone. The latest stay.
 const maxCleared = 4096
 
 // Set is the faults of one node. Its methods are safe from any goroutine. A nil Set answers every question with no fault.
@@ -44,9 +43,8 @@ type Set struct {
 	mu       sync.Mutex
 	links    map[string]string
 	standIns map[string]int64
-	cleared  []Report
+	cleared  []*fault
 	faults   []*fault
-	history  []episode
 	watchers map[*Watcher]struct{}
 }
 
@@ -57,8 +55,10 @@ type fault struct {
 	occasions, hits atomic.Uint64
 	queue           bottleneck // of a Rate
 
-	state State // guarded by Set.mu, as is timer
-	timer *time.Timer
+	// These are guarded by Set.mu.
+	state        State
+	began, ended time.Time
+	timer        *time.Timer
 }
 
 // State says where a fault is in its time.
@@ -188,12 +188,12 @@ func (s *Set) moveOn(f *fault, after time.Duration) {
 			}
 		})
 	case f.state == InForce:
-		f.state = Ended
+		f.state, f.ended = Ended, time.Now()
 	case f.kind == Event && f.verb == "":
-		f.state = Ended
+		f.state, f.began, f.ended = Ended, time.Now(), time.Now()
 		s.raise(f)
 	default:
-		f.state = InForce
+		f.state, f.began = InForce, time.Now()
 		if f.kind == PortDown || f.beyondRoCE() {
 			f.hits.Add(1)
 		}
@@ -210,7 +210,7 @@ var ErrNoSuchFault = errors.New("no such fault is set")
 func (s *Set) Clear(text string) error {
 	terms := split(text)
 	chosen := func(f *fault) bool { return len(terms) == 0 || terms[0].name == string(f.kind) }
-	if len(terms) > 1 || len(terms) == 1 && (terms[0].value != "" || rules[Kind(terms[0].name)].value == nil) {
+	if len(terms) > 1 || len(terms) == 1 && (terms[0].value != "" || rules[Kind(terms[0].name)].example == "") {
 		specs, err := parse(text, s.cfg.Hosts)
 		if err != nil {
 			return err
@@ -230,15 +230,15 @@ func (s *Set) Clear(text string) error {
 }
 
 func (s *Set) remove(chosen func(*fault) bool) {
-	s.faults = slices.DeleteFunc(s.faults, func(f *fault) bool {
-		if chosen(f) && f.timer != nil {
-			f.timer.Stop()
+	for _, f := range s.faults {
+		if chosen(f) {
+			if f.timer != nil {
+				f.timer.Stop()
+			}
+			f.ended, s.cleared = cmp.Or(f.ended, time.Now()), append(s.cleared, f)
 		}
-		if chosen(f) && len(s.cleared) < maxCleared {
-			s.cleared = append(s.cleared, s.report(f))
-		}
-		return chosen(f)
-	})
+	}
+	s.faults, s.cleared = slices.DeleteFunc(s.faults, chosen), s.cleared[max(len(s.cleared)-maxCleared, 0):]
 }
 
 // Report describes a fault of a node.
@@ -252,32 +252,30 @@ type Report struct {
 
 // List returns the faults, in the order in which they were added.
 func (s *Set) List() []Report {
-	reports := []Report{}
 	if s == nil {
-		return reports
+		return []Report{}
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, f := range s.faults {
-		reports = append(reports, s.report(f))
-	}
-	return reports
+	return s.report(s.faults)
 }
 
 // ListAll is List, after the faults that were cleared or replaced.
 func (s *Set) ListAll() []Report {
 	s.mu.Lock()
-	cleared := slices.Clone(s.cleared)
-	s.mu.Unlock()
-	return append(cleared, s.List()...)
+	defer s.mu.Unlock()
+	return s.report(slices.Concat(s.cleared, s.faults))
 }
 
-func (s *Set) report(f *fault) Report {
-	r := Report{Fault: f.text, Host: s.cfg.Host, State: f.state, Hits: f.hits.Load()}
-	if f.chance < 1 || f.kind == Jitter || f.kind == Corrupt {
-		r.Seed = f.seed
+func (s *Set) report(faults []*fault) []Report {
+	reports := make([]Report, len(faults))
+	for i, f := range faults {
+		reports[i] = Report{Fault: f.text, Host: s.cfg.Host, State: f.state, Hits: f.hits.Load()}
+		if f.chance < 1 || f.kind == Jitter || f.kind == Corrupt {
+			reports[i].Seed = f.seed
+		}
 	}
-	return r
+	return reports
 }
 
 // Watcher is a part of a node that acts when faults begin and end. Either function may be nil.
@@ -305,7 +303,7 @@ func (s *Set) Watch(w Watcher) (stop func()) {
 }
 
 func (s *Set) raise(f *fault) {
-	for w := range maps.Keys(s.watchers) {
+	for w := range s.watchers {
 		if w.Event != nil {
 			w.Event(rdma.EventType(f.code), func(who Subject) bool { return f.covers(&who) && f.strikes(0) })
 		}
@@ -313,7 +311,6 @@ func (s *Set) raise(f *fault) {
 }
 
 func (s *Set) publish() {
-	s.remember()
 	var active *Active
 	for _, f := range s.faults {
 		if f.state == InForce {
@@ -322,7 +319,7 @@ func (s *Set) publish() {
 		}
 	}
 	s.active.Store(active)
-	for w := range maps.Keys(s.watchers) {
+	for w := range s.watchers {
 		if w.Changed != nil {
 			w.Changed()
 		}

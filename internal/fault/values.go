@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -51,22 +50,34 @@ func parseNumber(value string, bits int) (uint64, error) {
 	return strconv.ParseUint(value, 10, bits)
 }
 
-// parseRange takes 3, 3-5 or 3-.
+// parseRange takes 3, 3-5 or 3-, whose last is 0.
 func parseRange(value string) (first, last uint64, form string, err error) {
 	from, to, isRange := strings.Cut(value, "-")
 	first, err = parseNumber(from, 63)
 	last, form = first, strconv.FormatUint(first, 10)
 	if isRange {
-		last, form = math.MaxUint64, form+"-"
+		last, form = 0, form+"-"
 	}
 	if err == nil && to != "" {
 		last, err = parseNumber(to, 63)
 		form += strconv.FormatUint(last, 10)
 	}
-	if err != nil || first == 0 || last < first {
+	if err != nil || first == 0 || to != "" && last < first {
 		return 0, 0, "", errors.New("needs a number from 1 on, or a range such as 3-5 or 3-")
 	}
 	return first, last, form, nil
+}
+
+func parseReason(value string) (uint32, string, error) {
+	const consumerReject = 28 // the reason that rdma_reject gives
+	if value == "" {
+		return consumerReject, "", nil
+	}
+	reason, err := parseNumber(value, 16)
+	if err != nil || reason == 0 {
+		return 0, "", errors.New("needs the number of a reason for rejection, from 1 to 65535")
+	}
+	return uint32(reason), strconv.Itoa(int(reason)), nil
 }
 
 // parseName takes a name in any case, with or without its prefix, or its number.
