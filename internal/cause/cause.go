@@ -141,13 +141,3 @@ func (c *Cause) Access() string {
 	}
 	return fmt.Sprintf("%s of %v with %s %#x", c.Op, c.Range, key, c.Key)
 }
-
-func (c *Cause) Error() string {
-	if c.Text != "" {
-		return c.Text
-	}
-	if sentence := sentences[c.Kind]; sentence != nil {
-		return sentence(c)
-	}
-	return string(c.Kind) // of a later release
-}

@@ -82,11 +82,7 @@ func Load(flags *pflag.FlagSet) (*Settings, error) {
 	if flags == nil {
 		flags = new(pflag.FlagSet)
 	}
-	v := viper.New()
-	v.SetEnvPrefix("roced")
-	v.SetEnvKeyReplacer(strings.NewReplacer("-", "_"))
-	v.AutomaticEnv()
-	flags.VisitAll(func(f *pflag.Flag) { _ = v.BindFlagValue(f.Name, textFlag{f}) }) // fails only for nil
+	v := overrides(flags)
 
 	// A roced that is given its interfaces by hand is not the installed service.
 	byHand := v.IsSet(keyInterface)
@@ -107,21 +103,54 @@ func Load(flags *pflag.FlagSet) (*Settings, error) {
 			return nil, inFile(err)
 		}
 	}
-	for _, setting := range s.settings() {
-		if !v.IsSet(setting.key) {
-			continue
-		}
-		if err := setting.assign(v.Get(setting.key)); err != nil {
-			if flags.Changed(setting.key) {
-				return nil, fmt.Errorf("--%s: %w", setting.key, err)
-			}
-			return nil, fmt.Errorf("%s: %w", variableOf(setting.key), err)
-		}
+	if err := assignAll(s.settings(), v, flags); err != nil {
+		return nil, err
 	}
 	if err := s.setLinks(links, byHand); err != nil {
 		return nil, inFile(err)
 	}
 	return s, nil
+}
+
+// AddLimitFlags adds a flag for each limit.
+func AddLimitFlags(flags *pflag.FlagSet) {
+	for _, s := range defaults().limits() {
+		flags.Var(&flagValue{text: s.show(), kind: s.kind}, s.key, "limit: "+s.help)
+	}
+}
+
+// LoadLimits is Load for a lab, which takes only the limits, and no file. flags went through AddLimitFlags.
+func LoadLimits(flags *pflag.FlagSet) (settings.Node, error) {
+	s := defaults()
+	err := assignAll(s.limits(), overrides(flags), flags)
+	s.Node.NewLink = s.link
+	return s.Node, err
+}
+
+// overrides holds the flags and the variables.
+func overrides(flags *pflag.FlagSet) *viper.Viper {
+	v := viper.New()
+	v.SetEnvPrefix("roced")
+	v.SetEnvKeyReplacer(strings.NewReplacer("-", "_"))
+	v.AutomaticEnv()
+	flags.VisitAll(func(f *pflag.Flag) { _ = v.BindFlagValue(f.Name, textFlag{f}) }) // fails only for nil
+	return v
+}
+
+// assignAll gives the settings the values that v has. A bad one is a flag's or a variable's, since a file has been checked before.
+func assignAll(all []setting, v *viper.Viper, flags *pflag.FlagSet) error {
+	for _, s := range all {
+		if !v.IsSet(s.key) {
+			continue
+		}
+		if err := s.assign(v.Get(s.key)); err != nil {
+			if flags.Changed(s.key) {
+				return fmt.Errorf("--%s: %w", s.key, err)
+			}
+			return fmt.Errorf("ROCED_%s: %w", strings.ToUpper(strings.ReplaceAll(s.key, "-", "_")), err)
+		}
+	}
+	return nil
 }
 
 // mergeFile puts a file's settings under the flags and variables of v, and returns its "links".

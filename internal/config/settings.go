@@ -2,6 +2,8 @@ package config
 
 import (
 	"math"
+	"slices"
+	"strings"
 
 	"github.com/roced/roced/internal/settings"
 )
@@ -69,6 +71,10 @@ func (s *Settings) settings() []setting {
 		{"max-cm-backlog", "connection requests that wait for one listener", count(&l.CMBacklog)},
 		{"max-cm-half-open", "incoming connections being set up on one link", count(&l.CMHalfOpen)},
 	}...)
+}
+
+func (s *Settings) limits() []setting {
+	return slices.DeleteFunc(s.settings(), func(s setting) bool { return !strings.HasPrefix(s.key, "max-") })
 }
 
 func checkGroup(name string) error {

@@ -7,6 +7,7 @@ package trace
 import (
 	"math/bits"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -145,15 +146,8 @@ type Sample[T interface{ rank() Rank }] struct {
 // Thin raises the level to at least a given one, and further until at most room things are left.
 func (s *Sample[T]) Thin(level Rank, room int) {
 	for s.Level = max(s.Level, level); ; s.Level++ {
-		kept := s.Kept[:0]
-		for _, thing := range s.Kept {
-			if thing.rank() >= s.Level {
-				kept = append(kept, thing)
-			}
-		}
-		clear(s.Kept[len(kept):])
-		s.Kept = kept
-		if len(kept) <= room {
+		s.Kept = slices.DeleteFunc(s.Kept, func(thing T) bool { return thing.rank() < s.Level })
+		if len(s.Kept) <= room {
 			return
 		}
 	}

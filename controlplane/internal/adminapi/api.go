@@ -61,14 +61,13 @@ type API struct {
 
 	mu      sync.Mutex
 	callers map[net.Conn]uint32 // the user of each open connection
-	conns   map[uint32]int
 }
 
 type callerKey struct{}
 
 // New returns an API with no admin group.
 func New(n Node) *API {
-	a := &API{node: n, callers: map[net.Conn]uint32{}, conns: map[uint32]int{}}
+	a := &API{node: n, callers: map[net.Conn]uint32{}}
 	a.SetAdminGroup(-1)
 	return a
 }
@@ -131,7 +130,9 @@ func (a *API) AdminServer() *http.Server {
 	server.ConnContext = a.connected
 	server.ConnState = func(conn net.Conn, state http.ConnState) {
 		if state == http.StateClosed {
-			a.disconnected(conn)
+			a.mu.Lock()
+			defer a.mu.Unlock()
+			delete(a.callers, conn)
 		}
 	}
 	return server
@@ -141,25 +142,18 @@ func (a *API) connected(ctx context.Context, conn net.Conn) context.Context {
 	who, err := Identify(conn.(*net.UnixConn))
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if err != nil || a.conns[who.Uid] >= maxConnsPerUser {
+	open := 0
+	for _, uid := range a.callers {
+		if uid == who.Uid {
+			open++
+		}
+	}
+	if err != nil || open >= maxConnsPerUser {
 		_ = conn.Close()
 		return ctx
 	}
 	a.callers[conn] = who.Uid
-	a.conns[who.Uid]++
 	return context.WithValue(ctx, callerKey{}, who)
-}
-
-func (a *API) disconnected(conn net.Conn) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if uid, counted := a.callers[conn]; counted {
-		delete(a.callers, conn)
-		a.conns[uid]--
-		if a.conns[uid] == 0 {
-			delete(a.conns, uid)
-		}
-	}
 }
 
 // callerOf cannot fail: a connection with no caller was closed unread.
