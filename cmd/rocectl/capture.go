@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"time"
 
@@ -14,8 +13,6 @@ import (
 	"github.com/roced/roced/cmd/rocectl/internal/capture"
 	"github.com/roced/roced/internal/admin"
 )
-
-func init() { register(captureCommand) }
 
 type captureOptions struct {
 	filter     admin.Filter
@@ -44,21 +41,21 @@ It needs root or the daemon's admin-group.`,
 			}
 			ctx, stop := interruptible(cmd)
 			defer stop()
-			return o.run(ctx, g, cmd.ErrOrStderr())
+			return o.run(ctx, g.node())
 		},
 	}
 	addLinkFlag(cmd, &o.filter)
 	flags := cmd.Flags()
 	flags.StringVarP(&o.file, "write", "w", "-", "write to this `file`; - is standard output")
-	flags.Var((*qpnValue)(&o.filter.QPN), "qp", "only the packets of this local QP")
+	flags.Var(qpnFlag(&o.filter.QPN), "qp", "only the packets of this local QP")
 	flags.Uint64VarP(&o.count, "count", "c", 0, "stop after this many `packets`")
 	flags.DurationVar(&o.duration, "duration", 0, "stop after this long")
 	flags.Uint16VarP(&o.snapLength, "snaplen", "s", 0, "keep only the first `bytes` of each packet")
 	return cmd
 }
 
-func (o captureOptions) run(ctx context.Context, g *globals, status io.Writer) (err error) {
-	links, err := ask(ctx, g, namedLinks, o.filter)
+func (o captureOptions) run(ctx context.Context, node *admin.Client) (err error) {
+	links, err := namedLinks(node, ctx, o.filter)
 	if err != nil {
 		return err
 	}
@@ -67,7 +64,7 @@ func (o captureOptions) run(ctx context.Context, g *globals, status io.Writer) (
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	stream, err := admin.NewClient(g.runDir).Capture(ctx, o.filter)
+	stream, err := node.Capture(ctx, o.filter)
 	if err != nil {
 		return err
 	}
@@ -90,9 +87,9 @@ func (o captureOptions) run(ctx context.Context, g *globals, status io.Writer) (
 	if o.duration > 0 {
 		defer time.AfterFunc(o.duration, cancel).Stop()
 	}
-	fmt.Fprintln(status, "capturing; Ctrl-C stops")
+	fmt.Fprintln(os.Stderr, "capturing; Ctrl-C stops")
 	written, err := w.Copy(stream, o.count)
-	fmt.Fprintf(status, "%d packets captured, %d dropped\n", written, stream.Dropped())
+	fmt.Fprintf(os.Stderr, "%d packets captured, %d dropped\n", written, stream.Dropped())
 	if ctx.Err() != nil && errors.Is(err, capture.ErrEnded) {
 		return nil
 	}

@@ -3,6 +3,7 @@ package main
 import (
 	"bufio"
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"io"
 	"math"
@@ -13,8 +14,6 @@ import (
 	"github.com/roced/roced/cmd/rocectl/internal/decode"
 	"github.com/roced/roced/internal/wire"
 )
-
-func init() { register(decodeCommand) }
 
 func decodeCommand(g *globals) *cobra.Command {
 	var filter decode.Filter
@@ -28,19 +27,19 @@ RoCEv1 and other traffic is counted and passed over. An ICRC that the snap lengt
 unknown. It needs no daemon.`,
 		Example: "  rocectl decode --summary roce.pcapng\n  rocectl decode --qp 4711 roce.pcapng\n  rocectl --json decode roce.pcap.gz | jq 'select(.icrc_ok == false)'",
 		Args:    cobra.ExactArgs(1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			in, name, err := openInput(cmd, args[0])
+		RunE: func(_ *cobra.Command, args []string) error {
+			in, name, err := openInput(args[0])
 			if err != nil {
 				return err
 			}
 			defer in.Close()
-			out := bufio.NewWriter(cmd.OutOrStdout())
-			var flows decode.Flows
+			out := bufio.NewWriter(os.Stdout)
+			flows := decode.Flows{}
 			use := (&decode.Table{Out: out}).Print
 			if summed {
 				use = flows.Add
 			} else if g.json {
-				use = func(p *decode.Packet) error { return printJSON(out, p) }
+				use = func(p *decode.Packet) error { return json.NewEncoder(out).Encode(p) }
 			}
 			if file, ok := in.(*os.File); ok && filter.QPs != nil {
 				_, _ = decode.Read(io.NewSectionReader(file, 0, math.MaxInt64), filter.Learn) // a pipe cannot be read twice, and damage is told below
@@ -52,21 +51,20 @@ unknown. It needs no daemon.`,
 				return use(p)
 			})
 			if summed && (err == nil || summary.Packets > 0) {
-				err = cmp.Or(err, list(cmd, g, flows.List(), decode.PrintFlows))
+				err = cmp.Or(err, list(g, flows.List(), decode.FlowTable))
 			}
 			if err := cmp.Or(out.Flush(), err); err != nil {
 				return fmt.Errorf("%s: %w", name, err)
 			}
 			if !g.json || summary.Cut > 0 || summary.RoCEv1 > 0 {
-				fmt.Fprintln(cmd.ErrOrStderr(), summary)
+				fmt.Fprintln(os.Stderr, summary)
 			}
 			return nil
 		},
 	}
 	cmd.Flags().BoolVar(&summed, "summary", false, "print a row for each direction of each QP, instead of its packets")
 	cmd.Flags().Func("qp", "only the packets to and from this `QPN`; give it again for more", func(text string) error {
-		var qpn qpnValue
-		err := qpn.Set(text)
+		qpn, err := parseQPN(text)
 		filter.QPs = append(filter.QPs, wire.QPN(qpn))
 		return err
 	})
@@ -74,9 +72,9 @@ unknown. It needs no daemon.`,
 }
 
 // openInput opens a file, or standard input for -, and says what to call it.
-func openInput(cmd *cobra.Command, path string) (in io.ReadCloser, name string, err error) {
+func openInput(path string) (in io.ReadCloser, name string, err error) {
 	if path == "-" {
-		return io.NopCloser(cmd.InOrStdin()), "standard input", nil
+		return io.NopCloser(os.Stdin), "standard input", nil
 	}
 	in, err = os.Open(path)
 	return in, path, err

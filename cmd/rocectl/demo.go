@@ -15,8 +15,6 @@ import (
 	"github.com/roced/roced/internal/admin"
 )
 
-func init() { register(demoCommand) }
-
 func demoCommand(g *globals) *cobra.Command {
 	var o demo.Options
 	cmd := &cobra.Command{
@@ -31,7 +29,7 @@ It needs no root, touches none of the machine's interfaces, and leaves nothing.`
 			}
 			ctx, stop := interruptible(cmd)
 			defer stop()
-			out := cmd.OutOrStdout()
+			var out io.Writer = os.Stdout
 			if g.json {
 				out = io.Discard
 			}
@@ -44,10 +42,8 @@ It needs no root, touches none of the machine's interfaces, and leaves nothing.`
 				return errors.New("interrupted; the lab is gone")
 			case err != nil:
 				return err
-			case g.json:
-				return printJSON(cmd.OutOrStdout(), report)
 			}
-			return demoReport(out, report)
+			return show(g, report, demoReport)
 		},
 	}
 	cmd.Flags().DurationVar(&o.Duration, "duration", time.Second, "how long each operation runs")
@@ -71,13 +67,15 @@ func demoProgress(w io.Writer, live bool) func(demo.Result) {
 	}
 }
 
-func demoReport(w io.Writer, r demo.Report) error {
-	fmt.Fprintln(w, "\nrocectl qp, on each host:")
-	if err := qpTable(w, r.QPs); err != nil {
-		return err
+func demoReport(t *text.Table, r demo.Report) {
+	section := func(format string, args ...any) {
+		t.Row()
+		t.Line(format, args...)
 	}
-	fmt.Fprintln(w, "\nrocectl stat, without the counters at zero:")
-	t := text.NewTable(w, []any{"COUNTER", "h1", "h2"}[:1+len(r.Stats)]...)
+	section("rocectl qp, on each host:")
+	qpTable(t, r.QPs)
+	section("rocectl stat, without the counters at zero:")
+	t.Row([]any{"COUNTER", "h1", "h2"}[:1+len(r.Stats)]...)
 	for _, name := range r.Stats[0].Names() {
 		row, shown := []any{name}, name == "icrc_errors" || name == "xdp_dropped"
 		for _, host := range r.Stats {
@@ -87,14 +85,10 @@ func demoReport(w io.Writer, r demo.Report) error {
 			t.Row(row...)
 		}
 	}
-	if err := t.Flush(); err != nil {
-		return err
-	}
 	if last := len(r.Links) - 1; r.Links[last].Backend == admin.BackendXDP {
 		counters := r.Stats[last].Counters
-		fmt.Fprintf(w, "\nh2 received %d RoCE packets in %d frames (a train is one frame), and XDP redirected %d.\n",
+		section("h2 received %d RoCE packets in %d frames (a train is one frame), and XDP redirected %d.",
 			counters["rcvd_pkts"], counters["rcvd_frames"], counters["xdp_redirected"])
 	}
-	_, err := fmt.Fprintln(w, "\nThe lab is gone. To run your own programs in one: rocectl lab --hosts 2 -- COMMAND")
-	return err
+	section("The lab is gone. To run your own programs in one: rocectl lab --hosts 2 -- COMMAND")
 }

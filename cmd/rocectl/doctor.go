@@ -2,7 +2,6 @@ package main
 
 import (
 	"fmt"
-	"io"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -11,8 +10,6 @@ import (
 	"github.com/roced/roced/cmd/rocectl/internal/text"
 	"github.com/roced/roced/internal/config"
 )
-
-func init() { register(doctorCommand) }
 
 func doctorCommand(g *globals) *cobra.Command {
 	var o doctor.Options
@@ -28,12 +25,10 @@ It exits with 1 if it finds a failure; warnings alone give 0.`,
 			settings, err := config.Load(cmd.Flags())
 			o.ConfigErr = err
 			if err == nil {
-				for _, link := range settings.Node.Links {
-					o.Configured = append(o.Configured, doctor.Target{Netdev: link.Interface, XDPMode: link.XDPMode, Trains: link.Trains, ZeroCopy: link.ZeroCopy})
-				}
+				o.Configured = settings.Node.Links
 			}
 			findings := doctor.Examine(cmd.Context(), o)
-			if err := list(cmd, g, findings, findingsTable); err != nil {
+			if err := list(g, findings, findingsTable); err != nil {
 				return err
 			}
 			if i := slices.IndexFunc(findings, func(f doctor.Finding) bool { return f.Status == doctor.Failure }); i >= 0 {
@@ -47,13 +42,12 @@ It exits with 1 if it finds a failure; warnings alone give 0.`,
 	return cmd
 }
 
-func findingsTable(w io.Writer, findings []doctor.Finding) error {
-	t := text.NewTable(w, "STATUS", "CHECK", "NETDEV", "FINDING")
+func findingsTable(t *text.Table, findings []doctor.Finding) {
+	t.Row("STATUS", "CHECK", "NETDEV", "FINDING")
 	for _, f := range findings {
 		t.Row(f.Status, f.Check, f.Netdev, f.Detail)
 		if f.Remedy != "" {
 			t.Row(" ", " ", " ", "remedy: "+f.Remedy)
 		}
 	}
-	return t.Flush()
 }

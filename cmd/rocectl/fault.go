@@ -1,10 +1,9 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"io"
-	"net/http"
 	"slices"
 	"strings"
 
@@ -32,74 +31,48 @@ Keys:
   host=h2  peer=192.0.2.1  link=eth0  process=PID|NAME  qp=17  opcode=write
   nth=3  nth=3-5  nth=3-  probability=10%  after=1s  for=2s  seed=7`
 
-func init() {
-	register(func(g *globals) *cobra.Command {
-		show := func(cmd *cobra.Command, _ []string) error { return changeFaults(cmd, g, (*admin.Client).Faults) }
-		cmd := &cobra.Command{Use: "fault", Short: "Add, list and clear faults", Long: faultHelp, Args: cobra.NoArgs, RunE: show}
-		cmd.AddCommand(&cobra.Command{
-			Use: "list", Short: "List the faults and their hits", Args: cobra.NoArgs, RunE: show,
-		}, &cobra.Command{
-			Use: "add FAULT...", Short: "Add faults", Long: faultHelp, Args: cobra.MinimumNArgs(1),
-			Example: "  rocectl fault add loss=1%,opcode=write delay=2ms",
-			RunE: func(cmd *cobra.Command, texts []string) error {
-				return changeFaults(cmd, g, func(c *admin.Client, ctx context.Context) ([]fault.Report, error) {
-					return c.AddFaults(ctx, texts...)
-				})
-			},
-		}, &cobra.Command{
-			Use: "clear [FAULT|KIND]", Short: "Remove a fault, all of one kind, or all", Args: cobra.MaximumNArgs(1),
-			RunE: func(cmd *cobra.Command, texts []string) error {
-				return changeFaults(cmd, g, func(c *admin.Client, ctx context.Context) ([]fault.Report, error) {
-					return c.ClearFaults(ctx, strings.Join(texts, ""))
-				})
-			},
-		})
-		return cmd
+func faultCommand(g *globals) *cobra.Command {
+	show := faultAction(g, func(ctx context.Context, node *admin.Client, _ []string) ([]fault.Report, error) {
+		return node.Faults(ctx)
 	})
+	add := faultAction(g, func(ctx context.Context, node *admin.Client, texts []string) ([]fault.Report, error) {
+		return node.AddFaults(ctx, texts...)
+	})
+	remove := faultAction(g, func(ctx context.Context, node *admin.Client, texts []string) ([]fault.Report, error) {
+		left, err := node.ClearFaults(ctx, strings.Join(texts, ""))
+		if refusal, refused := errors.AsType[*admin.Error](err); refused { // a host that lacks the fault is listed all the same
+			left, err = node.Faults(ctx)
+			return left, cmp.Or[error](err, refusal)
+		}
+		return left, err
+	})
+	cmd := &cobra.Command{Use: "fault", Short: "Add, list and clear faults", Long: faultHelp, Args: cobra.NoArgs, RunE: show}
+	cmd.AddCommand(&cobra.Command{
+		Use: "list", Short: "List the faults and their hits", Args: cobra.NoArgs, RunE: show,
+	}, &cobra.Command{
+		Use: "add FAULT...", Short: "Add faults", Long: faultHelp, Args: cobra.MinimumNArgs(1), RunE: add,
+		Example: "  rocectl fault add loss=1%,opcode=write delay=2ms",
+	}, &cobra.Command{
+		Use: "clear [FAULT|KIND]", Short: "Remove a fault, all of one kind, or all", Args: cobra.MaximumNArgs(1), RunE: remove,
+	})
+	return cmd
 }
 
-type faultRequest = func(*admin.Client, context.Context) ([]fault.Report, error)
-
-// changeFaults makes a request of the node, or of every host in a lab, and prints the faults that they then have.
-func changeFaults(cmd *cobra.Command, g *globals, change faultRequest) error {
-	hosts, err := g.hosts(cmd)
-	if err != nil {
-		return err
-	}
-	var reports []fault.Report
-	var notFound []error // a fault need not be on every host
-	for _, host := range hosts {
-		more, err := ask(cmd.Context(), &globals{runDir: host.RunDir}, func(c *admin.Client, ctx context.Context, _ admin.Filter) ([]fault.Report, error) {
-			more, err := change(c, ctx)
-			if hasStatus(err, http.StatusNotFound) {
-				notFound = append(notFound, err)
-				return c.Faults(ctx)
-			}
-			return more, err
-		}, admin.Filter{})
-		if hasStatus(err, http.StatusBadRequest) {
-			return usageError{err}
-		} else if err != nil {
+// faultAction makes a request of the node, or of every host in a lab, and prints the faults that they then have.
+func faultAction(g *globals, call func(context.Context, *admin.Client, []string) ([]fault.Report, error)) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, texts []string) error {
+		reports, err := askEach(cmd, g, func(node *admin.Client) ([]fault.Report, error) { return call(cmd.Context(), node, texts) })
+		if err != nil {
 			return err
 		}
-		reports = append(reports, more...)
+		slices.SortStableFunc(reports, func(a, b fault.Report) int { return strings.Compare(a.Fault, b.Fault) })
+		return list(g, reports, faultTable)
 	}
-	if len(notFound) == len(hosts) {
-		return notFound[0]
-	}
-	slices.SortStableFunc(reports, func(a, b fault.Report) int { return strings.Compare(a.Fault, b.Fault) })
-	return list(cmd, g, reports, faultTable)
 }
 
-func hasStatus(err error, status int) bool {
-	refusal, ok := errors.AsType[*admin.Error](err)
-	return ok && refusal.Status == status
-}
-
-func faultTable(w io.Writer, reports []fault.Report) error {
-	t := text.NewTable(w, "FAULT", "HOST", "STATE", "HITS", "SEED")
+func faultTable(t *text.Table, reports []fault.Report) {
+	t.Row("FAULT", "HOST", "STATE", "HITS", "SEED")
 	for _, r := range reports {
 		t.Row(r.Fault, r.Host, r.State, r.Hits, orBlank(r.Seed))
 	}
-	return t.Flush()
 }

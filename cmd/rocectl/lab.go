@@ -13,10 +13,7 @@ import (
 	"github.com/roced/roced/cmd/rocectl/internal/capture"
 	"github.com/roced/roced/cmd/rocectl/internal/lab"
 	"github.com/roced/roced/cmd/rocectl/internal/run"
-	"github.com/roced/roced/internal/admin"
 )
-
-func init() { register(labCommand) }
 
 func labCommand(g *globals) *cobra.Command {
 	var o labOptions
@@ -38,7 +35,7 @@ Open MPI and MPICH spread their ranks over them. For a lab that outlives one com
 				return usageError{err}
 			}
 			args = orShell(args)
-			return exit(o.withLab(cmd, args[0], func(l *lab.Lab, env []string) (lab.Status, error) { return l.Run(l.Hosts[0], args, env) }))
+			return exit(o.withLab(cmd, args[0], func(l *lab.Lab, env run.Env) (lab.Status, error) { return l.Run(l.Hosts[0], args, env) }))
 		},
 	}
 	cmd.Flags().SetInterspersed(false) // flags after COMMAND are its own
@@ -54,14 +51,10 @@ func orShell(args []string) []string {
 	return args
 }
 
-// labUse is what a lab is started for. It is given the environment for the lab's programs.
-type labUse = func(l *lab.Lab, env []string) (lab.Status, error)
-
 // withLab runs a lab for as long as its use, which may be to run a program.
 func (o *labOptions) withLab(cmd *cobra.Command, program string, use labUse) (lab.Status, error) {
-	faults := labFaults{ownSeed: !cmd.Flags().Changed("seed")}
-	if faults.ownSeed {
-		o.Seed = 1 + rand.Uint64N(1e9)
+	if !cmd.Flags().Changed("seed") {
+		o.Seed, o.ownSeed = 1+rand.Uint64N(1e9), true
 	}
 	l, err := lab.Start(o.Config)
 	if err != nil {
@@ -74,20 +67,19 @@ func (o *labOptions) withLab(cmd *cobra.Command, program string, use labUse) (la
 	}
 	var recording *capture.Recording
 	if o.capture != "" {
-		recording, err = record(cmd, l, o.capture)
+		recording, err = capture.Record(cmd.Context(), o.capture, l.Nodes(0))
 		if err != nil {
-			return lab.Exited(exitFailure), err
+			return lab.Exited(exitFailure), fmt.Errorf("--capture: %w", err)
 		}
 	}
 	env := o.environment(l, program)
-	faults.lab, faults.seed = l, o.Seed
-	if err := faults.add(cmd.Context(), o.faults); err != nil {
+	if err := o.addFaults(cmd.Context(), l); err != nil {
 		return lab.Exited(exitFailure), err
 	}
 
-	status, err := o.trace.around(l.Hosts, true, env, func(env []string) (lab.Status, error) { return useLab(l, o.checks, env, use) })
+	status, err := o.observe(l, true, env, use)
 
-	if missed := faults.report(); missed != nil && o.requireHits {
+	if missed := o.reportHits(l); missed != nil && o.requireHits {
 		status, err = cmp.Or(status, lab.Exited(exitFailure)), errors.Join(err, fmt.Errorf("--require-hits: %w", missed))
 	}
 	if recording != nil {
@@ -102,7 +94,7 @@ func (o *labOptions) withLab(cmd *cobra.Command, program string, use labUse) (la
 }
 
 // environment is the command's. Go programs on package verbs need neither the library nor the provider, so a lack of either is only told.
-func (o *labOptions) environment(l *lab.Lab, program string) []string {
+func (o *labOptions) environment(l *lab.Lab, program string) run.Env {
 	o.run.RunDir = l.RunDir()
 	env, err := run.Environment(l.Environ(os.Environ()), o.run)
 	if err == nil {
@@ -116,18 +108,6 @@ func (o *labOptions) environment(l *lab.Lab, program string) []string {
 		say("programs on libibverbs may find no device: %v", err)
 	}
 	return env
-}
-
-func record(cmd *cobra.Command, l *lab.Lab, file string) (*capture.Recording, error) {
-	var sources []capture.Source
-	for _, h := range l.Hosts {
-		sources = append(sources, capture.Source{Name: h.Name, Node: admin.NewClient(h.RunDir)})
-	}
-	recording, err := capture.Record(cmd.Context(), file, sources)
-	if err != nil {
-		return nil, fmt.Errorf("--capture: %w", err)
-	}
-	return recording, nil
 }
 
 func labExecCommand(g *globals) *cobra.Command {

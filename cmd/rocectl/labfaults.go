@@ -7,42 +7,36 @@ import (
 	"strings"
 
 	"github.com/roced/roced/cmd/rocectl/internal/lab"
-	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/fault"
 )
 
-// labFaults sets the faults of a lab's command line, and tells what is needed to trust and to repeat a run.
-type labFaults struct {
-	lab     *lab.Lab
-	seed    uint64
-	ownSeed bool // the lab chose it, and has yet to print it
-}
+// The faults of a lab's command line, and what is needed to trust and to repeat a run.
 
-func (f *labFaults) add(ctx context.Context, texts []string) error {
-	if len(texts) == 0 {
+func (o *labOptions) addFaults(ctx context.Context, l *lab.Lab) error {
+	if len(o.faults) == 0 {
 		return nil
 	}
-	for _, h := range f.lab.Hosts {
-		reports, err := admin.NewClient(h.RunDir).AddFaults(ctx, texts...)
+	for _, node := range l.Nodes(0) {
+		reports, err := node.AddFaults(ctx, o.faults...)
 		if err != nil {
-			return fmt.Errorf("%s: %w", h.Name, err)
+			return fmt.Errorf("%s: %w", node.Host, err)
 		}
-		f.tellSeed(reports)
+		o.tellSeed(reports)
 	}
 	return nil
 }
 
-func (f *labFaults) tellSeed(reports []fault.Report) {
-	if f.ownSeed && slices.ContainsFunc(reports, func(r fault.Report) bool { return r.Seed == f.seed }) {
-		say("--seed %d repeats this lab's faults", f.seed)
-		f.ownSeed = false
+func (o *labOptions) tellSeed(reports []fault.Report) {
+	if o.ownSeed && slices.ContainsFunc(reports, func(r fault.Report) bool { return r.Seed == o.Seed }) {
+		say("--seed %d repeats this lab's faults", o.Seed)
+		o.ownSeed = false
 	}
 }
 
-// report prints the hits of all faults that the lab has had. It returns an error if one has none, since a test that passed then has shown nothing.
-func (f *labFaults) report() error {
-	reports, err := f.lab.Hits()
-	f.tellSeed(reports)
+// reportHits prints the hits of all faults that the lab has had. It returns an error if one has none, since a test that passed then has shown nothing.
+func (o *labOptions) reportHits(l *lab.Lab) error {
+	reports, err := l.Hits()
+	o.tellSeed(reports)
 	var texts []string
 	hits := map[string]uint64{}
 	for _, r := range reports {

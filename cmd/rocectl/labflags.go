@@ -4,12 +4,10 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
 
-	"github.com/roced/roced/cmd/rocectl/internal/check"
 	"github.com/roced/roced/cmd/rocectl/internal/lab"
 	"github.com/roced/roced/cmd/rocectl/internal/run"
 	"github.com/roced/roced/internal/config"
@@ -20,32 +18,31 @@ import (
 // labOptions are the flags of rocectl lab and rocectl lab up.
 type labOptions struct {
 	lab.Config
+	observers
 	run     run.Options
-	checks  check.Options
-	faults  []string
 	capture string
-	trace   traceFile
 
+	faults      []string
 	requireHits bool
+	ownSeed     bool // the lab chose it, and has yet to print it
 }
 
 func (o *labOptions) addFlags(cmd *cobra.Command) {
 	o.Hosts, o.Devices, o.MTU = 1, 1, lab.DefaultMTU
 	flags := cmd.Flags()
-	flags.Var(decimal[int]{&o.Hosts}, "hosts", "the `number` of hosts")
-	flags.Var(decimal[int]{&o.Devices}, "devices", "the `number` of devices of each host, each on a subnet of its own")
+	flags.Var(numberFlag(&o.Hosts), "hosts", "the `number` of hosts")
+	flags.Var(numberFlag(&o.Devices), "devices", "the `number` of devices of each host, each on a subnet of its own")
 	flags.StringVar(&o.DeviceName, "device-name", settings.DevicePrefix, "the `name` of the devices, which a number from 0 follows")
 	flags.StringVar(&o.NIC, "nic", "", "give the devices the limits and the missing features of the NIC of this `name`: "+strings.Join(nic.Names(), ", "))
 	flags.StringArrayVar(&o.faults, "fault", nil, "a `fault` such as loss=1% or errno=ENOMEM,verb=ibv_reg_mr,nth=3; see rocectl fault --help")
 	flags.BoolVar(&o.requireHits, "require-hits", false, "fail if a fault has never struck")
-	flags.Var(decimal[uint64]{&o.Seed}, "seed", "the `number` that fixes the faults' decisions (default: a random one, which is printed)")
+	flags.Var(numberFlag(&o.Seed), "seed", "the `number` that fixes the faults' decisions (default: a random one, which is printed)")
 	flags.StringVar(&o.capture, "capture", "", "record every host's RoCE packets in this pcapng `file`")
 	flags.StringVar(&o.LogLevel, "log-level", "error", "the least `level` that the nodes log on standard error: debug, info, warn or error")
 	flags.BoolVar(&o.run.SharePages, "share-pages", false, "move the pages of large regions to shared memory, for speed")
-	o.checks.AddFlags(flags)
-	o.trace.addFlag(flags)
-	flags.Var(decimal[int]{&o.MTU}, "mtu", "the MTU of the hosts' interfaces, in `bytes`; 4200 gives RoCE MTU 4096, and 1500 gives 1024")
-	flags.Var((*xdpModeValue)(&o.XDPMode), "xdp-mode", "send RoCE through the hosts' interfaces, in this mode: auto, native, generic or off (default: it stays in memory)")
+	o.observers.addFlags(flags)
+	flags.Var(numberFlag(&o.MTU), "mtu", "the MTU of the hosts' interfaces, in `bytes`; 4200 gives RoCE MTU 4096, and 1500 gives 1024")
+	flags.Var(xdpModeFlag(&o.XDPMode), "xdp-mode", "send RoCE through the hosts' interfaces, in this mode: auto, native, generic or off (default: it stays in memory)")
 	config.AddLimitFlags(flags)
 }
 
@@ -83,21 +80,3 @@ func (o *labOptions) complete(cmd *cobra.Command) error {
 	}
 	return o.checks.Validate()
 }
-
-// decimal is a flag's number, in which a leading zero does not mean octal.
-type decimal[T int | uint64] struct{ value *T }
-
-func (d decimal[T]) Set(s string) error {
-	n, err := strconv.ParseUint(s, 10, 64)
-	if strings.HasPrefix(s, "0x") {
-		n, err = strconv.ParseUint(s, 0, 64)
-	}
-	if err != nil {
-		return errors.New("use a whole number")
-	}
-	*d.value = T(n)
-	return nil
-}
-
-func (d decimal[T]) String() string { return fmt.Sprint(*d.value) }
-func (decimal[T]) Type() string     { return "number" }

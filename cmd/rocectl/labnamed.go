@@ -2,7 +2,6 @@ package main
 
 import (
 	"errors"
-	"io"
 	"os"
 	"slices"
 
@@ -37,7 +36,7 @@ func labUpCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			status, err := o.withLab(cmd, "", func(l *lab.Lab, _ []string) (lab.Status, error) {
+			status, err := o.withLab(cmd, "", func(l *lab.Lab, _ run.Env) (lab.Status, error) {
 				if err := holder.Hold(l); err != nil {
 					return lab.Exited(exitFailure), err
 				}
@@ -76,7 +75,7 @@ type listedLab struct {
 func labListCommand(g *globals) *cobra.Command {
 	return &cobra.Command{
 		Use: "list", Short: "List this user's labs that are up", Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
+		RunE: func(*cobra.Command, []string) error {
 			labs, err := lab.List()
 			if err != nil {
 				return err
@@ -85,12 +84,11 @@ func labListCommand(g *globals) *cobra.Command {
 			for _, l := range labs {
 				rows = append(rows, listedLab{l.Name, len(l.Hosts), l.Devices, l.PID})
 			}
-			return list(cmd, g, rows, func(w io.Writer, rows []listedLab) error {
-				t := text.NewTable(w, "NAME", "HOSTS", "DEVICES", "PID")
+			return list(g, rows, func(t *text.Table, rows []listedLab) {
+				t.Row("NAME", "HOSTS", "DEVICES", "PID")
 				for _, r := range rows {
 					t.Row(r.Name, r.Hosts, r.Devices, r.PID)
 				}
-				return t.Flush()
 			})
 		},
 	}
@@ -130,13 +128,4 @@ func execInLab(l *lab.Lab, h lab.Host, args []string) error {
 		env = l.Restore(env)
 	}
 	return exit(l.Exec(h, args, env))
-}
-
-// hosts returns all hosts of the lab that --lab names, or that rocectl is in. Otherwise, and with --run-dir, it returns the one node, with no name.
-func (g *globals) hosts(cmd *cobra.Command) ([]lab.Host, error) {
-	l, err := lab.Named(g.lab)
-	if l == nil || cmd.Flags().Changed("run-dir") {
-		return []lab.Host{{RunDir: g.runDir}}, err
-	}
-	return l.Hosts, nil
 }

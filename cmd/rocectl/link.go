@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"io"
 	"slices"
 	"strings"
 
@@ -13,11 +12,6 @@ import (
 	"github.com/roced/roced/cmd/rocectl/internal/text"
 	"github.com/roced/roced/internal/admin"
 )
-
-func init() {
-	register(linkCommand)
-	register(reloadCommand)
-}
 
 func linkCommand(g *globals) *cobra.Command {
 	f := new(admin.Filter)
@@ -64,8 +58,8 @@ func namedLinks(c *admin.Client, ctx context.Context, f admin.Filter) ([]admin.L
 	return links, nil
 }
 
-func linkTable(w io.Writer, links []admin.Link) error {
-	t := text.NewTable(w, "LINK", "NETDEV", "STATE", "MTU", "BACKEND", "XDP", "TRAINS", "GIDS", "REASON")
+func linkTable(t *text.Table, links []admin.Link) {
+	t.Row("LINK", "NETDEV", "STATE", "MTU", "BACKEND", "XDP", "TRAINS", "GIDS", "REASON")
 	for _, l := range links {
 		var gids []string
 		for _, gid := range l.GIDs {
@@ -77,11 +71,9 @@ func linkTable(w io.Writer, links []admin.Link) error {
 		}
 		t.Row(l.Name, l.Netdev, l.State, orBlank(l.ActiveMTU), l.Backend, l.XDPMode, onOff(l.Trains), strings.Join(gids, ","), reason)
 	}
-	return t.Flush()
 }
 
-func linkDetails(w io.Writer, links []admin.Link) error {
-	t := text.NewTable(w)
+func linkDetails(t *text.Table, links []admin.Link) {
 	for i, l := range links {
 		if i > 0 {
 			t.Row()
@@ -101,7 +93,6 @@ func linkDetails(w io.Writer, links []admin.Link) error {
 			t.Row(fmt.Sprint("gid ", gid.Index), entry)
 		}
 	}
-	return t.Flush()
 }
 
 func onOff(on bool) string {

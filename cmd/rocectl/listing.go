@@ -2,9 +2,9 @@ package main
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"os"
 	"time"
@@ -16,94 +16,106 @@ import (
 	"github.com/roced/roced/internal/admin"
 )
 
-// answerTimeout bounds a request. The socket of a stopped daemon still accepts.
+// answerTimeout bounds each request of a daemon.
 const answerTimeout = 15 * time.Second
 
-// request has the shape of admin.Client's methods.
-type request[T any] = func(*admin.Client, context.Context, admin.Filter) (T, error)
-
-// ask makes one request of the daemon.
-func ask[T any](ctx context.Context, g *globals, call request[T], f admin.Filter) (T, error) {
-	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
-	defer cancel()
-	reply, err := call(admin.NewClient(g.runDir), ctx, f)
-	if errors.Is(err, context.DeadlineExceeded) {
-		err = fmt.Errorf("roced in %s gave no answer for %v; see whether it is stopped, and read its log", g.runDir, answerTimeout)
-	}
-	return reply, err
+// node returns the client of the one node that rocectl is pointed at.
+func (g *globals) node() *admin.Client {
+	node := admin.NewClient(g.runDir)
+	node.Host, _ = os.Hostname()
+	node.Timeout = answerTimeout
+	return node
 }
 
-// list prints rows as a JSON array or, for people, with table.
-func list[T any](cmd *cobra.Command, g *globals, rows []T, table func(io.Writer, []T) error) error {
-	if g.json {
-		return printJSON(cmd.OutOrStdout(), append([]T{}, rows...)) // [] rather than null
+// nodes returns those of the lab that --lab names, or that rocectl is in. Otherwise, and with --run-dir, it returns the one node.
+func (g *globals) nodes(cmd *cobra.Command) ([]*admin.Client, error) {
+	l, err := lab.Named(g.lab)
+	if l == nil || cmd.Flags().Changed("run-dir") {
+		return []*admin.Client{g.node()}, err
 	}
-	return table(cmd.OutOrStdout(), rows)
+	return l.Nodes(answerTimeout), nil
 }
 
-// hostsOf is globals.hosts, with a name also for a node outside a lab.
-func hostsOf(cmd *cobra.Command, g *globals) ([]lab.Host, error) {
-	hosts, err := g.hosts(cmd)
-	if len(hosts) == 1 && hosts[0].Name == "" {
-		hosts[0].Name, _ = os.Hostname()
+// askEach joins the rows of all nodes. A link, a QP or a fault need not be on every one.
+func askEach[T any](cmd *cobra.Command, g *globals, ask func(*admin.Client) ([]T, error)) (all []T, err error) {
+	nodes, err := g.nodes(cmd)
+	if err != nil {
+		return nil, err
 	}
-	return hosts, err
+	var notFound []error
+	for _, node := range nodes {
+		rows, err := ask(node)
+		switch refusal, refused := errors.AsType[*admin.Error](err); {
+		case refused && refusal.Status == http.StatusNotFound:
+			notFound = append(notFound, err)
+		case refused && refusal.Status == http.StatusBadRequest:
+			return nil, usageError{err}
+		case err != nil && g.allHosts:
+			return nil, fmt.Errorf("%s: %w", node.Host, err)
+		case err != nil:
+			return nil, err
+		}
+		all = append(all, rows...)
+	}
+	if len(notFound) == len(nodes) {
+		return nil, notFound[0]
+	}
+	return all, nil
+}
+
+// request has the shape of admin.Client's methods. Its rows embed admin.OnHost.
+type request[T any] = func(*admin.Client, context.Context, admin.Filter) ([]T, error)
+
+// ask makes a request of the node or, with --all-hosts, of every host.
+func ask[T any](cmd *cobra.Command, g *globals, call request[T], f admin.Filter) ([]T, error) {
+	if !g.allHosts {
+		return call(g.node(), cmd.Context(), f)
+	}
+	return askEach(cmd, g, func(node *admin.Client) ([]T, error) {
+		rows, err := call(node, cmd.Context(), f)
+		for i := range rows {
+			any(&rows[i]).(interface{ SetHost(string) }).SetHost(node.Host)
+		}
+		return rows, err
+	})
 }
 
 func addAllHostsFlag(cmd *cobra.Command, g *globals) {
 	cmd.Flags().BoolVarP(&g.allHosts, "all-hosts", "A", false, "ask every host of the lab, and name the host in each row")
 }
 
-// hosted is a row that can name its host.
-type hosted[T any] interface {
-	*T
-	SetHost(string)
+// show prints a result as one line of JSON or, for people, as fill lays it out.
+func show[T any](g *globals, result T, fill func(*text.Table, T)) error {
+	if g.json {
+		return json.NewEncoder(os.Stdout).Encode(result)
+	}
+	t := text.NewTable(os.Stdout)
+	t.ShowHosts = g.allHosts
+	fill(t, result)
+	return t.Flush()
 }
 
-// askAll is ask or, with --all-hosts, joins the rows of every host. A link or a QP need not be on all of them.
-func askAll[T any, Row hosted[T]](cmd *cobra.Command, g *globals, call request[[]T], f admin.Filter) (all []T, err error) {
-	if !g.allHosts {
-		return ask(cmd.Context(), g, call, f)
-	}
-	hosts, err := hostsOf(cmd, g)
-	if err != nil {
-		return nil, err
-	}
-	var notFound []error
-	for _, h := range hosts {
-		rows, err := ask(cmd.Context(), &globals{runDir: h.RunDir}, call, f)
-		if hasStatus(err, http.StatusNotFound) {
-			notFound = append(notFound, err)
-		} else if err != nil {
-			return nil, fmt.Errorf("%s: %w", h.Name, err)
-		}
-		for i := range rows {
-			Row(&rows[i]).SetHost(h.Name)
-		}
-		all = append(all, rows...)
-	}
-	if len(notFound) == len(hosts) {
-		return nil, notFound[0]
-	}
-	return all, nil
+// list is show for rows. In JSON, none are [] rather than null.
+func list[T any](g *globals, rows []T, fill func(*text.Table, []T)) error {
+	return show(g, append([]T{}, rows...), fill)
 }
 
 // listing makes a command that prints the reply to one request. It reads f
 // when it runs, after the flags and arguments have set it.
-func listing[T any, Row hosted[T]](g *globals, f *admin.Filter, call request[[]T], table func(io.Writer, []T) error) func(*cobra.Command, []string) error {
+func listing[T any](g *globals, f *admin.Filter, call request[T], fill func(*text.Table, []T)) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, _ []string) error {
-		rows, err := askAll[T, Row](cmd, g, call, *f)
+		rows, err := ask(cmd, g, call, *f)
 		if err != nil {
 			return err
 		}
-		return list(cmd, g, rows, table)
+		return list(g, rows, fill)
 	}
 }
 
 // listCommand makes a listing whose only options are --link and --all-hosts.
-func listCommand[T any, Row hosted[T]](g *globals, name, summary string, call request[[]T], table func(io.Writer, []T) error) *cobra.Command {
+func listCommand[T any](g *globals, name, summary string, call request[T], fill func(*text.Table, []T)) *cobra.Command {
 	f := new(admin.Filter)
-	cmd := &cobra.Command{Use: name, Short: summary, Args: cobra.NoArgs, RunE: listing[T, Row](g, f, call, table)}
+	cmd := &cobra.Command{Use: name, Short: summary, Args: cobra.NoArgs, RunE: listing(g, f, call, fill)}
 	addAllHostsFlag(cmd, g)
 	addLinkFlag(cmd, f)
 	return cmd
@@ -116,25 +128,4 @@ func orBlank[T comparable](v T) any {
 		return ""
 	}
 	return v
-}
-
-// hostTable is a table whose first column, the host, is left out unless the rows name it.
-type hostTable struct {
-	*text.Table
-	named bool
-}
-
-func newHostTable(w io.Writer, named bool, heading ...any) hostTable {
-	t := hostTable{text.NewTable(w), named}
-	if len(heading) > 0 {
-		t.Row(append([]any{"HOST"}, heading...)...)
-	}
-	return t
-}
-
-func (t hostTable) Row(cells ...any) {
-	if !t.named {
-		cells = cells[1:]
-	}
-	t.Table.Row(cells...)
 }

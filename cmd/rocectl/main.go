@@ -1,16 +1,13 @@
 // Command rocectl inspects, measures and troubleshoots a roced node.
 //
-// Each subcommand has a file of its own, which calls register from init. Those
-// files turn flags into calls and results into output; the work itself is done
-// by the packages under internal.
+// The files of this package turn flags into calls and results into output; the
+// work itself is done by the packages under internal.
 package main
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/signal"
 	"syscall"
@@ -39,14 +36,13 @@ type globals struct {
 	json   bool
 
 	allHosts bool // of the commands that have --all-hosts
+	started  bool // Cobra's errors have no types, but all that come before this is set are about usage
 }
 
-var subcommands []func(*globals) *cobra.Command
-
-// register adds a subcommand. An error from its RunE exits with status 1,
-// unless usagef made it; bad flags and arguments exit with status 2.
-func register(build func(*globals) *cobra.Command) {
-	subcommands = append(subcommands, build)
+// An error from a subcommand's RunE exits with status 1, unless usagef made it; bad flags and arguments exit with status 2.
+var subcommands = []func(*globals) *cobra.Command{
+	labCommand, runCommand, demoCommand, faultCommand, whyCommand, reportCommand, decodeCommand, doctorCommand, pingCommand, perfCommand,
+	linkCommand, reloadCommand, qpCommand, cmCommand, resCommand, statCommand, topCommand, captureCommand,
 }
 
 // usageError is a mistake in the command line.
@@ -69,16 +65,12 @@ func exit(status lab.Status, err error) error { return commandEnded{status, err}
 
 func main() {
 	lab.Main()
-	os.Exit(execute(os.Args[1:]))
+	os.Exit(execute())
 }
 
-func execute(args []string) int {
-	root := newRoot()
-	root.SetArgs(args)
-	started := false
-	onStart(root, func() { started = true })
-
-	cmd, err := root.ExecuteC()
+func execute() int {
+	g := new(globals)
+	cmd, err := newRoot(g).ExecuteC()
 	if err == nil {
 		return exitOK
 	}
@@ -89,7 +81,7 @@ func execute(args []string) int {
 		ended.status.Exit()
 	}
 	say("%v", err)
-	if !started || errors.As(err, new(usageError)) {
+	if !g.started || errors.As(err, new(usageError)) {
 		fmt.Fprintf(os.Stderr, "Run '%s --help' for usage.\n", cmd.CommandPath())
 		return exitUsage
 	}
@@ -101,22 +93,7 @@ func say(format string, args ...any) {
 	fmt.Fprintln(os.Stderr, "rocectl:", text.EscapeLines(fmt.Sprintf(format, args...)))
 }
 
-// onStart has every command under cmd call f just before it runs. Cobra's
-// errors have no types, but all that come before this point are about usage.
-func onStart(cmd *cobra.Command, f func()) {
-	if run := cmd.RunE; run != nil {
-		cmd.RunE = func(cmd *cobra.Command, args []string) error {
-			f()
-			return run(cmd, args)
-		}
-	}
-	for _, sub := range cmd.Commands() {
-		onStart(sub, f)
-	}
-}
-
-func newRoot() *cobra.Command {
-	g := new(globals)
+func newRoot(g *globals) *cobra.Command {
 	root := &cobra.Command{
 		Use:   "rocectl",
 		Short: "Run an RDMA lab, or inspect, measure and troubleshoot a roced node",
@@ -129,6 +106,7 @@ It exits with 0 on success, 1 on failure and 2 on wrong usage.`,
 		SilenceUsage:      true,
 		DisableAutoGenTag: true,
 		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
+			g.started = true
 			if !cmd.Flags().Changed("run-dir") {
 				g.runDir = abi.RunDir()
 			}
@@ -159,9 +137,4 @@ func interruptible(cmd *cobra.Command) (context.Context, context.CancelFunc) {
 	ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 	context.AfterFunc(ctx, func() { time.AfterFunc(3*time.Second, stop) })
 	return ctx, stop
-}
-
-// printJSON writes v as one line of JSON.
-func printJSON(w io.Writer, v any) error {
-	return json.NewEncoder(w).Encode(v)
 }

@@ -12,7 +12,7 @@ import (
 // The man pages are written at build time, by `go run -tags man . man DIR`.
 // The tag keeps a Markdown renderer out of the command itself.
 func init() {
-	register(func(*globals) *cobra.Command {
+	subcommands = append(subcommands, func(*globals) *cobra.Command {
 		return &cobra.Command{
 			Use:    "man DIR",
 			Hidden: true,

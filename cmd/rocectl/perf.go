@@ -4,8 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net"
+	"os"
 	"strconv"
 	"strings"
 
@@ -17,8 +17,6 @@ import (
 	"github.com/roced/roced/verbs"
 )
 
-func init() { register(newPerf) }
-
 type perfFlags struct {
 	perf.Options
 	port     uint16
@@ -26,7 +24,7 @@ type perfFlags struct {
 	node     embedded.Config
 }
 
-func newPerf(g *globals) *cobra.Command {
+func perfCommand(g *globals) *cobra.Command {
 	f := new(perfFlags)
 	cmd := &cobra.Command{
 		Use:   "perf TEST [HOST]",
@@ -48,21 +46,19 @@ give a value, the client's holds.`,
 			}
 			ctx, stop := interruptible(cmd)
 			defer stop()
-			result, err := f.run(ctx, g, args[1:], cmd.ErrOrStderr())
+			result, err := f.run(ctx, g, args[1:])
 			switch {
 			case ctx.Err() != nil:
 				return errors.New("interrupted")
 			case err != nil:
 				return err
-			case g.json:
-				return printJSON(cmd.OutOrStdout(), result)
 			}
-			return printPerf(cmd.OutOrStdout(), result)
+			return show(g, result, perfTable)
 		},
 	}
 	flags := cmd.Flags()
-	flags.VarP((*perf.Size)(&f.Size), "size", "s", "`bytes` in a message, such as 512, 4K or 1M (default 64K for bandwidth, 64 for latency)")
-	flags.VarP((*perf.Seconds)(&f.Duration), "duration", "d", "`time` to run for, such as 10, 500ms or 1m (default "+perf.DefaultDuration.String()+")")
+	flags.VarP(parsed[int]{&f.Size, "size", perf.ParseSize}, "size", "s", "`bytes` in a message, such as 512, 4K or 1M (default 64K for bandwidth, 64 for latency)")
+	flags.VarP(timeFlag(&f.Duration), "duration", "d", "`time` to run for, such as 10, 500ms or 1m (default "+perf.DefaultDuration.String()+")")
 	flags.IntVarP(&f.QPs, "qps", "q", 0, "`number` of QPs (default 1)")
 	flags.IntVar(&f.Depth, "depth", 0, "`requests` in flight on each QP in a bandwidth test (default: by size)")
 	flags.BoolVar(&f.Verify, "verify", false, "check the contents of every message")
@@ -86,7 +82,7 @@ func (f *perfFlags) check(cmd *cobra.Command, test string) error {
 	return f.Check()
 }
 
-func (f *perfFlags) run(ctx context.Context, g *globals, host []string, progress io.Writer) (_ perf.Result, err error) {
+func (f *perfFlags) run(ctx context.Context, g *globals, host []string) (_ perf.Result, err error) {
 	var node *verbs.Node
 	if f.embedded == "" {
 		node, err = verbs.OpenNode(g.runDir)
@@ -107,17 +103,16 @@ func (f *perfFlags) run(ctx context.Context, g *globals, host []string, progress
 	if err != nil {
 		return perf.Result{}, err
 	}
-	fmt.Fprintf(progress, "listening for %s on port %s\n", f.Test, port)
+	fmt.Fprintf(os.Stderr, "listening for %s on port %s\n", f.Test, port)
 	return perf.Serve(ctx, listener, f.Options)
 }
 
-func printPerf(w io.Writer, r perf.Result) error {
+func perfTable(t *text.Table, r perf.Result) {
 	verified := "no"
 	if r.Verified {
 		verified = "yes"
 	}
-	table := text.NewTable(w, "TEST", "SIZE", "QPS", "MESSAGES", "GBIT/S", "MMSG/S", "P50_US", "P99_US", "VERIFIED")
-	table.Row(r.Test, r.Size, r.QPs, r.Messages,
+	t.Row("TEST", "SIZE", "QPS", "MESSAGES", "GBIT/S", "MMSG/S", "P50_US", "P99_US", "VERIFIED")
+	t.Row(r.Test, r.Size, r.QPs, r.Messages,
 		fmt.Sprintf("%.3f", r.Gbps), fmt.Sprintf("%.3f", r.Mpps), fmt.Sprintf("%.1f", r.P50), fmt.Sprintf("%.1f", r.P99), verified)
-	return table.Flush()
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/netip"
 	"strconv"
@@ -13,14 +12,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/roced/roced/cmd/rocectl/internal/perf"
 	"github.com/roced/roced/cmd/rocectl/internal/ping"
 	"github.com/roced/roced/cmd/rocectl/internal/text"
 )
 
-func init() { register(newPing) }
-
-func newPing(g *globals) *cobra.Command {
+func pingCommand(g *globals) *cobra.Command {
 	o := ping.Options{Interval: 200 * time.Millisecond, Wait: time.Second}
 	var source string
 	cmd := &cobra.Command{
@@ -41,13 +37,13 @@ be started there. If the path is not sound, it names the likely cause, and fails
 			if err := findEnds(ctx, &o, source, args[0]); err != nil {
 				return err
 			}
-			return runPing(ctx, g, o, cmd.OutOrStdout())
+			return runPing(ctx, g, o)
 		},
 	}
 	flags := cmd.Flags()
 	flags.IntVarP(&o.Count, "count", "c", 5, "`number` of probes for the round trip")
-	flags.VarP((*perf.Seconds)(&o.Interval), "interval", "i", "`time` between them, such as 1 or 10ms")
-	flags.VarP((*perf.Seconds)(&o.Wait), "timeout", "W", "`time` to wait for each answer")
+	flags.VarP(timeFlag(&o.Interval), "interval", "i", "`time` between them, such as 1 or 10ms")
+	flags.VarP(timeFlag(&o.Wait), "timeout", "W", "`time` to wait for each answer")
 	flags.StringVarP(&source, "source", "I", "", "this host's `address`, if the route is not to choose it")
 	return cmd
 }
@@ -101,24 +97,20 @@ func withZoneIndex(ip netip.Addr, zone string) (netip.Addr, error) {
 	return ip.WithZone(strconv.Itoa(netdev.Index)), nil
 }
 
-func runPing(ctx context.Context, g *globals, o ping.Options, w io.Writer) error {
-	o.RunDir = g.runDir
+func runPing(ctx context.Context, g *globals, o ping.Options) error {
+	o.RunDir, o.Node = g.runDir, g.node()
 	o.Progress = func(number int, roundTrip time.Duration) {
 		switch {
 		case g.json:
 		case roundTrip == 0:
-			fmt.Fprintf(w, "probe %d: no answer in %v\n", number, o.Wait)
+			fmt.Printf("probe %d: no answer in %v\n", number, o.Wait)
 		default:
-			fmt.Fprintf(w, "probe %d: %.3f ms\n", number, roundTrip.Seconds()*1e3)
+			fmt.Printf("probe %d: %.3f ms\n", number, roundTrip.Seconds()*1e3)
 		}
 	}
 	result, err := ping.Run(ctx, o)
-	switch {
-	case err != nil:
-	case g.json:
-		err = printJSON(w, result)
-	case result.Sent > 0:
-		err = printPing(w, result)
+	if err == nil && (g.json || result.Sent > 0) {
+		err = show(g, result, pingTable)
 	}
 	if err == nil && result.Cause != "" {
 		err = errors.New(result.Peer.String() + ": " + result.Cause + "\nremedy: " + result.Remedy)
@@ -126,9 +118,8 @@ func runPing(ctx context.Context, g *globals, o ping.Options, w io.Writer) error
 	return err
 }
 
-func printPing(w io.Writer, r ping.Result) error {
-	fmt.Fprintln(w)
-	t := text.NewTable(w)
+func pingTable(t *text.Table, r ping.Result) {
+	t.Row()
 	t.Row("path", fmt.Sprintf("%v (%s) to %v", r.Source, r.Link, r.Peer))
 	t.Row("answers", fmt.Sprintf("%d of %d", r.Answered, r.Sent))
 	if r.Answered > 0 {
@@ -146,5 +137,4 @@ func printPing(w io.Writer, r ping.Result) error {
 	for _, warning := range r.Warnings {
 		t.Row("warning", warning)
 	}
-	return t.Flush()
 }

@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"fmt"
-	"io"
 	"net/http"
 	"net/netip"
 	"slices"
@@ -16,8 +15,6 @@ import (
 	"github.com/roced/roced/internal/admin"
 )
 
-func init() { register(qpCommand) }
-
 var (
 	qpTypes  = []string{"RC", "UC", "UD", "GSI", "SMI", "RAW_PACKET", "XRC_INI", "XRC_TGT", "DRIVER"}
 	qpStates = []string{"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"}
@@ -27,7 +24,7 @@ var (
 type qpFilter struct {
 	admin.Filter
 	pid           int
-	rqpn          qpnValue
+	rqpn          uint32
 	types, states []string
 	peer          netip.Addr
 }
@@ -35,7 +32,7 @@ type qpFilter struct {
 func (f *qpFilter) addFlags(cmd *cobra.Command) {
 	flags := cmd.Flags()
 	flags.IntVar(&f.pid, "pid", 0, "only the QPs of this process")
-	flags.Var(&f.rqpn, "rqpn", "only QPs connected to this remote QP")
+	flags.Var(qpnFlag(&f.rqpn), "rqpn", "only QPs connected to this remote QP")
 	flags.TextVar(&f.peer, "peer", netip.Addr{}, "only QPs connected to this `address`")
 	flags.Func("type", "only these `types`, such as rc,ud", oneOf(&f.types, qpTypes))
 	flags.Func("state", "only these `states`, such as rts,err", oneOf(&f.states, qpStates))
@@ -43,7 +40,7 @@ func (f *qpFilter) addFlags(cmd *cobra.Command) {
 
 func (f *qpFilter) rejects(qp admin.QP) bool {
 	return f.pid != 0 && qp.PID != f.pid ||
-		f.rqpn != 0 && qp.RQPN != uint32(f.rqpn) ||
+		f.rqpn != 0 && qp.RQPN != f.rqpn ||
 		f.types != nil && !slices.Contains(f.types, qp.Type) ||
 		f.states != nil && !slices.Contains(f.states, qp.State) ||
 		f.peer.IsValid() && (qp.Detail == nil || qp.Detail.Dst != f.peer.Unmap().WithZone(""))
@@ -93,20 +90,18 @@ func qpCommand(g *globals) *cobra.Command {
 	return cmd
 }
 
-func qpTable(w io.Writer, qps []admin.QP) error {
-	t := newHostTable(w, len(qps) > 0 && qps[0].Host != "", "LINK", "LQPN", "TYPE", "STATE", "PEER", "RQPN", "SQ-PSN", "RQ-PSN", "PID", "COMM")
+func qpTable(t *text.Table, qps []admin.QP) {
+	t.HostRow("HOST", "LINK", "LQPN", "TYPE", "STATE", "PEER", "RQPN", "SQ-PSN", "RQ-PSN", "PID", "COMM")
 	for _, qp := range qps {
 		var peer netip.Addr
 		if qp.Detail != nil {
 			peer = qp.Detail.Dst
 		}
-		t.Row(qp.Host, qp.Link, qp.LQPN, qp.Type, qp.State, orBlank(peer), orBlank(qp.RQPN), qp.SQPSN, qp.RQPSN, orBlank(qp.PID), qp.Command)
+		t.HostRow(qp.Host, qp.Link, qp.LQPN, qp.Type, qp.State, orBlank(peer), orBlank(qp.RQPN), qp.SQPSN, qp.RQPSN, orBlank(qp.PID), qp.Command)
 	}
-	return t.Flush()
 }
 
-func qpDetails(w io.Writer, qps []admin.QP) error {
-	t := text.NewTable(w)
+func qpDetails(t *text.Table, qps []admin.QP) {
 	for i, qp := range qps {
 		if i > 0 {
 			t.Row()
@@ -138,5 +133,4 @@ func qpDetails(w io.Writer, qps []admin.QP) error {
 			t.Row(c.name, c.value)
 		}
 	}
-	return t.Flush()
 }

@@ -11,8 +11,6 @@ import (
 	"github.com/roced/roced/cmd/rocectl/internal/timeline"
 )
 
-func init() { register(reportCommand) }
-
 func reportCommand(g *globals) *cobra.Command {
 	var output string
 	cmd := &cobra.Command{
@@ -22,8 +20,8 @@ func reportCommand(g *globals) *cobra.Command {
 between hosts, where requests waited, and remarks on what slows the programs down. - is standard input. It needs no daemon.`,
 		Example: "  rocectl lab --hosts 4 --trace job.json -- mpirun -n 4 ./app\n  rocectl report job.json -o report.html",
 		Args:    cobra.ExactArgs(1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			in, name, err := openInput(cmd, args[0])
+		RunE: func(_ *cobra.Command, args []string) error {
+			in, name, err := openInput(args[0])
 			if err != nil {
 				return err
 			}
@@ -38,10 +36,7 @@ between hosts, where requests waited, and remarks on what slows the programs dow
 					return err
 				}
 			}
-			if g.json {
-				return printJSON(cmd.OutOrStdout(), r)
-			}
-			return r.Print(cmd.OutOrStdout())
+			return show(g, r, report.Table)
 		},
 	}
 	cmd.Flags().StringVarP(&output, "output", "o", "", "also write the report to this `file`, as one HTML page with charts")

@@ -1,23 +1,27 @@
 package main
 
 import (
+	"fmt"
 	"os"
+	"path/filepath"
+	"strings"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
 
-	"github.com/roced/roced/cmd/rocectl/internal/check"
 	"github.com/roced/roced/cmd/rocectl/internal/lab"
 	"github.com/roced/roced/cmd/rocectl/internal/run"
-	"github.com/roced/roced/internal/admin"
+	"github.com/roced/roced/internal/abi"
 )
 
-func init() { register(runCommand) }
+type runOptions struct {
+	run.Options
+	observers
+	netdev string
+}
 
 func runCommand(g *globals) *cobra.Command {
-	var options run.Options
-	var checks check.Options
-	var trace traceFile
-	var ownInterface string
+	var o runOptions
 	cmd := &cobra.Command{
 		Use:   "run [flags] -- COMMAND [ARG...]",
 		Short: "Run an unmodified RDMA program on this node",
@@ -42,40 +46,76 @@ With ROCED_DEBUG=1, the cause of every refused call goes to standard error.`,
   rocectl run --check -- ./app
   rocectl run --interface eth0 -- ib_write_bw`,
 		Args: cobra.MinimumNArgs(1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			if err := checks.Validate(); err != nil {
-				return usageError{err}
-			}
-			options.SoftwareOnly = checks.Enabled() || trace != ""
-			if cmd.Flags().Changed("interface") {
-				return runWithNode(cmd, g, ownInterface, args, options, checks, trace)
-			}
-			links, err := admin.NewClient(g.runDir).Links(cmd.Context())
-			if err != nil {
-				return err
-			}
-			options.RunDir = g.runDir
-			launch, err := run.Prepare(args, os.Environ(), links, options)
-			if err != nil {
-				return err
-			}
-			if launch.Note != "" {
-				say("%s", launch.Note)
-			}
-			if !options.SoftwareOnly {
-				return launch.Exec()
-			}
-			return exit(trace.around([]lab.Host{{RunDir: g.runDir}}, false, launch.Env, func(env []string) (lab.Status, error) {
-				return runChecked(checks, []string{g.runDir}, env, func(env []string) (lab.Status, error) { return lab.RunChild(launch.Path, args, env) })
-			}))
-		},
+		RunE: func(cmd *cobra.Command, args []string) error { return o.run(cmd, g, args) },
 	}
 	flags := cmd.Flags()
 	flags.SetInterspersed(false) // flags after COMMAND are its own
-	flags.StringVar(&ownInterface, "interface", "", "run a node on the interface of this `name`, for as long as the command")
-	flags.StringVar(&options.Link, "link", "", "device or interface `name` that decides between roced and hardware")
-	flags.BoolVar(&options.SharePages, "share-pages", false, "move the pages of large regions to shared memory, for speed")
-	checks.AddFlags(flags)
-	trace.addFlag(flags)
+	flags.StringVar(&o.netdev, "interface", "", "run a node on the interface of this `name`, for as long as the command")
+	flags.StringVar(&o.Link, "link", "", "device or interface `name` that decides between roced and hardware")
+	flags.BoolVar(&o.SharePages, "share-pages", false, "move the pages of large regions to shared memory, for speed")
+	o.addFlags(flags)
 	return cmd
+}
+
+func (o *runOptions) run(cmd *cobra.Command, g *globals, args []string) (err error) {
+	if err := o.checks.Validate(); err != nil {
+		return usageError{err}
+	}
+	l := &lab.Lab{Hosts: []lab.Host{{RunDir: g.runDir}}} // it stands for the daemon
+	ownNode := cmd.Flags().Changed("interface")
+	if ownNode {
+		l, err = startNode(cmd, g, o.netdev)
+		if err != nil {
+			return err
+		}
+		defer l.Close()
+	}
+	links, err := l.Nodes(answerTimeout)[0].Links(cmd.Context())
+	if err != nil {
+		return err
+	}
+	observed := o.checks.Enabled() || o.trace != ""
+	o.RunDir, o.SoftwareOnly = l.RunDir(), observed
+	launch, err := run.Prepare(args, os.Environ(), links, o.Options)
+	if err != nil {
+		return err
+	}
+	for _, link := range links {
+		if ownNode && link.Fallback != "" {
+			say("%s falls back to the %s back end: %s", link.Netdev, link.Backend, link.Fallback)
+		}
+	}
+	if launch.Note != "" {
+		say("%s", launch.Note)
+	}
+	if !ownNode && !observed {
+		return fmt.Errorf("cannot run %s: %w", launch.Path, unix.Exec(launch.Path, args, launch.Env))
+	}
+	return exit(o.observe(l, false, launch.Env, func(l *lab.Lab, env run.Env) (lab.Status, error) {
+		if ownNode {
+			return l.Run(l.Hosts[0], args, env)
+		}
+		return lab.RunChild(launch.Path, args, env)
+	}))
+}
+
+// startNode carries out --interface.
+func startNode(cmd *cobra.Command, g *globals, netdev string) (l *lab.Lab, err error) {
+	if strings.TrimSpace(netdev) == "" {
+		return nil, usagef("--interface needs the name of an interface, such as eth0")
+	}
+	config := lab.Config{Hosts: 1, Interface: netdev}
+	// A run directory that the user has named lets a probe or a second shell find the node.
+	// An image may name one in its environment and then be run with a read-only root.
+	if cmd.Flags().Changed("run-dir") || g.runDir != abi.DefaultRunDir && canCreateIn(g.runDir) {
+		config.RunDir, err = filepath.Abs(g.runDir)
+		if err != nil {
+			return nil, err
+		}
+	}
+	return lab.Start(config)
+}
+
+func canCreateIn(dir string) bool {
+	return os.MkdirAll(dir, 0o755) == nil && unix.Access(dir, unix.W_OK) == nil
 }

@@ -2,16 +2,14 @@ package main
 
 import (
 	"fmt"
-	"io"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/roced/roced/cmd/rocectl/internal/rates"
+	"github.com/roced/roced/cmd/rocectl/internal/text"
 	"github.com/roced/roced/internal/admin"
 )
-
-func init() { register(statCommand) }
 
 // repetition is how often a live view samples.
 type repetition struct {
@@ -70,7 +68,7 @@ with --json too, print all of them each time, an array per line.`,
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return showCounters(cmd, g, o, "NETDEV", linkCounters, func() ([]admin.Stats, error) {
-				return askAll(cmd, g, (*admin.Client).Stats, f.Filter)
+				return ask(cmd, g, (*admin.Client).Stats, f.Filter)
 			})
 		},
 	}
@@ -80,7 +78,7 @@ with --json too, print all of them each time, an array per line.`,
 		Args:  qpnArgument(&f.Filter, cobra.MaximumNArgs(1)),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return showCounters(cmd, g, o, "LQPN", qpStats.counters, func() ([]qpStats, error) {
-				qps, err := askAll(cmd, g, f.fetch, f.Filter)
+				qps, err := ask(cmd, g, f.fetch, f.Filter)
 				var stats []qpStats
 				for _, qp := range qps {
 					if qp.Detail != nil {
@@ -102,18 +100,19 @@ with --json too, print all of them each time, an array per line.`,
 	return cmd
 }
 
-// counter is a row of the table. Its owner is an interface or a QP.
+// owner is the link or the QP that some counters belong to.
+type owner struct{ host, link, name string }
+
 type counter struct {
-	host, link, owner, name string
-	value                   uint64
+	name  string
+	value uint64
 }
 
-func linkCounters(s admin.Stats) []counter {
-	var all []counter
+func linkCounters(s admin.Stats) (_ owner, all []counter) {
 	for _, name := range s.Names() {
-		all = append(all, counter{s.Host, s.Link, s.Netdev, name, s.Counters[name]})
+		all = append(all, counter{name, s.Counters[name]})
 	}
-	return all
+	return owner{s.Host, s.Link, s.Netdev}, all
 }
 
 // qpStats is a flat object in JSON, as a link's counters are.
@@ -124,55 +123,51 @@ type qpStats struct {
 	admin.QPCounters
 }
 
-func (s qpStats) counters() []counter {
-	all := qpCounters(s.QPCounters)
-	for i := range all {
-		all[i].host, all[i].link, all[i].owner = s.Host, s.Link, fmt.Sprint(s.LQPN)
-	}
-	return all
+func (s qpStats) counters() (owner, []counter) {
+	return owner{s.Host, s.Link, fmt.Sprint(s.LQPN)}, qpCounters(s.QPCounters)
 }
 
 func qpCounters(c admin.QPCounters) []counter {
 	return []counter{
-		{name: "sent_pkts", value: c.SentPackets}, {name: "rcvd_pkts", value: c.RcvdPackets},
-		{name: "sent_bytes", value: c.SentBytes}, {name: "rcvd_bytes", value: c.RcvdBytes},
-		{name: "retransmits", value: c.Retransmits}, {name: "timeouts", value: c.Timeouts},
-		{name: "naks_sent", value: c.NAKsSent}, {name: "naks_rcvd", value: c.NAKsRcvd},
-		{name: "rnrs_sent", value: c.RNRsSent}, {name: "rnrs_rcvd", value: c.RNRsRcvd},
-		{name: "cnps_sent", value: c.CNPsSent}, {name: "cnps_rcvd", value: c.CNPsRcvd},
+		{"sent_pkts", c.SentPackets}, {"rcvd_pkts", c.RcvdPackets},
+		{"sent_bytes", c.SentBytes}, {"rcvd_bytes", c.RcvdBytes},
+		{"retransmits", c.Retransmits}, {"timeouts", c.Timeouts},
+		{"naks_sent", c.NAKsSent}, {"naks_rcvd", c.NAKsRcvd},
+		{"rnrs_sent", c.RNRsSent}, {"rnrs_rcvd", c.RNRsRcvd},
+		{"cnps_sent", c.CNPsSent}, {"cnps_rcvd", c.CNPsRcvd},
 	}
 }
 
 // showCounters prints what fetch returns, once or for as long as o says.
-func showCounters[T any](cmd *cobra.Command, g *globals, o statOptions, owner string, counters func(T) []counter, fetch func() ([]T, error)) error {
+func showCounters[T any](cmd *cobra.Command, g *globals, o statOptions, heading string, counters func(T) (owner, []counter), fetch func() ([]T, error)) error {
 	var meter rates.Meter[[4]string]
-	table := func(w io.Writer, rows []T) error {
+	table := func(t *text.Table, rows []T) {
 		now := time.Now()
 		first := meter.Begin(now)
-		t := newHostTable(w, g.allHosts)
 		if first {
-			t.Row("HOST", "LINK", owner, "COUNTER", "VALUE")
+			t.HostRow("HOST", "LINK", heading, "COUNTER", "VALUE")
 		} else {
-			fmt.Fprintf(w, "\n%s\n", now.Format(time.TimeOnly))
+			t.Row()
+			t.Row(now.Format(time.TimeOnly))
 		}
 		for _, row := range rows {
-			for _, c := range counters(row) {
-				rate := meter.Rate([4]string{c.host, c.link, c.owner, c.name}, c.value)
+			of, all := counters(row)
+			for _, c := range all {
+				rate := meter.Rate([4]string{of.host, of.link, of.name, c.name}, c.value)
 				if first && (c.value > 0 || !o.nonzero) {
-					t.Row(c.host, c.link, c.owner, c.name, c.value)
+					t.HostRow(of.host, of.link, of.name, c.name, c.value)
 				} else if rate > 0 {
-					t.Row(c.host, c.link, c.owner, c.name, c.value, fmt.Sprintf("+%.1f/s", rate))
+					t.HostRow(of.host, of.link, of.name, c.name, c.value, fmt.Sprintf("+%.1f/s", rate))
 				}
 			}
 		}
-		return t.Flush()
 	}
 	sample := func() error {
 		rows, err := fetch()
 		if err != nil {
 			return err
 		}
-		return list(cmd, g, rows, table)
+		return list(g, rows, table)
 	}
 	if o.watch {
 		return o.run(cmd, sample)

@@ -1,10 +1,8 @@
 package main
 
 import (
-	"bytes"
 	"context"
 	"fmt"
-	"io"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -13,8 +11,6 @@ import (
 	"github.com/roced/roced/cmd/rocectl/internal/text"
 	"github.com/roced/roced/internal/admin"
 )
-
-func init() { register(topCommand) }
 
 func topCommand(g *globals) *cobra.Command {
 	var (
@@ -40,27 +36,23 @@ With --count, or when the output is not a terminal, the samples follow one anoth
 			}
 			var traffic rates.Traffic
 			return r.run(cmd, func() error {
-				links, err := ask(cmd.Context(), g, (*admin.Client).Stats, f.Filter)
+				links, err := ask(cmd, g, (*admin.Client).Stats, f.Filter)
 				now := time.Now()
 				if err != nil {
 					return err
 				}
-				qps, err := ask(cmd.Context(), g, f.fetch, f.Filter)
+				qps, err := ask(cmd, g, f.fetch, f.Filter)
 				if err != nil {
 					return err
 				}
 				sample, ok := traffic.Next(now, links, qps)
-				switch {
-				case screen != nil:
-					var page bytes.Buffer
-					_ = topTables(&page, sample) // a Buffer takes everything
-					return screen.Draw(page.Bytes())
-				case !ok:
-					return nil
-				case g.json:
-					return printJSON(cmd.OutOrStdout(), sample)
+				if screen != nil {
+					return screen.Draw(func(t *text.Table) { topTables(t, sample) })
 				}
-				return topTables(cmd.OutOrStdout(), sample)
+				if !ok {
+					return nil
+				}
+				return show(g, sample, topTables)
 			})
 		},
 	}
@@ -70,9 +62,8 @@ With --count, or when the output is not a terminal, the samples follow one anoth
 	return cmd
 }
 
-func topTables(w io.Writer, s rates.Sample) error {
+func topTables(t *text.Table, s rates.Sample) {
 	gbps := func(v float64) string { return fmt.Sprintf("%.3f", v) }
-	t := text.NewTable(w)
 	t.Row(s.Time.Format(time.TimeOnly))
 	t.Row("LINK", "NETDEV", "QPS", "TX-GBIT/S", "RX-GBIT/S", "TX-PKT/S", "RX-PKT/S")
 	for _, l := range s.Links {
@@ -85,5 +76,4 @@ func topTables(w io.Writer, s rates.Sample) error {
 			int(qp.SentPackets), int(qp.RcvdPackets), int(qp.Retransmits), qp.PID, qp.Command)
 	}
 	t.Row()
-	return t.Flush()
 }

@@ -1,8 +1,6 @@
 package main
 
 import (
-	"fmt"
-	"io"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -10,11 +8,8 @@ import (
 	"github.com/roced/roced/cmd/rocectl/internal/check"
 	"github.com/roced/roced/cmd/rocectl/internal/text"
 	"github.com/roced/roced/cmd/rocectl/internal/why"
-	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/cause"
 )
-
-func init() { register(whyCommand) }
 
 func whyCommand(g *globals) *cobra.Command {
 	return &cobra.Command{
@@ -24,35 +19,26 @@ func whyCommand(g *globals) *cobra.Command {
 stands still, what it waits for and since when, and the cause at either end. The programs need no --check.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			hosts, err := hostsOf(cmd, g)
+			nodes, err := g.nodes(cmd)
 			if err != nil {
 				return err
-			}
-			var nodes []why.Node
-			for _, h := range hosts {
-				nodes = append(nodes, why.Node{Host: h.Name, Admin: admin.NewClient(h.RunDir)})
 			}
 			report, err := why.Find(cmd.Context(), nodes)
 			if err != nil {
 				return err
 			}
-			if g.json {
-				return printJSON(cmd.OutOrStdout(), report)
-			}
-			printStalls(cmd.OutOrStdout(), report)
-			return nil
+			return show(g, report, stallTable)
 		},
 	}
 }
 
-// printStalls fits on a screen: it shows the first stall of each kind in programs of one name, and counts the others.
-func printStalls(w io.Writer, r *why.Report) {
+// stallTable fits on a screen: it shows the first stall of each kind in programs of one name, and counts the others.
+func stallTable(t *text.Table, r *why.Report) {
 	const mostShown = 6
 	type likeness struct {
 		kind           cause.Kind
 		program, fault string
 	}
-	line := func(format string, args ...any) { fmt.Fprintln(w, text.Escape(fmt.Sprintf(format, args...))) }
 	var order []likeness
 	groups := map[likeness][]why.Stall{}
 	for _, s := range r.Stalls {
@@ -66,26 +52,26 @@ func printStalls(w io.Writer, r *why.Report) {
 	for _, like := range order[:min(len(order), mostShown)] {
 		group := groups[like]
 		left -= len(group)
-		line("%v: %s [%s]", group[0].End, group[0].Message, like.kind)
+		t.Line("%v: %s [%s]", group[0].End, group[0].Message, like.kind)
 		if len(group) > 1 {
 			var hosts []string
 			for _, s := range group[1:] {
 				hosts = append(hosts, s.Host)
 			}
-			line("    and %d more like it, on %s", len(group)-1, text.Few(hosts))
+			t.Line("    and %d more like it, on %s", len(group)-1, text.Few(hosts))
 		}
-		line("    fix: %s", check.Remedy(like.kind))
+		t.Line("    fix: %s", check.Remedy(like.kind))
 	}
 	if left > 0 {
-		line("and %d more, which rocectl why --json lists", left)
+		t.Line("and %d more, which rocectl why --json lists", left)
 	}
 	for _, problem := range r.Errors {
-		line("no answer from %s", problem)
+		t.Line("no answer from %s", problem)
 	}
 	if len(r.Stalls)+len(r.Errors) == 0 {
-		line("all is well: nothing stands still among %s on %s", text.Count(r.QPs, "QP"), text.Count(r.Hosts, "host"))
+		t.Line("all is well: nothing stands still among %s on %s", text.Count(r.QPs, "QP"), text.Count(r.Hosts, "host"))
 	}
 	if len(r.Faults) > 0 {
-		line("faults that are set: %s", strings.Join(r.Faults, " "))
+		t.Line("faults that are set: %s", strings.Join(r.Faults, " "))
 	}
 }

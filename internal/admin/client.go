@@ -14,6 +14,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"syscall"
+	"time"
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/cause"
@@ -41,9 +42,16 @@ const (
 // ErrNotRunning is wrapped by the error of a request that found no daemon.
 var ErrNotRunning = errors.New("roced is not running")
 
+var errNoAnswer = errors.New("no answer in time")
+
 // Client talks to one node. It is safe for concurrent use, and holds no
 // connection between requests.
 type Client struct {
+	// Host names the node, for a caller that talks to several.
+	Host string
+	// Timeout, if set, bounds each request that is not a stream. The socket of a stopped daemon still accepts.
+	Timeout time.Duration
+
 	socket string
 	http   http.Client
 }
@@ -62,50 +70,50 @@ func NewClient(runDir string) *Client {
 
 // Status returns the daemon's version and process ID.
 func (c *Client) Status(ctx context.Context) (Status, error) {
-	return call[Status](ctx, c, http.MethodGet, PathStatus, Filter{})
+	return call[Status](ctx, c, http.MethodGet, PathStatus)
 }
 
 // Links returns every configured link. It is also how a client learns which
 // links are hardware, and under what device name.
 func (c *Client) Links(ctx context.Context) ([]Link, error) {
-	return call[[]Link](ctx, c, http.MethodGet, PathLinks, Filter{})
+	return call[[]Link](ctx, c, http.MethodGet, PathLinks)
 }
 
 // QPs returns the queue pairs that match f, by link and number.
 func (c *Client) QPs(ctx context.Context, f Filter) ([]QP, error) {
-	return call[[]QP](ctx, c, http.MethodGet, PathQPs, f)
+	return call[[]QP](ctx, c, http.MethodGet, PathQPs+f.query())
 }
 
 // KillQP moves QP f.QPN to the error state and returns it. f.Link is needed
 // only if several links have that number.
 func (c *Client) KillQP(ctx context.Context, f Filter) (QP, error) {
-	return call[QP](ctx, c, http.MethodPost, PathKillQP, f)
+	return call[QP](ctx, c, http.MethodPost, PathKillQP+f.query())
 }
 
 // Stats returns the counters of each link that has a device.
 func (c *Client) Stats(ctx context.Context, f Filter) ([]Stats, error) {
-	return call[[]Stats](ctx, c, http.MethodGet, PathStats, f)
+	return call[[]Stats](ctx, c, http.MethodGet, PathStats+f.query())
 }
 
 // CM returns the connection manager's listeners and connections.
 func (c *Client) CM(ctx context.Context, f Filter) ([]CMID, error) {
-	return call[[]CMID](ctx, c, http.MethodGet, PathCM, f)
+	return call[[]CMID](ctx, c, http.MethodGet, PathCM+f.query())
 }
 
 // Resources returns what each process holds.
 func (c *Client) Resources(ctx context.Context, f Filter) ([]Resources, error) {
-	return call[[]Resources](ctx, c, http.MethodGet, PathResources, f)
+	return call[[]Resources](ctx, c, http.MethodGet, PathResources+f.query())
 }
 
 // Waits returns what stands still, apart from the work requests that QPs shows.
 func (c *Client) Waits(ctx context.Context) ([]cause.Wait, error) {
-	return call[[]cause.Wait](ctx, c, http.MethodGet, PathWaits, Filter{})
+	return call[[]cause.Wait](ctx, c, http.MethodGet, PathWaits)
 }
 
 // Reload makes the daemon read its configuration again, and returns the links
 // that result. After an error the running configuration stays.
 func (c *Client) Reload(ctx context.Context) ([]Link, error) {
-	return call[[]Link](ctx, c, http.MethodPost, PathReload, Filter{})
+	return call[[]Link](ctx, c, http.MethodPost, PathReload)
 }
 
 // Get returns the body of a route that is not JSON, such as PathMetrics or
@@ -131,11 +139,12 @@ func (f Filter) query() string {
 	return "?" + q.Encode()
 }
 
-func call[T any](ctx context.Context, c *Client, method, path string, f Filter) (T, error) {
-	return decode[T](ctx, c, method, path+f.query())
-}
-
-func decode[T any](ctx context.Context, c *Client, method, path string) (reply T, err error) {
+func call[T any](ctx context.Context, c *Client, method, path string) (reply T, err error) {
+	if c.Timeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeoutCause(ctx, c.Timeout, errNoAnswer)
+		defer cancel()
+	}
 	body, err := c.do(ctx, method, path)
 	if err != nil {
 		return reply, err
@@ -158,6 +167,8 @@ func (c *Client) do(ctx context.Context, method, path string) (io.ReadCloser, er
 		return nil, fmt.Errorf("%w (nothing listens on %s); start it, or set ROCED_RUN_DIR to its run directory", ErrNotRunning, c.socket)
 	case errors.Is(err, fs.ErrPermission):
 		return nil, fmt.Errorf("%s: %w; join the group that roced's \"group\" setting names, and log in again", c.socket, fs.ErrPermission)
+	case errors.Is(err, errNoAnswer):
+		return nil, fmt.Errorf("roced in %s gave no answer for %v; see whether it is stopped, and read its log", filepath.Dir(c.socket), c.Timeout)
 	case err != nil:
 		return nil, fmt.Errorf("%s: %w", c.socket, errors.Unwrap(err))
 	case resp.StatusCode == http.StatusOK:

@@ -26,11 +26,11 @@ func (c *Client) ClearFaults(ctx context.Context, text string) ([]fault.Report, 
 }
 
 func (c *Client) faults(ctx context.Context, method string, texts []string) ([]fault.Report, error) {
-	return decode[[]fault.Report](ctx, c, method, PathFaults+"?"+url.Values{"fault": texts}.Encode())
+	return call[[]fault.Report](ctx, c, method, PathFaults+"?"+url.Values{"fault": texts}.Encode())
 }
 
 // FaultHistory returns the latest faults that have covered a subject, also those that have ended or been cleared. A nil subject stands for any.
 func (c *Client) FaultHistory(ctx context.Context, who *fault.Subject) ([]fault.Episode, error) {
 	subject, _ := json.Marshal(who) // it holds nothing that could fail
-	return decode[[]fault.Episode](ctx, c, http.MethodGet, PathFaultHistory+"?subject="+url.QueryEscape(string(subject)))
+	return call[[]fault.Episode](ctx, c, http.MethodGet, PathFaultHistory+"?subject="+url.QueryEscape(string(subject)))
 }

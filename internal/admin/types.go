@@ -6,6 +6,7 @@
 package admin
 
 import (
+	"cmp"
 	"encoding/json"
 	"maps"
 	"net/netip"
@@ -77,6 +78,16 @@ type Link struct {
 	Problem  string `json:"problem,omitempty"`  // why it cannot carry all its traffic
 
 	Faults []string `json:"faults,omitempty"` // the node's injected faults that have not ended
+}
+
+// LinkWith returns the link that has an address, or the zero Link.
+func LinkWith(links []Link, address netip.Addr) Link {
+	for _, link := range links {
+		if slices.ContainsFunc(link.GIDs, func(g GID) bool { return g.Addr == address }) {
+			return link
+		}
+	}
+	return Link{}
 }
 
 // GID is one entry of a link's GID table.
@@ -215,11 +226,8 @@ func (s Stats) MarshalJSON() ([]byte, error) {
 // skipped, so that a newer daemon may add some.
 func (s *Stats) UnmarshalJSON(b []byte) error {
 	var names struct{ Link, Netdev string }
-	if err := json.Unmarshal(b, &names); err != nil {
-		return err
-	}
 	var flat map[string]json.RawMessage
-	if err := json.Unmarshal(b, &flat); err != nil {
+	if err := cmp.Or(json.Unmarshal(b, &names), json.Unmarshal(b, &flat)); err != nil {
 		return err
 	}
 	*s = Stats{Link: names.Link, Netdev: names.Netdev, Counters: make(map[string]uint64, len(flat))}

@@ -20,12 +20,6 @@ const (
 	drainPatience = time.Second
 )
 
-// Source is a node to record.
-type Source struct {
-	Name string // of its interface in the file
-	Node *admin.Client
-}
-
 // Recording writes to one file what several nodes send. So each packet is there once, whether or not it arrived.
 type Recording struct {
 	taps    []*tap
@@ -37,29 +31,30 @@ type Recording struct {
 }
 
 type tap struct {
-	Source
+	node          *admin.Client
 	sent, dropped atomic.Uint64
 }
 
-// Record starts to record nodes that have sent nothing yet. Only the file's owner may read it, since it holds programs' data.
-func Record(ctx context.Context, path string, sources []Source) (*Recording, error) {
+// Record starts to record nodes that have sent nothing yet, each as an interface with its host's name.
+// Only the file's owner may read it, since it holds programs' data.
+func Record(ctx context.Context, path string, nodes []*admin.Client) (*Recording, error) {
 	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
 	if err != nil {
 		return nil, err
 	}
-	w, err := NewWriter(file, sources[0].Name, 0)
+	w, err := NewWriter(file, nodes[0].Host, 0)
 	if err != nil {
 		return nil, errors.Join(err, file.Close())
 	}
 	r := &Recording{frames: make(chan admin.Frame, 1024), done: make(chan error, 1)}
 	ctx, r.cancel = context.WithCancel(ctx)
 	go func() { r.done <- cmp.Or(r.write(w), file.Close()) }()
-	for _, source := range sources {
-		stream, err := source.Node.Capture(ctx, admin.Filter{Outbound: true, LaterLinks: true})
+	for _, node := range nodes {
+		stream, err := node.Capture(ctx, admin.Filter{Outbound: true, LaterLinks: true})
 		if err != nil {
 			return nil, errors.Join(err, r.stop())
 		}
-		t := &tap{Source: source}
+		t := &tap{node: node}
 		r.taps = append(r.taps, t)
 		r.reading.Go(func() { t.read(stream, r.frames) })
 	}
@@ -74,7 +69,7 @@ func (t *tap) read(stream *admin.Capture, frames chan<- admin.Frame) {
 		if err != nil {
 			return
 		}
-		f.Netdev = t.Name
+		f.Netdev = t.node.Host
 		frames <- f
 		t.sent.Add(1)
 	}
@@ -128,7 +123,7 @@ func (r *Recording) Finish() (written, missing uint64, err error) {
 func (t *tap) drain() (missing uint64) {
 	ctx, cancel := context.WithTimeout(context.Background(), 10*drainPatience)
 	defer cancel()
-	stats, err := t.Node.Stats(ctx, admin.Filter{})
+	stats, err := t.node.Stats(ctx, admin.Filter{})
 	if err != nil || len(stats) == 0 {
 		return t.dropped.Load() // the node has gone, and its stream has ended
 	}

@@ -6,38 +6,31 @@
 package check
 
 import (
+	"crypto/rand"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
-	"slices"
-	"strings"
 
 	"github.com/spf13/pflag"
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/cmd/rocectl/internal/lab"
 	"github.com/roced/roced/cmd/rocectl/internal/run"
 )
 
 const (
 	errorStatus    = 99
 	socketVariable = "ROCED_CHECK"
-	preloadLibrary = "libroced-preload.so"
 	heapLibrary    = "libroced-heap.so"
 )
 
-// Options are the user's choices, and where the checker's socket goes.
+// Options are the user's choices.
 type Options struct {
 	On       bool
 	JSON     string   // a file for the findings
 	JUnit    string   // likewise
 	Suppress []string // kinds, libraries and functions
-
-	// Dir is an existing directory for the socket, as the programs see it. By default the checker makes one.
-	Dir string
-	// Root leads from this process to the programs' root directory, if that is another.
-	Root string
 }
 
 // AddFlags declares the flags.
@@ -60,7 +53,7 @@ func (o *Options) Validate() error {
 // Checker follows the processes that were started in its environment.
 type Checker struct {
 	socket   string // as the programs see it
-	root     string
+	root     string // leads from this process to the programs' root directory, if that is another
 	listener int
 	madeDir  string
 	stop     int // an eventfd
@@ -76,24 +69,25 @@ type Checker struct {
 	modules   map[string]*module
 }
 
-// Start begins to listen. The summary goes to stderr. runDirs are those of nodes that may serve the far end of a connection.
-func Start(o Options, stderr io.Writer, runDirs ...string) (*Checker, error) {
+// Start begins to listen, and prints to standard error. The lab's nodes are those that may serve the far end of a connection.
+// The checker's socket is among the lab's files, if it has any, and goes with them.
+func Start(o Options, l *lab.Lab) (*Checker, error) {
 	c := &Checker{
-		root: o.Root, listener: -1, stop: -1, stopped: make(chan struct{}),
-		processes: map[uint64]*process{}, modules: map[string]*module{},
+		root: l.Root, listener: -1, stop: -1, stopped: make(chan struct{}),
+		processes: map[uint64]*process{}, modules: map[string]*module{}, qps: qpIndex{byNumber: map[uint32][]*qp{}},
 	}
-	for _, dir := range runDirs {
+	for _, h := range l.Hosts {
 		var stat unix.Stat_t
-		if unix.Stat(dir, &stat) == nil {
-			c.nodeAt(dir, fileID{stat.Dev, stat.Ino})
+		if unix.Stat(h.RunDir, &stat) == nil {
+			c.nodeAt(h.RunDir, fileID{stat.Dev, stat.Ino})
 		}
 	}
 	err := findHeapLibrary()
 	if err == nil {
-		c.report, err = newReport(o, stderr)
+		c.report, err = newReport(o)
 	}
 	if err == nil {
-		err = c.listen(o.Dir)
+		err = c.listen(l.Dir)
 	}
 	if err != nil {
 		c.release()
@@ -127,7 +121,7 @@ func (c *Checker) listen(dir string) (err error) {
 			return err
 		}
 	}
-	c.socket = filepath.Join(dir, secretName())
+	c.socket = filepath.Join(dir, "check-"+rand.Text()[:16])
 	c.stop, err = unix.Eventfd(0, unix.EFD_CLOEXEC)
 	if err != nil {
 		return err
@@ -143,29 +137,18 @@ func (c *Checker) listen(dir string) (err error) {
 }
 
 // Environ returns an environment, which already has the preload library, in which programs are checked.
-func (c *Checker) Environ(env []string) []string {
-	env = slices.DeleteFunc(slices.Clone(env), func(entry string) bool { return strings.HasPrefix(entry, socketVariable+"=") })
-	for i, entry := range env {
-		if list, ok := strings.CutPrefix(entry, "LD_PRELOAD="); ok {
-			env[i] = "LD_PRELOAD=" + withHeapLibrary(list)
-		}
-	}
-	return append(env, socketVariable+"="+c.socket)
-}
-
-// withHeapLibrary puts it just before the preload library, whose hooks would otherwise pass it by.
-func withHeapLibrary(list string) string {
+func (c *Checker) Environ(env run.Env) run.Env {
 	var preloads []string
-	for path := range strings.SplitSeq(list, ":") {
+	for _, path := range env.Preloads() {
 		dir, name := filepath.Split(path)
-		if name == preloadLibrary {
+		if name == run.LibraryName { // whose hooks would pass by a heap library that came after it
 			preloads = append(preloads, dir+heapLibrary)
 		}
 		if name != heapLibrary {
 			preloads = append(preloads, path)
 		}
 	}
-	return strings.Join(preloads, ":")
+	return env.WithPreloads(preloads).With(socketVariable, c.socket)
 }
 
 // Finish takes what is left to read, prints the summary and writes the file. It returns what replaces a status of 0.
@@ -173,14 +156,7 @@ func (c *Checker) Finish() int {
 	_, _ = unix.Write(c.stop, []byte{1, 0, 0, 0, 0, 0, 0, 1}) // cannot fail, and is not 0 in either byte order
 	<-c.stopped
 	c.release()
-	failed, err := c.report.finish()
-	switch {
-	case failed:
-		return errorStatus
-	case err != nil:
-		return 1
-	}
-	return 0
+	return c.report.finish()
 }
 
 func (c *Checker) release() {

@@ -24,18 +24,13 @@ type explanation struct {
 	kind   cause.Kind
 	text   string
 	cause  cause.Cause
-	places []clue
+	places []place // with no stacks yet
 	// peerLeft says that the peer may have closed the connection.
 	peerLeft bool
 }
 
-type clue struct {
-	site *site
-	what string
-}
-
 func (e *explanation) at(s *site, what string) *explanation {
-	e.places = append(e.places, clue{s, what})
+	e.places = append(e.places, place{What: what, site: s})
 	return e
 }
 
@@ -91,7 +86,7 @@ func (c *Checker) explain(q *qp, in incident) {
 	if in.Outcome == cause.Failed && q.failure == nil {
 		shared := *e
 		if in.Queue == cause.ReceiveQueue {
-			shared.places = append([]clue{{posted, "the receive was posted"}}, e.places...)
+			shared.places = append([]place{{What: "the receive was posted", site: posted}}, e.places...)
 		}
 		q.failure = &shared
 	}
@@ -115,7 +110,7 @@ func (c *Checker) explain(q *qp, in incident) {
 		f.at(q.made, "the QP was made")
 	}
 	for _, p := range e.places {
-		f.at(p.site, p.what)
+		f.at(p.site, p.What)
 	}
 	if len(f.Places) == 0 {
 		f.at(q.made, "the QP was made")

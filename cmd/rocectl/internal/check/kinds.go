@@ -2,7 +2,6 @@ package check
 
 import (
 	"cmp"
-	"slices"
 
 	"github.com/roced/roced/internal/cause"
 )
@@ -96,15 +95,6 @@ var remedies = map[cause.Kind]string{
 	beyondNIC:     "ask for less, or take the limit from ibv_query_device",
 	leak:          "destroy what the program has made",
 	failed:        "correct what the message names",
-}
-
-// Kinds returns the names of the kinds of finding, in order.
-func Kinds() (names []string) {
-	for kind := range remedies {
-		names = append(names, string(kind))
-	}
-	slices.Sort(names)
-	return names
 }
 
 // Remedy says what to change about a kind of finding.

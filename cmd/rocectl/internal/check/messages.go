@@ -3,6 +3,7 @@ package check
 import (
 	"bytes"
 	"encoding/binary"
+	"io"
 	"os"
 	"strings"
 	"syscall"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/cause"
+	"github.com/roced/roced/internal/ipc"
 )
 
 type message struct {
@@ -33,7 +35,7 @@ func receive(socket int) (*message, error) {
 		m.fds, _ = unix.ParseUnixRights(&parts[0])
 	}
 	if abi.Unmarshal(buf[:n], &m.checkMessage) != nil {
-		return nil, errEnded
+		return nil, io.EOF
 	}
 	m.payload = bytes.Clone(buf[binary.Size(m.checkMessage):n])
 	return m, nil
@@ -51,11 +53,7 @@ func (m *message) takeFile() *os.File {
 
 // handle returns the reply.
 func (c *Checker) handle(p *process, m *message) byte {
-	defer func() {
-		for _, fd := range m.fds {
-			unix.Close(fd)
-		}
-	}()
+	defer func() { ipc.CloseFDs(m.fds) }()
 	switch {
 	case m.Kind == checkHello:
 		c.hello(p, m)
@@ -169,6 +167,6 @@ func (c *Checker) open(p *process, m *message) {
 			fix("raise roced's limit on open files"))
 		return
 	}
-	d.watch, m.fds = newWatch(m.fds[0]), m.fds[1:]
+	d.watch, m.fds = &watch{fd: m.fds[0]}, m.fds[1:]
 	c.watched = append(c.watched, d)
 }

@@ -188,9 +188,6 @@ type qpIndex struct {
 }
 
 func (x *qpIndex) add(q *qp) {
-	if x.byNumber == nil {
-		x.byNumber = map[uint32][]*qp{}
-	}
 	x.byNumber[q.number] = append(x.byNumber[q.number], q)
 	q.device.qps[q.number] = q
 }

@@ -28,19 +28,20 @@ func (c *Checker) nodeAt(runDir string, id fileID) *node {
 	i := slices.IndexFunc(c.nodes, func(n *node) bool { return n.runDir == id })
 	if i < 0 {
 		i, c.nodes = len(c.nodes), append(c.nodes, &node{runDir: id, admin: admin.NewClient(runDir), ids: map[uint32]*cmID{}})
+		c.nodes[i].admin.Timeout = patience
 	}
 	return c.nodes[i]
 }
 
 func (n *node) refresh() {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
-	defer cancel()
-	if links, err := n.admin.Links(ctx); err == nil {
+	if links, err := n.admin.Links(context.Background()); err == nil {
 		n.links = links
 	}
 }
 
-func (n *node) netdevOf(address netip.Addr) string { return why.NetdevOf(n.refreshed().links, address) }
+func (n *node) netdevOf(address netip.Addr) string {
+	return admin.LinkWith(n.refreshed().links, address).Netdev
+}
 
 // nodeWith returns the node that has an address, or nil.
 func (c *Checker) nodeWith(address netip.Addr) *node {
@@ -62,9 +63,7 @@ func (n *node) qp(number uint32) *admin.QP {
 	if number == 0 {
 		return nil // as a filter it would match all
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
-	defer cancel()
-	qps, _ := n.admin.QPs(ctx, admin.Filter{QPN: number})
+	qps, _ := n.admin.QPs(context.Background(), admin.Filter{QPN: number})
 	if i := slices.IndexFunc(qps, func(q admin.QP) bool { return q.Detail != nil }); i >= 0 {
 		return &qps[i]
 	}

@@ -124,7 +124,6 @@ type output struct {
 }
 
 type report struct {
-	stderr       io.Writer
 	outputs      []output
 	suppressions []suppression
 	findings     []*finding
@@ -132,8 +131,8 @@ type report struct {
 	rows         []*row
 }
 
-func newReport(o Options, stderr io.Writer) (r *report, err error) {
-	r = &report{stderr: stderr, findings: []*finding{}, seen: map[identity]*finding{}}
+func newReport(o Options) (r *report, err error) {
+	r = &report{findings: []*finding{}, seen: map[identity]*finding{}}
 	r.suppressions, err = parseSuppressions(o.Suppress)
 	open := func(flag, path string, write func(io.Writer, []*finding) error) error {
 		if path == "" {
@@ -173,7 +172,7 @@ func (r *report) add(p *process, f *finding) {
 	f.Program, f.PID, f.Host, f.Fix = p.name, p.pid, p.host, cmp.Or(f.Fix, Remedy(f.Kind))
 	r.seen[id], r.findings = f, append(r.findings, f)
 	if _, err := p.stderr.WriteString(f.String()); err != nil {
-		fmt.Fprint(r.stderr, f)
+		fmt.Fprint(os.Stderr, f)
 	}
 }
 
@@ -191,22 +190,25 @@ func (r *report) count(p *process, f *finding) {
 }
 
 // finish sums up, with the rows, since a test runner may have hidden its program's output.
-func (r *report) finish() (anyError bool, err error) {
+func (r *report) finish() (status int) {
 	totals := map[string]int{}
 	for _, f := range r.findings {
 		totals[f.Severity]++
 	}
 	if len(r.findings) > 0 {
-		fmt.Fprintf(r.stderr, "%s%s and %s\n", prefix, text.Count(totals[severityError], "error"), text.Count(totals[severityWarning], "warning"))
+		fmt.Fprintf(os.Stderr, "%s%s and %s\n", prefix, text.Count(totals[severityError], "error"), text.Count(totals[severityWarning], "warning"))
 	}
 	for _, row := range r.rows {
-		fmt.Fprintln(r.stderr, text.Escape(fmt.Sprintf("    %s, %s, by %s on %s", row.head, text.Count(row.count, "time"), row.program, text.Few(row.hosts))))
+		fmt.Fprintln(os.Stderr, text.Escape(fmt.Sprintf("    %s, %s, by %s on %s", row.head, text.Count(row.count, "time"), row.program, text.Few(row.hosts))))
 	}
 	for _, o := range r.outputs {
-		if failure := errors.Join(o.write(o.file, r.findings), o.file.Close()); failure != nil {
-			err = failure
-			fmt.Fprintf(r.stderr, "rocectl: %s: %s\n", o.flag, text.Escape(err.Error()))
+		if err := errors.Join(o.write(o.file, r.findings), o.file.Close()); err != nil {
+			status = 1
+			fmt.Fprintf(os.Stderr, "rocectl: %s: %s\n", o.flag, text.Escape(err.Error()))
 		}
 	}
-	return totals[severityError] > 0, err
+	if totals[severityError] > 0 {
+		return errorStatus
+	}
+	return status
 }

@@ -1,8 +1,7 @@
 package check
 
 import (
-	"bufio"
-	"crypto/rand"
+	"bytes"
 	"encoding/json"
 	"errors"
 	"maps"
@@ -20,8 +19,6 @@ const (
 	// messagesPerTurn is more than a socket holds, so a turn takes all that was sent before it, and yet ends.
 	messagesPerTurn = 4096
 )
-
-func secretName() string { return "check-" + rand.Text()[:16] }
 
 func (c *Checker) serve() {
 	defer close(c.stopped)
@@ -141,47 +138,37 @@ func (c *Checker) disconnect(p *process) {
 
 // watch is the checker's end of a daemon's watch on one open device.
 type watch struct {
-	fd      int
-	lines   *bufio.Reader
-	partial []byte
-	owed    int // answers
-}
-
-func newWatch(fd int) *watch {
-	w := &watch{fd: fd}
-	w.lines = bufio.NewReader(w)
-	return w
-}
-
-var errEnded = errors.New("the other end has gone")
-
-func (w *watch) Read(b []byte) (int, error) {
-	n, _, err := unix.Recvfrom(w.fd, b, unix.MSG_DONTWAIT)
-	if err == nil && n == 0 {
-		err = errEnded
-	}
-	return max(n, 0), err
+	fd     int
+	unread []byte // the start of a line
+	owed   int    // answers
 }
 
 // readWatch queues the incidents that have come.
 func (c *Checker) readWatch(d *device) {
+	var buf [4096]byte
 	for w := d.watch; w != nil; {
-		line, err := w.lines.ReadBytes('\n')
-		w.partial = append(w.partial, line...)
+		n, _, err := unix.Recvfrom(w.fd, buf[:], unix.MSG_DONTWAIT)
 		if errors.Is(err, unix.EAGAIN) {
 			return
 		}
-		var report cause.Report
-		if err != nil || json.Unmarshal(w.partial, &report) != nil {
+		if err != nil || n == 0 {
 			c.endWatch(d)
 			return
 		}
-		w.partial = w.partial[:0]
-		if report.Incident == nil {
-			w.owed--
-			continue
+		lines := bytes.Split(append(w.unread, buf[:n]...), []byte("\n"))
+		w.unread = lines[len(lines)-1]
+		for _, line := range lines[:len(lines)-1] {
+			var report cause.Report
+			switch {
+			case json.Unmarshal(line, &report) != nil:
+				c.endWatch(d)
+				return
+			case report.Incident == nil:
+				w.owed--
+			default:
+				c.incidents = append(c.incidents, incident{*report.Incident, report.Count, d})
+			}
 		}
-		c.incidents = append(c.incidents, incident{*report.Incident, report.Count, d})
 	}
 }
 

@@ -2,6 +2,7 @@ package check
 
 import (
 	"fmt"
+	"maps"
 	"path"
 	"slices"
 	"strings"
@@ -44,7 +45,8 @@ func parseSuppressions(items []string) (all []suppression, err error) {
 		}
 		s.kind = cause.Kind(strings.ReplaceAll(strings.Trim(kind, "[]"), "_", "-"))
 		if (hasKind || !hasPattern) && remedies[s.kind] == "" {
-			return nil, fmt.Errorf("--check-suppress: no kind of finding is named %q; the kinds are %s", kind, strings.Join(Kinds(), ", "))
+			kinds := strings.Trim(fmt.Sprint(slices.Sorted(maps.Keys(remedies))), "[]")
+			return nil, fmt.Errorf("--check-suppress: no kind of finding is named %q; the kinds are %s", kind, strings.ReplaceAll(kinds, " ", ", "))
 		}
 		all = append(all, s)
 	}

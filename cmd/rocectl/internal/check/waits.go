@@ -24,9 +24,7 @@ func (c *Checker) lookAtWaits() {
 		if !slices.ContainsFunc(c.connected, func(p *process) bool { return p.node == n }) {
 			continue
 		}
-		ctx, cancel := context.WithTimeout(context.Background(), patience)
-		waits, _ := n.admin.Waits(ctx) // a daemon that has gone has none
-		cancel()
+		waits, _ := n.admin.Waits(context.Background()) // a daemon that has gone has none
 		told := map[cause.Wait]bool{}
 		for _, w := range waits {
 			key := w
@@ -152,8 +150,8 @@ func (c *Checker) datagramPosted(q *qp, at *site, sent datagram) {
 		return
 	}
 	f := warning(e.kind, "the datagram with wr_id %d on %v is dropped: %s", sent.ID, q, e.text).at(at, "posted")
-	for _, clue := range e.places {
-		f.at(clue.site, clue.what)
+	for _, p := range e.places {
+		f.at(p.site, p.What)
 	}
 	c.report.add(q.device.user, f.at(ah.made, fmt.Sprintf("the address handle for %v was made", ah.address)))
 }

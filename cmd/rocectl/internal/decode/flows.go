@@ -3,7 +3,6 @@ package decode
 import (
 	"cmp"
 	"fmt"
-	"io"
 	"maps"
 	"net/netip"
 	"slices"
@@ -92,8 +91,8 @@ type Flow struct {
 	highest     *wire.PSN
 }
 
-// Flows sums up a capture. Its zero value is empty.
-type Flows struct{ byWay map[way]*Flow }
+// Flows sums up a capture.
+type Flows map[way]*Flow
 
 var messageNames = []struct {
 	mask wire.Mask
@@ -103,17 +102,14 @@ var messageNames = []struct {
 }
 
 // Add counts a packet.
-func (fs *Flows) Add(p *Packet) error {
+func (fs Flows) Add(p *Packet) error {
 	if !p.hasBTH {
 		return nil
 	}
-	if fs.byWay == nil {
-		fs.byWay = map[way]*Flow{}
-	}
-	f := fs.byWay[p.way()]
+	f := fs[p.way()]
 	if f == nil {
 		f = &Flow{Src: p.Src, Dst: p.Dst, DestQP: p.DestQP, Messages: map[string]int{}, first: p.Time, last: p.Time}
-		fs.byWay[p.way()] = f
+		fs[p.way()] = f
 	}
 	f.Packets, f.Bytes = f.Packets+1, f.Bytes+p.PayloadLen
 	f.LongestGap, f.Seconds, f.last = max(f.LongestGap, p.Time.Sub(f.last).Seconds()), max(f.Seconds, p.Time.Sub(f.first).Seconds()), p.Time
@@ -137,7 +133,7 @@ func (fs *Flows) Add(p *Packet) error {
 }
 
 func (p *Packet) messageName() string {
-	if p.DestQP == wire.GSI && len(p.Payload) >= madPrefix && madClass.Get(p.Payload) == cmClass {
+	if p.isCM() {
 		return cmp.Or(cmMessages[madAttribute.Get(p.Payload)], "MAD")
 	}
 	for _, kind := range messageNames {
@@ -149,15 +145,15 @@ func (p *Packet) messageName() string {
 }
 
 // List returns the flows, those with the most payload first.
-func (fs *Flows) List() []*Flow {
-	return slices.SortedFunc(maps.Values(fs.byWay), func(a, b *Flow) int {
+func (fs Flows) List() []*Flow {
+	return slices.SortedFunc(maps.Values(fs), func(a, b *Flow) int {
 		return cmp.Or(cmp.Compare(b.Bytes, a.Bytes), a.first.Compare(b.first), cmp.Compare(a.DestQP, b.DestQP), a.Src.Compare(b.Src), a.Dst.Compare(b.Dst))
 	})
 }
 
-// PrintFlows writes a row for each.
-func PrintFlows(w io.Writer, flows []*Flow) error {
-	t := text.NewTable(w, "SRC", "DST", "DEST-QP", "PACKETS", "BYTES", "SECONDS", "LONGEST-GAP", "REPEATS", "NAKS", "RNR-NAKS", "MESSAGES")
+// FlowTable adds a row for each.
+func FlowTable(t *text.Table, flows []*Flow) {
+	t.Row("SRC", "DST", "DEST-QP", "PACKETS", "BYTES", "SECONDS", "LONGEST-GAP", "REPEATS", "NAKS", "RNR-NAKS", "MESSAGES")
 	for _, f := range flows {
 		var messages []string
 		for _, name := range slices.Sorted(maps.Keys(f.Messages)) {
@@ -165,5 +161,4 @@ func PrintFlows(w io.Writer, flows []*Flow) error {
 		}
 		t.Row(f.Src, f.Dst, f.DestQP, f.Packets, f.Bytes, fmt.Sprintf("%.6f", f.Seconds), fmt.Sprintf("%.6f", f.LongestGap), f.Repeats, f.NAKs, f.RNRs, strings.Join(messages, ","))
 	}
-	return t.Flush()
 }

@@ -25,7 +25,7 @@ func TestFlowsOfRxe(t *testing.T) {
 		"nak-rnr-exceeded": "3 packets, 192 bytes, 2 again, 0 NAKs, 0 RNRs, map[SEND:1]; 3 packets, 0 bytes, 0 again, 0 NAKs, 3 RNRs, map[]; ",
 		"rc-write-multi":   "3 packets, 3002 bytes, 0 again, 0 NAKs, 0 RNRs, map[WRITE:1]; 1 packets, 0 bytes, 0 again, 0 NAKs, 0 RNRs, map[]; ",
 	} {
-		var flows Flows
+		flows := Flows{}
 		readRxe(t, name, flows.Add)
 		var got string
 		for _, f := range flows.List() {

@@ -38,6 +38,10 @@ const (
 	madPrefix = 24 + 12 // as far as the reject reason
 )
 
+func (p *Packet) isCM() bool {
+	return p.DestQP == wire.GSI && len(p.Payload) >= madPrefix && madClass.Get(p.Payload) == cmClass
+}
+
 // details lists the flags that are set and the extension headers' fields.
 func (p *Packet) details() (fields []field) {
 	add := func(when bool, more ...field) {
@@ -65,7 +69,7 @@ func (p *Packet) details() (fields []field) {
 	add(m.Has(wire.HasAtomicAckETH), field{"original", hex(p.Original)})
 	add(m.Has(wire.HasImm), field{"imm", hex(p.Imm)})
 	add(m.Has(wire.HasIETH), field{"invalidate_rkey", hex(p.InvalidateKey)})
-	if p.DestQP == wire.GSI && len(p.Payload) >= madPrefix && madClass.Get(p.Payload) == cmClass {
+	if p.isCM() {
 		message, known := cmMessages[madAttribute.Get(p.Payload)]
 		add(known, field{"cm", message})
 		add(message == "REJ", field{"reason", rejectReason.Get(p.Payload)})

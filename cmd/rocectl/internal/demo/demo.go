@@ -40,12 +40,12 @@ func Run(ctx context.Context, o Options) (report Report, err error) {
 		return report, err
 	}
 	defer l.Close()
-	for _, h := range l.Hosts {
-		links, err := admin.NewClient(h.RunDir).Links(ctx)
+	for i, node := range l.Nodes(0) {
+		links, err := node.Links(ctx)
 		if err != nil {
 			return report, err
 		}
-		link := links[0]
+		h, link := l.Hosts[i], links[0]
 		report.Links = append(report.Links, link)
 		o.Say("Started %s at %v: back end %s, XDP mode %s, RoCE MTU %d.", h.Name, h.Addr, link.Backend, link.XDPMode, link.ActiveMTU)
 	}
@@ -54,11 +54,11 @@ func Run(ctx context.Context, o Options) (report Report, err error) {
 
 func (r *Report) exercise(ctx context.Context, l *lab.Lab, o Options) error {
 	a, b := l.Hosts[0], l.Hosts[len(l.Hosts)-1]
-	p, err := newPair(a, b)
-	if err != nil {
+	p := new(pair)
+	defer p.close()
+	if err := p.open(a, b); err != nil {
 		return err
 	}
-	defer p.close()
 	o.Say("Connected QP %d on %s to QP %d on %s. Every byte that arrives is checked.\n", p.a.qp.Number(), a.Name, p.b.qp.Number(), b.Name)
 	for _, op := range p.operations() {
 		result, err := op.measure(ctx, o)
@@ -79,13 +79,12 @@ func (r *Report) exercise(ctx context.Context, l *lab.Lab, o Options) error {
 		o.Say("\nOther traffic on the same interfaces still works: ping took %v, and 1 MiB crossed by TCP.", roundTrip.Round(time.Microsecond))
 	}
 
-	for _, h := range l.Hosts {
-		client := admin.NewClient(h.RunDir)
-		qps, err := client.QPs(ctx, admin.Filter{})
+	for _, node := range l.Nodes(0) {
+		qps, err := node.QPs(ctx, admin.Filter{})
 		if err != nil {
 			return err
 		}
-		stats, err := client.Stats(ctx, admin.Filter{})
+		stats, err := node.Stats(ctx, admin.Filter{})
 		if err != nil {
 			return err
 		}

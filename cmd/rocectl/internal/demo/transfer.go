@@ -81,17 +81,11 @@ type pair struct {
 	a, b end
 }
 
-func newPair(a, b lab.Host) (*pair, error) {
-	p := new(pair)
-	err := errors.Join(p.a.open(a), p.b.open(b))
-	if err == nil {
-		err = errors.Join(p.a.connect(&p.b), p.b.connect(&p.a))
+func (p *pair) open(a, b lab.Host) error {
+	if err := errors.Join(p.a.open(a), p.b.open(b)); err != nil {
+		return err
 	}
-	if err != nil {
-		p.close()
-		return nil, err
-	}
-	return p, nil
+	return errors.Join(p.a.connect(&p.b), p.b.connect(&p.a))
 }
 
 func (p *pair) close() {

@@ -33,7 +33,7 @@ func judge(h *host) []Finding {
 		r.add(Failure, "interface", "give this host or container an Ethernet interface", "there is no Ethernet interface")
 	}
 	for _, dev := range h.interfaces {
-		r.netdev, r.lenient = dev.Netdev, h.guessed
+		r.netdev, r.lenient = dev.Interface, h.guessed
 		dev.check(r, len(h.portUsers) > 0)
 	}
 	return r.findings

@@ -57,9 +57,9 @@ func (d netdev) check(r *report, portTaken bool) {
 		r.add(Failure, "interface", "name one that ip link lists, and run rocectl doctor in roced's network namespace", "%v", d.err)
 		return
 	case !d.up:
-		r.add(Failure, "interface", fmt.Sprintf("ip link set %s up, and check the cable or the other end", shellWord(d.Netdev)), "it is down")
+		r.add(Failure, "interface", fmt.Sprintf("ip link set %s up, and check the cable or the other end", shellWord(d.Interface)), "it is down")
 	case len(d.addresses) == 0:
-		r.add(Warning, "interface", "ip address add ADDRESS/PREFIX dev "+shellWord(d.Netdev), "it has no address of its own but link-local ones")
+		r.add(Warning, "interface", "ip address add ADDRESS/PREFIX dev "+shellWord(d.Interface), "it has no address of its own but link-local ones")
 	default:
 		r.ok("interface", "up, with %s", strings.Join(d.addresses, ", "))
 	}
@@ -72,7 +72,7 @@ func (d netdev) check(r *report, portTaken bool) {
 			"the kernel has an RDMA device on it: %s", strings.Join(d.rdmaDevices, ", "))
 	}
 	if d.Kind == "device" && !d.CutsInSoftware && (d.Trains == "on" || d.serving() && d.served.Trains) {
-		r.add(Warning, "trains", fmt.Sprintf("if transfers fail, ethtool -K %s tx-udp-segmentation off", shellWord(d.Netdev)),
+		r.add(Warning, "trains", fmt.Sprintf("if transfers fail, ethtool -K %s tx-udp-segmentation off", shellWord(d.Interface)),
 			"the NIC cuts trains itself, and not every NIC makes valid RoCE packets of them")
 	}
 	if d.XDPMode != "off" {
@@ -87,7 +87,7 @@ func (d netdev) checkMTU(r *report) {
 	if d.serving() && d.served.ActiveMTU > 0 {
 		path = d.served.ActiveMTU
 	}
-	remedy := fmt.Sprintf("ip link set %s mtu 1500", shellWord(d.Netdev))
+	remedy := fmt.Sprintf("ip link set %s mtu 1500", shellWord(d.Interface))
 	switch {
 	case path < smallest:
 		r.add(Failure, "mtu", remedy, "%d is too small for RoCE", d.MTU)
@@ -133,7 +133,7 @@ func (d netdev) checkXDP(r *report, portTaken bool) {
 		if d.needsXDP() || portTaken {
 			status, outcome = Failure, ""
 		}
-		r.add(status, "xdp-program", fmt.Sprintf("stop its owner (bpftool net and bpftool link show it), run ip link set %s xdp off, or %s", shellWord(d.Netdev), withoutXDP),
+		r.add(status, "xdp-program", fmt.Sprintf("stop its owner (bpftool net and bpftool link show it), run ip link set %s xdp off, or %s", shellWord(d.Interface), withoutXDP),
 			"another XDP program (%s) is attached%s", d.xdpProgram, outcome)
 	}
 	if d.IPsec {
@@ -145,7 +145,7 @@ func (d netdev) checkXDP(r *report, portTaken bool) {
 	}
 	const many = 16
 	if d.queues > many {
-		r.add(Warning, "queues", fmt.Sprintf("if memory is short, ethtool -L %s combined %d", shellWord(d.Netdev), many),
+		r.add(Warning, "queues", fmt.Sprintf("if memory is short, ethtool -L %s combined %d", shellWord(d.Interface), many),
 			"each of its %d RX queues gets an AF_XDP socket and locked memory", d.queues)
 	} else {
 		r.ok("queues", "RX queues: %d", d.queues)

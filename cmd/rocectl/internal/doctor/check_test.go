@@ -11,6 +11,7 @@ import (
 
 	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/linkmode"
+	"github.com/roced/roced/internal/settings"
 	"github.com/roced/roced/internal/version"
 )
 
@@ -20,7 +21,7 @@ func ready() *host {
 		daemonErr: admin.ErrNotRunning,
 		release:   "6.12.1-amd64",
 		interfaces: []netdev{{
-			Target: Target{Netdev: "eth0", XDPMode: "auto"}, up: true, queues: 4, addresses: []string{"192.0.2.1"},
+			Link: settings.Link{Interface: "eth0", XDPMode: "auto"}, up: true, queues: 4, addresses: []string{"192.0.2.1"},
 			Facts: linkmode.Facts{Driver: "ice", Ethernet: true, MTU: 1500, XDPKnown: true, XDP: linkmode.XDPBasic | linkmode.XDPRedirect},
 		}},
 	}
@@ -66,7 +67,7 @@ func TestFindings(t *testing.T) {
 		{"failure interface: ip link lists", func(_ *host, d *netdev) { d.err = unix.ENODEV }},
 		{"", func(_ *host, d *netdev) { d.Ethernet = false }},
 		{"failure xdp-mode: needs an Ethernet interface", func(_ *host, d *netdev) { d.Ethernet, d.XDPMode = false, "generic" }},
-		{`failure interface: ip link set 'a;b'\''' up`, func(_ *host, d *netdev) { d.Netdev, d.up = "a;b'", false }},
+		{`failure interface: ip link set 'a;b'\''' up`, func(_ *host, d *netdev) { d.Interface, d.up = "a;b'", false }},
 		{"warning interface: ip address add", func(_ *host, d *netdev) { d.addresses = nil }},
 		{"failure mtu: too small", func(_ *host, d *netdev) { d.MTU = 300 }},
 		{"warning mtu: RoCE MTU 512", func(_ *host, d *netdev) { d.MTU = 1024 }},

@@ -10,6 +10,7 @@ import (
 
 	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/linkmode"
+	"github.com/roced/roced/internal/settings"
 )
 
 // Status is how serious a finding is.
@@ -31,18 +32,13 @@ type Finding struct {
 	Remedy string `json:"remedy,omitempty"`
 }
 
-// Target is an interface, and how it is configured.
-type Target struct {
-	Netdev, XDPMode, Trains, ZeroCopy string
-}
-
 // Options say what to examine.
 type Options struct {
 	RunDir string
 	// Interfaces are those that the user named. Without any, doctor takes the
 	// running daemon's, else Configured, else every Ethernet interface.
 	Interfaces []string
-	Configured []Target
+	Configured []settings.Link
 	XDPMode    string // for an interface that is not configured
 	ConfigErr  error
 }
@@ -77,7 +73,7 @@ type host struct {
 
 // netdev is what the probes found out about an interface.
 type netdev struct {
-	Target
+	settings.Link
 	linkmode.Facts
 	err         error
 	served      *admin.Link // nil unless the daemon has it configured

@@ -12,6 +12,7 @@ import (
 	"github.com/roced/roced/bpf"
 	"github.com/roced/roced/cmd/rocectl/internal/run"
 	"github.com/roced/roced/internal/admin"
+	"github.com/roced/roced/internal/settings"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -30,7 +31,7 @@ func probe(ctx context.Context, o Options) *host {
 	h.preload, h.preloadErr = run.FindLibrary()
 	for _, target := range h.targets(o) {
 		dev := probeNetdev(target)
-		if i := slices.IndexFunc(h.links, func(l admin.Link) bool { return l.Netdev == target.Netdev }); i >= 0 {
+		if i := slices.IndexFunc(h.links, func(l admin.Link) bool { return l.Netdev == target.Interface }); i >= 0 {
 			dev.served = &h.links[i]
 		}
 		h.interfaces = append(h.interfaces, dev)
@@ -38,7 +39,7 @@ func probe(ctx context.Context, o Options) *host {
 	return h
 }
 
-func (h *host) targets(o Options) (targets []Target) {
+func (h *host) targets(o Options) (targets []settings.Link) {
 	names := o.Interfaces
 	if len(names) == 0 {
 		for _, l := range h.links {
@@ -52,8 +53,8 @@ func (h *host) targets(o Options) (targets []Target) {
 		names, h.guessed = ethernetInterfaces(), true
 	}
 	for _, name := range names {
-		target := Target{Netdev: name, XDPMode: o.XDPMode}
-		if i := slices.IndexFunc(o.Configured, func(t Target) bool { return t.Netdev == name }); i >= 0 {
+		target := settings.Link{Interface: name, XDPMode: o.XDPMode}
+		if i := slices.IndexFunc(o.Configured, func(t settings.Link) bool { return t.Interface == name }); i >= 0 {
 			target = o.Configured[i]
 		}
 		targets = append(targets, target)

@@ -15,6 +15,7 @@ import (
 
 	"github.com/roced/roced/bpf"
 	"github.com/roced/roced/internal/linkmode"
+	"github.com/roced/roced/internal/settings"
 )
 
 func ethernetInterfaces() (names []string) {
@@ -27,9 +28,9 @@ func ethernetInterfaces() (names []string) {
 	return names
 }
 
-func probeNetdev(target Target) netdev {
-	d := netdev{Target: target}
-	link, err := netlink.LinkByName(target.Netdev)
+func probeNetdev(target settings.Link) netdev {
+	d := netdev{Link: target}
+	link, err := netlink.LinkByName(target.Interface)
 	if err != nil {
 		d.err = fmt.Errorf("there is no such interface (%w)", err)
 		return d

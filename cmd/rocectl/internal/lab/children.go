@@ -18,7 +18,7 @@ func adoptOrphans() error {
 
 // children lists the children of this process, the dead included.
 func children() []int {
-	return slices.DeleteFunc(allProcesses(), func(pid int) bool {
+	return slices.DeleteFunc(numbersIn("/proc"), func(pid int) bool {
 		// Only a child can be waited for, and WNOWAIT leaves it as it is.
 		return unix.Waitid(unix.P_PID, pid, new(unix.Siginfo), unix.WEXITED|unix.WNOHANG|unix.WNOWAIT|unix.WALL, nil) != nil
 	})

@@ -13,13 +13,13 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/cmd/rocectl/internal/run"
 	"github.com/roced/roced/internal/fault"
 )
 
@@ -29,24 +29,20 @@ type Status syscall.WaitStatus
 // Exited returns the status of a command that exited with a code.
 func Exited(code int) Status { return Status(code << 8) }
 
-// Code is the status as a shell gives it.
-func (s Status) Code() int {
-	if w := syscall.WaitStatus(s); w.Signaled() {
-		return 128 + int(w.Signal())
-	}
-	return syscall.WaitStatus(s).ExitStatus()
-}
-
 // Exit ends this process as the command ended. A script stops at Ctrl-C only if the signal killed what it waited for.
 func (s Status) Exit() {
+	w := syscall.WaitStatus(s)
+	if !w.Signaled() {
+		os.Exit(w.ExitStatus())
+	}
 	// Go answers the other signals with a stack dump, and none can kill the first process of a container.
 	quiet := []syscall.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGTERM, unix.SIGKILL}
-	if sig := syscall.WaitStatus(s).Signal(); slices.Contains(quiet, sig) && !signal.Ignored(sig) && os.Getpid() != 1 {
+	if sig := w.Signal(); slices.Contains(quiet, sig) && !signal.Ignored(sig) && os.Getpid() != 1 {
 		signal.Reset(sig)
 		_ = unix.Kill(os.Getpid(), sig)
 		time.Sleep(time.Second) // it may arrive on another thread
 	}
-	os.Exit(s.Code())
+	os.Exit(128 + int(w.Signal())) // as a shell gives it
 }
 
 // Run runs a command on a host as if it were a child of this process: with its descriptors, directory, umask
@@ -56,20 +52,20 @@ func (l *Lab) Run(h Host, args, env []string) (Status, error) { return l.run(h, 
 // Exec is Run for a process that does nothing else. The command also stops when that does.
 func (l *Lab) Exec(h Host, args, env []string) (Status, error) { return l.run(h, args, env, true) }
 
-func (l *Lab) run(h Host, args, env []string, stopsToo bool) (Status, error) {
+func (l *Lab) run(h Host, args []string, env run.Env, stopsToo bool) (Status, error) {
 	path, err := l.lookPath(args[0], env)
 	if err != nil {
 		return cannotRun(args[0], err)
 	}
-	r := request{Host: h.Name, Path: path, Args: args, Env: slices.Clone(env), Umask: unix.Umask(umask), Descriptors: inheritable()}
+	r := request{Host: h.Name, Path: path, Args: args, Env: env, Umask: unix.Umask(umask), Descriptors: inheritable()}
 	unix.Umask(r.Umask)
 	r.Dir, _ = unix.Getwd() // it is empty for a directory that has been removed
 	if len(r.Descriptors) > maxDescriptors {
 		return Exited(1), fmt.Errorf("%d open files are more than the %d that can be passed on", len(r.Descriptors), maxDescriptors)
 	}
 	// Containers export the name, and shells believe it.
-	if filepath.Base(l.Dir) == isolatedName && getenv(env, "HOSTNAME") != "" {
-		r.Env = setenv(r.Env, "HOSTNAME", h.Name)
+	if filepath.Base(l.Dir) == isolatedName && env.Get("HOSTNAME") != "" {
+		r.Env = env.With("HOSTNAME", h.Name)
 	}
 
 	signals, err := catchSignals()
@@ -127,11 +123,11 @@ func cannotRun(name string, err error) (Status, error) {
 }
 
 // lookPath searches the command's PATH, which may not be this process's.
-func (l *Lab) lookPath(name string, env []string) (string, error) {
+func (l *Lab) lookPath(name string, env run.Env) (string, error) {
 	if strings.Contains(name, "/") {
 		return name, nil
 	}
-	for _, dir := range filepath.SplitList(cmp.Or(getenv(env, "PATH"), defaultPath)) {
+	for _, dir := range filepath.SplitList(cmp.Or(env.Get("PATH"), defaultPath)) {
 		path, root := cmp.Or(dir, ".")+"/"+name, ""
 		if strings.HasPrefix(dir, l.Dir) {
 			root = l.Root
@@ -144,15 +140,11 @@ func (l *Lab) lookPath(name string, env []string) (string, error) {
 }
 
 // inheritable lists the descriptors that a child of this process would get.
-func inheritable() (fds []int) {
-	entries, _ := os.ReadDir("/proc/self/fd") // without it, no keeper starts
-	for _, entry := range entries {
-		fd, _ := strconv.Atoi(entry.Name())
-		if flags, err := unix.FcntlInt(uintptr(fd), unix.F_GETFD, 0); err == nil && flags&unix.FD_CLOEXEC == 0 {
-			fds = append(fds, fd)
-		}
-	}
-	return fds
+func inheritable() []int {
+	return slices.DeleteFunc(numbersIn("/proc/self/fd"), func(fd int) bool {
+		flags, err := unix.FcntlInt(uintptr(fd), unix.F_GETFD, 0)
+		return err != nil || flags&unix.FD_CLOEXEC != 0
+	})
 }
 
 // Socket opens a socket on a host, with the arguments of socket(2).

@@ -27,17 +27,16 @@ func (l *Lab) RunDir() string {
 }
 
 // Environ adds to env what leads rocectl and MPI to the lab's hosts.
-func (l *Lab) Environ(env []string) []string {
-	env = setenv(slices.Clone(env), dirVariable, l.Dir)
-	env = setenv(env, "PATH", filepath.Join(l.Dir, binDir)+":"+cmp.Or(getenv(env, "PATH"), defaultPath))
-	return l.leadMPI(env)
+func (l *Lab) Environ(env run.Env) run.Env {
+	path := filepath.Join(l.Dir, binDir) + ":" + cmp.Or(env.Get("PATH"), defaultPath)
+	return l.leadMPI(env.With(dirVariable, l.Dir).With("PATH", path))
 }
 
 // Preserve gives roced's variables and libraries in env to every later process of the lab, whatever environment that has.
 // A lab with no namespaces only notes them for Restore.
-func (l *Lab) Preserve(env []string) (err error) {
+func (l *Lab) Preserve(env run.Env) (err error) {
 	l.Variables = slices.DeleteFunc(slices.Clone(env), func(entry string) bool { return !strings.HasPrefix(entry, "ROCED_") || strings.HasSuffix(entry, "=") })
-	l.Preloads = slices.DeleteFunc(filepath.SplitList(getenv(env, "LD_PRELOAD")), func(path string) bool { return !isOwnLibrary(path) })
+	l.Preloads = slices.DeleteFunc(env.Preloads(), func(path string) bool { return !isOwnLibrary(path) })
 	if l.Root == "" {
 		return nil
 	}
@@ -62,13 +61,12 @@ func (l *Lab) Preserve(env []string) (err error) {
 func isOwnLibrary(path string) bool { return strings.HasPrefix(filepath.Base(path), "libroced-") }
 
 // Restore adds to the environment of a process from outside what Preserve has found.
-func (l *Lab) Restore(env []string) []string {
+func (l *Lab) Restore(env run.Env) run.Env {
 	for _, entry := range l.Variables {
 		name, value, _ := strings.Cut(entry, "=")
-		env = setenv(env, name, cmp.Or(getenv(env, name), value))
+		env = env.With(name, cmp.Or(env.Get(name), value))
 	}
-	preloads := slices.DeleteFunc(filepath.SplitList(getenv(env, "LD_PRELOAD")), isOwnLibrary)
-	return setenv(env, "LD_PRELOAD", strings.Join(append(preloads, l.Preloads...), ":"))
+	return env.WithPreloads(append(slices.DeleteFunc(env.Preloads(), isOwnLibrary), l.Preloads...))
 }
 
 // setPreloads makes these the lab's entries in the list of libraries that glibc loads into every program.
@@ -77,18 +75,4 @@ func setPreloads(root string, libraries []string) error {
 	old, _ := os.ReadFile(root + file) // few machines have one
 	lines := slices.DeleteFunc(strings.Split(string(old), "\n"), func(line string) bool { return line == "" || strings.HasPrefix(line, abi.LabSettingsDir) })
 	return replaceFile(root+file, []byte(strings.Join(append(lines, libraries...), "\n")+"\n"))
-}
-
-func getenv(env []string, name string) string {
-	for _, entry := range env {
-		if value, ok := strings.CutPrefix(entry, name+"="); ok {
-			return value
-		}
-	}
-	return ""
-}
-
-func setenv(env []string, name, value string) []string {
-	env = slices.DeleteFunc(env, func(entry string) bool { return strings.HasPrefix(entry, name+"=") })
-	return append(env, name+"="+value)
 }

@@ -7,7 +7,9 @@ import (
 	"net/netip"
 	"path/filepath"
 	"strings"
+	"time"
 
+	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/fault"
 )
 
@@ -35,6 +37,16 @@ func (c Config) hosts(dir string) []Host {
 		hosts[i] = Host{name, port{host: byte(i + 1)}.addr4(), cmp.Or(c.RunDir, filepath.Join(dir, name))}
 	}
 	return hosts
+}
+
+// Nodes returns a client of each host's node. A timeout of 0 is none.
+func (l *Lab) Nodes(timeout time.Duration) (nodes []*admin.Client) {
+	for _, h := range l.Hosts {
+		node := admin.NewClient(h.RunDir)
+		node.Host, node.Timeout = h.Name, timeout
+		nodes = append(nodes, node)
+	}
+	return nodes
 }
 
 // port is an interface of a host, and so one of its devices. Those of all hosts that have the same rail share a subnet.

@@ -116,24 +116,18 @@ func keep() error {
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // the reader of the log must not stop the lab
 	k.lowerPriority = priority.Raise()
 	priority.CollectRarely()
-	stop := stopRequest()
+	stop := make(chan os.Signal, 1)
+	signal.Notify(stop, syscall.SIGTERM)
+	go func() {
+		_, _ = io.Copy(io.Discard, os.Stdin) // it closes, or fails, when the caller has done
+		stop <- syscall.SIGHUP
+	}()
 	err := k.build()
 	answer(k.dir, err)
 	if err == nil {
 		<-stop
 	}
 	return k.demolish()
-}
-
-// stopRequest delivers a value on SIGTERM, or when standard input closes.
-func stopRequest() <-chan os.Signal {
-	stop := make(chan os.Signal, 1)
-	signal.Notify(stop, syscall.SIGTERM)
-	go func() {
-		_, _ = io.Copy(io.Discard, os.Stdin) // an error means the same
-		stop <- syscall.SIGHUP
-	}()
-	return stop
 }
 
 func (k *keeper) build() (err error) {
@@ -230,20 +224,24 @@ func (k *keeper) path(names ...string) string { return filepath.Join(k.dir, file
 func (k *keeper) listen() error {
 	defer unix.Umask(unix.Umask(0o077))
 	l, err := net.ListenUnix("unix", &net.UnixAddr{Name: k.path(socketName)})
-	if err != nil {
-		return err
+	if err == nil {
+		go acceptAll(l, k.serve)
 	}
-	go func() {
-		for {
-			conn, err := l.AcceptUnix()
-			if err != nil {
-				time.Sleep(50 * time.Millisecond) // out of descriptors, until a command ends
-				continue
-			}
-			go k.serve(conn)
+	return err
+}
+
+// acceptAll serves each client on a goroutine of its own, until the listener is closed.
+func acceptAll(l *net.UnixListener, serve func(*net.UnixConn)) {
+	for {
+		switch conn, err := l.AcceptUnix(); {
+		case err == nil:
+			go serve(conn)
+		case errors.Is(err, net.ErrClosed):
+			return
+		default:
+			time.Sleep(50 * time.Millisecond) // out of descriptors, until a client leaves
 		}
-	}()
-	return nil
+	}
 }
 
 // demolish ends the programs before the nodes, so that none of them reports the loss of its device.
@@ -252,6 +250,8 @@ func (k *keeper) demolish() error {
 	if k.Isolated {
 		return nil // the nodes have no peers, interfaces or files that outlast this process
 	}
-	k.stopNodes()
+	if len(k.hosts) > 0 {
+		k.hosts[0].stopNode() // without namespaces there is only one
+	}
 	return os.RemoveAll(k.dir)
 }

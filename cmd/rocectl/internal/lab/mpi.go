@@ -7,6 +7,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/roced/roced/cmd/rocectl/internal/run"
 )
 
 // jobVariables are those by which MPI finds that it runs in a batch job, and takes that job's nodes and launcher. The lab's hosts are not among those.
@@ -29,19 +31,19 @@ const (
 )
 
 // leadMPI adds to env the defaults that the user has not set.
-func (l *Lab) leadMPI(env []string) []string {
+func (l *Lab) leadMPI(env run.Env) run.Env {
 	env = slices.DeleteFunc(env, jobVariables.MatchString)
 	defaults := l.mpiSettings()
 	var yielding []string
 	for _, name := range slices.Sorted(maps.Keys(defaults)) {
-		if getenv(env, name) == "" {
-			env = setenv(env, name, defaults[name])
+		if env.Get(name) == "" {
+			env = env.With(name, defaults[name])
 		}
-		if yieldsTo[name] != "" && getenv(env, name) == defaults[name] {
+		if yieldsTo[name] != "" && env.Get(name) == defaults[name] {
 			yielding = append(yielding, name+","+yieldsTo[name])
 		}
 	}
-	return setenv(env, "ROCED_MPI_DEFAULTS", strings.Join(yielding, " "))
+	return env.With("ROCED_MPI_DEFAULTS", strings.Join(yielding, " "))
 }
 
 // mpiSettings are defaults: the user's own variables and mpirun's flags come first.

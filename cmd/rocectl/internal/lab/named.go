@@ -15,7 +15,6 @@ import (
 	"slices"
 	"strings"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -74,17 +73,7 @@ func (h *Holder) Hold(l *Lab) error {
 		_ = unix.Waitid(unix.P_PID, l.keeper.Process.Pid, new(unix.Siginfo), unix.WEXITED|unix.WNOWAIT, nil) // Close may reap it first
 		close(died)
 	}()
-	go func() {
-		for {
-			if conn, err := h.listener.AcceptUnix(); err == nil {
-				go h.serve(conn, l)
-			} else if errors.Is(err, net.ErrClosed) {
-				return
-			} else {
-				time.Sleep(50 * time.Millisecond) // out of descriptors, until a client leaves
-			}
-		}
-	}()
+	go acceptAll(h.listener, func(conn *net.UnixConn) { h.serve(conn, l) })
 	fmt.Printf("%s is up. Try: rocectl lab exec --lab %[1]s h%d -- ibv_devinfo\n", l.Name, len(l.Hosts))
 	select {
 	case h.waiting = <-h.down:

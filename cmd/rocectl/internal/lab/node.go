@@ -9,7 +9,6 @@ import (
 	"net/netip"
 	"os"
 	"runtime"
-	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -21,7 +20,7 @@ import (
 	"github.com/roced/roced/internal/settings"
 )
 
-// nodeGrace is how long the nodes have to tell their peers that connections are closed.
+// nodeGrace is how long a node has to tell its peers that connections are closed.
 const nodeGrace = 3 * time.Second
 
 // startNode runs on the host's thread, from which the node learns its network namespace.
@@ -51,23 +50,17 @@ func (k *keeper) startNode(s *site) (*controlplane.Node, error) {
 	return node, nil
 }
 
-// stopNodes returns when all have stopped, or after nodeGrace.
-func (k *keeper) stopNodes() {
-	var stopping sync.WaitGroup
-	for _, s := range k.hosts {
-		if s.node == nil {
-			continue
-		}
-		stopping.Go(func() {
-			if err := s.node.Close(); err != nil {
-				complain("stop the node of %s: %v", s.Name, err)
-			}
-		})
+// stopNode returns when the node, if it has started, has stopped, or after nodeGrace.
+func (s *site) stopNode() {
+	if s.node == nil {
+		return
 	}
 	stopped := make(chan struct{})
 	go func() {
-		stopping.Wait()
-		close(stopped)
+		defer close(stopped)
+		if err := s.node.Close(); err != nil {
+			complain("stop the node of %s: %v", s.Name, err)
+		}
 	}()
 	select {
 	case <-stopped:

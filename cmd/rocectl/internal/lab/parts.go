@@ -5,9 +5,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
-	"strings"
 
+	"github.com/roced/roced/cmd/rocectl/internal/run"
 	"github.com/roced/roced/cmd/rocectl/internal/text"
 )
 
@@ -36,8 +35,7 @@ func Main() {
 
 // part prepares this program to play a part. What is preloaded into the user's programs stays out of it.
 func part(name string) *exec.Cmd {
-	env := slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "LD_PRELOAD=") })
-	return &exec.Cmd{Path: "/proc/self/exe", Args: []string{name}, Env: env}
+	return &exec.Cmd{Path: "/proc/self/exe", Args: []string{name}, Env: run.Env(os.Environ()).WithPreloads(nil)}
 }
 
 func complain(format string, args ...any) {

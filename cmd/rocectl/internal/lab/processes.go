@@ -10,15 +10,15 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// allProcesses lists the PIDs of the machine.
-func allProcesses() (pids []int) {
-	entries, _ := os.ReadDir("/proc") // without it, no keeper starts
+// numbersIn lists the PIDs or the descriptors in a directory of /proc.
+func numbersIn(dir string) (numbers []int) {
+	entries, _ := os.ReadDir(dir) // without it, no keeper starts
 	for _, entry := range entries {
-		if pid, err := strconv.Atoi(entry.Name()); err == nil {
-			pids = append(pids, pid)
+		if n, err := strconv.Atoi(entry.Name()); err == nil {
+			numbers = append(numbers, n)
 		}
 	}
-	return pids
+	return numbers
 }
 
 // stopped and sleeping are states in /proc/PID/stat.
@@ -41,7 +41,7 @@ func networkOf(pid int) uint64 {
 // programs lists a host's processes, parents first: its commands, the orphans in its network, and all that descends from those.
 func (s *site) programs() (pids []int) {
 	childrenOf, network := map[int][]int{}, networkOf(s.thread)
-	for _, pid := range allProcesses() {
+	for _, pid := range numbersIn("/proc") {
 		_, parent := stateOf(pid)
 		childrenOf[parent] = append(childrenOf[parent], pid)
 	}

@@ -58,10 +58,7 @@ func newEnd(pd *verbs.PD, p plan, client bool) (*end, error) {
 	if err != nil {
 		return nil, err
 	}
-	_, err = rand.NewChaCha8([32]byte{}).Read(e.pattern.Bytes())
-	if err != nil {
-		return nil, err
-	}
+	_, _ = rand.NewChaCha8([32]byte{}).Read(e.pattern.Bytes()) // cannot fail
 	if p.pingPong() {
 		e.outbox, err = pd.Alloc(p.Size, 0)
 	}

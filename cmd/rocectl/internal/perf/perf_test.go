@@ -121,18 +121,16 @@ func TestVerifyFindsFaults(t *testing.T) {
 }
 
 func TestFlags(t *testing.T) {
-	for text, want := range map[string]Size{
+	for text, want := range map[string]int{
 		"1": 1, "4k": 4096, "64 KiB": 65536, "1MB": 1 << 20, "1G": 1 << 30, "512B": 512,
 		"0": 0, "-1": 0, "2G": 0, "1.5K": 0, "1,024": 0, "": 0, "9999999999G": 0,
 	} {
-		var got Size
-		if err := got.Set(text); got != want || (err == nil) != (want != 0) {
+		if got, err := ParseSize(text); got != want || (err == nil) != (want != 0) {
 			t.Errorf("--size %q: got %d (%v), want %d", text, got, err, want)
 		}
 	}
 	for text, want := range map[string]time.Duration{"10": 10 * time.Second, "0.5": time.Second / 2, "1m": time.Minute, "0": 0, "-1s": 0, "soon": 0} {
-		var got Seconds
-		if err := got.Set(text); time.Duration(got) != want || (err == nil) != (want != 0) {
+		if got, err := ParseSeconds(text); got != want || (err == nil) != (want != 0) {
 			t.Errorf("--duration %q: got %v (%v), want %v", text, got, err, want)
 		}
 	}

@@ -22,7 +22,8 @@ const resolveTime = 5 * time.Second
 // Options says what to check. The zone of an address is an interface's index.
 type Options struct {
 	RunDir         string
-	Source, Peer   netip.Addr // Source may be the zero Addr
+	Node           *admin.Client // in RunDir
+	Source, Peer   netip.Addr    // Source may be the zero Addr
 	Count          int
 	Interval, Wait time.Duration
 	// Progress is told of each probe. The round trip of a lost one is 0.
@@ -58,7 +59,6 @@ type Result struct {
 type check struct {
 	Options
 	Result
-	node    *admin.Client
 	prober  *soft.Prober
 	link    admin.Link
 	peerMTU rdma.MTU
@@ -67,8 +67,8 @@ type check struct {
 // Run checks the path. A fault of the path is in the Result, and no error. If ctx
 // ends, the Result has what was found until then.
 func Run(ctx context.Context, o Options) (Result, error) {
-	c := &check{Options: o, Result: Result{Peer: o.Peer.WithZone(""), ICRC: ICRCUnknown}, node: admin.NewClient(o.RunDir)}
-	links, err := c.node.Links(ctx)
+	c := &check{Options: o, Result: Result{Peer: o.Peer.WithZone(""), ICRC: ICRCUnknown}}
+	links, err := c.Node.Links(ctx)
 	if err != nil {
 		return c.Result, err
 	}
@@ -78,12 +78,8 @@ func Run(ctx context.Context, o Options) (Result, error) {
 		return c.Result, err
 	}
 	defer c.prober.Close()
-	c.Result.Source = c.prober.Source
-	for _, link := range links {
-		if slices.ContainsFunc(link.GIDs, func(g admin.GID) bool { return g.Addr == c.prober.Source }) {
-			c.link, c.Link = link, link.Name
-		}
-	}
+	c.link = admin.LinkWith(links, c.prober.Source)
+	c.Result.Source, c.Link = c.prober.Source, c.link.Name
 	err = c.measure(ctx)
 	return c.Result, err
 }
@@ -113,7 +109,7 @@ func (c *check) measure(ctx context.Context) error {
 }
 
 func (c *check) counters(ctx context.Context) (map[string]uint64, error) {
-	stats, err := c.node.Stats(context.WithoutCancel(ctx), admin.Filter{Link: c.Link})
+	stats, err := c.Node.Stats(context.WithoutCancel(ctx), admin.Filter{Link: c.Link})
 	if len(stats) == 0 {
 		return nil, cmp.Or(err, fmt.Errorf("the link %s has gone", c.Link))
 	}

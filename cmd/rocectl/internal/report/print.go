@@ -2,7 +2,6 @@ package report
 
 import (
 	"fmt"
-	"io"
 	"strconv"
 
 	"github.com/roced/roced/cmd/rocectl/internal/text"
@@ -58,40 +57,34 @@ func (r *Report) eventTable() table {
 	return t
 }
 
-// Print writes the report for a terminal, with the first rows of the longer tables.
-func (r *Report) Print(w io.Writer) error {
+// Table lays a report out for a terminal, with the first rows of the longer tables.
+func Table(out *text.Table, r *Report) {
 	const mostRows = 8
-	line := func(format string, args ...any) { fmt.Fprintln(w, text.Escape(fmt.Sprintf(format, args...))) }
-	line("%s", r.headline())
+	out.Line("%s", r.headline())
 	for _, t := range []table{r.operationTable(), r.trafficTable(), r.eventTable()} {
 		if len(t) == 1 {
 			continue
 		}
-		line("")
-		out := text.NewTable(w)
+		out.Row()
 		for _, row := range t[:min(len(t), 1+mostRows)] {
 			out.Row(row...)
 		}
-		if err := out.Flush(); err != nil {
-			return err
-		}
 		if more := len(t) - 1 - mostRows; more > 0 {
-			line("and %d more", more)
+			out.Line("and %d more", more)
 		}
 	}
-	line("")
+	out.Row()
 	for _, remark := range r.Remarks {
-		line("%s: %s [%s]", remark.Who(), remark.Figure, remark.Kind)
-		line("    %s", remark.Advice)
+		out.Line("%s: %s [%s]", remark.Who(), remark.Figure, remark.Kind)
+		out.Line("    %s", remark.Advice)
 	}
 	if len(r.Remarks) == 0 {
-		line("No remarks.")
+		out.Line("No remarks.")
 	}
 	for _, f := range r.Faults {
-		line("The fault %s struck %s.", f.Fault, text.Count(int(f.Hits), "time"))
+		out.Line("The fault %s struck %s.", f.Fault, text.Count(int(f.Hits), "time"))
 	}
 	for _, what := range r.LeftOut {
-		line("The trace leaves out %s.", what)
+		out.Line("The trace leaves out %s.", what)
 	}
-	return nil
 }

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/roced/roced/cmd/rocectl/internal/text"
 	"github.com/roced/roced/cmd/rocectl/internal/timeline"
 )
 
@@ -20,16 +21,22 @@ func version1(t *testing.T) string {
 	return string(text)
 }
 
+func printTo(r *Report, w io.Writer) error {
+	table := text.NewTable(w)
+	Table(table, r)
+	return table.Flush()
+}
+
 func TestVersion1StillOpens(t *testing.T) {
 	const byteOrderMark = "\ufeff"
-	for _, text := range []string{version1(t), byteOrderMark + strings.ReplaceAll(version1(t), "\n", "\r\n")} {
-		f, err := timeline.Read(strings.NewReader(text))
+	for _, content := range []string{version1(t), byteOrderMark + strings.ReplaceAll(version1(t), "\n", "\r\n")} {
+		f, err := timeline.Read(strings.NewReader(content))
 		if err != nil {
 			t.Fatal(err)
 		}
 		var printed bytes.Buffer
 		r := Of(f)
-		if err := r.Print(&printed); err != nil || r.WritePage(io.Discard) != nil {
+		if err := printTo(r, &printed); err != nil || r.WritePage(io.Discard) != nil {
 			t.Fatal("cannot write the report")
 		}
 		for _, want := range []string{`^1 program on 1 host`, `\nSEND +3 +1 +150B +\d`, `\nREAD +1 +0 +4.9KiB +\d`, `\nh1 +h1 +8.0KiB +5\n`, `fault delay=1ms struck \d+ times`} {

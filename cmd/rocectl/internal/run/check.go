@@ -13,7 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const libraryName = "libroced-preload.so"
+// LibraryName is the file of the preload library.
+const LibraryName = "libroced-preload.so"
 
 // FindLibrary returns the preload library that belongs to this executable: it
 // lies beside it, or in ../lib/roced.
@@ -25,12 +26,12 @@ func FindLibrary() (string, error) {
 	beside := filepath.Dir(self)
 	installed := filepath.Join(beside, "../lib/roced")
 	for _, dir := range []string{beside, installed} {
-		if library := filepath.Join(dir, libraryName); unix.Access(library, unix.R_OK) == nil {
+		if library := filepath.Join(dir, LibraryName); unix.Access(library, unix.R_OK) == nil {
 			return library, nil
 		}
 	}
 	return "", fmt.Errorf("no readable %s in %s or %s; install the roced package, or build it in roced's source with: make -C preload OUT=%[2]s",
-		libraryName, beside, installed)
+		LibraryName, beside, installed)
 }
 
 // CheckProvider reports whether libibverbs will find its rxe provider, through

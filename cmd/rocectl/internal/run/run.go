@@ -9,7 +9,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 	"unicode"
 
 	"github.com/roced/roced/internal/abi"
@@ -27,13 +26,13 @@ type Options struct {
 
 // Launch is a command that is ready to start.
 type Launch struct {
-	Path      string
-	Args, Env []string
-	Note      string // a choice that the user should hear of, if any
+	Path string
+	Env  Env
+	Note string // a choice that the user should hear of, if any
 }
 
 // Prepare checks that a command can use the node that has these links, and gives it its environment.
-func Prepare(args, env []string, links []admin.Link, options Options) (*Launch, error) {
+func Prepare(args []string, env Env, links []admin.Link, options Options) (*Launch, error) {
 	path, err := exec.LookPath(args[0])
 	if err != nil && !errors.Is(err, exec.ErrDot) {
 		return nil, fmt.Errorf("cannot run %s: %w", args[0], errors.Unwrap(err))
@@ -42,7 +41,6 @@ func Prepare(args, env []string, links []admin.Link, options Options) (*Launch, 
 	if err != nil {
 		return nil, err
 	}
-	l := &Launch{Path: path, Args: args, Env: slices.Clone(env), Note: note}
 	software := link.Backend != admin.BackendHardware
 	if !software && options.SoftwareOnly {
 		return nil, fmt.Errorf("hardware owns %s, and only a software device can be checked or traced; choose another with --link, or use rocectl lab --check", link.Netdev)
@@ -56,76 +54,55 @@ func Prepare(args, env []string, links []admin.Link, options Options) (*Launch, 
 			return nil, err
 		}
 	}
-	if err := l.leadToNode(options, software); err != nil {
-		return nil, err
-	}
-	return l, nil
+	env, err = leadToNode(env, options, software)
+	return &Launch{path, env, note}, err
 }
 
 // Environment adds to env what leads any program to a node's software devices.
 // Even with an error, the result serves programs that need no library.
-func Environment(env []string, options Options) ([]string, error) {
-	l := &Launch{Env: slices.Clone(env)}
-	err := l.leadToNode(options, true)
-	return l.Env, err
-}
+func Environment(env Env, options Options) (Env, error) { return leadToNode(env, options, true) }
 
-// leadToNode sets the environment. Only software devices need the library.
-func (l *Launch) leadToNode(options Options, software bool) error {
+func leadToNode(env Env, options Options, software bool) (Env, error) {
 	// The command may change its directory.
 	runDir, err := filepath.Abs(options.RunDir)
 	if err != nil {
-		return err
+		return env, err
 	}
-	l.setenv(abi.RunDirEnv, runDir)
+	env = env.With(abi.RunDirEnv, runDir)
 
 	// An outer rocectl run may have put the library there.
-	preloads := strings.FieldsFunc(l.getenv("LD_PRELOAD"), func(r rune) bool { return r == ':' || r == ' ' })
-	preloads = slices.DeleteFunc(preloads, func(p string) bool { return filepath.Base(p) == libraryName })
-	if software {
-		library, err := l.reachLibrary()
-		if err != nil {
-			return err
-		}
-		preloads = append(preloads, library) // last, as a sanitizer's runtime must be first
-		// A runtime that is linked in comes later still. The library says this too, but a program's own defaults hide it.
-		const anyOrder = "verify_asan_link_order=0"
-		if asan := l.getenv("ASAN_OPTIONS"); !strings.Contains(asan, anyOrder) {
-			l.setenv("ASAN_OPTIONS", strings.TrimSuffix(anyOrder+":"+asan, ":"))
-		}
-		if options.SharePages {
-			l.setenv("ROCED_SHARE_PAGES", "1")
-		}
+	preloads := slices.DeleteFunc(env.Preloads(), func(p string) bool { return filepath.Base(p) == LibraryName })
+	if !software {
+		return env.WithPreloads(preloads), nil
 	}
-	l.setenv("LD_PRELOAD", strings.Join(preloads, ":"))
-	return nil
-}
-
-// Exec replaces this process with the command. It returns only if that fails.
-func (l *Launch) Exec() error {
-	return fmt.Errorf("cannot run %s: %w", l.Path, syscall.Exec(l.Path, l.Args, l.Env))
-}
-
-// reachLibrary returns the preload library as LD_PRELOAD can name it.
-func (l *Launch) reachLibrary() (string, error) {
 	library, err := FindLibrary()
-	if err != nil {
-		return "", err
-	}
 	// The loader splits LD_PRELOAD at spaces and colons, and LD_LIBRARY_PATH at colons and semicolons.
-	dir := filepath.Dir(library)
-	switch {
+	switch dir := filepath.Dir(library); {
+	case err != nil:
+		return env, err
 	case !strings.ContainsAny(dir, " :"):
-		return library, nil
 	case strings.ContainsAny(dir, ":;"):
-		return "", fmt.Errorf("the dynamic loader cannot be given %q; move rocectl and the library to a directory with no colon or semicolon", library)
+		return env, fmt.Errorf("the dynamic loader cannot be given %q; move rocectl and the library to a directory with no colon or semicolon", library)
+	default:
+		library, env = LibraryName, env.With("LD_LIBRARY_PATH", strings.Trim(env.Get("LD_LIBRARY_PATH")+":"+dir, ":"))
 	}
-	l.setenv("LD_LIBRARY_PATH", strings.Trim(l.getenv("LD_LIBRARY_PATH")+":"+dir, ":"))
-	return libraryName, nil
+	// A sanitizer's runtime that is linked in comes after the library. The library says this too, but a program's own defaults hide it.
+	const anyOrder = "verify_asan_link_order=0"
+	if asan := env.Get("ASAN_OPTIONS"); !strings.Contains(asan, anyOrder) {
+		env = env.With("ASAN_OPTIONS", strings.TrimSuffix(anyOrder+":"+asan, ":"))
+	}
+	if options.SharePages {
+		env = env.With("ROCED_SHARE_PAGES", "1")
+	}
+	return env.WithPreloads(append(preloads, library)), nil // last, as a sanitizer's runtime must be first
 }
 
-func (l *Launch) getenv(name string) string {
-	for _, entry := range l.Env {
+// Env is an environment, as os.Environ gives it. Its methods leave it as it is.
+type Env []string
+
+// Get returns a variable's value, or nothing.
+func (e Env) Get(name string) string {
+	for _, entry := range e {
 		if value, ok := strings.CutPrefix(entry, name+"="); ok {
 			return value
 		}
@@ -133,12 +110,23 @@ func (l *Launch) getenv(name string) string {
 	return ""
 }
 
-// setenv removes a variable whose value is empty.
-func (l *Launch) setenv(name, value string) {
-	l.Env = slices.DeleteFunc(l.Env, func(entry string) bool { return strings.HasPrefix(entry, name+"=") })
-	if value != "" {
-		l.Env = append(l.Env, name+"="+value)
+// With sets a variable, or removes it if the value is empty.
+func (e Env) With(name, value string) Env {
+	e = slices.DeleteFunc(slices.Clone(e), func(entry string) bool { return strings.HasPrefix(entry, name+"=") })
+	if value == "" {
+		return e
 	}
+	return append(e, name+"="+value)
+}
+
+// Preloads splits LD_PRELOAD as the loader does.
+func (e Env) Preloads() []string {
+	return strings.FieldsFunc(e.Get("LD_PRELOAD"), func(r rune) bool { return r == ':' || r == ' ' })
+}
+
+// WithPreloads sets LD_PRELOAD.
+func (e Env) WithPreloads(libraries []string) Env {
+	return e.With("LD_PRELOAD", strings.Join(libraries, ":"))
 }
 
 // chooseLink finds the link whose back end the program gets. One rdma_cm

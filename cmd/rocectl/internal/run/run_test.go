@@ -47,7 +47,7 @@ func TestChooseLink(t *testing.T) {
 }
 
 func TestHardwareGetsNoPreload(t *testing.T) {
-	env := []string{"A=1", "LD_PRELOAD=/lib/other.so /opt/" + libraryName}
+	env := []string{"A=1", "LD_PRELOAD=/lib/other.so /opt/" + LibraryName}
 	launch, err := Prepare([]string{"true"}, env, []admin.Link{hard}, Options{RunDir: "/run/x"})
 	if err != nil {
 		t.Fatal(err)

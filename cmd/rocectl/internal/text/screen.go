@@ -43,9 +43,13 @@ func OpenScreen(quit func()) *Screen {
 	return &Screen{saved}
 }
 
-// Draw replaces the screen's contents with as many lines of page as fit.
-func (s *Screen) Draw(page []byte) error {
-	lines := bytes.Split(page, []byte("\n"))
+// Draw replaces the screen's contents with as many lines of a table as fit.
+func (s *Screen) Draw(fill func(*Table)) error {
+	var page bytes.Buffer
+	t := NewTable(&page)
+	fill(t)
+	_ = t.Flush() // a Buffer takes everything
+	lines := bytes.Split(page.Bytes(), []byte("\n"))
 	if _, height, err := term.GetSize(int(os.Stdout.Fd())); err == nil && height > 0 {
 		lines = lines[:min(len(lines), height)]
 	}

@@ -26,30 +26,40 @@ func EscapeLines(s string) string {
 
 var keepLayout = strings.NewReplacer(`\\`, `\`, `\n`, "\n", `\t`, "\t")
 
-// Table lines up rows under a heading. It escapes every cell.
+// Table lines up rows in columns. It escapes all that it is given.
 type Table struct {
-	w *tabwriter.Writer
+	ShowHosts bool // see HostRow
+
+	w   *tabwriter.Writer
+	err error // the first
 }
 
-// NewTable starts a table on w, with a heading if there is one.
-func NewTable(w io.Writer, heading ...any) *Table {
-	t := &Table{tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)}
-	if len(heading) > 0 {
-		t.Row(heading...)
-	}
-	return t
-}
+// NewTable starts a table on w.
+func NewTable(w io.Writer) *Table { return &Table{w: tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)} }
 
 // Row adds a row. An empty cell shows as "-", so that awk can count columns.
 func (t *Table) Row(cells ...any) {
 	row := make([]string, len(cells))
 	for i, cell := range cells {
-		row[i] = Escape(fmt.Sprint(cell))
-		if row[i] == "" {
-			row[i] = "-"
-		}
+		row[i] = cmp.Or(Escape(fmt.Sprint(cell)), "-")
 	}
-	fmt.Fprintln(t.w, strings.Join(row, "\t"))
+	t.add(strings.Join(row, "\t"))
+}
+
+// HostRow adds a row whose first cell is left out unless ShowHosts is set.
+func (t *Table) HostRow(host string, cells ...any) {
+	if t.ShowHosts {
+		cells = append([]any{host}, cells...)
+	}
+	t.Row(cells...)
+}
+
+// Line adds a line of text. The rows after it have columns of their own.
+func (t *Table) Line(format string, args ...any) { t.add(Escape(fmt.Sprintf(format, args...))) }
+
+func (t *Table) add(line string) {
+	_, err := fmt.Fprintln(t.w, line)
+	t.err = cmp.Or(t.err, err)
 }
 
 // Pairs adds a row for each name and the value after it.
@@ -60,9 +70,7 @@ func (t *Table) Pairs(namesAndValues ...any) {
 }
 
 // Flush writes the table out.
-func (t *Table) Flush() error {
-	return t.w.Flush()
-}
+func (t *Table) Flush() error { return cmp.Or(t.err, t.w.Flush()) }
 
 // Bytes gives a size in binary units, such as "1.5MiB".
 func Bytes(n uint64) string {

@@ -28,9 +28,6 @@ type Micros float64
 
 func micros(d time.Duration) Micros { return Micros(d) / Micros(time.Microsecond) }
 
-// Duration converts it.
-func (m Micros) Duration() time.Duration { return time.Duration(m*Micros(time.Microsecond) + 0.5) }
-
 // File is a trace.
 type File struct {
 	Events  []Event `json:"traceEvents"`
@@ -139,7 +136,7 @@ type EventTotal struct {
 func Read(in io.Reader) (*File, error) {
 	const notOurs = "this is no trace of roced's; make one with rocectl lab --trace FILE"
 	const limit = 4 * MaxBytes // a tool may have indented it
-	text := bufio.NewReader(transform.NewReader(in, unicode.BOMOverride(transform.Nop)))
+	text := transform.NewReader(in, unicode.BOMOverride(transform.Nop))
 	data, err := io.ReadAll(io.LimitReader(text, limit+1))
 	switch {
 	case err != nil:

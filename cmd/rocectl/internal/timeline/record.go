@@ -9,17 +9,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/fault"
 	"github.com/roced/roced/internal/trace"
 )
-
-// Source is a node to record.
-type Source struct {
-	Host string
-	Node *admin.Client
-}
 
 // Recording is a trace that nodes are recording.
 type Recording struct {
@@ -32,15 +25,15 @@ type Recording struct {
 }
 
 type node struct {
-	Source
+	*admin.Client
 	trace  *admin.Trace
 	data   *trace.Data
 	faults []fault.Episode
 	err    error
 }
 
-// Record starts to record every program on the nodes, or else those that are given Environ.
-func Record(path string, sources []Source, everyone bool) (*Recording, error) {
+// Record starts to record every program on the nodes, or else those that are given Token.
+func Record(path string, sources []*admin.Client, everyone bool) (*Recording, error) {
 	file, err := os.Create(path)
 	if err != nil {
 		return nil, err
@@ -48,11 +41,11 @@ func Record(path string, sources []Source, everyone bool) (*Recording, error) {
 	ctx, cancel := context.WithCancel(context.Background())
 	r := &Recording{file: file, hostAt: map[netip.Addr]string{}, cancel: cancel, began: time.Now(), beganAt: trace.Now()}
 	for _, source := range sources {
-		n := &node{Source: source}
+		n := &node{Client: source}
 		r.nodes = append(r.nodes, n)
-		links, err := source.Node.Links(ctx)
+		links, err := source.Links(ctx)
 		if err == nil {
-			n.trace, err = source.Node.StartTrace(ctx, everyone, len(sources))
+			n.trace, err = source.StartTrace(ctx, everyone, len(sources))
 		}
 		if err != nil {
 			cancel()
@@ -67,10 +60,8 @@ func Record(path string, sources []Source, everyone bool) (*Recording, error) {
 	return r, nil
 }
 
-// Environ returns the variable by which a program joins the first node's trace.
-func (r *Recording) Environ() string {
-	return fmt.Sprintf("%s=%d", abi.TraceEnv, r.nodes[0].trace.Token)
-}
+// Token is the value of abi.TraceEnv by which a program joins the first node's trace.
+func (r *Recording) Token() string { return fmt.Sprint(r.nodes[0].trace.Token) }
 
 // Finish writes the file, and says what it leaves out.
 func (r *Recording) Finish() (leftOut []string, err error) {
@@ -80,7 +71,7 @@ func (r *Recording) Finish() (leftOut []string, err error) {
 	var finishing sync.WaitGroup
 	for _, n := range r.nodes {
 		finishing.Go(func() {
-			n.faults, _ = n.Node.FaultHistory(ctx, nil) // if the node has gone, the trace says so
+			n.faults, _ = n.FaultHistory(ctx, nil) // if the node has gone, the trace says so
 			n.data, n.err = n.trace.Finish(ctx)
 		})
 	}

@@ -17,12 +17,6 @@ import (
 	"github.com/roced/roced/internal/rdma"
 )
 
-// Node is one to look at.
-type Node struct {
-	Host  string
-	Admin *admin.Client
-}
-
 // Report is the state of the nodes. Its JSON is promised to users.
 type Report struct {
 	Hosts  int      `json:"hosts"`
@@ -55,7 +49,7 @@ type Stall struct {
 
 // view is one look at a node.
 type view struct {
-	Node
+	*admin.Client
 	err   error
 	links []admin.Link
 	qps   map[uint32]*admin.QP // those that roced serves
@@ -68,9 +62,9 @@ const patience = 3 * time.Second
 func (v *view) look(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	links, linksErr := v.Admin.Links(ctx)
-	waits, waitsErr := v.Admin.Waits(ctx)
-	qps, err := v.Admin.QPs(ctx, admin.Filter{})
+	links, linksErr := v.Links(ctx)
+	waits, waitsErr := v.Waits(ctx)
+	qps, err := v.QPs(ctx, admin.Filter{})
 	v.links, v.waits, v.qps, v.err = links, waits, map[uint32]*admin.QP{}, cmp.Or(linksErr, waitsErr, err)
 	for i, qp := range qps {
 		if qp.Detail != nil {
@@ -81,10 +75,10 @@ func (v *view) look(ctx context.Context) {
 
 type views []*view
 
-func lookAt(ctx context.Context, nodes []Node) (all views) {
+func lookAt(ctx context.Context, nodes []*admin.Client) (all views) {
 	var looking sync.WaitGroup
 	for _, n := range nodes {
-		v := &view{Node: n}
+		v := &view{Client: n}
 		all = append(all, v)
 		looking.Go(func() { v.look(ctx) })
 	}
@@ -93,7 +87,7 @@ func lookAt(ctx context.Context, nodes []Node) (all views) {
 }
 
 // Find looks at the nodes twice, and so takes half a second. It fails only if none answers.
-func Find(ctx context.Context, nodes []Node) (*Report, error) {
+func Find(ctx context.Context, nodes []*admin.Client) (*Report, error) {
 	before := lookAt(ctx, nodes)
 	if !slices.ContainsFunc(before, func(v *view) bool { return v.err == nil }) {
 		return nil, before[0].err
@@ -146,21 +140,11 @@ func (s Stall) rank() int {
 // at returns the node that has an address, and that link's interface.
 func (all views) at(address netip.Addr) (*view, string) {
 	for _, v := range all {
-		if netdev := NetdevOf(v.links, address); netdev != "" {
+		if netdev := admin.LinkWith(v.links, address).Netdev; netdev != "" {
 			return v, netdev
 		}
 	}
 	return nil, ""
-}
-
-// NetdevOf returns the interface of the link that has an address, or nothing.
-func NetdevOf(links []admin.Link, address netip.Addr) string {
-	for _, link := range links {
-		if slices.ContainsFunc(link.GIDs, func(g admin.GID) bool { return g.Addr == address }) {
-			return link.Netdev
-		}
-	}
-	return ""
 }
 
 // recently is how far back a fault that has ended is still blamed.
@@ -170,11 +154,11 @@ func (all views) ofQP(ctx context.Context, v *view, qp, earlier *admin.QP) Stall
 	d, was := qp.Detail, earlier.Detail
 	s := Stall{End: End{v.Host, qp.Command, qp.PID, qp.LQPN}}
 	far, netdev := all.at(d.Dst)
-	trouble := Trouble{Since: time.Now().Add(-recently), Own: Party{v.Admin, SubjectOf(qp)}}
+	trouble := Trouble{Since: time.Now().Add(-recently), Own: Party{v.Client, SubjectOf(qp)}}
 	name, peer := fmt.Sprintf("QP %d at %v", qp.RQPN, d.Dst), (*admin.QP)(nil)
 	if far != nil {
 		s.Peer, name = &End{Host: far.Host, QP: qp.RQPN}, fmt.Sprintf("QP %d on %s", qp.RQPN, far.Host)
-		trouble.Peer, peer = Party{far.Admin, fault.Subject{Link: netdev, Peer: d.Src}}, far.qps[qp.RQPN]
+		trouble.Peer, peer = Party{far.Client, fault.Subject{Link: netdev, Peer: d.Src}}, far.qps[qp.RQPN]
 	}
 	if peer != nil {
 		s.Peer.Program, s.Peer.PID = peer.Command, peer.PID
@@ -238,9 +222,9 @@ func (all views) ofWait(ctx context.Context, v *view, w cause.Wait) Stall {
 	s := Stall{End: End{v.Host, w.Program, w.PID, w.QP}, Kind: w.Kind, Message: w.Text, Seconds: w.Age.Seconds()}
 	if w.Kind == cause.CMNoAnswer {
 		trouble := Trouble{Kind: w.Kind, Since: time.Now().Add(-w.Age)}
-		trouble.Own = Party{v.Admin, fault.Subject{Link: w.Netdev, PID: w.PID, Program: w.Program, Peer: w.Peer.Addr()}}
+		trouble.Own = Party{v.Client, fault.Subject{Link: w.Netdev, PID: w.PID, Program: w.Program, Peer: w.Peer.Addr()}}
 		if far, netdev := all.at(w.Peer.Addr()); far != nil {
-			s.Peer, trouble.Peer = &End{Host: far.Host}, Party{far.Admin, fault.Subject{Link: netdev, Peer: w.Local.Addr()}}
+			s.Peer, trouble.Peer = &End{Host: far.Host}, Party{far.Client, fault.Subject{Link: netdev, Peer: w.Local.Addr()}}
 			if i := slices.IndexFunc(far.waits, func(o cause.Wait) bool { return o.Local == w.Peer && o.Peer == w.Local }); i >= 0 {
 				s.Peer.Program, s.Peer.PID = far.waits[i].Program, far.waits[i].PID
 				s.Message += fmt.Sprintf(": it waits for %v", s.Peer)
