@@ -34,7 +34,7 @@ const (
 	LabSettingsDir = "/etc/roced-lab"
 
 	ProtocolMagic   = 0x64636f72 // "rocd"
-	ProtocolVersion = 2          // raised by every change to what clients and the daemon share
+	ProtocolVersion = 3          // raised by every change to what clients and the daemon share
 
 	// LastReleaseOfVersion1 stands in for the release of a peer with that version, which does not tell it.
 	LastReleaseOfVersion1 = "0.0.0+272.gc470adf"

@@ -32,6 +32,7 @@ func NewRing(mem []byte, depth, entryBytes int) Ring {
 	r.header.log2SlotBytes, r.header.indexMask = r.shift, r.mask
 	r.SetProducer(0)
 	r.SetConsumer(0)
+	r.header.announced.Store(0)
 	return r
 }
 
@@ -62,13 +63,27 @@ func (r *Ring) Slot(index uint32) Slot {
 func (r *Ring) Producer() uint32 { return r.header.producer.Load() & r.mask }
 
 // Consumer returns the index of the oldest entry.
-func (r *Ring) Consumer() uint32 { return r.header.consumer.Load() & r.mask }
+func (r *Ring) Consumer() uint32 { return uint32(r.header.consumer.Load()) & r.mask }
 
 // SetProducer publishes the entries before index.
 func (r *Ring) SetProducer(index uint32) { r.header.producer.Store(index & r.mask) }
 
 // SetConsumer gives the entries before index back.
-func (r *Ring) SetConsumer(index uint32) { r.header.consumer.Store(index & r.mask) }
+func (r *Ring) SetConsumer(index uint32) { r.Release(index, 0) }
+
+// Announce says that a CQ's entries before index are written, and returns a ticket that is never 0.
+// The engine then frees their requests' slots with Release, and only then publishes them.
+func (r *Ring) Announce(index uint32) (ticket uint32) {
+	ticket = index | 1<<31
+	r.header.announced.Store(ticket)
+	return ticket
+}
+
+// Release is SetConsumer for a work queue, and stores a CQ's ticket with the index. If the daemon is killed before it
+// has published the completions, the client finds that ticket in both rings, and publishes them itself.
+func (r *Ring) Release(index, ticket uint32) {
+	r.header.consumer.Store(uint64(ticket)<<32 | uint64(index&r.mask))
+}
 
 // SetHandle tells the client that a send queue's QP has moved to another worker.
 func (r *Ring) SetHandle(qpHandle uint32) { r.header.handle.Store(qpHandle + 1) }

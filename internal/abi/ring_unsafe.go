@@ -68,11 +68,12 @@ type ringHeader struct {
 	indexMask     uint32        // written once, by the daemon
 	handle        atomic.Uint32 // of a send queue, by the engine: see Ring.Handle
 	flushing      atomic.Uint32 // of a receive queue, by the engine: see Ring.Flushing
-	_             [28]uint32
+	announced     atomic.Uint32 // of a CQ, by the engine: see Ring.Announce
+	_             [27]uint32
 	producer      atomic.Uint32 // the client for work queues, the engine for a CQ
 	_             [31]uint32
-	consumer      atomic.Uint32 // the other one
-	_             [31]uint32
+	consumer      atomic.Uint64 // the other one. The index is its low half: see Ring.Release
+	_             [30]uint32
 }
 
 // RingHeaderBytes is where a ring's first slot starts.

@@ -48,7 +48,7 @@ enum {
 #define LAST_RELEASE_OF_VERSION1 "0.0.0+272.gc470adf"
 enum {
 	PROTOCOL_MAGIC = 1684238194,
-	PROTOCOL_VERSION = 2,
+	PROTOCOL_VERSION = 3,
 	MAX_COMMAND_BYTES = 4096,
 	MAX_REPLY_BYTES = 49152,
 	MAX_FILES = 33,
@@ -317,11 +317,12 @@ struct ring_header {
 	uint32_t index_mask;
 	_Atomic uint32_t handle;
 	_Atomic uint32_t flushing;
-	char padding_16[112];
+	_Atomic uint32_t announced;
+	char padding_20[108];
 	_Atomic uint32_t producer;
 	char padding_132[124];
-	_Atomic uint32_t consumer;
-	char padding_260[124];
+	_Atomic uint64_t consumer;
+	char padding_264[120];
 };
 _Static_assert(sizeof(struct ring_header) == 384, "the Go type must spell out its padding");
 

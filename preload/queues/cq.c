@@ -49,10 +49,8 @@ static bool worth_locking(struct context *context, struct cq *cq)
 	return (flush_if_lost(context, cq) || wait_on_empty(context->bells, &cq->empty)) && !surely_empty(&cq->queue);
 }
 
-// Moves up to wanted completions out of a locked CQ, and returns their number. It keeps the last one's time.
-static int take(struct context *context, struct cq *cq, int wanted, struct ib_uverbs_wc *wc)
+static int take_locked(struct context *context, const struct ring *ring, int wanted, struct ib_uverbs_wc *wc, struct stamp *stamp)
 {
-	const struct ring *ring = &cq->queue.ring;
 	if (!ring->shared)
 		return -EIO;
 	uint32_t index = ring_consumer(ring);
@@ -62,7 +60,7 @@ static int take(struct context *context, struct cq *cq, int wanted, struct ib_uv
 		struct completion *entry = ring_slot(ring, index);
 		cqe_place(context, entry);
 		memcpy(&wc[taken], &entry->wc, sizeof(*wc));
-		cq->current_stamp = entry->stamp;
+		*stamp = entry->stamp;
 		if (entry->wc.wc_flags & WC_TRACED) {
 			wc[taken].wc_flags &= ~WC_TRACED;
 			entry->stamp = trace_poll();
@@ -78,17 +76,21 @@ static int take(struct context *context, struct cq *cq, int wanted, struct ib_uv
 	return taken;
 }
 
+// Moves up to wanted completions out of a CQ, and returns their number. stamp gets the last one's time.
+static int take(struct context *context, struct cq *cq, int wanted, struct ib_uverbs_wc *wc, struct stamp *stamp)
+{
+	pthread_mutex_lock(&cq->queue.lock);
+	int result = take_locked(context, &cq->queue.ring, wanted, wc, stamp);
+	pthread_mutex_unlock(&cq->queue.lock);
+	return result;
+}
+
 int poll_cq(struct ibv_cq *ibcq, int wanted, struct ibv_wc *wc)
 {
 	struct context *context;
 	struct cq *cq;
 	int result = find(ibcq->context, ibcq->handle, VERB_POLL_CQ, &context, &cq);
-	if (result < 0 || !worth_locking(context, cq))
-		return result;
-	pthread_mutex_lock(&cq->queue.lock);
-	result = take(context, cq, wanted, (void *)wc);
-	pthread_mutex_unlock(&cq->queue.lock);
-	return result;
+	return result == 0 && worth_locking(context, cq) ? take(context, cq, wanted, (void *)wc, &(struct stamp){0}) : result;
 }
 
 int req_notify_cq(struct ibv_cq *ibcq, int solicited_only)
@@ -113,7 +115,7 @@ static struct cq *polled(const struct ibv_cq_ex *ibcq)
 
 static int advance(struct ibv_cq_ex *ibcq, struct cq *cq)
 {
-	int taken = take(verbs_context_of(ibcq->context), cq, 1, &cq->current);
+	int taken = take(verbs_context_of(ibcq->context), cq, 1, &cq->current, &cq->current_stamp);
 	if (taken <= 0)
 		return taken < 0 ? taken : -ENOENT;
 	ibcq->wr_id = cq->current.wr_id;
@@ -130,12 +132,10 @@ static int start_poll(struct ibv_cq_ex *ibcq, struct ibv_poll_cq_attr *attr)
 		return verbs_result(result);
 	if (!worth_locking(context, cq))
 		return verbs_result(-ENOENT);
-	pthread_mutex_lock(&cq->queue.lock);
+	pthread_mutex_lock(&cq->polling);
 	result = advance(ibcq, cq);
 	if (result < 0)
-		pthread_mutex_unlock(&cq->queue.lock);
-	else
-		open_polls++;
+		pthread_mutex_unlock(&cq->polling);
 	return verbs_result(result);
 }
 
@@ -146,8 +146,7 @@ static int next_poll(struct ibv_cq_ex *ibcq)
 
 static void end_poll(struct ibv_cq_ex *ibcq)
 {
-	open_polls--;
-	pthread_mutex_unlock(&polled(ibcq)->queue.lock);
+	pthread_mutex_unlock(&polled(ibcq)->polling);
 }
 
 #define READER(type, name, field)                                                                                      \

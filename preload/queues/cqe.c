@@ -16,17 +16,14 @@ void cqe_place(struct context *context, struct completion *entry)
 	entry->wc.wc_flags &= ~WC_INLINE;
 }
 
-static PER_THREAD struct context *placing;
-
-static void place_unpolled(void *record)
+static void place_unpolled(void *record, void *context)
 {
-	struct queue *queue = &((struct cq *)record)->queue;
+	struct queue *queue = record;
 	const struct ring *ring = &queue->ring;
-	if (!cq_lock(queue))
-		return;
+	pthread_mutex_lock(&queue->lock);
 	if (queue->settled)
 		for (uint32_t index = ring_consumer(ring), end = ring_producer(ring); index != end; index = ring_next(ring, index))
-			cqe_place(placing, ring_slot(ring, index));
+			cqe_place(context, ring_slot(ring, index));
 	pthread_mutex_unlock(&queue->lock);
 }
 
@@ -35,8 +32,7 @@ void cqe_place_all(struct context *context)
 	uint32_t arrived = context->bells->shared->workers[0].waiters.inline_receives;
 	if (arrived == context->inline_receives_placed)
 		return;
-	placing = context;
-	table_each(&context->objects.cqs, place_unpolled);
+	table_each(&context->objects.cqs, place_unpolled, context);
 	context->inline_receives_placed = arrived;
 }
 
@@ -69,8 +65,7 @@ static void purge_ring(const struct ring *ring, uint32_t qp_number)
 
 static void purge_cq(struct cq *cq, uint32_t qp_number)
 {
-	if (!cq_lock(&cq->queue))
-		return;
+	pthread_mutex_lock(&cq->queue.lock);
 	if (cq->queue.ring.shared)
 		purge_ring(&cq->queue.ring, qp_number);
 	pthread_mutex_unlock(&cq->queue.lock);

@@ -18,7 +18,11 @@ enum { LOOK_INTERVAL_MS = 250 };
 // rings, so it takes neither queue's lock.
 static void flush_queue(const struct ring *wq, const struct ring *cq, struct ib_uverbs_wc wc)
 {
-	while (wq->shared && cq->shared) {
+	// First come the completions that the daemon had announced, if it got as far as freeing their slots.
+	uint32_t announced = ring_header(cq)->announced;
+	if (wq->shared && announced != 0 && ring_header(wq)->consumer >> 32 == announced)
+		ring_set_producer(cq, announced & cq->mask);
+	while (wq->shared && announced == 0) {
 		uint32_t from = ring_consumer(wq);
 		uint32_t to = ring_producer(cq);
 		if (from == ring_producer(wq) || ring_full_at(cq, to))
@@ -33,11 +37,8 @@ static void flush_queue(const struct ring *wq, const struct ring *cq, struct ib_
 	}
 }
 
-// The one CQ that a poll flushes. Other CQs may be another process's to poll.
-static PER_THREAD const struct cq *polled;
-
 // An SRQ's receives go to the first of its QPs that is flushed.
-static void flush_qp(void *record)
+static void flush_qp(void *record, void *polled)
 {
 	const struct qp *qp = record;
 	struct ib_uverbs_wc wc = {.status = IBV_WC_WR_FLUSH_ERR, .qp_num = qp->number, .port_num = 1};
@@ -48,11 +49,11 @@ static void flush_qp(void *record)
 		flush_queue(qp->srq ? &qp->srq->ring : &qp->recv.ring, &qp->recv_cq->queue.ring, wc);
 }
 
-static void flush_xrc_srq(void *record)
+static void flush_xrc_srq(void *record, void *polled)
 {
 	const struct queue *srq = record;
 	if (srq->xrc_cq == polled)
-		flush_queue(&srq->ring, &polled->queue.ring,
+		flush_queue(&srq->ring, &srq->xrc_cq->queue.ring,
 			    (struct ib_uverbs_wc){.status = IBV_WC_WR_FLUSH_ERR, .opcode = IBV_WC_RECV, .src_qp = srq->xrc_number, .port_num = 1});
 }
 
@@ -66,7 +67,8 @@ static void ask_socket(struct connection *c)
 	errno = saved;
 }
 
-bool flush_if_lost(struct context *context, const struct cq *cq)
+// Only this CQ is flushed. Others may be another process's to poll.
+bool flush_if_lost(struct context *context, struct cq *cq)
 {
 	struct connection *c = &context->connection;
 	struct timespec now;
@@ -80,9 +82,10 @@ bool flush_if_lost(struct context *context, const struct cq *cq)
 	}
 	if (!c->lost || pthread_mutex_trylock(&c->lock) != 0)
 		return false;
-	polled = cq;
-	table_each(&context->objects.qps, flush_qp);
-	table_each(&context->objects.srqs, flush_xrc_srq);
+	for (bool again = cq->queue.ring.shared; again; again = atomic_exchange(&ring_header(&cq->queue.ring)->announced, 0) != 0) {
+		table_each(&context->objects.qps, flush_qp, cq);
+		table_each(&context->objects.srqs, flush_xrc_srq, cq);
+	}
 	pthread_mutex_unlock(&c->lock);
 	return true;
 }

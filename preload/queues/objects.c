@@ -8,13 +8,6 @@
 
 #include "util/process.h"
 
-PER_THREAD unsigned open_polls;
-
-bool cq_lock(struct queue *queue)
-{
-	return (open_polls > 0 ? pthread_mutex_trylock : pthread_mutex_lock)(&queue->lock) == 0;
-}
-
 static int open_ring(struct objects *objects, struct queue *queue, struct mminfo place, size_t entry_bytes)
 {
 	int result = ring_open(&queue->ring, &objects->file, place, entry_bytes);
@@ -55,7 +48,7 @@ static int add_cq(struct objects *objects, const struct ib_uverbs_create_cq_resp
 	if (!cq) {
 		cq = malloc(sizeof(*cq));
 		if (cq)
-			*cq = (struct cq){.queue = new_queue(0)};
+			*cq = (struct cq){.queue = new_queue(0), .polling = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP};
 		if (keep(&objects->cqs, resp->cq_handle, cq, cq ? 0 : -ENOMEM) < 0)
 			return -ENOMEM;
 	}
@@ -174,7 +167,7 @@ static void record_state(struct objects *objects, const struct ib_uverbs_modify_
 		qp->state = modify->qp_state;
 }
 
-static void forget_quiet_events(void *cq)
+static void forget_quiet_events(void *cq, __attribute__((unused)) void *argument)
 {
 	quiet_forget_cq(&((struct cq *)cq)->quiet);
 }
@@ -262,13 +255,11 @@ int objects_destroy_qp(struct objects *objects, struct connection *c, uint32_t h
 
 void objects_release(struct objects *objects)
 {
-	table_each(&objects->cqs, forget_quiet_events);
-	struct table *with_records[] = {&objects->cqs, &objects->qps, &objects->srqs};
-	for (size_t i = 0; i < COUNT(with_records); i++) {
-		table_each(with_records[i], free);
-		table_release(with_records[i]);
-	}
-	table_release(&objects->ahs);
-	table_release(&objects->parent_domains);
+	table_each(&objects->cqs, forget_quiet_events, NULL);
+	table_release(&objects->cqs, true);
+	table_release(&objects->qps, true);
+	table_release(&objects->srqs, true);
+	table_release(&objects->ahs, false);
+	table_release(&objects->parent_domains, false);
 	ring_file_release(&objects->file);
 }

@@ -34,7 +34,9 @@ struct queue {
 
 struct cq {
 	struct queue queue;
-	struct ib_uverbs_wc current;  // from ibv_start_poll to ibv_end_poll
+	// Held from ibv_start_poll to ibv_end_poll, for the next two. The queue's lock is free meanwhile, since the program may call other verbs.
+	pthread_mutex_t polling;
+	struct ib_uverbs_wc current;
 	struct stamp current_stamp;
 	struct empty_mark empty;
 	struct quiet_cq quiet;
@@ -66,11 +68,6 @@ struct objects {
 	struct table ahs;  // to the number by which a send names the AH
 	struct table parent_domains;
 };
-
-// How many CQs this thread has locked with ibv_start_poll.
-extern PER_THREAD unsigned open_polls;
-// Locks a CQ's queue outside of a poll. It reports false where this very thread may be holding the lock.
-bool cq_lock(struct queue *queue);
 
 // If a command replaces a ring, or destroys a CQ's, this locks its queue and returns it. objects_end_resize must follow.
 struct queue *objects_begin_resize(struct objects *objects, const struct command *cmd);

@@ -27,24 +27,29 @@ void *table_take(struct table *table, uint32_t handle)
 }
 
 // Visits the entries that lie depth levels below a table.
-static void each_at(struct table *table, int depth, void (*visit)(void *entry)) // NOLINT(misc-no-recursion): four levels
+static void each_at(struct table *table, int depth, table_visitor *visit, void *argument) // NOLINT(misc-no-recursion): four levels
 {
 	for (int i = 0; i < TABLE_WIDTH; i++) {
 		void *entry = table->entries[i];
 		if (entry && depth > 0)
-			each_at(entry, depth - 1, visit);
+			each_at(entry, depth - 1, visit, argument);
 		else if (entry)
-			visit(entry);
+			visit(entry, argument);
 	}
 }
 
-void table_each(struct table *table, void (*visit)(void *value))
+void table_each(struct table *table, table_visitor *visit, void *argument)
 {
-	each_at(table, TABLE_TOP_SHIFT / TABLE_BITS, visit);
+	each_at(table, TABLE_TOP_SHIFT / TABLE_BITS, visit, argument);
 }
 
-void table_release(struct table *table)
+static void free_entry(void *entry, __attribute__((unused)) void *argument)
 {
-	for (int depth = TABLE_TOP_SHIFT / TABLE_BITS - 1; depth >= 0; depth--)
-		each_at(table, depth, free);
+	free(entry);
+}
+
+void table_release(struct table *table, bool with_values)
+{
+	for (int depth = TABLE_TOP_SHIFT / TABLE_BITS - !with_values; depth >= 0; depth--)
+		each_at(table, depth, free_entry, NULL);
 }

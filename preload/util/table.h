@@ -26,6 +26,6 @@ static inline void *table_get(struct table *table, uint32_t handle)
 bool table_set(struct table *table, uint32_t handle, void *value);
 // Removes a handle's value, and returns it.
 void *table_take(struct table *table, uint32_t handle);
-void table_each(struct table *table, void (*visit)(void *value));
-// Frees the levels, but not the values.
-void table_release(struct table *table);
+typedef void table_visitor(void *value, void *argument);
+void table_each(struct table *table, table_visitor *visit, void *argument);
+void table_release(struct table *table, bool with_values);

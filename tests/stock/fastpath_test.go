@@ -6,7 +6,7 @@ import (
 	"github.com/roced/roced/tests/testnet"
 )
 
-const fastPathChecks = "gather-lists refused-sends refused-receives extended-cq datagrams short-payloads every-short-length shared-queues many-rings poll-after-deregistration"
+const fastPathChecks = "gather-lists refused-sends refused-receives extended-cq datagrams short-payloads every-short-length shared-queues many-rings poll-after-deregistration verbs-within-a-poll"
 
 func TestFastPath(t *testing.T) {
 	a := rocedAlone(t)

@@ -111,7 +111,7 @@ func TestProgramGoesOnAfterARestart(t *testing.T) {
 	a := rocedAlone(t)
 	check := buildCheck(t, "restart")
 	var programs []*testnet.Proc
-	for _, checks := range []string{"rdma_cm", "verbs"} {
+	for _, checks := range []string{"rdma_cm", "verbs", "unpublished", "announced-only"} {
 		p := a.start(check, checks)
 		p.Expect("ready")
 		programs = append(programs, p)

@@ -32,7 +32,7 @@ func TestModerationWaitsForItsCountOrItsPeriod(t *testing.T) {
 			doorbells.Arm(0, false)
 		}
 		for range step.completions {
-			cq.push(turn, make([]rdma.WC, 1), nil, false, func() {})
+			cq.push(turn, make([]rdma.WC, 1), nil, false, func(uint32) {})
 		}
 		turn.Now += step.pause
 		turn.Notify(turn.Now)

@@ -41,7 +41,7 @@ func (cq *CQ) IgnoreOverruns() { cq.mayOverrun, cq.inline = true, false }
 // push publishes completions with one store, and reports false if the CQ has overflowed. Just before, it calls release to free
 // the slots of their requests: a program that sees a completion may post again, and one whose daemon is killed
 // flushes only the requests that still have a slot.
-func (cq *CQ) push(t *Turn, wcs []rdma.WC, inline []abi.InlineReceive, solicited bool, release func()) bool {
+func (cq *CQ) push(t *Turn, wcs []rdma.WC, inline []abi.InlineReceive, solicited bool, release func(ticket uint32)) bool {
 	cq.mu.Lock()
 	consumer := cq.ring.Consumer()
 	cq.notePush(t.Now, consumer, wcs)
@@ -68,7 +68,7 @@ func (cq *CQ) push(t *Turn, wcs []rdma.WC, inline []abi.InlineReceive, solicited
 	}
 	cq.head += uint32(n)
 	t.notifications.addNews(cq.waiters)
-	release()
+	release(cq.ring.Announce(cq.head))
 	cq.ring.SetProducer(cq.head)
 	if inline != nil {
 		cq.waiters.NoteInlineReceives()
@@ -212,7 +212,7 @@ func (rq *RecvQueue) take(w *recvWQE, least int) bool {
 }
 
 // release gives a slot back to the client for each receive that has completed.
-func (rq *RecvQueue) release(completed []rdma.WC) {
+func (rq *RecvQueue) release(completed []rdma.WC, ticket uint32) {
 	rq.lock()
 	defer rq.unlock()
 	for i := range completed {
@@ -221,7 +221,7 @@ func (rq *RecvQueue) release(completed []rdma.WC) {
 		}
 		rq.open++
 	}
-	rq.ring.SetConsumer(rq.open)
+	rq.ring.Release(rq.open, ticket)
 }
 
 // moveTo exchanges the ID of a receive that is taken with that in another one's slot.

@@ -96,7 +96,7 @@ func (q *QP) completeReceives(t *Turn) {
 		return
 	}
 	q.received, q.solicited = nil, false
-	fitted := q.cfg.RecvCQ.push(t, wcs, q.inline, solicited, func() { q.cfg.RQ.release(wcs) })
+	fitted := q.cfg.RecvCQ.push(t, wcs, q.inline, solicited, func(ticket uint32) { q.cfg.RQ.release(wcs, ticket) })
 	t.takeBack(wcs, q.inline)
 	q.inline = nil
 	if !fitted {

@@ -272,14 +272,14 @@ func (q *QP) discardSends() {
 
 func (q *QP) publishSends(t *Turn) {
 	q.troubles.oldestSince = t.Now
-	release := func() { q.cfg.SQ.SetConsumer(q.req.head) }
+	release := func(ticket uint32) { q.cfg.SQ.Release(q.req.head, ticket) }
 	wcs := t.sent
 	t.sent = t.sent[:0]
 	if q.cfg.Tracer != nil {
 		q.traceRetired(t, q.req.head, wcs, false)
 	}
 	if len(wcs) == 0 {
-		release()
+		release(0)
 	} else if !q.cfg.SendCQ.push(t, wcs, nil, false, release) {
 		q.overflowed(t, cause.SendQueue, q.cfg.SendCQ)
 	}

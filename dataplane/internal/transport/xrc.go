@@ -102,7 +102,7 @@ func (q *QP) completeVisits(t *Turn) {
 		for i := range part {
 			part[i].SrcQP = v.srq.Number
 		}
-		if len(part) > 0 && !v.srq.CQ.push(t, part, nilIfEmpty(messages), v.solicited, func() { v.srq.Queue.release(part) }) {
+		if len(part) > 0 && !v.srq.CQ.push(t, part, nilIfEmpty(messages), v.solicited, func(ticket uint32) { v.srq.Queue.release(part, ticket) }) {
 			full = v.srq.CQ
 		}
 	}

@@ -444,13 +444,39 @@ static void poll_after_deregistration(void)
 	}
 }
 
+// A program may call other verbs while it handles a completion.
+static void verbs_within_a_poll(void)
+{
+	struct device d = open_device();
+	struct ibv_cq_ex *cq = ibv_create_cq_ex(d.context, &(struct ibv_cq_init_attr_ex){.cqe = 4});
+	MUST(cq);
+	struct pair p = connect_pair(&d, new_qp(&d, d.cq, NULL), new_qp(&d, ibv_cq_ex_to_cq(cq), NULL));
+	char *page = strcpy(new_pages(PAGE), "message"), *buffer = page + 64;
+	struct ibv_mr *source = ibv_reg_mr(d.pd, page, 8, 0), *sink = ibv_reg_mr(d.pd, buffer, 8, ALL_ACCESS);
+	MUST(source && sink);
+	for (int i = 0; i < 3; i++) {
+		receive_into(p.b, sink);
+		MUST(transfer(p.a, IBV_WR_SEND, page, source->lkey, NULL, 0, 8) == IBV_WC_SUCCESS);
+	}
+	MUST(ibv_start_poll(cq, &(struct ibv_poll_cq_attr){0}) == 0);
+	*buffer = 0;
+	MUST(ibv_dereg_mr(sink) == 0 && strcmp(buffer, "message") == 0);
+	MUST(ibv_resize_cq(ibv_cq_ex_to_cq(cq), 100) == 0);
+	MUST(ibv_next_poll(cq) == 0 && cq->status == IBV_WC_SUCCESS);
+	destroy_pair(p);
+	MUST(ibv_next_poll(cq) == ENOENT);
+	ibv_end_poll(cq);
+	MUST(ibv_destroy_cq(ibv_cq_ex_to_cq(cq)) == 0 && ibv_dereg_mr(source) == 0);
+	close_device(&d);
+}
+
 int main(int, char **argv)
 {
 	static const struct check checks[] = {
 		{"gather-lists", gather_lists}, {"refused-sends", refused_sends}, {"refused-receives", refused_receives},
 		{"extended-cq", extended_cq}, {"datagrams", datagrams}, {"short-payloads", short_payloads},
 		{"every-short-length", every_short_length}, {"shared-queues", shared_queues}, {"many-rings", many_rings},
-		{"canary", canary}, {"poll-after-deregistration", poll_after_deregistration},
+		{"canary", canary}, {"poll-after-deregistration", poll_after_deregistration}, {"verbs-within-a-poll", verbs_within_a_poll},
 	};
 	return run_checks(argv + 1, checks, COUNT(checks));
 }

@@ -6,6 +6,8 @@
 #include <rdma/rdma_cma.h>
 #include <sys/epoll.h>
 
+#include "../../../preload/daemon/protocol.h"
+
 static struct rdma_cm_id *resolve_own_address(struct rdma_event_channel *channel, int set)
 {
 	struct rdma_cm_id *id;
@@ -64,8 +66,52 @@ static void verbs(void)
 	next_success(d.cq, 3);
 }
 
+// Returns the header of a device's one CQ that has had completions.
+static struct ring_header *used_cq(struct device *d)
+{
+	enum { FIRST_RINGS = 1 << 20 };
+	char *rings = mmap(NULL, FIRST_RINGS, PROT_READ | PROT_WRITE, MAP_SHARED, d->context->cmd_fd, DOORBELL_BYTES);
+	MUST(rings != MAP_FAILED);
+	struct ring_header *header = (void *)rings;
+	while (1u << header->log2_slot_bytes != sizeof(struct completion) || header->announced == 0) {
+		header = (void *)((char *)header + PAGE);
+		MUST((char *)header < rings + FIRST_RINGS);
+	}
+	return header;
+}
+
+// The daemon is killed after it has freed a request's slot, and before it has published the completion.
+static void unpublished(void)
+{
+	struct device d = open_device();
+	struct pair p = new_pair(&d, d.cq);
+	post_receive(p.b, 2);
+	MUST(ibv_req_notify_cq(d.cq, 0) == 0 && post_empty(p.a, IBV_WR_RDMA_WRITE, 1) == 0 && readable(d.channel->fd, -1));
+	used_cq(&d)->producer = 0;
+	await_stopped_daemon();
+
+	next_success(d.cq, 1);
+	struct ibv_wc wc = next_completion(d.cq);
+	MUST(wc.status == IBV_WC_WR_FLUSH_ERR && wc.wr_id == 2 && ibv_poll_cq(d.cq, 1, &wc) == 0);
+}
+
+// It is killed just before that: the request still has its slot, and must complete only once.
+static void announced_only(void)
+{
+	struct device d = open_device();
+	struct pair p = new_pair(&d, d.cq);
+	MUST(post_empty(p.a, IBV_WR_RDMA_WRITE, 1) == 0);
+	next_success(d.cq, 1);
+	post_receive(p.b, 2);
+	used_cq(&d)->announced++;
+	await_stopped_daemon();
+
+	struct ibv_wc wc = next_completion(d.cq);
+	MUST(wc.status == IBV_WC_WR_FLUSH_ERR && wc.wr_id == 2 && ibv_poll_cq(d.cq, 1, &wc) == 0);
+}
+
 int main(int, char **argv)
 {
-	static const struct check checks[] = {{"rdma_cm", rdma_cm}, {"verbs", verbs}};
+	static const struct check checks[] = {{"rdma_cm", rdma_cm}, {"verbs", verbs}, {"unpublished", unpublished}, {"announced-only", announced_only}};
 	return run_checks(argv + 1, checks, COUNT(checks));
 }
