@@ -179,14 +179,14 @@ type LocateRangeResp struct{ Addr uint64 }
 type DescribeDeviceCmd struct{ Device [64]byte }
 
 // RegSharedMRCmd registers a region, some or all of whose pages are those of the attached file.
+//
+//c:export
 type RegSharedMRCmd struct {
-	RegMRCmd
+	RegMRCmd `c:"struct ib_uverbs_reg_mr"`
 	SharedPages
 }
 
 // SharedPages says that the client's addresses from SharedAddr on, for SharedLength bytes, are a mapping of a file at SharedOffset.
-//
-//c:export
 type SharedPages struct{ SharedOffset, SharedAddr, SharedLength uint64 }
 
 // DeviceInfo describes a device and its one port.

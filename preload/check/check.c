@@ -32,8 +32,7 @@ void check_open(struct context *context, const char *device)
 		return;
 	check_tracking = true;
 	check_memory_start();
-	struct ib_uverbs_cmd_hdr watch = {.command = CMD_WATCH, .in_words = sizeof(watch) / 4};
-	struct exchange x = {.command = &watch, .command_len = sizeof(watch)};
+	struct exchange x = OWN_COMMAND(CMD_WATCH, NULL, 0);
 	bool watched = connection_exchange(&context->connection, &x) == 0 && x.receiving == 1;
 	check_send((struct check_message){.kind = CHECK_OPEN, .site = check_site(), .context = context}, device, strlen(device), watched ? x.received[0] : -1);
 	close_received(&x);
@@ -44,23 +43,14 @@ void check_close(struct context *context)
 	if (!check_tracking)
 		return;
 	check_ask((struct check_message){.kind = CHECK_CLOSE, .site = check_site(), .context = context});
-	check_memory_remove_all(context);
+	check_memory_remove(context, 0, UINT64_MAX);
 	tracks_free_all(context);
 }
 
-struct track *check_before(struct context *context, const struct command *cmd)
+void check_before(void)
 {
-	if (!check_tracking)
-		return NULL;
-	check_inside++;
-	const struct queue *queue = NULL;
-	if (cmd->number == IB_USER_VERBS_CMD_DESTROY_QP) {
-		const struct qp *qp = table_get(&context->objects.qps, ((const struct ib_uverbs_destroy_qp *)cmd->request)->qp_handle);
-		queue = qp ? &qp->send : NULL;
-	} else if (cmd->number == IB_USER_VERBS_CMD_DESTROY_SRQ) {
-		queue = table_get(&context->objects.srqs, ((const struct ib_uverbs_destroy_srq *)cmd->request)->srq_handle);
-	}
-	return queue ? queue->track : NULL;
+	if (check_tracking)
+		check_inside++;
 }
 
 static void track_srq(struct context *context, uint32_t handle)
@@ -116,7 +106,7 @@ static void add_region(struct context *context, uint32_t handle, uint32_t key, c
 
 static void change_region(struct context *context, const struct ib_uverbs_rereg_mr *change, uint32_t key)
 {
-	struct followed_region old = check_memory_remove(context, change->mr_handle);
+	struct followed_region old = check_memory_remove(context, change->mr_handle, change->mr_handle + UINT64_C(1));
 	struct ib_uverbs_reg_mr region = {.start = old.start, .length = old.length, .hca_va = old.iova, .access_flags = old.access};
 	if (change->flags & IBV_REREG_MR_CHANGE_TRANSLATION)
 		region = (struct ib_uverbs_reg_mr){.start = change->start, .length = change->length, .hca_va = change->hca_va, .access_flags = old.access};
@@ -128,19 +118,16 @@ static void change_region(struct context *context, const struct ib_uverbs_rereg_
 static void follow(struct context *context, const struct command *cmd, const struct exchange *x)
 {
 	const uint32_t *words = (const void *)x->data; // a new object's handle is the first
+	const struct ib_uverbs_dereg_mr *dereg = cmd->request;
 	switch (cmd->number) {
-	case IB_USER_VERBS_CMD_CREATE_QP: // its request is the extended one's, behind a pointer
-		track_qp(context, words[0], (const void *)((const uint64_t *)cmd->request + 1));
-		break;
-	case EXTENDED(IB_USER_VERBS_EX_CMD_CREATE_QP):
-		track_qp(context, words[0], cmd->request);
+	case IB_USER_VERBS_CMD_CREATE_QP:
+		track_qp(context, words[0], cmd->parameters);
 		break;
 	case IB_USER_VERBS_CMD_CREATE_SRQ:
 	case IB_USER_VERBS_CMD_CREATE_XSRQ:
 		track_srq(context, words[0]);
 		break;
 	case IB_USER_VERBS_CMD_MODIFY_QP:
-	case EXTENDED(IB_USER_VERBS_EX_CMD_MODIFY_QP):
 		follow_state(context, cmd->request);
 		break;
 	case IB_USER_VERBS_CMD_REG_MR:
@@ -150,7 +137,7 @@ static void follow(struct context *context, const struct command *cmd, const str
 		change_region(context, cmd->request, words[0]);
 		break;
 	case IB_USER_VERBS_CMD_DEREG_MR:
-		check_memory_remove(context, ((const struct ib_uverbs_dereg_mr *)cmd->request)->mr_handle);
+		check_memory_remove(context, dereg->mr_handle, dereg->mr_handle + UINT64_C(1));
 		break;
 	default:
 		break;

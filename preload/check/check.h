@@ -11,8 +11,8 @@ bool check_start(void);
 void check_open(struct context *context, const char *device);
 // A context is about to end.
 void check_close(struct context *context);
-// These go around a verbs command. The first returns what the second wants as destroyed.
-struct track *check_before(struct context *context, const struct command *cmd);
+// These go around a verbs command. destroyed is the track of the queue that it destroys, if any.
+void check_before(void);
 void check_after(struct context *context, const struct command *cmd, const struct exchange *x, int result, struct track *destroyed);
 // Follows a command of rdma_cm.
 void check_cm_command(const struct exchange *x, const void *command, size_t len, int result);

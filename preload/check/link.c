@@ -13,7 +13,7 @@
 #include <sys/un.h>
 
 #include "check/valgrind.h"
-#include "device/files.h"
+#include "daemon/connection.h"
 
 enum { MAX_DESCRIPTORS = 3 };
 
@@ -47,20 +47,8 @@ bool check_connected(void)
 // The system calls are raw, since a post must not become a cancellation point.
 static bool send_locked(const struct check_message *message, const void *payload, size_t length, const int *fds, size_t count)
 {
-	union {
-		struct cmsghdr header;
-		char bytes[CMSG_SPACE(MAX_DESCRIPTORS * sizeof(int))];
-	} rights = {0};
-	struct iovec parts[] = {{(void *)message, sizeof(*message)}, {(void *)payload, length}};
-	struct msghdr header = {.msg_iov = parts, .msg_iovlen = COUNT(parts)};
-	if (count > 0) {
-		rights.header = (struct cmsghdr){.cmsg_len = CMSG_LEN(count * sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-		memcpy(rights.bytes + CMSG_LEN(0), fds, count * sizeof(int));
-		header.msg_control = &rights;
-		header.msg_controllen = CMSG_SPACE(count * sizeof(int));
-	}
 	valgrind_quiet(true); // commands have padding
-	long sent = TEMP_FAILURE_RETRY(REAL(syscall)(SYS_sendmsg, checker, &header, MSG_NOSIGNAL));
+	long sent = send_message(checker, (struct iovec){(void *)message, sizeof(*message)}, (struct iovec){(void *)payload, length}, fds, count);
 	valgrind_quiet(false);
 	char reply = 0;
 	if (sent > 0 && message->waits)

@@ -25,9 +25,8 @@ struct loss {
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct followed_region *regions; // by start
+static struct interval *by_range, *by_handle;
 static _Atomic size_t region_count;
-static size_t region_room;
 static struct loss losses[MAX_LOSSES];
 static _Atomic size_t loss_count;
 
@@ -47,19 +46,6 @@ static void leave(void)
 {
 	pthread_mutex_unlock(&lock);
 	check_inside--;
-}
-
-static size_t first_from(uint64_t start)
-{
-	size_t low = 0;
-	for (size_t high = region_count; low < high;) {
-		size_t middle = (low + high) / 2;
-		if (regions[middle].start < start)
-			low = middle + 1;
-		else
-			high = middle;
-	}
-	return low;
 }
 
 static struct loss *loss_of(const void *context, uint32_t key)
@@ -114,9 +100,9 @@ bool check_memory_given_back(const void *address, size_t length, enum giving_bac
 	bool hit = false;
 	int saved = errno;
 	enter();
-	for (size_t i = first_from(from); i < region_count && regions[i].start < end; i++) {
-		const struct followed_region *r = &regions[i];
-		if (r->start + r->length > start && r->length > 0 && suffers(r, how)) {
+	for (struct interval *i = NULL; (i = interval_find(by_range, start, end, i));) {
+		const struct followed_region *r = OWNER_OF(i, struct followed_region, range);
+		if (r->start >= from && r->length > 0 && suffers(r, how)) {
 			lose(r, MAX(start, r->start), MIN(end, r->start + r->length), how);
 			hit = true;
 		}
@@ -152,6 +138,7 @@ static void sanitizer_frees(const void *block)
 static void in_child(void)
 {
 	lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+	by_range = by_handle = NULL;
 	region_count = 0;
 	loss_count = 0;
 }
@@ -184,49 +171,35 @@ void check_memory_start(void)
 void check_memory_add(const void *context, uint32_t handle, uint32_t key, const struct ib_uverbs_reg_mr *region)
 {
 	enter();
-	if (region_count == region_room) {
-		struct followed_region *larger = realloc(regions, (2 * region_room + 1) * sizeof(*regions));
-		if (larger) {
-			regions = larger;
-			region_room = 2 * region_room + 1;
-		}
-	}
-	if (region_count < region_room) {
-		size_t i = first_from(region->start);
-		memmove(&regions[i + 1], &regions[i], (region_count++ - i) * sizeof(*regions));
+	struct followed_region *r = malloc(sizeof(*r));
+	if (r) {
 		uint64_t iova = region->access_flags & IB_UVERBS_ACCESS_ZERO_BASED ? 0 : region->hca_va;
-		regions[i] = (struct followed_region){region->start, region->length, iova, context, handle, key, region->access_flags};
+		*r = (struct followed_region){.start = region->start, .length = region->length, .iova = iova, .context = context, .key = key, .access = region->access_flags};
+		interval_add(&by_range, &r->range, r->start, r->start + r->length);
+		interval_add(&by_handle, &r->handle, handle, handle + UINT64_C(1));
+		region_count++;
 	}
 	leave();
 }
 
-struct followed_region check_memory_remove(const void *context, uint32_t handle)
+struct followed_region check_memory_remove(const void *context, uint64_t first, uint64_t end)
 {
-	struct followed_region found = {0};
+	struct followed_region last = {0};
 	enter();
-	for (size_t i = 0; i < region_count && found.key == 0; i++) {
-		if (regions[i].context == context && regions[i].handle == handle) {
-			found = regions[i];
-			forget(loss_of(context, found.key));
-			memmove(&regions[i], &regions[i + 1], (--region_count - i) * sizeof(*regions));
-		}
+	for (struct interval *i = interval_find(by_handle, first, end, NULL), *next; i; i = next) {
+		next = interval_find(by_handle, first, end, i);
+		struct followed_region *r = OWNER_OF(i, struct followed_region, handle);
+		if (r->context != context)
+			continue;
+		forget(loss_of(context, r->key));
+		interval_remove(&by_range, &r->range);
+		interval_remove(&by_handle, &r->handle);
+		region_count--;
+		last = *r;
+		free(r);
 	}
 	leave();
-	return found;
-}
-
-void check_memory_remove_all(const void *context)
-{
-	enter();
-	size_t kept = 0;
-	for (size_t i = 0; i < region_count; i++) {
-		if (regions[i].context == context)
-			forget(loss_of(context, regions[i].key));
-		else
-			regions[kept++] = regions[i];
-	}
-	region_count = kept;
-	leave();
+	return last;
 }
 
 enum memory_state check_memory_state(const void *context, const struct rxe_sge *sge, const void *located)

@@ -6,17 +6,18 @@
 #include <stdint.h>
 
 #include "heap/heap.h"
+#include "util/intervals.h"
 
 // Begins to follow what the program does with its memory. The process must have a checker.
 void check_memory_start(void);
 void check_memory_add(const void *context, uint32_t handle, uint32_t key, const struct ib_uverbs_reg_mr *region);
-// Forgets a region, and returns its record. Its key is 0 if there was none.
+// Forgets a context's regions whose handles are from first up to end, and returns the last one's record, or zeros.
 struct followed_region {
+	struct interval range, handle;
 	uint64_t start, length, iova;
 	const void *context;
-	uint32_t handle, key, access;
-} check_memory_remove(const void *context, uint32_t handle);
-void check_memory_remove_all(const void *context);
+	uint32_t key, access;
+} check_memory_remove(const void *context, uint64_t first, uint64_t end);
 // Serves heap_observer.given_back.
 bool check_memory_given_back(const void *address, size_t length, enum giving_back how);
 

@@ -48,19 +48,24 @@ static int dial(private_fd *home, enum fd_heredity heredity)
 	return -ENODEV;
 }
 
-static ssize_t send_command(int socket, const struct exchange *x)
+ssize_t send_message(int socket, struct iovec head, struct iovec rest, const int *fds, size_t count)
 {
 	union rights rights = {0};
-	struct iovec part = {(void *)x->command, x->command_len};
-	struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
-	if (x->sending > 0) {
-		size_t bytes = x->sending * sizeof(int);
-		rights.header = (struct cmsghdr){.cmsg_len = CMSG_LEN(bytes), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-		memcpy(rights.bytes + CMSG_LEN(0), x->send, bytes);
+	struct iovec parts[] = {head, rest};
+	struct msghdr message = {.msg_iov = parts, .msg_iovlen = COUNT(parts)};
+	if (count > 0) {
+		rights.header = (struct cmsghdr){.cmsg_len = CMSG_LEN(count * sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+		memcpy(rights.bytes + CMSG_LEN(0), fds, count * sizeof(int));
 		message.msg_control = &rights;
-		message.msg_controllen = CMSG_SPACE(bytes);
+		message.msg_controllen = CMSG_SPACE(count * sizeof(int));
 	}
-	return TEMP_FAILURE_RETRY(REAL(sendmsg)(socket, &message, MSG_NOSIGNAL));
+	return TEMP_FAILURE_RETRY(SYSCALL(sendmsg, socket, &message, MSG_NOSIGNAL));
+}
+
+static ssize_t send_command(int socket, const struct exchange *x)
+{
+	struct ib_uverbs_cmd_hdr header = {x->number, (sizeof(header) + x->command_len) / 4, sizeof(x->data) / 4};
+	return send_message(socket, (struct iovec){&header, x->number ? sizeof(header) : 0}, (struct iovec){(void *)x->command, x->command_len}, x->send, x->sending);
 }
 
 static const private_fd *command_socket(const struct connection *c)
@@ -105,7 +110,8 @@ static int receive_reply(struct connection *c, struct exchange *x)
 		return -EPROTO;
 	x->data_len = header.data_len;
 	msan_note_written(room.iov_base, rest);
-	if (header.errno_ == 0)
+	x->accepted = header.errno_ == 0;
+	if (x->accepted)
 		return message.msg_flags & MSG_CTRUNC ? -EMFILE : 0;
 
 	// Libraries probe with commands that they expect to fail, so most refusals pass in silence.
@@ -289,13 +295,10 @@ int connection_ask(struct exchange *x)
 	int cancel_state;
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
 	struct connection c = unconnected(FILE_LIST);
-	const void *command = x->command;
-	size_t command_len = x->command_len;
 	int result = dial(&c.own, FD_LOST_BY_CHILD);
 	if (result == 0)
-		result = send_hello(&c, "", false, x);
-	x->command = command;
-	x->command_len = command_len;
+		result = send_hello(&c, "", false, &(struct exchange){0});
+	x->explain = true;
 	if (result == 0)
 		result = exchange_once(&c, x);
 	connection_release(&c);

@@ -23,18 +23,23 @@ struct connection {
 };
 
 struct exchange {
+	uint32_t number; // if it is not 0, the command is only a body, and gets a header with this number
 	const void *command;
 	size_t command_len;
 	int send[2];
 	unsigned sending;
 	bool explain; // print the cause of any refusal
 
+	bool accepted; // by the daemon
 	_Alignas(8) char data[2048];
 	struct iovec long_data; // if set, it takes the place of data
 	size_t data_len;
 	int received[1 + MAX_WORKERS]; // the caller's to close
 	unsigned receiving;
 };
+
+// An exchange for a command that no library of rdma-core gives.
+#define OWN_COMMAND(command_number, body, length) ((struct exchange){.number = (command_number), .command = (body), .command_len = (length)})
 
 // Connects and sends the hello. x returns the descriptors of the welcome, of which the first is for the
 // program. After success, connection_release must follow.
@@ -47,6 +52,8 @@ int connection_lock(struct connection *c, int *cancel_state);
 void connection_unlock(struct connection *c, int cancel_state);
 int connection_exchange_locked(struct connection *c, struct exchange *x);
 int connection_exchange(struct connection *c, struct exchange *x);
+// Sends one message with some descriptors, past every hook and cancellation point.
+ssize_t send_message(int socket, struct iovec head, struct iovec rest, const int *fds, size_t count);
 // Gives one command on a new connection to the list of devices.
 int connection_ask(struct exchange *x);
 void close_received(struct exchange *x);

@@ -255,12 +255,13 @@ struct locate_range_cmd {
 };
 _Static_assert(sizeof(struct locate_range_cmd) == 24, "the Go type must spell out its padding");
 
-struct shared_pages {
+struct reg_shared_mr_cmd {
+	struct ib_uverbs_reg_mr reg_mr_cmd;
 	uint64_t shared_offset;
 	uint64_t shared_addr;
 	uint64_t shared_length;
 };
-_Static_assert(sizeof(struct shared_pages) == 24, "the Go type must spell out its padding");
+_Static_assert(sizeof(struct reg_shared_mr_cmd) == 64, "the Go type must spell out its padding");
 
 struct parent_domain_cmd {
 	uint64_t response;

@@ -67,14 +67,8 @@ static void release(void *object)
 	struct events *events = object;
 	quiet_forget_channel(&events->quiet);
 	// A child closes what it has inherited without a thought for its parent, which may still use it.
-	if (events->kind == EVENTS_COMPLETION && events->creator == getpid()) {
-		struct {
-			struct ib_uverbs_cmd_hdr header;
-			uint32_t handle;
-		} cmd = {{.command = CMD_DESTROY_COMP_CHANNEL, .in_words = sizeof(cmd) / 4}, events->handle};
-		struct exchange x = {.command = &cmd, .command_len = sizeof(cmd)};
-		connection_exchange(&events->context->connection, &x); // if it fails, the channel goes with its context
-	}
+	if (events->kind == EVENTS_COMPLETION && events->creator == getpid()) // if this fails, the channel goes with its context
+		connection_exchange(&events->context->connection, &OWN_COMMAND(CMD_DESTROY_COMP_CHANNEL, &events->handle, sizeof(events->handle)));
 	context_put(events->context);
 	free(events);
 }

@@ -39,10 +39,10 @@ static int deliver(int fd, struct nlmsghdr *answer, size_t len)
 struct query {
 	pthread_mutex_t lock;
 	struct {
-		struct ib_uverbs_cmd_hdr header;
 		struct netlink_page page;
 		char message[MAX_COMMAND_BYTES - sizeof(struct ib_uverbs_cmd_hdr) - sizeof(struct netlink_page)];
 	} command;
+	size_t length; // of the command
 };
 
 static const struct file_ops netlink_ops;
@@ -50,7 +50,7 @@ static const struct file_ops netlink_ops;
 static int ask(int fd, struct query *q)
 {
 	struct netlink_page *reply = malloc(MAX_REPLY_BYTES);
-	struct exchange x = {.command = &q->command, .command_len = q->command.header.in_words * 4UL, .long_data = {reply, MAX_REPLY_BYTES}};
+	struct exchange x = {.number = CMD_NETLINK, .command = &q->command, .command_len = q->length, .long_data = {reply, MAX_REPLY_BYTES}};
 	int result = reply ? connection_ask(&x) : -ENOBUFS;
 	if (result == 0)
 		result = x.data_len < sizeof(*reply) ? -EPROTO : deliver(fd, (void *)(reply + 1), x.data_len - sizeof(*reply));
@@ -74,8 +74,7 @@ static ssize_t request(int fd, const struct iovec *parts, size_t count)
 		else if (part->iov_len > 0)
 			memcpy(q->command.message + len, part->iov_base, part->iov_len);
 	}
-	size_t bytes = sizeof(q->command) - sizeof(q->command.message) + NLMSG_ALIGN(len);
-	q->command.header = (struct ib_uverbs_cmd_hdr){.command = CMD_NETLINK, .in_words = bytes / 4};
+	q->length = sizeof(q->command.page) + NLMSG_ALIGN(len);
 	if (result == 0)
 		result = ask(fd, q);
 	pthread_mutex_unlock(&q->lock);

@@ -14,11 +14,8 @@
 // If the daemon cannot be asked, the files keep their last values.
 static void refresh_counters(void)
 {
-	int saved = errno;
-	struct ib_uverbs_cmd_hdr cmd = {.command = CMD_REFRESH_COUNTERS, .in_words = sizeof(cmd) / 4};
-	struct exchange x = {.command = &cmd, .command_len = sizeof(cmd)};
-	connection_ask(&x);
-	errno = saved;
+	KEEP_ERRNO;
+	connection_ask(&(struct exchange){.number = CMD_REFRESH_COUNTERS});
 }
 
 static const struct file_ops counter_ops = {.before_read = refresh_counters};

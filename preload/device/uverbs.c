@@ -12,8 +12,7 @@
 #include "daemon/command.h"
 #include "device/acks.h"
 #include "device/event_channel.h"
-#include "device/gid_table.h"
-#include "memory/prefetch.h"
+#include "device/ioctls.h"
 #include "queues/allocators.h"
 #include "queues/cqe.h"
 #include "queues/mmap_limits.h"
@@ -37,24 +36,29 @@ static int translate_qp(struct ib_uverbs_ex_create_qp *qp)
 	return 0;
 }
 
+// libibverbs also uses the plain command for an extended CQ that has no flags. That has them in a reserved field.
+static int translate_cq(const struct context *context, const struct command *cmd)
+{
+	struct ib_uverbs_ex_create_cq *cq = cmd->parameters;
+	uint32_t flags = CQ_INLINE_RECEIVES | (verbs_making.stamped_cq ? IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION : 0);
+	if (cmd->extended)
+		cq->flags |= flags;
+	else
+		((struct ib_uverbs_create_cq *)cmd->request)->reserved = flags;
+	return events_name_channel(context, &cq->comp_channel);
+}
+
 static int translate_request(struct context *context, struct command *cmd)
 {
-	uint32_t cq_flags = CQ_INLINE_RECEIVES | (verbs_making.stamped_cq ? IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION : 0);
 	if (context->withheld_async_fd >= 0) {
 		notice("this program's libibverbs is too old; it needs that of rdma-core 31 or later");
 		return -EOPNOTSUPP;
 	}
 	switch (cmd->number) {
-	case IB_USER_VERBS_CMD_CREATE_CQ: // which libibverbs also uses for an extended CQ with no flags
-		((struct ib_uverbs_create_cq *)cmd->request)->reserved = cq_flags;
-		return events_name_channel(context, &((struct ib_uverbs_create_cq *)cmd->request)->comp_channel);
-	case EXTENDED(IB_USER_VERBS_EX_CMD_CREATE_CQ):
-		((struct ib_uverbs_ex_create_cq *)cmd->request)->flags |= cq_flags;
-		return events_name_channel(context, &((struct ib_uverbs_ex_create_cq *)cmd->request)->comp_channel);
-	case IB_USER_VERBS_CMD_CREATE_QP: // its request is the extended one's, behind a pointer
-		return translate_qp((void *)((uint64_t *)cmd->request + 1));
-	case EXTENDED(IB_USER_VERBS_EX_CMD_CREATE_QP):
-		return translate_qp(cmd->request);
+	case IB_USER_VERBS_CMD_CREATE_CQ:
+		return translate_cq(context, cmd);
+	case IB_USER_VERBS_CMD_CREATE_QP:
+		return translate_qp(cmd->parameters);
 	case IB_USER_VERBS_CMD_DEALLOC_PD:
 		return check_no_cqs(table_get(&context->objects.parent_domains, ((struct ib_uverbs_dealloc_pd *)cmd->request)->pd_handle));
 	default:
@@ -64,12 +68,12 @@ static int translate_request(struct context *context, struct command *cmd)
 
 static int relay_locked(struct context *context, const struct command *cmd, struct exchange *x)
 {
-	if (cmd->number == IB_USER_VERBS_CMD_DESTROY_QP)
-		return objects_destroy_qp(&context->objects, &context->connection, ((const struct ib_uverbs_destroy_qp *)cmd->request)->qp_handle, x);
+	if (cmd->destroys == QUEUE_QP)
+		return objects_destroy_qp(&context->objects, &context->connection, cmd->handle, x);
 	int result = connection_exchange_locked(&context->connection, x);
 	if (result == -EHOSTUNREACH) // the kernel's word for a neighbour that does not answer
 		return -ETIMEDOUT;
-	return result < 0 ? result : objects_record(&context->objects, &context->connection, cmd, x);
+	return result < 0 || cmd->driver_offset > x->data_len ? result : objects_record(&context->objects, cmd, x->data);
 }
 
 static int relay(struct context *context, const struct command *cmd, struct exchange *x)
@@ -119,48 +123,80 @@ static int finish_opening(struct context *context, struct ib_uverbs_attr *async_
 // What errno was before the ioctl that libibverbs has tried in the place of this write.
 static PER_THREAD int errno_before_ioctl;
 
-static int run_command(struct context *context, struct command *cmd, const void *bytes, size_t len, int fd)
+static int run_command(struct context *context, const struct command *cmd, struct exchange *x)
 {
-	verbs_opening = 0;
-	int result = command_parse(cmd, bytes, len);
-	if (result == 0)
-		result = translate_request(context, cmd);
-	if (result < 0)
-		return result;
+	// The record of a queue goes with the queue.
+	const struct queue *doomed = objects_queue(&context->objects, cmd->destroys, cmd->handle);
+	const void *object = doomed ? doomed->verbs_object : NULL;
+	struct track *track = doomed ? doomed->track : NULL;
+	struct queue_buffer buffer = doomed ? doomed->buffer : (struct queue_buffer){0};
+	if (doomed && errno == ENOMEM)
+		mmap_limits_explain(queue_bytes(doomed, cmd->destroys));
 
-	int writers_errno = errno == EPROTONOSUPPORT ? errno_before_ioctl : errno;
-	mmap_limits_explain(&context->objects, cmd, writers_errno);
-	struct exchange x = {.command = cmd->bytes, .command_len = len, .send = {fd}, .sending = fd >= 0};
-	// Programs fail here for a wrong GID or attribute, and print no more than that they failed.
-	x.explain = cmd->number == IB_USER_VERBS_CMD_MODIFY_QP || cmd->number == IB_USER_VERBS_CMD_CREATE_AH ||
-		    (cmd->number == CMD_REG_DMABUF_MR && ((struct reg_dmabuf_mr_cmd *)cmd->request)->map_errno != EBADF);
-	const void *doomed = acks_object(&context->objects, cmd);
-	struct track *destroyed = check_before(context, cmd);
-	struct queue_buffer buffer = buffer_at_stake(&context->objects, cmd);
+	check_before();
 	uint64_t begin = bells_trace_time(context->bells);
-	result = relay(context, cmd, &x);
+	int result = relay(context, cmd, x);
 	if (begin != 0) {
 		context->bells->shared->workers[0].call_begin = begin;
 		context->bells->shared->workers[0].call_end = now_ns();
 	}
-	check_after(context, cmd, &x, result, destroyed);
-	if (result == 0 && cmd->number == IB_USER_VERBS_CMD_GET_CONTEXT)
-		result = install_async_events(context, &x);
-	if (result == 0 && cmd->number == IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL)
-		result = events_install(context, &x, EVENTS_COMPLETION);
-	close_received(&x);
+	check_after(context, cmd, x, result, track);
 	if (result < 0)
 		return result;
-	acks_follow(&context->objects, cmd, x.data, doomed);
+	if (object)
+		acks_await_queue(cmd->destroys, object, (const void *)x->data);
 	buffer_free(buffer);
-	if (cmd->room > 0) {
-		memset(cmd->response, 0, cmd->room);
-		memcpy(cmd->response, x.data, x.data_len < cmd->room ? x.data_len : cmd->room);
+
+	struct queue *made = objects_queue(&context->objects, cmd->makes, *(const uint32_t *)x->data); // the handle comes first
+	if (made) {
+		made->verbs_object = *(void **)cmd->parameters;
+		return buffer_allocate(&context->objects, cmd, made, verbs_making.domain_of_cq);
 	}
-	errno = writers_errno; // the provider cleans up after a failure with commands, and then reports errno
-	return 0;
+	if (cmd->number == IB_USER_VERBS_CMD_GET_CONTEXT)
+		return install_async_events(context, x);
+	return cmd->number == IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL ? events_install(context, x, EVENTS_COMPLETION) : 0;
 }
 
+// Destroys what the daemon has made, and the library cannot use. If that fails, the object goes with its context.
+static void undo(const struct context *context, const struct command *cmd, uint32_t handle) // NOLINT(misc-no-recursion): it makes nothing
+{
+	static const uint32_t destroy[] = {
+		[QUEUE_QP] = IB_USER_VERBS_CMD_DESTROY_QP, [QUEUE_SRQ] = IB_USER_VERBS_CMD_DESTROY_SRQ, [QUEUE_CQ] = IB_USER_VERBS_CMD_DESTROY_CQ};
+	if (cmd->makes)
+		VERBS_ASK(context->ibcontext, destroy[cmd->makes], &(struct ib_uverbs_destroy_qp){.qp_handle = handle}, &(uint64_t){0});
+	else if (cmd->number == IB_USER_VERBS_CMD_CREATE_AH || cmd->number == CMD_ALLOC_PARENT_DOMAIN)
+		VERBS_TELL(context->ibcontext, cmd->number == CMD_ALLOC_PARENT_DOMAIN ? IB_USER_VERBS_CMD_DEALLOC_PD : IB_USER_VERBS_CMD_DESTROY_AH, &handle);
+}
+
+static int give_command(struct context *context, const void *bytes, size_t len, int fd) // NOLINT(misc-no-recursion): by undo
+{
+	verbs_opening = 0;
+	struct command cmd;
+	int result = command_parse(&cmd, bytes, len);
+	if (result == 0)
+		result = translate_request(context, &cmd);
+	if (result < 0)
+		return result;
+
+	if (errno == EPROTONOSUPPORT)
+		errno = errno_before_ioctl;
+	KEEP_ERRNO; // the provider cleans up after a failure with commands, and then reports errno
+	struct exchange x = {.command = cmd.bytes, .command_len = len, .send = {fd}, .sending = fd >= 0};
+	// Programs fail here for a wrong GID or attribute, and print no more than that they failed.
+	x.explain = cmd.number == IB_USER_VERBS_CMD_MODIFY_QP || cmd.number == IB_USER_VERBS_CMD_CREATE_AH ||
+		    (cmd.number == CMD_REG_DMABUF_MR && ((struct reg_dmabuf_mr_cmd *)cmd.request)->map_errno != EBADF);
+	result = run_command(context, &cmd, &x);
+	close_received(&x);
+	if (result < 0 && x.accepted && context->ibcontext)
+		undo(context, &cmd, *(const uint32_t *)x.data);
+	if (result == 0 && cmd.room > 0) {
+		memset(cmd.response, 0, cmd.room);
+		memcpy(cmd.response, x.data, x.data_len < cmd.room ? x.data_len : cmd.room);
+	}
+	return result;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): by undo
 int verbs_command(const struct ibv_context *ibcontext, uint32_t number, const void *request, size_t length, void *response, size_t room, int fd)
 {
 	struct context *context = verbs_context_of(ibcontext);
@@ -171,8 +207,7 @@ int verbs_command(const struct ibv_context *ibcontext, uint32_t number, const vo
 	memcpy(message.body, request, length);
 	if (room > 0)
 		message.body[0] = (uintptr_t)response;
-	struct command cmd;
-	return context ? run_command(context, &cmd, &message, sizeof(message.header) + length, fd) : -EBADF;
+	return context ? give_command(context, &message, sizeof(message.header) + length, fd) : -EBADF;
 }
 
 void *verbs_object(void *object, int result)
@@ -184,50 +219,23 @@ void *verbs_object(void *object, int result)
 	return NULL;
 }
 
-static void destroy_new_queue(const struct context *context, uint32_t made_by, uint32_t handle)
+static ssize_t write_command(void *context, const void *command, size_t len)
 {
-	made_by &= IB_USER_VERBS_CMD_COMMAND_MASK;
-	uint32_t destroy = made_by == IB_USER_VERBS_CMD_CREATE_QP   ? IB_USER_VERBS_CMD_DESTROY_QP
-			   : made_by == IB_USER_VERBS_CMD_CREATE_CQ ? IB_USER_VERBS_CMD_DESTROY_CQ
-								    : IB_USER_VERBS_CMD_DESTROY_SRQ;
-	struct ib_uverbs_destroy_qp request = {.qp_handle = handle}; // the three have this layout
-	struct ib_uverbs_destroy_cq_resp response;
-	VERBS_ASK(context->ibcontext, destroy, &request, &response); // if it fails, the queue goes with its context
-}
-
-static ssize_t write_command(void *object, const void *command, size_t len)
-{
-	struct context *context = object;
-	struct command cmd;
-	int result = run_command(context, &cmd, command, len, -1);
-	if (result == 0 && cmd.room >= sizeof(uint32_t)) {
-		uint32_t handle; // first in the response of a command that makes an object
-		memcpy(&handle, cmd.response, sizeof(handle));
-		result = buffer_allocate(&context->objects, &cmd, handle, verbs_making.domain_of_cq);
-		if (result < 0)
-			destroy_new_queue(context, cmd.number, handle);
-	}
+	int result = give_command(context, command, len, -1);
 	return result < 0 ? result : (ssize_t)len;
 }
 
 static int serve_ioctl(void *object, void *request)
 {
 	struct context *context = object;
-	struct connection *c = &context->connection;
 	struct ib_uverbs_ioctl_hdr *header = request;
 	if (!header)
 		return -EFAULT;
 	if (header->object_id == UVERBS_OBJECT_ASYNC_EVENT && header->num_attrs == 1 && context->withheld_async_fd >= 0)
 		return finish_opening(context, &header->attrs[0]);
-	if (header->object_id == UVERBS_OBJECT_MR && header->method_id == UVERBS_METHOD_ADVISE_MR)
-		return prefetch_ioctl(c, header);
-	if (header->object_id == UVERBS_OBJECT_DEVICE && header->method_id == UVERBS_METHOD_QUERY_GID_ENTRY)
-		return gids_query_entry(c, header);
-	if (header->object_id == UVERBS_OBJECT_DEVICE && header->method_id == UVERBS_METHOD_QUERY_GID_TABLE)
-		return gids_query_table(c, header);
 	if (errno != EPROTONOSUPPORT)
 		errno_before_ioctl = errno;
-	return -EPROTONOSUPPORT;
+	return ioctl_serve(&context->connection, header);
 }
 
 static void release(void *context)

@@ -71,8 +71,7 @@ int regions_open(struct regions *regions)
 		return 0;
 	if (REAL(socketpair)(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair) < 0)
 		return -errno;
-	struct ib_uverbs_cmd_hdr cmd = {.command = CMD_FOLLOW_MOVES, .in_words = sizeof(cmd) / 4};
-	struct exchange x = {.command = &cmd, .command_len = sizeof(cmd), .send = {pair[1]}, .sending = 1};
+	struct exchange x = {.number = CMD_FOLLOW_MOVES, .send = {pair[1]}, .sending = 1};
 	int result = fd_make_private(&regions->moves.fd, pair[0], FD_LOST_BY_CHILD);
 	if (result == 0)
 		result = connection_exchange_locked(regions->connection, &x);
@@ -286,11 +285,7 @@ bool region_write(struct regions *regions, uint32_t lkey, uint64_t addr, uint32_
 	if (to)
 		return true;
 
-	struct {
-		struct ib_uverbs_cmd_hdr header;
-		struct write_region_cmd write;
-	} cmd = {{.command = CMD_WRITE_REGION, .in_words = sizeof(cmd) / 4}, {.addr = addr, .lkey = lkey, .length = length}};
-	memcpy(cmd.write.data, from, MIN(length, sizeof(cmd.write.data))); // the daemon refuses more
-	struct exchange x = {.command = &cmd, .command_len = sizeof(cmd)};
-	return connection_exchange(regions->connection, &x) == 0;
+	struct write_region_cmd cmd = {.addr = addr, .lkey = lkey, .length = length};
+	memcpy(cmd.data, from, MIN(length, sizeof(cmd.data))); // the daemon refuses more
+	return connection_exchange(regions->connection, &OWN_COMMAND(CMD_WRITE_REGION, &cmd, sizeof(cmd))) == 0;
 }

@@ -269,12 +269,8 @@ void share_collect(void)
 static int register_shared(struct connection *c, struct exchange *x, const struct ib_uverbs_reg_mr *cmd,
 			   const struct extent *e, struct range pages)
 {
-	struct shared_pages shared = {pages.start - e->pages.start, pages.start, length(pages)};
-	struct ib_uverbs_cmd_hdr header = {CMD_REG_SHARED_MR, 0, sizeof(struct ib_uverbs_reg_mr_resp) / 4};
-	char bytes[sizeof(header) + sizeof(*cmd) + sizeof(shared)];
-	header.in_words = sizeof(bytes) / 4;
-	memcpy(mempcpy(mempcpy(bytes, &header, sizeof(header)), cmd, sizeof(*cmd)), &shared, sizeof(shared));
-	*x = (struct exchange){.command = bytes, .command_len = sizeof(bytes), .send = {e->fd}, .sending = 1};
+	struct reg_shared_mr_cmd shared = {*cmd, pages.start - e->pages.start, pages.start, length(pages)};
+	*x = (struct exchange){.number = CMD_REG_SHARED_MR, .command = &shared, .command_len = sizeof(shared), .send = {e->fd}, .sending = 1};
 	int result = connection_exchange_locked(c, x);
 	x->command = NULL;
 	return result;

@@ -13,10 +13,8 @@ struct parent_domain {
 	_Atomic unsigned cqs; // the daemon does not know which CQs have it
 };
 
-// None of these may be called under a lock, since they call the program.
+// Neither of these may be called under a lock, since they call the program.
 
 // Gives the queue that a command has just made its buffer. A CQ's command does not name its domain, so the caller does.
-int buffer_allocate(struct objects *objects, const struct command *cmd, uint32_t handle, const struct ibv_pd *of_cq);
-// Returns the buffer of the queue that a command is about to destroy, if any.
-struct queue_buffer buffer_at_stake(struct objects *objects, const struct command *cmd);
+int buffer_allocate(struct objects *objects, const struct command *cmd, struct queue *queue, const struct ibv_pd *of_cq);
 void buffer_free(struct queue_buffer buffer);

@@ -40,8 +40,8 @@ struct purge purge_prepare(struct objects *objects, const struct command *cmd)
 {
 	const struct ib_uverbs_modify_qp *modify = cmd->request;
 	const struct qp *qp = NULL;
-	if (cmd->number == IB_USER_VERBS_CMD_DESTROY_QP)
-		qp = table_get(&objects->qps, ((const struct ib_uverbs_destroy_qp *)cmd->request)->qp_handle);
+	if (cmd->destroys == QUEUE_QP)
+		qp = table_get(&objects->qps, cmd->handle);
 	else if (cmd->number == IB_USER_VERBS_CMD_MODIFY_QP && (modify->attr_mask & IBV_QP_STATE) && modify->qp_state == IBV_QPS_RESET)
 		qp = table_get(&objects->qps, modify->qp_handle);
 	return qp ? (struct purge){qp->send_cq, qp->recv_cq, qp->number} : (struct purge){0};

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "queues/objects.h"
+#include <stddef.h>
 
-// Tells the user if a command destroys an object because the provider could not map its ring.
-// Call it with the errno that the command's writer had.
-void mmap_limits_explain(struct objects *objects, const struct command *cmd, int writers_errno);
+// A queue with entries of so many bytes is being destroyed while errno is ENOMEM. This tells the user if that is because it could not be mapped.
+void mmap_limits_explain(size_t bytes);

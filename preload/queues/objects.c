@@ -8,6 +8,11 @@
 
 #include "util/process.h"
 
+struct queue *objects_queue(struct objects *objects, enum queue_kind kind, uint32_t handle)
+{
+	return kind == NO_QUEUE ? NULL : table_get(kind == QUEUE_QP ? &objects->qps : kind == QUEUE_SRQ ? &objects->srqs : &objects->cqs, handle);
+}
+
 static int open_ring(struct objects *objects, struct queue *queue, struct mminfo place, size_t entry_bytes)
 {
 	int result = ring_open(&queue->ring, &objects->file, place, entry_bytes);
@@ -69,8 +74,8 @@ static int add_srq(struct objects *objects, const struct command *cmd, const str
 	return keep(&objects->srqs, resp->srq_handle, srq, open_receives(objects, srq, (const void *)(resp + 1)));
 }
 
-static int add_qp(struct objects *objects, const struct ib_uverbs_create_qp_resp *resp, const struct rxe_create_qp_resp *places,
-		  uint32_t send_cq, uint32_t recv_cq, uint32_t srq)
+static int add_qp(struct objects *objects, const struct ib_uverbs_ex_create_qp *asked, const struct ib_uverbs_create_qp_resp *resp,
+		  const struct rxe_create_qp_resp *places)
 {
 	if (places->sq_mi.size == 0)
 		return 0;
@@ -80,9 +85,9 @@ static int add_qp(struct objects *objects, const struct ib_uverbs_create_qp_resp
 	*qp = (struct qp){
 		.send = new_queue(resp->max_send_sge),
 		.recv = new_queue(resp->max_recv_sge),
-		.send_cq = table_get(&objects->cqs, send_cq),
-		.recv_cq = table_get(&objects->cqs, recv_cq),
-		.srq = places->rq_mi.size == 0 ? table_get(&objects->srqs, srq) : NULL,
+		.send_cq = table_get(&objects->cqs, asked->send_cq_handle),
+		.recv_cq = table_get(&objects->cqs, asked->recv_cq_handle),
+		.srq = places->rq_mi.size == 0 ? table_get(&objects->srqs, asked->srq_handle) : NULL,
 		.handle = resp->qp_handle,
 		.number = resp->qpn,
 		.max_inline = resp->max_inline_data,
@@ -102,23 +107,6 @@ static int add_ah(struct objects *objects, const struct ib_uverbs_create_ah_resp
 	return table_set(&objects->ahs, resp->ah_handle, (void *)(uintptr_t)driver->number) ? 0 : -ENOMEM;
 }
 
-// Destroys the object that a reply announced, if result says that it could not be recorded.
-static int undo_on_failure(int result, struct connection *c, uint32_t destroy, const struct exchange *created)
-{
-	if (result == 0)
-		return 0;
-	uint32_t handle = *(const uint32_t *)created->data; // first in every such reply
-	struct {
-		struct ib_uverbs_cmd_hdr header;
-		uint32_t words[4];
-	} cmd = {{destroy, sizeof(cmd) / 4, sizeof(struct ib_uverbs_destroy_cq_resp) / 4}, {0}};
-	// Only a queue's command has a response pointer before the handle.
-	cmd.words[destroy == IB_USER_VERBS_CMD_DESTROY_AH || destroy == IB_USER_VERBS_CMD_DEALLOC_PD ? 0 : 2] = handle;
-	struct exchange x = {.command = &cmd, .command_len = sizeof(cmd)};
-	connection_exchange_locked(c, &x); // if it fails, the object goes with its context
-	return result;
-}
-
 static struct cq *resized_cq(struct objects *objects, const struct command *cmd)
 {
 	const struct ib_uverbs_resize_cq *resize = cmd->request;
@@ -134,9 +122,7 @@ static struct queue *resized_srq(struct objects *objects, const struct command *
 
 struct queue *objects_begin_resize(struct objects *objects, const struct command *cmd)
 {
-	struct cq *cq = resized_cq(objects, cmd);
-	if (cmd->number == IB_USER_VERBS_CMD_DESTROY_CQ)
-		cq = table_get(&objects->cqs, ((const struct ib_uverbs_destroy_cq *)cmd->request)->cq_handle);
+	struct cq *cq = cmd->destroys == QUEUE_CQ ? table_get(&objects->cqs, cmd->handle) : resized_cq(objects, cmd);
 	struct queue *queue = cq ? &cq->queue : resized_srq(objects, cmd);
 	if (!queue)
 		return NULL;
@@ -173,9 +159,9 @@ static void forget_quiet_events(void *cq, __attribute__((unused)) void *argument
 }
 
 // libibverbs waits until as many events are acknowledged as the response says were read.
-static void remove_cq(struct objects *objects, const struct ib_uverbs_destroy_cq *request, struct ib_uverbs_destroy_cq_resp *response)
+static void remove_cq(struct objects *objects, uint32_t handle, struct ib_uverbs_destroy_cq_resp *response)
 {
-	struct cq *cq = table_get(&objects->cqs, request->cq_handle);
+	struct cq *cq = table_get(&objects->cqs, handle);
 	if (!cq)
 		return;
 	quiet_forget_cq(&cq->quiet);
@@ -184,51 +170,39 @@ static void remove_cq(struct objects *objects, const struct ib_uverbs_destroy_cq
 	cq->queue.ring.shared = NULL;
 }
 
-int objects_record(struct objects *objects, struct connection *c, const struct command *cmd, struct exchange *x)
+// Returns the driver's part of a response, whose own part has so many bytes in a plain command.
+static const void *driver_part(const struct command *cmd, const void *response, size_t plain_bytes)
 {
-	if (cmd->driver_offset > x->data_len)
-		return 0;
-	const void *response = x->data;
-	const void *driver_response = x->data + cmd->driver_offset;
-	const struct ib_uverbs_create_cq_resp *cq = response;
-	const struct ib_uverbs_create_qp_resp *qp = response;
-	const struct ib_uverbs_create_qp *plain = cmd->request;
-	const struct ib_uverbs_ex_create_qp *extended = cmd->request;
-	int result = 0;
+	return (const char *)response + (cmd->extended ? cmd->driver_offset : plain_bytes);
+}
+
+int objects_record(struct objects *objects, const struct command *cmd, void *response)
+{
 	switch (cmd->number) {
 	case IB_USER_VERBS_CMD_CREATE_CQ:
-		return undo_on_failure(add_cq(objects, cq, (const void *)(cq + 1)), c, IB_USER_VERBS_CMD_DESTROY_CQ, x);
-	case EXTENDED(IB_USER_VERBS_EX_CMD_CREATE_CQ):
-		return undo_on_failure(add_cq(objects, cq, driver_response), c, IB_USER_VERBS_CMD_DESTROY_CQ, x);
+		return add_cq(objects, response, driver_part(cmd, response, sizeof(struct ib_uverbs_create_cq_resp)));
 	case IB_USER_VERBS_CMD_CREATE_QP:
-		result = add_qp(objects, qp, (const void *)(qp + 1), plain->send_cq_handle, plain->recv_cq_handle, plain->srq_handle);
-		return undo_on_failure(result, c, IB_USER_VERBS_CMD_DESTROY_QP, x);
-	case EXTENDED(IB_USER_VERBS_EX_CMD_CREATE_QP):
-		result = add_qp(objects, qp, driver_response, extended->send_cq_handle, extended->recv_cq_handle, extended->srq_handle);
-		return undo_on_failure(result, c, IB_USER_VERBS_CMD_DESTROY_QP, x);
+		return add_qp(objects, cmd->parameters, response, driver_part(cmd, response, sizeof(struct ib_uverbs_create_qp_resp)));
 	case IB_USER_VERBS_CMD_CREATE_SRQ:
 	case IB_USER_VERBS_CMD_CREATE_XSRQ:
-		return undo_on_failure(add_srq(objects, cmd, response), c, IB_USER_VERBS_CMD_DESTROY_SRQ, x);
+		return add_srq(objects, cmd, response);
 	case IB_USER_VERBS_CMD_CREATE_AH:
-		return undo_on_failure(add_ah(objects, response), c, IB_USER_VERBS_CMD_DESTROY_AH, x);
+		return add_ah(objects, response);
 	case CMD_ALLOC_PARENT_DOMAIN:
-		result = table_set(&objects->parent_domains, *(const uint32_t *)response,
-				   (void *)((const struct parent_domain_cmd *)cmd->request)->user_handle) ? 0 : -ENOMEM;
-		return undo_on_failure(result, c, IB_USER_VERBS_CMD_DEALLOC_PD, x);
+		return table_set(&objects->parent_domains, *(const uint32_t *)response, *(void **)cmd->parameters) ? 0 : -ENOMEM;
 
 	case IB_USER_VERBS_CMD_RESIZE_CQ:
 	case IB_USER_VERBS_CMD_MODIFY_SRQ:
 		return record_resize(objects, cmd, response);
 	case IB_USER_VERBS_CMD_MODIFY_QP:
-	case EXTENDED(IB_USER_VERBS_EX_CMD_MODIFY_QP):
 		record_state(objects, cmd->request);
 		return 0;
 
 	case IB_USER_VERBS_CMD_DESTROY_CQ:
-		remove_cq(objects, cmd->request, (void *)x->data);
+		remove_cq(objects, cmd->handle, response);
 		return 0;
 	case IB_USER_VERBS_CMD_DESTROY_SRQ:
-		free(table_take(&objects->srqs, ((const struct ib_uverbs_destroy_srq *)cmd->request)->srq_handle));
+		free(table_take(&objects->srqs, cmd->handle));
 		return 0;
 	case IB_USER_VERBS_CMD_DESTROY_AH:
 		table_take(&objects->ahs, ((const struct ib_uverbs_destroy_ah *)cmd->request)->ah_handle);

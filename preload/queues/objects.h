@@ -14,7 +14,7 @@
 struct queue_buffer {
 	struct parent_domain *domain; // NULL if it has none
 	void *memory;
-	uint32_t resource;
+	enum queue_kind kind;
 };
 
 // A ring, and the lock for the program's end of it. The lock sleeps after a short spin, since its
@@ -69,11 +69,19 @@ struct objects {
 	struct table parent_domains;
 };
 
+// Returns the size of the entries of a CQ or an SRQ, or of both queues of a QP.
+static inline size_t queue_bytes(const struct queue *queue, enum queue_kind kind)
+{
+	return ring_bytes(&queue->ring) + (kind == QUEUE_QP ? ring_bytes(&((const struct qp *)queue)->recv.ring) : 0);
+}
+
+// Returns the queue with which a record begins, or NULL.
+struct queue *objects_queue(struct objects *objects, enum queue_kind kind, uint32_t handle);
 // If a command replaces a ring, or destroys a CQ's, this locks its queue and returns it. objects_end_resize must follow.
 struct queue *objects_begin_resize(struct objects *objects, const struct command *cmd);
 void objects_end_resize(struct queue *queue);
-// Records what a command that succeeded did. If a new object cannot be recorded, it is destroyed.
-int objects_record(struct objects *objects, struct connection *c, const struct command *cmd, struct exchange *x);
+// Records what a command that succeeded did. If a new object cannot be recorded, the caller has to destroy it.
+int objects_record(struct objects *objects, const struct command *cmd, void *response);
 // Runs the DESTROY_QP in x. While that waits, a new QP can get the same handle.
 int objects_destroy_qp(struct objects *objects, struct connection *c, uint32_t handle, struct exchange *x);
 void objects_release(struct objects *objects);

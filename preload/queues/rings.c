@@ -55,8 +55,7 @@ int ring_open(struct ring *ring, struct ring_file *file, struct mminfo place, si
 		return -ENOMEM;
 	struct rxe_queue_buf *shared = (void *)(w->memory + (place.offset - w->start));
 	struct ring found = {shared, shared->log2_elem_size, shared->index_mask};
-	if (found.shift > MAX_SLOT_SHIFT || ring_slot_bytes(&found) < entry_bytes ||
-	    ((size_t)found.mask + 1) << found.shift > place.size - sizeof(*shared))
+	if (found.shift > MAX_SLOT_SHIFT || ring_slot_bytes(&found) < entry_bytes || ring_bytes(&found) > place.size - sizeof(*shared))
 		return -EPROTO;
 	*ring = found;
 	return 0;

@@ -67,6 +67,11 @@ static inline size_t ring_slot_bytes(const struct ring *ring)
 	return (size_t)1 << ring->shift;
 }
 
+static inline size_t ring_bytes(const struct ring *ring)
+{
+	return ring->shared ? ((size_t)ring->mask + 1) << ring->shift : 0;
+}
+
 static inline void *ring_slot(const struct ring *ring, uint32_t index)
 {
 	return ring->shared->data + ((size_t)index << ring->shift);
