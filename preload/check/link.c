@@ -60,7 +60,7 @@ bool check_send(struct check_message message, const void *payload, size_t length
 {
 	if (!checked)
 		return false;
-	int saved = errno;
+	KEEP_ERRNO;
 	check_inside++;
 	pthread_mutex_lock(&lock);
 	if (checker < 0 && checked)
@@ -68,7 +68,6 @@ bool check_send(struct check_message message, const void *payload, size_t length
 	bool reply = checked && send_locked(&message, payload, length, &fd, fd >= 0);
 	pthread_mutex_unlock(&lock);
 	check_inside--;
-	errno = saved;
 	return reply;
 }
 
@@ -77,7 +76,7 @@ static void send_hello(void)
 	char names[512];
 	char host[HOST_NAME_MAX + 1] = "";
 	gethostname(host, sizeof(host));
-	int length = snprintf(names, sizeof(names), "%.255s%c%s%c%.63s", run_dir(), 0, host, 0, program_invocation_short_name);
+	int length = snprintf(names, sizeof(names), "%.255s%c%s%c%.63s", settings()->run_dir, 0, host, 0, program_invocation_short_name);
 	int fds[MAX_DESCRIPTORS] = {REAL(fcntl)(STDERR_FILENO, F_DUPFD_CLOEXEC, 0)};
 	if (fds[0] < 0)
 		fds[0] = REAL(open)("/dev/null", O_WRONLY | O_CLOEXEC);
@@ -89,7 +88,7 @@ static void send_hello(void)
 	uint64_t parent = process_id;
 	process_id = now_ns() ^ (uint64_t)getpid() << 40;
 	struct stat dir = {0};
-	REAL(stat)(run_dir(), &dir);
+	REAL(stat)(settings()->run_dir, &dir);
 	struct check_message hello = {.kind = CHECK_HELLO, .waits = true, .hello = {.id = process_id, .parent_id = parent, .run_dir_device = dir.st_dev, .run_dir_inode = dir.st_ino}};
 	send_locked(&hello, names, length + 1, fds, count);
 	for (size_t i = 0; i < COUNT(fds); i++)

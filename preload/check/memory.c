@@ -98,7 +98,7 @@ bool check_memory_given_back(const void *address, size_t length, enum giving_bac
 	if (!find_poison && (how == BY_FREE || how == BY_FREE_AND_UNMAP))
 		from = length < page ? start : start / page * page;
 	bool hit = false;
-	int saved = errno;
+	KEEP_ERRNO;
 	enter();
 	for (struct interval *i = NULL; (i = interval_find(by_range, start, end, i));) {
 		const struct followed_region *r = OWNER_OF(i, struct followed_region, range);
@@ -108,7 +108,6 @@ bool check_memory_given_back(const void *address, size_t length, enum giving_bac
 		}
 	}
 	leave();
-	errno = saved;
 	return hit;
 }
 

@@ -25,9 +25,9 @@ union rights {
 static int dial(private_fd *home, enum fd_heredity heredity)
 {
 	struct sockaddr_un address = {.sun_family = AF_UNIX};
-	int len = snprintf(address.sun_path, sizeof(address.sun_path), "%s/" SOCKET_NAME, run_dir());
+	int len = snprintf(address.sun_path, sizeof(address.sun_path), "%s/" SOCKET_NAME, settings()->run_dir);
 	if (len < 0 || (size_t)len >= sizeof(address.sun_path)) {
-		notice(RUN_DIR_ENV " is too long for a socket's address: %s", run_dir());
+		notice(RUN_DIR_ENV " is too long for a socket's address: %s", settings()->run_dir);
 		return -ENAMETOOLONG;
 	}
 	int fd = REAL(socket)(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
@@ -118,7 +118,7 @@ static int receive_reply(struct connection *c, struct exchange *x)
 	int error = (int)header.errno_;
 	if (error == EINPROGRESS)
 		return -error;
-	if (x->explain || error == ENOMEM || error == EMFILE || (debugging() && error != EAGAIN))
+	if (x->explain || error == ENOMEM || error == EMFILE || (settings()->debugging && error != EAGAIN))
 		explain_refusal(error, (char *)room.iov_base + x->data_len, rest - x->data_len);
 	return -error;
 }
@@ -175,7 +175,7 @@ static int send_hello(struct connection *c, const char *device, bool with_memory
 	UNCHECKED_BY_MSAN;
 	struct hello hello = {.magic = PROTOCOL_MAGIC, .version = PROTOCOL_VERSION, .release = RELEASE, .kind = c->kind};
 	c->core = 0;
-	hello.trace = trace_token();
+	hello.trace = settings()->trace_token;
 	memcpy(hello.device, device, strnlen(device, sizeof(hello.device)));
 	if (with_memory && own_memory_open(x->send)) {
 		x->sending = 2;

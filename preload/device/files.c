@@ -226,18 +226,27 @@ struct file *file_get_checked(int fd)
 	return NULL;
 }
 
+const struct file_ops *file_kind(int fd)
+{
+	struct file *file = file_get_checked(fd);
+	if (!file)
+		return NULL;
+	const struct file_ops *ops = file->ops;
+	file_put(file);
+	return ops;
+}
+
 void file_put(struct file *file)
 {
 	if (atomic_fetch_sub(&file->refs, 1) > 1)
 		return;
-	int saved = errno;
+	KEEP_ERRNO;
 	int cancel_state;
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
 	if (file->ops->release)
 		file->ops->release(file->object);
 	recycle(file);
 	pthread_setcancelstate(cancel_state, NULL);
-	errno = saved;
 }
 
 struct file *file_sleep(struct file *file)

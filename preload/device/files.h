@@ -62,6 +62,8 @@ bool file_replaced(int fd, struct file *file);
 // Is file_get, but returns NULL for such a descriptor.
 struct file *file_get_checked(int fd);
 void file_put(struct file *file);
+// Returns what kind of file fd is, or NULL.
+const struct file_ops *file_kind(int fd);
 // Between these, a thread that is cancelled puts the file as it ends. file_wake takes what
 // file_sleep returned, and puts the file. Unlike a cleanup handler, this survives a siglongjmp.
 struct file *file_sleep(struct file *file);

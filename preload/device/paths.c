@@ -102,7 +102,7 @@ static char namespace_dir[PATH_BYTES];
 static void find_namespace_dir(void)
 {
 	struct stat own;
-	int len = snprintf(namespace_dir, sizeof(namespace_dir), "%s/" NAMESPACES_NAME, run_dir());
+	int len = snprintf(namespace_dir, sizeof(namespace_dir), "%s/" NAMESPACES_NAME, settings()->run_dir);
 	if (REAL(access)(namespace_dir, F_OK) == 0 && REAL(stat)("/proc/thread-self/ns/net", &own) == 0)
 		(void)snprintf(namespace_dir + len, sizeof(namespace_dir) - len, "/%lu", own.st_ino);
 	else
@@ -117,7 +117,7 @@ __attribute__((noinline)) static void await_node(void)
 	if (REAL(access)(ready, F_OK) == 0)
 		return;
 	struct sockaddr_un address = {.sun_family = AF_UNIX};
-	(void)snprintf(address.sun_path, sizeof(address.sun_path), "%.96s/" SOCKET_NAME, run_dir());
+	(void)snprintf(address.sun_path, sizeof(address.sun_path), "%.96s/" SOCKET_NAME, settings()->run_dir);
 	int fd = REAL(socket)(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
 	if (TEMP_FAILURE_RETRY(REAL(connect)(fd, (struct sockaddr *)&address, sizeof(address))) == 0 && shutdown(fd, SHUT_WR) == 0)
 		TEMP_FAILURE_RETRY(REAL(read)(fd, &(char){0}, 1));
@@ -130,7 +130,7 @@ const char *path_tree_dir(void)
 	KEEP_ERRNO;
 	pthread_once(&once, find_namespace_dir);
 	if (!namespace_dir[0])
-		return run_dir();
+		return settings()->run_dir;
 	await_node();
 	return namespace_dir;
 }

@@ -1,13 +1,15 @@
-// Opening an entry of the tree. Most are plain files; the others are made to behave as in sysfs.
+// Opening an entry of the tree. Most are plain files; the others are made to behave as in sysfs, or as device nodes.
 
 #include "device/sysfs.h"
 
 #include <fcntl.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/epoll.h>
 
 #include "daemon/connection.h"
-#include "device/nodes.h"
+#include "device/cm.h"
+#include "device/uverbs.h"
 #include "util/msan.h"
 #include "util/process.h"
 
@@ -32,11 +34,38 @@ void attribute_refresh(const struct path *path)
 		refresh_counters();
 }
 
+static int open_verbs(const char *node)
+{
+	struct path path;
+	(void)snprintf(path.text, sizeof(path.text), "%s/" SYSFS_NAME "/class/infiniband_verbs/%.32s/ibdev", path_tree_dir(), node);
+	int fd = REAL(open)(path.text, O_RDONLY | O_CLOEXEC);
+	if (fd < 0)
+		return -errno;
+	char device[sizeof(((struct hello *)0)->device) + 1] = "";
+	ssize_t got = REAL(read)(fd, device, sizeof(device) - 1);
+	REAL(close)(fd);
+	device[strcspn(device, "\n")] = '\0';
+	return got > 0 ? verbs_open(device) : -ENODEV;
+}
+
+static int open_node(const char *node, int flags)
+{
+	int cancel_state;
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+	int fd = strcmp(node, "rdma_cm") == 0 ? cm_open() : open_verbs(node);
+	if (fd >= 0 && !(flags & O_CLOEXEC))
+		REAL(fcntl)(fd, F_SETFD, 0);
+	if (fd >= 0 && (flags & O_NONBLOCK))
+		REAL(fcntl)(fd, F_SETFL, O_NONBLOCK);
+	pthread_setcancelstate(cancel_state, NULL);
+	return fd;
+}
+
 int attribute_open(const struct path *path, int flags)
 {
 	UNCHECKED_BY_MSAN;
 	if (path->kind == PATH_NODE && !(flags & (O_PATH | O_DIRECTORY)))
-		return node_open(strrchr(path->shown, '/') + 1, flags);
+		return open_node(strrchr(path->shown, '/') + 1, flags);
 	if ((flags & O_ACCMODE) != O_RDONLY || (flags & (O_CREAT | O_TRUNC)))
 		return -EACCES;
 	int fd = REAL(open)(path->text, flags);

@@ -15,7 +15,6 @@
 #include "device/ioctls.h"
 #include "queues/allocators.h"
 #include "queues/cqe.h"
-#include "queues/mmap_limits.h"
 
 PER_THREAD int verbs_opening;
 PER_THREAD struct verbs_making verbs_making;
@@ -130,8 +129,8 @@ static int run_command(struct context *context, const struct command *cmd, struc
 	const void *object = doomed ? doomed->verbs_object : NULL;
 	struct track *track = doomed ? doomed->track : NULL;
 	struct queue_buffer buffer = doomed ? doomed->buffer : (struct queue_buffer){0};
-	if (doomed && errno == ENOMEM)
-		mmap_limits_explain(queue_bytes(doomed, cmd->destroys));
+	if (doomed && errno == ENOMEM) // the provider destroys a new queue whose ring it cannot map, and says no more than that
+		ring_explain_limits(queue_bytes(doomed, cmd->destroys));
 
 	check_before();
 	uint64_t begin = bells_trace_time(context->bells);

@@ -43,17 +43,6 @@ static ssize_t read_events(int fd, struct file *file, void *buffer, size_t len)
 	return result;
 }
 
-// Returns what kind of file fd is, or NULL.
-static const struct file_ops *kind_of(int fd)
-{
-	struct file *file = file_get_checked(fd);
-	if (!file)
-		return NULL;
-	const struct file_ops *ops = file->ops;
-	file_put(file);
-	return ops;
-}
-
 HOOK ssize_t write(int fd, const void *buffer, size_t len)
 {
 	struct file *file = quiet_listens(fd) ? NULL : file_get_checked(fd);
@@ -68,7 +57,7 @@ HOOK ssize_t read(int fd, void *buffer, size_t len)
 	if (file->ops->after_read)
 		return read_events(fd, file, buffer, len);
 	file_put(file);
-	const struct file_ops *ops = kind_of(fd);
+	const struct file_ops *ops = file_kind(fd);
 	if (ops && ops->device_node)
 		return libc_result(-EINVAL);
 	if (ops && ops->before_read && lseek(fd, 0, SEEK_CUR) == 0)
@@ -84,7 +73,7 @@ HOOK ssize_t __read_chk(int fd, void *buffer, size_t len, size_t room)
 
 HOOK ssize_t pread(int fd, void *buffer, size_t len, off_t offset)
 {
-	const struct file_ops *ops = offset == 0 ? kind_of(fd) : NULL;
+	const struct file_ops *ops = offset == 0 ? file_kind(fd) : NULL;
 	if (ops && ops->before_read)
 		ops->before_read();
 	return REAL(pread)(fd, buffer, len, offset);
@@ -100,20 +89,20 @@ TWIN(__pread64_chk, __pread_chk);
 
 HOOK ssize_t send(int fd, const void *message, size_t len, int flags)
 {
-	const struct file_ops *ops = kind_of(fd);
+	const struct file_ops *ops = file_kind(fd);
 	return ops && ops->send ? libc_result(ops->send(fd, &(struct iovec){(void *)message, len}, 1)) : REAL(send)(fd, message, len, flags);
 }
 
 HOOK ssize_t sendto(int fd, const void *message, size_t len, int flags, __CONST_SOCKADDR_ARG to, socklen_t to_len)
 {
-	const struct file_ops *ops = kind_of(fd);
+	const struct file_ops *ops = file_kind(fd);
 	return ops && ops->send ? libc_result(ops->send(fd, &(struct iovec){(void *)message, len}, 1))
 				: REAL(sendto)(fd, message, len, flags, to, to_len);
 }
 
 HOOK ssize_t sendmsg(int fd, const struct msghdr *message, int flags)
 {
-	const struct file_ops *ops = kind_of(fd);
+	const struct file_ops *ops = file_kind(fd);
 	return ops && ops->send ? libc_result(ops->send(fd, message->msg_iov, message->msg_iovlen)) : REAL(sendmsg)(fd, message, flags);
 }
 
@@ -146,7 +135,7 @@ HOOK ssize_t recvmsg(int fd, struct msghdr *message, int flags)
 
 HOOK ssize_t writev(int fd, const struct iovec *parts, int count)
 {
-	const struct file_ops *ops = count >= 0 ? kind_of(fd) : NULL;
+	const struct file_ops *ops = count >= 0 ? file_kind(fd) : NULL;
 	return ops && ops->send ? libc_result(ops->send(fd, parts, count)) : REAL(writev)(fd, parts, count);
 }
 
@@ -220,11 +209,10 @@ HOOK int fclose(FILE *stream)
 // returns where the rest of the range begins.
 static unsigned close_known(unsigned first, unsigned last)
 {
-	int saved = errno;
+	KEEP_ERRNO;
 	for (int fd = fd_next_known(first, last); fd >= 0; fd = fd_next_known(first, last))
 		for (; first <= (unsigned)fd; first++)
 			close((int)first);
-	errno = saved;
 	return first;
 }
 

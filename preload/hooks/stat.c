@@ -10,12 +10,8 @@ enum { NODE_MODE = S_IFCHR | 0666 };
 
 static bool is_open_node(int fd)
 {
-	struct file *file = file_get_checked(fd);
-	if (!file)
-		return false;
-	bool node = file->ops->device_node;
-	file_put(file);
-	return node;
+	const struct file_ops *ops = file_kind(fd);
+	return ops && ops->device_node;
 }
 
 static int show(int result, bool node, struct stat *st)

@@ -138,10 +138,8 @@ static void take_over(struct context *context)
 // Compares in the kernel, because the word need not be readable.
 static bool holds(const int *word, int value)
 {
-	int saved = errno;
-	bool equal = REAL(syscall)(SYS_futex, word, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0, word, value) >= 0;
-	errno = saved;
-	return equal;
+	KEEP_ERRNO;
+	return SYSCALL(futex, word, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0, word, value) >= 0;
 }
 
 // An allocator may initialise mutexes of its own between steps 1 and 2.

@@ -142,9 +142,9 @@ static int register_range(struct regions *regions, struct region want, struct ib
 		if (result == 0 && keeps_pages && backed && !pages_add(&r->pages, r->start, r->length, PROT_READ | (needs_writing(r->access) ? PROT_WRITE : 0)))
 			result = -ENOMEM;
 		pages_unlock();
+		bool shares = first && keeps_pages && backed && settings()->sharing_pages;
 		if (result == 0)
-			result = first && keeps_pages && backed && sharing_pages() ? share_register(regions->connection, x, first)
-										   : connection_exchange_locked(regions->connection, x);
+			result = shares ? share_register(regions->connection, x, first) : connection_exchange_locked(regions->connection, x);
 		connection_unlock(regions->connection, cancel_state);
 	}
 	const uint32_t *reply = (const void *)x->data;

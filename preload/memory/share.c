@@ -163,7 +163,7 @@ static bool discard_mapping(const struct mapping *m, void *argument)
 void share_discard(uintptr_t start, uintptr_t end)
 {
 	KEEP_ERRNO;
-	if (sharing_pages())
+	if (settings()->sharing_pages)
 		maps_each(discard_mapping, &(struct range){start, end});
 }
 
@@ -250,7 +250,7 @@ static struct extent *share(struct range *pages)
 // An extent that cannot move back yet is kept for a later try.
 void share_collect(void)
 {
-	if (!sharing_pages())
+	if (!settings()->sharing_pages)
 		return;
 	pthread_mutex_lock(&lock);
 	for (struct extent **link = &extents; *link;) {
@@ -286,7 +286,7 @@ int share_register(struct connection *c, struct exchange *x, const struct ib_uve
 	pthread_mutex_lock(&lock);
 	const struct extent *e = share(&pages);
 	pthread_mutex_unlock(&lock);
-	if (!e && debugging())
+	if (!e && settings()->debugging)
 		notice("the %zu bytes at %#" PRIxPTR " are not shared: that takes one thread, and private memory", length(pages), pages.start);
 	return e ? register_shared(c, x, cmd, e, pages) : connection_exchange_locked(c, x);
 }

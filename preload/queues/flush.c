@@ -60,11 +60,10 @@ static void flush_xrc_srq(void *record, void *polled)
 // A raw call, since poll is a cancellation point.
 static void ask_socket(struct connection *c)
 {
-	int saved = errno;
+	KEEP_ERRNO;
 	struct pollfd socket = {.fd = c->first, .events = POLLRDHUP};
 	if (REAL(syscall)(SYS_ppoll, &socket, 1, &(struct timespec){0}, NULL, 0) == 1 && !(socket.revents & POLLNVAL) && socket.fd == c->first)
 		connection_lose(c);
-	errno = saved;
 }
 
 // Only this CQ is flushed. Others may be another process's to poll.

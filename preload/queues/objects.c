@@ -17,8 +17,6 @@ static int open_ring(struct objects *objects, struct queue *queue, struct mminfo
 {
 	int result = ring_open(&queue->ring, &objects->file, place, entry_bytes);
 	queue->settled = queue->ring.shared;
-	if (result == -ENOMEM)
-		notice("cannot map a queue of %u bytes; check ulimit -v and vm.max_map_count", place.size);
 	return result;
 }
 

@@ -14,6 +14,8 @@
 
 enum { WINDOW_BYTES = 4 << 20, MAX_SLOT_SHIFT = 16 };
 
+#define CANNOT_MAP "cannot map a queue of %zu bytes; check ulimit -v and vm.max_map_count"
+
 struct window {
 	uint64_t start, end; // in the file
 	char *memory;
@@ -51,14 +53,29 @@ int ring_open(struct ring *ring, struct ring_file *file, struct mminfo place, si
 	if (place.size < sizeof(*ring->shared))
 		return -EPROTO;
 	const struct window *w = window_over(file, place.offset, place.offset + place.size);
-	if (!w)
+	if (!w) {
+		notice(CANNOT_MAP, (size_t)place.size);
 		return -ENOMEM;
+	}
 	struct rxe_queue_buf *shared = (void *)(w->memory + (place.offset - w->start));
 	struct ring found = {shared, shared->log2_elem_size, shared->index_mask};
 	if (found.shift > MAX_SLOT_SHIFT || ring_slot_bytes(&found) < entry_bytes || ring_bytes(&found) > place.size - sizeof(*shared))
 		return -EPROTO;
 	*ring = found;
 	return 0;
+}
+
+// It tries for two mappings, as a QP needs. Their protections differ, so that they stay two.
+void ring_explain_limits(size_t bytes)
+{
+	void *first = mmap(NULL, bytes + sizeof(struct ring_header), PROT_NONE, MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+	void *second = mmap(NULL, 1, PROT_READ, MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+	if (first == MAP_FAILED || second == MAP_FAILED)
+		notice(CANNOT_MAP, bytes);
+	if (first != MAP_FAILED)
+		munmap(first, bytes + sizeof(struct ring_header));
+	if (second != MAP_FAILED)
+		munmap(second, 1);
 }
 
 void ring_file_release(struct ring_file *file)

@@ -22,6 +22,8 @@ struct ring_file {
 
 // Finds the ring at a place, whose slots must hold entry_bytes. On failure it leaves no ring.
 int ring_open(struct ring *ring, struct ring_file *file, struct mminfo place, size_t entry_bytes);
+// Tells the user if the process's limits leave no room to map a ring with entries of so many bytes.
+void ring_explain_limits(size_t bytes);
 void ring_file_release(struct ring_file *file);
 
 // The kernel's header has padding where roced's has more fields.

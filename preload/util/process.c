@@ -22,13 +22,7 @@ static const char *const real_names[] = {REAL_CALLS(REAL_NAME)};
 static void *_Atomic real_calls[REAL_COUNT];
 
 // Copied, because programs clear their environment or write their title over it.
-static struct {
-	char run_dir[256];
-	bool debugging;
-	bool sharing_pages;
-	uint64_t trace_token;
-} settings;
-static pthread_once_t settings_once = PTHREAD_ONCE_INIT;
+static struct settings copied;
 
 void *real_call(enum real_call call)
 {
@@ -62,55 +56,37 @@ static bool enabled(const char *variable)
 static void read_settings(void)
 {
 	// A name that is cut here is far too long for a socket, and is reported as that.
-	if (!setting(RUN_DIR_ENV, settings.run_dir, sizeof(settings.run_dir)))
-		memcpy(settings.run_dir, DEFAULT_RUN_DIR, sizeof(DEFAULT_RUN_DIR));
+	if (!setting(RUN_DIR_ENV, copied.run_dir, sizeof(copied.run_dir)))
+		memcpy(copied.run_dir, DEFAULT_RUN_DIR, sizeof(DEFAULT_RUN_DIR));
 	char token[24];
 	if (setting(TRACE_ENV, token, sizeof(token)))
-		settings.trace_token = strtoull(token, NULL, 10);
-	settings.debugging = enabled("ROCED_DEBUG");
-	settings.sharing_pages = enabled("ROCED_SHARE_PAGES");
+		copied.trace_token = strtoull(token, NULL, 10);
+	copied.debugging = enabled("ROCED_DEBUG");
+	copied.sharing_pages = enabled("ROCED_SHARE_PAGES");
 }
 
-const char *run_dir(void)
+const struct settings *settings(void)
 {
-	pthread_once(&settings_once, read_settings);
-	return settings.run_dir;
-}
-
-uint64_t trace_token(void)
-{
-	pthread_once(&settings_once, read_settings);
-	return settings.trace_token;
-}
-
-bool debugging(void)
-{
-	pthread_once(&settings_once, read_settings);
-	return settings.debugging;
-}
-
-bool sharing_pages(void)
-{
-	pthread_once(&settings_once, read_settings);
-	return settings.sharing_pages;
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	pthread_once(&once, read_settings);
+	return &copied;
 }
 
 __attribute__((constructor)) static void load(void)
 {
-	int saved = errno;
+	KEEP_ERRNO;
 	for (int call = 0; call < REAL_COUNT; call++)
 		real_call(call);
-	pthread_once(&settings_once, read_settings);
-	errno = saved;
+	settings();
 }
 
 void notice(const char *format, ...)
 {
 	static _Atomic unsigned printed;
-	if (!debugging() && (printed >= MAX_NOTICES || atomic_fetch_add(&printed, 1) >= MAX_NOTICES))
+	if (!settings()->debugging && (printed >= MAX_NOTICES || atomic_fetch_add(&printed, 1) >= MAX_NOTICES))
 		return;
 
-	int saved = errno;
+	KEEP_ERRNO;
 	char line[1024] = "roced: ";
 	size_t len = strlen(line);
 	va_list args;
@@ -122,7 +98,6 @@ void notice(const char *format, ...)
 			line[len] = '?';
 	line[len++] = '\n';
 	REAL(write)(STDERR_FILENO, line, len);
-	errno = saved;
 }
 
 uint64_t now_ns(void)

@@ -81,10 +81,11 @@ static inline void check_room(size_t len, size_t room)
 
 // Copies one of roced's variables, and reports whether it is set. A process in a lab finds them even after its environment was cleared.
 bool setting(const char *variable, char *value, size_t room);
-const char *run_dir(void);
-uint64_t trace_token(void);
-bool debugging(void);
-bool sharing_pages(void);
+const struct settings {
+	char run_dir[256];
+	bool debugging, sharing_pages;
+	uint64_t trace_token;
+} *settings(void);
 bool single_threaded(void);
 uint64_t now_ns(void); // monotonic
 // Tells the user what an errno cannot. Only the first few lines of a process are printed.

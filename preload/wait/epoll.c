@@ -366,9 +366,8 @@ int quiet_wait(int epoll_fd, struct epoll_event *events, int room, int timeout, 
 	put(l);
 	leave();
 	if (w.spin_until != 0) {
-		int saved = errno;
+		KEEP_ERRNO;
 		pthread_sigmask(SIG_SETMASK, &w.own_mask, NULL);
-		errno = saved;
 	}
 	return count;
 }

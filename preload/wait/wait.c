@@ -23,7 +23,7 @@ enum {
 
 // The thread's own number is above ROUND_BITS, so that no two threads have a round in common.
 static PER_THREAD uint64_t this_round;
-// After a sleep that brought no news, the thread stays awake for as long again. So its other work keeps half of its time.
+// After a sleep that brought no news, the thread stays awake for as long again. So on a busy machine its other work keeps half of its time.
 static PER_THREAD uint64_t awake_until;
 
 void wait_note_progress(void)

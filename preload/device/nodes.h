@@ -1,4 +1,0 @@
-#pragma once
-
-// Opens a node of /dev/infiniband, and returns the program's descriptor.
-int node_open(const char *node, int flags);
