@@ -61,6 +61,7 @@ linters:
             - "${base-path}/internal/wire/**"
             - "${base-path}/internal/version/**"
             - "${base-path}/controlplane/internal/nldev/**"
+            - "${base-path}/dataplane/internal/fifo/**"
             - "${base-path}/dataplane/internal/ids/**"
             - "${base-path}/dataplane/internal/idle/**"
             - "${base-path}/internal/ethtool/**"
@@ -143,6 +144,7 @@ linters:
             - github.com/roced/roced/internal/wire
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/rdma
+            - github.com/roced/roced/dataplane/internal/fifo
             - github.com/roced/roced/dataplane/internal/memory
             - github.com/roced/roced/dataplane/internal/congestion
             - github.com/roced/roced/internal/fault
@@ -170,6 +172,7 @@ linters:
             - github.com/roced/roced/internal/abi
             - github.com/roced/roced/internal/rdma
             - github.com/roced/roced/dataplane/internal/ids
+            - github.com/roced/roced/dataplane/internal/fifo
             - github.com/roced/roced/dataplane/internal/memory
             - github.com/roced/roced/dataplane/internal/port
             - github.com/roced/roced/dataplane/internal/transport

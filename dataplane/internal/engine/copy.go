@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"github.com/roced/roced/dataplane/internal/fifo"
 	"github.com/roced/roced/dataplane/internal/memory"
 	"github.com/roced/roced/dataplane/internal/transport"
 )
@@ -27,17 +28,17 @@ type Copier interface {
 }
 
 type copies struct {
-	staged  queue[*Copy]
-	running *Copy                     // the one that the Copier has been called for
-	sending *Copy                     // the one whose QPs are sending what it has loaded
-	late    [loading + 1]queue[*Copy] // those that were late and have ended, by kind
+	staged  fifo.Queue[*Copy]
+	running *Copy                          // the one that the Copier has been called for
+	sending *Copy                          // the one whose QPs are sending what it has loaded
+	late    [loading + 1]fifo.Queue[*Copy] // those that were late and have ended, by kind
 	spare   []*Copy
 }
 
 // maxSpareCopies bounds the buffers that a burst of many clients leaves behind.
 const maxSpareCopies = 16
 
-func (cs *copies) ended() bool { return cs.late[placing].len()+cs.late[loading].len() > 0 }
+func (cs *copies) ended() bool { return cs.late[placing].Len()+cs.late[loading].Len() > 0 }
 
 // batchFor points the turn at a client's batch, or at a spare one if the client has staged nothing yet.
 func (e *Engine) batchFor(client *Client) {
@@ -62,7 +63,7 @@ func (e *Engine) noteStaged(q *QP, kind copyState) {
 		last := len(cs.spare) - 1
 		client.copy, cs.spare = cs.spare[last], cs.spare[:last]
 		client.copy.Client, client.copy.kind = client, kind
-		cs.staged.push(client.copy)
+		cs.staged.Push(client.copy)
 	}
 	q.copying, client.copy.qps = kind, append(client.copy.qps, q)
 }
@@ -72,13 +73,13 @@ func (c *Client) stalled() bool { return c.copy != nil && c.copy.late }
 
 // runCopies reports false if another step has taken over meanwhile.
 func (e *Engine) runCopies(copier Copier) bool {
-	return e.copies.staged.len() == 0 || e.runStagedCopies(copier)
+	return e.copies.staged.Len() == 0 || e.runStagedCopies(copier)
 }
 
 func (e *Engine) runStagedCopies(copier Copier) bool {
-	for step := e.steps; e.copies.staged.len() > 0; {
+	for step := e.steps; e.copies.staged.Len() > 0; {
 		e.flush() // nothing that is ready has to wait for this client's pages
-		c := e.copies.staged.pop()
+		c := e.copies.staged.Pop()
 		e.copies.running = c
 		done := copier.Copy(c)
 		if e.steps != step {
@@ -114,19 +115,19 @@ func (e *Engine) copied(c *Copy) {
 	if c.Client.removed {
 		e.endCopy(c) // there may be no further step
 	} else {
-		e.copies.late[c.kind].push(c)
+		e.copies.late[c.kind].Push(c)
 	}
 }
 
 func (e *Engine) endLateCopies(kind copyState) {
-	for e.copies.late[kind].len() > 0 {
+	for e.copies.late[kind].Len() > 0 {
 		e.endLateCopy(kind)
 	}
 }
 
 func (e *Engine) endLateCopy(kind copyState) {
 	e.busy = true
-	e.endCopy(e.copies.late[kind].pop())
+	e.endCopy(e.copies.late[kind].Pop())
 }
 
 // endCopy lets the QPs go on, and then the requests that have waited.

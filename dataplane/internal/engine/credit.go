@@ -77,7 +77,7 @@ func (e *Engine) joinAccount(q *QP) {
 	a := c.accounts[key.addr]
 	if a == nil {
 		a = &account{engine: e, peer: c.peers.join(key.addr)}
-		a.timer.account, c.accounts[key.addr] = a, a
+		a.timer.owner, c.accounts[key.addr] = a, a
 	}
 	s := c.shares[key]
 	if s == nil {
@@ -200,7 +200,7 @@ const reservePart = 4
 func (a *account) take(q *QP) int {
 	granted, p := q.granted, q.lineToJoin().pool
 	q.granted = 0
-	if p.lines.len() == 0 {
+	if p.lines.Len() == 0 {
 		if room := a.room(q, p); room > 0 {
 			a.count(q, p, q.counted)
 			return granted + room
@@ -274,7 +274,7 @@ func (a *account) grant() {
 		a.follow(now, path, sent, a.inFlight())
 	}
 	for _, p := range [...]*pool{&a.answered, &a.doubtful, &a.unreliable} {
-		if p.lines.len() > 0 && !a.grantFrom(p) {
+		if p.lines.Len() > 0 && !a.grantFrom(p) {
 			a.setTimer()
 		}
 	}

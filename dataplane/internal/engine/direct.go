@@ -24,7 +24,7 @@ type direct struct {
 
 	links    []*Link // where the last packet went
 	toWake   *Engine
-	waitsFor *Engine // one whose inbox was crowded
+	waitsFor *Engine // one whose inbox has paused its senders
 	departed uint32
 	encoded  []byte
 }
@@ -62,7 +62,7 @@ func (s *direct) deliver(path *port.Path, p *wire.Packet, add func(*inbox) bool)
 }
 
 func (s *direct) addedTo(e *Engine) {
-	if e.receiver.inbox.crowded.Load() {
+	if e.receiver.inbox.paused.Load() {
 		s.waitsFor = e
 	}
 	if e != s.toWake {
@@ -117,7 +117,7 @@ func (s *direct) Flush() bool {
 
 // Room makes all data wait for a receiver that is behind, as a fabric with flow control does.
 func (s *direct) Room() (data, all int) {
-	if e := s.waitsFor; e != nil && e.receiver.inbox.crowded.Load() && !e.link.Down.Load() {
+	if e := s.waitsFor; e != nil && e.receiver.inbox.paused.Load() && !e.link.Down.Load() {
 		return 0, math.MaxInt
 	}
 	s.waitsFor = nil

@@ -192,5 +192,5 @@ func (e *Engine) Deadline() Time {
 		return e.turn.NotifyDeadline()
 	}
 	return min(e.timers.next(), e.heldDeadline(), e.turn.NotifyDeadline(),
-		e.lanes[toLink].deadline(e.mads.waiting.len() > 0), e.lanes[toSelf].deadline(false))
+		e.lanes[toLink].deadline(e.mads.waiting.Len() > 0), e.lanes[toSelf].deadline(false))
 }

@@ -2,7 +2,6 @@ package engine
 
 import (
 	"bytes"
-	"container/heap"
 	"net/netip"
 
 	"github.com/roced/roced/dataplane/internal/transport"
@@ -15,7 +14,7 @@ import (
 // faults is an engine's part in them.
 type faults struct {
 	cm        faultState // of QP 1
-	held      heldPackets
+	held      timers
 	heldBytes int
 	holds     uint64
 }
@@ -65,9 +64,9 @@ func (e *Engine) sendAt(due Time, out outgoing, p *wire.Packet) {
 	default:
 		f.holds++
 		f.heldBytes += heldOverhead + len(p.Payload)
-		held := &heldPacket{out, *p, due, f.holds}
+		held := &heldPacket{out, *p}
 		held.packet.Payload = bytes.Clone(p.Payload)
-		heap.Push(&f.held, held)
+		f.held.noLaterThan(&timer{order: f.holds, owner: held}, due)
 	}
 }
 
@@ -75,20 +74,23 @@ func (e *Engine) sendAt(due Time, out outgoing, p *wire.Packet) {
 func (e *Engine) sendHeld() {
 	f := &e.faults
 	for left := e.credit.quantum; left > 0 && f.held.next() <= e.turn.Now; left-- {
-		if l := e.laneTo(f.held[0].to); l.room(e.turn.Now) == 0 {
+		if l := e.laneOfHeld(); l.room(e.turn.Now) == 0 {
 			l.full = true
 			return
 		}
-		held := heap.Pop(&f.held).(*heldPacket)
+		held := f.held.pop().(*heldPacket)
 		f.heldBytes -= heldOverhead + len(held.packet.Payload)
 		e.emit(&held.outgoing, &held.packet)
 		e.busy = true
 	}
 }
 
+// laneOfHeld is the way of the first packet that is held.
+func (e *Engine) laneOfHeld() *lane { return e.laneTo(e.faults.held[0].owner.(*heldPacket).to) }
+
 // heldDeadline is when sendHeld is next due. While the link is full, its lane says when to look again.
 func (e *Engine) heldDeadline() Time {
-	if held := e.faults.held; len(held) > 0 && !e.laneTo(held[0].to).full {
+	if held := e.faults.held; len(held) > 0 && !e.laneOfHeld().full {
 		return held.next()
 	}
 	return Never
@@ -135,31 +137,4 @@ func (t *template) withMark() *template {
 type heldPacket struct {
 	outgoing
 	packet wire.Packet
-	due    Time
-	number uint64 // orders those that are due together
-}
-
-// heldPackets is a heap.
-type heldPackets []*heldPacket
-
-func (h heldPackets) Len() int      { return len(h) }
-func (h heldPackets) Swap(i, j int) { h[i], h[j] = h[j], h[i] }
-func (h *heldPackets) Push(x any)   { *h = append(*h, x.(*heldPacket)) }
-
-func (h heldPackets) Less(i, j int) bool {
-	return h[i].due < h[j].due || h[i].due == h[j].due && h[i].number < h[j].number
-}
-
-func (h *heldPackets) Pop() any {
-	last := len(*h) - 1
-	held := (*h)[last]
-	(*h)[last], *h = nil, (*h)[:last]
-	return held
-}
-
-func (h heldPackets) next() Time {
-	if len(h) == 0 {
-		return Never
-	}
-	return h[0].due
 }

@@ -10,11 +10,11 @@ import (
 
 const (
 	// Senders wait for an inbox that holds this much.
-	crowdedBytes, crowdedDatagrams = 4 << 20, 4096
+	pauseBytes, pauseDatagrams = 4 << 20, 4096
 	// It drops only at this much, since each of many senders may still finish its turn.
 	inboxBytes, inboxDatagrams = 64 << 20, 64 << 10
 	// InboxBacklog is how many packets of 1 KiB that is before senders wait.
-	InboxBacklog = crowdedBytes >> 10
+	InboxBacklog = pauseBytes >> 10
 	// A batch from an inbox is at least a sender's turn.
 	batchBytes, batchDatagrams = 512 << 10, 256
 )
@@ -23,7 +23,7 @@ const (
 // It has two halves: one fills while the owner reads the other.
 type inbox struct {
 	waiting atomic.Bool // filling is not empty
-	crowded atomic.Bool
+	paused  atomic.Bool // senders are to wait
 
 	mu      sync.Mutex
 	filling inboxHalf
@@ -74,8 +74,8 @@ func (in *inbox) admit(size int) bool {
 		return false
 	}
 	h.size += size
-	if h.size > crowdedBytes || len(h.datagrams) > crowdedDatagrams {
-		in.crowded.Store(true)
+	if h.size > pauseBytes || len(h.datagrams) > pauseDatagrams {
+		in.paused.Store(true)
 	}
 	if len(h.datagrams) == 0 {
 		in.waiting.Store(true)
@@ -150,8 +150,8 @@ func (in *inbox) Receive(out []port.Datagram) []port.Datagram {
 		in.reading, in.filling = in.filling, inboxHalf{h.datagrams[:0], h.packets[:0], h.bytes[:0], h.loans, 0}
 		in.read, in.open = 0, nil
 		in.waiting.Store(false)
-		if in.crowded.Load() {
-			in.crowded.Store(false)
+		if in.paused.Load() {
+			in.paused.Store(false)
 		}
 		in.mu.Unlock()
 	}

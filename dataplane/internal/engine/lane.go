@@ -3,6 +3,7 @@ package engine
 import (
 	"time"
 
+	"github.com/roced/roced/dataplane/internal/fifo"
 	"github.com/roced/roced/dataplane/internal/port"
 )
 
@@ -21,7 +22,7 @@ const (
 type lane struct {
 	sender  port.Sender
 	quantum int
-	clients queue[*readyQueue]
+	clients fifo.Queue[*readyQueue]
 
 	used     bool // the sender has been called since it was flushed
 	full     bool // QPs are waiting for room
@@ -39,14 +40,14 @@ const (
 // readyQueue is a client's QPs that want a turn on one lane.
 type readyQueue struct {
 	client *Client
-	qps    queue[*QP]
+	qps    fifo.Queue[*QP]
 	active bool // it is in the lane's queue
 }
 
 func (l *lane) activate(ready *readyQueue) {
-	if !ready.active && ready.qps.len() > 0 && !ready.client.stalled() {
+	if !ready.active && ready.qps.Len() > 0 && !ready.client.stalled() {
 		ready.active = true
-		l.clients.push(ready)
+		l.clients.Push(ready)
 	}
 }
 
@@ -85,7 +86,7 @@ func (l *lane) flush(now Time) {
 
 func (l *lane) deadline(otherWork bool) Time {
 	switch {
-	case !l.full && (l.clients.len() > 0 || otherWork):
+	case !l.full && (l.clients.Len() > 0 || otherWork):
 		return 0
 	case l.retryAt != 0:
 		return l.retryAt

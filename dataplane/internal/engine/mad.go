@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/roced/roced/dataplane/internal/fifo"
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/wire"
 )
@@ -18,7 +19,7 @@ type MAD struct {
 // mads is an engine's side of QP 1.
 type mads struct {
 	paidAt  Time // when the rate will have allowed those that arrived so far
-	waiting queue[outgoingMAD]
+	waiting fifo.Queue[outgoingMAD]
 }
 
 type outgoingMAD struct {
@@ -57,21 +58,21 @@ func (e *Engine) receiveMAD(headers wire.IPUDP, p *wire.Packet) {
 func (c Control) SendMADs(flow wire.Flow, hop *Hop, mads [][]byte) {
 	e, to := c.engine, newTemplate(flow, hop)
 	for _, data := range mads {
-		if e.mads.waiting.len() == maxWaitingMADs {
+		if e.mads.waiting.Len() == maxWaitingMADs {
 			e.counters[transport.SendErrors]++
 			continue
 		}
-		e.mads.waiting.push(outgoingMAD{to, data})
+		e.mads.waiting.Push(outgoingMAD{to, data})
 	}
 }
 
 func (e *Engine) sendMADs() {
-	for l := &e.lanes[toLink]; e.mads.waiting.len() > 0; {
+	for l := &e.lanes[toLink]; e.mads.waiting.Len() > 0; {
 		if _, room := l.use().Room(); room == 0 && l.room(e.turn.Now) == 0 {
 			l.full = true
 			return
 		}
-		mad := e.mads.waiting.pop()
+		mad := e.mads.waiting.Pop()
 		e.out.qp, e.out.to, e.out.mtu = nil, mad.to, wire.MaxPathMTU
 		e.out.Send(&wire.Packet{
 			Opcode: wire.UD + wire.OpSendOnly, PKey: wire.DefaultPKey, DestQP: wire.GSI, QKey: wire.GSIQKey, SrcQP: wire.GSI,

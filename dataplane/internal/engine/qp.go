@@ -88,7 +88,7 @@ func (c *Client) NewQP(slot int, cfg transport.Config) *QP {
 	const maxWindowBytes = 1 << 20
 	cfg.MaxWindow, cfg.MaxWindowBytes = c.engine.credit.window, maxWindowBytes
 	q := &QP{client: c, number: cfg.Number, slot: slot, pd: cfg.PD, kind: cfg.Type, sq: cfg.SQ}
-	q.timer.qp = q
+	q.timer.owner = q
 	q.faults.QP = c.engine.link.Faults.NewQP(c.who)
 	q.faults.Subject.QP, cfg.Subject = cfg.Number, &q.faults.QP
 	q.transport, q.context = transport.New(cfg), c.ahs

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"github.com/roced/roced/dataplane/internal/fifo"
 	"github.com/roced/roced/dataplane/internal/port"
 	"github.com/roced/roced/dataplane/internal/transport"
 	"github.com/roced/roced/internal/wire"
@@ -12,9 +13,9 @@ import (
 
 type receiver struct {
 	queues    []port.Receiver
-	inbox     inbox          // from this process: other engines, other links, and this link to itself
-	resumed   queue[*Client] // those with postponed datagrams that can be delivered
-	backlog   queue[*QP]     // those that hold packets whose turn has come
+	inbox     inbox               // from this process: other engines, other links, and this link to itself
+	resumed   fifo.Queue[*Client] // those with postponed datagrams that can be delivered
+	backlog   fifo.Queue[*QP]     // those that hold packets whose turn has come
 	batch     []port.Datagram
 	packet    wire.Packet
 	icrc      icrcChecker
@@ -24,17 +25,17 @@ type receiver struct {
 	encoded []byte
 }
 
-func (r *receiver) pending() bool { return r.resumed.len()+r.backlog.len() > 0 || !r.inbox.empty() }
+func (r *receiver) pending() bool { return r.resumed.Len()+r.backlog.Len() > 0 || !r.inbox.empty() }
 
 // receive takes one batch from each source, and reports whether any had one.
 func (e *Engine) receive() (busy bool) {
 	r := &e.receiver
-	for range r.resumed.len() {
-		e.receivePostponed(r.resumed.pop())
+	for range r.resumed.Len() {
+		e.receivePostponed(r.resumed.Pop())
 		busy = true
 	}
-	for range r.backlog.len() {
-		e.receiveBacklog(r.backlog.pop())
+	for range r.backlog.Len() {
+		e.receiveBacklog(r.backlog.Pop())
 		busy = true
 	}
 	if !r.inbox.empty() {
@@ -86,7 +87,7 @@ func (e *Engine) postpone(c *Client, d *port.Datagram) {
 func (e *Engine) resumeReceiving(c *Client) {
 	if c.postponed != nil && !c.resuming {
 		c.resuming = true
-		e.receiver.resumed.push(c)
+		e.receiver.resumed.Push(c)
 	}
 }
 

@@ -2,20 +2,23 @@ package engine
 
 import "container/heap"
 
-// timer is a QP's or an account's.
+// timer is a QP's, an account's or a held packet's.
 type timer struct {
-	at      Time
-	place   int // its index in the heap, plus 1; 0 if it is not set
-	qp      *QP
-	account *account
+	at    Time
+	order uint64 // of those that are due together
+	place int    // its index in the heap, plus 1; 0 if it is not set
+	owner any
 }
 
 // timers is a heap. A timer may be earlier than its QP's deadline,
 // which moves on at every ACK; it is put right when it fires.
 type timers []*timer
 
-func (t timers) Len() int           { return len(t) }
-func (t timers) Less(i, j int) bool { return t[i].at < t[j].at }
+func (t timers) Len() int { return len(t) }
+
+func (t timers) Less(i, j int) bool {
+	return t[i].at < t[j].at || t[i].at == t[j].at && t[i].order < t[j].order
+}
 
 func (t timers) Swap(i, j int) {
 	t[i], t[j] = t[j], t[i]
@@ -41,7 +44,8 @@ func (t timers) next() Time {
 	return t[0].at
 }
 
-func (t *timers) pop() *timer { return heap.Pop(t).(*timer) }
+// pop returns the owner of the first timer.
+func (t *timers) pop() any { return heap.Pop(t).(*timer).owner }
 
 func (t *timers) noLaterThan(one *timer, at Time) {
 	switch {

@@ -29,16 +29,17 @@ func (e *Engine) schedule(q *QP) {
 		ready = &q.client.ready[laneCount+kind]
 	}
 	q.scheduled = true
-	ready.qps.push(q)
+	ready.qps.Push(q)
 	e.lanes[kind].activate(ready)
 }
 
 func (e *Engine) expireTimers() {
 	for e.timers.next() <= e.turn.Now {
-		if due := e.timers.pop(); due.qp != nil {
-			e.expire(due.qp)
-		} else {
-			due.account.expire()
+		switch owner := e.timers.pop().(type) {
+		case *QP:
+			e.expire(owner)
+		case *account:
+			owner.expire()
 		}
 	}
 }
@@ -67,10 +68,10 @@ func (e *Engine) transmit() (busy bool) {
 	for i := range e.lanes {
 		l := &e.lanes[i]
 		work := budget{packets: l.quantum, turns: maxTurns}
-		for n := l.clients.len(); n > 0 && work.left() && !l.full; n-- {
+		for n := l.clients.Len(); n > 0 && work.left() && !l.full; n-- {
 			l.full = l.room(e.turn.Now) == 0
 			if !l.full {
-				e.serveClient(l, l.clients.pop(), &work)
+				e.serveClient(l, l.clients.Pop(), &work)
 				busy = true
 			}
 		}
@@ -84,12 +85,12 @@ type budget struct{ packets, turns int }
 func (b *budget) left() bool { return b.packets > 0 && b.turns > 0 }
 
 func (e *Engine) serveClient(l *lane, ready *readyQueue, work *budget) {
-	for n := ready.qps.len(); n > 0 && work.left() && !ready.client.stalled(); n-- {
+	for n := ready.qps.Len(); n > 0 && work.left() && !ready.client.stalled(); n-- {
 		room := l.room(e.turn.Now)
 		if room == 0 {
 			break
 		}
-		q := ready.qps.pop()
+		q := ready.qps.Pop()
 		work.turns--
 		if !e.owns(q) {
 			continue
@@ -160,6 +161,6 @@ func (e *Engine) account(q *QP) {
 	}
 	if q.transport.Backlogged() && !q.backlogged {
 		q.backlogged = true
-		e.receiver.backlog.push(q)
+		e.receiver.backlog.Push(q)
 	}
 }

@@ -333,7 +333,7 @@ func TestTooManyMovesLoseOnlyThatRegion(t *testing.T) {
 	s, mem := newSpace(t, self()), privatePages(t, 1)
 	greedy, other := spanOf(s, RegionSpec{}, mem).grant.key, spanOf(s, RegionSpec{}, mem).grant.key
 	s.Hold()
-	s.Move(new(ForkedChild), other, addrOf(mem), pageSize, 0) // the region is not that process's
+	s.Move(new(Process), other, addrOf(mem), pageSize, 0) // the region is not that process's
 	for i := range uint64(maxMoves + 1) {
 		s.Move(nil, greedy, i, 1, 0)
 	}

@@ -34,7 +34,7 @@ func (s *Space) Resume() { s.moving.Unlock() }
 
 // Move records, during a Hold, that pages of a region have moved in the process that registered it.
 // child is nil for the client's own process.
-func (s *Space) Move(child *ForkedChild, key uint32, addr, length, to uint64) {
+func (s *Space) Move(child *Process, key uint32, addr, length, to uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	g := s.keys.Get(key >> tagBits)

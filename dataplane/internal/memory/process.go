@@ -9,6 +9,7 @@ import (
 	"path"
 	"strconv"
 	"strings"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 )
@@ -23,7 +24,24 @@ type Process struct {
 	pid           int  // as the client's /proc has it
 	canQuery      bool // the kernel has PROCMAP_QUERY (Linux 6.11)
 	byPID         byPID
+
+	forked bool
+	left   atomic.Bool
 }
+
+// AsForkedChild marks a process that has inherited its client by fork, and returns it. For nil it returns one that has left.
+// The client and its regions can outlive such a process, and accesses to those regions then fail.
+func AsForkedChild(p *Process) *Process {
+	if p == nil {
+		p = new(Process)
+		p.Leave()
+	}
+	p.forked = true
+	return p
+}
+
+// Leave makes all later accesses fail. Close follows once none is under way.
+func (p *Process) Leave() { p.left.Store(true) }
 
 // OpenProcess takes over the client's /proc/self/mem and /proc/self/maps.
 func OpenProcess(mem, maps *os.File) (*Process, error) {
@@ -67,7 +85,11 @@ func (p *Process) PID() int { return p.pid }
 func (p *Process) OnDemand() bool { return p.canQuery }
 
 // Ended is part of AddressSpace. The file is then empty, where an unmapped address gives an error.
+// The client outlives a forked child, and must hear of its failures.
 func (p *Process) Ended() bool {
+	if p.forked {
+		return false
+	}
 	n, err := unix.Pread(p.memFD, make([]byte, 1), 0)
 	return n == 0 && err == nil
 }
@@ -79,6 +101,9 @@ func (p *Process) Close() {
 
 // Read is part of AddressSpace.
 func (p *Process) Read(segments []Segment, check bool, counts *Counts) int {
+	if p.left.Load() {
+		return 0
+	}
 	// Like a NIC, the mem file still reads a page that the program has made unreadable for itself.
 	if copied, ok := p.copyByPID(unix.SYS_PROCESS_VM_READV, segments, counts); ok && (check || copied == totalLength(segments)) {
 		return copied
@@ -99,6 +124,9 @@ func totalLength(segments []Segment) (bytes int) {
 
 // Write is part of AddressSpace.
 func (p *Process) Write(segments []Segment, counts *Counts) int {
+	if p.left.Load() {
+		return 0
+	}
 	if copied, ok := p.copyByPID(unix.SYS_PROCESS_VM_WRITEV, segments, counts); ok {
 		return copied
 	}
@@ -123,6 +151,9 @@ func (p *Process) allowed(known *Mapping, start uint64, length int, protection u
 
 // MappingAt is part of AddressSpace.
 func (p *Process) MappingAt(addr uint64) Mapping {
+	if p.left.Load() {
+		return Mapping{}
+	}
 	if p.canQuery {
 		m, _ := queryMapping(p.mapsFD, addr, 0) // it is zero if there is none
 		return m

@@ -26,10 +26,10 @@ type RegionSpec struct {
 	Addr, Length, IOVA uint64
 	Access             rdma.Access
 	Shared             *SharedPages
-	Dmabuf             *os.File     // if set, Addr is an offset in that. The caller closes it
-	ForkedChild        *ForkedChild // whose memory it is; nil for the client's own
-	Unbacked           bool         // the client could not fault the pages in
-	SameRange          bool         // for Replace: the range is not registered anew, so the region keeps its pages
+	Dmabuf             *os.File // if set, Addr is an offset in that. The caller closes it
+	ForkedChild        *Process // whose memory it is; nil for the client's own
+	Unbacked           bool     // the client could not fault the pages in
+	SameRange          bool     // for Replace: the range is not registered anew, so the region keeps its pages
 }
 
 // SharedPages says that the client's addresses from Addr on are a sealed memfd
@@ -43,7 +43,7 @@ type SharedPages struct {
 type Region struct {
 	space      *Space
 	from       AddressSpace // nil if only the mapped part can be reached
-	child      *ForkedChild
+	child      *Process
 	pid        int
 	placement  *placement
 	known      atomic.Pointer[knownMappings]

@@ -2,23 +2,6 @@ package transport
 
 import "time"
 
-// ackPolicy decides which of a QP's requests ask for an ACK, and when the QP
-// acknowledges a message that did not ask.
-type ackPolicy interface {
-	// ask reports whether a packet of a SEND or WRITE sets AckReq.
-	ask(now Time, need ackNeed, window int) bool
-	// cover stands for calls of ask with ackCovered, as many of most as would report false. It returns how many.
-	cover(most, window int) int
-	// extraWait is how much longer than a round trip the ACK of the latest packet may take.
-	extraWait() Time
-	// allAcknowledged says that the peer has acknowledged all that was sent.
-	allAcknowledged()
-	// probed says that an ACK was overdue.
-	probed(now Time)
-	// ackDeadline is told of each message that arrives, and returns when to acknowledge it if it did not ask.
-	ackDeadline(now Time) Time
-}
-
 // ackNeed is what the requester knows of a packet's ACK.
 type ackNeed uint8
 
@@ -28,11 +11,13 @@ const (
 	ackNecessary                // a completion, the window or the send queue waits for it
 )
 
-// delayedAcks lets one ACK serve a run of small unsignalled messages: in request and reply,
+// ackPolicy decides which of a QP's requests ask for an ACK, and when the QP acknowledges a message that did not ask.
+//
+// It lets one ACK serve a run of small unsignalled messages: in request and reply,
 // an ACK for each would double the frames. Only every 16th message of a run asks. When the run
 // ends, a roced responder acknowledges the rest by itself. Other responders never do, so
 // a probe has to draw that ACK. If the run has saved fewer packets than that costs, every message asks for a while.
-type delayedAcks struct {
+type ackPolicy struct {
 	unasked  int // packets since the last that asked
 	sentAt   Time
 	interval Time // between the last two messages sent, if the last did not ask; else 0
@@ -57,13 +42,15 @@ const (
 	acksInWindow, maxAckSpacing = 4, 128
 )
 
-func (d *delayedAcks) cover(most, window int) int {
+// cover stands for calls of ask with ackCovered, as many of most as would report false. It returns how many.
+func (d *ackPolicy) cover(most, window int) int {
 	n := max(min(most, min(window/acksInWindow, maxAckSpacing-1)-d.unasked), 0)
 	d.unasked += n
 	return n
 }
 
-func (d *delayedAcks) ask(now Time, need ackNeed, window int) bool {
+// ask reports whether a packet of a SEND or WRITE sets AckReq.
+func (d *ackPolicy) ask(now Time, need ackNeed, window int) bool {
 	if need == ackCovered && d.cover(1, window) == 1 {
 		return false
 	}
@@ -77,17 +64,18 @@ func (d *delayedAcks) ask(now Time, need ackNeed, window int) bool {
 	return true
 }
 
-// extraWait allows for a responder that has seen a longer interval than the requester.
-func (d *delayedAcks) extraWait() Time { return 3 * d.interval }
+// extraWait is how much longer than a round trip the latest packet's ACK may take. It allows for a responder that has seen a longer interval than the requester.
+func (d *ackPolicy) extraWait() Time { return 3 * d.interval }
 
-func (d *delayedAcks) allAcknowledged() {
+func (d *ackPolicy) allAcknowledged() {
 	if d.interval != 0 {
 		d.askFor = 0 // the peer did so unasked
 	}
 	d.unasked, d.interval = 0, 0
 }
 
-func (d *delayedAcks) probed(now Time) {
+// probed says that an ACK was overdue.
+func (d *ackPolicy) probed(now Time) {
 	if d.interval != 0 && d.saved < probeCost {
 		d.askFor = min(max(2*d.askFor, minAskFor), maxAskFor)
 		d.askUntil = now + d.askFor
@@ -95,7 +83,8 @@ func (d *delayedAcks) probed(now Time) {
 	d.interval, d.saved = 0, 0
 }
 
-func (d *delayedAcks) ackDeadline(now Time) Time {
+// ackDeadline is told of each message that arrives, and returns when to acknowledge it if it did not ask.
+func (d *ackPolicy) ackDeadline(now Time) Time {
 	interval := now - d.receivedAt
 	d.receivedAt = now
 	if interval >= maxRunInterval {

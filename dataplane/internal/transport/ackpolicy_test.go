@@ -71,7 +71,7 @@ func TestPeerThatOnlyAnswersWhenAsked(t *testing.T) {
 }
 
 func TestProbeAfterALongRunChangesNothing(t *testing.T) {
-	var d delayedAcks
+	var d ackPolicy
 	now := time.Second
 	for range 40 {
 		now += 10 * time.Microsecond

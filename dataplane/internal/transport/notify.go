@@ -3,6 +3,7 @@ package transport
 import (
 	"time"
 
+	"github.com/roced/roced/dataplane/internal/fifo"
 	"github.com/roced/roced/internal/abi"
 )
 
@@ -16,9 +17,9 @@ const quietPatience = time.Millisecond
 // notifications are what one worker has yet to tell programs.
 type notifications struct {
 	news   []*abi.Waiters
-	fresh  []quietEvent     // it has yet to look whether their loops sleep
-	marked fifo[quietEvent] // oldest first
-	held   []heldEvent      // of moderated CQs, by when they are due
+	fresh  []quietEvent           // it has yet to look whether their loops sleep
+	marked fifo.Queue[quietEvent] // oldest first
+	held   []heldEvent            // of moderated CQs, by when they are due
 }
 
 type quietEvent struct {
@@ -35,7 +36,7 @@ func (e *notifications) addNews(w *abi.Waiters) {
 
 // Notify wakes the threads and loops that sleep, and writes the quiet events that are overdue at now.
 func (t *Turn) Notify(now Time) {
-	if e := &t.notifications; len(e.news)+len(e.fresh)+e.marked.len()+len(e.held) > 0 {
+	if e := &t.notifications; len(e.news)+len(e.fresh)+e.marked.Len()+len(e.held) > 0 {
 		t.raiseHeld(now)
 		e.notify(now, t.Counters)
 	}
@@ -51,16 +52,16 @@ func (e *notifications) notify(now Time, counters *Counters) {
 	e.news = e.news[:0]
 	for _, event := range e.fresh {
 		if event.cq.announce(event.number, false) {
-			e.marked.push(event)
+			e.marked.Push(event)
 		}
 	}
 	clear(e.fresh)
 	e.fresh = e.fresh[:0]
-	for e.marked.len() > 0 {
-		if oldest := e.marked.front(); oldest.cq.announce(oldest.number, now >= oldest.due) {
+	for e.marked.Len() > 0 {
+		if oldest := e.marked.Front(); oldest.cq.announce(oldest.number, now >= oldest.due) {
 			return
 		}
-		e.marked.pop()
+		e.marked.Pop()
 	}
 }
 
@@ -70,8 +71,8 @@ func (t *Turn) NotifyDeadline() Time {
 	switch {
 	case len(e.news)+len(e.fresh) > 0:
 		return 0
-	case e.marked.len() > 0:
-		due = e.marked.front().due
+	case e.marked.Len() > 0:
+		due = e.marked.Front().due
 	}
 	if len(e.held) > 0 {
 		due = min(due, e.held[0].due)

@@ -3,6 +3,7 @@ package transport
 import (
 	"sync"
 
+	"github.com/roced/roced/dataplane/internal/fifo"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/rdma"
 )
@@ -24,7 +25,7 @@ type CQ struct {
 	quietEvents uint64
 	moderation  moderation
 	troubles    cqTroubles
-	traced      fifo[tracedWC] // whose polls are yet to be timed
+	traced      fifo.Queue[tracedWC] // whose polls are yet to be timed
 }
 
 // NewCQ serves an empty ring.
@@ -45,7 +46,7 @@ func (cq *CQ) push(t *Turn, wcs []rdma.WC, inline []abi.InlineReceive, solicited
 	cq.mu.Lock()
 	consumer := cq.ring.Consumer()
 	cq.notePush(t.Now, consumer, wcs)
-	if cq.traced.len() > 0 {
+	if cq.traced.Len() > 0 {
 		cq.tracePolls(consumer)
 	}
 	n := min(len(wcs), cq.ring.Cap()-cq.ring.Distance(consumer, cq.head))
@@ -116,7 +117,7 @@ func (cq *CQ) Resize(ring abi.Ring, depth int) error {
 	}
 	moveEntries(&ring, &cq.ring, tail, n)
 	cq.ring, cq.head = ring, uint32(n)
-	cq.traced.clear()
+	cq.traced.Clear()
 	return nil
 }
 

@@ -59,7 +59,7 @@ type requester struct {
 func (q *QP) choosePolicies() {
 	r := &q.req
 	r.recovery = retransmission{attr: &q.attr, flight: &r.flight, rtt: &r.rtt, path: &q.path, lastGap: noSeq, timed: noSeq}
-	r.acks, r.longest = new(delayedAcks), longestFlight(q.mtu)
+	r.acks, r.longest = ackPolicy{}, longestFlight(q.mtu)
 	limits := congestion.Limits{Short: min(q.cfg.MaxWindow, q.cfg.MaxWindowBytes/q.mtu), Long: r.longest}
 	r.congestion = congestion.New(limits, q.mtu, &r.rtt)
 }

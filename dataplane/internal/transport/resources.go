@@ -62,12 +62,12 @@ type replay struct {
 const maxReplays = 1024
 
 func (r *responder) responding() bool {
-	return r.resources.due < r.resources.count || r.replays.len() > 0
+	return r.resources.due < r.resources.count || r.replays.Len() > 0
 }
 
 // waitingResponses yields them in the order of sending.
 func (r *responder) waitingResponses(yield func(*resource) bool) {
-	for i, replays := r.resources.due, r.replays.all(); i < r.resources.count || len(replays) > 0; {
+	for i, replays := r.resources.due, r.replays.All(); i < r.resources.count || len(replays) > 0; {
 		var res *resource
 		if len(replays) > 0 && replays[0].after <= i {
 			res, replays = &replays[0].resource, replays[1:]
@@ -138,11 +138,11 @@ func (q *QP) receiveDuplicate(t *Turn, p *wire.Packet, m wire.Mask) {
 		case !q.agreed():
 			res.restart(p)
 			resources.due = min(resources.due, i-1)
-		case r.replays.len() < maxReplays && !q.willReplay(p.PSN, packets):
+		case r.replays.Len() < maxReplays && !q.willReplay(p.PSN, packets):
 			again := replay{*res, resources.count}
 			again.fresh = false
 			again.restart(p)
-			r.replays.push(again)
+			r.replays.Push(again)
 		}
 		return
 	}
@@ -151,7 +151,7 @@ func (q *QP) receiveDuplicate(t *Turn, p *wire.Packet, m wire.Mask) {
 // willReplay reports whether a waiting replay has those packets still to send. On a slow link, repeated
 // requests would otherwise pile up, and hold later ones back until the requester has spent its retries.
 func (q *QP) willReplay(psn wire.PSN, packets int) bool {
-	return slices.ContainsFunc(q.resp.replays.all(), func(waiting replay) bool {
+	return slices.ContainsFunc(q.resp.replays.All(), func(waiting replay) bool {
 		skip := psn.Sub(waiting.next)
 		return skip >= 0 && skip+packets <= q.packetsFor(int(waiting.length))
 	})
@@ -187,11 +187,11 @@ func (r *responder) firstHeldRequest() (index uint32, held bool) {
 func (q *QP) sendResponses(t *Turn) Next {
 	after := Idle
 	for resources, replays := &q.resp.resources, &q.resp.replays; q.resp.responding(); {
-		if replays.len() > 0 && replays.front().after <= resources.due {
-			if next := q.sendWholeResponse(t, &replays.front().resource); next != progressed {
+		if replays.Len() > 0 && replays.Front().after <= resources.due {
+			if next := q.sendWholeResponse(t, &replays.Front().resource); next != progressed {
 				return max(next, after)
 			}
-			replays.pop()
+			replays.Pop()
 			continue
 		}
 		res := resources.at(resources.due)

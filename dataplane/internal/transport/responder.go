@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"fmt"
 
+	"github.com/roced/roced/dataplane/internal/fifo"
 	"github.com/roced/roced/dataplane/internal/memory"
 	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/rdma"
@@ -42,7 +43,7 @@ type responder struct {
 	injected rdma.WCStatus
 
 	resources resourceQueue
-	replays   fifo[replay]
+	replays   fifo.Queue[replay]
 }
 
 // fault is why a request is refused.

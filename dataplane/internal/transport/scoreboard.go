@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/roced/roced/dataplane/internal/congestion"
+	"github.com/roced/roced/dataplane/internal/fifo"
 	"github.com/roced/roced/internal/wire"
 )
 
@@ -30,7 +31,7 @@ type scoreboard struct {
 	heldBase   seq
 	reach      seq // where its bitmap had to end; gaps beyond that are noted when a later one reaches them
 
-	suspects, lost, repeated fifo[gap]
+	suspects, lost, repeated fifo.Queue[gap]
 	lostPackets              int
 
 	greetings   uint32 // sent
@@ -67,18 +68,18 @@ const (
 
 // deadline gives a suspect a quarter of a round trip, as TCP does (RFC 8985), and what the path has proved to need.
 func (b *scoreboard) deadline(rtt *congestion.RTT) Time {
-	if b.suspects.len() == 0 {
+	if b.suspects.Len() == 0 {
 		return Never
 	}
-	return b.suspects.front().at + cmp.Or(rtt.Least, unknownRTT)/4 + b.slack
+	return b.suspects.Front().at + cmp.Or(rtt.Least, unknownRTT)/4 + b.slack
 }
 
 // forget is for a requester that goes back.
 func (b *scoreboard) forget(unacked seq) {
 	b.answered, b.horizon, b.noted, b.held = unacked, unacked, unacked, b.held[:0]
-	b.suspects.clear()
-	b.lost.clear()
-	b.repeated.clear()
+	b.suspects.Clear()
+	b.lost.Clear()
+	b.repeated.Clear()
 	b.lostPackets, b.unproven, b.awaiting = 0, 0, false
 }
 
@@ -163,8 +164,8 @@ func (q *QP) receiveReport(t *Turn, p *wire.Packet) {
 // recheckRepeated is told that the peer has answered a packet which is just before horizon.
 func (q *QP) recheckRepeated(t *Turn, horizon seq) {
 	b := &q.selective.board
-	for b.repeated.len() > 0 && (horizon > b.repeated.front().later || int32(b.greeted-b.repeated.front().greeting) >= 0) {
-		g := b.repeated.pop()
+	for b.repeated.Len() > 0 && (horizon > b.repeated.Front().later || int32(b.greeted-b.repeated.Front().greeting) >= 0) {
+		g := b.repeated.Pop()
 		if !g.responses && g.to > b.reach {
 			b.horizon, b.noted = max(b.horizon, g.to), min(b.noted, max(b.reach, g.from))
 			g.to = b.reach
@@ -185,7 +186,7 @@ func (q *QP) noteAnswered(t *Turn, end seq) {
 func (q *QP) suspect(t *Turn, g gap) {
 	g.at = t.Now
 	for run := q.firstMissing(g); !run.empty(); run = q.firstMissing(g) {
-		q.selective.board.suspects.push(run)
+		q.selective.board.suspects.Push(run)
 		g.from = run.to
 	}
 }
@@ -235,14 +236,14 @@ func (q *QP) firstMissing(g gap) gap {
 func (q *QP) judgeSuspects(t *Turn) {
 	r, b := &q.req, &q.selective.board
 	for t.Now >= b.deadline(&r.rtt) {
-		g := b.suspects.pop()
+		g := b.suspects.Pop()
 		for run := q.firstMissing(g); !run.empty(); run = q.firstMissing(g) {
 			count := int(run.to - run.from)
 			if r.congestion.Missed(t.Now, int64(run.from), int64(r.high), count) {
 				b.beginEpisode()
 			}
 			t.Counters[SequenceNAKsReceived]++
-			b.lost.push(run)
+			b.lost.Push(run)
 			b.lostPackets += count
 			b.unproven += count
 			g.from = run.to
@@ -287,12 +288,12 @@ func (q *QP) takeStock(t *Turn) {
 	}
 	if r.empty() {
 		b.lostPackets = 0
-		b.suspects.clear()
-		b.lost.clear()
-		b.repeated.clear()
+		b.suspects.Clear()
+		b.lost.Clear()
+		b.repeated.Clear()
 	}
-	for b.suspects.len() > 0 && q.firstMissing(*b.suspects.front()).empty() {
-		b.suspects.pop() // it needs no timer
+	for b.suspects.Len() > 0 && q.firstMissing(*b.suspects.Front()).empty() {
+		b.suspects.Pop() // it needs no timer
 	}
 	if timed := r.recovery.timed; timed != noSeq && (timed < b.answered || b.holds(timed)) {
 		r.recovery.timedPacketArrived(t.Now)
@@ -308,12 +309,12 @@ func (q *QP) takeStock(t *Turn) {
 func (q *QP) survey() {
 	r, b := &q.req, &q.selective.board
 	b.greetingDue = true
-	if b.suspects.len()+b.lost.len() > 0 {
+	if b.suspects.Len()+b.lost.Len() > 0 {
 		return
 	}
-	b.repeated.clear()
-	b.repeated.push(gap{from: r.unacked, to: b.answered, responses: true, later: r.next, greeting: b.greetings + 1})
-	b.repeated.push(gap{from: r.unacked, to: r.next, later: r.next, greeting: b.greetings + 1})
+	b.repeated.Clear()
+	b.repeated.Push(gap{from: r.unacked, to: b.answered, responses: true, later: r.next, greeting: b.greetings + 1})
+	b.repeated.Push(gap{from: r.unacked, to: r.next, later: r.next, greeting: b.greetings + 1})
 	b.noted = r.next
 }
 
@@ -323,12 +324,12 @@ func (q *QP) survey() {
 // If those had to wait, the credit might all be with packets that wait behind the gap.
 func (q *QP) sendRepairs(t *Turn) Next {
 	b := &q.selective.board
-	if b.lost.len() > 0 || q.req.recovery.heard {
+	if b.lost.Len() > 0 || q.req.recovery.heard {
 		defer func(credit int) { t.Credit = credit }(t.Credit)
 		t.Credit = math.MaxInt
 	}
 	next := progressed
-	for next == progressed && b.lost.len() > 0 {
+	for next == progressed && b.lost.Len() > 0 {
 		next = q.repairFirst(t)
 		q.takeStock(t)
 	}
@@ -350,7 +351,7 @@ func (q *QP) sendRepairs(t *Turn) Next {
 // repairFirst deals with the start of the first lost gap.
 func (q *QP) repairFirst(t *Turn) Next {
 	r, b := &q.req, &q.selective.board
-	g := b.lost.front()
+	g := b.lost.Front()
 	run, next := q.firstMissing(*g), progressed
 	if run.empty() {
 		run.from, run.to = g.to, g.to
@@ -364,13 +365,13 @@ func (q *QP) repairFirst(t *Turn) Next {
 	}
 	if sent := int(run.to - run.from); sent > 0 {
 		run.later, run.greeting, b.greetingDue = r.next, b.greetings+1, true
-		b.repeated.push(run)
+		b.repeated.Push(run)
 		b.lostPackets -= sent
 		g.from = run.to
 		r.recovery.lost(t.Now, run.from, run.to)
 	}
 	if g.empty() {
-		b.lost.pop()
+		b.lost.Pop()
 	}
 	return next
 }
@@ -379,7 +380,7 @@ func (q *QP) repairFirst(t *Turn) Next {
 func (q *QP) repeat(t *Turn, run gap) (seq, Next) {
 	r := &q.req
 	count := min(int(run.to-run.from), r.windowRoom())
-	if q.selective.board.repeated.len() == 0 {
+	if q.selective.board.repeated.Len() == 0 {
 		count = max(count, 1) // what is in flight may all be waiting for this
 	}
 	index := r.indexOf(run.from)

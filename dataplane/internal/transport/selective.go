@@ -45,7 +45,7 @@ func (q *QP) Share(path *Path, held *HeldBytes) {
 }
 
 // mayBeRoced reports whether a packet's sender may have selective repeat.
-// Linux's rxe and earlier versions of roced do not set MigReq, and so are greeted only by a QP that may migrate.
+// Linux's rxe does not set MigReq, and so is greeted only by a QP that may migrate.
 func (q *QP) mayBeRoced(p *wire.Packet) bool { return p.MigReq || q.agreed() || q.MayMigrate() }
 
 func (q *QP) agreed() bool { return q.selective != nil && q.selective.agreed }

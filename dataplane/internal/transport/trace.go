@@ -5,6 +5,7 @@ import (
 	"math/bits"
 	"net/netip"
 
+	"github.com/roced/roced/dataplane/internal/fifo"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/rdma"
 	"github.com/roced/roced/internal/trace"
@@ -19,9 +20,9 @@ type Tracer struct {
 	Track  *trace.Track
 	PeerOf func(ah uint32) netip.Addr
 
-	begun, retired uint32          // the send queue's entries before these have begun to leave, and have been counted
-	departures     fifo[departure] // of the entries between the two
-	last           *trace.Request  // the latest that was retired, if it is kept
+	begun, retired uint32                // the send queue's entries before these have begun to leave, and have been counted
+	departures     fifo.Queue[departure] // of the entries between the two
+	last           *trace.Request        // the latest that was retired, if it is kept
 	retransmits    uint64
 	rnr            trace.Event     // the wait that is going on, if its Amount is not 0
 	refused        uint32          // the entry that it holds up
@@ -67,7 +68,7 @@ func (q *QP) traceSent() {
 	}
 	if int32(begun-tr.begun) > 0 {
 		tr.begun = begun
-		tr.departures.push(departure{begun, trace.Now()})
+		tr.departures.Push(departure{begun, trace.Now()})
 	}
 	if again := q.stats.Retransmits - tr.retransmits; again > 0 {
 		now := trace.Now()
@@ -99,8 +100,8 @@ func (q *QP) traceRetired(t *Turn, end uint32, wcs []rdma.WC, unfinished bool) {
 	defer tr.Track.Unlock()
 	var payload uint64
 	for next := 0; tr.retired != end; tr.retired++ {
-		for tr.departures.len() > 0 && int32(tr.departures.front().end-tr.retired) <= 0 {
-			tr.departures.pop()
+		for tr.departures.Len() > 0 && int32(tr.departures.Front().end-tr.retired) <= 0 {
+			tr.departures.Pop()
 		}
 		w, e := q.tracedEntry(tr.retired, flushed || unfinished)
 		signalled := !unfinished && next < len(wcs) && (flushed || q.cfg.SignalAll || w.has(rdma.SendSignaled))
@@ -132,8 +133,8 @@ func (q *QP) traceRetired(t *Turn, end uint32, wcs []rdma.WC, unfinished bool) {
 				Op: w.op().name, Peer: peer, QP: uint32(q.cfg.Number), PeerQP: peerQP, PSN: uint32(psn.psn()), Bytes: bytes,
 				ID: e.ID, Rank: rank, Signalled: signalled, Unfinished: unfinished, Posted: trace.Time(e.Posted), Completed: now,
 			}
-			if tr.departures.len() > 0 {
-				tr.last.Sent = tr.departures.front().at
+			if tr.departures.Len() > 0 {
+				tr.last.Sent = tr.departures.Front().at
 			}
 			if signalled {
 				tr.last.Status, t.traced = uint64(wcs[next].Status), append(t.traced, tracedWC{uint32(next), tr.last, tr.Track})
@@ -185,7 +186,7 @@ func (q *QP) flushTrace(t *Turn) {
 // restart is for a send queue that is now empty at an index.
 func (tr *Tracer) restart(index uint32) {
 	if tr != nil {
-		tr.begun, tr.retired, tr.departures, tr.last = index, index, fifo[departure]{}, nil
+		tr.begun, tr.retired, tr.departures, tr.last = index, index, fifo.Queue[departure]{}, nil
 	}
 }
 
@@ -252,7 +253,7 @@ func (cq *CQ) tracePush(t *Turn, n int) {
 		if int(wc.index) < n && cq.inline { // only the preload library knows the flag
 			wc.index += cq.head
 			cq.ring.Slot(wc.index).WC().Flags |= abi.WCTraced
-			cq.traced.push(wc)
+			cq.traced.Push(wc)
 		}
 	}
 	t.traced = t.traced[:0]
@@ -260,8 +261,8 @@ func (cq *CQ) tracePush(t *Turn, n int) {
 
 // tracePolls reads the stamps in the slots that the client has given back, before those are used again.
 func (cq *CQ) tracePolls(consumer uint32) {
-	for held := cq.ring.Distance(consumer, cq.head); cq.traced.len() > 0 && int(cq.head-cq.traced.front().index) > held; cq.traced.pop() {
-		wc := cq.traced.front()
+	for held := cq.ring.Distance(consumer, cq.head); cq.traced.Len() > 0 && int(cq.head-cq.traced.Front().index) > held; cq.traced.Pop() {
+		wc := cq.traced.Front()
 		if wc.track.Begin() {
 			if stamp := *cq.ring.Slot(wc.index).Stamp(); trace.Time(stamp.Clock) >= wc.request.Completed {
 				wc.request.Polled, wc.request.LackedCore = trace.Time(stamp.Clock), stamp.Wall == 1
