@@ -111,7 +111,8 @@ lab-setup:
 
 test-setup:
 	@scripts/install-packages build lab test
-	@scripts/unpack-promtool build/tools
+	@command -v promtool >/dev/null || scripts/unpack prometheus promtool build/tools
+	@scripts/unpack 'linux-headers-.*-common' ibta_vol1_c12.h build/tools
 	@scripts/as-root $(NFPM) --version >/dev/null
 	@$(MAKE) --no-print-directory lab-setup
 

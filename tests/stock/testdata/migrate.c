@@ -25,6 +25,9 @@ static struct rdma_cm_id *await(struct rdma_event_channel *channel, enum rdma_cm
 static void name_path(struct rdma_cm_id *id, const char *from, const char *to)
 {
 	struct ibv_path_data record = {.flags = IBV_PATH_FLAG_ALTERNATE | IBV_PATH_FLAG_BIDIRECTIONAL};
+	record.path.flowlabel_hoplimit = htonl(0x12345 << 8);
+	record.path.tclass = 0x68;
+	record.path.packetlifetime = 16;
 	MUST(inet_pton(AF_INET6, from, &record.path.sgid) == 1 && inet_pton(AF_INET6, to, &record.path.dgid) == 1);
 	MUST(rdma_set_option(id, RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, &record, sizeof(record)) == 0);
 }
