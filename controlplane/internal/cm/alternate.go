@@ -29,10 +29,9 @@ func (c *Conn) SetAlternate(now time.Time, a Alternate) error {
 	c.paths.named, c.paths.agreed, c.paths.proposed = a.Endpoints, false, !c.passive
 	if !c.passive {
 		c.sendUntilAnswered(now, MAD{TransactionID: c.m.config.Rand.Uint64(), Message: &LAP{
-			IDs: c.ids, RemoteQPN: c.QP.RemoteQPN, RemoteTimeout: responseTimeout, Path: Path{
-				Ports:     Ports{permissiveLID, permissiveLID, a.Local.As16(), a.Remote.As16()},
-				FlowLabel: a.FlowLabel, TrafficClass: a.TrafficClass, HopLimit: HopLimit, ACKTimeout: a.ACKTimeout,
-			},
+			IDs: c.ids, RemoteQPN: c.QP.RemoteQPN, RemoteTimeout: responseTimeout,
+			Ports:     Ports{permissiveLID, permissiveLID, a.Local.As16(), a.Remote.As16()},
+			FlowLabel: a.FlowLabel, TrafficClass: a.TrafficClass, HopLimit: HopLimit, ACKTimeout: a.ACKTimeout,
 		}})
 	}
 	return nil
@@ -52,7 +51,7 @@ func (c *Conn) reachedBy(from Endpoints) bool {
 	return from == c.Service.Endpoints || from == c.paths.moved || c.paths.agreed && from == c.paths.named
 }
 
-func (in inbound) lap(lap *LAP) bool {
+func (lap *LAP) handle(in inbound) bool {
 	apr := &APR{IDs: lap.swapped()}
 	switch c := in.find(lap.IDs); {
 	case c == nil:
@@ -65,7 +64,7 @@ func (in inbound) lap(lap *LAP) bool {
 		apr.Status = aprRejected
 	case lap.RemoteQPN != c.QP.LocalQPN:
 		apr.Status = aprInvalidQPN
-	case lap.Path.LocalGID != c.paths.named.Remote.As16() || lap.Path.RemoteGID != c.paths.named.Local.As16():
+	case lap.LocalGID != c.paths.named.Remote.As16() || lap.RemoteGID != c.paths.named.Local.As16():
 		apr.Status = aprInvalidGID
 	case !c.paths.agreed:
 		c.paths.agreed = true
@@ -75,7 +74,7 @@ func (in inbound) lap(lap *LAP) bool {
 	return apr.Status != aprInvalidCommID
 }
 
-func (in inbound) apr(apr *APR) bool {
+func (apr *APR) handle(in inbound) bool {
 	c := in.find(apr.IDs)
 	if c == nil || !c.paths.proposed || in.mad.TransactionID != c.last.TransactionID {
 		return false

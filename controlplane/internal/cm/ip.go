@@ -1,6 +1,9 @@
 package cm
 
-import "net/netip"
+import (
+	"encoding/binary"
+	"net/netip"
+)
 
 // IPHeaderSize is how much of a request's private data the IP header takes.
 const IPHeaderSize = 36
@@ -13,50 +16,40 @@ type IPHeader struct {
 }
 
 type rawIPHeader struct {
-	version, ipVersion  uint8
-	port                uint16
-	source, destination [16]byte
-}
-
-func (h *rawIPHeader) layout(c codec) {
-	field(c, &h.version, 0, 0, 8)
-	field(c, &h.ipVersion, 1, 0, 4)
-	field(c, &h.port, 2, 0, 16)
-	c.bytes(h.source[:], 4)
-	c.bytes(h.destination[:], 20)
+	Version             uint8
+	IPVersion           uint8 // in the upper four bits
+	Port                uint16
+	Source, Destination [16]byte
 }
 
 // Bytes encodes the header. Unlike a GID, an IPv4 address is padded with zeros alone.
 func (h IPHeader) Bytes() []byte {
-	raw := rawIPHeader{ipVersion: 6, port: h.Source.Port()}
+	raw := rawIPHeader{IPVersion: 6 << 4, Port: h.Source.Port()}
 	if h.Destination.Is4() {
-		raw.ipVersion = 4
+		raw.IPVersion = 4 << 4
 	}
 	start := 16 - h.Destination.BitLen()/8
-	copy(raw.source[start:], h.Source.Addr().AsSlice())
-	copy(raw.destination[start:], h.Destination.AsSlice())
-	c := codec{b: make([]byte, IPHeaderSize), write: true}
-	raw.layout(c)
-	return c.b
+	copy(raw.Source[start:], h.Source.Addr().AsSlice())
+	copy(raw.Destination[start:], h.Destination.AsSlice())
+	b, _ := binary.Append(nil, binary.BigEndian, &raw) // its size is fixed
+	return b
 }
 
 // ParseIPHeader decodes the header, and reports whether its versions are known.
 func ParseIPHeader(privateData []byte) (IPHeader, bool) {
-	if len(privateData) < IPHeaderSize {
-		return IPHeader{}, false
-	}
 	var raw rawIPHeader
-	raw.layout(codec{b: privateData})
-	if raw.version != 0 || raw.ipVersion != 4 && raw.ipVersion != 6 {
+	_, err := binary.Decode(privateData, binary.BigEndian, &raw)
+	ipVersion := raw.IPVersion >> 4
+	if err != nil || raw.Version != 0 || ipVersion != 4 && ipVersion != 6 {
 		return IPHeader{}, false
 	}
 	start := 0
-	if raw.ipVersion == 4 {
+	if ipVersion == 4 {
 		start = 12
 	}
-	source, _ := netip.AddrFromSlice(raw.source[start:])
-	destination, _ := netip.AddrFromSlice(raw.destination[start:])
-	return IPHeader{netip.AddrPortFrom(source, raw.port), destination}, true
+	source, _ := netip.AddrFromSlice(raw.Source[start:])
+	destination, _ := netip.AddrFromSlice(raw.Destination[start:])
+	return IPHeader{netip.AddrPortFrom(source, raw.Port), destination}, true
 }
 
 // ServiceID names a port of an rdma_cm port space.

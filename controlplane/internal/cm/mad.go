@@ -6,10 +6,11 @@
 package cm
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
-
-	"github.com/roced/roced/internal/wire"
+	"reflect"
+	"slices"
 )
 
 // MADSize is the length of every management datagram.
@@ -38,66 +39,16 @@ type MAD struct {
 
 // Message is a pointer to one of this package's message structs.
 type Message interface {
-	attribute() uint16
-	// layout names each field with its place, once, for reading and for writing.
-	layout(codec)
+	// handle acts on a message that has arrived, and reports whether it made sense.
+	handle(inbound) bool
 }
-
-// codec moves fields between a struct and the bytes b, in one direction.
-type codec struct {
-	b     []byte
-	write bool
-}
-
-type unsigned interface {
-	~uint8 | ~uint16 | ~uint32 | ~uint64
-}
-
-// field moves the number of the given width that starts at a byte and bit offset.
-func field[T unsigned](c codec, v *T, offset, bit, width int) {
-	f := wire.Bits(offset, bit, width)
-	if c.write {
-		f.Set(c.b, uint64(*v))
-	} else {
-		*v = T(f.Get(c.b))
-	}
-}
-
-func (c codec) flag(v *bool, offset, bit int) {
-	var n uint8
-	if *v {
-		n = 1
-	}
-	field(c, &n, offset, bit, 1)
-	*v = n != 0
-}
-
-func (c codec) bytes(v []byte, offset int) {
-	if c.write {
-		copy(c.b[offset:], v)
-	} else {
-		copy(v, c.b[offset:])
-	}
-}
-
-// at gives a codec whose offsets count from offset.
-func (c codec) at(offset int) codec { return codec{c.b[offset:], c.write} }
 
 type madHeader struct {
-	baseVersion, class, classVersion, method uint8
-	transactionID                            uint64
-	attribute                                uint16
-	modifier                                 uint32
-}
-
-func (h *madHeader) layout(c codec) {
-	field(c, &h.baseVersion, 0, 0, 8)
-	field(c, &h.class, 1, 0, 8)
-	field(c, &h.classVersion, 2, 0, 8)
-	field(c, &h.method, 3, 0, 8)
-	field(c, &h.transactionID, 8, 0, 64)
-	field(c, &h.attribute, 16, 0, 16)
-	field(c, &h.modifier, 20, 0, 32)
+	BaseVersion, Class, ClassVersion, Method uint8
+	_                                        uint32
+	TransactionID                            uint64
+	Attribute, _                             uint16
+	Modifier                                 uint32
 }
 
 // Parse decodes a MAD. The result does not refer to b.
@@ -105,26 +56,32 @@ func Parse(b []byte) (MAD, error) {
 	if len(b) != MADSize {
 		return MAD{}, fmt.Errorf("%w: %d bytes, not %d", ErrMalformed, len(b), MADSize)
 	}
-	c := codec{b: b}
 	var h madHeader
-	h.layout(c)
-	if h.baseVersion != baseVersion {
-		return MAD{}, fmt.Errorf("%w: base version %d", ErrMalformed, h.baseVersion)
+	_, _ = binary.Decode(b, binary.BigEndian, &h) // there is room
+	if h.BaseVersion != baseVersion {
+		return MAD{}, fmt.Errorf("%w: base version %d", ErrMalformed, h.BaseVersion)
 	}
-	msg := newMessage(h.attribute)
-	if h.class != classCM || h.classVersion != classVersion || h.method != methodSend || msg == nil {
+	known := h.Attribute >= firstAttribute && int(h.Attribute-firstAttribute) < len(messageTypes)
+	if h.Class != classCM || h.ClassVersion != classVersion || h.Method != methodSend || !known {
 		return MAD{}, fmt.Errorf("%w: class %#x, version %d, method %#x, attribute %#x",
-			ErrUnsupported, h.class, h.classVersion, h.method, h.attribute)
+			ErrUnsupported, h.Class, h.ClassVersion, h.Method, h.Attribute)
 	}
-	msg.layout(c.at(madHeaderSize))
-	return MAD{h.transactionID, h.modifier, msg}, nil
+	msg := reflect.New(messageTypes[h.Attribute-firstAttribute]).Elem()
+	for _, f := range layouts[msg.Type()] {
+		f.read(msg, b)
+	}
+	return MAD{h.TransactionID, h.Modifier, msg.Addr().Interface().(Message)}, nil
 }
 
 // Bytes encodes the MAD.
 func (m MAD) Bytes() []byte {
-	c := codec{b: make([]byte, MADSize), write: true}
-	h := madHeader{baseVersion, classCM, classVersion, methodSend, m.TransactionID, m.Message.attribute(), m.Modifier}
-	h.layout(c)
-	m.Message.layout(c.at(madHeaderSize))
-	return c.b
+	b, msg := make([]byte, MADSize), reflect.ValueOf(m.Message).Elem()
+	_, _ = binary.Encode(b, binary.BigEndian, &madHeader{ // there is room
+		BaseVersion: baseVersion, Class: classCM, ClassVersion: classVersion, Method: methodSend, TransactionID: m.TransactionID,
+		Attribute: firstAttribute + uint16(slices.Index(messageTypes, msg.Type())), Modifier: m.Modifier,
+	})
+	for _, f := range layouts[msg.Type()] {
+		f.write(msg, b)
+	}
+	return b
 }

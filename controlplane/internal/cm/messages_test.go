@@ -2,6 +2,7 @@ package cm
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
 	"io"
 	"math/rand/v2"
@@ -80,7 +81,7 @@ func parse[T Message](t testing.TB, b []byte) T {
 }
 
 func TestCapturesRoundTrip(t *testing.T) {
-	seen := map[uint16]int{}
+	seen := map[reflect.Type]int{}
 	for _, p := range capturedMADs(t, "*.pcap") {
 		mad, err := Parse(p.Payload)
 		if err != nil {
@@ -89,7 +90,7 @@ func TestCapturesRoundTrip(t *testing.T) {
 		if got := mad.Bytes(); !bytes.Equal(got, p.Payload) {
 			t.Errorf("%T:\n got %x\nwant %x", mad.Message, got, p.Payload)
 		}
-		seen[mad.Message.attribute()]++
+		seen[reflect.TypeOf(mad.Message)]++
 		var data []byte
 		switch req := mad.Message.(type) {
 		case *REQ:
@@ -104,12 +105,12 @@ func TestCapturesRoundTrip(t *testing.T) {
 			t.Errorf("IP header %x from %v to %v reads as %+v", data[:IPHeaderSize], p.src, p.dst, h)
 		}
 	}
-	for _, attribute := range []uint16{attrREQ, attrREJ, attrREP, attrRTU, attrDREQ, attrDREP, attrSIDRREQ, attrSIDRREP} {
-		if seen[attribute] == 0 {
-			t.Errorf("the captures have no %T", newMessage(attribute))
+	for _, msg := range []Message{new(REQ), new(REJ), new(REP), new(RTU), new(DREQ), new(DREP), new(SIDRREQ), new(SIDRREP)} {
+		if seen[reflect.TypeOf(msg)] == 0 {
+			t.Errorf("the captures have no %T", msg)
 		}
 	}
-	t.Logf("messages by attribute: %v", seen)
+	t.Logf("messages by type: %v", seen)
 }
 
 // A round trip would pass with two fields swapped. This ties them to the rest of the capture.
@@ -155,8 +156,8 @@ func TestREQIsTheKernels(t *testing.T) {
 
 // No bit may belong to two fields: one that is set must come back alone, or be reserved.
 func TestFieldsDoNotOverlap(t *testing.T) {
-	for attribute := uint16(attrREQ); attribute <= attrAPR; attribute++ {
-		blank := MAD{Message: newMessage(attribute)}.Bytes()
+	for _, typ := range messageTypes {
+		blank := MAD{Message: reflect.New(typ).Interface().(Message)}.Bytes()
 		for bit := 8 * madHeaderSize; bit < 8*MADSize; bit++ {
 			b := bytes.Clone(blank)
 			b[bit/8] |= 0x80 >> (bit % 8)
@@ -166,6 +167,33 @@ func TestFieldsDoNotOverlap(t *testing.T) {
 			} else if n == 1 && !bytes.Equal(mad.Bytes(), b) {
 				t.Fatalf("%T: bit %d does not come back", mad.Message, bit)
 			}
+		}
+	}
+}
+
+// The captures lack three kinds of message, and ECE. These bytes are placed by the specification's tables.
+func TestMessagesThatTheCapturesLack(t *testing.T) {
+	for _, c := range []struct {
+		msg       Message
+		attribute byte
+		want      map[int]byte // by offset after the header
+	}{
+		{&MRA{Subject: SubjectREP, ServiceTimeout: 24}, 0x11, map[int]byte{8: 0x40, 9: 24 << 3}},
+		{&LAP{RemoteQPN: 7, Ports: Ports{RemoteLID: 1}, TrafficClass: 2, HopLimit: 3, ACKTimeout: 1}, 0x19, map[int]byte{14: 7, 23: 1, 59: 2, 60: 3, 63: 8}},
+		{&APR{Status: aprInvalidGID}, 0x1a, map[int]byte{9: 8}},
+		{&REP{VendorID: 0x010203}, 0x13, map[int]byte{15: 1, 19: 2, 23: 3}},
+		{&SIDRREP{VendorID: 0x010203}, 0x18, map[int]byte{6: 1, 7: 2, 11: 3}},
+	} {
+		want := make([]byte, MADSize)
+		copy(want, []byte{1, 7, 2, 3, 17: c.attribute})
+		for offset, value := range c.want {
+			want[madHeaderSize+offset] = value
+		}
+		if got := (MAD{Message: c.msg}).Bytes(); !bytes.Equal(got, want) {
+			t.Errorf("%T:\n got %x\nwant %x", c.msg, got, want)
+		}
+		if mad, err := Parse(want); err != nil || !reflect.DeepEqual(mad.Message, c.msg) {
+			t.Errorf("%+v came back as %+v, %v", c.msg, mad.Message, err)
 		}
 	}
 }
@@ -188,8 +216,8 @@ func FuzzMAD(f *testing.F) {
 		f.Add(p.Payload)
 	}
 	r := rand.NewChaCha8([32]byte{})
-	for attribute := uint16(attrREQ); attribute <= attrAPR; attribute++ {
-		b := MAD{Message: newMessage(attribute)}.Bytes()
+	for _, typ := range messageTypes {
+		b := MAD{Message: reflect.New(typ).Interface().(Message)}.Bytes()
 		f.Add(bytes.Clone(b))
 		f.Add(bytes.Clone(b[:100]))
 		_, _ = r.Read(b[madHeaderSize:])
@@ -210,8 +238,7 @@ func FuzzMAD(f *testing.F) {
 			for _, h := range s.hosts {
 				_ = h.m.Receive(s.now, h.ends, b)
 				if aimed := bytes.Clone(b); h.conn != nil && len(b) == MADSize {
-					ids := h.conn.ids.swapped()
-					ids.layout(codec{aimed[madHeaderSize:], true})
+					_, _ = binary.Encode(aimed[madHeaderSize:], binary.BigEndian, h.conn.ids.swapped())
 					_ = h.m.Receive(s.now, h.ends, aimed)
 				}
 			}

@@ -17,39 +17,13 @@ func (m *Manager) Receive(now time.Time, e Endpoints, data []byte) error {
 		}
 		return err
 	}
-	in := inbound{m, now, e, mad, len(data)}
-	expected := false
-	switch msg := mad.Message.(type) {
-	case *REQ:
-		expected = in.req(msg)
-	case *MRA:
-		expected = in.mra(msg)
-	case *REJ:
-		expected = in.rej(msg)
-	case *REP:
-		expected = in.rep(msg)
-	case *RTU:
-		expected = in.rtu(msg)
-	case *DREQ:
-		expected = in.dreq(msg)
-	case *DREP:
-		expected = in.drep(msg)
-	case *SIDRREQ:
-		expected = in.sidrREQ(msg)
-	case *SIDRREP:
-		expected = in.sidrREP(msg)
-	case *LAP:
-		expected = in.lap(msg)
-	case *APR:
-		expected = in.apr(msg)
-	}
-	if !expected {
+	if !mad.Message.handle(inbound{m, now, e, mad, len(data)}) {
 		m.Stats.Unexpected++
 	}
 	return nil
 }
 
-// inbound is a message being handled. Its handlers report whether the message made sense.
+// inbound is a message being handled.
 type inbound struct {
 	*Manager
 	now  time.Time
@@ -81,7 +55,7 @@ func (in inbound) find(ids IDs) *Conn {
 	return c
 }
 
-func (in inbound) req(req *REQ) bool {
+func (req *REQ) handle(in inbound) bool {
 	if c := in.byRequest[peerKey{in.from, false, req.LocalID}]; c != nil {
 		in.repeatedREQ(c)
 		return true
@@ -193,7 +167,7 @@ func (c *Conn) refused() bool {
 	return ok
 }
 
-func (in inbound) mra(mra *MRA) bool {
+func (mra *MRA) handle(in inbound) bool {
 	c := in.find(mra.IDs)
 	if c == nil {
 		return false
@@ -209,7 +183,7 @@ func (in inbound) mra(mra *MRA) bool {
 	return false
 }
 
-func (in inbound) rej(rej *REJ) bool {
+func (rej *REJ) handle(in inbound) bool {
 	c := in.find(rej.IDs)
 	if rej.Remote == 0 { // the peer gave up before it heard from us
 		c = in.byRequest[peerKey{in.from, false, rej.Local}]
@@ -237,7 +211,7 @@ func (in inbound) rej(rej *REJ) bool {
 	return true
 }
 
-func (in inbound) rep(rep *REP) bool {
+func (rep *REP) handle(in inbound) bool {
 	c := in.find(rep.IDs)
 	if c == nil || c.passive {
 		in.refuse(rep.IDs, SubjectREP, ReasonInvalidCommID)
@@ -279,7 +253,7 @@ func (in inbound) repeatedREP(c *Conn, rep *REP) {
 	}
 }
 
-func (in inbound) rtu(rtu *RTU) bool {
+func (rtu *RTU) handle(in inbound) bool {
 	c := in.find(rtu.IDs)
 	switch {
 	case c == nil || !c.passive:
@@ -294,7 +268,7 @@ func (in inbound) rtu(rtu *RTU) bool {
 	return true
 }
 
-func (in inbound) dreq(dreq *DREQ) bool {
+func (dreq *DREQ) handle(in inbound) bool {
 	c := in.find(dreq.IDs)
 	if c == nil || c.State == TimeWait {
 		in.answer(&DREP{IDs: dreq.swapped()})
@@ -328,7 +302,7 @@ func (in inbound) dreq(dreq *DREQ) bool {
 	return true
 }
 
-func (in inbound) drep(drep *DREP) bool {
+func (drep *DREP) handle(in inbound) bool {
 	c := in.find(drep.IDs)
 	if c == nil {
 		return false
@@ -341,7 +315,7 @@ func (in inbound) drep(drep *DREP) bool {
 	return true
 }
 
-func (in inbound) sidrREQ(req *SIDRREQ) bool {
+func (req *SIDRREQ) handle(in inbound) bool {
 	if req.ServiceID == probeService {
 		in.answerProbe(req)
 		return true
@@ -365,7 +339,7 @@ func (in inbound) sidrREQ(req *SIDRREQ) bool {
 	return true
 }
 
-func (in inbound) sidrREP(rep *SIDRREP) bool {
+func (rep *SIDRREP) handle(in inbound) bool {
 	c := in.byID[rep.RequestID]
 	if c == nil || !c.Service.Datagram || c.State != REQSent || c.Service.Endpoints != in.from {
 		return false
