@@ -10,6 +10,8 @@ import (
 
 	"github.com/roced/roced/controlplane/internal/adminapi"
 	"github.com/roced/roced/controlplane/internal/offload"
+	"github.com/roced/roced/controlplane/internal/quota"
+	"github.com/roced/roced/controlplane/internal/session"
 	"github.com/roced/roced/controlplane/internal/uverbs"
 	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/cause"
@@ -207,8 +209,8 @@ func (n *Node) killQP(f admin.Filter, byUID uint32) (admin.QP, error) {
 
 func (n *Node) cmIDs(f admin.Filter) ([]admin.CMID, error) {
 	entries, names, wildcards := n.cm.Entries(), commands{}, true
-	for _, r := range n.verbs.Resources() {
-		names[r.Owner.PID] = r.Owner.Comm
+	for _, h := range n.verbs.Holders() {
+		names[h.Owner.PID] = h.Owner.Comm
 	}
 	return collect(n, f, func(l *link) (list []admin.CMID, _ error) {
 		if l.hardware != nil {
@@ -228,44 +230,49 @@ func (n *Node) cmIDs(f admin.Filter) ([]admin.CMID, error) {
 }
 
 func (n *Node) resources(f admin.Filter) ([]admin.Resources, error) {
-	contexts, ids := n.verbs.Resources(), n.cm.Entries()
+	type process struct {
+		pid int
+		uid uint32
+	}
+	type holdings struct {
+		command string
+		used    quota.Usage
+		cmIDs   int
+	}
+	holders, ids := n.verbs.Holders(), n.cm.Entries()
 	return collect(n, f, func(l *link) (list []admin.Resources, err error) {
-		type process struct {
-			pid int
-			uid uint32
+		sums := map[process]*holdings{}
+		sum := func(owner session.Process) *holdings {
+			p := process{owner.PID, owner.UID}
+			sums[p] = cmp.Or(sums[p], new(holdings))
+			return sums[p]
 		}
-		sums := map[process]*admin.Resources{}
-		sum := func(pid int, uid uint32) *admin.Resources {
-			if sums[process{pid, uid}] == nil {
-				sums[process{pid, uid}] = &admin.Resources{Link: l.name, PID: pid, UID: int(uid)}
+		for _, h := range holders {
+			if h.Link == l.name {
+				s := sum(h.Owner.Process)
+				s.command = h.Owner.Comm
+				s.used.Add(h.Used)
 			}
-			return sums[process{pid, uid}]
-		}
-		for _, c := range contexts {
-			if c.Link != l.name {
-				continue
-			}
-			r := sum(c.Owner.PID, c.Owner.UID)
-			r.Command = c.Owner.Comm
-			r.Contexts++
-			r.PDs, r.CQs, r.QPs, r.SRQs = r.PDs+c.PDs, r.CQs+c.CQs, r.QPs+c.QPs, r.SRQs+c.SRQs
-			r.MRs, r.MWs, r.AHs = r.MRs+c.Regions, r.MWs+c.Windows, r.AHs+c.AHs
-			r.DeviceBytes += uint64(c.DeviceBytes)
-			r.RegionBytes, r.RingBytes = r.RegionBytes+c.RegionBytes, r.RingBytes+uint64(c.RingBytes)
 		}
 		for _, id := range ids {
 			if id.Link == l.name || id.Link == "" && l.software != nil {
-				sum(id.Owner.PID, id.Owner.UID).CMIDs++
+				sum(id.Owner).cmIDs++
 			}
 		}
 		if l.hardware != nil {
 			list, err = n.hardwareResources(l)
 		}
-		for _, r := range sums {
-			if r.Contexts == 0 {
-				r.Command = commands{}.of(offload.Owner{PID: r.PID})
+		for p, s := range sums {
+			u := &s.used
+			if u[quota.Connections] == 0 {
+				s.command = commands{}.of(offload.Owner{PID: p.pid})
 			}
-			list = append(list, *r)
+			list = append(list, admin.Resources{
+				Link: l.name, PID: p.pid, UID: int(p.uid), Command: s.command, Contexts: int(u[quota.Connections]), CMIDs: s.cmIDs,
+				PDs: int(u[quota.Domains]), CQs: int(u[quota.CompletionQueues]), QPs: int(u[quota.QueuePairs]), SRQs: int(u[quota.SharedQueues]),
+				MRs: int(u.Regions()), MWs: int(u[quota.Windows]), AHs: int(u[quota.AddressHandles]),
+				RegionBytes: uint64(u[quota.RegionBytes]), RingBytes: uint64(u[quota.RingBytes]), DeviceBytes: uint64(u[quota.DeviceBytes]),
+			})
 		}
 		slices.SortFunc(list, func(a, b admin.Resources) int { return cmp.Or(a.PID-b.PID, cmp.Compare(a.Command, b.Command)) })
 		return list, err

@@ -15,7 +15,7 @@ import (
 	"github.com/roced/roced/controlplane/internal/adminapi"
 	"github.com/roced/roced/controlplane/internal/netwatch"
 	"github.com/roced/roced/controlplane/internal/offload"
-	"github.com/roced/roced/controlplane/internal/uverbs"
+	"github.com/roced/roced/controlplane/internal/quota"
 	"github.com/roced/roced/internal/settings"
 )
 
@@ -170,9 +170,7 @@ func sameEngine(a, b settings.Link) bool {
 	return reflect.DeepEqual(a, b)
 }
 
-func (n *Node) inUse(s *software) bool {
-	return slices.ContainsFunc(n.verbs.Resources(), func(r uverbs.Resources) bool { return r.Link == s.name })
-}
+func (n *Node) inUse(s *software) bool { return n.verbs.Usage(s.name)[quota.Connections] > 0 }
 
 // closeBackend ends the link's connections with an event, and leaves it unserved.
 func (n *Node) closeBackend(l *link, cause string) {

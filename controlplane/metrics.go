@@ -9,6 +9,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
+	"github.com/roced/roced/controlplane/internal/quota"
 	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/version"
 )
@@ -52,7 +53,6 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	emit(counter, "client_blocking_commands_total", "Commands that a thread of their own waited for.", float64(sessions.BlockingCommands.Load()))
 	emit(counter, "client_core_moves_total", "Times that such a thread was bound to its client's core.", float64(sessions.Moves.Load()))
 
-	contexts := n.verbs.Resources()
 	n.mu.RLock()
 	defer n.mu.RUnlock()
 	for _, l := range n.links {
@@ -81,17 +81,11 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 		for _, c := range l.software.counters() {
 			emit(counter, c.Name+"_total", c.Help, float64(c.Value), on...)
 		}
-		var open, qps, regions, regionBytes, ringBytes float64
-		for _, r := range contexts {
-			if r.Link == l.name {
-				open, qps, regions = open+1, qps+float64(r.QPs), regions+float64(r.Regions)
-				regionBytes, ringBytes = regionBytes+float64(r.RegionBytes), ringBytes+float64(r.RingBytes)
-			}
-		}
-		emit(gauge, "contexts", "Times that clients have the device open.", open, on...)
-		emit(gauge, "queue_pairs", "Queue pairs of clients.", qps, on...)
-		emit(gauge, "regions", "Registered memory regions.", regions, on...)
-		emit(gauge, "region_bytes", "Registered memory, without on-demand regions.", regionBytes, on...)
-		emit(gauge, "ring_bytes", "Memory of clients' queues.", ringBytes, on...)
+		used := n.verbs.Usage(l.name)
+		emit(gauge, "contexts", "Times that clients have the device open.", float64(used[quota.Connections]), on...)
+		emit(gauge, "queue_pairs", "Queue pairs of clients.", float64(used[quota.QueuePairs]), on...)
+		emit(gauge, "regions", "Registered memory regions.", float64(used.Regions()), on...)
+		emit(gauge, "region_bytes", "Registered memory, without on-demand regions.", float64(used[quota.RegionBytes]), on...)
+		emit(gauge, "ring_bytes", "Memory of clients' queues.", float64(used[quota.RingBytes]), on...)
 	}
 }

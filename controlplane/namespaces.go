@@ -8,7 +8,6 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"strconv"
 	"sync"
@@ -18,6 +17,7 @@ import (
 	"golang.org/x/net/netutil"
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/netwatch"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/internal/admin"
 	"github.com/roced/roced/internal/settings"
@@ -161,26 +161,10 @@ func (s *Namespaces) nodeIn(namespace int) (node *Node, err error) {
 	if report, nodes := s.config.OnThreads, len(s.nodes)+1; report != nil {
 		config.OnThreads = func(threads int) { report(threads * nodes) }
 	}
-	var starting sync.WaitGroup
-	starting.Go(func() {
-		runtime.LockOSThread()
-		home, failed := os.Open("/proc/thread-self/ns/net")
-		if failed != nil {
-			err = failed
-			return
-		}
-		defer home.Close()
-		if failed := unix.Setns(namespace, unix.CLONE_NEWNET); failed != nil {
-			err = fmt.Errorf("entering its network namespace, which takes CAP_SYS_ADMIN: %w", failed)
-			return
-		}
+	err = netwatch.InNamespace(namespace, func() (err error) {
 		node, err = Start(config)
-		// A thread that stays locked ends with its goroutine. The first one cannot end, and would keep the namespace.
-		if unix.Setns(int(home.Fd()), unix.CLONE_NEWNET) == nil {
-			runtime.UnlockOSThread()
-		}
+		return err
 	})
-	starting.Wait()
 	if err == nil {
 		err = os.WriteFile(filepath.Join(config.TreeDir, abi.ReadyName), nil, 0o644)
 		if err != nil {

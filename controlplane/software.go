@@ -52,9 +52,6 @@ type software struct {
 	warning    string    // what an operator should know of the port
 	watch      *xdpWatch // nil unless XDP serves the link
 	leftXDP    string    // why it no longer does
-
-	// Under the lock that uverbs holds for Join and Leave.
-	groups map[netip.Addr]func()
 }
 
 // portState is what the host's network makes of the port. It is never changed.
@@ -68,7 +65,7 @@ func (n *Node) openSoftware(l *link, iface *netwatch.Interface, vlans []*netwatc
 	c := l.config
 	s := &software{
 		name: l.name, config: c, log: n.log.With("netdev", iface.Name), host: n.host, faults: n.faults,
-		resolver: n.host.NewResolver(), gone: make(chan struct{}), groups: map[netip.Addr]func(){},
+		resolver: n.host.NewResolver(), gone: make(chan struct{}),
 	}
 	s.port.Store(new(portState))
 	s.health.Store(new(health))
@@ -110,7 +107,7 @@ func (n *Node) openSoftware(l *link, iface *netwatch.Interface, vlans []*netwatc
 	}
 	s.verbs, err = n.verbs.AddLink(uverbs.LinkConfig{
 		Name: s.name, Netdev: iface.Name, GUID: guid, Device: s.device, NIC: s.nic, MaxMessage: c.MaxMessage,
-		Join: s.join, Leave: s.leave, Reserved: s.cm.Reserved, Port: s.verbsPort(),
+		Join: s.join, Reserved: s.cm.Reserved, Port: s.verbsPort(),
 	})
 	if err != nil {
 		return nil, err
@@ -281,7 +278,7 @@ func (s *software) resolve(src, dst netip.Addr) (wire.NextHop, error) {
 
 // join enters a group on the link and on each VLAN that has an address, since
 // attaching a QP names no interface.
-func (s *software) join(group netip.Addr) error {
+func (s *software) join(group netip.Addr) (func(), error) {
 	joined := map[int]func(){}
 	leaveAll := func() {
 		for _, leave := range joined {
@@ -295,18 +292,11 @@ func (s *software) join(group netip.Addr) error {
 		leave, err := s.host.Join(gid.Index, group)
 		if err != nil {
 			leaveAll()
-			return err
+			return nil, err
 		}
 		joined[gid.Index] = leave
 	}
-	s.groups[group] = leaveAll
-	return nil
-}
-
-func (s *software) leave(group netip.Addr) error {
-	s.groups[group]()
-	delete(s.groups, group)
-	return nil
+	return leaveAll, nil
 }
 
 // counters returns the engine's counters and the CM's.

@@ -120,7 +120,12 @@ func (h *Host) Do(f func() error) error {
 	if h.fixed != nil {
 		return f()
 	}
-	result := make(chan error, 1)
+	return InNamespace(int(h.ns), f)
+}
+
+// InNamespace runs f on a thread that is in the network namespace of a descriptor.
+func InNamespace(namespace int, f func() error) error {
+	target, result := netns.NsHandle(namespace), make(chan error, 1)
 	go func() {
 		runtime.LockOSThread()
 		own, err := netns.GetFromPath(threadNamespace)
@@ -129,17 +134,18 @@ func (h *Host) Do(f func() error) error {
 			return
 		}
 		defer own.Close()
-		if own.Equal(h.ns) {
+		if own.Equal(target) {
 			result <- f()
 			runtime.UnlockOSThread()
 			return
 		}
-		if err := netns.Set(h.ns); err != nil {
-			result <- fmt.Errorf("entering the node's network namespace: %w", err)
+		if err := netns.Set(target); err != nil {
+			result <- fmt.Errorf("entering the node's network namespace, which takes CAP_SYS_ADMIN: %w", err)
 			return
 		}
 		result <- f()
-		if netns.Set(own) == nil { // else the thread stays locked, and ends with us
+		// A thread that stays locked ends with its goroutine. The first one cannot end, and would keep the namespace.
+		if netns.Set(own) == nil {
 			runtime.UnlockOSThread()
 		}
 	}()

@@ -1,4 +1,4 @@
-// Package nldev has the numbers of rdma/rdma_netlink.h that package nl lacks.
+// Package nldev has the numbers of rdma/rdma_netlink.h that package nl lacks, and reads attributes.
 package nldev
 
 // The commands.

@@ -52,25 +52,25 @@ func (k Kernel) Ports() ([]Port, error) {
 	}
 	var all []Port
 	for _, m := range devices {
-		device := parse(m)
+		device := nldev.Parse(m)
 		ports, err := k.devicePorts(device)
 		if errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENODEV) {
 			continue // it went away after the listing
 		}
 		if err != nil {
-			return nil, fmt.Errorf("querying RDMA device %s: %w", device.text(nl.RDMA_NLDEV_ATTR_DEV_NAME), err)
+			return nil, fmt.Errorf("querying RDMA device %s: %w", device.Text(nl.RDMA_NLDEV_ATTR_DEV_NAME), err)
 		}
 		all = append(all, ports...)
 	}
 	return all, nil
 }
 
-func (k Kernel) devicePorts(device attrs) ([]Port, error) {
+func (k Kernel) devicePorts(device nldev.Attrs) ([]Port, error) {
 	p := Port{
-		Device:   device.text(nl.RDMA_NLDEV_ATTR_DEV_NAME),
-		Index:    uint32(device.uint(nl.RDMA_NLDEV_ATTR_DEV_INDEX)),
-		GUID:     device.uint(nl.RDMA_NLDEV_ATTR_NODE_GUID),
-		Protocol: device.text(nldev.Protocol),
+		Device:   device.Text(nl.RDMA_NLDEV_ATTR_DEV_NAME),
+		Index:    uint32(device.Uint(nl.RDMA_NLDEV_ATTR_DEV_INDEX)),
+		GUID:     device.Uint(nl.RDMA_NLDEV_ATTR_NODE_GUID),
+		Protocol: device.Text(nldev.Protocol),
 		Driver:   settings.KernelDrivers[0],
 	}
 	// ENOENT means that programs cannot open the device, so its driver does not matter.
@@ -79,7 +79,7 @@ func (k Kernel) devicePorts(device attrs) ([]Port, error) {
 		return nil, err
 	}
 	for _, m := range chardev {
-		p.Driver = nameOf(settings.KernelDrivers, parse(m).uint(nldev.DriverID))
+		p.Driver = nameOf(settings.KernelDrivers, nldev.Parse(m).Uint(nldev.DriverID))
 	}
 	messages, err := k.execute(request{command: nldev.CmdPortGet, dump: true, device: &p.Index})
 	if err != nil {
@@ -88,11 +88,11 @@ func (k Kernel) devicePorts(device attrs) ([]Port, error) {
 	const portActive = 4
 	var ports []Port
 	for _, m := range messages {
-		a := parse(m)
-		p.Number = uint32(a.uint(nl.RDMA_NLDEV_ATTR_PORT_INDEX))
-		p.Active = a.uint(nl.RDMA_NLDEV_ATTR_PORT_STATE) == portActive
+		a := nldev.Parse(m)
+		p.Number = uint32(a.Uint(nl.RDMA_NLDEV_ATTR_PORT_INDEX))
+		p.Active = a.Uint(nl.RDMA_NLDEV_ATTR_PORT_STATE) == portActive
 		// The kernel names the interface only if it is in our namespace.
-		p.Netdev = int(a.uint(nldev.NetdevIndex))
+		p.Netdev = int(a.Uint(nldev.NetdevIndex))
 		if p.Netdev != 0 {
 			ports = append(ports, p)
 		}
@@ -140,8 +140,8 @@ func (k Kernel) Counters(p Port) (map[string]uint64, error) {
 		return nil, fmt.Errorf("reading the counters of %s: %w", p.Device, err)
 	}
 	counters := map[string]uint64{}
-	for _, e := range entries(messages, nl.RDMA_NLDEV_ATTR_STAT_HWCOUNTERS) {
-		counters[e.text(nl.RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY_NAME)] = e.uint(nl.RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY_VALUE)
+	for _, e := range nldev.Entries(messages, nl.RDMA_NLDEV_ATTR_STAT_HWCOUNTERS) {
+		counters[e.Text(nl.RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY_NAME)] = e.Uint(nl.RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY_VALUE)
 	}
 	return counters, nil
 }

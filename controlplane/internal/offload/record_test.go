@@ -11,6 +11,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"github.com/roced/roced/controlplane/internal/nldev"
 	"github.com/roced/roced/tests/testnet"
 )
 
@@ -88,7 +89,7 @@ func (r recording) set(command int, number uint16, value []byte) {
 	messages := r[request{command: command}.key()]
 	for i, m := range messages {
 		messages[i] = nil
-		each(m, func(n uint16, v []byte) {
+		nldev.Each(m, func(n uint16, v []byte) {
 			if n == number {
 				v = value
 			}

@@ -28,7 +28,7 @@ type Owner struct {
 	Kernel string // such as "ib_core", if PID is 0
 }
 
-func (a attrs) owner() Owner { return Owner{int(a.uint(nldev.PID)), a.text(nldev.KernelName)} }
+func ownerOf(a nldev.Attrs) Owner { return Owner{int(a.Uint(nldev.PID)), a.Text(nldev.KernelName)} }
 
 // QP is a queue pair of a kernel device.
 type QP struct {
@@ -51,12 +51,12 @@ type Usage struct {
 	RegionBytes                               uint64
 }
 
-func (k Kernel) list(p Port, port uint32, command int, table uint16) ([]attrs, error) {
+func (k Kernel) list(p Port, port uint32, command int, table uint16) ([]nldev.Attrs, error) {
 	messages, err := k.execute(request{command: command, dump: true, device: &p.Index, port: port})
 	if err != nil {
 		return nil, fmt.Errorf("listing the resources of %s: %w", p.Device, err)
 	}
-	return entries(messages, table), nil
+	return nldev.Entries(messages, table), nil
 }
 
 // QPs lists p's queue pairs.
@@ -65,9 +65,9 @@ func (k Kernel) QPs(p Port) ([]QP, error) {
 	qps := make([]QP, len(list))
 	for i, a := range list {
 		qps[i] = QP{
-			Owner: a.owner(), Type: nameOf(qpTypes, a.uint(nldev.Type)), State: nameOf(qpStates, a.uint(nldev.State)),
-			LQPN: uint32(a.uint(nldev.LQPN)), RQPN: uint32(a.uint(nldev.RQPN)),
-			SQPSN: uint32(a.uint(nldev.SQPSN)), RQPSN: uint32(a.uint(nldev.RQPSN)),
+			Owner: ownerOf(a), Type: nameOf(qpTypes, a.Uint(nldev.Type)), State: nameOf(qpStates, a.Uint(nldev.State)),
+			LQPN: uint32(a.Uint(nldev.LQPN)), RQPN: uint32(a.Uint(nldev.RQPN)),
+			SQPSN: uint32(a.Uint(nldev.SQPSN)), RQPSN: uint32(a.Uint(nldev.RQPSN)),
 		}
 	}
 	return qps, err
@@ -80,8 +80,8 @@ func (k Kernel) CMIDs(p Port) ([]CMID, error) {
 	ids := make([]CMID, len(list))
 	for i, a := range list {
 		ids[i] = CMID{
-			Owner: a.owner(), LQPN: uint32(a.uint(nldev.LQPN)),
-			State: nameOf(cmStates, a.uint(nldev.State)), PortSpace: nameOf(portSpaces, a.uint(nldev.PortSpace)),
+			Owner: ownerOf(a), LQPN: uint32(a.Uint(nldev.LQPN)),
+			State: nameOf(cmStates, a.Uint(nldev.State)), PortSpace: nameOf(portSpaces, a.Uint(nldev.PortSpace)),
 			Src: sockaddr(a[nldev.SrcAddr]), Dst: sockaddr(a[nldev.DstAddr]),
 		}
 	}
@@ -117,13 +117,13 @@ func (k Kernel) Usage(p Port) (map[Owner]*Usage, error) {
 			return nil, err
 		}
 		for _, a := range list {
-			u := usage[a.owner()]
+			u := usage[ownerOf(a)]
 			if u == nil {
 				u = new(Usage)
-				usage[a.owner()] = u
+				usage[ownerOf(a)] = u
 			}
 			kind.count(u)
-			u.RegionBytes += a.uint(nldev.MRLength)
+			u.RegionBytes += a.Uint(nldev.MRLength)
 		}
 	}
 	return usage, nil

@@ -16,7 +16,7 @@ import (
 // Ledger holds the charges of all of a node's clients. Its methods, and those of
 // its accounts, are safe from any goroutine.
 type Ledger struct {
-	room  Footprint
+	room  Usage
 	taken *Taken // of the room
 
 	mu        sync.Mutex
@@ -28,7 +28,7 @@ type Ledger struct {
 }
 
 // NewLedger takes the limits, and what the system allows the daemon: see SystemRoom.
-func NewLedger(limits settings.Limits, room Footprint) *Ledger {
+func NewLedger(limits settings.Limits, room Usage) *Ledger {
 	return &Ledger{room: room, taken: new(Taken), limits: limits.WithDefaults(), processes: map[processKey]*Usage{}}
 }
 
@@ -61,7 +61,7 @@ type Resource int
 
 // The resources.
 const (
-	connections Resource = iota
+	Connections Resource = iota
 	QueuePairs
 	MemoryKeys // regions and windows
 	RingBytes
@@ -77,21 +77,31 @@ const (
 	Windows
 	RegionBytes
 	DeviceBytes
-	// The system limits these: see Footprint.
-	descriptors
-	mappings
-	mappedBytes
+	// The system limits these: see SystemRoom.
+	Descriptors
+	Mappings
+	MappedBytes
 	resourceCount
 )
 
 var resourceNames = [resourceCount]string{
-	connections: "connections", QueuePairs: "QPs", MemoryKeys: "memory regions and windows", RingBytes: "bytes of rings",
+	Connections: "connections", QueuePairs: "QPs", MemoryKeys: "memory regions and windows", RingBytes: "bytes of rings",
 	Domains: "PDs", CompletionQueues: "CQs", SharedQueues: "SRQs", AddressHandles: "address handles",
 	Channels: "completion channels", Attachments: "multicast attachments", ThreadDomains: "thread domains", XRCDomains: "XRC domains",
 }
 
 // Usage is an amount of each resource.
 type Usage [resourceCount]int64
+
+// Add adds other to u.
+func (u *Usage) Add(other Usage) {
+	for r, n := range other {
+		u[r] += n
+	}
+}
+
+// Regions counts the memory keys that are not windows.
+func (u *Usage) Regions() int64 { return u[MemoryKeys] - u[Windows] }
 
 // Processes in other PID namespaces all show as PID 0, and share their limits by user.
 type processKey struct {
@@ -108,20 +118,13 @@ type Account struct {
 	used    Usage
 }
 
-// connectionFootprint is a socket, and an event queue's three descriptors.
-var connectionFootprint = Footprint{Descriptors: 1 + 3}
-
 // Open charges a process for a new connection, or refuses and names the limit.
 func (l *Ledger) Open(pid int, uid uint32) (*Account, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	key := processKey{pid, uid}
 	a := &Account{ledger: l, key: key, process: cmp.Or(l.processes[key], new(Usage))}
-	if err := a.charge(connections, 1); err != nil {
-		return nil, err
-	}
-	if err := a.chargeFootprint(connectionFootprint); err != nil {
-		a.adjust(connections, -1)
+	if err := a.charge(Usage{Connections: 1, Descriptors: 1 + 3}); err != nil { // the socket, and an event queue's three
 		return nil, err
 	}
 	l.processes[key] = a.process
@@ -132,10 +135,8 @@ func (l *Ledger) Open(pid int, uid uint32) (*Account, error) {
 func (a *Account) Close() {
 	a.ledger.mu.Lock()
 	defer a.ledger.mu.Unlock()
-	for r, n := range a.used {
-		a.adjust(Resource(r), -n)
-	}
-	if a.process[connections] == 0 {
+	a.replace(a.used, Usage{})
+	if a.process[Connections] == 0 {
 		delete(a.ledger.processes, a.key)
 	}
 }
@@ -150,7 +151,7 @@ func (a *Account) Used() Usage {
 // bounds gives the limits on a resource, and their setting's name after "max-" or "max-client-".
 func bounds(l settings.Limits, r Resource) (client, node int64, setting string) {
 	switch r {
-	case connections:
+	case Connections:
 		return int64(l.ClientConnections), int64(l.Connections), "connections"
 	case QueuePairs:
 		return int64(l.ClientQPs), int64(l.QPs), "qps"
@@ -162,14 +163,8 @@ func bounds(l settings.Limits, r Resource) (client, node int64, setting string) 
 	return int64(l.ClientObjects), math.MaxInt64, "objects"
 }
 
-// Charge reserves n of a resource, or refuses and names the limit.
-func (a *Account) Charge(r Resource, n int64) error {
-	a.ledger.mu.Lock()
-	defer a.ledger.mu.Unlock()
-	return a.charge(r, n)
-}
-
-func (a *Account) charge(r Resource, n int64) error {
+// checkLimits refuses n more of a resource, if a setting does not allow them.
+func (a *Account) checkLimits(r Resource, n int64) error {
 	client, node, setting := bounds(a.ledger.limits, r)
 	if a.process[r]+n > client {
 		return abi.Errorf(unix.ENOMEM, "a process may have at most %d %s; raise roced's max-client-%s", client, resourceNames[r], setting)
@@ -177,24 +172,51 @@ func (a *Account) charge(r Resource, n int64) error {
 	if a.ledger.used[r]+n > node {
 		return abi.Errorf(unix.ENOMEM, "the node may have at most %d %s; raise roced's max-%s", node, resourceNames[r], setting)
 	}
-	a.adjust(r, n)
 	return nil
 }
 
-// Adjust changes what a connection is charged, whatever the limits.
-func (a *Account) Adjust(r Resource, n int64) {
+// Charge reserves all of a cost, or refuses and names the limit.
+func (a *Account) Charge(cost Usage) error {
 	a.ledger.mu.Lock()
 	defer a.ledger.mu.Unlock()
-	a.adjust(r, n)
+	return a.charge(cost)
 }
 
-func (a *Account) adjust(r Resource, n int64) {
-	a.used[r] += n
-	a.process[r] += n
-	a.ledger.used[r] += n
-	a.ledger.notePeak(r)
-	if r >= descriptors {
-		a.ledger.taken[r-descriptors].Add(n)
+func (a *Account) charge(cost Usage) (err error) {
+	for r := range resourceCount {
+		switch n := cost[r]; {
+		case n > 0 && r < Windows:
+			err = a.checkLimits(r, n)
+		case n > 0 && r >= Descriptors:
+			err = a.checkRoom(r, n)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	a.replace(Usage{}, cost)
+	return nil
+}
+
+// Release undoes Charge.
+func (a *Account) Release(cost Usage) { a.Replace(cost, Usage{}) }
+
+// Replace charges one cost in place of another, whatever the limits.
+func (a *Account) Replace(old, cost Usage) {
+	a.ledger.mu.Lock()
+	defer a.ledger.mu.Unlock()
+	a.replace(old, cost)
+}
+
+func (a *Account) replace(old, cost Usage) {
+	for r := range resourceCount {
+		if n := cost[r] - old[r]; n != 0 {
+			a.used[r] += n
+			a.process[r] += n
+			a.ledger.used[r] += n
+			a.ledger.taken[r].Add(n)
+			a.ledger.notePeak(r)
+		}
 	}
 }
 

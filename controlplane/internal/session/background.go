@@ -39,9 +39,6 @@ type slowCommands struct {
 // Meanwhile runs work, which may wait for long, and lets the file's other commands run until it returns.
 func (c *Call) Meanwhile(work func() error) error {
 	s := c.session
-	if s == nil {
-		return work()
-	}
 	s.file.using.Add(1)
 	s.file.mu.Unlock()
 	s.beginWait(c)

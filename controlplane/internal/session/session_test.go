@@ -93,7 +93,7 @@ func (c client) expectEnd() {
 func openGated(t *testing.T) (gatedFile, client) {
 	f := gatedFile{make(chan struct{}), make(chan string, 2), "opener", new(atomic.Int32)}
 	server := New(Config{
-		Ledger: quota.NewLedger(settings.Limits{}, quota.Footprint{Descriptors: 100, Mappings: 100, Bytes: 1 << 30}), Log: slog.New(slog.DiscardHandler),
+		Ledger: quota.NewLedger(settings.Limits{}, quota.Usage{quota.Descriptors: 100}), Log: slog.New(slog.DiscardHandler),
 		Openers: map[abi.FileKind]Opener{abi.FileVerbs: func(*Session, *Call) (File, error) { return f, nil }},
 	})
 	t.Cleanup(server.Close)

@@ -77,6 +77,5 @@ type Entry struct {
 	Local, Remote netip.AddrPort
 	LocalQPN      uint32
 	RemoteQPN     uint32
-	Pending       int // a listener's unread requests
 	Owner         Owner
 }

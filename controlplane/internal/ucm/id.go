@@ -99,7 +99,7 @@ func (id *id) logCause(msg string, args ...any) {
 func (id *id) entry() Entry {
 	e := Entry{
 		ID: id.handle, Space: spaceNames[id.space], State: id.stateName(),
-		Local: id.local, Remote: id.remote, Pending: id.pending, Owner: id.client.owner,
+		Local: id.local, Remote: id.remote, Owner: id.client.owner,
 	}
 	if id.link != nil {
 		e.Link = id.link.config.Name

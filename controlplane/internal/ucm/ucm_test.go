@@ -226,7 +226,7 @@ func TestBacklog(t *testing.T) {
 		for range 5 {
 			client.dial(tcp, "192.0.2.2:7471", "")
 		}
-		if b.counter("cm_backlog_full") != 3 || b.Entries()[0].Pending != 2 {
+		if b.counter("cm_backlog_full") != 3 || b.ids[b.Entries()[0].ID].pending != 2 {
 			t.Errorf("entries %+v", b.Entries())
 		}
 		for range 3 { // the third comes with a retry

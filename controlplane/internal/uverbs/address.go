@@ -19,8 +19,8 @@ import (
 const flowLabelMask = 1<<20 - 1
 
 type addressHandle struct {
+	resource
 	*dataplane.AH
-	pd *domain
 }
 
 // useAddress turns an address vector into IP addresses and gives them to use. A wrong GID index is the
@@ -75,7 +75,7 @@ func listGIDs(gids []abi.GID) string {
 
 func (c *context) createAH(cmd abi.CreateAHCmd) (resp both[abi.HandleResp, abi.AHNumberResp], err error) {
 	ah := new(addressHandle)
-	ah.pd, err = c.pds.get(cmd.PDHandle)
+	pd, err := c.pds.getPart(&ah.resource, cmd.PDHandle)
 	if err != nil {
 		return resp, err
 	}
@@ -83,33 +83,24 @@ func (c *context) createAH(cmd abi.CreateAHCmd) (resp both[abi.HandleResp, abi.A
 		DGID: cmd.DGID, FlowLabel: cmd.FlowLabel, SGIDIndex: cmd.SGIDIndex, HopLimit: cmd.HopLimit,
 		TrafficClass: cmd.TrafficClass, IsGlobal: cmd.IsGlobal, PortNum: cmd.PortNum,
 	}
-	ah.pd.users++
-	ah.AH, err = create(c, quota.AddressHandles, func() (made *dataplane.AH, err error) {
-		err = c.useAddress(dest, func(a rdma.Address) error {
-			return c.call.Meanwhile(func() error {
-				made, err = c.client.CreateAH(ah.pd.number, a)
+	resp.Core, err = add(c, &c.ahs, ah, quota.Usage{quota.AddressHandles: 1}, func() error {
+		return c.useAddress(dest, func(a rdma.Address) error {
+			return c.call.Meanwhile(func() (err error) {
+				ah.AH, err = c.client.CreateAH(pd.number, a)
 				return err
 			})
 		})
-		return made, err
 	})
 	if err != nil {
-		ah.pd.users--
 		return resp, err
 	}
-	resp.Core.Handle = c.ahs.add(ah)
 	resp.Driver.Number = ah.Number()
 	return resp, nil
 }
 
 func (c *context) destroyAH(cmd abi.HandleCmd) error {
-	ah, err := c.ahs.get(cmd.Handle)
-	if err != nil {
-		return err
-	}
-	ah.Destroy()
-	ah.pd.users--
-	c.ahs.remove(cmd.Handle)
-	c.Account.Adjust(quota.AddressHandles, -1)
-	return nil
+	return destroy(c, &c.ahs, cmd.Handle, func(ah *addressHandle) error {
+		ah.Destroy()
+		return nil
+	})
 }

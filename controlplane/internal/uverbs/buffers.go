@@ -22,8 +22,8 @@ const maxDeviceBytes = 256 << 10
 const bufferAccess = rdma.AccessLocalWrite | rdma.AccessRemoteWrite | rdma.AccessRemoteRead | rdma.AccessRemoteAtomic | rdma.AccessOptional | abi.AccessUnbacked
 
 type deviceMemory struct {
+	resource
 	length uint64
-	users  int
 }
 
 func (c *context) deviceBytes() uint64 {
@@ -46,22 +46,11 @@ func (c *context) allocDM(cmd abi.AllocDMCmd) (resp abi.HandleResp, err error) {
 	case cmd.Length > left:
 		return resp, abi.Errorf(unix.ENOMEM, "only %d of the %d bytes of device memory are free", left, all)
 	}
-	c.Account.Adjust(quota.DeviceBytes, int64(cmd.Length))
-	return abi.HandleResp{Handle: c.dms.add(&deviceMemory{length: cmd.Length})}, nil
+	dm := &deviceMemory{length: cmd.Length}
+	return add(c, &c.dms, dm, quota.Usage{quota.DeviceBytes: int64(dm.length)}, nil)
 }
 
-func (c *context) freeDM(cmd abi.HandleCmd) error {
-	dm, err := c.dms.get(cmd.Handle)
-	if err != nil {
-		return err
-	}
-	if dm.users > 0 {
-		return cause.Busy("device memory", "memory regions", dm.users)
-	}
-	c.dms.remove(cmd.Handle)
-	c.Account.Adjust(quota.DeviceBytes, -int64(dm.length))
-	return nil
-}
+func (c *context) freeDM(cmd abi.HandleCmd) error { return destroy(c, &c.dms, cmd.Handle, nil) }
 
 func checkBuffer(what string, region abi.RegMRCmd, allowed rdma.Access, offset, size uint64) error {
 	if extra := rdma.Access(region.AccessFlags) &^ allowed; extra != 0 {
@@ -74,7 +63,8 @@ func checkBuffer(what string, region abi.RegMRCmd, allowed rdma.Access, offset, 
 }
 
 func (c *context) regDMMR(cmd abi.RegDMMRCmd) (resp abi.RegMRResp, err error) {
-	dm, err := c.dms.get(cmd.DMHandle)
+	mr := &region{ofDevice: true}
+	dm, err := c.dms.getPart(&mr.resource, cmd.DMHandle)
 	if err != nil {
 		return resp, err
 	}
@@ -84,7 +74,7 @@ func (c *context) regDMMR(cmd abi.RegDMMRCmd) (resp abi.RegMRResp, err error) {
 	if err := checkBuffer("the device memory", cmd.Region, bufferAccess|rdma.AccessZeroBased, cmd.Offset, dm.length); err != nil {
 		return resp, err
 	}
-	return c.register(cmd.Region, &region{dm: dm})
+	return c.register(cmd.Region, mr)
 }
 
 func (c *context) regDmabufMR(cmd abi.RegDmabufMRCmd) (resp abi.RegMRResp, err error) {
@@ -104,7 +94,7 @@ func (c *context) regDmabufMR(cmd abi.RegDmabufMRCmd) (resp abi.RegMRResp, err e
 		mr.spec.Dmabuf = os.NewFile(uintptr(c.call.Received[0]), "dma-buf")
 		c.call.Received = nil
 		defer mr.spec.Dmabuf.Close()
-		mr.footprint = quota.Footprint{Mappings: 1, Bytes: int64(min(cmd.Region.Length, quota.AddressSpace))}
+		mr.cost = mappingCost(cmd.Region.Length)
 	}
 	return c.register(cmd.Region, mr)
 }

@@ -1,32 +1,84 @@
 package uverbs
 
-import "github.com/roced/roced/controlplane/internal/quota"
+import (
+	"sync/atomic"
 
-// create charges for one object and makes it, or leaves no charge.
-func create[T any](c *context, r quota.Resource, build func() (T, error)) (object T, err error) {
-	if err := c.Account.Charge(r, 1); err != nil {
-		return object, err
-	}
-	object, err = build()
-	if err != nil {
-		c.Account.Adjust(r, -1)
-	}
-	return object, err
+	"github.com/roced/roced/controlplane/internal/quota"
+	"github.com/roced/roced/internal/abi"
+	"github.com/roced/roced/internal/cause"
+)
+
+// resource is what all of a context's objects have in common.
+type resource struct {
+	cost    quota.Usage  // what the client is charged for it, but for its rings
+	parts   []*resource  // the objects that it names, which cannot be destroyed before it
+	users   atomic.Int32 // how often it is among the parts of others
+	waiting bool         // a command is waiting with it
 }
 
-// createRings is create for an object with rings, whose size only the dataplane knows.
-func createRings[T any](c *context, r quota.Resource, build func() (T, error), destroy func(T)) (T, error) {
-	return create(c, r, func() (T, error) {
-		object, err := build()
-		if err != nil {
-			return object, err
+func (r *resource) base() *resource { return r }
+
+// acquire charges for an object, counts it among the users of its parts, and calls build, which may be nil. A failure undoes it all.
+func (c *context) acquire(r *resource, cost quota.Usage, build func() error) (err error) {
+	if err := c.Account.Charge(cost); err != nil {
+		return err
+	}
+	r.cost = cost
+	for _, part := range r.parts {
+		part.users.Add(1)
+	}
+	if build != nil {
+		err = build()
+	}
+	if err != nil {
+		c.release(r)
+	}
+	return err
+}
+
+// release undoes acquire.
+func (c *context) release(r *resource) {
+	for _, part := range r.parts {
+		part.users.Add(-1)
+	}
+	c.Account.Release(r.cost)
+}
+
+// add is acquire for an object whose handle is the table's to choose.
+func add[T entry](c *context, t *table[T], object T, cost quota.Usage, build func() error) (resp abi.HandleResp, err error) {
+	err = c.acquire(object.base(), cost, build)
+	if err == nil {
+		resp.Handle = t.add(object)
+	}
+	return resp, err
+}
+
+// destroy ends an object that has no users, unless free, which may be nil, fails.
+func destroy[T entry](c *context, t *table[T], handle uint32, free func(T) error) error {
+	object, err := t.get(handle)
+	if err != nil {
+		return err
+	}
+	if users := object.base().users.Load(); users > 0 {
+		return cause.Busy(t.noun, t.users, int(users))
+	}
+	if free != nil {
+		if err := free(object); err != nil {
+			return err
 		}
-		err = c.Account.Charge(quota.RingBytes, c.unchargedRings())
-		if err != nil {
-			destroy(object)
-		}
-		return object, err
-	})
+	}
+	t.remove(handle, object)
+	c.release(object.base())
+	return nil
+}
+
+// chargeRings charges for the rings of a new object, whose size only the dataplane knows. If that is refused, it calls undo.
+func (c *context) chargeRings(undo func()) error {
+	err := c.Account.Charge(c.unchargedRings())
+	if err != nil {
+		undo()
+	}
+	return err
 }
 
 // resizeRing runs resize if the limits have room for the ring's growth. A
@@ -38,7 +90,7 @@ func (c *context) resizeRing(size uint32, from, to int, resize func() error) err
 		for depth := from; depth < to; depth = 2*depth + 1 {
 			grown *= 2
 		}
-		if err := c.Account.Charge(quota.RingBytes, grown-int64(size)); err != nil {
+		if err := c.Account.Charge(quota.Usage{quota.RingBytes: grown - int64(size)}); err != nil {
 			return err
 		}
 	}
@@ -47,28 +99,8 @@ func (c *context) resizeRing(size uint32, from, to int, resize func() error) err
 }
 
 // settleRings makes the charge for rings equal to what the dataplane holds.
-func (c *context) settleRings() { c.Account.Adjust(quota.RingBytes, c.unchargedRings()) }
+func (c *context) settleRings() { c.Account.Replace(quota.Usage{}, c.unchargedRings()) }
 
-func (c *context) unchargedRings() int64 {
-	return c.client.Usage().RingBytes - c.Account.Used()[quota.RingBytes]
+func (c *context) unchargedRings() quota.Usage {
+	return quota.Usage{quota.RingBytes: c.client.Usage().RingBytes - c.Account.Used()[quota.RingBytes]}
 }
-
-// createWithFootprint is create for an object that has a footprint.
-func createWithFootprint[T any](c *context, r quota.Resource, f quota.Footprint, build func() (T, error)) (T, error) {
-	return create(c, r, func() (object T, err error) {
-		if err := c.Account.ChargeFootprint(f); err != nil {
-			return object, err
-		}
-		object, err = build()
-		if err != nil {
-			c.Account.ReleaseFootprint(f)
-		}
-		return object, err
-	})
-}
-
-// An event queue has two descriptors, and a third while it has a backlog.
-var channelFootprint = quota.Footprint{Descriptors: 3}
-
-// A multicast group takes a socket for the kernel's membership, and without XDP one to receive on.
-var groupFootprint = quota.Footprint{Descriptors: 2}

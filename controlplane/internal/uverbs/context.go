@@ -34,17 +34,17 @@ type context struct {
 	lastVerb   trace.Event  // see traceVerb
 	endOfVerbs trace.Time   // of those before it
 
-	pds      table[domain]
-	tds      table[threadDomain]
-	dms      table[deviceMemory]
-	xrcds    table[xrcHandle]
-	regions  table[region]
-	windows  table[window]
-	channels table[completionChannel]
-	cqs      table[completionQueue]
-	srqs     table[sharedQueue]
-	qps      table[queuePair]
-	ahs      table[addressHandle]
+	pds      table[*domain]
+	tds      table[*threadDomain]
+	dms      table[*deviceMemory]
+	xrcds    table[*xrcHandle]
+	regions  table[*region]
+	windows  table[*window]
+	channels table[*completionChannel]
+	cqs      table[*completionQueue]
+	srqs     table[*sharedQueue]
+	qps      table[*queuePair]
+	ahs      table[*addressHandle]
 	byKey    map[uint32]*region
 	groups   map[netip.Addr]int // how many of its QPs are attached to each
 
@@ -63,10 +63,20 @@ func (s *Server) OpenContext(conn *session.Session, call *session.Call) (session
 	if link.config.Device == nil {
 		return nil, abi.Errorf(unix.ENODEV, "%s is a hardware device; open it through the system's libibverbs", device)
 	}
-	c := &context{Session: conn, server: s, link: link, byKey: map[uint32]*region{}, groups: map[netip.Addr]int{}}
-	c.pds.noun, c.regions.noun, c.windows.noun, c.channels.noun = "PD", "memory region", "memory window", "completion channel"
-	c.cqs.noun, c.srqs.noun, c.qps.noun, c.ahs.noun = "CQ", "SRQ", "QP", "address handle"
-	c.tds.noun, c.dms.noun, c.xrcds.noun = "thread domain", "device memory", "XRC domain"
+	c := &context{
+		Session: conn, server: s, link: link, byKey: map[uint32]*region{}, groups: map[netip.Addr]int{},
+		pds:      table[*domain]{noun: "PD", users: "QPs, SRQs, regions, windows, address handles or parent domains"},
+		tds:      table[*threadDomain]{noun: "thread domain", users: "parent domains"},
+		dms:      table[*deviceMemory]{noun: "device memory", users: "memory regions"},
+		xrcds:    table[*xrcHandle]{noun: "XRC domain", users: "QPs or SRQs"},
+		regions:  table[*region]{noun: "memory region"},
+		windows:  table[*window]{noun: "memory window"},
+		channels: table[*completionChannel]{noun: "completion channel", users: "CQs"},
+		cqs:      table[*completionQueue]{noun: "CQ", users: "send and receive queues"},
+		srqs:     table[*sharedQueue]{noun: "SRQ", users: "QPs"},
+		qps:      table[*queuePair]{noun: "QP"},
+		ahs:      table[*addressHandle]{noun: "address handle"},
+	}
 	c.async, err = newEventQueue(true)
 	if err != nil {
 		return nil, err
@@ -80,7 +90,9 @@ func (s *Server) OpenContext(conn *session.Session, call *session.Call) (session
 	config := dataplane.ClientConfig{
 		Owner: dataplane.Owner{PID: conn.Peer.PID, Program: conn.Peer.Comm},
 		Local: conn.Local && len(call.Received) == 0, RingBytes: s.config.Ledger.Limits().ClientRingBytes + ringSlack,
-		OnMapping: func(bytes int64) error { return c.Account.ChargeFootprint(quota.Footprint{Mappings: 1, Bytes: bytes}) },
+		OnMapping: func(bytes int64) error {
+			return c.Account.Charge(quota.Usage{quota.Mappings: 1, quota.MappedBytes: bytes})
+		},
 	}
 	if err := takeMemory(conn, call, &config); err != nil {
 		c.leave()
@@ -96,7 +108,7 @@ func (s *Server) OpenContext(conn *session.Session, call *session.Call) (session
 	call.Sending = append([]int{int(c.client.RingFile().Fd())}, c.client.WakeFDs()...)
 	info, err := c.client.RingFile().Stat()
 	if err == nil {
-		err = c.Account.ChargeFootprint(quota.Footprint{Descriptors: int64(len(call.Sending)) + 3, Mappings: 1, Bytes: info.Size()})
+		err = c.Account.Charge(quota.Usage{quota.Descriptors: int64(len(call.Sending)) + 3, quota.Mappings: 1, quota.MappedBytes: info.Size()})
 	}
 	if err != nil {
 		c.Close()

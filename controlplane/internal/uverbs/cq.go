@@ -14,41 +14,36 @@ import (
 )
 
 type completionChannel struct {
+	resource
 	events *eventQueue
-	users  int
 }
 
 type completionQueue struct {
+	resource
 	*dataplane.CQ
 	async       eventSource
 	channel     *completionChannel // nil if it has none
 	completions eventSource
-	users       int
 	made        time.Time
 }
 
 func (c *context) createChannel(abi.ResponseCmd) (abi.HandleResp, error) {
-	events, err := createWithFootprint(c, quota.Channels, channelFootprint, func() (*eventQueue, error) { return newEventQueue(false) })
-	if err != nil {
-		return abi.HandleResp{}, err
-	}
-	c.call.Sending = []int{events.Theirs}
-	return abi.HandleResp{Handle: c.channels.add(&completionChannel{events: events})}, nil
+	channel := new(completionChannel)
+	// An event queue has two descriptors, and a third while it has a backlog.
+	return add(c, &c.channels, channel, quota.Usage{quota.Channels: 1, quota.Descriptors: 3}, func() (err error) {
+		channel.events, err = newEventQueue(false)
+		if err == nil {
+			c.call.Sending = []int{channel.events.Theirs}
+		}
+		return err
+	})
 }
 
 func (c *context) destroyChannel(cmd abi.HandleCmd) error {
-	channel, err := c.channels.get(cmd.Handle)
-	if err != nil {
-		return err
-	}
-	if channel.users > 0 {
-		return cause.Busy("completion channel", "CQs", channel.users)
-	}
-	channel.events.close()
-	c.channels.remove(cmd.Handle)
-	c.Account.Adjust(quota.Channels, -1)
-	c.Account.ReleaseFootprint(channelFootprint)
-	return nil
+	return destroy(c, &c.channels, cmd.Handle, func(channel *completionChannel) error {
+		channel.events.close()
+		return nil
+	})
 }
 
 func (c *context) createCQ(cmd abi.CreateCQCmd) (both[abi.CreateCQResp, abi.MMInfo], error) {
@@ -82,19 +77,22 @@ func (c *context) newCQ(p abi.CQParams, flags uint32) (resp both[abi.CreateCQRes
 		IgnoreOverrun: flags&abi.CQIgnoreOverrun != 0,
 	}
 	if p.CompChannel >= 0 {
-		cq.channel = c.channels.objects[uint32(p.CompChannel)]
-		if cq.channel == nil {
+		cq.channel, err = c.channels.getPart(&cq.resource, uint32(p.CompChannel))
+		if err != nil {
 			return resp, abi.Errorf(unix.EBADF, "the completion channel is not one of this context")
 		}
 		cq.completions = eventSource{queue: cq.channel.events, element: p.UserHandle}
 		spec.OnCompletion = func() { cq.completions.raise(0) }
 	}
-	cq.CQ, err = createRings(c, quota.CompletionQueues, func() (*dataplane.CQ, error) { return c.client.CreateCQ(spec) }, (*dataplane.CQ).Destroy)
+	err = c.acquire(&cq.resource, quota.Usage{quota.CompletionQueues: 1}, func() (err error) {
+		cq.CQ, err = c.client.CreateCQ(spec)
+		if err != nil {
+			return err
+		}
+		return c.chargeRings(cq.Destroy)
+	})
 	if err != nil {
 		return resp, err
-	}
-	if cq.channel != nil {
-		cq.channel.users++
 	}
 	c.cqs.set(cq.Handle(), cq)
 	resp.Core = abi.CreateCQResp{CQHandle: cq.Handle(), CQE: c.nic().Clip(nic.CQEs, uint32(cq.Depth()))}
@@ -133,21 +131,14 @@ func (c *context) moderateCQ(cmd abi.ModerateCQCmd) error {
 }
 
 func (c *context) destroyCQ(cmd abi.ObjectCmd) (resp abi.DestroyCQResp, err error) {
-	cq, err := c.cqs.get(cmd.Handle)
-	if err != nil {
-		return resp, err
-	}
-	if cq.users > 0 {
-		return resp, cause.Busy("CQ", "send and receive queues", cq.users)
-	}
-	cq.Destroy()
-	c.cqs.remove(cmd.Handle)
-	c.Account.Adjust(quota.CompletionQueues, -1)
-	c.settleRings()
-	if cq.channel != nil {
-		cq.channel.users--
-		resp.CompEventsReported = cq.completions.withdraw()
-	}
-	resp.AsyncEventsReported = cq.async.withdraw()
-	return resp, nil
+	err = destroy(c, &c.cqs, cmd.Handle, func(cq *completionQueue) error {
+		cq.Destroy()
+		c.settleRings()
+		if cq.channel != nil {
+			resp.CompEventsReported = cq.completions.withdraw()
+		}
+		resp.AsyncEventsReported = cq.async.withdraw()
+		return nil
+	})
+	return resp, err
 }

@@ -27,7 +27,7 @@ type forkedChild struct {
 
 // Inherit is part of session.Inheritable.
 func (c *context) Inherit(conn *session.Session, hello *session.Call) (session.File, error) {
-	if err := conn.Account.ChargeFootprint(quota.Footprint{Descriptors: int64(len(hello.Received)) + 1}); err != nil {
+	if err := conn.Account.Charge(quota.Usage{quota.Descriptors: int64(len(hello.Received)) + 1}); err != nil {
 		return nil, err
 	}
 	var config dataplane.ClientConfig

@@ -1,7 +1,6 @@
 package uverbs
 
 import (
-	"cmp"
 	"maps"
 	"slices"
 
@@ -26,36 +25,33 @@ type QPInfo struct {
 	Status dataplane.QPStatus
 }
 
-// Resources is what one verbs context holds.
-type Resources struct {
-	Link                                       string
-	Owner                                      session.Peer
-	PDs, CQs, QPs, SRQs, Regions, Windows, AHs int
-	RegionBytes                                uint64 // without on-demand regions
-	RingBytes, DeviceBytes                     int64
+// Holder is a verbs context, with what it holds.
+type Holder struct {
+	Link  string
+	Owner session.Peer
+	Used  quota.Usage
 }
 
-// Resources lists the verbs contexts, by link and process.
-func (s *Server) Resources() []Resources {
-	var all []Resources
+// Holders lists the verbs contexts.
+func (s *Server) Holders() (all []Holder) {
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	for name, link := range s.links {
 		for c := range link.contexts {
-			u := c.Account.Used()
-			all = append(all, Resources{
-				Link: name, Owner: c.Peer,
-				PDs: int(u[quota.Domains]), CQs: int(u[quota.CompletionQueues]), QPs: int(u[quota.QueuePairs]), SRQs: int(u[quota.SharedQueues]),
-				Regions: int(max(u[quota.MemoryKeys]-u[quota.Windows], 0)), Windows: int(u[quota.Windows]),
-				AHs:         int(u[quota.AddressHandles]),
-				RegionBytes: uint64(u[quota.RegionBytes]), RingBytes: u[quota.RingBytes], DeviceBytes: u[quota.DeviceBytes],
-			})
+			all = append(all, Holder{name, c.Peer, c.Account.Used()})
 		}
 	}
-	s.mu.Unlock()
-	slices.SortFunc(all, func(a, b Resources) int {
-		return cmp.Or(cmp.Compare(a.Link, b.Link), cmp.Compare(a.Owner.PID, b.Owner.PID))
-	})
 	return all
+}
+
+// Usage is what all the contexts of a link hold. Each counts as one of the Connections.
+func (s *Server) Usage(link string) (sum quota.Usage) {
+	for _, h := range s.Holders() {
+		if h.Link == link {
+			sum.Add(h.Used)
+		}
+	}
+	return sum
 }
 
 // QPs lists the QPs, by link and number.

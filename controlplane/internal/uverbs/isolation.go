@@ -98,16 +98,15 @@ func (l *Link) removeTarget(qp *queuePair, t target) {
 // createListed makes a QP and enters it in the link's index. It passes over the
 // numbers that clients have given the CM without having such a QP. The QP is
 // listed before that check, so the CM either finds it or has reserved its number first.
-func (c *context) createListed(qp *queuePair, create func(dataplane.QPSpec) (*dataplane.QP, error), spec dataplane.QPSpec) (*dataplane.QP, error) {
+func (c *context) createListed(qp *queuePair, create func(dataplane.QPSpec) (*dataplane.QP, error), spec dataplane.QPSpec) (err error) {
 	for {
-		made, err := create(spec)
+		qp.QP, err = create(spec)
 		if err != nil {
-			return nil, err
+			return err
 		}
-		qp.QP = made
 		c.list(qp)
-		if reserved := c.link.config.Reserved; reserved == nil || !reserved(made.Number()) {
-			return made, nil
+		if !c.link.config.Reserved(qp.Number()) {
+			return nil
 		}
 		c.discard(qp)
 	}

@@ -37,10 +37,9 @@ type LinkConfig struct {
 	Device     *dataplane.Device // nil for a hardware link, which is only listed
 	MaxMessage uint32            // 0: 2 GiB
 	NIC        nic.Profile       // that the device stands in for, if any
-	// Join and Leave change the kernel's membership of a multicast group, at
-	// the link's first attachment and its last detachment.
-	Join, Leave func(group netip.Addr) error
-	// Reserved, if set, reports a QP number that a new QP must not get.
+	// Join makes the kernel a member of a multicast group, from the link's first attachment to its last detachment.
+	Join func(group netip.Addr) (leave func(), err error)
+	// Reserved reports a QP number that a new QP must not get.
 	Reserved func(wire.QPN) bool
 	Port     Port
 }
@@ -76,7 +75,12 @@ type Link struct {
 	xrc xrcDomains
 
 	groupsMu sync.Mutex
-	groups   map[netip.Addr]int
+	groups   map[netip.Addr]*membership
+}
+
+type membership struct {
+	contexts int
+	leave    func()
 }
 
 // AddLink offers a device to clients.
@@ -88,7 +92,7 @@ func (s *Server) AddLink(config LinkConfig) (*Link, error) {
 	config.MaxMessage = cmp.Or(config.MaxMessage, 1<<31)
 	l := &Link{
 		server: s, config: config,
-		contexts: map[*context]bool{}, qps: map[wire.QPN]*queuePair{}, groups: map[netip.Addr]int{},
+		contexts: map[*context]bool{}, qps: map[wire.QPN]*queuePair{}, groups: map[netip.Addr]*membership{},
 		targets: map[target]map[*queuePair]bool{}, xrc: xrcDomains{byFile: map[inode]*xrcDomain{}},
 	}
 	if config.Device != nil {
@@ -205,31 +209,28 @@ func (l *Link) currentPort() Port {
 func (l *Link) join(group netip.Addr) error {
 	l.groupsMu.Lock()
 	defer l.groupsMu.Unlock()
-	if l.groups[group] == 0 && len(l.groups) == maxGroups {
-		return abi.Errorf(unix.ENOMEM, "%s is in %d multicast groups, which is its max_mcast_grp", l.config.Name, maxGroups)
-	}
-	if l.groups[group] == 0 && l.config.Join != nil {
-		if err := l.config.Join(group); err != nil {
+	if l.groups[group] == nil {
+		if len(l.groups) == maxGroups {
+			return abi.Errorf(unix.ENOMEM, "%s is in %d multicast groups, which is its max_mcast_grp", l.config.Name, maxGroups)
+		}
+		leave, err := l.config.Join(group)
+		if err != nil {
 			return fmt.Errorf("joining %s on %s: %w", group, l.config.Netdev, err)
 		}
+		l.groups[group] = &membership{leave: leave}
 	}
-	l.groups[group]++
+	l.groups[group].contexts++
 	return nil
 }
 
 func (l *Link) leave(group netip.Addr) {
 	l.groupsMu.Lock()
 	defer l.groupsMu.Unlock()
-	l.groups[group]--
-	if l.groups[group] > 0 {
-		return
-	}
-	delete(l.groups, group)
-	if l.config.Leave == nil {
-		return
-	}
-	if err := l.config.Leave(group); err != nil {
-		l.server.config.Log.Debug("cannot leave a multicast group", "device", l.config.Name, "group", group, "err", err)
+	m := l.groups[group]
+	m.contexts--
+	if m.contexts == 0 {
+		delete(l.groups, group)
+		m.leave()
 	}
 }
 

@@ -17,16 +17,29 @@ import (
 )
 
 type region struct {
+	resource // its PD is the last of its parts
 	*dataplane.Region
-	pd        *domain
-	dm        *deviceMemory // nil unless it is of such
-	spec      dataplane.RegionSpec
-	footprint quota.Footprint
+	ofDevice bool // it is of device memory
+	spec     dataplane.RegionSpec
 }
 
 type window struct {
+	resource
 	*dataplane.Window
-	pd *domain
+}
+
+// mappingCost is that of pages which the daemon maps.
+func mappingCost(bytes uint64) quota.Usage {
+	return quota.Usage{quota.Mappings: 1, quota.MappedBytes: int64(min(bytes, quota.AddressSpace))}
+}
+
+// regionCost counts a region's size as registered memory, unless it is on demand and so may name far more than exists.
+func regionCost(spec dataplane.RegionSpec) quota.Usage {
+	cost := quota.Usage{quota.MemoryKeys: 1}
+	if spec.Access&rdma.AccessOnDemand == 0 {
+		cost[quota.RegionBytes] = int64(min(spec.Length, math.MaxInt64))
+	}
+	return cost
 }
 
 func (c *context) regMR(cmd abi.RegMRCmd) (abi.RegMRResp, error) { return c.register(cmd, new(region)) }
@@ -38,39 +51,34 @@ func (c *context) regSharedMR(cmd abi.RegSharedMRCmd) (abi.RegMRResp, error) {
 	f := os.NewFile(uintptr(c.call.Received[0]), "shared region")
 	c.call.Received = nil
 	defer f.Close()
-	mr := &region{footprint: quota.Footprint{Mappings: 1, Bytes: int64(min(cmd.SharedLength, quota.AddressSpace))}}
+	mr := &region{resource: resource{cost: mappingCost(cmd.SharedLength)}}
 	mr.spec.Shared = &dataplane.SharedPages{File: f, Offset: cmd.SharedOffset, Addr: cmd.SharedAddr, Length: cmd.SharedLength}
 	return c.register(cmd.RegMRCmd, mr)
 }
 
-// register completes a region, which has only what is special about its memory.
+// register completes a region, which has only what is special about its memory, and the cost of that.
 func (c *context) register(cmd abi.RegMRCmd, mr *region) (resp abi.RegMRResp, err error) {
 	mr.spec.Addr, mr.spec.Length, mr.spec.IOVA, mr.spec.ForkedChild = cmd.Start, cmd.Length, cmd.HCAVA, c.caller.memory
 	mr.spec.Access, mr.spec.Unbacked = rdma.Access(cmd.AccessFlags&^abi.AccessUnbacked), cmd.AccessFlags&abi.AccessUnbacked != 0
-	mr.pd, err = c.pds.get(cmd.PDHandle)
+	pd, err := c.pds.getPart(&mr.resource, cmd.PDHandle)
 	if err := cmp.Or(err, c.requireIf(mr.spec.Access&rdma.AccessOnDemand != 0, nic.OnDemand)); err != nil {
 		return resp, err
 	}
-	if cmd.Length == 0 && cmd.Start%uint64(os.Getpagesize()) == 0 && mr.dm == nil {
+	if cmd.Length == 0 && cmd.Start%uint64(os.Getpagesize()) == 0 && !mr.ofDevice {
 		return resp, abi.Errorf(unix.EINVAL, "0 bytes at %#x touch no page, and a region needs one", cmd.Start)
 	}
-	mr.spec.PD = mr.pd.number
-	mr.Region, err = createWithFootprint(c, quota.MemoryKeys, mr.footprint, func() (*dataplane.Region, error) { return c.client.Register(mr.spec) })
+	mr.spec.PD = pd.number
+	mr.cost.Add(regionCost(mr.spec))
+	added, err := add(c, &c.regions, mr, mr.cost, func() (err error) {
+		mr.Region, err = c.client.Register(mr.spec)
+		mr.spec.Shared, mr.spec.Dmabuf = nil, nil
+		return err
+	})
 	if err != nil {
 		return resp, err
 	}
-	mr.spec.Shared, mr.spec.Dmabuf = nil, nil
-	mr.holdParts(1)
 	c.byKey[mr.Key()] = mr
-	c.Account.Adjust(quota.RegionBytes, mr.size())
-	return abi.RegMRResp{MRHandle: c.regions.add(mr), LKey: mr.Key(), RKey: mr.Key()}, nil
-}
-
-func (mr *region) holdParts(n int) {
-	mr.pd.users += n
-	if mr.dm != nil {
-		mr.dm.users += n
-	}
+	return abi.RegMRResp{MRHandle: added.Handle, LKey: mr.Key(), RKey: mr.Key()}, nil
 }
 
 // reregMR keeps the region's handle and key.
@@ -93,56 +101,38 @@ func (c *context) reregMR(cmd abi.ReregMRCmd) (resp abi.ReregMRResp, err error) 
 	if cmd.Flags&abi.ReregAccess != 0 {
 		spec.Access = rdma.Access(cmd.AccessFlags &^ abi.AccessUnbacked)
 	}
-	pd := mr.pd
+	last := len(mr.parts) - 1
+	pd := mr.parts[last]
 	if cmd.Flags&abi.ReregPD != 0 {
-		pd, err = c.pds.get(cmd.PDHandle)
+		other, err := c.pds.get(cmd.PDHandle)
 		if err != nil {
 			return resp, err
 		}
-		spec.PD = pd.number
+		pd, spec.PD = &other.resource, other.number
 	}
-	pd.users++
-	err = c.regions.waitWith(c.call, mr, func() error { return mr.Reregister(spec) })
-	pd.users--
+	pd.users.Add(1)
+	err = c.waitWith(&mr.resource, func() error { return mr.Reregister(spec) })
 	if err != nil && !errors.Is(err, unix.ETIMEDOUT) {
+		pd.users.Add(-1)
 		return resp, err
 	}
-	mr.pd.users--
-	pd.users++
-	c.Account.Adjust(quota.RegionBytes, -mr.size())
-	c.Account.ReleaseFootprint(mr.footprint)
+	mr.parts[last].users.Add(-1)
+	c.Account.Replace(mr.cost, regionCost(spec))
 	c.regions.mu.Lock() // for rdma resource
-	mr.pd, mr.spec, mr.footprint = pd, spec, quota.Footprint{}
+	mr.parts[last], mr.spec, mr.cost = pd, spec, regionCost(spec)
 	c.regions.mu.Unlock()
-	c.Account.Adjust(quota.RegionBytes, mr.size())
 	return abi.ReregMRResp{LKey: mr.Key(), RKey: mr.Key()}, err
 }
 
-// size is what a region adds to its owner's registered memory. An on-demand
-// region may name far more than exists, and adds nothing.
-func (mr *region) size() int64 {
-	if mr.spec.Access&rdma.AccessOnDemand != 0 {
-		return 0
-	}
-	return int64(min(mr.spec.Length, math.MaxInt64))
-}
-
 func (c *context) deregMR(cmd abi.HandleCmd) error {
-	mr, err := c.regions.get(cmd.Handle)
-	if err != nil {
+	return destroy(c, &c.regions, cmd.Handle, func(mr *region) error {
+		key := mr.Key()
+		err := c.waitWith(&mr.resource, mr.Deregister)
+		if err == nil {
+			delete(c.byKey, key)
+		}
 		return err
-	}
-	key := mr.Key()
-	if err := c.regions.waitWith(c.call, mr, mr.Deregister); err != nil {
-		return err
-	}
-	mr.holdParts(-1)
-	delete(c.byKey, key)
-	c.regions.remove(cmd.Handle)
-	c.Account.Adjust(quota.MemoryKeys, -1)
-	c.Account.Adjust(quota.RegionBytes, -mr.size())
-	c.Account.ReleaseFootprint(mr.footprint)
-	return nil
+	})
 }
 
 func (c *context) writeRegion(cmd abi.WriteRegionCmd) error {
@@ -150,11 +140,11 @@ func (c *context) writeRegion(cmd abi.WriteRegionCmd) error {
 	switch {
 	case mr == nil || int(cmd.Length) > len(cmd.Data):
 		return abi.Errorf(unix.EINVAL, "cannot write %d bytes under L_Key %#x", cmd.Length, cmd.LKey)
-	case c.regions.busy[mr]:
+	case mr.waiting:
 		return session.ErrRepeat
 	}
 	pd := mr.spec.PD
-	return c.regions.waitWith(c.call, mr, func() error { return c.client.Write(pd, cmd.LKey, cmd.Addr, cmd.Data[:cmd.Length]) })
+	return c.waitWith(&mr.resource, func() error { return c.client.Write(pd, cmd.LKey, cmd.Addr, cmd.Data[:cmd.Length]) })
 }
 
 // locateRange checks one entry of a prefetch. The client faults the pages in itself.
@@ -180,30 +170,20 @@ func (c *context) locateRange(cmd abi.LocateRangeCmd) (resp abi.LocateRangeResp,
 
 func (c *context) allocMW(cmd abi.AllocMWCmd) (resp abi.AllocMWResp, err error) {
 	mw := new(window)
-	mw.pd, err = c.pds.get(cmd.PDHandle)
+	pd, err := c.pds.getPart(&mw.resource, cmd.PDHandle)
 	if err := cmp.Or(err, c.nic().Require(nic.Windows)); err != nil {
 		return resp, err
 	}
-	mw.Window, err = create(c, quota.MemoryKeys, func() (*dataplane.Window, error) { return c.client.AllocWindow(mw.pd.number, int(cmd.MWType)) })
+	added, err := add(c, &c.windows, mw, quota.Usage{quota.MemoryKeys: 1, quota.Windows: 1}, func() (err error) {
+		mw.Window, err = c.client.AllocWindow(pd.number, int(cmd.MWType))
+		return err
+	})
 	if err != nil {
 		return resp, err
 	}
-	mw.pd.users++
-	c.Account.Adjust(quota.Windows, 1)
-	return abi.AllocMWResp{MWHandle: c.windows.add(mw), RKey: mw.Key()}, nil
+	return abi.AllocMWResp{MWHandle: added.Handle, RKey: mw.Key()}, nil
 }
 
 func (c *context) deallocMW(cmd abi.HandleCmd) error {
-	mw, err := c.windows.get(cmd.Handle)
-	if err != nil {
-		return err
-	}
-	if err := c.windows.waitWith(c.call, mw, mw.Dealloc); err != nil {
-		return err
-	}
-	mw.pd.users--
-	c.windows.remove(cmd.Handle)
-	c.Account.Adjust(quota.MemoryKeys, -1)
-	c.Account.Adjust(quota.Windows, -1)
-	return nil
+	return destroy(c, &c.windows, cmd.Handle, func(mw *window) error { return c.waitWith(&mw.resource, mw.Dealloc) })
 }

@@ -26,18 +26,15 @@ func (c *context) attachMulticast(cmd abi.McastCmd) error {
 	if qp.groups == nil {
 		qp.groups = map[netip.Addr]bool{}
 	}
-	_, err = create(c, quota.Attachments, func() (none struct{}, err error) {
-		if err := c.join(group); err != nil {
-			return none, err
-		}
-		if err := qp.Attach(group); err != nil {
-			c.leaveGroup(group)
-			return none, err
-		}
-		qp.groups[group] = true
-		return none, nil
-	})
-	return err
+	if err := c.join(group); err != nil {
+		return err
+	}
+	if err := qp.Attach(group); err != nil {
+		c.leaveGroup(group)
+		return err
+	}
+	qp.groups[group] = true
+	return nil
 }
 
 func (c *context) detachMulticast(cmd abi.McastCmd) error {
@@ -54,18 +51,27 @@ func (c *context) detachMulticast(cmd abi.McastCmd) error {
 	}
 	delete(qp.groups, group)
 	c.leaveGroup(group)
-	c.Account.Adjust(quota.Attachments, -1)
 	return nil
 }
 
-// join counts an attachment. The context's first to a group pays for the group's sockets.
-func (c *context) join(group netip.Addr) error {
+// attachmentCost is that of one more attachment. The context's first to a group pays for the group's
+// sockets: one for the kernel's membership, and without XDP one to receive on.
+func (c *context) attachmentCost(group netip.Addr) quota.Usage {
+	cost := quota.Usage{quota.Attachments: 1}
 	if c.groups[group] == 0 {
-		if err := c.Account.ChargeFootprint(groupFootprint); err != nil {
-			return err
-		}
+		cost[quota.Descriptors] = 2
+	}
+	return cost
+}
+
+// join counts an attachment.
+func (c *context) join(group netip.Addr) error {
+	if err := c.Account.Charge(c.attachmentCost(group)); err != nil {
+		return err
+	}
+	if c.groups[group] == 0 {
 		if err := c.link.join(group); err != nil {
-			c.Account.ReleaseFootprint(groupFootprint)
+			c.Account.Release(c.attachmentCost(group))
 			return err
 		}
 	}
@@ -75,9 +81,9 @@ func (c *context) join(group netip.Addr) error {
 
 func (c *context) leaveGroup(group netip.Addr) {
 	c.groups[group]--
+	c.Account.Release(c.attachmentCost(group))
 	if c.groups[group] == 0 {
 		delete(c.groups, group)
 		c.link.leave(group)
-		c.Account.ReleaseFootprint(groupFootprint)
 	}
 }

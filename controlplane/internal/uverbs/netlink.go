@@ -40,17 +40,6 @@ func (a attributes) with(kind int, value any) attributes {
 	return append(a, nl.NewRtAttr(kind, data).Serialize()...)
 }
 
-func findAttribute(payload []byte, kind uint16) (value []byte) {
-	var h unix.NlAttr
-	for abi.Unmarshal(payload, &h) == nil && h.Len >= unix.SizeofNlAttr && int(h.Len) <= len(payload) {
-		if h.Type == kind {
-			return payload[unix.SizeofNlAttr:h.Len]
-		}
-		payload = payload[min((int(h.Len)+unix.NLA_ALIGNTO-1)&^(unix.NLA_ALIGNTO-1), len(payload)):]
-	}
-	return nil
-}
-
 // netlink answers abi.CmdNetlink.
 func (f listing) netlink(body []byte) ([]byte, error) {
 	var page abi.NetlinkPage
@@ -65,7 +54,7 @@ func (f listing) netlink(body []byte) ([]byte, error) {
 	}
 	var answers []attributes
 	var err error
-	command, payload := int(h.Type)-nl.RDMA_NL_NLDEV<<nl.RDMA_NL_GET_CLIENT_SHIFT, body[binary.Size(page):][unix.SizeofNlMsghdr:h.Len]
+	command, payload := int(h.Type)-nl.RDMA_NL_NLDEV<<nl.RDMA_NL_GET_CLIENT_SHIFT, nldev.Parse(body[binary.Size(page):][unix.SizeofNlMsghdr:h.Len])
 	isDump, links := h.Flags&unix.NLM_F_DUMP != 0, f.server.linksNamedIn(payload)
 	from, next := page.Position, uint64(0)
 	switch {
@@ -97,35 +86,29 @@ func acknowledgement(request unix.NlMsghdr, err error) attributes {
 	return attributes(abi.Marshal(&unix.NlMsgerr{Error: -int32(cmp.Or(errno, unix.EIO)), Msg: request})).with(unix.NLMSGERR_ATTR_MSG, err.Error())
 }
 
-func findText(payload []byte, kind uint16) string {
-	return unix.ByteSliceToString(findAttribute(payload, kind))
-}
-
 // linksNamedIn returns the software link that a request names, or all if it names none.
-func (s *Server) linksNamedIn(payload []byte) []*Link {
+func (s *Server) linksNamedIn(payload nldev.Attrs) []*Link {
 	var index uint32
-	named := abi.Unmarshal(findAttribute(payload, nl.RDMA_NLDEV_ATTR_DEV_INDEX), &index) == nil
+	named := abi.Unmarshal(payload[nl.RDMA_NLDEV_ATTR_DEV_INDEX], &index) == nil
 	return slices.DeleteFunc(s.sortedLinks(), func(l *Link) bool { return l.config.Device == nil || named && l.index != index })
 }
 
-func (f listing) editLinks(command int, payload []byte) error {
+func (f listing) editLinks(command int, payload nldev.Attrs) error {
 	config, links := f.server.config, f.server.linksNamedIn(payload)
 	switch {
-	case config.AddLink == nil:
-		return unix.EOPNOTSUPP
-	case command == nl.RDMA_NLDEV_CMD_NEWLINK && findText(payload, nl.RDMA_NLDEV_ATTR_LINK_TYPE) != "rxe":
+	case command == nl.RDMA_NLDEV_CMD_NEWLINK && payload.Text(nl.RDMA_NLDEV_ATTR_LINK_TYPE) != "rxe":
 		return abi.Errorf(unix.EINVAL, "roced has only links of type rxe")
 	case command == nl.RDMA_NLDEV_CMD_NEWLINK:
-		return config.AddLink(f.conn.Conn(), findText(payload, nl.RDMA_NLDEV_ATTR_DEV_NAME), findText(payload, nl.RDMA_NLDEV_ATTR_NDEV_NAME))
-	case len(links) != 1 || findAttribute(payload, nl.RDMA_NLDEV_ATTR_DEV_INDEX) == nil:
+		return config.AddLink(f.conn.Conn(), payload.Text(nl.RDMA_NLDEV_ATTR_DEV_NAME), payload.Text(nl.RDMA_NLDEV_ATTR_NDEV_NAME))
+	case len(links) != 1 || payload[nl.RDMA_NLDEV_ATTR_DEV_INDEX] == nil:
 		return unix.EINVAL
 	}
 	return config.DeleteLink(f.conn.Conn(), links[0].config.Name)
 }
 
-func answerNetlink(command int, payload []byte, links []*Link) (answers []attributes, err error) {
+func answerNetlink(command int, payload nldev.Attrs, links []*Link) (answers []attributes, err error) {
 	var describe func(*Link) attributes
-	switch chardev := findText(payload, nldev.ChardevType); {
+	switch chardev := payload.Text(nldev.ChardevType); {
 	case command == nl.RDMA_NLDEV_CMD_SYS_GET:
 		// No page is pinned, so a fork takes none from the program.
 		return []attributes{attributes{}.with(nl.RDMA_NLDEV_SYS_ATTR_NETNS_MODE, uint8(0)).with(nldev.CopyOnFork, uint8(1))}, nil
@@ -149,7 +132,7 @@ func answerNetlink(command int, payload []byte, links []*Link) (answers []attrib
 	for _, l := range links {
 		answers = append(answers, describe(l))
 	}
-	if answers == nil && findAttribute(payload, nl.RDMA_NLDEV_ATTR_DEV_INDEX) != nil {
+	if answers == nil && payload[nl.RDMA_NLDEV_ATTR_DEV_INDEX] != nil {
 		return nil, unix.EINVAL
 	}
 	return answers, nil

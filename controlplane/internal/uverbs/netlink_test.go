@@ -9,12 +9,15 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/controlplane/internal/nldev"
+	"github.com/roced/roced/controlplane/internal/session"
 	"github.com/roced/roced/internal/abi"
 	"github.com/roced/roced/tests/testnet"
 )
 
 func TestDamagedNetlinkRequestsGetWholeAnswers(t *testing.T) {
 	r := newRig(t, rigConfig{})
+	r.config.AddLink = func(syscall.Conn, string, string) error { return unix.EPERM }
+	r.config.DeleteLink = func(syscall.Conn, string) error { return unix.EPERM }
 	random := rand.New(rand.NewPCG(1, 1))
 	payload := attributes{}.with(nldev.ChardevType, "uverbs").with(nl.RDMA_NLDEV_ATTR_DEV_INDEX, r.DeviceIndex(deviceName))
 	kinds := map[bool]int{}
@@ -23,7 +26,7 @@ func TestDamagedNetlinkRequestsGetWholeAnswers(t *testing.T) {
 			Len: uint32(unix.SizeofNlMsghdr + len(payload)), Type: nl.RDMA_NL_NLDEV<<nl.RDMA_NL_GET_CLIENT_SHIFT + uint16(random.IntN(20)),
 		}), payload...)
 		request[random.IntN(len(request))] = byte(random.IntN(64))
-		answer, err := listing{server: r.Server}.netlink(append(abi.Marshal(new(abi.NetlinkPage)), request...))
+		answer, err := listing{r.Server, new(session.Session)}.netlink(append(abi.Marshal(new(abi.NetlinkPage)), request...))
 		if err != nil {
 			continue
 		}

@@ -26,12 +26,12 @@ const (
 )
 
 type queuePair struct {
+	resource
 	*dataplane.QP
 	owner          *context
 	creator        session.Peer
 	params         abi.QPParams
 	async          eventSource
-	pd             *domain
 	sendCQ, recvCQ *completionQueue
 	srq            *sharedQueue // nil if it has none
 	shared         *sharedQP    // nil unless it is a handle of an XRC receive QP, which has no PD or CQs
@@ -74,12 +74,15 @@ func (c *context) newQP(p abi.QPParams) (resp both[abi.CreateQPResp, abi.RxeCrea
 	if err != nil {
 		return resp, err
 	}
-	_, err = createRings(c, quota.QueuePairs, func() (*dataplane.QP, error) { return c.createListed(qp, c.client.CreateQP, spec) },
-		func(*dataplane.QP) { c.discard(qp) })
+	err = c.acquire(&qp.resource, quota.Usage{quota.QueuePairs: 1}, func() error {
+		if err := c.createListed(qp, c.client.CreateQP, spec); err != nil {
+			return err
+		}
+		return c.chargeRings(func() { c.discard(qp) })
+	})
 	if err != nil {
 		return resp, err
 	}
-	qp.holdParts(1)
 	c.qps.set(qp.Handle(), qp)
 	resp.Core = abi.CreateQPResp{QPHandle: qp.Handle(), QPN: uint32(qp.Number()), QPSizes: abi.NewQPSizes(qp.Caps()), MissingOpcodes: c.nic().MissingOpcodes()}
 	resp.Driver = abi.RxeCreateQPResp{RQ: mmInfo(qp.RecvMapping()), SQ: mmInfo(qp.SendMapping())}
@@ -100,40 +103,30 @@ func (c *context) specify(qp *queuePair) (spec dataplane.QPSpec, err error) {
 	default:
 		return spec, abi.Errorf(unix.EINVAL, "%d is no QP type; set qp_type to IBV_QPT_RC, IBV_QPT_UC or IBV_QPT_UD", p.QPType)
 	}
-	qp.pd, err = c.pds.get(p.PDHandle)
+	pd, err := c.pds.getPart(&qp.resource, p.PDHandle)
 	if err != nil {
 		return spec, err
 	}
-	qp.sendCQ, err = c.cqs.get(p.SendCQHandle)
+	qp.sendCQ, err = c.cqs.getPart(&qp.resource, p.SendCQHandle)
 	if err != nil {
 		return spec, err
 	}
-	qp.recvCQ, err = c.cqs.get(p.RecvCQHandle)
+	qp.recvCQ, err = c.cqs.getPart(&qp.resource, p.RecvCQHandle)
 	if err != nil {
 		return spec, err
 	}
-	spec.PD, spec.SendCQ, spec.RecvCQ = qp.pd.number, qp.sendCQ.CQ, qp.recvCQ.CQ
+	spec.PD, spec.SendCQ, spec.RecvCQ = pd.number, qp.sendCQ.CQ, qp.recvCQ.CQ
 	if p.IsSRQ != 0 {
-		qp.srq, err = c.srqs.get(p.SRQHandle)
+		qp.srq, err = c.srqs.getPart(&qp.resource, p.SRQHandle)
 		if err != nil {
 			return spec, err
 		}
-		if qp.srq.xrcd != nil {
+		if qp.srq.xrc.Load() {
 			return spec, abi.Errorf(unix.EINVAL, "only the receive QPs of its domain can use an XRC SRQ")
 		}
 		spec.SRQ = qp.srq.SRQ
 	}
 	return spec, nil
-}
-
-// holdParts counts the QP among the users of the objects that it names.
-func (qp *queuePair) holdParts(n int) {
-	qp.pd.users += n
-	qp.sendCQ.users += n
-	qp.recvCQ.users += n
-	if qp.srq != nil {
-		qp.srq.users += n
-	}
 }
 
 func (c *context) modifyQP(cmd abi.ModifyQPCmd) error {
@@ -146,7 +139,7 @@ func (c *context) modifyQP(cmd abi.ModifyQPCmd) error {
 		qp.NoteDropping(false)
 	}
 	who := c.caller.peer
-	if err := c.qps.waitWith(c.call, qp, func() error { return c.applyAttributes(who, qp, cmd) }); err != nil {
+	if err := c.waitWith(&qp.resource, func() error { return c.applyAttributes(who, qp, cmd) }); err != nil {
 		return fmt.Errorf("QP %d: %w", qp.Number(), err)
 	}
 	if changesState {
@@ -227,26 +220,27 @@ func (c *context) qpFailure(cmd abi.HandleCmd) error {
 }
 
 func (c *context) destroyQP(cmd abi.ObjectCmd) (resp abi.DestroyResp, err error) {
-	qp, err := c.qps.get(cmd.Handle)
-	if err != nil {
-		return resp, err
-	}
-	if qp.shared != nil {
-		return c.closeSharedQP(cmd.Handle, qp), nil
-	}
+	err = destroy(c, &c.qps, cmd.Handle, func(qp *queuePair) error {
+		if qp.shared != nil {
+			c.closeSharedQP(cmd.Handle, qp)
+		} else if err := c.freeQP(qp); err != nil {
+			return err
+		}
+		resp.EventsReported = qp.async.withdraw()
+		return nil
+	})
+	return resp, err
+}
+
+func (c *context) freeQP(qp *queuePair) error {
 	if n := len(qp.groups); n > 0 {
-		return resp, cause.Errorf(cause.InUse, unix.EBUSY, "QP %d is attached to %d multicast groups; detach it first", qp.Number(), n)
+		return cause.Errorf(cause.InUse, unix.EBUSY, "QP %d is attached to %d multicast groups; detach it first", qp.Number(), n)
 	}
 	qp.NoteDropping(true)
-	if err := c.qps.waitWith(c.call, qp, qp.Destroy); err != nil {
-		return resp, err
+	if err := c.waitWith(&qp.resource, qp.Destroy); err != nil {
+		return err
 	}
 	c.unlist(qp)
-	qp.holdParts(-1)
-	if c.qps.objects[cmd.Handle] == qp { // a new QP may have the handle already
-		c.qps.remove(cmd.Handle)
-	}
-	c.Account.Adjust(quota.QueuePairs, -1)
 	c.settleRings()
-	return abi.DestroyResp{EventsReported: qp.async.withdraw()}, nil
+	return nil
 }

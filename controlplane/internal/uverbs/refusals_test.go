@@ -47,7 +47,7 @@ func TestRefusalsNameTheirTrueCause(t *testing.T) {
 
 func TestMulticastGroupsLeaveTheDaemonItsDescriptors(t *testing.T) {
 	room := quota.SystemRoom()
-	room.Descriptors = 40
+	room[quota.Descriptors] = 40
 	r := newRig(t, rigConfig{Room: room})
 	c := r.open(t)
 	cmd := abi.McastCmd{GID: netip.MustParseAddr("239.1.2.0").As16(), QPHandle: c.mustCreateQP(rdma.QPTypeUD).QPHandle}

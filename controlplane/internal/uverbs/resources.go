@@ -10,6 +10,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 
 	"github.com/roced/roced/controlplane/internal/nldev"
+	"github.com/roced/roced/controlplane/internal/quota"
 	"github.com/roced/roced/internal/abi"
 )
 
@@ -40,13 +41,13 @@ var dumps = map[int]struct {
 	table int
 	dump  dump
 }{
-	nldev.CmdQPGet:      {nldev.QPs, ofContexts(func(c *context) *table[queuePair] { return &c.qps }, describeQPs)},
+	nldev.CmdQPGet:      {nldev.QPs, ofContexts(func(c *context) *table[*queuePair] { return &c.qps }, describeQPs)},
 	nldev.CmdCMIDGet:    {nldev.CMIDs, (*Link).dumpCMIDs},
-	nldev.CmdCQGet:      {nldev.CQs, ofContexts(func(c *context) *table[completionQueue] { return &c.cqs }, describeCQs)},
-	nldev.CmdMRGet:      {nldev.MRs, ofContexts(func(c *context) *table[region] { return &c.regions }, describeRegions)},
-	nldev.CmdPDGet:      {nldev.PDs, ofContexts(func(c *context) *table[domain] { return &c.pds }, describePDs)},
+	nldev.CmdCQGet:      {nldev.CQs, ofContexts(func(c *context) *table[*completionQueue] { return &c.cqs }, describeCQs)},
+	nldev.CmdMRGet:      {nldev.MRs, ofContexts(func(c *context) *table[*region] { return &c.regions }, describeRegions)},
+	nldev.CmdPDGet:      {nldev.PDs, ofContexts(func(c *context) *table[*domain] { return &c.pds }, describePDs)},
 	nldev.CmdContextGet: {nldev.Contexts, (*Link).dumpContexts},
-	nldev.CmdSRQGet:     {nldev.SRQs, ofContexts(func(c *context) *table[sharedQueue] { return &c.srqs }, describeSRQs)},
+	nldev.CmdSRQGet:     {nldev.SRQs, ofContexts(func(c *context) *table[*sharedQueue] { return &c.srqs }, describeSRQs)},
 }
 
 // dumpPage returns the messages for as many objects as fit a reply, and the position of the next object, or 0.
@@ -56,11 +57,11 @@ func (l *Link) dumpPage(command int, from uint64) (messages []attributes, next u
 	kind := dumps[command]
 	var entries attributes
 	endMessage := func() { messages, entries = append(messages, l.netlinkName().with(kind.table, entries)), nil }
-	for position, entry := range kind.dump(l, from) {
+	for position, object := range kind.dump(l, from) {
 		if len(messages) == maxMessages {
 			return messages, position
 		}
-		entries = entries.with(kind.table+1, entry)
+		entries = entries.with(kind.table+1, object)
 		if len(entries) > tableBytes {
 			endMessage()
 		}
@@ -82,7 +83,7 @@ func (c *context) netlinkOwner() attributes {
 }
 
 // ofContexts dumps one table of each context. A position is the context's serial number and the object's handle.
-func ofContexts[T any](tableOf func(*context) *table[T], describer func(*context) func(uint32, *T) attributes) dump {
+func ofContexts[T entry](tableOf func(*context) *table[T], describer func(*context) func(uint32, T) attributes) dump {
 	return func(l *Link, from uint64) iter.Seq2[uint64, attributes] {
 		return func(yield func(uint64, attributes) bool) {
 			for _, c := range l.sortedContexts() {
@@ -113,34 +114,15 @@ func describeQPs(*context) func(uint32, *queuePair) attributes {
 	}
 }
 
-// An object's own count of its users belongs to the command in progress, so these count afresh.
-
-func describeCQs(c *context) func(uint32, *completionQueue) attributes {
-	users := map[*completionQueue]uint64{}
-	for _, qp := range c.qps.all {
-		users[qp.sendCQ]++
-		users[qp.recvCQ]++
-	}
+func describeCQs(*context) func(uint32, *completionQueue) attributes {
 	return func(handle uint32, cq *completionQueue) attributes {
-		return attributes{}.with(nldev.CQN, handle).with(nldev.CQE, uint32(cq.Depth())).with(nldev.Users, users[cq])
+		return attributes{}.with(nldev.CQN, handle).with(nldev.CQE, uint32(cq.Depth())).with(nldev.Users, uint64(cq.users.Load()))
 	}
 }
 
-func describePDs(c *context) func(uint32, *domain) attributes {
-	users := map[*domain]uint64{}
-	countUsers(users, &c.qps, func(qp *queuePair) *domain { return qp.pd })
-	countUsers(users, &c.srqs, func(srq *sharedQueue) *domain { return srq.pd })
-	countUsers(users, &c.regions, func(mr *region) *domain { return mr.pd })
-	countUsers(users, &c.windows, func(mw *window) *domain { return mw.pd })
-	countUsers(users, &c.ahs, func(ah *addressHandle) *domain { return ah.pd })
+func describePDs(*context) func(uint32, *domain) attributes {
 	return func(handle uint32, pd *domain) attributes {
-		return attributes{}.with(nldev.PDN, handle).with(nldev.Users, users[pd])
-	}
-}
-
-func countUsers[T any](users map[*domain]uint64, objects *table[T], pd func(*T) *domain) {
-	for _, object := range objects.all {
-		users[pd(object)]++
+		return attributes{}.with(nldev.PDN, handle).with(nldev.Users, uint64(pd.users.Load()))
 	}
 }
 
@@ -161,7 +143,7 @@ func describeSRQs(c *context) func(uint32, *sharedQueue) attributes {
 	}
 	return func(handle uint32, srq *sharedQueue) attributes {
 		kind := uint8(srqTypeBasic)
-		if srq.xrcd != nil {
+		if srq.xrc.Load() {
 			kind = abi.SRQTypeXRC
 		}
 		return attributes{}.with(nldev.SRQN, handle).with(nldev.Type, kind).with(nldev.QPs, qps[srq])
@@ -179,9 +161,6 @@ func (l *Link) dumpContexts(from uint64) iter.Seq2[uint64, attributes] {
 }
 
 func (l *Link) cmIDs() []CMID {
-	if l.server.config.CMIDs == nil {
-		return nil
-	}
 	return slices.DeleteFunc(l.server.config.CMIDs(), func(id CMID) bool { return id.Link != "" && id.Link != l.config.Name })
 }
 
@@ -209,13 +188,9 @@ func (a attributes) withAddress(kind int, address netip.AddrPort) attributes {
 }
 
 func (l *Link) netlinkSummary() attributes {
-	var sum Resources
-	all := slices.DeleteFunc(l.server.Resources(), func(r Resources) bool { return r.Link != l.config.Name })
-	for _, r := range all {
-		sum.PDs, sum.CQs, sum.QPs, sum.Regions, sum.SRQs = sum.PDs+r.PDs, sum.CQs+r.CQs, sum.QPs+r.QPs, sum.Regions+r.Regions, sum.SRQs+r.SRQs
-	}
 	var table attributes
-	counts := []int{sum.PDs, sum.CQs, sum.QPs, len(l.cmIDs()), sum.Regions, len(all), sum.SRQs}
+	u := l.server.Usage(l.config.Name)
+	counts := []int64{u[quota.Domains], u[quota.CompletionQueues], u[quota.QueuePairs], int64(len(l.cmIDs())), u.Regions(), u[quota.Connections], u[quota.SharedQueues]}
 	for i, name := range []string{"pd", "cq", "qp", "cm_id", "mr", "ctx", "srq"} {
 		table = table.with(nl.RDMA_NLDEV_ATTR_RES_SUMMARY_ENTRY,
 			attributes{}.with(nl.RDMA_NLDEV_ATTR_RES_SUMMARY_ENTRY_NAME, name).with(nl.RDMA_NLDEV_ATTR_RES_SUMMARY_ENTRY_CURR, uint64(counts[i])))

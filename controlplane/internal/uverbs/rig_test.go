@@ -54,7 +54,7 @@ type rig struct {
 // rigConfig is what a test may choose. The zero value gives the defaults.
 type rigConfig struct {
 	Limits   settings.Limits
-	Room     quota.Footprint
+	Room     quota.Usage
 	OpenCM   session.Opener
 	Reserved func(wire.QPN) bool
 }
@@ -86,23 +86,27 @@ func newRig(t testing.TB, config rigConfig) *rig {
 	tree, err := sysfs.New(r.runDir)
 	testnet.Check(t, err)
 	r.ledger = quota.NewLedger(config.Limits, cmp.Or(config.Room, quota.SystemRoom()))
-	r.Server = New(Config{Ledger: r.ledger, Tree: tree, Faults: r.faults, Log: log})
+	r.Server = New(Config{Ledger: r.ledger, Tree: tree, Faults: r.faults, Log: log, CMIDs: func() []CMID { return nil }})
 	r.sessions = session.New(session.Config{Ledger: r.ledger, Log: log, Openers: map[abi.FileKind]session.Opener{
 		abi.FileVerbs: r.OpenContext, abi.FileList: r.OpenListing, abi.FileCM: config.OpenCM,
 	}})
 	t.Cleanup(r.sessions.Close)
 	t.Cleanup(r.Close)
-	note := func(sign string) func(netip.Addr) error {
-		return func(group netip.Addr) error {
-			select {
-			case r.joined <- sign + group.String():
-			default:
-			}
-			return nil
+	note := func(change string) {
+		select {
+		case r.joined <- change:
+		default:
 		}
 	}
+	join := func(group netip.Addr) (func(), error) {
+		note("+" + group.String())
+		return func() { note("-" + group.String()) }, nil
+	}
+	if config.Reserved == nil {
+		config.Reserved = func(wire.QPN) bool { return false }
+	}
 	r.link, err = r.AddLink(LinkConfig{
-		Name: deviceName, Netdev: "eth0", GUID: 0x0200_00ff_fe00_0001, Device: device, Port: testPort, Join: note("+"), Leave: note("-"),
+		Name: deviceName, Netdev: "eth0", GUID: 0x0200_00ff_fe00_0001, Device: device, Port: testPort, Join: join,
 		Reserved: config.Reserved,
 	})
 	testnet.Check(t, err)

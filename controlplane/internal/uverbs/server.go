@@ -26,7 +26,7 @@ type Config struct {
 	// TreeMounted says that programs may read the tree without the preload library.
 	TreeMounted bool
 	Faults      *fault.Set // may be nil
-	// These serve the rdma tool, and may be nil. The connection is that of the client who asks.
+	// These serve the rdma tool. The connection is that of the client who asks.
 	CMIDs      func() []CMID
 	AddLink    func(by syscall.Conn, name, netdev string) error
 	DeleteLink func(by syscall.Conn, name string) error

@@ -2,6 +2,7 @@ package uverbs
 
 import (
 	"encoding/binary"
+	"errors"
 	"io/fs"
 	"net/netip"
 	"os"
@@ -82,7 +83,7 @@ func TestCommandsThatAreRefused(t *testing.T) {
 	expectError(t, ah(func(a *abi.CreateAHCmd) { a.SGIDIndex = 0 }), unix.EINVAL, "GID 0 (fe80::1) cannot reach 192.0.2.1")
 	expectError(t, ah(func(a *abi.CreateAHCmd) { a.DGID[15] = 9 }), unix.ENETUNREACH, usable)
 
-	if got := r.Resources(); len(got) != 2 || got[0].AHs+got[1].AHs != 1 || got[0].QPs+got[1].QPs != 1 || got[0].Owner.PID != os.Getpid() {
+	if got, sum := r.Holders(), r.Usage(deviceName); len(got) != 2 || sum[quota.AddressHandles] != 1 || sum[quota.QueuePairs] != 1 || got[0].Owner.PID != os.Getpid() {
 		t.Errorf("after the refusals: %+v", got)
 	}
 	_, _ = c.Close(), other.Close()
@@ -129,15 +130,67 @@ func TestLimits(t *testing.T) {
 	}
 }
 
+// Closing a connection clears its account whatever is left there, so this test destroys each object by itself.
+func TestObjectsGiveBackTheirChargesAndParts(t *testing.T) {
+	r := newRig(t, rigConfig{})
+	c := r.open(t)
+	before := r.ledger.Used()
+	var td, parent, channel, xrcd, dm, ah uint32
+	var cq abi.CreateCQResp
+	var srq abi.CreateSRQResp
+	var mw abi.AllocMWResp
+	var shared abi.CreateQPResp
+	c.must(abi.CmdAllocTD, abi.ResponseCmd{}, &td)
+	c.must(abi.CmdAllocParentDomain, abi.ParentDomainCmd{PDHandle: c.pd, TDHandle: td}, &parent)
+	c.must(abi.CmdCreateCompChannel, abi.ResponseCmd{}, &channel)
+	c.must(abi.CmdCreateCQ, abi.CreateCQCmd{CQParams: abi.CQParams{CQE: 1, CompChannel: int32(channel)}}, &cq, new(abi.MMInfo))
+	c.must(abi.CmdOpenXRCD, abi.OpenXRCDCmd{FD: -1, OFlags: unix.O_CREAT}, &xrcd)
+	c.must(abi.CmdCreateXSRQ, abi.CreateXSRQCmd{SRQType: abi.SRQTypeXRC, PDHandle: parent, XRCDHandle: xrcd, CQHandle: cq.CQHandle, MaxWR: 1, MaxSGE: 1},
+		&srq, new(abi.RxeCreateSRQResp))
+	c.must(abi.CmdCreateQP, abi.CreateQPCmd{QPParams: abi.QPParams{QPType: uint8(rdma.QPTypeXRCRecv), PDHandle: xrcd}}, &shared, new(abi.RxeCreateQPResp))
+	c.must(abi.CmdAllocDM, abi.AllocDMCmd{Length: 64}, &dm)
+	c.must(abi.CmdAllocMW, abi.AllocMWCmd{PDHandle: parent, MWType: 1}, &mw)
+	c.must(abi.CmdCreateAH, abi.CreateAHCmd{PDHandle: parent, DGID: ownAddress.As16(), SGIDIndex: 1, IsGlobal: 1, PortNum: 1}, &ah, new(abi.AHNumberResp))
+	group := abi.McastCmd{GID: netip.MustParseAddr("239.1.2.3").As16(), QPHandle: c.mustCreateQP(rdma.QPTypeUD).QPHandle}
+	c.must(abi.CmdAttachMcast, group)
+
+	free := func(cmd abi.Command, handle uint32) error {
+		if cmd == abi.CmdDestroyQP || cmd == abi.CmdDestroySRQ {
+			return c.Call(cmd, abi.ObjectCmd{Handle: handle}, new(abi.DestroyResp))
+		}
+		return c.Call(cmd, abi.HandleCmd{Handle: handle})
+	}
+	freeCQ := func() error {
+		return c.Call(abi.CmdDestroyCQ, abi.ObjectCmd{Handle: cq.CQHandle}, new(abi.DestroyCQResp))
+	}
+	expectError(t, free(abi.CmdDeallocTD, td), unix.EBUSY, "parent domains")
+	expectError(t, free(abi.CmdDeallocPD, parent), unix.EBUSY, "address handles")
+	expectError(t, free(abi.CmdDestroyCompChannel, channel), unix.EBUSY, "CQs")
+	expectError(t, free(abi.CmdCloseXRCD, xrcd), unix.EBUSY, "QPs or SRQs")
+	expectError(t, freeCQ(), unix.EBUSY, "receive queues")
+
+	c.must(abi.CmdDetachMcast, group)
+	testnet.Check(t, errors.Join(
+		free(abi.CmdDestroyQP, group.QPHandle), free(abi.CmdDestroyAH, ah), free(abi.CmdDeallocMW, mw.MWHandle), free(abi.CmdFreeDM, dm),
+		free(abi.CmdDestroyQP, shared.QPHandle), free(abi.CmdDestroySRQ, srq.SRQHandle), free(abi.CmdCloseXRCD, xrcd), freeCQ(),
+		free(abi.CmdDestroyCompChannel, channel), free(abi.CmdDeallocPD, parent), free(abi.CmdDeallocTD, td),
+	))
+	// The ring file may have grown, and keeps that room for the next ring.
+	if after := r.ledger.Used(); !slices.Equal(after[:quota.Mappings], before[:quota.Mappings]) {
+		t.Errorf("the usage has changed from %v to %v", before, after)
+	}
+	testnet.Check(t, free(abi.CmdDeallocPD, c.pd))
+}
+
 func TestDaemonKeepsRoomForItself(t *testing.T) {
 	plenty := quota.SystemRoom()
-	r := newRig(t, rigConfig{Room: quota.Footprint{Descriptors: 14, Mappings: plenty.Mappings, Bytes: plenty.Bytes}})
+	r := newRig(t, rigConfig{Room: quota.Usage{quota.Descriptors: 14, quota.Mappings: plenty[quota.Mappings], quota.MappedBytes: plenty[quota.MappedBytes]}})
 	c := r.open(t)
 	expectError(t, c.Call(abi.CmdCreateCompChannel, abi.ResponseCmd{}, new(abi.HandleResp)), unix.EMFILE, "LimitNOFILE")
 	_, _, err := r.openFile(t, abi.FileList)
 	expectError(t, err, unix.EMFILE, "LimitNOFILE")
 
-	r = newRig(t, rigConfig{Room: quota.Footprint{Descriptors: plenty.Descriptors, Mappings: 2, Bytes: plenty.Bytes}})
+	r = newRig(t, rigConfig{Room: quota.Usage{quota.Descriptors: plenty[quota.Descriptors], quota.Mappings: 2, quota.MappedBytes: plenty[quota.MappedBytes]}})
 	r.open(t)
 	_, _, err = r.openFile(t, abi.FileVerbs)
 	expectError(t, err, unix.ENOMEM, "vm.max_map_count")

@@ -2,34 +2,23 @@ package uverbs
 
 import (
 	"cmp"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/roced/roced/controlplane/internal/quota"
 	"github.com/roced/roced/dataplane"
 	"github.com/roced/roced/internal/abi"
-	"github.com/roced/roced/internal/cause"
 	"github.com/roced/roced/internal/nic"
 )
 
 const srqTypeBasic = 0
 
 type sharedQueue struct {
+	resource
 	*dataplane.SRQ
 	async eventSource
-	pd    *domain
-	users int
-	xrcd  *xrcHandle       // nil unless it is an XRC SRQ
-	cq    *completionQueue // likewise
-}
-
-// holdParts counts the SRQ among the users of the objects that it names.
-func (srq *sharedQueue) holdParts(n int) {
-	srq.pd.users += n
-	if srq.xrcd != nil {
-		srq.xrcd.users += n
-		srq.cq.users += n
-	}
+	xrc   atomic.Bool // it has joined an XRC domain
 }
 
 type createSRQResp = both[abi.CreateSRQResp, abi.RxeCreateSRQResp]
@@ -40,24 +29,24 @@ func (c *context) createSRQ(cmd abi.CreateSRQCmd) (createSRQResp, error) {
 
 func (c *context) addSRQ(srq *sharedQueue, cmd abi.CreateSRQCmd) (resp createSRQResp, err error) {
 	srq.async = eventSource{queue: c.async, element: cmd.UserHandle}
-	srq.pd, err = c.pds.get(cmd.PDHandle)
+	pd, err := c.pds.getPart(&srq.resource, cmd.PDHandle)
 	if err := cmp.Or(err, c.admitSRQ(cmd)); err != nil {
 		return resp, err
 	}
-	srq.SRQ, err = createRings(c, quota.SharedQueues, func() (*dataplane.SRQ, error) {
-		return c.client.CreateSRQ(dataplane.SRQSpec{
-			PD: srq.pd.number, MaxWR: int(cmd.MaxWR), MaxSGE: int(cmd.MaxSGE), OnEvent: srq.async.raise,
-		})
-	}, (*dataplane.SRQ).Destroy)
+	added, err := add(c, &c.srqs, srq, quota.Usage{quota.SharedQueues: 1}, func() (err error) {
+		srq.SRQ, err = c.client.CreateSRQ(dataplane.SRQSpec{PD: pd.number, MaxWR: int(cmd.MaxWR), MaxSGE: int(cmd.MaxSGE), OnEvent: srq.async.raise})
+		if err != nil {
+			return err
+		}
+		return c.chargeRings(srq.Destroy)
+	})
 	if err != nil {
 		return resp, err
 	}
 	// The manual calls the limit irrelevant here, so programs may leave it unset. rxe arms it.
 	_ = srq.SetLimit(int(cmd.SRQLimit))
-	srq.holdParts(1)
-	handle := c.srqs.add(srq)
-	resp.Core = abi.CreateSRQResp{SRQHandle: handle, MaxWR: c.nic().Clip(nic.SRQRequests, uint32(srq.Attr().MaxWR)), MaxSGE: uint32(srq.Attr().MaxSGE)}
-	resp.Driver = abi.RxeCreateSRQResp{MMInfo: mmInfo(srq.Mapping()), SRQNum: handle}
+	resp.Core = abi.CreateSRQResp{SRQHandle: added.Handle, MaxWR: c.nic().Clip(nic.SRQRequests, uint32(srq.Attr().MaxWR)), MaxSGE: uint32(srq.Attr().MaxSGE)}
+	resp.Driver = abi.RxeCreateSRQResp{MMInfo: mmInfo(srq.Mapping()), SRQNum: added.Handle}
 	return resp, nil
 }
 
@@ -118,26 +107,16 @@ func (c *context) querySRQ(cmd abi.ObjectCmd) (abi.QuerySRQResp, error) {
 }
 
 func (c *context) destroySRQ(cmd abi.ObjectCmd) (resp abi.DestroyResp, err error) {
-	srq, err := c.srqs.get(cmd.Handle)
-	if err != nil {
-		return resp, err
-	}
-	if srq.users > 0 {
-		return resp, cause.Busy("SRQ", "QPs", srq.users)
-	}
-	if srq.xrcd != nil {
-		if err := c.srqs.waitWith(c.call, srq, func() error { return c.client.LeaveXRC(srq.SRQ) }); err != nil {
-			return resp, err
+	err = destroy(c, &c.srqs, cmd.Handle, func(srq *sharedQueue) error {
+		if srq.xrc.Load() {
+			if err := c.waitWith(&srq.resource, func() error { return c.client.LeaveXRC(srq.SRQ) }); err != nil {
+				return err
+			}
 		}
-	}
-	c.removeSRQ(cmd.Handle, srq)
-	return abi.DestroyResp{EventsReported: srq.async.withdraw()}, nil
-}
-
-func (c *context) removeSRQ(handle uint32, srq *sharedQueue) {
-	srq.Destroy()
-	srq.holdParts(-1)
-	c.srqs.remove(handle)
-	c.Account.Adjust(quota.SharedQueues, -1)
-	c.settleRings()
+		srq.Destroy()
+		c.settleRings()
+		resp.EventsReported = srq.async.withdraw()
+		return nil
+	})
+	return resp, err
 }

@@ -11,65 +11,78 @@ import (
 	"github.com/roced/roced/internal/cause"
 )
 
-// table holds one kind of object by handle. Only the command in progress may use it, except for list and all.
-type table[T any] struct {
-	noun string
-	next uint32
-	busy map[*T]bool // a command is waiting with these
-
-	mu      sync.Mutex // held to change objects, and to list them
-	objects map[uint32]*T
+// An entry is a pointer to a struct that embeds a resource.
+type entry interface {
+	comparable
+	base() *resource
 }
 
-func (t *table[T]) get(handle uint32) (*T, error) {
-	object := t.objects[handle]
-	if t.busy[object] {
-		return nil, session.ErrRepeat
-	}
-	if object != nil {
+// table holds one kind of object by handle. Only the command in progress may use it, except for list and all.
+type table[T entry] struct {
+	noun, users string // what errors call an object, and those that may have it as a part
+	next        uint32
+
+	mu      sync.Mutex // held to change objects, and to list them
+	objects map[uint32]T
+}
+
+func (t *table[T]) get(handle uint32) (none T, err error) {
+	switch object, found := t.objects[handle]; {
+	case !found:
+		return none, &cause.Cause{Kind: cause.UnknownHandle, Errno: unix.ENOENT, Op: t.noun, Got: uint64(handle)}
+	case object.base().waiting:
+		return none, session.ErrRepeat
+	default:
 		return object, nil
 	}
-	return nil, &cause.Cause{Kind: cause.UnknownHandle, Errno: unix.ENOENT, Op: t.noun, Got: uint64(handle)}
+}
+
+// getPart is get for an object that a new one names.
+func (t *table[T]) getPart(of *resource, handle uint32) (T, error) {
+	part, err := t.get(handle)
+	if err == nil {
+		of.parts = append(of.parts, part.base())
+	}
+	return part, err
 }
 
 // waitWith runs work on an object, while the context's other commands go on. Those that name the object must be repeated.
-func (t *table[T]) waitWith(call *session.Call, object *T, work func() error) error {
-	if t.busy == nil {
-		t.busy = map[*T]bool{}
-	}
-	t.busy[object] = true
-	defer delete(t.busy, object)
-	return call.Meanwhile(work)
+func (c *context) waitWith(r *resource, work func() error) error {
+	r.waiting = true
+	defer func() { r.waiting = false }()
+	return c.call.Meanwhile(work)
 }
 
-func (t *table[T]) set(handle uint32, object *T) {
+func (t *table[T]) set(handle uint32, object T) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.objects == nil {
-		t.objects = map[uint32]*T{}
+		t.objects = map[uint32]T{}
 	}
 	t.objects[handle] = object
 }
 
 // add gives an object a handle that was not used lately, and is positive as an int32.
-func (t *table[T]) add(object *T) uint32 {
+func (t *table[T]) add(object T) uint32 {
 	for {
 		t.next = (t.next + 1) % (1 << 31)
-		if t.objects[t.next] == nil {
+		if _, taken := t.objects[t.next]; !taken {
 			t.set(t.next, object)
 			return t.next
 		}
 	}
 }
 
-func (t *table[T]) remove(handle uint32) {
+func (t *table[T]) remove(handle uint32, object T) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	delete(t.objects, handle)
+	if t.objects[handle] == object { // a new QP may have the handle already
+		delete(t.objects, handle)
+	}
 }
 
 // list returns the objects, in the order of their handles.
-func (t *table[T]) list() (objects []*T) {
+func (t *table[T]) list() (objects []T) {
 	for _, object := range t.all {
 		objects = append(objects, object)
 	}
@@ -77,7 +90,7 @@ func (t *table[T]) list() (objects []*T) {
 }
 
 // all yields the objects in the order of their handles, and holds the table's lock meanwhile.
-func (t *table[T]) all(yield func(uint32, *T) bool) {
+func (t *table[T]) all(yield func(uint32, T) bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, handle := range slices.Sorted(maps.Keys(t.objects)) {

@@ -3,7 +3,6 @@ package uverbs
 import (
 	"bufio"
 	"encoding/json"
-	"io"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -49,7 +48,7 @@ func (c *context) openWatch(struct{}) error {
 		ours: os.NewFile(uintptr(pair[0]), "watch"), theirs: os.NewFile(uintptr(pair[1]), "watch"),
 		noted: make(chan struct{}, 1), counts: map[cause.Incident]int{}, lost: map[uint32]cause.Range{},
 	}
-	if err := c.Account.ChargeFootprint(quota.Footprint{Descriptors: 2}); err != nil {
+	if err := c.Account.Charge(quota.Usage{quota.Descriptors: 2}); err != nil {
 		_, _ = w.ours.Close(), w.theirs.Close()
 		return err
 	}
@@ -130,12 +129,12 @@ func (w *watch) writeReports(asked <-chan struct{}) {
 	for {
 		select {
 		case <-noted:
-			w.writeIncidents(w.ours)
+			w.writeIncidents()
 			noted, paused = nil, time.After(reportPause)
 		case <-paused:
 			noted, paused = w.noted, nil
 		case _, open := <-asked:
-			w.writeIncidents(w.ours)
+			w.writeIncidents()
 			if !open {
 				return
 			}
@@ -144,12 +143,12 @@ func (w *watch) writeReports(asked <-chan struct{}) {
 	}
 }
 
-func (w *watch) writeIncidents(to io.Writer) {
+func (w *watch) writeIncidents() {
 	w.mu.Lock()
 	waiting, counts := w.waiting, w.counts
 	w.waiting, w.counts = nil, map[cause.Incident]int{}
 	w.mu.Unlock()
 	for _, incident := range waiting {
-		_ = json.NewEncoder(to).Encode(cause.Report{Incident: &incident, Count: counts[incident]})
+		_ = json.NewEncoder(w.ours).Encode(cause.Report{Incident: &incident, Count: counts[incident]})
 	}
 }

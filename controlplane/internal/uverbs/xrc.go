@@ -37,8 +37,8 @@ type xrcDomain struct {
 
 // xrcHandle is a context's hold on a domain.
 type xrcHandle struct {
+	resource
 	*xrcDomain
-	users int
 }
 
 // sharedQP is a receive QP. A handle of it is a queuePair too, in its context's table.
@@ -51,11 +51,6 @@ type sharedQP struct {
 
 // sharedHandles is a bit that the handle of no other QP has.
 const sharedHandles = 1 << 30
-
-// A domain is a client of the dataplane, with a ring file and an eventfd for each worker.
-func (c *context) xrcFootprint() quota.Footprint {
-	return quota.Footprint{Descriptors: 2 + int64(len(c.client.WakeFDs())), Mappings: 2}
-}
 
 // pinFile holds a file's inode, but not the program's open file with its locks.
 func pinFile(received []int) (pin int, name inode, err error) {
@@ -77,22 +72,22 @@ func (c *context) openXRCD(cmd abi.OpenXRCDCmd) (abi.HandleResp, error) {
 	if err := c.nic().Require(nic.XRC); err != nil {
 		return abi.HandleResp{}, err
 	}
-	return createWithFootprint(c, quota.XRCDomains, c.xrcFootprint(), func() (resp abi.HandleResp, err error) {
+	// A domain is a client of the dataplane, with a ring file and an eventfd for each worker.
+	cost := quota.Usage{quota.XRCDomains: 1, quota.Descriptors: 2 + int64(len(c.client.WakeFDs())), quota.Mappings: 2}
+	h := new(xrcHandle)
+	return add(c, &c.xrcds, h, cost, func() (err error) {
 		fresh := &xrcDomain{pin: -1, qps: map[wire.QPN]*sharedQP{}}
 		if cmd.FD != -1 {
 			fresh.pin, fresh.name, err = pinFile(c.call.Received)
 			if err != nil {
-				return resp, err
+				return err
 			}
 		}
-		d, err := c.holdXRCD(fresh, cmd.OFlags)
-		if d != fresh {
+		h.xrcDomain, err = c.holdXRCD(fresh, cmd.OFlags)
+		if h.xrcDomain != fresh {
 			fresh.unpin()
 		}
-		if err != nil {
-			return resp, err
-		}
-		return abi.HandleResp{Handle: c.xrcds.add(&xrcHandle{xrcDomain: d})}, nil
+		return err
 	})
 }
 
@@ -145,38 +140,31 @@ func (l *Link) releaseXRCD(d *xrcDomain) {
 }
 
 func (c *context) closeXRCD(cmd abi.HandleCmd) error {
-	h, err := c.xrcds.get(cmd.Handle)
-	if err != nil {
-		return err
-	}
-	if h.users > 0 {
-		return cause.Busy("XRC domain", "QPs or SRQs", h.users)
-	}
-	c.xrcds.remove(cmd.Handle)
-	c.link.releaseXRCD(h.xrcDomain)
-	c.Account.Adjust(quota.XRCDomains, -1)
-	c.Account.ReleaseFootprint(c.xrcFootprint())
-	return nil
+	return destroy(c, &c.xrcds, cmd.Handle, func(h *xrcHandle) error {
+		c.link.releaseXRCD(h.xrcDomain)
+		return nil
+	})
 }
 
 func (c *context) createXRCSRQ(cmd abi.CreateXSRQCmd, basic abi.CreateSRQCmd) (resp createSRQResp, err error) {
-	xrcd, err := c.xrcds.get(cmd.XRCDHandle)
+	srq := new(sharedQueue)
+	xrcd, err := c.xrcds.getPart(&srq.resource, cmd.XRCDHandle)
 	if err != nil {
 		return resp, err
 	}
-	cq, err := c.cqs.get(cmd.CQHandle)
+	cq, err := c.cqs.getPart(&srq.resource, cmd.CQHandle)
 	if err != nil {
 		return resp, err
 	}
-	srq := &sharedQueue{xrcd: xrcd, cq: cq}
 	resp, err = c.addSRQ(srq, basic)
 	if err != nil {
 		return resp, err
 	}
 	resp.Core.SRQN, err = c.client.JoinXRC(xrcd.XRCDomain, srq.SRQ, cq.CQ)
 	if err != nil {
-		c.removeSRQ(resp.Core.SRQHandle, srq)
+		_, _ = c.destroySRQ(abi.ObjectCmd{Handle: resp.Core.SRQHandle}) // nothing uses it yet
 	}
+	srq.xrc.Store(err == nil)
 	return resp, err
 }
 
@@ -185,7 +173,7 @@ func (c *context) createSharedQP(p abi.QPParams) (abi.CreateQPResp, error) {
 	return c.addSharedHandle(p, func(h *queuePair) error {
 		main := &queuePair{owner: c, creator: h.creator, params: h.params}
 		h.shared = &sharedQP{main: main, handles: map[*queuePair]bool{h: true}}
-		_, err := c.createListed(main, h.xrcd.CreateQP, dataplane.QPSpec{OnEvent: h.shared.raise, Watcher: c.watcher()})
+		err := c.createListed(main, h.xrcd.CreateQP, dataplane.QPSpec{OnEvent: h.shared.raise, Watcher: c.watcher()})
 		if err == nil {
 			c.link.xrc.mu.Lock()
 			defer c.link.xrc.mu.Unlock()
@@ -211,24 +199,21 @@ func (c *context) openQP(cmd abi.OpenQPCmd) (abi.CreateQPResp, error) {
 }
 
 // addSharedHandle makes a handle, which attach leads to a receive QP.
-func (c *context) addSharedHandle(p abi.QPParams, attach func(*queuePair) error) (abi.CreateQPResp, error) {
-	return create(c, quota.QueuePairs, func() (resp abi.CreateQPResp, err error) {
-		h := &queuePair{
-			owner: c, creator: *c.caller.peer, params: abi.QPParams{QPType: uint8(rdma.QPTypeXRCRecv)},
-			async: eventSource{queue: c.async, element: p.UserHandle}, listed: true,
-		}
-		h.xrcd, err = c.xrcds.get(p.PDHandle)
-		if err != nil {
-			return resp, err
-		}
-		if err := attach(h); err != nil {
-			return resp, err
-		}
-		h.QP = h.shared.main.QP
-		h.xrcd.users++
-		c.qps.next = sharedHandles | c.qps.next%(sharedHandles/2)
-		return abi.CreateQPResp{QPHandle: c.qps.add(h), QPN: uint32(h.Number())}, nil
-	})
+func (c *context) addSharedHandle(p abi.QPParams, attach func(*queuePair) error) (resp abi.CreateQPResp, err error) {
+	h := &queuePair{
+		owner: c, creator: *c.caller.peer, params: abi.QPParams{QPType: uint8(rdma.QPTypeXRCRecv)},
+		async: eventSource{queue: c.async, element: p.UserHandle}, listed: true,
+	}
+	h.xrcd, err = c.xrcds.getPart(&h.resource, p.PDHandle)
+	if err != nil {
+		return resp, err
+	}
+	if err := c.acquire(&h.resource, quota.Usage{quota.QueuePairs: 1}, func() error { return attach(h) }); err != nil {
+		return resp, err
+	}
+	h.QP = h.shared.main.QP
+	c.qps.next = sharedHandles | c.qps.next%(sharedHandles/2)
+	return abi.CreateQPResp{QPHandle: c.qps.add(h), QPN: uint32(h.Number())}, nil
 }
 
 // raise gives an event to every process that has the QP open.
@@ -264,13 +249,11 @@ func (c *context) releaseShared(h *queuePair) {
 	}
 }
 
-func (c *context) closeSharedQP(handle uint32, h *queuePair) abi.DestroyResp {
-	c.qps.remove(handle)
+// closeSharedQP cannot fail, so the handle goes before the wait.
+func (c *context) closeSharedQP(handle uint32, h *queuePair) {
+	c.qps.remove(handle, h)
 	_ = c.call.Meanwhile(func() error {
 		c.releaseShared(h)
 		return nil
 	})
-	h.xrcd.users--
-	c.Account.Adjust(quota.QueuePairs, -1)
-	return abi.DestroyResp{EventsReported: h.async.withdraw()}
 }
