@@ -97,7 +97,7 @@ func (ls *listeners) open(n *Node) error {
 	if err := ls.setAccess(n.config); err != nil {
 		return err
 	}
-	n.running.Go(func() { _ = n.sessions.Serve(verbs) }) // likewise
+	n.running.Go(func() { n.sessions.Serve(verbs) }) // likewise
 	serve(ls.api.AdminServer(), control)
 	return nil
 }

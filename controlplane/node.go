@@ -78,7 +78,7 @@ type Node struct {
 }
 
 // Engine runs an embedded link's workers on the caller's goroutine.
-type Engine interface {
+type Engine = interface {
 	// Drive does one step, unless another goroutine is doing one.
 	Drive()
 	// Release says that the caller is about to block.
@@ -161,7 +161,6 @@ func (n *Node) stop() error {
 	if n.sessions != nil {
 		n.verbs.Close()
 		n.sessions.Close()
-		n.cm.Close()
 	}
 	if err := n.tree.Remove(); err != nil {
 		n.log.Warn("cannot remove the device tree", "err", err)

@@ -61,7 +61,7 @@ func Start(config Config) (*verbs.Node, error) {
 		return nil, fmt.Errorf("embedded: %w", err)
 	}
 	n := new(verbs.Node)
-	backend.Attach(n, node.Close, &soft.Provider{Embedded: local{node}}, hardware.Provider{})
+	backend.Attach(n, node.Close, &soft.Provider{Embedded: node}, hardware.Provider{})
 	return n, nil
 }
 
@@ -71,8 +71,3 @@ func oneOf(field, value string, allowed ...string) error {
 	}
 	return nil
 }
-
-// local is a node as package soft wants it.
-type local struct{ *controlplane.Node }
-
-func (l local) Engine(device string) soft.Engine { return l.Node.Engine(device) }

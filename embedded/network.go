@@ -77,7 +77,7 @@ func (h Host) start(sw *controlplane.Switch, faults *fault.Set) (*controlplane.N
 		Switch: sw, Index: 1, MTU: 1500, MAC: [6]byte{2, 0, ip[0], ip[1], ip[2], ip[3]}, Addrs: []netip.Addr{h.Addr},
 	})
 	if err == nil {
-		backend.Attach(h.Node, node.Close, router{&soft.Provider{Embedded: local{node}, Virtual: true}, h.Addr})
+		backend.Attach(h.Node, node.Close, router{&soft.Provider{Embedded: node, Virtual: true}, h.Addr})
 	}
 	return node, err
 }

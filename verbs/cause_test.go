@@ -21,6 +21,7 @@ func testCauses(r *rig) {
 	r.because(second(r.a.dev.CreateCQ(0)), "bad-size", "depth is 0")
 	a, b := r.pair()
 	local, remote := r.region(r.a, 64), r.region(r.b, 32)
+	r.because(second(a.PostBind(verbs.BindWR{})), "bad-argument", "a bind needs")
 	r.ok(b.Failure())
 	r.fails("a WRITE past the end", r.try(a, verbs.SendWR{Op: verbs.OpWrite, Local: local.SGE(0, 64), Remote: remote.Remote(0)}), verbs.StatusRemoteAccess)
 	if r.a.dev.Info().Hardware {

@@ -55,10 +55,6 @@ type cmID struct {
 
 // cmChannelOf returns a back end's channel, opening a new one if its node has restarted.
 func (n *Node) cmChannelOf(p backend.Provider) (*cmChannel, error) {
-	cm, ok := p.(backend.CMProvider)
-	if !ok {
-		return nil, fmt.Errorf("a back end has no connection manager: %w", errors.ErrUnsupported)
-	}
 	n.cm.mu.Lock()
 	defer n.cm.mu.Unlock()
 	if n.cm.closed {
@@ -67,7 +63,7 @@ func (n *Node) cmChannelOf(p backend.Provider) (*cmChannel, error) {
 	if ch := n.cm.channels[p]; ch != nil && ch.failure() == nil {
 		return ch, nil
 	}
-	channel, err := cm.OpenCM()
+	channel, err := p.OpenCM()
 	if err != nil {
 		return nil, err
 	}

@@ -124,12 +124,7 @@ func closeWithPD(qp *QP) error {
 	dev.mu.Lock()
 	regions := slices.Collect(maps.Keys(qp.pd.regions))
 	dev.mu.Unlock()
-	errs := []error{qp.Close()}
-	for _, r := range regions {
-		errs = append(errs, r.Close())
-	}
-	errs = append(errs, qp.pd.Close())
-	return errors.Join(slices.DeleteFunc(errs, func(err error) bool { return errors.Is(err, ErrClosed) })...)
+	return errors.Join(closeAll(qp), closeAll(regions...), closeAll(qp.pd))
 }
 
 func (p cmBinding) checkQP(qp *QP, want QPType) error {
@@ -161,7 +156,7 @@ func (id *cmID) ready(qp *QP) error {
 		}
 		a.State, a.MaxRdAtomic, a.MaxDestRdAtomic = rdma.QPState(state), min(a.MaxRdAtomic, reads), min(a.MaxDestRdAtomic, reads)
 		a.MinRNRTimer = 12 // 0.64 ms; we let the peer retry for ever, so it need not wait rdma_cm's 655 ms
-		if err := qp.obj.control("move QP to "+state.String(), func() error { return qp.impl.Modify(&a.QPAttr, a.Mask) }); err != nil {
+		if err := qp.obj.control("move QP to "+state.String(), func() error { return qp.modify(&a.QPAttr, a.Mask) }); err != nil {
 			return err
 		}
 	}

@@ -27,15 +27,17 @@ type CQ struct {
 func (d *Device) CreateCQ(depth int) (*CQ, error) {
 	cq := &CQ{waiter: make(chan struct{}, 1), wake: make(chan struct{}, 1)}
 	onEvent := func(e rdma.EventType) {
-		d.events.push(Event{Type: EventType(e), CQ: cq})
-		cq.overflowed.Store(true)
+		if e != backend.EventCompletion {
+			d.events.push(Event{Type: EventType(e), CQ: cq})
+			cq.overflowed.Store(true)
+		}
 		signal(cq.wake)
 	}
 	return created(cq, d.control("create CQ", func() (err error) {
 		if err := cause.CheckSize("depth", depth, 1, d.limits.MaxCQE); err != nil {
 			return err
 		}
-		cq.impl, err = d.impl.CreateCQ(depth, func() { signal(cq.wake) }, onEvent)
+		cq.impl, err = d.impl.CreateCQ(depth, onEvent)
 		if err == nil {
 			d.adopt(&cq.obj, kindCQ, cq.impl.Close, &cq.mu)
 		}

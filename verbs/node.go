@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
 	"os"
@@ -24,7 +25,9 @@ type Node struct {
 	mu      sync.Mutex
 	closed  bool
 	devices map[*Device]struct{}
-	shared  map[string]*Device // by name; see sharedDevice
+
+	sharing sync.Mutex         // held while sharedDevice opens one
+	shared  map[string]*Device // by name
 }
 
 // sources is an alias, so that the field which embeds it is not exported.
@@ -130,15 +133,6 @@ func (n *Node) OpenRoute(peer netip.Addr) (*Device, error) {
 	if err != nil {
 		return nil, failed("open device", err)
 	}
-	o, err := n.offerAt(source)
-	if err != nil {
-		return nil, err
-	}
-	return n.open(o)
-}
-
-// offerAt finds the device that has a local address.
-func (n *Node) offerAt(local netip.Addr) (offer, error) {
 	all, absent := n.offers()
 	for _, o := range all {
 		dev, err := n.sharedDevice(o)
@@ -146,41 +140,34 @@ func (n *Node) offerAt(local netip.Addr) (offer, error) {
 			absent = append(absent, err)
 			continue
 		}
-		if port, err := dev.Port(); err == nil && slices.Contains(port.Addrs, plain(local)) {
-			return o, nil
+		if port, err := dev.Port(); err == nil && slices.Contains(port.Addrs, source) {
+			return n.open(o)
 		}
 	}
-	return offer{}, noDevice(" has the address "+local.String(), absent)
+	return nil, noDevice(" has the address "+source.String(), absent)
 }
 
 // sharedDevice returns the node's own context on a device, which stays open until
 // the node closes or the device is lost.
 func (n *Node) sharedDevice(o offer) (*Device, error) {
-	n.mu.Lock()
-	dev := n.shared[o.Name]
-	n.mu.Unlock()
-	if dev != nil && dev.usable() == nil {
-		return dev, nil
+	n.sharing.Lock()
+	defer n.sharing.Unlock()
+	old := n.shared[o.Name]
+	if old != nil && old.usable() == nil {
+		return old, nil
 	}
-	fresh, err := n.open(o)
+	dev, err := n.open(o)
 	if err != nil {
 		return nil, err
 	}
-	n.mu.Lock()
+	if old != nil {
+		_ = old.Close() // it is lost, or closed already
+	}
 	if n.shared == nil {
 		n.shared = map[string]*Device{}
 	}
-	winner := n.shared[o.Name]
-	if winner == dev {
-		n.shared[o.Name], winner = fresh, fresh
-	} else {
-		dev = fresh
-	}
-	n.mu.Unlock()
-	if dev != nil {
-		_ = dev.Close() // lost, or never used
-	}
-	return winner, nil
+	n.shared[o.Name] = dev
+	return dev, nil
 }
 
 func (n *Node) open(o offer) (*Device, error) {
@@ -224,13 +211,7 @@ func (n *Node) Close() error {
 		return failed("close node", ErrClosed)
 	}
 	n.cm.close()
-	var errs []error
-	for dev := range devices {
-		if err := dev.Close(); !errors.Is(err, ErrClosed) {
-			errs = append(errs, err)
-		}
-	}
-	return errors.Join(append(errs, backend.Stop(n))...)
+	return errors.Join(closeAll(slices.Collect(maps.Keys(devices))...), backend.Stop(n))
 }
 
 func noDevice(which string, causes []error) error {

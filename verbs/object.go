@@ -2,7 +2,9 @@ package verbs
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -112,4 +114,15 @@ func (o *object) release() error {
 	defer o.dev.mu.Unlock()
 	delete(o.dev.objects, o)
 	return nil
+}
+
+// closeAll closes those that are not closed already.
+func closeAll[T io.Closer](all ...T) error {
+	var errs []error
+	for _, c := range all {
+		if err := c.Close(); !errors.Is(err, ErrClosed) {
+			errs = append(errs, err)
+		}
+	}
+	return errors.Join(errs...)
 }

@@ -158,10 +158,7 @@ func (q *recvQueue) post(owner *object, chain []RecvWR) error {
 		refused = q.impl.StageRecv(chain[i].ID, q.sgl)
 	}
 	n, err := q.impl.CommitRecv()
-	if err == nil {
-		err = refused
-	}
-	if err != nil {
+	if err := cmp.Or(err, refused); err != nil {
 		return &PostError{n, chain[n].ID, withCause(err)}
 	}
 	return nil
@@ -200,18 +197,23 @@ func (qp *QP) PostSend(chain ...SendWR) error {
 	for i := 0; i < len(chain) && refused == nil; i++ {
 		refused = qp.translate(&chain[i])
 		if refused == nil {
-			refused = qp.impl.StageSend(&qp.send.wr)
+			refused = qp.stage()
 		}
 	}
 	qp.send.wr.Inline = nil
 	n, err := qp.impl.CommitSend()
-	if err == nil {
-		err = refused
-	}
-	if err != nil {
+	if err := cmp.Or(err, refused); err != nil {
 		return &PostError{n, chain[n].ID, withCause(err)}
 	}
 	return nil
+}
+
+// stage adds qp.send.wr to the chain.
+func (qp *QP) stage() error {
+	if !qp.ready.Load() {
+		return invalid("the QP is not ready to send; connect it first")
+	}
+	return qp.impl.StageSend(&qp.send.wr)
 }
 
 func invalid(format string, args ...any) error {
@@ -299,7 +301,7 @@ func aligned(wr *SendWR) error {
 func (qp *QP) PostBind(wr BindWR) (Remote, error) {
 	remote, err := qp.postBind(&wr)
 	if err != nil {
-		return Remote{}, &PostError{0, wr.ID, err}
+		return Remote{}, &PostError{0, wr.ID, withCause(err)}
 	}
 	return remote, nil
 }
@@ -324,7 +326,7 @@ func (qp *QP) postBind(wr *BindWR) (Remote, error) {
 	remote := Remote{bind.Addr, key&^0xff | (key+1)&0xff} // the low byte is the program's to vary
 	b := &qp.send.wr
 	*b = backend.SendWR{ID: wr.ID, Opcode: rdma.WRBindMW, Flags: wr.Flags.bits(), SGL: b.SGL[:0], RKey: remote.Key, Bind: bind}
-	if err := qp.impl.StageSend(b); err != nil {
+	if err := qp.stage(); err != nil {
 		return Remote{}, err
 	}
 	if _, err := qp.impl.CommitSend(); err != nil {

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/roced/roced/internal/backend"
 	"github.com/roced/roced/internal/cause"
@@ -70,7 +71,8 @@ type QP struct {
 	ownCQs         []*CQ
 	srq            *SRQ
 	firstPSN       uint32
-	groups         []rdma.GID // guarded by obj.mu
+	ready          atomic.Bool // it has reached RTS
+	groups         []rdma.GID  // guarded by obj.mu
 	send           sendQueue
 	recv           recvQueue
 }
@@ -124,7 +126,7 @@ func (qp *QP) create(config QPConfig) error {
 		uses, receives = append(uses, &qp.srq.obj), attr.MaxWR
 	}
 	if err := cmp.Or(qp.supply(&qp.sendCQ, config.Caps.MaxSendWR), qp.supply(&qp.recvCQ, receives)); err != nil {
-		return errors.Join(err, qp.closeOwnCQs())
+		return errors.Join(err, closeAll(qp.ownCQs...))
 	}
 	spec.SendCQ, spec.RecvCQ = qp.sendCQ.impl, qp.recvCQ.impl
 	err := dev.control("create QP", func() (err error) {
@@ -142,7 +144,7 @@ func (qp *QP) create(config QPConfig) error {
 		return nil
 	}, append(uses, &qp.sendCQ.obj, &qp.recvCQ.obj)...)
 	if err != nil {
-		return errors.Join(err, qp.closeOwnCQs())
+		return errors.Join(err, closeAll(qp.ownCQs...))
 	}
 	return nil
 }
@@ -234,7 +236,17 @@ func (qp *QP) destroy() error {
 			return err
 		}
 	}
-	return qp.impl.Close()
+	err := qp.impl.Close()
+	if err == nil {
+		qp.purge()
+	}
+	return err
+}
+
+// purge drops the QP's completions. Its CQs must be locked.
+func (qp *QP) purge() {
+	qp.sendCQ.impl.Purge(qp.Number())
+	qp.recvCQ.impl.Purge(qp.Number())
 }
 
 // Close destroys the QP. Its outstanding requests never complete, and its
@@ -243,15 +255,5 @@ func (qp *QP) Close() error {
 	if err := qp.obj.close(); err != nil {
 		return err
 	}
-	return qp.closeOwnCQs()
-}
-
-func (qp *QP) closeOwnCQs() error {
-	var errs []error
-	for _, cq := range qp.ownCQs {
-		if err := cq.Close(); !errors.Is(err, ErrClosed) {
-			errs = append(errs, err)
-		}
-	}
-	return errors.Join(errs...)
+	return closeAll(qp.ownCQs...)
 }

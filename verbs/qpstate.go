@@ -106,14 +106,27 @@ func (qp *QP) Modify(attr QPAttr, mask AttrMask) error {
 				return err
 			}
 		}
-		if mask&AttrState != 0 && attr.State == StateReset { // which empties the queues
-			for _, l := range qp.obj.locks {
-				l.Lock()
-				defer l.Unlock()
-			}
-		}
-		return qp.impl.Modify(&b, rdma.AttrMask(mask))
+		return qp.modify(&b, rdma.AttrMask(mask))
 	})
+}
+
+// modify is called within a control call.
+func (qp *QP) modify(attr *rdma.QPAttr, mask rdma.AttrMask) error {
+	changesState, resets := mask&rdma.AttrState != 0, attr.State == rdma.QPReset
+	if changesState && resets { // which empties the queues
+		for _, l := range qp.obj.locks {
+			l.Lock()
+			defer l.Unlock()
+		}
+	}
+	if err := qp.impl.Modify(attr, mask); err != nil || !changesState {
+		return err
+	}
+	qp.ready.Store(attr.State >= rdma.QPRTS)
+	if resets {
+		qp.purge()
+	}
+	return nil
 }
 
 // Query returns the QP's present attributes.

@@ -13,8 +13,6 @@ package backend
 
 import (
 	"errors"
-	"fmt"
-	"syscall"
 
 	"github.com/roced/roced/internal/rdma"
 )
@@ -23,8 +21,6 @@ import (
 var (
 	ErrDeviceLost = errors.New("device lost")
 	ErrQueueFull  = errors.New("work queue is full")
-	// ErrNotConnected refuses a send to a QP that has not reached RTS.
-	ErrNotConnected = fmt.Errorf("the QP is not ready to send; connect it first: %w", syscall.EINVAL)
 )
 
 // A Provider is a source of devices.
@@ -32,6 +28,8 @@ type Provider interface {
 	Devices() ([]DeviceInfo, error)
 	// Open opens a device. onEvent is given the events of the device and its port.
 	Open(name string, onEvent func(rdma.EventType)) (Device, error)
+	// OpenCM opens a channel to the connection manager of those devices.
+	OpenCM() (CMChannel, error)
 }
 
 // Sources are the providers of a node, and how to stop it. verbs.Node embeds this
@@ -67,8 +65,8 @@ type Device interface {
 	Limits() (Limits, error)
 	Port() (Port, error)
 	AllocPD() (PD, error)
-	// CreateCQ makes a CQ. onCompletion is called once for each Arm that fires.
-	CreateCQ(depth int, onCompletion func(), onEvent func(rdma.EventType)) (CQ, error)
+	// CreateCQ makes a CQ. onEvent is also given EventCompletion, once for each Arm that fires.
+	CreateCQ(depth int, onEvent func(rdma.EventType)) (CQ, error)
 	// Lost is closed when the device fails for good. Err then says why, and
 	// wraps ErrDeviceLost.
 	Lost() <-chan struct{}
@@ -113,9 +111,11 @@ type AH interface {
 // A CQ is a completion queue.
 type CQ interface {
 	Depth() int
-	// Poll takes completions without blocking. Those of a closed QP are gone.
+	// Poll takes completions without blocking.
 	Poll(out []rdma.WC) (int, error)
-	// Arm asks for one call of onCompletion. The caller polls once more and then blocks.
+	// Purge drops the completions of a QP that is gone or reset.
+	Purge(qpn uint32)
+	// Arm asks for one EventCompletion. The caller polls once more and then blocks.
 	Arm(solicitedOnly bool) error
 	Resize(depth int) error
 	Close() error
@@ -139,7 +139,8 @@ type SRQ interface {
 }
 
 // A QP is a queue pair. Sends are chained as receives are, with one doorbell
-// for each CommitSend. StageSend keeps nothing that wr points to.
+// for each CommitSend. StageSend keeps nothing that wr points to, and
+// is not called before the QP has reached RTS.
 type QP interface {
 	RecvQueue
 	StageSend(wr *SendWR) error

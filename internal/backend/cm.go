@@ -7,11 +7,6 @@ import (
 	"github.com/roced/roced/internal/rdma"
 )
 
-// CMProvider is a Provider that has a connection manager.
-type CMProvider interface {
-	OpenCM() (CMChannel, error)
-}
-
 // CMChannel is an rdma_cm event channel. It and CMID follow librdmacm call by
 // call, for a program that owns its QPs: the QP is never attached to the ID.
 // All methods may be called from any goroutine, and errors wrap an errno.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -46,34 +47,23 @@ func (h *Health) Err() error {
 	return nil
 }
 
-// Listeners finds the callbacks of the object that an event names. An event for
+// EventCompletion says that an armed CQ has fired. No asynchronous event has its number.
+const EventCompletion rdma.EventType = math.MaxUint32
+
+// Listeners finds the callback of the object that an event names. An event for
 // an object that is not there is dropped.
 type Listeners struct{ m sync.Map }
 
-type listener struct {
-	onEvent      func(rdma.EventType)
-	onCompletion func()
-}
-
-// Add enters an object. Only a CQ has an onCompletion.
-func (l *Listeners) Add(key uint64, onEvent func(rdma.EventType), onCompletion func()) {
-	l.m.Store(key, listener{onEvent, onCompletion})
-}
+// Add enters an object.
+func (l *Listeners) Add(key uint64, onEvent func(rdma.EventType)) { l.m.Store(key, onEvent) }
 
 // Remove forgets an object.
 func (l *Listeners) Remove(key uint64) { l.m.Delete(key) }
 
-// Event delivers an asynchronous event.
+// Event delivers an event.
 func (l *Listeners) Event(key uint64, e rdma.EventType) {
-	if found, ok := l.m.Load(key); ok {
-		found.(listener).onEvent(e)
-	}
-}
-
-// Completion says that an armed CQ has fired.
-func (l *Listeners) Completion(key uint64) {
-	if found, ok := l.m.Load(key); ok && found.(listener).onCompletion != nil {
-		found.(listener).onCompletion()
+	if onEvent, ok := l.m.Load(key); ok {
+		onEvent.(func(rdma.EventType))(e)
 	}
 }
 

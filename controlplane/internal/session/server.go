@@ -7,7 +7,6 @@ package session
 
 import (
 	"errors"
-	"fmt"
 	"log/slog"
 	"math/rand/v2"
 	"net"
@@ -72,17 +71,13 @@ func (s *Server) Connections() int {
 	return len(s.sessions)
 }
 
-// Serve accepts clients on a "unixpacket" listener, and returns nil once the
-// caller has closed it.
-func (s *Server) Serve(l *net.UnixListener) error {
-	if network := l.Addr().Network(); network != "unixpacket" {
-		return fmt.Errorf("clients need a unixpacket listener, not %s", network)
-	}
+// Serve accepts clients on a "unixpacket" listener, until the caller closes it.
+func (s *Server) Serve(l *net.UnixListener) {
 	for {
 		sock, err := l.AcceptUnix()
 		switch {
 		case errors.Is(err, net.ErrClosed):
-			return nil
+			return
 		case err != nil:
 			s.warn("cannot accept a client", "err", err)
 			time.Sleep(acceptPause) // out of descriptors or memory, until a client leaves

@@ -75,16 +75,6 @@ func (s *Service) SetLimits(limits settings.Limits) {
 	}
 }
 
-// Close removes every link.
-func (s *Service) Close() {
-	s.mu.Lock()
-	links := slices.Clone(s.links)
-	s.mu.Unlock()
-	for _, l := range links {
-		l.Remove()
-	}
-}
-
 // unlock ends a critical section that may have given a Manager work, and then sends the MADs that came of it.
 func (s *Service) unlock() {
 	for _, l := range s.links {

@@ -111,8 +111,8 @@ func (s *Server) AddLink(config LinkConfig) (*Link, error) {
 func (s *Server) insert(l *Link) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.closed || s.links[l.config.Name] != nil {
-		return fmt.Errorf("device %s: the name is taken, or the node is stopping", l.config.Name)
+	if s.links[l.config.Name] != nil {
+		return fmt.Errorf("device %s: the name is taken", l.config.Name)
 	}
 	taken := map[int]bool{}
 	for _, other := range s.links {

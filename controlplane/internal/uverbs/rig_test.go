@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -110,12 +111,14 @@ func newRig(t testing.TB, config rigConfig) *rig {
 		Reserved: config.Reserved,
 	})
 	testnet.Check(t, err)
+	t.Cleanup(func() { r.link.Remove("the test is over") })
 
 	listener, err := net.ListenUnix("unixpacket", r.address())
 	testnet.Check(t, err)
-	served := make(chan error, 1)
-	go func() { served <- r.sessions.Serve(listener) }()
-	t.Cleanup(func() { testnet.Check(t, errors.Join(listener.Close(), <-served)) })
+	var serving sync.WaitGroup
+	serving.Go(func() { r.sessions.Serve(listener) })
+	t.Cleanup(serving.Wait)
+	t.Cleanup(func() { testnet.Check(t, listener.Close()) })
 	return r
 }
 

@@ -41,7 +41,6 @@ type Server struct {
 	stopWatching func()
 
 	mu        sync.Mutex
-	closed    bool
 	lastIndex int64
 	opened    uint64 // contexts so far
 	links     map[string]*Link
@@ -61,13 +60,5 @@ func (s *Server) OpenListing(conn *session.Session, _ *session.Call) (session.Fi
 	return listing{s, conn}, nil
 }
 
-// Close removes every link.
-func (s *Server) Close() {
-	s.stopWatching()
-	s.mu.Lock()
-	s.closed = true
-	s.mu.Unlock()
-	for _, link := range s.sortedLinks() {
-		link.Remove("roced is stopping")
-	}
-}
+// Close stops following the faults. Remove the links first.
+func (s *Server) Close() { s.stopWatching() }

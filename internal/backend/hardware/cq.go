@@ -13,15 +13,15 @@ type cq struct {
 	object
 	depth int
 	batch [16]cWC
-	held  []rdma.WC // taken from the device by purge, and not yet polled
+	held  []rdma.WC // taken from the device by Purge, and not yet polled
 }
 
-func (d *device) CreateCQ(depth int, onCompletion func(), onEvent func(rdma.EventType)) (backend.CQ, error) {
+func (d *device) CreateCQ(depth int, onEvent func(rdma.EventType)) (backend.CQ, error) {
 	ptr, err := ibv.createCQ.create(d.context, uintptr(depth), 0, d.channel, 0)
 	if err != nil {
 		return nil, err
 	}
-	d.listeners.Add(uint64(ptr), onEvent, onCompletion)
+	d.listeners.Add(uint64(ptr), onEvent)
 	return &cq{object: object{d, ptr, ibv.destroyCQ}, depth: int(at[cCQ](ptr).depth)}, nil
 }
 
@@ -56,8 +56,8 @@ func (c *cq) take(out []rdma.WC) (int, error) {
 	return int(n), nil
 }
 
-// purge drops the completions of a QP that is gone or reset, which not every provider does.
-func (c *cq) purge(qpn uint32) {
+// Purge does what not every provider does by itself.
+func (c *cq) Purge(qpn uint32) {
 	var batch [len(c.batch)]rdma.WC
 	for left := c.depth; left > 0; left -= len(batch) { // other QPs may be adding more
 		n, _ := c.take(batch[:]) // the next Poll reports a failure

@@ -120,7 +120,7 @@ func (d *device) takeCompletionEvent() error {
 	if err := status(ibv.getCQEvent.quick(d.channel, addressOf(&d.fired.cq), addressOf(&d.fired.context))); err != nil {
 		return err
 	}
-	d.listeners.Completion(uint64(d.fired.cq))
+	d.listeners.Event(uint64(d.fired.cq), backend.EventCompletion)
 	_, _ = ibv.ackCQEvents.quick(d.fired.cq, 1, 0) // returns nothing
 	return nil
 }

@@ -100,10 +100,8 @@ func (p *pd) CreateSRQ(attr rdma.SRQAttr, onEvent func(rdma.EventType)) (backend
 	if err != nil {
 		return nil, err
 	}
-	p.dev.listeners.Add(uint64(ptr), onEvent, nil)
-	s := &srq{object: object{p.dev, ptr, ibv.destroySRQ}}
-	s.chain.init(p.dev, p.dev.ops.postSRQRecv, ptr)
-	return s, nil
+	p.dev.listeners.Add(uint64(ptr), onEvent)
+	return &srq{object{p.dev, ptr, ibv.destroySRQ}, recvQueue{chain[cWR]{dev: p.dev, post: p.dev.ops.postSRQRecv, queue: ptr}}}, nil
 }
 
 func (s *srq) Query() (rdma.SRQAttr, error) {

@@ -21,10 +21,6 @@ type chain[W any] struct {
 	bad   uintptr
 }
 
-func (c *chain[W]) init(dev *device, post function, queue uintptr) {
-	c.dev, c.post, c.queue = dev, post, queue
-}
-
 func head[W any](wr *W) *cWR { return (*cWR)(unsafe.Pointer(wr)) }
 
 func (c *chain[W]) add(wr W, sgl []rdma.SGE) {
@@ -85,9 +81,6 @@ func pair(first, second uint32) uint64 {
 }
 
 func (q *qp) StageSend(wr *backend.SendWR) error {
-	if !q.ready.Load() {
-		return backend.ErrNotConnected
-	}
 	c := cSendWR{cWR: cWR{id: wr.ID, opcode: uint32(wr.Opcode)}, flags: uint32(wr.Flags), imm: wr.Imm, args: [4]uint64{wr.RemoteAddr, pair(wr.RKey, 0)}}
 	switch wr.Opcode {
 	case rdma.WRSendImm, rdma.WRWriteImm:

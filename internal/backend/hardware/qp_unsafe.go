@@ -1,7 +1,6 @@
 package hardware
 
 import (
-	"sync/atomic"
 	"unsafe"
 
 	"github.com/roced/roced/internal/backend"
@@ -12,12 +11,10 @@ import (
 type qp struct {
 	object
 	recvQueue
-	sendCQ, recvCQ *cq
-	number         uint32
-	datagram       bool
-	caps           rdma.QPCaps
-	ready          atomic.Bool      // the QP has reached RTS
-	groups         map[rdma.GID]int // the socket that holds each membership
+	number   uint32
+	datagram bool
+	caps     rdma.QPCaps
+	groups   map[rdma.GID]int // the socket that holds each membership
 
 	sends    chain[cSendWR]
 	inline   []byte
@@ -27,9 +24,9 @@ type qp struct {
 
 func (p *pd) CreateQP(spec backend.QPSpec) (backend.QP, error) {
 	d, caps := p.dev, spec.Caps
-	q := &qp{sendCQ: spec.SendCQ.(*cq), recvCQ: spec.RecvCQ.(*cq), datagram: spec.Type == rdma.QPTypeUD}
+	q := &qp{datagram: spec.Type == rdma.QPTypeUD}
 	init := cQPInit{
-		sendCQ: q.sendCQ.ptr, recvCQ: q.recvCQ.ptr, typ: uint32(spec.Type),
+		sendCQ: spec.SendCQ.(*cq).ptr, recvCQ: spec.RecvCQ.(*cq).ptr, typ: uint32(spec.Type),
 		maxSendWR: uint32(caps.MaxSendWR), maxRecvWR: uint32(caps.MaxRecvWR),
 		maxSendSGE: uint32(caps.MaxSendSGE), maxRecvSGE: uint32(caps.MaxRecvSGE), maxInline: uint32(caps.MaxInline),
 	}
@@ -40,14 +37,14 @@ func (p *pd) CreateQP(spec backend.QPSpec) (backend.QP, error) {
 	if err != nil {
 		return nil, err
 	}
-	d.listeners.Add(uint64(ptr), spec.OnEvent, nil)
+	d.listeners.Add(uint64(ptr), spec.OnEvent)
 	q.object, q.number = object{d, ptr, ibv.destroyQP}, at[cQP](ptr).number
 	q.caps = rdma.QPCaps{
 		MaxSendWR: int(init.maxSendWR), MaxRecvWR: int(init.maxRecvWR),
 		MaxSendSGE: int(init.maxSendSGE), MaxRecvSGE: int(init.maxRecvSGE), MaxInline: int(init.maxInline),
 	}
-	q.sends.init(d, d.ops.postSend, ptr)
-	q.chain.init(d, d.ops.postRecv, ptr)
+	q.sends = chain[cSendWR]{dev: d, post: d.ops.postSend, queue: ptr}
+	q.chain = chain[cWR]{dev: d, post: d.ops.postRecv, queue: ptr}
 	return q, nil
 }
 
@@ -62,14 +59,7 @@ func (q *qp) Modify(a *rdma.QPAttr, mask rdma.AttrMask) error {
 		timeout: a.Timeout, retryCount: a.RetryCount, rnrRetry: a.RNRRetry, minRNRTimer: a.MinRNRTimer,
 		maxReads: a.MaxRdAtomic, maxPeerReads: a.MaxDestRdAtomic,
 	}
-	if err := ibv.modifyQP.do(q.ptr, uintptr(unsafe.Pointer(&c)), uintptr(mask)); err != nil || mask&rdma.AttrState == 0 {
-		return err
-	}
-	q.ready.Store(a.State >= rdma.QPRTS)
-	if a.State == rdma.QPReset {
-		q.purge()
-	}
-	return nil
+	return ibv.modifyQP.do(q.ptr, uintptr(unsafe.Pointer(&c)), uintptr(mask))
 }
 
 func (q *qp) Query() (rdma.QPAttr, error) {
@@ -88,19 +78,6 @@ func (c *cQPAttr) attr() rdma.QPAttr {
 		Timeout: c.timeout, RetryCount: c.retryCount, RNRRetry: c.rnrRetry, MinRNRTimer: c.minRNRTimer,
 		MaxRdAtomic: c.maxReads, MaxDestRdAtomic: c.maxPeerReads,
 	}
-}
-
-func (q *qp) purge() {
-	q.sendCQ.purge(q.number)
-	q.recvCQ.purge(q.number)
-}
-
-func (q *qp) Close() error {
-	err := q.object.Close()
-	if err == nil {
-		q.purge()
-	}
-	return err
 }
 
 func (*qp) Failure() error { return nil }

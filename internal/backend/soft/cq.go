@@ -9,7 +9,7 @@ import (
 )
 
 type cq struct {
-	ring       mappedRing
+	ring       abi.Ring
 	dev        *device
 	handle     uint32
 	userHandle uint64
@@ -17,8 +17,8 @@ type cq struct {
 	released   bool // the next poll is the one before sleeping, and leaves the engine alone
 }
 
-func (d *device) CreateCQ(depth int, onCompletion func(), onEvent func(rdma.EventType)) (backend.CQ, error) {
-	c := &cq{dev: d, userHandle: d.listen(onEvent, onCompletion)}
+func (d *device) CreateCQ(depth int, onEvent func(rdma.EventType)) (backend.CQ, error) {
+	c := &cq{dev: d, userHandle: d.listen(onEvent)}
 	var (
 		resp abi.CreateCQResp
 		at   abi.MMInfo
@@ -29,7 +29,7 @@ func (d *device) CreateCQ(depth int, onCompletion func(), onEvent func(rdma.Even
 		return nil, err
 	}
 	c.handle, c.depth = resp.CQHandle, int(resp.CQE)
-	if err := c.ring.open(d, at); err != nil {
+	if err := d.openRing(&c.ring, at); err != nil {
 		return nil, errors.Join(err, c.Close())
 	}
 	return c, nil
@@ -71,9 +71,8 @@ func (c *cq) Arm(solicitedOnly bool) error {
 	return nil
 }
 
-// purge drops the completions of a QP that is gone or reset. The entries between
-// the two indexes are the consumer's, so it can close the gaps from the far end.
-func (c *cq) purge(qpn uint32) {
+// Purge can close the gaps from the far end, because the entries between the two indexes are the consumer's.
+func (c *cq) Purge(qpn uint32) {
 	tail, ready := c.ring.Peek()
 	kept := tail + uint32(ready)
 	for i := kept; i != tail; {
@@ -95,24 +94,9 @@ func (c *cq) Resize(depth int) error {
 		return err
 	}
 	c.depth = int(resp.CQE)
-	return c.dev.remap(&c.ring, at)
-}
-
-// remap follows a ring that the daemon has moved. If that fails the daemon serves
-// a ring that nobody reads, and only ending the context tells the program so.
-func (d *device) remap(r *mappedRing, at abi.MMInfo) error {
-	err := r.open(d, at)
-	if err != nil {
-		d.Fail()
-	}
-	return err
+	return c.dev.followRing(&c.ring, at)
 }
 
 func (c *cq) Close() error {
-	if err := c.dev.destroy(abi.CmdDestroyCQ, abi.ObjectCmd{Handle: c.handle}, new(abi.DestroyCQResp)); err != nil {
-		return err
-	}
-	c.dev.listeners.Remove(c.userHandle)
-	c.ring.unmap()
-	return nil
+	return c.dev.destroyQueue(abi.CmdDestroyCQ, c.handle, c.userHandle, new(abi.DestroyCQResp))
 }

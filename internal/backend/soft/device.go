@@ -29,12 +29,12 @@ type device struct {
 	outlived   bool   // no peer can miss what this program has posted when it ends
 	maxMessage uint32
 
-	ringFD    int
-	wakeFDs   []int
-	mappings  mappings
-	bellPages []byte
-	bells     *abi.Doorbells
-	channel   int32 // the completion channel of every CQ
+	ringFD  int
+	wakeFDs []int
+	mapping sync.Mutex // guards windows
+	windows map[abi.MMInfo][]byte
+	bells   *abi.Doorbells
+	channel int32 // the completion channel of every CQ
 
 	streams []backend.EventFile // events and completions
 	readers sync.WaitGroup
@@ -48,7 +48,7 @@ type device struct {
 func (p *Provider) Open(name string, onEvent func(rdma.EventType)) (backend.Device, error) {
 	d := &device{
 		Health: backend.NewHealth("roced has stopped, or no longer serves "+name, onEvent),
-		name:   name, outlived: p.Embedded == nil || p.Virtual, onEvent: onEvent, mappings: mappings{windows: map[abi.MMInfo]*mapping{}},
+		name:   name, outlived: p.Embedded == nil || p.Virtual, onEvent: onEvent, windows: map[abi.MMInfo][]byte{},
 	}
 	o := ipc.Options{Kind: abi.FileVerbs, Device: name}
 	if p.Embedded != nil {
@@ -95,12 +95,12 @@ func openSelf() ([]*os.File, error) {
 	return []*os.File{mem, maps}, nil
 }
 
-func (d *device) start() (err error) {
-	d.bellPages, err = d.mmap(abi.MMInfo{Size: abi.DoorbellBytes})
+func (d *device) start() error {
+	bells, err := d.view(abi.MMInfo{Size: abi.DoorbellBytes})
 	if err != nil {
 		return err
 	}
-	d.bells = abi.OpenDoorbells(d.bellPages)
+	d.bells = abi.OpenDoorbells(bells)
 	if err := d.openStream(abi.CmdGetContext, new(abi.GetContextResp), d.dispatchEvent); err != nil {
 		return err
 	}
@@ -163,13 +163,13 @@ func (d *device) dispatchEvent(msg []byte) {
 
 // dispatchCompletion takes an abi.CompEventDesc.
 func (d *device) dispatchCompletion(msg []byte) {
-	d.listeners.Completion(binary.NativeEndian.Uint64(msg))
+	d.listeners.Event(binary.NativeEndian.Uint64(msg), backend.EventCompletion)
 }
 
 // listen returns a user handle that was never used before.
-func (d *device) listen(onEvent func(rdma.EventType), onCompletion func()) uint64 {
+func (d *device) listen(onEvent func(rdma.EventType)) uint64 {
 	handle := firstListener + d.lastHandle.Add(1)
-	d.listeners.Add(handle, onEvent, onCompletion)
+	d.listeners.Add(handle, onEvent)
 	return handle
 }
 
@@ -192,6 +192,15 @@ func (d *device) destroy(cmd abi.Command, req any, resp ...any) error {
 		return err
 	}
 	return nil
+}
+
+// destroyQueue is destroy for an object that has events.
+func (d *device) destroyQueue(cmd abi.Command, handle uint32, userHandle uint64, resp any) error {
+	err := d.destroy(cmd, abi.ObjectCmd{Handle: handle}, resp)
+	if err == nil {
+		d.listeners.Remove(userHandle)
+	}
+	return err
 }
 
 func (d *device) Limits() (backend.Limits, error) {
@@ -230,9 +239,8 @@ func (d *device) Close() error {
 		err = errors.Join(err, stream.Close())
 	}
 	d.readers.Wait()
-	d.mappings.close()
-	if d.bellPages != nil {
-		unix.Munmap(d.bellPages)
+	for _, mem := range d.windows {
+		unix.Munmap(mem)
 	}
 	ipc.CloseFDs(append(d.wakeFDs, d.ringFD))
 	return err

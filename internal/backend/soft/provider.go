@@ -28,7 +28,7 @@ type Embedded interface {
 }
 
 // An Engine is an embedded device's worker, which runs on its clients' calls.
-type Engine interface {
+type Engine = interface {
 	// Drive does one step.
 	Drive()
 	// Release says that the caller is about to block.

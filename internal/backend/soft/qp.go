@@ -3,7 +3,6 @@ package soft
 import (
 	"encoding/binary"
 	"errors"
-	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -15,25 +14,20 @@ import (
 type qp struct {
 	recvQueue
 	sq             workQueue
-	sendCQ, recvCQ *cq
 	handle, number uint32
 	userHandle     uint64
 	datagram       bool
 	caps           rdma.QPCaps
 	missingOpcodes uint32
-	sends          atomic.Bool // the QP has reached RTS
 }
 
 func (p *pd) CreateQP(spec backend.QPSpec) (backend.QP, error) {
 	d := p.dev
-	q := &qp{
-		sendCQ: spec.SendCQ.(*cq), recvCQ: spec.RecvCQ.(*cq), datagram: spec.Type == rdma.QPTypeUD,
-		userHandle: d.listen(spec.OnEvent, nil),
-	}
+	q := &qp{datagram: spec.Type == rdma.QPTypeUD, userHandle: d.listen(spec.OnEvent)}
 	q.dev, q.sq.dev, q.verb, q.sq.verb = d, d, abi.VerbPostRecv, abi.VerbPostSend
 	params := abi.QPParams{
-		UserHandle: q.userHandle, PDHandle: p.handle, SendCQHandle: q.sendCQ.handle, RecvCQHandle: q.recvCQ.handle, QPType: uint8(spec.Type),
-		QPSizes: abi.NewQPSizes(spec.Caps),
+		UserHandle: q.userHandle, PDHandle: p.handle, SendCQHandle: spec.SendCQ.(*cq).handle, RecvCQHandle: spec.RecvCQ.(*cq).handle,
+		QPType: uint8(spec.Type), QPSizes: abi.NewQPSizes(spec.Caps),
 	}
 	if spec.SRQ != nil {
 		params.IsSRQ, params.SRQHandle = 1, spec.SRQ.(*srq).handle
@@ -51,13 +45,13 @@ func (p *pd) CreateQP(spec backend.QPSpec) (backend.QP, error) {
 	q.missingOpcodes = resp.MissingOpcodes
 	var err error
 	if spec.SRQ == nil {
-		err = q.open(d, rxe.RQ)
+		err = d.openRing(&q.Ring, rxe.RQ)
 	}
 	if err == nil {
-		err = q.sq.open(d, rxe.SQ)
+		err = d.openRing(&q.sq.Ring, rxe.SQ)
 	}
 	if err != nil {
-		return nil, errors.Join(err, q.free())
+		return nil, errors.Join(err, q.Close())
 	}
 	return q, nil
 }
@@ -67,9 +61,6 @@ func (q *qp) Number() uint32 { return q.number }
 func (q *qp) Caps() rdma.QPCaps { return q.caps }
 
 func (q *qp) StageSend(wr *backend.SendWR) error {
-	if !q.sends.Load() {
-		return backend.ErrNotConnected
-	}
 	if q.missingOpcodes>>wr.Opcode&1 != 0 {
 		return abi.Errorf(unix.EOPNOTSUPP, "the NIC that the device stands in for lacks the operation")
 	}
@@ -126,15 +117,7 @@ func (q *qp) CommitRecv() (int, error) {
 }
 
 func (q *qp) Modify(a *rdma.QPAttr, mask rdma.AttrMask) error {
-	cmd := abi.NewModifyQPCmd(q.handle, a, mask)
-	if err := q.dev.call(abi.CmdModifyQP, cmd); err != nil || mask&rdma.AttrState == 0 {
-		return err
-	}
-	q.sends.Store(a.State >= rdma.QPRTS)
-	if a.State == rdma.QPReset {
-		q.purge()
-	}
-	return nil
+	return q.dev.call(abi.CmdModifyQP, abi.NewModifyQPCmd(q.handle, a, mask))
 }
 
 func (q *qp) Query() (rdma.QPAttr, error) {
@@ -159,25 +142,6 @@ func (q *qp) Detach(group rdma.GID) error {
 	return q.dev.call(abi.CmdDetachMcast, abi.McastCmd{GID: group, QPHandle: q.handle})
 }
 
-func (q *qp) purge() {
-	q.sendCQ.purge(q.number)
-	q.recvCQ.purge(q.number)
-}
-
-func (q *qp) free() error {
-	if err := q.dev.destroy(abi.CmdDestroyQP, abi.ObjectCmd{Handle: q.handle}, new(abi.DestroyResp)); err != nil {
-		return err
-	}
-	q.dev.listeners.Remove(q.userHandle)
-	q.sq.unmap()
-	q.unmap()
-	return nil
-}
-
 func (q *qp) Close() error {
-	err := q.free()
-	if err == nil {
-		q.purge()
-	}
-	return err
+	return q.dev.destroyQueue(abi.CmdDestroyQP, q.handle, q.userHandle, new(abi.DestroyResp))
 }

@@ -13,7 +13,7 @@ import (
 // A workQueue is the producer's side of a ring. A chain reads the indexes once
 // when it starts, and publishes the head once when it ends.
 type workQueue struct {
-	mappedRing
+	abi.Ring
 	dev    *device
 	verb   abi.ProgramVerb // that posts to it
 	owner  uint32          // the handle of its QP or SRQ

@@ -16,7 +16,7 @@ type srq struct {
 
 func (p *pd) CreateSRQ(attr rdma.SRQAttr, onEvent func(rdma.EventType)) (backend.SRQ, error) {
 	d := p.dev
-	s := &srq{userHandle: d.listen(onEvent, nil)}
+	s := &srq{userHandle: d.listen(onEvent)}
 	var (
 		resp abi.CreateSRQResp
 		rxe  abi.RxeCreateSRQResp
@@ -28,7 +28,7 @@ func (p *pd) CreateSRQ(attr rdma.SRQAttr, onEvent func(rdma.EventType)) (backend
 	}
 	s.dev, s.handle, s.maxSGE = d, resp.SRQHandle, int(resp.MaxSGE)
 	s.verb, s.owner = abi.VerbPostSRQRecv, s.handle
-	if err := s.open(d, rxe.MMInfo); err != nil {
+	if err := d.openRing(&s.Ring, rxe.MMInfo); err != nil {
 		return nil, errors.Join(err, s.Close())
 	}
 	return s, nil
@@ -45,7 +45,7 @@ func (s *srq) Resize(maxWR int) error {
 	if err := s.dev.call(abi.CmdModifySRQ, abi.ModifySRQCmd{SRQHandle: s.handle, AttrMask: abi.SRQAttrMaxWR, MaxWR: uint32(maxWR)}, &at); err != nil {
 		return err
 	}
-	return s.dev.remap(&s.mappedRing, at)
+	return s.dev.followRing(&s.Ring, at)
 }
 
 func (s *srq) SetLimit(limit int) error {
@@ -53,10 +53,5 @@ func (s *srq) SetLimit(limit int) error {
 }
 
 func (s *srq) Close() error {
-	if err := s.dev.destroy(abi.CmdDestroySRQ, abi.ObjectCmd{Handle: s.handle}, new(abi.DestroyResp)); err != nil {
-		return err
-	}
-	s.dev.listeners.Remove(s.userHandle)
-	s.unmap()
-	return nil
+	return s.dev.destroyQueue(abi.CmdDestroySRQ, s.handle, s.userHandle, new(abi.DestroyResp))
 }
