@@ -282,6 +282,24 @@ func TestASendersOwnStallIsNotTakenForDistance(t *testing.T) {
 	}
 }
 
+// A NIC makes retry_cnt + 1 tries before it gives up, and on a lossy path each of them counts.
+func TestASilentPeerOnALongPathGetsEveryTry(t *testing.T) {
+	cr, lone := newCrowd(t, conditions{delay: 40 * ms}, 1), times(1, rdma.WRWrite, 64)
+	ends := cr.add(1, lone, nothing)
+	cr.await(ends...)
+	for ends[0].qp.transport.Status().RTT == 0 {
+		cr.await(ends[0].more(lone))
+	}
+	tries := map[Time]bool{}
+	cr.rewrite = func(*host, *wire.Packet) { tries[cr.now.Truncate(ms)] = true }
+	ends[0].more(lone)
+	goSilent(ends)
+	cr.expectDeath(cr.now, 3*time.Second, ends...)
+	if len(tries) < 8 {
+		t.Errorf("the QP gave up after %d tries", len(tries))
+	}
+}
+
 // Both nodes of one machine stand still, and the sender is the first to go on.
 func TestAStallOfBothNodesFailsNoQP(t *testing.T) {
 	cr := newCrowd(t, conditions{}, 1)

@@ -67,8 +67,8 @@ const (
 	probesInTimeout = 4
 	// A timeout lasts for so many round trips without their queues, and all the retries for so many with them.
 	tripsInTimeout, tripsInRetries = 8, 4
-	// While the peer is silent there is no repair to wait for, and a try takes only so many.
-	tripsInTry = 2
+	// While the peer is silent there is no repair to wait for, and a try takes only so many: the patience after a first sample.
+	tripsInTry = 4
 
 	// ProbeInterval is the longest wait between probes, with the shortest timeout.
 	ProbeInterval = timeoutUnit << minTimeoutCode / probesInTimeout
