@@ -61,6 +61,7 @@ static char *heap_block(void)
 {
 	mallopt(M_MMAP_MAX, 0);
 	mallopt(M_TOP_PAD, 0);
+	mallopt(M_TRIM_THRESHOLD, SIZE); // which glibc raises when a block that it mapped is freed
 	return inside(malloc(4 * SIZE));
 }
 

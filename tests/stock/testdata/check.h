@@ -19,10 +19,14 @@
 #define MUST(condition) ((condition) ? (void)0 : fail(__FILE__, __LINE__, #condition))
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
+#ifndef PAGE_BYTES
+#define PAGE_BYTES 4096
+#endif
+
 enum {
 	GID_INDEX = 1,
 	ALL_ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC,
-	PAGE = 4096,
+	PAGE = PAGE_BYTES,
 };
 
 __attribute__((noreturn)) static inline void fail(const char *file, int line, const char *what)
