@@ -25,7 +25,7 @@ IMAGE_NAME ?= localhost/roced:latest
 CROSS_CC = $(if $(filter-out $(shell go env GOHOSTARCH),$(ARCH)),$(if $(filter arm64,$(ARCH)),aarch64,x86_64)-linux-gnu-gcc)
 
 # The parts of make soak. Each of the two "rest" parts takes every package that the others leave.
-SOAK_PARTS := $(addprefix soak-,simulation reliability endurance stock containers rest fuzz race-dataplane race-units race-stock race-reliability race-rest)
+SOAK_PARTS := $(addprefix soak-,simulation reliability endurance stock containers arm64 rest fuzz race-dataplane race-units race-stock race-reliability race-rest)
 SOAK_TEST  := $(GO_TEST) -tags soak -timeout 30m -run '^TestSoak'
 RACE_TEST  := $(GO_TEST) -race -timeout 30m
 # $(call except,FLAGS,ALL,SOME) lists the packages of ALL that are not among SOME.
@@ -132,10 +132,15 @@ soak-stock:
 
 soak-containers:
 	@scripts/install-packages image containers
+	@go -C deploy/device-plugin mod download # the tests build the image where there is no network
 	$(SOAK_TEST) -run '^TestSoakContainers' ./tests/install
 
+soak-arm64:
+	@scripts/install-packages cross-arm64 arm64-guest
+	$(SOAK_TEST) -run '^TestSoakArm64' ./tests/install ./tests/conformance
+
 soak-rest:
-	$(SOAK_TEST) -skip '^TestSoakContainers' $(call except,-tags soak,./...,./dataplane/... ./tests/reliability ./tests/stock)
+	$(SOAK_TEST) -skip '^TestSoak(Containers|Arm64)' $(call except,-tags soak,./...,./dataplane/... ./tests/reliability ./tests/stock)
 
 soak-fuzz:
 	scripts/as-root scripts/fuzz $(FUZZTIME)

@@ -13,10 +13,10 @@ import (
 // TestSoakKernelRxe runs the same cases on the kernel. With -v it lists the differences.
 func TestSoakKernelRxe(t *testing.T) {
 	for _, file := range caseFiles(t) {
-		build(t, file) // a guest misses files that appear after it has looked
+		buildNative(t, file) // a guest misses files that appear after it has looked
 	}
 	guest := testnet.NewGuest(t, testnet.VM{}, testnet.Link{})
-	eachCase(t, guest, func(t *testing.T, program, name string) {
+	eachCase(t, guest, buildNative, func(t *testing.T, program, name string) {
 		output := await(t, guest.In(t).Start("cd /; exec", program, "rxe", name), name)
 		for _, line := range slices.Compact(strings.Split(output, "\n")) {
 			if strings.HasPrefix(line, "differs: ") {

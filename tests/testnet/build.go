@@ -92,9 +92,13 @@ func Build(t T, pkg string) string {
 // BuildC does the same for a C file of the source tree.
 func BuildC(t T, file string, flags ...string) string {
 	t.Helper()
-	name := strings.TrimSuffix(path.Base(file), ".c")
-	script := fmt.Sprintf(`cc -O2 -Wall -Wextra -Werror -o "$out"/%s %s %s`, name, Quote(file), strings.Join(flags, " "))
-	return filepath.Join(build(t, name, script), name)
+	return compileC(t, "cc", "bin", strings.TrimSuffix(path.Base(file), ".c"), file, flags)
+}
+
+func compileC(t T, compiler, folder, name, file string, flags []string) string {
+	t.Helper()
+	script := fmt.Sprintf(`%s -O2 -Wall -Wextra -Werror -o "$out"/%s %s %s`, compiler, name, Quote(file), strings.Join(flags, " "))
+	return filepath.Join(buildInto(t, folder, name, script), name)
 }
 
 // BuildMPI does the same for a C file that uses MPI.

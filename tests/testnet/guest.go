@@ -7,6 +7,7 @@ import (
 	"net"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"sync"
 	"syscall"
 
@@ -22,6 +23,9 @@ type VM struct {
 	CPUs      int
 	MemoryMiB int
 	Newest    bool // it runs the newest kernel of Debian's backports instead
+	// Arm64 makes it an arm64 machine that has a small Debian of its own, with roced's package
+	// installed. Of this machine's files it sees only /tmp.
+	Arm64 bool
 }
 
 // NewGuest boots a guest with no network outside. Its eth0 is 192.0.2.1 and 2001:db8::1, and one
@@ -55,8 +59,8 @@ func (s *Switch) awaitForwarding(h *Host) {
 	s.Run("until [[ $(bridge link show dev", h.Port, ") == *forwarding* ]]; do sleep .02; done")
 }
 
-// AddNICs boots one guest with the newest kernel and no rxe, and plugs in an emulated NIC for each of
-// QEMU's devices, such as "igb" or "virtio-net-pci,mrg_rxbuf=off". Each is the eth0 of a host inside
+// AddNICs boots one guest with no rxe and, on amd64, the newest kernel. It plugs in an emulated NIC for each
+// of QEMU's devices, such as "igb" or "virtio-net-pci,mrg_rxbuf=off". Each is the eth0 of a host inside
 // the guest. It is up with MTU 1500, but may not have its carrier yet.
 func (s *Switch) AddNICs(vm VM, devices ...string) (hosts []*Host) {
 	s.t.Helper()
@@ -100,16 +104,17 @@ func PairIn(g *Host, l Link) (a, b *Host) {
 func (h *Host) boot(outside *Host, vm VM, l Link, network string) {
 	t := h.t
 	t.Helper()
-	agent := goBuild(t, "tests/tools/guest-agent", false)
 	h.Name, h.RunDir, h.Share = "guest", "/run/roced", Dir(t)
 
-	launcher := Path(t, "tests/tools/rxe-vm")
-	if vm.Newest {
-		launcher = Path(t, "tests/tools/nic-vm")
-		// The first call downloads packages, which it could not do in the namespace.
-		if out, err := exec.Command(launcher, "-p").CombinedOutput(); err != nil {
-			t.Fatalf("nic-vm -p: %v\n%s", err, out)
-		}
+	launcher := vm.launcher(t)
+	if vm.Arm64 || vm.Newest {
+		fillCache(t, launcher+" -p")
+	}
+	var agent, deb string
+	if vm.Arm64 {
+		agent, deb = buildForArm64Guest(t)
+	} else {
+		agent = goBuild(t, "tests/tools/guest-agent", false)
 	}
 
 	if h.MAC != nil {
@@ -120,7 +125,7 @@ func (h *Host) boot(outside *Host, vm VM, l Link, network string) {
 	Check(t, err)
 	defer listener.Close()
 	// The time limit is only a backstop: the guest ends with the test, or with the janitor.
-	qemu := outside.Start("cd /; exec", Quote(launcher), network, "-k", socket, "-s", h.Share,
+	qemu := outside.Start("cd /; exec", launcher, network, "-k", socket, "-s", h.Share,
 		"-c", max(vm.CPUs, 1), "-M", cmp.Or(vm.MemoryMiB, 1024), "-T 3600",
 		Quote("echo ready; "+agent+" /dev/vport*p2"))
 	t.Cleanup(func() {
@@ -130,13 +135,43 @@ func (h *Host) boot(outside *Host, vm VM, l Link, network string) {
 	qemu.Expect("ready")
 	conn, err := listener.Accept()
 	Check(t, err)
-	h.guest = &guest{out: json.NewEncoder(conn), procs: map[int]*Proc{}}
+	h.guest = &guest{arm64: vm.Arm64, out: json.NewEncoder(conn), procs: map[int]*Proc{}}
 	go h.guest.listen(conn)
 	h.Run("hostname guest")
+	if vm.Arm64 {
+		h.Run("dpkg --install", deb)
+	}
+}
+
+// launcher returns the start of the command line that boots the guest.
+func (vm VM) launcher(t T) string {
+	tools := Quote(Path(t, "tests/tools"))
+	switch {
+	case vm.Arm64:
+		return tools + "/arm64-vm"
+	case vm.Newest:
+		return tools + "/nic-vm"
+	}
+	return tools + "/rxe-vm"
+}
+
+// fillCache runs a script that may download packages, which it could not do in a namespace. It returns the folder that the script prints.
+func fillCache(t T, script string) string {
+	t.Helper()
+	var complaints strings.Builder
+	cmd := exec.Command("bash", "-c", script)
+	cmd.Stderr = &complaints
+	out, err := cmd.Output()
+	if err != nil {
+		t.Fatalf("%s: %v\n%s", script, err, &complaints)
+	}
+	return strings.TrimSpace(string(out))
 }
 
 // guest is the host's end of the line to tests/tools/guest-agent.
 type guest struct {
+	arm64 bool
+
 	sending sync.Mutex
 	out     *json.Encoder
 

@@ -80,8 +80,14 @@ func (h *Host) Using(folder string) *Host {
 	return &sub
 }
 
+func (h *Host) isArm64() bool { return h.guest != nil && h.guest.arm64 }
+
 func (h *Host) env() []string {
-	path := slices.Concat(h.first, []string{filepath.Join(scratchDir(h.t), "bin"), os.Getenv("PATH"), "/usr/sbin", "/sbin"})
+	folder := "bin"
+	if h.isArm64() {
+		folder = arm64Folder
+	}
+	path := slices.Concat(h.first, []string{filepath.Join(scratchDir(h.t), folder), os.Getenv("PATH"), "/usr/sbin", "/sbin"})
 	return []string{"ROCED_RUN_DIR=" + h.RunDir, "PATH=" + strings.Join(path, ":")}
 }
 

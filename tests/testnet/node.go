@@ -58,7 +58,9 @@ func (h *Host) RocedAsService(wrapper string, args ...string) *Node {
 
 func (h *Host) roced(attr *syscall.SysProcAttr, wrapper string, args []string) *Node {
 	h.t.Helper()
-	Product(h.t)
+	if !h.isArm64() {
+		Product(h.t)
+	}
 	line := strings.Join(args, " ")
 	if !strings.Contains(line, "--interface") && !strings.Contains(line, "--config") {
 		// An empty file keeps the machine's own configuration out.

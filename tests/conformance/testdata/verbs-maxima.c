@@ -6,12 +6,12 @@
 
 #define TOO_MUCH "rxe advertises more than a guest's memory holds"
 
-// Makes objects until that fails, which must be at the maximum.
+// Makes objects until that fails, which must be at the maximum. An emulated guest needs minutes, so each object gets the time of a case.
 #define FILL(maximum, already, make) \
 	do { \
 		int made_ = (already); \
-		while (make) \
-			made_++; \
+		for (; make; made_++) \
+			alarm(CASE_SECONDS); \
 		EQUAL(errno, ENOMEM); \
 		EQUAL(made_, maximum); \
 	} while (0)
