@@ -94,7 +94,7 @@ type outcome struct {
 // NamespaceError is a failure to make or to furnish namespaces.
 type NamespaceError struct{ error }
 
-const namespaceRemedy = `That needs user namespaces, or root with CAP_SYS_ADMIN and CAP_NET_ADMIN.
+const namespaceRemedy = `That needs the kernel's veth and bridge modules. It also needs user namespaces, or root with CAP_SYS_ADMIN and CAP_NET_ADMIN.
   Docker:       docker run --security-opt seccomp=unconfined --security-opt apparmor=unconfined
   Kubernetes:   seccompProfile and appArmorProfile of type Unconfined, in the securityContext
   Ubuntu:       sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
