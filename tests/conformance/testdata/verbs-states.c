@@ -57,7 +57,11 @@ static struct ibv_qp_attr good_values(struct device *d, struct ibv_qp *qp, enum 
 static int change(struct device *d, struct ibv_qp *qp, enum ibv_qp_state to, int mask)
 {
 	struct ibv_qp_attr attr = good_values(d, qp, to);
-	return ibv_modify_qp(qp, &attr, IBV_QP_STATE | mask);
+	int result = ibv_modify_qp(qp, &attr, IBV_QP_STATE | mask);
+	// Kernel rxe drains even an empty queue in the background, and until then only lets the QP go to ERR.
+	for (attr.sq_draining = qp->state == IBV_QPS_SQD; attr.sq_draining;)
+		MUST(ibv_query_qp(qp, &attr, IBV_QP_STATE, &(struct ibv_qp_init_attr){0}) == 0);
+	return result;
 }
 
 static void bring_to(struct device *d, struct ibv_qp *qp, enum ibv_qp_state state)
