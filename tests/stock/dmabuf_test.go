@@ -9,7 +9,13 @@ import (
 // The guest's kernel has udmabuf, whose pages the daemon has to map itself.
 func TestUdmabuf(t *testing.T) {
 	program := testnet.BuildC(t, "tests/stock/testdata/check-udmabuf.c", "-libverbs")
+	allocator := testnet.BuildC(t, "tests/stock/testdata/pyverbs-udmabuf.c", "-shared -fPIC")
 	testnet.Product(t)
 	guest := testnet.NewGuest(t, testnet.VM{}, testnet.Link{})
 	expectOutput(t, guest.Run("rocectl lab --", program, "udmabuf"), "ok udmabuf")
+
+	output := guest.Run("LD_PRELOAD="+allocator, "rocectl lab --", pyverbs(t, guest), "test_mr.DmaBufMRTest test_mr.DmaBufTestCase")
+	if len(pyverbsPassed(t, output, ".")) == 0 {
+		t.Errorf("pyverbs ran no test:\n%s", output)
+	}
 }
