@@ -14,7 +14,10 @@ func TestUdmabuf(t *testing.T) {
 	guest := testnet.NewGuest(t, testnet.VM{}, testnet.Link{})
 	expectOutput(t, guest.Run("rocectl lab --", program, "udmabuf"), "ok udmabuf")
 
-	output := guest.Run("LD_PRELOAD="+allocator, "rocectl lab --", pyverbs(t, guest), "test_mr.DmaBufMRTest test_mr.DmaBufTestCase")
+	// The tests of pyverbs that skip on most hosts, for want of a GPU or of huge pages.
+	guest.Run("echo 64 >/proc/sys/vm/nr_hugepages")
+	output := guest.Run("LD_PRELOAD="+allocator, "rocectl lab --", pyverbs(t, guest), "test_mr.DmaBufMRTest test_mr.DmaBufTestCase",
+		"test_parent_domain.ParentDomainTrafficTest.test_huge_page_traffic")
 	if len(pyverbsPassed(t, output, ".")) == 0 {
 		t.Errorf("pyverbs ran no test:\n%s", output)
 	}
