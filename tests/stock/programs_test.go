@@ -168,9 +168,11 @@ func TestKernelRxeAsPeer(t *testing.T) {
 	roced, rxe := rxePair(t, testnet.VM{})
 	pairings := []pairing{
 		rping,
-		perftest("ib_write_bw", patient+"-n 20"), perftest("ib_read_bw", patient+"-n 20 -s 4096 -R"),
+		perftest("ib_write_bw", patient+"-n 20"), perftest("ib_read_bw", patient+"-n 20 -s 4096"),
 		perftest("ib_send_lat", patient+"-n 20"), perftest("ib_atomic_lat", patient+"-n 20"),
 	}
 	t.Run("roced serves", func(t *testing.T) { runAll(t, roced, rxe, pairings...) })
+	// With -R, perftest's server tells the client to connect before it binds. Only a client on roced outlasts that on a busy machine.
+	pairings = append(pairings, perftest("ib_read_bw", patient+"-n 20 -s 4096 -R"))
 	t.Run("rxe serves", func(t *testing.T) { runAll(t, rxe, roced, pairings...) })
 }
